@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(tokenmill LANGUAGES CXX)
+
+if(MSVC)
+  message(FATAL_ERROR "tokenmill's kernels need GCC 11 or Clang 15, or later. On Windows, use WSL.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/bindings/module.cpp
+  native/runtime/attention.cpp
+  native/runtime/device.cpp
+  native/runtime/linear.cpp
+  native/runtime/program.cpp
+  native/runtime/sampler.cpp
+  native/runtime/thread_pool.cpp)
+
+# Exactness needs every fused multiply-add to be one that the source asks for.
+set(COMMON_FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra)
+target_compile_options(_native PRIVATE ${COMMON_FLAGS})
+target_include_directories(_native PRIVATE native)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+function(add_kernels isa vector_bytes)
+  add_library(kernels_${isa} OBJECT native/kernels/kernels.cpp)
+  target_include_directories(kernels_${isa} PRIVATE native)
+  target_compile_definitions(kernels_${isa} PRIVATE
+    TOKENMILL_ISA=${isa} TOKENMILL_VECTOR_BYTES=${vector_bytes})
+  # GCC 12 warns about the undefined vectors inside its own intrinsics.
+  target_compile_options(kernels_${isa} PRIVATE ${COMMON_FLAGS} ${ARGN}
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(portable 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(AVX2_FLAGS -mavx2 -mfma -mf16c)
+  set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 32 ${AVX2_FLAGS})
+  add_kernels(avx512 64 ${AVX512_FLAGS})
+  add_kernels(avx512_vnni 64 ${AVX512_FLAGS} -mavx512vnni)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION tokenmill/backends/cpu)

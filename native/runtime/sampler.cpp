@@ -1,0 +1,202 @@
+#include "runtime/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <span>
+
+#include "runtime/require.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kSmallestWeight = std::numeric_limits<float>::min();
+constexpr float kGreedyTemperature = 1e-5f;
+
+uint64_t mix(uint64_t value) {
+  value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9;
+  value = (value ^ value >> 27) * 0x94d049bb133111eb;
+  return value ^ value >> 31;
+}
+
+// SplitMix64 addressed by position: a draw depends on nothing that the engine did before.
+double uniform(uint64_t seed, int32_t position) {
+  const uint64_t bits = mix(mix(seed) + (uint64_t(position) + 1) * 0x9e3779b97f4a7c15);
+  return double(bits >> 11) * 0x1p-53;
+}
+
+class RowSampler {
+ public:
+  RowSampler(const Kernels& kernels, Sampler::Workspace& workspace, const SampleRule& rule)
+      : kernels_(kernels),
+        rule_(rule),
+        size_(static_cast<int>(workspace.weights.size())),
+        adjusted_(workspace.adjusted.data()),
+        weights_(workspace.weights.data()),
+        candidates_(workspace.candidates.data()) {}
+
+  void run(const float* logits, std::span<const Adjustment> adjustments, ScoredToken* out) {
+    const float peak = kernels_.peak(logits, size_);
+    if (!std::isfinite(peak)) {
+      out->token = kInvalidLogits;
+      return;
+    }
+    if (rule_.given_token >= 0) {
+      out->token = rule_.given_token;
+    } else if (adjustments.empty()) {
+      out->token = choose(logits, peak);
+    } else {
+      adjust(logits, adjustments);
+      out->token = choose(adjusted_, kernels_.peak(adjusted_, size_));
+    }
+    if (rule_.top_logprobs >= 0 && out->token >= 0) score(logits, peak, out);
+  }
+
+ private:
+  void adjust(const float* logits, std::span<const Adjustment> adjustments) {
+    std::copy_n(logits, size_, adjusted_);
+    for (const auto& [token, penalty, bias] : adjustments) {
+      float& logit = adjusted_[token];
+      logit = (logit > 0 ? logit / penalty : logit * penalty) + bias;
+    }
+  }
+
+  int32_t choose(const float* logits, float peak) {
+    if (std::isnan(peak)) return kInvalidLogits;
+    if (peak == -kInfinity) return kNothingAllowed;
+    kernels_.find_at_least(logits, size_, peak, candidates_);
+    const int32_t likeliest = candidates_[0];
+    if (rule_.temperature < kGreedyTemperature) return likeliest;
+
+    const double total =
+        kernels_.exponentiate(logits, size_, peak, 1.0f / rule_.temperature, weights_);
+    const double draw = uniform(rule_.seed, rule_.position);
+    if (rule_.top_k == 0 && rule_.top_p >= 1 && rule_.min_p <= 0) {
+      return pick(size_, draw * total, likeliest, [](int index) { return index; });
+    }
+    const int kept = filter(total);
+    return pick(kept, draw * mass(kept), likeliest, [&](int index) { return candidates_[index]; });
+  }
+
+  template <class TokenAt>
+  int32_t pick(int count, double target, int32_t on_rounding_error, TokenAt token_at) const {
+    double sum = 0;
+    for (int index = 0; index < count; ++index) {
+      sum += weights_[token_at(index)];
+      if (sum > target) return token_at(index);
+    }
+    return on_rounding_error;
+  }
+
+  double mass(int count) const {
+    double sum = 0;
+    for (int index = 0; index < count; ++index) sum += weights_[candidates_[index]];
+    return sum;
+  }
+
+  // Applies top-k, top-p and min-p in that order. Leaves the survivors, likeliest first, in
+  // `candidates_`, and returns their number.
+  int filter(double total) {
+    const bool by_count = rule_.top_k > 0 && rule_.top_k < size_;
+    // Sorting a whole vocabulary would cost more than a small model's step, so the floor is
+    // lowered only until the tokens above it are enough.
+    const float lowest = std::max(kSmallestWeight, by_count ? 0.0f : rule_.min_p);
+    int count = 0;
+    for (float floor = 1.0f; floor > lowest || count == 0;) {
+      floor = std::max(lowest, floor / 16);
+      count = kernels_.find_at_least(weights_, size_, floor, candidates_);
+      if (by_count ? count >= rule_.top_k : rule_.top_p < 1 && mass(count) >= rule_.top_p * total) {
+        break;
+      }
+    }
+    count = rank(weights_, count, by_count ? rule_.top_k : count);
+    if (by_count) total = mass(count);
+
+    int kept = 1;
+    for (double sum = weights_[candidates_[0]]; kept < count; ++kept) {
+      const float weight = weights_[candidates_[kept]];
+      if ((rule_.top_p < 1 && sum >= rule_.top_p * total) || weight < rule_.min_p) break;
+      sum += weight;
+    }
+    return kept;
+  }
+
+  // Puts the `wanted` best of `count` candidates first. Equal values go by token id.
+  int rank(const float* values, int count, int wanted) {
+    const auto before = [&](int32_t a, int32_t b) {
+      return values[a] != values[b] ? values[a] > values[b] : a < b;
+    };
+    wanted = std::min(wanted, count);
+    std::nth_element(candidates_, candidates_ + wanted, candidates_ + count, before);
+    std::sort(candidates_, candidates_ + wanted, before);
+    return wanted;
+  }
+
+  // Log probabilities are the model's own, before temperature, penalties and filters.
+  void score(const float* logits, float peak, ScoredToken* out) {
+    const double log_total = std::log(kernels_.exponentiate(logits, size_, peak, 1.0f, weights_));
+    const auto scored = [&](int32_t token) {
+      return ScoredToken{token, static_cast<float>(double(logits[token]) - peak - log_total)};
+    };
+    out[0] = scored(out[0].token);
+    int count = 0;
+    for (float margin = 4; count < rule_.top_logprobs; margin *= 2) {
+      count = kernels_.find_at_least(logits, size_, peak - margin, candidates_);
+    }
+    rank(logits, count, rule_.top_logprobs);
+    for (int index = 0; index < rule_.top_logprobs; ++index) {
+      out[1 + index] = scored(candidates_[index]);
+    }
+  }
+
+  const Kernels& kernels_;
+  const SampleRule& rule_;
+  int size_;
+  float* adjusted_;
+  float* weights_;
+  int32_t* candidates_;
+};
+
+void check(const SampleRule& rule, int vocabulary, int out_columns) {
+  require(rule.given_token < vocabulary, "token id ", rule.given_token, " is outside 0 to ",
+          vocabulary - 1);
+  require(rule.top_logprobs < out_columns && rule.top_logprobs <= vocabulary,
+          "there is no room for ", rule.top_logprobs, " top logprobs");
+  require(rule.temperature >= 0 && rule.temperature < 1e30f && rule.top_k >= 0 && rule.top_p >= 0 &&
+              rule.min_p >= 0 && rule.min_p <= 1 && rule.adjustments >= 0,
+          "a sampling rule is out of range");
+}
+
+}  // namespace
+
+void Sampler::run(Rows logits, const std::vector<SampleRule>& rules,
+                  const std::vector<Adjustment>& adjustments, ScoredToken* out, int out_columns) {
+  require(rules.size() <= size_t(logits.capacity) && logits.width > 0 && out_columns > 0,
+          rules.size(), " sampling rules do not fit ", logits.capacity, " rows of logits");
+  std::vector<size_t> starts = {0};
+  for (const SampleRule& rule : rules) {
+    check(rule, logits.width, out_columns);
+    starts.push_back(starts.back() + rule.adjustments);
+  }
+  require(starts.back() == adjustments.size(), "the rules name ", starts.back(),
+          " adjustments, but there are ", adjustments.size());
+  for (const Adjustment& adjustment : adjustments) {
+    require(adjustment.token >= 0 && adjustment.token < logits.width, "token id ", adjustment.token,
+            " is outside 0 to ", logits.width - 1);
+  }
+
+  std::lock_guard turn(device_.pool.turn());
+  for (Workspace& workspace : workspaces_) {
+    workspace.adjusted.resize(logits.width);
+    workspace.weights.resize(logits.width);
+    workspace.candidates.resize(logits.width);
+  }
+  device_.pool.run(static_cast<int>(rules.size()), [&](int row, int worker) {
+    const auto own = std::span(adjustments).subspan(starts[row], rules[row].adjustments);
+    RowSampler(device_.kernels, workspaces_[worker], rules[row])
+        .run(logits[row], own, out + size_t(row) * out_columns);
+  });
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "runtime/device.h"
+#include "runtime/operands.h"
+
+namespace tokenmill {
+
+// contracts/sampling.py describes these three records, and mirrors their layouts.
+struct SampleRule {
+  uint64_t seed;
+  int32_t position;
+  int32_t given_token;
+  float temperature;
+  float top_p;
+  float min_p;
+  int32_t top_k;
+  int32_t top_logprobs;
+  int32_t adjustments;
+};
+
+struct Adjustment {
+  int32_t token;
+  float penalty;
+  float bias;
+};
+
+struct ScoredToken {
+  int32_t token;
+  float logprob;
+};
+
+constexpr int32_t kInvalidLogits = -1;
+constexpr int32_t kNothingAllowed = -2;
+
+// Chooses a token for each row of logits.
+class Sampler {
+ public:
+  explicit Sampler(Device& device) : device_(device), workspaces_(device.pool.size()) {}
+
+  // Each rule's result is `out_columns` entries: the chosen token, then the likeliest ones.
+  void run(Rows logits, const std::vector<SampleRule>& rules,
+           const std::vector<Adjustment>& adjustments, ScoredToken* out, int out_columns);
+
+  struct Workspace {
+    std::vector<float> adjusted;
+    std::vector<float> weights;
+    std::vector<int32_t> candidates;
+  };
+
+ private:
+  Device& device_;
+  std::vector<Workspace> workspaces_;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace tokenmill {
+
+// Runs numbered tasks on the calling thread (worker 0) and `size - 1` helpers.
+//
+// Each worker starts on a contiguous share of the tasks, so that it streams through memory, and
+// then takes what the others have left. The caller waits for tasks and never for workers: a helper
+// that is asleep or has lost its core delays nobody.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int size);
+  ~ThreadPool();
+
+  int size() const { return static_cast<int>(shares_.size()); }
+
+  // Whoever calls `run` must hold this.
+  std::mutex& turn() { return turn_; }
+
+  // Calls body(task, worker) for every task below `tasks`. The body must not throw.
+  template <class Body>
+  void run(int tasks, const Body& body) {
+    if (tasks <= 1 || size() == 1) {
+      for (int task = 0; task < tasks; ++task) body(task, 0);
+      return;
+    }
+    const auto call = [](const void* context, int task, int worker) {
+      (*static_cast<const Body*>(context))(task, worker);
+    };
+    run_job(tasks, {call, &body});
+  }
+
+ private:
+  struct Job {
+    void (*call)(const void* context, int task, int worker);
+    const void* context;
+  };
+  // The share's end in the high half and its next task in the low half, claimed in one step.
+  struct alignas(128) Share {
+    std::atomic<uint64_t> range{0};
+  };
+
+  void run_job(int tasks, Job job);
+  void work(int worker);
+  void help(int worker);
+  void await_job_after(uint64_t seen);
+  void stop();
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> helpers_;
+  std::mutex turn_;
+  std::mutex sleep_mutex_;
+  std::condition_variable wake_;
+  alignas(128) std::atomic<uint64_t> generation_{0};
+  Job job_{};
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<int> unfinished_{0};
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,39 @@
+// Primitives for AVX-512, with or without VNNI.
+#pragma once
+
+#include <immintrin.h>
+
+#include "simd/vector.h"
+
+namespace tokenmill::TOKENMILL_ISA {
+
+constexpr int kRegisters = 32;
+
+TOKENMILL_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+TOKENMILL_INLINE F32 load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+TOKENMILL_INLINE LaneU16 to_f16(F32 value) {
+  return (LaneU16)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+TOKENMILL_INLINE F32 load_bf16(const void* from) {
+  return (F32)((U32)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16);
+}
+TOKENMILL_INLINE LaneI8 to_bytes(I32 value) { return (LaneI8)_mm512_cvtepi32_epi8((__m512i)value); }
+TOKENMILL_INLINE bool any(I32 mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+
+TOKENMILL_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, I32 signed_bytes) {
+  return (I16)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
+}
+TOKENMILL_INLINE I32 add_pairs(I16 value, int16_t factor) {
+  return (I32)_mm512_madd_epi16((__m512i)value, _mm512_set1_epi16(factor));
+}
+
+#ifdef __AVX512VNNI__
+#define TOKENMILL_HAS_BYTE_DOT 1
+TOKENMILL_INLINE I32 byte_dot(I32 sum, U32 unsigned_bytes, I32 signed_bytes) {
+  // With the intrinsic, GCC copies the accumulator before and after every use.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sum;
+}
+#endif
+
+}  // namespace tokenmill::TOKENMILL_ISA

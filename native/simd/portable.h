@@ -1,0 +1,51 @@
+// Primitives in the compiler's generic 128-bit vectors, for any little-endian processor.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace tokenmill::TOKENMILL_ISA {
+
+constexpr int kRegisters = 16;
+
+// Rounds twice: a fused form would be a slow library call on processors without FMA.
+TOKENMILL_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+
+TOKENMILL_INLINE U32 load_widened(const void* from) {
+  return __builtin_convertvector(load<LaneU16>(from), U32);
+}
+
+TOKENMILL_INLINE F32 load_f16(const void* from) {
+  const U32 half = load_widened(from);
+  const U32 magnitude = half & 0x7fff;
+  const U32 normal = (magnitude << 13) + (112u << 23);
+  const U32 subnormal = (U32)(to_float((I32)magnitude) * 0x1p-24f);
+  U32 bits = magnitude < 0x0400 ? subnormal : normal;
+  bits = magnitude >= 0x7c00 ? bits | 0x7f800000 : bits;
+  return (F32)(bits | (half & 0x8000) << 16);
+}
+
+TOKENMILL_INLINE LaneU16 to_f16(F32 value) {
+  const U32 magnitude = (U32)value & 0x7fffffff;
+  const U32 normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Adding 0.5 leaves the multiple of 2^-24, rounded to even, in the low bits.
+  const U32 subnormal = (U32)((F32)magnitude + 0.5f) - (126u << 23);
+  U32 half = magnitude < (113u << 23) ? subnormal : normal;
+  half = magnitude >= (143u << 23) ? U32{} + 0x7c00 : half;
+  half = magnitude > 0x7f800000 ? U32{} + 0x7e00 : half;
+  return __builtin_convertvector(half | ((U32)value >> 16 & 0x8000), LaneU16);
+}
+
+TOKENMILL_INLINE F32 load_bf16(const void* from) { return (F32)(load_widened(from) << 16); }
+TOKENMILL_INLINE LaneI8 to_bytes(I32 value) { return __builtin_convertvector(value, LaneI8); }
+TOKENMILL_INLINE bool any(I32 mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
+TOKENMILL_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, I32 signed_bytes) {
+  const I16 even = (I16)((U16)unsigned_bytes & 0xff) * ((I16)((U16)signed_bytes << 8) >> 8);
+  const I16 odd = (I16)((U16)unsigned_bytes >> 8) * ((I16)signed_bytes >> 8);
+  return even + odd;
+}
+TOKENMILL_INLINE I32 add_pairs(I16 value, int16_t factor) {
+  return (((I32)((U32)value << 16) >> 16) + ((I32)value >> 16)) * factor;
+}
+
+}  // namespace tokenmill::TOKENMILL_ISA

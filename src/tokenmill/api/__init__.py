@@ -1,0 +1,1 @@
+"""The Python API, and the one place that wires the parts together."""

@@ -1,0 +1,176 @@
+"""The engine for asyncio. Tokenizing and generating both stay off the event loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, overload
+
+from typing_extensions import Self, Unpack
+
+from tokenmill.api.async_updates import AsyncUpdates
+from tokenmill.api.base_engine import BaseEngine
+from tokenmill.api.batch import BatchResults, MakeCall, prepare_batch
+from tokenmill.api.call import Call, Chunk, Whole
+from tokenmill.api.chat_call import ChatCall
+from tokenmill.api.completion_call import CompletionCall
+from tokenmill.api.metrics import EngineMetrics, read_metrics
+from tokenmill.api.model_slot import ModelSlot
+from tokenmill.api.options import ChatOptions, CompletionOptions, Messages, Prompt
+from tokenmill.api.results import ChatCompletion, ChatCompletionChunk, Completion
+from tokenmill.contracts.errors import GenerationError
+from tokenmill.contracts.progress import progress_bar
+
+
+class AsyncStream(AsyncIterator[Chunk], Generic[Chunk]):
+    """A reply's chunks. Closing the stream, or dropping it, aborts the request."""
+
+    def __init__(self, slot: ModelSlot, call: Call[Any, Chunk]) -> None:
+        self._call = call
+        self._updates = AsyncUpdates(slot, [call])
+        self._unread: deque[Chunk] = deque()
+
+    async def __anext__(self) -> Chunk:
+        while not self._unread:
+            self._unread.extend(self._call.chunks(await anext(self._updates)))
+        return self._unread.popleft()
+
+    async def aclose(self) -> None:
+        self._updates.subscription.close()
+
+    close = aclose  # The openai package's name for it.
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+async def _create(slot: ModelSlot, call: Call[Whole, Chunk]) -> Whole | AsyncStream[Chunk]:
+    if call.streams:
+        return AsyncStream(slot, call)
+    updates = AsyncUpdates(slot, [call])
+    try:
+        received = [update async for update in updates]
+    finally:
+        updates.subscription.close()
+    return await asyncio.to_thread(call.whole, received)
+
+
+async def _batch(
+    slot: ModelSlot,
+    make_call: MakeCall[Whole],
+    field: str,
+    inputs: Iterable[object],
+    options: Mapping[str, Any],
+    progress: bool,
+) -> list[Whole | GenerationError]:
+    calls = await asyncio.to_thread(prepare_batch, make_call, slot.get(), field, inputs, options)
+    updates = AsyncUpdates(slot, calls)
+    results = BatchResults(calls)
+    try:
+        with progress_bar("Generating", len(calls), "prompt", shown=progress) as bar:
+            async for update in updates:
+                results.add(update)
+                bar.update(update.is_last)
+    finally:
+        updates.subscription.close()
+    return results.in_order()
+
+
+@dataclass(frozen=True)
+class AsyncChatCompletions:
+    _slot: ModelSlot
+
+    @overload
+    async def create(
+        self, *, messages: Messages, stream: Literal[True], **options: Unpack[ChatOptions]
+    ) -> AsyncStream[ChatCompletionChunk]: ...
+
+    @overload
+    async def create(
+        self, *, messages: Messages, stream: Literal[False] = False, **options: Unpack[ChatOptions]
+    ) -> ChatCompletion: ...
+
+    async def create(self, **arguments: Any) -> ChatCompletion | AsyncStream[ChatCompletionChunk]:
+        """Answer a conversation."""
+        call = await asyncio.to_thread(ChatCall, self._slot.get(), arguments)
+        return await _create(self._slot, call)
+
+    async def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[ChatCompletion | GenerationError]:
+        """Answer many conversations, in order. One that fails has its error in its place."""
+        return await _batch(self._slot, ChatCall, "messages", conversations, options, progress)
+
+
+@dataclass(frozen=True)
+class AsyncCompletions:
+    _slot: ModelSlot
+
+    @overload
+    async def create(
+        self, *, prompt: Prompt, stream: Literal[True], **options: Unpack[CompletionOptions]
+    ) -> AsyncStream[Completion]: ...
+
+    @overload
+    async def create(
+        self,
+        *,
+        prompt: Prompt,
+        stream: Literal[False] = False,
+        **options: Unpack[CompletionOptions],
+    ) -> Completion: ...
+
+    async def create(self, **arguments: Any) -> Completion | AsyncStream[Completion]:
+        """Continue a text or a list of token ids, or each of several."""
+        call = await asyncio.to_thread(CompletionCall, self._slot.get(), arguments)
+        return await _create(self._slot, call)
+
+    async def batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        progress: bool = True,
+        **options: Unpack[CompletionOptions],
+    ) -> list[Completion | GenerationError]:
+        """Continue many prompts, in order. One that fails has its error in its place."""
+        return await _batch(self._slot, CompletionCall, "prompt", prompts, options, progress)
+
+
+@dataclass(frozen=True)
+class AsyncChat:
+    completions: AsyncChatCompletions
+
+
+class AsyncEngine(BaseEngine):
+    """A loaded model behind OpenAI-shaped coroutines. Loading it blocks."""
+
+    @property
+    def chat(self) -> AsyncChat:
+        return AsyncChat(AsyncChatCompletions(self._slot))
+
+    @property
+    def completions(self) -> AsyncCompletions:
+        return AsyncCompletions(self._slot)
+
+    async def abort(self, request_id: str) -> None:
+        """End a request with the finish reason "abort". An unknown or finished id does nothing."""
+        self._slot.abort(request_id)
+
+    async def metrics(self) -> EngineMetrics:
+        return read_metrics(self._slot.get().loop.core)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.terminate)
+
+
+AsyncMLCEngine = AsyncEngine

@@ -1,0 +1,97 @@
+"""What the synchronous and the asynchronous engine share."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from typing_extensions import Self
+
+from tokenmill.api.config import EngineConfig, Mode, merge_arguments
+from tokenmill.api.loading import LoadOptions
+from tokenmill.api.model_slot import ModelSlot
+from tokenmill.contracts.errors import ConfigError
+from tokenmill.text.chat_template import ChatTemplate
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class BaseEngine:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: str = "auto",
+        *,
+        model_lib: str | None = None,
+        mode: Mode | None = None,
+        engine_config: EngineConfig | None = None,
+        enable_tracing: bool = False,
+        quantization: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        """Load `model`: a folder, `org/name[@revision]` or `HF://org/name`.
+
+        `mode` is "local" unless it is given here or in `engine_config`. `quantization` is "q8" or
+        "q4"; without it the weights run as they are stored.
+        """
+        name = os.fspath(model)
+        config = merge_arguments(engine_config, model=name, model_lib=model_lib, mode=mode)
+        self._slot = ModelSlot(LoadOptions(config, device, quantization, threads, enable_tracing))
+
+    @property
+    def engine_config(self) -> EngineConfig:
+        """The settings, with the inferred values filled in."""
+        return replace(self._slot.config)
+
+    @property
+    def device(self) -> str:
+        """The device that was found, with its instruction set and threads."""
+        return self._slot.get().device
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._slot.get().tokenizer
+
+    @property
+    def conv_template(self) -> ChatTemplate:
+        return self._slot.get().chat_template
+
+    @property
+    def max_input_sequence_length(self) -> int:
+        """The context window: prompt and reply together have at most this many tokens."""
+        return self._slot.get().context_window
+
+    def trace(self, request_id: str | None = None) -> list[dict[str, Any]]:
+        """The events of one recent request, or of all, in Chrome's trace format."""
+        traces = self._slot.get().loop.core.traces
+        if traces is None:
+            raise ConfigError("Tracing is off. Create the engine with enable_tracing=True.")
+        return traces.events(request_id)
+
+    def reset(self) -> None:
+        """Abort every request, empty the prefix cache and zero the metrics."""
+        self._slot.get().loop.reset()
+
+    def unload(self) -> None:
+        """Free the model's memory. Requests that are running raise EngineClosedError."""
+        self._slot.unload()
+
+    def reload(self, engine_config: EngineConfig | None = None) -> None:
+        """Load the model again, with new settings if they are given. Revives a dead engine."""
+        options = self._slot.options
+        if engine_config is not None:
+            config = merge_arguments(
+                engine_config,
+                model=engine_config.model or options.config.model,
+                mode=engine_config.mode or options.config.mode,
+            )
+            options = replace(options, config=config)
+        self._slot.reload(options)
+
+    def terminate(self) -> None:
+        """Stop for good. Calling it again does nothing."""
+        self._slot.terminate()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.terminate()

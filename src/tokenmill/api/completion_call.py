@@ -1,0 +1,106 @@
+"""A plain text completion."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from tokenmill.api import limits
+from tokenmill.api.call import Call, check_text_size
+from tokenmill.api.loading import LoadedModel
+from tokenmill.api.options import CompletionRequest, Prompt, parse
+from tokenmill.api.results import Completion, CompletionChoice, CompletionLogprobs, Usage
+from tokenmill.contracts.errors import BadRequestError
+from tokenmill.contracts.request import Delta, TokenLogprob
+from tokenmill.text.detokenizer import Detokenizer
+from tokenmill.text.tokenizer import repair
+
+
+class CompletionCall(Call[Completion, Completion]):
+    def __init__(self, model: LoadedModel, arguments: Mapping[str, Any]) -> None:
+        options = parse(CompletionRequest, arguments)
+        super().__init__(model, options, bool(options.get("stream")))
+        self._echo = bool(options.get("echo"))
+        self._suffix = repair(options.get("suffix") or "")
+        self._given = _listed(options["prompt"])
+        if len(self._given) * (options.get("n") or 1) > limits.MAX_SEQUENCES:
+            raise BadRequestError(
+                f"The number of prompts times n may be at most {limits.MAX_SEQUENCES}.", "prompt"
+            )
+        check_text_size(sum(map(len, self._given)), "prompt")
+
+        top_logprobs = options.get("logprobs")
+        wishes = (options.get("prompt_logprobs"), top_logprobs if self._echo else None)
+        prompt_top_logprobs = max((wish for wish in wishes if wish is not None), default=None)
+        sampling = model.sampling.resolve(
+            options, options.get("max_tokens"), top_logprobs, prompt_top_logprobs
+        )
+        prompts = [
+            model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+            for prompt in self._given
+        ]
+        self.request = self._make_request("cmpl", "prompt", prompts, sampling, True)
+        self._offsets: dict[int, _TextOffsets] = {}
+
+    def _chunk(self, deltas: Sequence[Delta], usage: Usage | None) -> Completion:
+        choices = [self._choice(delta) for delta in deltas]
+        return Completion(choices=choices, **self._envelope(usage))
+
+    def _whole(self, deltas: Sequence[Delta], usage: Usage | None) -> Completion:
+        return self._chunk(deltas, usage)
+
+    def _choice(self, delta: Delta) -> CompletionChoice:
+        text = delta.text + (self._suffix if delta.finish_reason else "")
+        logprobs = None
+        if self.request.sampling.top_logprobs is not None:
+            logprobs = CompletionLogprobs(
+                tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[]
+            )
+        if delta.index not in self._offsets:
+            echoed = self._start_choice(delta, logprobs) if self._echo else ""
+            self._offsets[delta.index] = _TextOffsets(self.model, len(echoed), True)
+            text = echoed + text
+        if logprobs is not None:
+            for entry in delta.logprobs:
+                self._add_logprob(logprobs, entry, self._offsets[delta.index])
+        return CompletionChoice(text=text, logprobs=logprobs, **self._choice_fields(delta))
+
+    def _start_choice(self, delta: Delta, logprobs: CompletionLogprobs | None) -> str:
+        """Return the prompt's text, and list its tokens in `logprobs`."""
+        given = self._given[delta.index // self.request.n]
+        tokens = self.request.prompts[delta.index // self.request.n]
+        if logprobs is not None and delta.prompt_logprobs is not None:
+            offsets = _TextOffsets(self.model, 0, False)
+            for entry in (TokenLogprob(tokens[0], 0.0, ()), *delta.prompt_logprobs):
+                self._add_logprob(logprobs, entry, offsets)
+            logprobs.token_logprobs[0] = logprobs.top_logprobs[0] = None
+        return repair(given) if isinstance(given, str) else self.model.tokenizer.decode(tokens)
+
+    def _add_logprob(
+        self, logprobs: CompletionLogprobs, entry: TokenLogprob, offsets: "_TextOffsets"
+    ) -> None:
+        scored = self._token_logprob(entry, self.request.sampling.top_logprobs)
+        alternatives: dict[str, float] = {}
+        for other in (*scored.top_logprobs, scored):
+            alternatives.setdefault(other.token, other.logprob)
+        logprobs.tokens.append(scored.token)
+        logprobs.token_logprobs.append(scored.logprob)
+        logprobs.top_logprobs.append(alternatives)
+        logprobs.text_offset.append(offsets.advance(entry.token))
+
+
+class _TextOffsets:
+    """Where each token starts in a choice's text."""
+
+    def __init__(self, model: LoadedModel, start: int, continues_text: bool) -> None:
+        self._detokenizer = Detokenizer(model.tokenizer, continues_text)
+        self._offset = start
+
+    def advance(self, token: int) -> int:
+        start = self._offset
+        self._offset += len(self._detokenizer.add(token))
+        return start
+
+
+def _listed(prompt: Prompt) -> Sequence[str | list[int]]:
+    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
+        return [cast(str | list[int], prompt)]
+    return cast(Sequence[str | list[int]], prompt)

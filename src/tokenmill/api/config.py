@@ -1,0 +1,117 @@
+"""The engine's settings. The fields are MLC LLM's."""
+
+import dataclasses
+import json
+import logging
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from tokenmill.contracts.batch import PAGE_TOKENS
+from tokenmill.contracts.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+Mode = Literal["local", "interactive", "server"]
+
+
+@dataclass
+class EngineConfig:
+    """Values left as None are inferred; `Engine.engine_config` has them filled in."""
+
+    model: str | None = None
+    model_lib: str | None = None
+    additional_models: list[Any] = field(default_factory=list)
+    mode: Mode | None = None
+    tensor_parallel_shards: int | None = None
+    pipeline_parallel_stages: int | None = None
+    opt: str | None = None
+    gpu_memory_utilization: float | None = None
+    kv_cache_page_size: int = PAGE_TOKENS
+    max_num_sequence: int | None = None
+    max_total_sequence_length: int | None = None
+    max_single_sequence_length: int | None = None
+    prefill_chunk_size: int | None = None
+    sliding_window_size: int | None = None
+    attention_sink_size: int | None = None
+    max_history_size: int | None = None
+    kv_state_kind: Literal["kv_cache", "rnn_state"] | None = None
+    speculative_mode: str = "disable"
+    spec_draft_length: int = 0
+    spec_tree_width: int = 1
+    prefix_cache_mode: Literal["radix", "disable"] = "radix"
+    prefix_cache_max_num_recycling_seqs: int | None = None
+    prefill_mode: Literal["hybrid", "chunked"] = "hybrid"
+    verbose: bool = True
+
+    def asjson(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @staticmethod
+    def from_json(json_str: str) -> "EngineConfig":
+        try:
+            return EngineConfig(**json.loads(json_str))
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"This is not an EngineConfig: {error}") from None
+
+
+_ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
+    "mode": get_args(Mode),
+    "additional_models": ([],),
+    "tensor_parallel_shards": (None, 1),
+    "pipeline_parallel_stages": (None, 1),
+    "kv_cache_page_size": (PAGE_TOKENS,),
+    "sliding_window_size": (None, -1),
+    "attention_sink_size": (None, -1, 0),
+    "kv_state_kind": (None, "kv_cache"),
+    "speculative_mode": ("disable",),
+    "spec_draft_length": (0,),
+    "spec_tree_width": (1,),
+    "prefix_cache_mode": ("radix", "disable"),
+    "prefill_mode": ("hybrid", "chunked"),
+}
+_SMALLEST_VALUES = {
+    "max_num_sequence": 1,
+    "max_total_sequence_length": 2,
+    "max_single_sequence_length": 2,
+    "prefill_chunk_size": 1,
+    "prefix_cache_max_num_recycling_seqs": -1,
+}
+_WITHOUT_EFFECT = {
+    "model_lib": "models need no compiling",
+    "opt": "models need no compiling",
+    "max_history_size": "this model has no recurrent state",
+}
+
+
+def merge_arguments(config: EngineConfig | None, **arguments: str | None) -> EngineConfig:
+    """A checked copy of `config`, holding the constructor's arguments too."""
+    if not isinstance(config, EngineConfig | None):
+        raise ConfigError(f"engine_config must be an EngineConfig, not {type(config).__name__}.")
+    merged = dataclasses.replace(config or EngineConfig())
+    for name, argument in arguments.items():
+        configured = getattr(merged, name)
+        if None not in (argument, configured) and argument != configured:
+            raise ConfigError(
+                f"{name} is {argument!r}, but engine_config.{name} is {configured!r}."
+            )
+        setattr(merged, name, configured if argument is None else argument)
+    merged.mode = merged.mode or "local"
+    _check(merged)
+    return merged
+
+
+def _check(config: EngineConfig) -> None:
+    for name, allowed in _ALLOWED_VALUES.items():
+        if (value := getattr(config, name)) not in allowed:
+            choices = " or ".join(map(repr, allowed))
+            raise ConfigError(f"{name}={value!r} is not supported; it must be {choices}.")
+    for name, smallest in _SMALLEST_VALUES.items():
+        value = getattr(config, name)
+        if value is not None and (type(value) is not int or value < smallest):
+            raise ConfigError(f"{name} must be a whole number from {smallest} up, not {value!r}.")
+    share = config.gpu_memory_utilization
+    if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
+        raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
+    for name, reason in _WITHOUT_EFFECT.items():
+        if getattr(config, name) is not None:
+            logger.warning("%s has no effect: %s.", name, reason)

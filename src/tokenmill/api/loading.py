@@ -1,0 +1,123 @@
+"""Assembles a running model from a name and settings."""
+
+import logging
+import math
+import os
+import sys
+from dataclasses import dataclass
+from typing import cast
+
+from tokenmill.api.config import EngineConfig
+from tokenmill.api.sampling_options import SamplingResolver
+from tokenmill.api.sizing import size_engine
+from tokenmill.backends.select import open_backend
+from tokenmill.contracts.errors import ConfigError
+from tokenmill.engine.core import CoreSettings, EngineCore
+from tokenmill.engine.loop import EngineLoop
+from tokenmill.loaders.checkpoint import read_checkpoint
+from tokenmill.loaders.hub import locate
+from tokenmill.loaders.weights import CheckpointWeights
+from tokenmill.models.registry import plan_model
+from tokenmill.quant.formats import INTEGER_BITS, IntegerFormat
+from tokenmill.text.chat_template import ChatTemplate
+from tokenmill.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_STALL_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    config: EngineConfig
+    device: str
+    quantization: str | None
+    threads: int | None
+    enable_tracing: bool
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    config: EngineConfig
+    device: str
+    context_window: int
+    vocabulary_size: int
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate
+    sampling: SamplingResolver
+    loop: EngineLoop
+
+
+def load_model(options: LoadOptions) -> LoadedModel:
+    name = str(options.config.model)
+    quantization = _check_quantization(options.quantization)
+    stall_seconds = _stall_seconds()
+    backend = open_backend(options.device, options.threads)
+    folder = locate(name)
+    checkpoint = read_checkpoint(folder)
+    plan = plan_model(checkpoint.config)
+    weights = CheckpointWeights(folder, plan, quantization)
+    tokenizer = Tokenizer(checkpoint.tokenizer)
+    resolver = SamplingResolver(
+        checkpoint.generation_config, checkpoint.end_tokens, plan.vocabulary_size
+    )
+    sizing = size_engine(
+        options.config,
+        plan.context_window,
+        backend.available_memory(),
+        lambda rows, out_rows: backend.footprint(plan, weights, rows, out_rows),
+        quantization,
+    )
+    formats = {weights.format(key) for key, spec in plan.weights.items() if spec.columns}
+    summary = f"{name} ({', '.join(sorted(formats))}) on {backend.description}"
+    _announce(f"{summary}\n{sizing.describe()}", options.config.verbose)
+
+    settings = CoreSettings(
+        limits=sizing.limits,
+        context_window=sizing.context_window,
+        state_groups=len(plan.state),
+        shares_prefixes=options.config.prefix_cache_mode != "disable",
+        tracing=options.enable_tracing,
+    )
+    core = EngineCore(backend.load(plan, weights, sizing.limits.capacity), tokenizer, settings)
+    return LoadedModel(
+        name=name,
+        config=sizing.config,
+        device=backend.description,
+        context_window=sizing.context_window,
+        vocabulary_size=plan.vocabulary_size,
+        tokenizer=tokenizer,
+        chat_template=ChatTemplate(checkpoint.chat_templates, checkpoint.named_tokens, tokenizer),
+        sampling=resolver,
+        loop=EngineLoop(core, stall_seconds),
+    )
+
+
+def _announce(message: str, verbose: bool) -> None:
+    if verbose:
+        print("tokenmill: " + message.replace("\n", "\n  "), file=sys.stderr, flush=True)
+    else:
+        logger.info(message)
+
+
+def _check_quantization(name: str | None) -> IntegerFormat | None:
+    if name is None:
+        return None
+    if str(name).lower() not in INTEGER_BITS:
+        raise ConfigError(
+            f"quantization must be {' or '.join(INTEGER_BITS)}, not {name!r}. "
+            "Without it, weights run as they are stored."
+        )
+    return cast(IntegerFormat, name.lower())
+
+
+def _stall_seconds() -> float:
+    text = os.environ.get("TOKENMILL_STALL_SECONDS") or str(_STALL_SECONDS)
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 1e6:
+        raise ConfigError(f"TOKENMILL_STALL_SECONDS must be above 0 and up to 1e6, not {text!r}.")
+    return seconds

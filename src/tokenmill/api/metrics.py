@@ -1,0 +1,96 @@
+"""Timings and totals, under MLC LLM's names."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.api.results import PromptTokensDetails, Usage
+from tokenmill.contracts.batch import PAGE_TOKENS
+from tokenmill.contracts.request import RequestStats
+from tokenmill.engine.core import EngineCore
+
+
+def usage_of(stats: RequestStats) -> Usage:
+    return Usage(
+        prompt_tokens=stats.prompt_tokens,
+        completion_tokens=stats.completion_tokens,
+        total_tokens=stats.prompt_tokens + stats.completion_tokens,
+        prompt_tokens_details=PromptTokensDetails(cached_tokens=stats.cached_tokens),
+        extra=_timings(stats),
+    )
+
+
+def _timings(stats: RequestStats) -> dict[str, int | float]:
+    # A request that was aborted before its first token has not computed its whole prompt.
+    prefill_tokens = stats.prompt_tokens - stats.cached_tokens if stats.first_tokens else 0
+    decode_tokens = stats.completion_tokens - stats.first_tokens
+    first_token = stats.queue_seconds + stats.prefill_seconds
+    total = first_token + stats.decode_seconds
+    return {
+        "prompt_tokens": stats.prompt_tokens,
+        "completion_tokens": stats.completion_tokens,
+        "prefill_tokens": prefill_tokens,
+        "decode_tokens": decode_tokens,
+        "jump_forward_tokens": 0,
+        **_rate("prefill_tokens_per_s", prefill_tokens, stats.prefill_seconds),
+        **_rate("decode_tokens_per_s", decode_tokens, stats.decode_seconds),
+        "end_to_end_latency_s": total,
+        "ttft_s": first_token,
+        **_rate("inter_token_latency_s", total, stats.completion_tokens),
+    }
+
+
+def _rate(name: str, amount: float, per: float) -> dict[str, float]:
+    return {name: amount / per} if amount and per else {}
+
+
+@dataclass(frozen=True)
+class EngineMetrics:
+    metrics: dict[str, Any]
+
+    def __getitem__(self, key: str) -> Any:
+        return self.metrics[key]
+
+    def __str__(self) -> str:
+        return str(self.metrics)
+
+    def prometheus_text(self) -> str:
+        return "".join(f"{name}\t{value}\n" for name, value in _flatten(self.metrics, ""))
+
+
+def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}_")
+        else:
+            yield prefix + name.replace("=", '="').replace("}", '"}'), value
+
+
+def read_metrics(core: EngineCore) -> EngineMetrics:
+    counters, scheduler = core.counters, core.scheduler
+    by_batch_size: dict[str, float] = {}
+    for size, (steps, seconds) in sorted(counters.decode_steps.copy().items()):
+        by_batch_size[f"mean{{batch_size={size}}}"] = seconds / steps
+        by_batch_size[f"count{{batch_size={size}}}"] = steps
+    last = counters.last_request
+    return EngineMetrics(
+        {
+            "engine_prefill_time_sum": counters.prefill_seconds,
+            "engine_decode_time_sum": counters.decode_seconds,
+            "prompt_tokens_sum": counters.prompt_tokens,
+            "cached_tokens_sum": counters.cached_tokens,
+            "completion_tokens_sum": counters.completion_tokens,
+            "prefill_tokens_sum": counters.prefill_tokens,
+            "decode_tokens_sum": counters.decode_tokens,
+            **_rate("prefill_tokens_per_s", counters.prefill_tokens, counters.prefill_seconds),
+            **_rate("decode_tokens_per_s", counters.decode_tokens, counters.decode_seconds),
+            "finished_requests_sum": counters.finished_requests,
+            "preemptions_sum": scheduler.preemptions,
+            "running_sequences": len(scheduler.running),
+            "waiting_sequences": len(scheduler.waiting),
+            "kv_cache_used_tokens": scheduler.pool.in_use * PAGE_TOKENS,
+            "kv_cache_capacity_tokens": scheduler.pool.capacity * PAGE_TOKENS,
+            "last_finished_request": {} if last is None else _timings(last),
+            "decode_time_by_batch_size": by_batch_size,
+        }
+    )

@@ -1,0 +1,178 @@
+"""The arguments of the generation calls, and their ranges. None always means the default."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    TypeAdapter,
+    ValidationError,
+    with_config,
+)
+from typing_extensions import Required, TypedDict
+
+from tokenmill.api import limits
+from tokenmill.contracts.errors import BadRequestError
+
+
+def _refuse_non_numbers(value: object) -> object:
+    """Strict mode would also refuse NumPy's numbers, and 2.0 for a count."""
+    if isinstance(value, bool | str):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _as_mapping(value: object) -> object:
+    """Lets a reply's message go back into the history as it is."""
+    return value.model_dump() if isinstance(value, BaseModel) else value
+
+
+_Numeric = BeforeValidator(_refuse_non_numbers)
+Count = Annotated[int, Field(ge=0), _Numeric]
+Probability = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), _Numeric]
+Penalty = Annotated[float, Field(ge=-2, le=2, allow_inf_nan=False), _Numeric]
+Bias = Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False), _Numeric]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS), _Numeric]
+TokenId = Annotated[int, _Numeric]
+Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+
+
+class ModelDefaults(TypedDict, total=False):
+    """The options whose defaults come from the model's generation config."""
+
+    temperature: Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False), _Numeric] | None
+    top_p: Probability | None
+    top_k: Annotated[int, Field(ge=-1), _Numeric] | None
+    min_p: Probability | None
+    frequency_penalty: Penalty | None
+    presence_penalty: Penalty | None
+    repetition_penalty: (
+        Annotated[float, Field(ge=1e-3, le=1e3, allow_inf_nan=False), _Numeric] | None
+    )
+
+
+class StreamOptions(TypedDict, total=False):
+    include_usage: StrictBool | None
+
+
+class CommonOptions(ModelDefaults, total=False):
+    model: str | None
+    max_tokens: Count | None
+    min_tokens: Count | None
+    n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES), _Numeric] | None
+    seed: Annotated[int, _Numeric] | None
+    stop: Annotated[list[Stop], Field(max_length=limits.MAX_STOPS)] | Stop | None
+    logit_bias: Annotated[Mapping[int, Bias], Field(max_length=limits.MAX_LOGIT_BIASES)] | None
+    ignore_eos: StrictBool | None
+    prompt_logprobs: TopLogprobs | None
+    stream_options: StreamOptions | None
+    response_format: Mapping[str, Any] | None
+    cache_salt: str | None
+    user: str | None
+    request_id: Annotated[str, Field(min_length=1, max_length=256)] | None
+    extra_body: Mapping[str, Any] | None
+
+
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+@with_config(ConfigDict(extra="allow"))
+class Message(TypedDict, total=False):
+    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
+    content: list[TextPart] | str | None
+
+
+Messages = Sequence[Mapping[str, Any] | BaseModel]
+
+
+class ChatOptions(CommonOptions, total=False):
+    max_completion_tokens: Count | None
+    logprobs: StrictBool | None
+    top_logprobs: TopLogprobs | None
+    tools: list[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    chat_template_kwargs: dict[str, Any] | None
+
+
+class ChatRequest(ChatOptions, total=False):
+    messages: Required[
+        Annotated[
+            list[Annotated[Message, BeforeValidator(_as_mapping)]],
+            Field(min_length=1, max_length=limits.MAX_MESSAGES),
+        ]
+    ]
+    stream: StrictBool | None
+
+
+class CompletionOptions(CommonOptions, total=False):
+    logprobs: TopLogprobs | None
+    echo: StrictBool | None
+    suffix: str | None
+    best_of: Literal[1] | None
+
+
+Prompt = str | list[TokenId] | list[str] | list[list[TokenId]]
+
+
+class CompletionRequest(CompletionOptions, total=False):
+    prompt: Required[Prompt]
+    stream: StrictBool | None
+
+
+Options = TypeVar("Options")
+
+
+def parse(kind: type[Options], values: Mapping[str, Any]) -> Options:
+    """Check and convert. Keys in `extra_body` count as arguments, and unknown ones are errors."""
+    values = _with_extra_body(values)
+    for name in values:
+        if name not in kind.__annotations__:
+            raise BadRequestError(f"{name} is not a known argument.", name)
+    try:
+        parsed: Options = _adapter(kind).validate_python(values)  # type: ignore[arg-type]
+    except ValidationError as error:
+        raise _bad_request(error) from None
+    return parsed
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _with_extra_body(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    extra = values.get("extra_body")
+    if not isinstance(extra, Mapping):
+        return values
+    merged = {**values, **extra}
+    debug = merged.pop("debug_config", None) or {}
+    if not isinstance(debug, Mapping):
+        raise BadRequestError("debug_config must be an object.", "debug_config")
+    harmless = {"grammar_execution_mode": "jump_forward"}
+    for name, value in debug.items():
+        if name == "ignore_eos":
+            merged[name] = value
+        elif value and value != harmless.get(name):
+            raise BadRequestError(f"debug_config.{name} is not supported.", "debug_config")
+    return merged
+
+
+def _bad_request(error: ValidationError) -> BadRequestError:
+    problems = error.errors(include_url=False, include_input=False)
+    field = problems[0]["loc"][0]
+    # Of a union's branches, the one that got furthest explains the most.
+    problem = max((p for p in problems if p["loc"][0] == field), key=lambda p: len(p["loc"]))
+    path = str(field)
+    for part in problem["loc"][1:]:
+        if isinstance(part, int):
+            path += f"[{part}]"
+        elif part.isidentifier() and part not in ("str", "int"):
+            path += f".{part}"
+    return BadRequestError(f"{path}: {problem['msg'].removeprefix('Value error, ')}.", path)

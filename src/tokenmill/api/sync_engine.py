@@ -1,0 +1,182 @@
+"""The blocking engine. Any number of threads may call it at once."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, Generic, Literal, overload
+
+from typing_extensions import Self, Unpack
+
+from tokenmill.api.base_engine import BaseEngine
+from tokenmill.api.batch import BatchResults, MakeCall, prepare_batch
+from tokenmill.api.call import Call, Chunk, Whole
+from tokenmill.api.chat_call import ChatCall
+from tokenmill.api.completion_call import CompletionCall
+from tokenmill.api.metrics import EngineMetrics, read_metrics
+from tokenmill.api.model_slot import ModelSlot
+from tokenmill.api.options import ChatOptions, CompletionOptions, Messages, Prompt
+from tokenmill.api.results import ChatCompletion, ChatCompletionChunk, Completion
+from tokenmill.api.subscription import Subscription
+from tokenmill.contracts.errors import GenerationError
+from tokenmill.contracts.progress import progress_bar
+from tokenmill.contracts.request import Update
+
+
+class _Updates(Iterator[Update]):
+    def __init__(self, slot: ModelSlot, calls: list[Call[Any, Any]]) -> None:
+        self._inbox: SimpleQueue[list[Update]] = SimpleQueue()
+        self._unread: deque[Update] = deque()
+        self.subscription = Subscription(slot, calls, self._inbox.put)
+
+    def __next__(self) -> Update:
+        if not self.subscription.is_open:
+            raise StopIteration
+        if not self._unread:
+            self._unread.extend(self._inbox.get())
+        update = self._unread.popleft()
+        self.subscription.note(update)
+        return update
+
+
+class Stream(Iterator[Chunk], Generic[Chunk]):
+    """A reply's chunks. Closing the stream, or dropping it, aborts the request."""
+
+    def __init__(self, slot: ModelSlot, call: Call[Any, Chunk]) -> None:
+        self._call = call
+        self._updates = _Updates(slot, [call])
+        self._unread: deque[Chunk] = deque()
+
+    def __next__(self) -> Chunk:
+        while not self._unread:
+            self._unread.extend(self._call.chunks(next(self._updates)))
+        return self._unread.popleft()
+
+    def close(self) -> None:
+        self._updates.subscription.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _create(slot: ModelSlot, call: Call[Whole, Chunk]) -> Whole | Stream[Chunk]:
+    if call.streams:
+        return Stream(slot, call)
+    updates = _Updates(slot, [call])
+    try:
+        return call.whole(updates)
+    finally:
+        updates.subscription.close()
+
+
+def _batch(
+    slot: ModelSlot,
+    make_call: MakeCall[Whole],
+    field: str,
+    inputs: Iterable[object],
+    options: Mapping[str, Any],
+    progress: bool,
+) -> list[Whole | GenerationError]:
+    calls = prepare_batch(make_call, slot.get(), field, inputs, options)
+    updates = _Updates(slot, calls)
+    results = BatchResults(calls)
+    try:
+        with progress_bar("Generating", len(calls), "prompt", shown=progress) as bar:
+            for update in updates:
+                results.add(update)
+                bar.update(update.is_last)
+    finally:
+        updates.subscription.close()
+    return results.in_order()
+
+
+@dataclass(frozen=True)
+class ChatCompletions:
+    _slot: ModelSlot
+
+    @overload
+    def create(
+        self, *, messages: Messages, stream: Literal[True], **options: Unpack[ChatOptions]
+    ) -> Stream[ChatCompletionChunk]: ...
+
+    @overload
+    def create(
+        self, *, messages: Messages, stream: Literal[False] = False, **options: Unpack[ChatOptions]
+    ) -> ChatCompletion: ...
+
+    def create(self, **arguments: Any) -> ChatCompletion | Stream[ChatCompletionChunk]:
+        """Answer a conversation."""
+        return _create(self._slot, ChatCall(self._slot.get(), arguments))
+
+    def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[ChatCompletion | GenerationError]:
+        """Answer many conversations, in order. One that fails has its error in its place."""
+        return _batch(self._slot, ChatCall, "messages", conversations, options, progress)
+
+
+@dataclass(frozen=True)
+class Completions:
+    _slot: ModelSlot
+
+    @overload
+    def create(
+        self, *, prompt: Prompt, stream: Literal[True], **options: Unpack[CompletionOptions]
+    ) -> Stream[Completion]: ...
+
+    @overload
+    def create(
+        self,
+        *,
+        prompt: Prompt,
+        stream: Literal[False] = False,
+        **options: Unpack[CompletionOptions],
+    ) -> Completion: ...
+
+    def create(self, **arguments: Any) -> Completion | Stream[Completion]:
+        """Continue a text or a list of token ids, or each of several."""
+        return _create(self._slot, CompletionCall(self._slot.get(), arguments))
+
+    def batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        progress: bool = True,
+        **options: Unpack[CompletionOptions],
+    ) -> list[Completion | GenerationError]:
+        """Continue many prompts, in order. One that fails has its error in its place."""
+        return _batch(self._slot, CompletionCall, "prompt", prompts, options, progress)
+
+
+@dataclass(frozen=True)
+class Chat:
+    completions: ChatCompletions
+
+
+class Engine(BaseEngine):
+    """A loaded model behind OpenAI-shaped calls."""
+
+    @property
+    def chat(self) -> Chat:
+        return Chat(ChatCompletions(self._slot))
+
+    @property
+    def completions(self) -> Completions:
+        return Completions(self._slot)
+
+    def abort(self, request_id: str) -> None:
+        """End a request with the finish reason "abort". An unknown or finished id does nothing."""
+        self._slot.abort(request_id)
+
+    def metrics(self) -> EngineMetrics:
+        return read_metrics(self._slot.get().loop.core)
+
+
+MLCEngine = Engine

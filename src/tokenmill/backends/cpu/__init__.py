@@ -1,0 +1,1 @@
+"""The native CPU back end. Python lays out memory and programs; `_native` computes."""

@@ -1,0 +1,93 @@
+"""Chooses the instruction set and the threads, and loads models onto them."""
+
+import logging
+import os
+import time
+from weakref import WeakValueDictionary
+
+from tokenmill.backends import host
+from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu.executor import CpuExecutor, buffer_bytes, optimize
+from tokenmill.backends.cpu.kv_cache import page_bytes
+from tokenmill.backends.cpu.memory import allocate
+from tokenmill.backends.cpu.weights import PackedWeights, WeightLayout
+from tokenmill.contracts.backend import Capacity, Footprint, WeightSource
+from tokenmill.contracts.errors import ConfigError
+from tokenmill.ir.ops import Linear
+from tokenmill.ir.passes import assign_buffers
+from tokenmill.ir.plan import ModelPlan
+
+logger = logging.getLogger(__name__)
+
+_MAX_THREADS = 1024
+# Engines that ask for the same threads take turns on one pool, instead of fighting for cores.
+# The key holds the process id because a forked child inherits no threads.
+_devices: WeakValueDictionary[tuple[int, str, int], _native.Device] = WeakValueDictionary()
+
+
+def choose_instruction_set() -> str:
+    supported = _native.supported_instruction_sets()
+    forced = os.environ.get("TOKENMILL_ISA", "").strip().lower()
+    if forced and forced not in supported:
+        raise ConfigError(
+            f"TOKENMILL_ISA is {forced!r}, but this processor runs only {', '.join(supported)}."
+        )
+    return forced or supported[-1]
+
+
+class CpuBackend:
+    def __init__(self, threads: int | None = None) -> None:
+        self.instruction_set = choose_instruction_set()
+        budget = host.thread_budget()
+        if threads is not None and (type(threads) is not int or not 1 <= threads <= _MAX_THREADS):
+            raise ConfigError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}.")
+        if threads is not None and threads > budget.count:
+            logger.warning(
+                "%d threads may be slower than %d (%s).", threads, budget.count, budget.reason
+            )
+        self.threads = threads or budget.count
+        self._threads_reason = "as asked" if threads else budget.reason
+
+    @property
+    def description(self) -> str:
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        return f"cpu ({self.instruction_set}), {threads} ({self._threads_reason})"
+
+    def available_memory(self) -> int:
+        return host.available_memory()
+
+    def footprint(
+        self, plan: ModelPlan, weights: WeightSource, rows: int, out_rows: int
+    ) -> Footprint:
+        program = optimize(plan.programs["main"])
+        buffers = set(assign_buffers(program).values())
+        activations = sum(buffer_bytes(buffer, rows, out_rows) for buffer in buffers)
+        widest_input = max(op.x.width for op in program.ops if isinstance(op, Linear))
+        scratch = 4 * rows * widest_input + 12 * self.threads * plan.vocabulary_size
+        return Footprint(
+            weights=WeightLayout(plan, weights).size,
+            buffers=activations + scratch,
+            page=sum(map(page_bytes, plan.state)),
+        )
+
+    def load(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> CpuExecutor:
+        return CpuExecutor(self._device(), plan, PackedWeights(plan, weights), capacity)
+
+    def measure_bandwidth(self, size: int = 1 << 30, repeats: int = 5) -> float:
+        """The most bytes a second that these threads read from memory."""
+        device = self._device()
+        data = allocate(size)
+        data.fill(1)
+        seconds = []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            device.read_memory(data)
+            seconds.append(time.perf_counter() - start)
+        return size / min(seconds)
+
+    def _device(self) -> _native.Device:
+        key = (os.getpid(), self.instruction_set, self.threads)
+        device = _devices.get(key)
+        if device is None:
+            device = _devices[key] = _native.Device(self.instruction_set, self.threads)
+        return device

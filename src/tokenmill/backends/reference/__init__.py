@@ -1,0 +1,1 @@
+"""The NumPy back end: slow and plain, and the oracle for every other."""

@@ -1,0 +1,1 @@
+"""The `tokenmill` command: one file for each subcommand."""

@@ -1,0 +1,33 @@
+"""`tokenmill chat`"""
+
+from tokenmill.cli import flags
+
+
+def chat(
+    model: flags.Model,
+    quantization: flags.Quantization = None,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    system: flags.System = None,
+    temperature: flags.Temperature = None,
+    max_tokens: flags.MaxTokens = None,
+) -> None:
+    """Chat with a model in the terminal. Type /help there for its commands.
+
+    \b
+    Example:
+      tokenmill chat HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
+    """
+    from tokenmill.api.sync_engine import Engine
+    from tokenmill.cli.chat_input import read_lines
+    from tokenmill.cli.chat_session import ChatSession
+
+    with Engine(
+        model, device, mode="interactive", quantization=quantization, threads=threads
+    ) as engine:
+        session = ChatSession(
+            engine, system, {"temperature": temperature, "max_tokens": max_tokens}
+        )
+        for line in read_lines():
+            if not session.handle(line):
+                break

@@ -1,0 +1,49 @@
+"""The chat's prompt: line editing, history and multi-line input."""
+
+import sys
+from collections.abc import Iterator
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+
+from tokenmill.cli.output import notice
+from tokenmill.contracts.storage import home
+
+
+def read_lines() -> Iterator[str]:
+    """The user's entries, until Ctrl-D, or Ctrl-C at an empty prompt."""
+    if not sys.stdin.isatty():
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    notice("/help lists the commands. Esc then Enter adds a line. Ctrl-D leaves.")
+    session: PromptSession[str] = PromptSession(history=_history(), key_bindings=_key_bindings())
+    while True:
+        try:
+            yield session.prompt(">>> ", prompt_continuation="... ")
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not session.default_buffer.text:
+                return
+
+
+def _key_bindings() -> KeyBindings:
+    bindings = KeyBindings()
+
+    @bindings.add("escape", "enter")
+    def add_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    return bindings
+
+
+def _history() -> History:
+    path = home() / "chat_history"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(mode=0o600)
+    except OSError as error:
+        notice(f"Input history will not be saved in {path}: {error.strerror}.")
+        return InMemoryHistory()
+    return FileHistory(path)

@@ -1,0 +1,141 @@
+"""A terminal conversation: its turns, its settings and its commands."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenmill.api.options import ChatOptions, parse
+from tokenmill.api.results import Usage
+from tokenmill.api.sync_engine import Engine
+from tokenmill.cli.output import explain_length_stop, notice, write_answer
+from tokenmill.contracts.errors import BadRequestError, GenerationError
+
+_SETTINGS: dict[str, Callable[[str], object]] = {
+    "temperature": float,
+    "top_p": float,
+    "top_k": int,
+    "min_p": float,
+    "frequency_penalty": float,
+    "presence_penalty": float,
+    "repetition_penalty": float,
+    "max_tokens": int,
+    "seed": int,
+    "stop": lambda text: text.split(","),
+}
+
+_HELP = f"""\
+/help            Show this.
+/exit, !quit     Leave. So does Ctrl-D.
+/reset, !next    Start a new conversation.
+/stats           Show the speed of the last reply.
+/metrics         Show the engine's metrics.
+/set k=v;k=v     Change settings; `k=` restores a default, and /set alone shows them.
+                 {", ".join(_SETTINGS)}
+Esc then Enter adds a line. Ctrl-C stops a reply.
+"""
+
+Turn = dict[str, str]
+
+
+class ChatSession:
+    def __init__(self, engine: Engine, system: str | None, settings: dict[str, Any]) -> None:
+        self._engine = engine
+        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self._settings = settings
+        self._turns: list[Turn] = []
+        self._usage: Usage | None = None
+
+    def handle(self, line: str) -> bool:
+        """Act on one entry. Returns False when the user leaves."""
+        command, _, argument = line.strip().partition(" ")
+        try:
+            match command:
+                case "":
+                    pass
+                case "/exit" | "!quit":
+                    return False
+                case "/reset" | "!next":
+                    self._turns = []
+                    notice("New conversation.")
+                case "/help":
+                    write_answer(_HELP)
+                case "/stats":
+                    self._show_stats()
+                case "/metrics":
+                    write_answer(self._engine.metrics().prometheus_text())
+                case "/set":
+                    self._set(argument)
+                case _ if line.startswith("/") and command[1:].isalpha():
+                    notice(f"{command} is not a command; see /help. A space before it sends it.")
+                case _:
+                    self._reply(line)
+        except (BadRequestError, GenerationError) as error:
+            notice(str(error))
+        except KeyboardInterrupt:
+            notice("Stopped.")
+        return True
+
+    def _reply(self, text: str) -> None:
+        turns = self._fit([*self._turns, {"role": "user", "content": text}])
+        pieces: list[str] = []
+        finish_reason = None
+        stream = self._engine.chat.completions.create(
+            messages=self._system + turns,
+            stream=True,
+            stream_options={"include_usage": True},
+            **self._settings,
+        )
+        if dropped := len(self._turns) + 1 - len(turns):
+            notice(f"The context window is nearly full: forgetting the {dropped} oldest messages.")
+        try:
+            for chunk in stream:
+                self._usage = chunk.usage
+                for choice in chunk.choices:
+                    pieces.append(choice.delta.content)
+                    write_answer(choice.delta.content)
+                    finish_reason = choice.finish_reason
+        finally:
+            # What the user has seen of a stopped reply stays in the conversation.
+            stream.close()
+            if pieces:
+                self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
+            write_answer("\n")
+        if finish_reason == "length" and self._usage is not None:
+            explain_length_stop(self._usage.completion_tokens, self._settings.get("max_tokens"))
+
+    def _fit(self, turns: list[Turn]) -> list[Turn]:
+        """Drop old exchanges until a reply has room."""
+        window = self._engine.max_input_sequence_length
+        room = min(self._settings.get("max_tokens") or window, window // 4)
+        template = self._engine.conv_template
+        while len(turns) > 1 and len(template.encode(self._system + turns)) + room > window:
+            # Half at once: every drop changes the prefix, and so costs a whole prefill.
+            exchanges = len(turns) // 2
+            turns = turns[2 * max(1, exchanges // 2) :]
+        return turns
+
+    def _set(self, text: str) -> None:
+        settings = dict(self._settings)
+        for piece in filter(str.strip, text.split(";")):
+            name, has_value, value = (part.strip() for part in piece.partition("="))
+            if name not in _SETTINGS or not has_value:
+                raise BadRequestError(f"Use /set name=value, with one of {', '.join(_SETTINGS)}.")
+            try:
+                settings[name] = _SETTINGS[name](value) if value else None
+            except ValueError:
+                raise BadRequestError(f"{value!r} is not a valid {name}.") from None
+        parse(ChatOptions, settings)
+        self._settings = settings
+        chosen = [f"{name}={value}" for name, value in settings.items() if value is not None]
+        notice("; ".join(chosen) or "All settings are the model's defaults.")
+
+    def _show_stats(self) -> None:
+        timings = (self._usage and self._usage.extra) or {}
+
+        def rate(phase: str) -> str:
+            value = timings.get(f"{phase}_tokens_per_s")
+            return f"{phase}: {'N/A' if value is None else f'{value:.1f}'} tok/s"
+
+        write_answer(f"{rate('prefill')}, {rate('decode')}\n")
+        if self._usage is not None:
+            cached = self._usage.prompt_tokens_details.cached_tokens
+            write_answer(f"prompt: {self._usage.prompt_tokens} tokens, {cached} from the cache\n")

@@ -1,0 +1,32 @@
+"""The entry point. Commands import the engine only when they run, so that help is quick."""
+
+import io
+import logging
+import sys
+
+import typer
+
+from tokenmill.cli.chat import chat
+from tokenmill.cli.run import run
+from tokenmill.contracts.errors import TokenmillError
+
+app = typer.Typer(
+    help="Run language models, fast, on the machine that you have.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(chat)
+app.command()(run)
+
+
+def main() -> None:
+    logging.basicConfig(format="tokenmill: %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # In a narrow locale, an escape shows more than a crash in the middle of an answer.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="tokenmill")
+    except TokenmillError as error:
+        sys.exit(f"error: {error}")

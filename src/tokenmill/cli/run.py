@@ -1,0 +1,104 @@
+"""`tokenmill run`"""
+
+import codecs
+import select
+import sys
+from typing import Annotated
+
+import typer
+
+from tokenmill.cli import flags
+from tokenmill.cli.output import explain_length_stop, notice, write_answer
+from tokenmill.contracts.errors import BadRequestError
+
+_PIPE_WAIT_SECONDS = 1.0
+# UTF-32's marks start with UTF-16's, so they come first.
+_MARKED_ENCODINGS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+def run(
+    model: flags.Model,
+    prompt: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[PROMPT]",
+            help="Without it, or as -, the prompt is standard input. "
+            "With it, piped input is added after it.",
+        ),
+    ] = None,
+    quantization: flags.Quantization = None,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    system: flags.System = None,
+    temperature: flags.Temperature = None,
+    max_tokens: flags.MaxTokens = None,
+) -> None:
+    """Answer one prompt. Only the answer goes to standard output.
+
+    \b
+    Examples:
+      tokenmill run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"
+      tokenmill run HuggingFaceTB/SmolLM2-360M-Instruct "Summarize:" < notes.txt
+    """
+    from tokenmill.api.sync_engine import Engine
+
+    messages = [{"role": "system", "content": system}] if system is not None else []
+    messages.append({"role": "user", "content": _gather_prompt(prompt)})
+    with Engine(
+        model, device, mode="interactive", quantization=quantization, threads=threads
+    ) as engine:
+        finish_reason = None
+        for chunk in engine.chat.completions.create(
+            messages=messages,
+            stream=True,
+            stream_options={"include_usage": True},
+            temperature=temperature,
+            max_tokens=max_tokens,
+        ):
+            for choice in chunk.choices:
+                write_answer(choice.delta.content)
+                finish_reason = choice.finish_reason
+        write_answer("\n")
+        if finish_reason == "length" and chunk.usage is not None:
+            explain_length_stop(chunk.usage.completion_tokens, max_tokens)
+
+
+def _gather_prompt(argument: str | None) -> str:
+    if argument is None or argument == "-":
+        if sys.stdin is not None and sys.stdin.isatty():
+            print("Type the prompt, then press Ctrl-D.", file=sys.stderr)
+        parts = [_read_standard_input()]
+    else:
+        parts = [argument, _read_standard_input() if _is_redirected() else ""]
+    prompt = "\n\n".join(part for part in parts if part.strip())
+    if not prompt:
+        raise BadRequestError("The prompt is empty. Give it as an argument or on standard input.")
+    return prompt
+
+
+def _is_redirected() -> bool:
+    """Whether standard input has text for us. A pipe that a parent just leaves open has none."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return False
+    if select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0]:
+        return True
+    notice("Standard input is open but silent, so it is not read. Give - as the prompt to wait.")
+    return False
+
+
+def _read_standard_input() -> str:
+    data = sys.stdin.buffer.read() if sys.stdin is not None else b""
+    marked = (name for marks, name in _MARKED_ENCODINGS if data.startswith(marks))
+    try:
+        text = data.decode(next(marked, "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise BadRequestError(
+            f"Standard input is not valid {error.encoding.upper()} at byte {error.start}. "
+            "Convert it to UTF-8."
+        ) from None
+    if "\0" in text:
+        raise BadRequestError("Standard input holds NUL bytes. Convert it to UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")

@@ -1,0 +1,1 @@
+"""The data and interfaces through which the higher layers meet."""

@@ -1,0 +1,49 @@
+"""The errors that tokenmill raises on purpose. Each message is written for the user."""
+
+
+class TokenmillError(Exception):
+    """The base of them all."""
+
+
+class ConfigError(TokenmillError, ValueError):
+    """An engine option or environment variable has a value that cannot be used."""
+
+
+class ModelLoadError(TokenmillError):
+    """The model cannot be found, read or fitted into memory."""
+
+
+class BadRequestError(TokenmillError, ValueError):
+    """The request is at fault. `param` names the argument, where one is to blame."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextLengthError(BadRequestError):
+    """The prompt does not fit the context window."""
+
+    def __init__(self, prompt_tokens: int, context_window: int, param: str | None = None) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context_window} tokens, but the prompt has "
+            f"{prompt_tokens} tokens and the reply needs at least one. Shorten the prompt.",
+            param,
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context_window = context_window
+
+    def __reduce__(self) -> tuple[type["ContextLengthError"], tuple[int, int, str | None]]:
+        return type(self), (self.prompt_tokens, self.context_window, self.param)
+
+
+class GenerationError(TokenmillError, RuntimeError):
+    """This request failed while it ran. The engine and the other requests carry on."""
+
+
+class EngineClosedError(TokenmillError, ValueError):
+    """The engine was terminated or unloaded."""
+
+
+class EngineDeadError(TokenmillError, RuntimeError):
+    """The engine's loop failed or stopped advancing. `reload()` starts a new one."""

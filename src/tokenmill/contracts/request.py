@@ -1,0 +1,97 @@
+"""What the engine is asked for, and what it sends back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """Checked values, with the model's defaults filled in."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+    stop_tokens: frozenset[int] = frozenset()
+    top_logprobs: int | None = None
+    """None asks for no log probabilities, and 0 for the chosen token's alone."""
+    prompt_top_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """`n` choices for each prompt. Choice j of prompt p has the index p * n + j."""
+
+    id: str
+    prompts: Sequence[Sequence[int]]
+    sampling: SamplingParams
+    n: int = 1
+    continues_prompt: bool = False
+    """The text runs on from the prompt's, so a leading space is part of it."""
+    cache_salt: str = ""
+    """Only requests with the same salt share cached pages."""
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token: int
+    logprob: float
+    alternatives: Sequence[tuple[int, float]]
+
+
+@dataclass
+class Delta:
+    """What one choice gained in one step."""
+
+    index: int
+    text: str = ""
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    prompt_logprobs: Sequence[TokenLogprob] | None = None
+    """For every prompt token but the first. Comes with the choice's first delta."""
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class RequestStats:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    first_tokens: int
+    """How many completion tokens were the first of their choice, and so came from prefill."""
+    queue_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+
+
+@dataclass(frozen=True)
+class Update:
+    """News of a request. The last one has `stats` or `error`."""
+
+    request_id: str
+    deltas: Sequence[Delta] = ()
+    stats: RequestStats | None = None
+    error: BaseException | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.stats is not None or self.error is not None
+
+
+Wake = Callable[[], None]
+Deliver = Callable[[list[Update]], Wake | None]
+"""Takes a step's updates for one caller, without blocking.
+
+It may return a way to wake that caller. Callers that return the same one, as those on one event
+loop do, are woken together when all have their updates.
+"""

@@ -1,0 +1,57 @@
+"""How a back end turns each row of logits into a token.
+
+The records are NumPy structures, which native/runtime/sampler.h mirrors.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+RULE = np.dtype(
+    [
+        ("seed", np.uint64),
+        ("position", np.int32),  # with the seed, it alone decides the random draw
+        ("given_token", np.int32),  # score this token instead of choosing one; or -1
+        ("temperature", np.float32),  # below GREEDY_TEMPERATURE the likeliest token wins
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("top_k", np.int32),  # 0 keeps all
+        ("top_logprobs", np.int32),  # -1 computes no log probabilities
+        ("adjustments", np.int32),  # how many of the next adjustments are this row's
+    ]
+)
+
+ADJUSTMENT = np.dtype(
+    [
+        ("token", np.int32),
+        ("penalty", np.float32),  # divides a positive logit and multiplies a negative one
+        ("bias", np.float32),  # is then added
+    ]
+)
+
+SCORED_TOKEN = np.dtype([("token", np.int32), ("logprob", np.float32)])
+
+GREEDY_TEMPERATURE = 1e-5
+
+# In place of a token, where a row has none.
+INVALID_LOGITS = -1
+NOTHING_ALLOWED = -2
+
+Records = NDArray[np.void]
+
+
+@dataclass(frozen=True)
+class SampleRows:
+    """A rule for each output row. The order is adjustments, temperature, top-k, top-p, min-p."""
+
+    rules: Records
+    adjustments: Records
+
+    def empty_result(self) -> Records:
+        """[row, scored token]: the chosen one, then the row's `top_logprobs` likeliest.
+
+        Log probabilities are the model's own, before any adjustment or filter.
+        """
+        columns = 1 + self.rules["top_logprobs"].max(initial=0)
+        return np.zeros((len(self.rules), columns), SCORED_TOKEN)

@@ -1,0 +1,1 @@
+"""The step loop: it takes requests, drives the scheduler and an executor, and sends updates."""

@@ -1,0 +1,175 @@
+"""Steps the engine. It has no thread of its own; `loop` gives it one."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.contracts.backend import Executor
+from tokenmill.contracts.errors import GenerationError
+from tokenmill.contracts.request import Delta, Request, Update
+from tokenmill.contracts.sampling import ADJUSTMENT, RULE, Records, SampleRows
+from tokenmill.engine.choice import Choice, Rule, ScoredRow
+from tokenmill.engine.counters import Counters
+from tokenmill.engine.generation import Generation
+from tokenmill.engine.pacer import Pacer
+from tokenmill.engine.trace import Traces
+from tokenmill.scheduler.prefix_index import root_key
+from tokenmill.scheduler.scheduler import Scheduler, SchedulerLimits
+from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.step_plan import StepPlan
+from tokenmill.text.tokenizer import Tokenizer
+
+_NO_ADJUSTMENTS = np.zeros(0, ADJUSTMENT)
+
+
+@dataclass(frozen=True)
+class CoreSettings:
+    limits: SchedulerLimits
+    context_window: int
+    state_groups: int
+    shares_prefixes: bool = True
+    """Whether one request may reuse another's pages. Its own choices always do."""
+    tracing: bool = False
+
+
+class EngineCore:
+    def __init__(self, executor: Executor, tokenizer: Tokenizer, settings: CoreSettings) -> None:
+        self.scheduler = Scheduler(settings.limits)
+        self.counters = Counters()
+        self.traces = Traces() if settings.tracing else None
+        self._executor = executor
+        self._tokenizer = tokenizer
+        self._settings = settings
+        self._pacer = Pacer()
+        self._generations: dict[str, Generation] = {}
+        self._choices: dict[Sequence, Choice] = {}
+        self._added = 0
+        self._updates: list[Update] = []
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._generations)
+
+    def add(self, request: Request, arrived: float) -> None:
+        """The request must be valid: its tokens in the vocabulary and its prompts in the window."""
+        self._added += 1
+        audience = "everyone" if self._settings.shares_prefixes else str(self._added)
+        root = root_key(audience, request.cache_salt)
+        window = self._settings.context_window
+        try:
+            generation = Generation(request, arrived, root, self._tokenizer, window)
+        except Exception as error:
+            self._updates.append(Update(request.id, error=_as_generation_error(error)))
+            return
+        self._generations[request.id] = generation
+        for choice in generation.choices:
+            self._choices[choice.sequence] = choice
+            self.scheduler.add(choice.sequence)
+
+    def abort(self, request_id: str) -> None:
+        if generation := self._generations.get(request_id):
+            unfinished = [choice for choice in generation.choices if not choice.sequence.finished]
+            self._report(generation, [c.finish("abort", Delta(c.index)) for c in unfinished])
+
+    def reset(self) -> None:
+        """Abort every request, empty the prefix cache and zero the counters."""
+        for request_id in list(self._generations):
+            self.abort(request_id)
+        self.scheduler = Scheduler(self._settings.limits)
+        self.counters = Counters()
+
+    def take_updates(self) -> list[Update]:
+        updates, self._updates = self._updates, []
+        return updates
+
+    def step(self) -> None:
+        """A fault in one request's tokens ends that request. Any other fault is raised."""
+        start = time.monotonic()
+        streams = any(self._choices[sequence].generated for sequence in self.scheduler.running)
+        plan = self.scheduler.plan(self._pacer.chunk_tokens(streams))
+        if not plan.work:
+            raise RuntimeError("the scheduler has requests, but none that it can run")
+        rows = [(self._choices[work.sequence], at) for work in plan.work for at in work.outputs]
+        batch = plan.batch(self._settings.state_groups)
+        sampled = self._executor.step(batch, _sample_rows(rows))
+        self.scheduler.commit(plan)
+        self._account(plan, start, time.monotonic())
+        self._accept(rows, sampled.tolist())
+
+    def _accept(self, rows: list[tuple[Choice, int]], sampled: list[ScoredRow]) -> None:
+        deltas: dict[str, list[Delta]] = {}
+        for (choice, position), row in zip(rows, sampled, strict=True):
+            if choice.sequence.finished:  # An earlier row failed its request.
+                continue
+            try:
+                delta = choice.accept(position, row)
+            except Exception as error:
+                deltas.pop(choice.request_id, None)
+                self._fail(self._generations[choice.request_id], error)
+                continue
+            if delta is not None:
+                deltas.setdefault(choice.request_id, []).append(delta)
+        for request_id, news in deltas.items():
+            generation = self._generations[request_id]
+            generation.first_token = generation.first_token or time.monotonic()
+            self._report(generation, news)
+
+    def _report(self, generation: Generation, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            if delta.finish_reason is not None:
+                self._retire(generation, generation.choices[delta.index])
+        stats = None
+        if generation.unfinished == 0:
+            stats = generation.stats()
+            self.counters.count_request(stats)
+        self._updates.append(Update(generation.request.id, deltas, stats))
+
+    def _fail(self, generation: Generation, error: Exception) -> None:
+        for choice in generation.choices:
+            if not choice.sequence.finished:
+                self._retire(generation, choice)
+        self._updates.append(Update(generation.request.id, error=_as_generation_error(error)))
+
+    def _retire(self, generation: Generation, choice: Choice) -> None:
+        self.scheduler.finish(choice.sequence)
+        del self._choices[choice.sequence]
+        generation.unfinished -= 1
+        if generation.unfinished == 0:
+            del self._generations[generation.request.id]
+
+    def _account(self, plan: StepPlan, start: float, end: float) -> None:
+        rows = {"prefill": 0, "decode": 0}
+        for work in plan.work:
+            choice = self._choices[work.sequence]
+            generation = self._generations[choice.request_id]
+            tokens = work.end - work.start
+            phase = "decode" if choice.generated and tokens == 1 else "prefill"
+            rows[phase] += tokens
+            if self.traces is not None:
+                if generation.started is None:
+                    self.traces.record(choice.request_id, "queue", generation.arrived, start, 0, 0)
+                self.traces.record(choice.request_id, phase, start, end, choice.index, tokens)
+            generation.started = generation.started or start
+        self.counters.count_step(rows["prefill"], rows["decode"], end - start)
+        self._pacer.observe(rows["prefill"] + rows["decode"], end - start)
+
+
+def _sample_rows(rows: list[tuple[Choice, int]]) -> SampleRows:
+    rules: list[Rule] = []
+    adjustments: list[Records] = []
+    for choice, position in rows:
+        rule, own = choice.rule(position)
+        rules.append(rule)
+        if own is not None:
+            adjustments.append(own)
+    joined = np.concatenate(adjustments) if adjustments else _NO_ADJUSTMENTS
+    return SampleRows(np.array(rules, RULE), joined)
+
+
+def _as_generation_error(error: Exception) -> GenerationError:
+    if isinstance(error, GenerationError):
+        return error
+    wrapped = GenerationError(f"This request failed: {error!r}")
+    wrapped.__cause__ = error
+    return wrapped

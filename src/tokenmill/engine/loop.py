@@ -1,0 +1,157 @@
+"""The engine's thread, and the promise that every request gets a last update."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from tokenmill.contracts.errors import (
+    BadRequestError,
+    EngineClosedError,
+    EngineDeadError,
+    TokenmillError,
+)
+from tokenmill.contracts.request import Deliver, Request, Update, Wake
+from tokenmill.engine.core import EngineCore
+from tokenmill.engine.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
+
+
+class EngineLoop:
+    """Every method may be called from any thread."""
+
+    def __init__(self, core: EngineCore, stall_seconds: float) -> None:
+        self._core: EngineCore | None = core
+        self._process = os.getpid()
+        self._stall_seconds = stall_seconds
+        # SimpleQueue may be used from a finalizer, which is how an abandoned stream aborts.
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._lock = threading.RLock()
+        self._receivers: dict[str, Deliver] = {}
+        self._ending: tuple[type[TokenmillError], str, BaseException | None] | None = None
+        self._stalled = False
+        self._watchdog = Watchdog(stall_seconds, self._give_up)
+        self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def core(self) -> EngineCore:
+        """Other threads may only read from it."""
+        if (core := self._core) is None:
+            raise self._error()
+        return core
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._receivers)
+
+    def check(self) -> None:
+        """Raise the reason why the engine cannot take requests, if there is one."""
+        if os.getpid() != self._process:
+            raise EngineDeadError("An engine does not survive a fork. Create it in this process.")
+        if self._ending is not None:
+            raise self._error()
+
+    def submit(self, request: Request, deliver: Deliver) -> None:
+        arrived = time.monotonic()
+        self.check()
+        with self._lock:
+            self.check()
+            if request.id in self._receivers:
+                raise BadRequestError(f"The request {request.id!r} is still running.", "request_id")
+            self._receivers[request.id] = deliver
+            self._commands.put(lambda: self.core.add(request, arrived))
+
+    def abort(self, request_id: str, only_for: Deliver | None = None) -> None:
+        """`only_for` spares a later request that has taken the same id."""
+
+        def abort() -> None:
+            if only_for is None or self._receivers.get(request_id) == only_for:
+                self.core.abort(request_id)
+
+        self._commands.put(abort)
+
+    def reset(self) -> None:
+        self.check()
+        done = threading.Event()
+        self._commands.put(lambda: self.core.reset())
+        self._commands.put(done.set)
+        while not done.wait(0.05):
+            self.check()
+
+    def close(self, reason: str) -> None:
+        if os.getpid() != self._process:
+            return
+        self._end(EngineClosedError, reason, None)
+        if threading.current_thread() is not self._thread and not self._stalled:
+            self._thread.join(self._stall_seconds)
+
+    def _run(self) -> None:
+        try:
+            while self._ending is None:
+                if not self.core.has_work and self._commands.empty():
+                    self._watchdog.rest()
+                    self._obey(self._commands.get())
+                self._watchdog.advance()
+                for _ in range(self._commands.qsize()):
+                    self._obey(self._commands.get())
+                if self.core.has_work and self._ending is None:
+                    self.core.step()
+                    self._deliver(self.core.take_updates())
+        except BaseException as error:
+            logger.error("The engine's loop died.", exc_info=error)
+            self._end(EngineDeadError, f"The engine's loop died: {error!r}", error)
+        finally:
+            self._watchdog.stop()
+            self._core = None  # Frees the model, whoever still refers to this loop.
+
+    def _obey(self, command: Callable[[], None]) -> None:
+        command()
+        self._deliver(self.core.take_updates())
+
+    def _deliver(self, updates: list[Update]) -> None:
+        parcels: dict[Deliver, list[Update]] = {}
+        with self._lock:
+            for update in updates:
+                if deliver := self._receivers.get(update.request_id):
+                    parcels.setdefault(deliver, []).append(update)
+                    if update.is_last:
+                        del self._receivers[update.request_id]
+            sleepers: dict[Wake, list[Deliver]] = {}
+            # Still under the lock, so that no update can follow the error from `_end`.
+            for deliver, parcel in parcels.items():
+                if wake := deliver(parcel):
+                    sleepers.setdefault(wake, []).append(deliver)
+        for wake, receivers in sleepers.items():
+            try:
+                wake()
+            except RuntimeError:  # The callers' event loop has closed.
+                for deliver in receivers:
+                    for update in parcels[deliver]:
+                        self.abort(update.request_id, deliver)
+
+    def _give_up(self) -> None:
+        self._stalled = True
+        message = f"The engine has not finished a step in {self._stall_seconds:g} seconds."
+        logger.error(message)
+        self._end(EngineDeadError, message, None)
+
+    def _end(self, kind: type[TokenmillError], message: str, cause: BaseException | None) -> None:
+        with self._lock:
+            if self._ending is not None:
+                return
+            self._ending = (kind, message, cause)
+            waiting = list(self._receivers)
+        self._deliver([Update(request_id, error=self._error()) for request_id in waiting])
+        self._commands.put(lambda: None)  # Wakes an idle loop.
+
+    def _error(self) -> TokenmillError:
+        """A new exception each time: threads that raised one object would mix its tracebacks."""
+        assert self._ending is not None
+        kind, message, cause = self._ending
+        error = kind(message)
+        error.__cause__ = cause
+        return error

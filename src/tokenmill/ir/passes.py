@@ -1,0 +1,66 @@
+"""Rewrites and analyses of a program, for back ends to use as they see fit."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tokenmill.ir.ops import Add, Linear, Op, RowSet, SwiGlu, Value
+from tokenmill.ir.plan import Program
+
+
+def fuse_linears(program: Program, can_gate: Callable[[Linear], bool]) -> Program:
+    """Fold a SwiGLU or an addition into the matrix product just before it."""
+    readers = Counter(value.source for op in program.ops for value in op.inputs())
+    readers[program.result.source] += 1
+    fused: list[Op] = []
+    for op in program.ops:
+        previous = fused[-1] if fused else None
+        merged = None
+        if isinstance(previous, Linear) and readers[previous.out.source] == 1:
+            merged = _merge(previous, op, can_gate)
+        if merged is None:
+            fused.append(op)
+        else:
+            fused[-1] = merged
+    return replace(program, ops=tuple(fused))
+
+
+def _merge(linear: Linear, op: Op, can_gate: Callable[[Linear], bool]) -> Linear | None:
+    if linear.residual is not None:
+        return None
+    if isinstance(op, SwiGlu) and op.x == linear.out and not linear.gated and can_gate(linear):
+        return replace(linear, out=op.out, gated=True)
+    if isinstance(op, Add) and linear.out in (op.a, op.b):
+        return replace(linear, out=op.out, residual=op.a if op.b == linear.out else op.b)
+    return None
+
+
+@dataclass(frozen=True)
+class Buffer:
+    index: int
+    rows: RowSet
+    width: int
+
+
+def assign_buffers(program: Program) -> dict[int, Buffer]:
+    """Give each operation's result a buffer, reusing those that nothing will read again."""
+    last_reader: dict[int, Op] = {}
+    for op in program.ops:
+        for value in op.inputs():
+            last_reader[value.source] = op
+    last_reader.pop(program.result.source, None)
+
+    assigned: dict[int, Buffer] = {}
+    spare: defaultdict[tuple[RowSet, int], list[Buffer]] = defaultdict(list)
+
+    def take(value: Value) -> Buffer:
+        same_shape = spare[value.rows, value.width]
+        return same_shape.pop() if same_shape else Buffer(value.source, value.rows, value.width)
+
+    for op in program.ops:
+        assigned[op.out.source] = take(op.out)
+        for source in sorted({value.source for value in op.inputs()}):
+            if last_reader.get(source) is op:
+                buffer = assigned[source]
+                spare[buffer.rows, buffer.width].append(buffer)
+    return assigned

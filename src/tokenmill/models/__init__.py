@@ -1,0 +1,1 @@
+"""Model families: shared blocks, then one file for each family."""

@@ -1,0 +1,1 @@
+"""Weight formats, their reference dequantizers, and the quantizer."""

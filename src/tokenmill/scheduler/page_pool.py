@@ -1,0 +1,82 @@
+"""Who holds each page of the cache. A page is in use, idle with reusable content, or free."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+from tokenmill.scheduler.prefix_index import PrefixIndex, Tokens
+
+
+class PagePool:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.index = PrefixIndex()
+        self._users: dict[int, int] = {}
+        # Least recently used first, each with the number of the release that left it idle.
+        self._idle: OrderedDict[int, int] = OrderedDict()
+        self._free: list[int] = []
+        self._touched = 0
+        self._releases = 0
+
+    @property
+    def in_use(self) -> int:
+        return len(self._users)
+
+    def has_room(self, total: int, shared: Iterable[int] = ()) -> bool:
+        """Whether a sequence can hold `total` more pages, the `shared` ones among them."""
+        already_paid = sum(page in self._users for page in shared)
+        return total - already_paid <= self.capacity - self.in_use
+
+    def share(self, page: int) -> None:
+        self._idle.pop(page, None)
+        self._users[page] = self._users.get(page, 0) + 1
+
+    def allocate(self) -> int:
+        # Memory is committed when it is first touched, so pages that were used before go first.
+        if not self._free and self._touched < self.capacity:
+            self._free.append(self._touched)
+            self._touched += 1
+        if not self._free:
+            self._evict(next(iter(self._idle)))
+        page = self._free.pop()
+        self._users[page] = 1
+        return page
+
+    def publish(self, page: int, parent: bytes, tokens: Tokens) -> None:
+        replaced = self.index.publish(page, parent, tokens)
+        if replaced is not None and replaced in self._idle:
+            self._evict(replaced)
+
+    def release(self, pages: list[int]) -> None:
+        self._releases += bool(pages)
+        # The last pages are evicted first: they are of no use without those before them.
+        for page in reversed(pages):
+            self._users[page] -= 1
+            if self._users[page] > 0:
+                continue
+            del self._users[page]
+            if page in self.index:
+                self._idle[page] = self._releases
+            else:
+                self._free.append(page)
+
+    def keep_only_latest(self, releases: int) -> None:
+        """Evict the idle pages of all sequences but the last few to be released."""
+        while self._idle:
+            page, release = next(iter(self._idle.items()))
+            if release > self._releases - releases:
+                break
+            self._evict(page)
+
+    def check(self, held: Iterable[int]) -> None:
+        """Raise AssertionError unless the books agree with the pages that sequences hold."""
+        assert Counter(held) == self._users, "the counts of users are wrong"
+        accounted = sorted([*self._users, *self._idle, *self._free])
+        assert accounted == list(range(self._touched)), "a page is lost, or in two states"
+        assert self._touched <= self.capacity, "the pool outgrew its capacity"
+        assert all(page in self.index for page in self._idle), "an idle page has no content"
+        assert not any(page in self.index for page in self._free), "a free page is still indexed"
+
+    def _evict(self, page: int) -> None:
+        del self._idle[page]
+        self.index.forget(page)
+        self._free.append(page)

@@ -1,0 +1,74 @@
+"""A model's tokenizer."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+import tokenizers
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def repair(text: str) -> str:
+    """Join surrogate pairs, and replace halves of one with U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # Unlike `encode`, the batch call lets other threads run meanwhile.
+    encodings = backend.encode_batch_fast([repair(text)], add_special_tokens=add_special_tokens)
+    return list(encodings[0].ids)
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self.backend = backend
+        self._added = backend.get_added_tokens_decoder()
+        self.control_tokens = {id_: token for id_, token in self._added.items() if token.special}
+        decoder = backend.decoder
+        steps = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
+        self._is_byte_level = '"ByteLevel"' in steps
+        self._has_byte_fallback = '"ByteFallback"' in steps
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return encode_with(self.backend, text, add_special_tokens)
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self.backend.decode(list(tokens), skip_special_tokens=skip_special_tokens))
+
+    def is_silent(self, token: int) -> bool:
+        """Control tokens have no text, nor have the rows that pad a model's vocabulary."""
+        return token in self.control_tokens or self.backend.id_to_token(token) is None
+
+    def is_fallback_byte(self, token: int) -> bool:
+        if not self._has_byte_fallback:
+            return False
+        return _BYTE_TOKEN.fullmatch(self.backend.id_to_token(token) or "") is not None
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token stands for in the middle of a text. It may be part of a character."""
+        piece: str = self.backend.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self.is_fallback_byte(token):
+            return bytes.fromhex(piece[3:5])
+        if self._is_byte_level and all(symbol in _BYTE_OF_SYMBOL for symbol in piece):
+            return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in piece)
+        return self.decode([*self.anchor, token])[len(self.decode(self.anchor)) :].encode()
+
+    @cached_property
+    def anchor(self) -> list[int]:
+        """Tokens to decode ahead of others, so that those do not count as a text's start."""
+        return self.encode("a", add_special_tokens=False)
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Printable bytes stand for themselves, and the others take the code points from 256 up."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    others = sorted(set(range(256)) - printable)
+    alphabet = {chr(byte): byte for byte in printable}
+    return alphabet | {chr(256 + index): byte for index, byte in enumerate(others)}
+
+
+_BYTE_OF_SYMBOL = _byte_level_alphabet()
