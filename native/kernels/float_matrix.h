@@ -53,8 +53,8 @@ struct FloatMatrix {
         sums[t][0] = fma(first, splat(inputs[t]), sums[t][0]);
         sums[t][1] = fma(second, splat(inputs[t]), sums[t][1]);
       }
-      prefetch_ahead<kColumnBytes>(first_tile);
-      prefetch_ahead<kColumnBytes>(second_tile);
+      prefetch_ahead<kColumnBytes, kTokens>(first_tile);
+      prefetch_ahead<kColumnBytes, kTokens>(second_tile);
       first_tile += kColumnBytes;
       second_tile += kColumnBytes;
     }

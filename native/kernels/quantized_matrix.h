@@ -110,7 +110,7 @@ struct QuantizedMatrix {
           const F32 dot = to_float(dots[t][side].finish(inputs[t].offset));
           sums[t][side] = fma(dot, scales * inputs[t].scale, sums[t][side]);
         }
-        prefetch_ahead<kBlockBytes>(tiles[side]);
+        prefetch_ahead<kBlockBytes, kTokens>(tiles[side]);
         tiles[side] += kBlockBytes;
       }
     }

@@ -7,15 +7,15 @@
 namespace tokenmill::TOKENMILL_ISA {
 
 constexpr int kCacheLine = 64;
-// Far enough to cover the latency of memory, and to cross page boundaries, where the processor's
-// own prefetcher stops.
-constexpr int kPrefetchDistance = 2048;
 
-template <int kBytes>
+// Asks for the weights that lie ahead, into the second-level cache. A kernel that is bound by
+// memory gains most from a short lead; one with arithmetic to do has time for a longer one.
+template <int kBytes, int kTokens = 1>
 TOKENMILL_INLINE void prefetch_ahead(const uint8_t* position) {
+  constexpr int kDistance = kTokens <= 2 ? 1024 : 4096;
   TOKENMILL_UNROLL
   for (int offset = 0; offset < kBytes; offset += kCacheLine) {
-    __builtin_prefetch(position + kPrefetchDistance + offset);
+    __builtin_prefetch(position + kDistance + offset, 0, 2);
   }
 }
 

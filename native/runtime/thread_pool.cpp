@@ -1,5 +1,6 @@
 #include "runtime/thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 #include "runtime/require.h"
@@ -11,6 +12,7 @@ constexpr int kMaxThreads = 1024;
 // Long enough to bridge the Python between two steps, after which an idle pool costs nothing.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
 constexpr int kSpinsPerYield = 128;
+constexpr uint64_t kLargestClaim = 16;
 
 void relax() {
 #if defined(__x86_64__)
@@ -90,11 +92,19 @@ void ThreadPool::work(int worker) {
     std::atomic<uint64_t>& share = shares_[(worker + offset) % size()].range;
     uint64_t range = share.load(std::memory_order_relaxed);
     while (uint32_t(range) < range >> 32) {
-      if (!share.compare_exchange_weak(range, range + 1, std::memory_order_acquire)) continue;
+      const uint64_t begin = uint32_t(range), end = range >> 32;
+      // A claim stalls the memory pipeline, so they start large and shrink towards the end.
+      // Others take from the back, which leaves the owner's stream unbroken.
+      const bool own = offset == 0;
+      const uint64_t count = std::min(kLargestClaim, (end - begin + 2) / 3);
+      const uint64_t left = own ? range + count : range - (count << 32);
+      if (!share.compare_exchange_weak(range, left, std::memory_order_acquire)) continue;
       // Read only after the claim: an unfinished task keeps its job in place.
-      job_.call(job_.context, static_cast<int>(uint32_t(range)), worker);
-      ++finished;
-      ++range;
+      const Job job = job_;
+      const int first = static_cast<int>(own ? begin : end - count);
+      for (int task = first; task < first + int(count); ++task) job.call(job.context, task, worker);
+      finished += int(count);
+      range = left;
     }
   }
   if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenmill.api.call import Call
 from tokenmill.api.model_slot import ModelSlot
-from tokenmill.contracts.request import Deliver, Update
+from tokenmill.contracts.request import Deliver, Update, Wake
 from tokenmill.engine.loop import EngineLoop
 
 
@@ -15,12 +15,13 @@ class Subscription:
 
     def __init__(self, slot: ModelSlot, calls: Sequence[Call[Any, Any]], deliver: Deliver) -> None:
         self._slot = slot  # Keeps the engine alive.
-        self._open: dict[str, EngineLoop] = {}
-        self.close = weakref.finalize(self, _abort_all, self._open, deliver)
+        self._open: dict[str, tuple[EngineLoop, Deliver]] = {}
+        self.close = weakref.finalize(self, _abort_all, self._open)
         try:
             for call in calls:
-                self._open[call.request.id] = call.model.loop
-                call.model.loop.submit(call.request, deliver)
+                receiver = deliver if call.streams else _at_the_end(deliver)
+                self._open[call.request.id] = (call.model.loop, receiver)
+                call.model.loop.submit(call.request, receiver)
         except BaseException:
             self.close()
             raise
@@ -34,6 +35,17 @@ class Subscription:
             self._open.pop(update.request_id, None)
 
 
-def _abort_all(running: dict[str, EngineLoop], deliver: Deliver) -> None:
-    for request_id, loop in list(running.items()):
+def _at_the_end(deliver: Deliver) -> Deliver:
+    """A caller that wants only the whole reply need not take a core from each step."""
+    held: list[Update] = []
+
+    def hold(updates: list[Update]) -> Wake | None:
+        held.extend(updates)
+        return deliver(held) if held[-1].is_last else None
+
+    return hold
+
+
+def _abort_all(running: dict[str, tuple[EngineLoop, Deliver]]) -> None:
+    for request_id, (loop, deliver) in list(running.items()):
         loop.abort(request_id, deliver)

@@ -24,6 +24,9 @@ class StoredTensor:
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Read a range of the first axis."""
+        # safetensors asks NumPy for bfloat16 by name, and this import teaches it that name.
+        import ml_dtypes  # noqa: F401
+
         # Closing the file again drops its mapped pages from this process's memory.
         with _open(self.path) as file:
             rows: NDArray[Any] = file.get_slice(self.name)[start:stop]

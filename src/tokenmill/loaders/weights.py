@@ -14,13 +14,14 @@ from tokenmill.ir.plan import ModelPlan, WeightSpec
 from tokenmill.loaders.digest import digest_files
 from tokenmill.loaders.safetensors_files import StoredTensor, list_tensors, weight_files
 from tokenmill.quant.formats import (
-    FLOAT_TYPES,
+    FLOAT_BYTES,
     INTEGER_BITS,
     FloatFormat,
     FloatMatrix,
     IntegerFormat,
     Matrix,
     WeightFormat,
+    float_type,
 )
 from tokenmill.quant.quantize import QUANTIZER_VERSION, quantize
 
@@ -72,7 +73,7 @@ class CheckpointWeights:
         return cast(FloatFormat, dtypes.pop()) if len(dtypes) == 1 else "f32"
 
     def _read(self, spec: WeightSpec, start: int, stop: int) -> NDArray[Any]:
-        dtype = FLOAT_TYPES[self._stored_format(spec)]
+        dtype = float_type(self._stored_format(spec))
         parts = []
         for name, rows in spec.segments.items():
             if start < rows and stop > 0:
@@ -114,10 +115,10 @@ def _check_tensors(folder: Path, plan: ModelPlan, stored: Mapping[str, StoredTen
             raise ModelLoadError(
                 f"{tensor.path}: {name} has the shape {tensor.shape}, not {shape}. {mismatch}"
             )
-        if tensor.dtype not in FLOAT_TYPES:
+        if tensor.dtype not in FLOAT_BYTES:
             raise ModelLoadError(
                 f"{tensor.path}: {name} has the type {tensor.dtype}; "
-                f"the supported ones are {', '.join(FLOAT_TYPES)}."
+                f"the supported ones are {', '.join(FLOAT_BYTES)}."
             )
 
 

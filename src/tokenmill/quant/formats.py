@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,13 +10,18 @@ FloatFormat = Literal["f32", "f16", "bf16"]
 IntegerFormat = Literal["q8", "q4"]
 WeightFormat = FloatFormat | IntegerFormat
 
-FLOAT_TYPES: dict[str, np.dtype[Any]] = {
-    "f32": np.dtype(np.float32),
-    "f16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-}
+FLOAT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
 INTEGER_BITS = {"q8": 8, "q4": 4}
 GROUP_SIZE = 32
+
+
+def float_type(format: FloatFormat) -> np.dtype[Any]:
+    if format != "bf16":
+        return np.dtype(np.float32) if format == "f32" else np.dtype(np.float16)
+    # This import takes half a second, which a start from the packed cache need not spend.
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 @dataclass(frozen=True)

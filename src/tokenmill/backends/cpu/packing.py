@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.cpu.memory import round_up
 from tokenmill.quant.formats import (
-    FLOAT_TYPES,
+    FLOAT_BYTES,
     INTEGER_BITS,
     FloatMatrix,
     IntegerMatrix,
@@ -22,8 +22,8 @@ _SCALE_BYTES = 2
 
 
 def packed_size(format: WeightFormat, rows: int, columns: int) -> int:
-    if format in FLOAT_TYPES:
-        row_block_bytes = BLOCK_COLUMNS * FLOAT_TYPES[format].itemsize
+    if format in FLOAT_BYTES:
+        row_block_bytes = BLOCK_COLUMNS * FLOAT_BYTES[format]
     else:
         row_block_bytes = BLOCK_COLUMNS * INTEGER_BITS[format] // 8 + _SCALE_BYTES
     blocks = round_up(columns, BLOCK_COLUMNS) // BLOCK_COLUMNS
