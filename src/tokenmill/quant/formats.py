@@ -21,7 +21,8 @@ def float_type(format: FloatFormat) -> np.dtype[Any]:
     # This import takes half a second, which a start from the packed cache need not spend.
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,209 @@
+import math
+from collections import Counter
+
+import openai.types
+import openai.types.chat
+import pytest
+
+from tests.support.checkpoints import HELLO, VOCABULARY, WINDOW, edit_json, quiet_engine
+from tokenmill import BadRequestError, ContextLengthError
+
+END = 2
+
+
+def complete(engine, **options):
+    defaults = {"prompt": "Hello", "max_tokens": 12, "temperature": 0}
+    return engine.completions.create(**defaults | options)
+
+
+def text(engine, **options):
+    return complete(engine, **options).choices[0].text
+
+
+def token_of(engine, letter):
+    return engine.tokenizer.encode(letter)[0]
+
+
+def test_results_have_openais_shapes(engine):
+    options = {"messages": HELLO, "max_tokens": 4, "n": 2, "logprobs": True, "top_logprobs": 3}
+    reply = engine.chat.completions.create(**options, model="alias")
+    parsed = openai.types.chat.ChatCompletion.model_validate(reply.model_dump())
+    assert (parsed.model, [choice.index for choice in parsed.choices]) == ("alias", [0, 1])
+    assert parsed.id.startswith("chatcmpl-")
+    assert openai.types.Completion.model_validate(complete(engine, logprobs=2).model_dump()).choices
+
+    stream = engine.chat.completions.create(
+        **options, stream=True, stream_options={"include_usage": True}, ignore_eos=True
+    )
+    chunks = [openai.types.chat.ChatCompletionChunk.model_validate(c.model_dump()) for c in stream]
+    assert len({chunk.id for chunk in chunks}) == 1
+    assert all(isinstance(c.delta.content, str) for chunk in chunks for c in chunk.choices)
+    assert (chunks[-1].choices, chunks[-1].usage.completion_tokens) == ([], 8)
+
+
+def test_a_reply_goes_back_into_the_history_and_is_cached(engine):
+    bias = {token_of(engine, "x"): 100}
+    first = engine.chat.completions.create(messages=HELLO, max_tokens=5, logit_bias=bias)
+    history = [*HELLO, first.choices[0].message, *HELLO]
+    second = engine.chat.completions.create(messages=history, max_completion_tokens=1)
+    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+    salted = engine.chat.completions.create(messages=history, max_tokens=1, cache_salt="b")
+    assert salted.usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_more_choices_than_the_batch_holds_share_one_prefill(tiny):
+    with quiet_engine(tiny, max_num_sequence=2, prefix_cache_mode="disable") as engine:
+        reply = complete(engine, prompt=list(range(100)), n=7, temperature=1, seed=1)
+        assert engine.metrics()["prefill_tokens_sum"] == 100 + 6
+    assert len({choice.text for choice in reply.choices}) == 7
+    assert reply.usage.prompt_tokens == 100
+
+
+def test_several_prompts_in_one_call_and_in_a_batch(engine):
+    prompts = ["Hello", "the dog", "你好"]
+    expected = [text(engine, prompt=prompt) for prompt in prompts]
+    assert [c.text for c in complete(engine, prompt=prompts, n=2).choices[::2]] == expected
+    replies = engine.completions.batch(prompts, max_tokens=12, temperature=0)
+    assert [reply.choices[0].text for reply in replies] == expected
+    chats = engine.chat.completions.batch([HELLO] * 9, max_tokens=3, seed=4)
+    assert len({reply.choices[0].message.content for reply in chats}) == 1
+    with pytest.raises(ContextLengthError, match="Input 1 of the batch"):
+        engine.completions.batch(["Hello", [5] * WINDOW])
+
+
+def test_seeds(engine):
+    assert text(engine, temperature=1, seed=-5) == text(engine, temperature=1, seed=-5)
+    assert text(engine, temperature=1, seed=1) != text(engine, temperature=1, seed=2)
+    assert text(engine, temperature=1) != text(engine, temperature=1)
+
+
+@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+def test_the_narrowest_filters_are_greedy(engine, narrow):
+    assert text(engine, temperature=5, **narrow) == text(engine)
+
+
+def test_frequency_and_presence_penalties(engine):
+    letters = {token_of(engine, letter): 100 for letter in "xyz"}
+    options = {"logit_bias": letters, "max_tokens": 60, "logprobs": 0, "ignore_eos": True}
+    penalties = {"frequency_penalty": 0.3, "presence_penalty": 1.5}
+    chosen = text(engine, **options, **penalties)
+    assert chosen != text(engine, **options)
+    prompt = engine.tokenizer.encode("Hello")
+    for length, letter in enumerate(chosen):
+        counts = Counter(chosen[:length])
+        context = prompt + [token_of(engine, earlier) for earlier in chosen[:length]]
+        continued = [[*context, token_of(engine, candidate)] for candidate in "xyz"]
+        scored = complete(engine, prompt=continued, prompt_logprobs=0, max_tokens=0).choices
+        scores = {
+            c: choice.prompt_logprobs[-1].logprob - 0.3 * counts[c] - 1.5 * (c in counts)
+            for c, choice in zip("xyz", scored, strict=True)
+        }
+        assert letter == max(scores, key=scores.get)
+
+
+def test_end_tokens_min_tokens_and_ignore_eos(engine):
+    def outcome(**options):
+        reply = complete(engine, logit_bias={str(END): 100}, **options)
+        return reply.usage.completion_tokens, reply.choices[0].finish_reason
+
+    assert outcome() == (1, "stop")
+    assert outcome(min_tokens=5) == (6, "stop")
+    assert outcome(ignore_eos=True) == (12, "length")
+    assert outcome(extra_body={"debug_config": {"ignore_eos": True}}) == (12, "length")
+
+
+def test_stop_strings(engine):
+    options = {"logit_bias": {token_of(engine, "x"): 100}, "max_tokens": 9}
+    stopped = complete(engine, **options, stop="xxx")
+    assert (stopped.choices[0].text, stopped.choices[0].finish_reason) == ("", "stop")
+    assert stopped.usage.completion_tokens == 3
+    assert text(engine, **options, stop=["xxy"]) == "x" * 9
+    assert text(engine, **options, stop="xx", min_tokens=4) == "xxxx"
+
+
+def test_echo_and_suffix(engine):
+    assert text(engine, echo=True, suffix="!") == "Hello" + text(engine) + "!"
+
+
+def test_defaults_come_from_the_generation_config(engine, tiny_copy):
+    defaults = {"temperature": 0.4, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.5}
+    edit_json(tiny_copy / "generation_config.json", **defaults)
+    with quiet_engine(tiny_copy) as tuned:
+        assert text(tuned, temperature=None, seed=3) == text(engine, **defaults, seed=3)
+        assert text(tuned, repetition_penalty=1) == text(engine)
+    edit_json(tiny_copy / "generation_config.json", do_sample=False, repetition_penalty=None)
+    with quiet_engine(tiny_copy) as greedy:
+        assert text(greedy, temperature=None) == text(engine)
+
+
+def test_the_context_window(engine):
+    with pytest.raises(ContextLengthError, match=f"{WINDOW} tokens.* 2000 tokens"):
+        complete(engine, prompt=[5] * 2000, stream=True)
+    reply = complete(engine, prompt=[5] * (WINDOW - 3), max_tokens=10**12, ignore_eos=True)
+    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (WINDOW, "length")
+    assert complete(engine, prompt=[5] * WINDOW, max_tokens=0).usage.completion_tokens == 0
+
+
+def test_legal_values_at_their_limits(engine):
+    extremes = {"temperature": 1e6, "top_k": 10**20, "seed": 2**80, "n": 128, "logprobs": 20}
+    penalties = {"frequency_penalty": -2, "presence_penalty": 2, "repetition_penalty": 1e-3}
+    reply = complete(engine, **extremes, **penalties, max_tokens=2, min_tokens=2)
+    assert reply.usage.completion_tokens == 256
+    assert text(engine, temperature=1e-30) == text(engine)
+
+
+@pytest.mark.parametrize(
+    ("options", "param"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": math.nan}, "temperature"),
+        ({"temperature": "0.5"}, "temperature"),
+        ({"frequency_penalty": math.inf}, "frequency_penalty"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"top_p": 90}, "top_p"),
+        ({"max_tokens": -5}, "max_tokens"),
+        ({"max_tokens": True}, "max_tokens"),
+        ({"min_tokens": 13}, "min_tokens"),
+        ({"n": 0}, "n"),
+        ({"n": 10**5}, "n"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"stop": [""]}, "stop[0]"),
+        ({"stop": ["a"] * 65}, "stop"),
+        ({"logit_bias": {VOCABULARY: 1}}, "logit_bias"),
+        ({"logit_bias": {5: 101}}, "logit_bias[5]"),
+        ({"prompt": [1, VOCABULARY]}, "prompt"),
+        ({"prompt": [1, -7]}, "prompt"),
+        ({"prompt": []}, "prompt"),
+        ({"prompt": ""}, "prompt"),
+        ({"prompt": ["a"] * 1025}, "prompt"),
+        ({"best_of": 2}, "best_of"),
+        ({"stream_options": {"include_usage": True}}, "stream_options"),
+        ({"temprature": 1}, "temprature"),
+        ({"extra_body": {"debug_config": {"special_request": "x"}}}, "debug_config"),
+    ],
+)
+def test_bad_options_are_refused_by_name(engine, options, param):
+    with pytest.raises(BadRequestError) as caught:
+        complete(engine, **options)
+    assert caught.value.param == param
+    assert engine.metrics()["prefill_tokens_sum"] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "param"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "usr", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": 4}]}, "messages[0].content"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "a"}]}]},
+            "messages[0].content[0].type",
+        ),
+        ({"top_logprobs": 2}, "top_logprobs"),
+    ],
+)
+def test_bad_chats_are_refused_by_name(engine, options, param):
+    with pytest.raises(BadRequestError) as caught:
+        engine.chat.completions.create(**{"messages": HELLO} | options)
+    assert caught.value.param == param

@@ -1,0 +1,43 @@
+import pytest
+
+from tokenmill import EngineConfig, ModelLoadError
+from tokenmill.api.sizing import size_engine
+from tokenmill.contracts.backend import Footprint
+
+GB = 10**9
+FOOTPRINT = Footprint(weights=4 * GB, buffers=GB // 10, page=16 * 100_000)
+
+
+def size(available, **config):
+    config = EngineConfig(**{"mode": "local", "gpu_memory_utilization": 1} | config)
+    return size_engine(config, 32768, available, lambda rows, out_rows: FOOTPRINT, None)
+
+
+@pytest.mark.parametrize(
+    ("available", "config", "sequences", "capacity", "window"),
+    [
+        (900 * GB, {"mode": "local"}, 4, 8192, 8192),
+        (900 * GB, {"mode": "interactive"}, 1, 32768, 32768),
+        (900 * GB, {"mode": "server"}, 128, 128 * 32768, 32768),
+        (5 * GB, {"mode": "server"}, 128, 8992, 8992),
+        (10 * GB, {"mode": "server", "gpu_memory_utilization": 0.5}, 128, 8992, 8992),
+        (900 * GB, {"max_single_sequence_length": 20000}, 4, 20000, 20000),
+        (900 * GB, {"max_num_sequence": 9, "max_total_sequence_length": 70000}, 9, 70000, 32768),
+    ],
+)
+def test_modes_infer_and_explicit_values_win(available, config, sequences, capacity, window):
+    sizing = size(available, **config)
+    assert sizing.limits.sequences == sequences
+    assert sizing.config.max_total_sequence_length == capacity
+    assert sizing.context_window == window
+
+
+def test_a_smaller_window_is_announced():
+    assert "context 8992 (of the model's 32768)" in size(5 * GB, mode="interactive").describe()
+
+
+def test_a_model_that_cannot_fit_is_refused_with_figures_and_remedies():
+    with pytest.raises(ModelLoadError, match=r"needs 4.1 GB.*only 3.0 GB.*quantization q8 or q4"):
+        size(3 * GB)
+    with pytest.raises(ModelLoadError, match=r"KV cache 2.0 GB for 20000.*max_total_sequence"):
+        size(5 * GB, max_total_sequence_length=20000)

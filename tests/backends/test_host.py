@@ -1,0 +1,87 @@
+"""Limits are read from made-up /proc and /sys trees."""
+
+import pytest
+
+from tokenmill import ConfigError
+from tokenmill.backends import host
+from tokenmill.backends.cpu import _native
+from tokenmill.backends.select import open_backend
+
+# Four cores with two threads each, then four with one.
+TOPOLOGY = {
+    f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": (
+        f"{cpu % 4},{cpu % 4 + 4}" if cpu < 8 else str(cpu)
+    )
+    for cpu in range(12)
+}
+V2 = {"proc/self/cgroup": "0::/pod/app\n"}
+V1 = {"proc/self/cgroup": "4:memory:/docker/1\n2:cpu,cpuacct:/docker/1\n"}
+
+
+def tree(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "count", "reason"),
+    [
+        ({}, range(12), 8, "physical"),
+        ({}, [0, 4, 9], 2, "affinity"),
+        (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "max 100000"}, range(12), 8, "physical"),
+        (V2 | {"sys/fs/cgroup/pod/cpu.max": "290000 100000"}, range(12), 2, "quota of 2.9"),
+        (V2 | {"sys/fs/cgroup/cpu.max": "20000 100000"}, range(12), 1, "quota"),
+        (V2 | {"sys/fs/cgroup/cpu.max": "600000 100000"}, [0, 1], 2, "affinity"),
+        (
+            V1
+            | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "300000"}
+            | {"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"},
+            range(12),
+            3,
+            "quota",
+        ),
+    ],
+)
+def test_threads_follow_the_tightest_limit(tmp_path, files, allowed, count, reason):
+    budget = host.thread_budget(tree(tmp_path, TOPOLOGY | files), allowed)
+    assert budget.count == count
+    assert reason in budget.reason
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        V2
+        | {
+            "sys/fs/cgroup/pod/app/memory.max": "max",
+            "sys/fs/cgroup/pod/memory.max": "1000",
+            "sys/fs/cgroup/pod/memory.current": "900",
+            "sys/fs/cgroup/pod/memory.stat": "anon 400\nactive_file 200\ninactive_file 300",
+        },
+        V1
+        | {
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "900",
+            "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 500",
+        },
+    ],
+)
+def test_memory_follows_the_container_and_counts_file_cache_as_free(tmp_path, files):
+    assert host.available_memory(tree(tmp_path, files)) == 600
+
+
+def test_the_best_instruction_set_is_the_default(monkeypatch):
+    monkeypatch.delenv("TOKENMILL_ISA", raising=False)
+    assert f"({_native.supported_instruction_sets()[-1]})" in open_backend("auto", None).description
+
+
+def test_an_instruction_set_can_be_forced(isa):
+    assert f"({isa})" in open_backend("auto", None).description
+
+
+def test_an_absent_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("TOKENMILL_ISA", "avx1024")
+    with pytest.raises(ConfigError, match=r"avx1024.*portable"):
+        open_backend("auto", None)

@@ -1,0 +1,97 @@
+"""Bad ids and shapes raise; they never reach a kernel."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.checkpoints import VOCABULARY
+from tests.support.executors import load_executor, one_sequence
+from tokenmill.backends.cpu import _native
+from tokenmill.contracts.sampling import ADJUSTMENT, RULE, SampleRows
+
+TOKENS = _native.RowSet.tokens
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def floats(columns):
+    return np.zeros((4, columns), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tokens": ints(1, VOCABULARY)}, "token id 420"),
+        ({"tokens": ints(-1, 1)}, "token id -1"),
+        ({"tokens": ints()}, "1 to 1024 tokens"),
+        ({"tokens": np.ones(1025, np.int32)}, "1 to 1024 tokens"),
+        ({"positions": ints(0)}, "1 positions"),
+        ({"row_starts": ints(0, 3)}, "row_starts"),
+        ({"row_starts": ints()}, "row_starts"),
+        ({"row_starts": ints(0, 5, 2), "past_lens": ints(0, 0)}, "row_starts"),
+        ({"past_lens": ints(15)}, "17 tokens does not fit"),
+        ({"past_lens": ints(-1)}, "past length"),
+        ({"past_lens": ints(2**31 - 1)}, "past length"),
+        ({"page_tables": ()}, "page tables"),
+        ({"page_tables": (ints([64]),)}, "page 64"),
+        ({"page_tables": (ints([0], [1]),)}, "a row for each"),
+        ({"out_rows": ints(2)}, "output row 2"),
+        ({"out_rows": np.zeros(1025, np.int32)}, "output rows"),
+        ({"copies": ints([0, -1, 1])}, "page -1"),
+    ],
+)
+def test_bad_batches(tiny, changes, message):
+    with pytest.raises(ValueError, match=message):
+        load_executor(tiny).forward(replace(one_sequence([5, 6]), **changes))
+
+
+def test_other_integer_types_are_not_converted(tiny):
+    with pytest.raises(TypeError):
+        load_executor(tiny).forward(replace(one_sequence([5]), tokens=np.array([2**32 + 5])))
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "adjusted", "message"),
+    [
+        ("given_token", VOCABULARY, [], "token id 420"),
+        ("adjustments", 1, [VOCABULARY], "token id 420"),
+        ("adjustments", 2, [1], "name 2 adjustments"),
+        ("top_logprobs", VOCABULARY + 1, [], "no room"),
+        ("temperature", np.nan, [], "out of range"),
+        ("min_p", 2, [], "out of range"),
+    ],
+)
+def test_bad_sampling_rules(tiny, field, value, adjusted, message):
+    rules = np.zeros(1, RULE)
+    rules[field] = value
+    how = SampleRows(rules, np.array([(token, 1, 0) for token in adjusted], ADJUSTMENT))
+    with pytest.raises(ValueError, match=message):
+        load_executor(tiny).step(one_sequence([5]), how)
+
+
+def matrix(size):
+    return _native.Matrix(np.zeros(size, np.uint8), _native.WeightFormat.q4, 32, 32)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda p: p.embed(matrix(575), floats(32)), "takes 576 bytes"),
+        (lambda p: p.linear(TOKENS, floats(31), matrix(576), None, None, False, floats(32)), "31"),
+        (lambda p: p.add(TOKENS, floats(8), floats(9), floats(8)), "9 columns"),
+        (lambda p: p.add(TOKENS, floats(16)[:, ::2], floats(8), floats(8)), "adjacent"),
+        (lambda p: p.add(TOKENS, floats(8)[::-1], floats(8), floats(8)), "overlap"),
+        (lambda p: p.rms_norm(TOKENS, floats(8), np.ones(3, np.float32), 1, floats(8)), "divide"),
+        (lambda p: p.rope(floats(8), floats(6), floats(8)), "rotated"),
+        (
+            lambda p: p.attention(*[floats(16)] * 3, 16, 1, 0, np.zeros((2, 9), "u2"), floats(16)),
+            "needs 512 values",
+        ),
+    ],
+)
+def test_bad_shapes(build, message):
+    with pytest.raises(ValueError, match=message):
+        build(_native.Program(_native.Device("portable", 1)))

@@ -1,0 +1,86 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.checkpoints import edit_tensors
+from tests.support.executors import load_executor, logits_in_chunks
+from tokenmill.backends.cpu import packed_cache
+from tokenmill.backends.cpu.packing import packed_size
+from tokenmill.contracts.storage import write_atomically
+from tokenmill.loaders import digest
+
+
+@pytest.fixture
+def entries(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path / "home"))
+    return lambda: sorted((tmp_path / "home" / "packed").iterdir())
+
+
+def logits(folder, quantization="q4"):
+    return logits_in_chunks(load_executor(folder, quantization=quantization), [5, 6, 7])
+
+
+def test_equal_content_in_another_folder_reuses_the_entry(tiny, tmp_path, entries):
+    cold = logits(tiny)
+    (entry,) = entries()
+    written = entry.stat()
+    np.testing.assert_array_equal(logits(shutil.copytree(tiny, tmp_path / "other")), cold)
+    assert entries() == [entry]
+    assert entry.stat().st_ino == written.st_ino
+
+
+@pytest.mark.parametrize("settled_after", [0, 2], ids=["digest remembered", "digest not yet"])
+def test_changed_weights_get_a_new_entry(tiny_copy, entries, monkeypatch, settled_after):
+    monkeypatch.setattr(digest, "_SETTLED_AFTER_SECONDS", settled_after)
+    before = logits(tiny_copy)
+    edit_tensors(tiny_copy, lambda tensors: tensors["lm_head.weight"].mul_(2))
+    np.testing.assert_allclose(logits(tiny_copy), 2 * before, rtol=1e-5)
+    assert len(entries()) == 2
+
+
+def test_each_quantization_and_version_has_its_own_entry(tiny, entries, monkeypatch):
+    for quantization in (None, "q8", "q4"):
+        logits(tiny, quantization)
+    monkeypatch.setattr(packed_cache, "VERSION", packed_cache.VERSION + 1)
+    logits(tiny)
+    assert len(entries()) == 4
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-1], lambda data: b"", lambda data: data[:999] + b"junk" + data[1003:]],
+)
+def test_a_damaged_entry_is_rebuilt(tiny, entries, caplog, damage):
+    cold = logits(tiny)
+    (entry,) = entries()
+    sound = entry.read_bytes()
+    entry.write_bytes(damage(sound))
+    np.testing.assert_array_equal(logits(tiny), cold)
+    assert "is damaged" in caplog.text
+    assert entry.read_bytes() == sound
+
+
+def test_a_home_that_cannot_be_written_costs_only_a_warning(tiny, tmp_path, monkeypatch, caplog):
+    expected = logits(tiny)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path / "file"))
+    np.testing.assert_array_equal(logits(tiny), expected)
+    assert "TOKENMILL_HOME" in caplog.text
+
+
+def test_an_interrupted_write_leaves_the_old_file(tmp_path):
+    def interrupted():
+        with write_atomically(tmp_path / "entry") as file:
+            file.write(b"new")
+            raise KeyboardInterrupt
+
+    (tmp_path / "entry").write_bytes(b"old")
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_bits_a_weight():
+    assert packed_size("q4", 49152, 960) * 8 / (49152 * 960) == 4.5
+    assert packed_size("q8", 49152, 960) * 8 / (49152 * 960) == 8.5

@@ -1,0 +1,46 @@
+import subprocess
+import sys
+
+import pytest
+
+QUESTION = "What is the capital of France?"
+
+
+def tokenmill(*arguments, stdin=b""):
+    command = [sys.executable, "-m", "tokenmill", *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "stdin", "text"),
+    [
+        ([QUESTION], b"", QUESTION),
+        ([], f"{QUESTION}\r\n".encode("utf-8-sig"), QUESTION),
+        (["-"], QUESTION.encode("utf-16"), QUESTION),
+        (["Answer:"], QUESTION.encode(), f"Answer:\n\n{QUESTION}"),
+    ],
+)
+def test_only_the_answer_goes_to_standard_output(smol, smol_folder, prompt, stdin, text):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+    expected = smol.chat.completions.create(messages=messages, temperature=0, max_tokens=5)
+    flags = ["--system", "Be brief.", "--temperature", 0, "--max-tokens", 5, "--threads", 1]
+    result = tokenmill("run", smol_folder, *prompt, *flags, "--device", "cpu", stdin=stdin)
+    assert result.stdout.decode() == expected.choices[0].message.content + "\n"
+    assert b"1 thread " in result.stderr
+    assert b"cut off at max_tokens" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        ([], b"", "The prompt is empty"),
+        ([], b"caf\xe9", "not valid UTF-8"),
+        ([], b"word " * 2000, "maximum context length is 1024"),
+        (["Hi", "--quantization", "q1"], b"", "quantization must be"),
+    ],
+)
+def test_errors_take_one_line(tiny, arguments, stdin, message):
+    result = tokenmill("run", tiny, *arguments, stdin=stdin)
+    assert (result.returncode, result.stdout) == (1, b"")
+    assert message in result.stderr.decode().splitlines()[-1]
+    assert b"Traceback" not in result.stderr

@@ -1,0 +1,60 @@
+import functools
+import os
+import shutil
+
+import pytest
+
+from tests.support.checkpoints import SMOL, make_checkpoint, quiet_engine
+from tokenmill.backends.cpu import _native
+from tokenmill.loaders.hub import locate
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    os.environ["TOKENMILL_HOME"] = str(home)
+    yield
+    shutil.rmtree(home)
+
+
+@pytest.fixture(params=_native.supported_instruction_sets())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory):
+    @functools.cache
+    def make(family):
+        return make_checkpoint(tmp_path_factory.mktemp(family), family)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(checkpoint_of):
+    """The folder of a tiny random Llama. Tests that change it use `tiny_copy`."""
+    return checkpoint_of("llama")
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture
+def engine(tiny):
+    with quiet_engine(tiny) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    return locate(SMOL)
+
+
+@pytest.fixture(scope="session")
+def smol(smol_folder):
+    with quiet_engine(smol_folder) as engine:
+        yield engine

@@ -1,0 +1,127 @@
+"""The real huggingface_hub, in a child process, against a small hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from tests.support.checkpoints import make_checkpoint
+from tokenmill import ModelLoadError
+from tokenmill.loaders.hub import locate
+
+COMMIT = "a" * 40
+UNNEEDED = ["README.md", "pytorch_model.bin", "onnx/config.json", "consolidated.safetensors"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append((self.command, path, self.headers.get("Authorization")))
+        etags = {name: hashlib.sha1(data).hexdigest() for name, data in hub.files.items()}
+        if "/org/name" not in path:
+            self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/resolve/" in path:
+            name = path.split("/", 5)[5]
+            if name in hub.files and name not in hub.broken:
+                self.answer(200, hub.files[name], {"ETag": f'"{etags[name]}"'})
+            else:
+                self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+        elif "/tree/" in path:
+            listing = [
+                {"type": "file", "path": name, "size": len(data), "oid": etags[name]}
+                for name, data in hub.files.items()
+            ]
+            self.answer(200, json.dumps(listing).encode(), {})
+        else:
+            siblings = [{"rfilename": name} for name in hub.files]
+            info = {"id": "org/name", "sha": COMMIT, "siblings": siblings}
+            self.answer(200, json.dumps(info).encode(), {})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {
+            "X-Repo-Commit": COMMIT,
+            "Content-Length": len(body),
+            **headers,
+        }.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    source = make_checkpoint(tmp_path / "source", shard_size="200KB")
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.needed = {path.name for path in source.iterdir()}
+    server.files = {path.name: path.read_bytes() for path in source.iterdir()}
+    server.files |= dict.fromkeys(UNNEEDED, b"unneeded")
+    server.requests, server.broken = [], set()
+
+    def run(model, **variables):
+        variables |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "cache"),
+            "HF_HUB_CACHE": str(tmp_path / "cache" / "hub"),
+        }
+        command = [sys.executable, "-m", "tokenmill", "run", model, "--max-tokens", "2"]
+        return subprocess.run(
+            command, input="Hi", env=os.environ | variables, capture_output=True, text=True
+        )
+
+    server.run = run
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(hub):
+    result = hub.run("HF://org/name@v2", HF_TOKEN="hf_secret")
+    assert result.returncode == 0, result.stderr
+    downloads = [entry for entry in hub.requests if entry[0] == "GET" and "/resolve/" in entry[1]]
+    assert {path.split("/", 5)[5] for _, path, _ in downloads} == hub.needed
+    assert {token for _, _, token in downloads} == {"Bearer hf_secret"}
+    assert any(path.endswith("/revision/v2") for _, path, _ in hub.requests)
+
+    hub.requests.clear()
+    assert hub.run("org/name@v2").returncode == 0
+    assert hub.run("org/name@v2", HF_HUB_OFFLINE="1").returncode == 0
+    assert hub.requests == []
+
+
+def test_a_broken_download_is_finished_later(hub):
+    hub.broken = {max(name for name in hub.files if name.startswith("model-"))}
+    assert "cannot be downloaded" in hub.run("org/name").stderr
+    hub.broken = set()
+    assert hub.run("org/name").returncode == 0
+
+
+def test_offline_mode_sends_nothing(hub):
+    assert "offline mode is on" in hub.run("org/name", HF_HUB_OFFLINE="1").stderr
+    assert hub.requests == []
+
+
+def test_an_unknown_model_gets_one_line(hub):
+    result = hub.run("org/other")
+    assert result.returncode == 1
+    assert "no such model" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("name", ["", "llama", "/no/such/folder", "./missing", "HF://a/b/c"])
+def test_what_is_neither_a_folder_nor_a_hub_name(name):
+    with pytest.raises(ModelLoadError, match="neither a folder nor a hub name"):
+        locate(name)

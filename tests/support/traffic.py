@@ -1,0 +1,60 @@
+"""Random traffic through a real scheduler."""
+
+from tokenmill.contracts.batch import PAGE_TOKENS
+from tokenmill.scheduler.scheduler import SchedulerLimits
+from tokenmill.scheduler.sequence import Sequence
+
+
+def random_limits(random, longest):
+    pages = -(-longest // PAGE_TOKENS)
+    return SchedulerLimits(
+        sequences=random.choice([1, 3, 8]),
+        chunk_tokens=random.choice([5, 16, 37, 400]),
+        pages=pages + random.choice([0, 3, 3 * pages]),
+        kept_sequences=random.choice([None, None, 0, 2]),
+        mixes_phases=random.random() < 0.8,
+    )
+
+
+def drive(scheduler, random, texts, run_step, requests=12):
+    """Have sequences follow the `texts` from random prompts on, with choices and aborts.
+
+    `run_step(plan, text_of)` sees every plan. Returns the sequences that ran to their end.
+    """
+    text_of, completed = {}, []
+    while requests or scheduler.running or scheduler.waiting:
+        if requests and (random.random() < 0.3 or not (scheduler.running or scheduler.waiting)):
+            requests -= 1
+            text = random.choice(texts)
+            length = random.randint(1, len(text))
+            text = text[: length + random.randint(0, 40)]
+            leader = Sequence(text[:length], b"root", 0 if random.random() < 0.2 else length - 1)
+            choices = range(random.choice([0, 0, 3]))
+            for sequence in [leader] + [
+                Sequence(text[:length], b"root", length - 1, leader) for _ in choices
+            ]:
+                text_of[sequence] = text
+                scheduler.add(sequence)
+
+        plan = scheduler.plan(random.choice([None, None, 9]))
+        assert plan.work, "the scheduler is stuck"
+        run_step(plan, text_of)
+        scheduler.commit(plan)
+        for work in plan.work:
+            sequence, text = work.sequence, text_of[work.sequence]
+            if work.end == len(text):
+                scheduler.finish(sequence)
+                completed.append(sequence)
+            elif sequence.pending == 0:
+                sequence.tokens.append(text[work.end])
+        if random.random() < 0.02:
+            scheduler.finish(random.choice(list(text_of)))
+        scheduler.check()
+    return completed
+
+
+def branching_texts(random, length, vocabulary):
+    trunk = [random.randrange(vocabulary) for _ in range(length)]
+    forks = [random.randrange(length) for _ in range(3)]
+    branches = [trunk[:at] + [random.randrange(vocabulary) for _ in trunk[at:]] for at in forks]
+    return [trunk, *branches]
