@@ -79,12 +79,10 @@ def main() -> None:
         ratios = [a / b for a, b in zip(own, peer, strict=True)]
         print(f"| {work} of {tokens} | {spread(own)} | {spread(peer)} | {spread(ratios, 2)} |")
 
-    shares = [
-        100 * rates["decode"] * weight_bytes / bandwidth
-        for rates, bandwidth in zip(ours, bandwidths, strict=True)
-    ]
+    reached = weight_bytes * statistics.median(rates["decode"] for rates in ours)
+    share = reached / statistics.median(bandwidths)
     print(f"\nMemory bandwidth: {spread([rate / 1e9 for rate in bandwidths], 1)} GB/s.")
-    print(f"A step reads {weight_bytes / 1e6:.0f} MB of weights: {spread(shares)}% of it.")
+    print(f"Decoding reads weights at {reached / 1e9:.1f} GB/s: {share:.0%} of the median.")
 
 
 if __name__ == "__main__":
