@@ -141,3 +141,11 @@ def test_bad_settings_are_refused(tiny, arguments, message):
 def test_a_setting_without_effect_is_reported(tiny, caplog):
     Engine(tiny, model_lib="model.so").terminate()
     assert "model_lib has no effect" in caplog.text
+
+
+def test_refused_settings_leave_the_old_ones_in_force(engine):
+    contradictory = EngineConfig(max_single_sequence_length=512, max_total_sequence_length=256)
+    with pytest.raises(ConfigError, match="does not fit"):
+        engine.reload(contradictory)
+    assert engine.max_input_sequence_length == WINDOW
+    assert engine.chat.completions.create(**GREEDY).choices

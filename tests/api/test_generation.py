@@ -200,6 +200,8 @@ def test_bad_options_are_refused_by_name(engine, options, param):
             {"messages": [{"role": "user", "content": [{"type": "a"}]}]},
             "messages[0].content[0].type",
         ),
+        ({"messages": [{"role": "user", "text": "a"}]}, "messages[0]"),
+        ({"stream": True, "stream_options": {"usage": True}}, "stream_options.usage"),
         ({"top_logprobs": 2}, "top_logprobs"),
     ],
 )
@@ -207,3 +209,44 @@ def test_bad_chats_are_refused_by_name(engine, options, param):
     with pytest.raises(BadRequestError) as caught:
         engine.chat.completions.create(**{"messages": HELLO} | options)
     assert caught.value.param == param
+
+
+def test_a_stop_that_spells_a_control_token_stops_at_it(engine):
+    reply = complete(engine, logit_bias={1: 100}, stop="<|im_start|>")
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (1, "stop")
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_echo_shows_control_tokens_at_their_offsets(engine, as_ids):
+    prompt = "a<|im_end|>Hello"
+    given = engine.tokenizer.encode(prompt) if as_ids else prompt
+    choice = complete(engine, prompt=given, echo=True, logprobs=0, max_tokens=0).choices[0]
+    assert choice.text == prompt
+    assert choice.logprobs.text_offset[:3] == [0, 1, 11]
+
+
+def test_length_and_stops_from_the_generation_config(tiny_copy, caplog):
+    edit_json(tiny_copy / "generation_config.json", max_new_tokens=3, stop_strings="y", num_beams=4)
+    with quiet_engine(tiny_copy) as engine:
+        only_x, only_y = ({token_of(engine, letter): 100} for letter in "xy")
+        assert text(engine, max_tokens=None, logit_bias=only_x) == "xxx"
+        assert text(engine, logit_bias=only_y) == ""
+        assert text(engine, logit_bias=only_y, stop=[]) == "y" * 12
+    assert "num_beams, which is not applied" in caplog.text
+
+
+def test_a_huge_prompt_is_refused_from_its_start(engine):
+    huge = "the dog " * 1_900_000
+    with pytest.raises(ContextLengthError, match="more than") as caught:
+        complete(engine, prompt=huge)
+    assert WINDOW < caught.value.prompt_tokens < 200_000
+    with pytest.raises(ContextLengthError, match="more than"):
+        engine.chat.completions.create(messages=[{"role": "user", "content": huge}])
+
+
+def test_an_id_is_free_as_soon_as_its_stream_is_closed(engine):
+    for _ in range(20):
+        stream = complete(engine, stream=True, request_id="a", max_tokens=500, ignore_eos=True)
+        stream.close()
+        assert list(stream) == []
+        assert complete(engine, request_id="a").choices[0].finish_reason != "abort"

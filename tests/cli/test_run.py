@@ -44,3 +44,8 @@ def test_errors_take_one_line(tiny, arguments, stdin, message):
     assert (result.returncode, result.stdout) == (1, b"")
     assert message in result.stderr.decode().splitlines()[-1]
     assert b"Traceback" not in result.stderr
+
+
+def test_a_piped_chat_names_a_line_that_is_not_text(tiny):
+    result = tokenmill("chat", tiny, stdin=b"/stats\ncaf\xe9\n")
+    assert result.stderr.decode().endswith("Line 2 of standard input is not valid UTF-8.\n")

@@ -109,6 +109,15 @@ def test_a_broken_download_is_finished_later(hub):
     assert hub.run("org/name").returncode == 0
 
 
+def test_files_that_another_program_left_out_are_fetched(hub, tmp_path):
+    assert hub.run("org/name").returncode == 0
+    (settings,) = tmp_path.glob("cache/hub/*/snapshots/*/tokenizer_config.json")
+    settings.unlink()
+    assert "tokenizer_config.json" in hub.run("org/name", HF_HUB_OFFLINE="1").stderr
+    assert hub.run("org/name").returncode == 0
+    assert settings.exists()
+
+
 def test_offline_mode_sends_nothing(hub):
     assert "offline mode is on" in hub.run("org/name", HF_HUB_OFFLINE="1").stderr
     assert hub.requests == []

@@ -25,9 +25,9 @@ from tokenmill.contracts.progress import progress_bar
 class AsyncStream(AsyncIterator[Chunk], Generic[Chunk]):
     """A reply's chunks. Closing the stream, or dropping it, aborts the request."""
 
-    def __init__(self, slot: ModelSlot, call: Call[Any, Chunk]) -> None:
+    def __init__(self, call: Call[Any, Chunk], updates: AsyncUpdates) -> None:
         self._call = call
-        self._updates = AsyncUpdates(slot, [call])
+        self._updates = updates
         self._unread: deque[Chunk] = deque()
 
     async def __anext__(self) -> Chunk:
@@ -37,6 +37,7 @@ class AsyncStream(AsyncIterator[Chunk], Generic[Chunk]):
 
     async def aclose(self) -> None:
         self._updates.subscription.close()
+        self._unread.clear()
 
     close = aclose  # The openai package's name for it.
 
@@ -47,10 +48,16 @@ class AsyncStream(AsyncIterator[Chunk], Generic[Chunk]):
         await self.aclose()
 
 
-async def _create(slot: ModelSlot, call: Call[Whole, Chunk]) -> Whole | AsyncStream[Chunk]:
+async def _create(
+    slot: ModelSlot, make_call: MakeCall[Whole, Chunk], arguments: Mapping[str, Any]
+) -> Whole | AsyncStream[Chunk]:
+    with slot.arrival(arguments.get("request_id")) as arrival:
+        call = await asyncio.to_thread(make_call, slot.get(), arguments)
+        updates = AsyncUpdates(slot, [call])
+    if arrival.is_aborted:
+        slot.abort(call.request.id)
     if call.streams:
-        return AsyncStream(slot, call)
-    updates = AsyncUpdates(slot, [call])
+        return AsyncStream(call, updates)
     try:
         received = [update async for update in updates]
     finally:
@@ -60,7 +67,7 @@ async def _create(slot: ModelSlot, call: Call[Whole, Chunk]) -> Whole | AsyncStr
 
 async def _batch(
     slot: ModelSlot,
-    make_call: MakeCall[Whole],
+    make_call: MakeCall[Whole, Any],
     field: str,
     inputs: Iterable[object],
     options: Mapping[str, Any],
@@ -95,8 +102,7 @@ class AsyncChatCompletions:
 
     async def create(self, **arguments: Any) -> ChatCompletion | AsyncStream[ChatCompletionChunk]:
         """Answer a conversation."""
-        call = await asyncio.to_thread(ChatCall, self._slot.get(), arguments)
-        return await _create(self._slot, call)
+        return await _create(self._slot, ChatCall, arguments)
 
     async def batch(
         self,
@@ -129,8 +135,7 @@ class AsyncCompletions:
 
     async def create(self, **arguments: Any) -> Completion | AsyncStream[Completion]:
         """Continue a text or a list of token ids, or each of several."""
-        call = await asyncio.to_thread(CompletionCall, self._slot.get(), arguments)
-        return await _create(self._slot, call)
+        return await _create(self._slot, CompletionCall, arguments)
 
     async def batch(
         self,

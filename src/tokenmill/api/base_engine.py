@@ -68,21 +68,24 @@ class BaseEngine:
 
     def reset(self) -> None:
         """Abort every request, empty the prefix cache and zero the metrics."""
-        self._slot.get().loop.reset()
+        self._slot.reset()
 
     def unload(self) -> None:
         """Free the model's memory. Requests that are running raise EngineClosedError."""
         self._slot.unload()
 
     def reload(self, engine_config: EngineConfig | None = None) -> None:
-        """Load the model again, with new settings if they are given. Revives a dead engine."""
+        """Load the model again, with new settings if they are given. Revives a dead engine.
+
+        If the new settings are refused, the old ones stay in force.
+        """
         options = self._slot.options
         if engine_config is not None:
-            config = merge_arguments(
-                engine_config,
-                model=engine_config.model or options.config.model,
-                mode=engine_config.mode or options.config.mode,
-            )
+            kept = {
+                name: getattr(engine_config, name, None) or getattr(options.config, name)
+                for name in ("model", "mode")
+            }
+            config = merge_arguments(engine_config, **kept)
             options = replace(options, config=config)
         self._slot.reload(options)
 

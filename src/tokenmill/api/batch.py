@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic
 
-from tokenmill.api.call import Call, Whole
+from tokenmill.api.call import Call, Chunk, Whole
 from tokenmill.api.loading import LoadedModel
 from tokenmill.contracts.errors import BadRequestError, GenerationError
 from tokenmill.contracts.request import Update
 
-MakeCall = Callable[[LoadedModel, Mapping[str, Any]], Call[Whole, Any]]
+MakeCall = Callable[[LoadedModel, Mapping[str, Any]], Call[Whole, Chunk]]
 
 
 def prepare_batch(
-    make_call: MakeCall[Whole],
+    make_call: MakeCall[Whole, Any],
     model: LoadedModel,
     field: str,
     inputs: Iterable[object],

@@ -30,7 +30,9 @@ class ChatCall(Call[ChatCompletion, ChatCompletionChunk]):
         )
         messages = options["messages"]
         check_text_size(sum(len(str(turn.get("content"))) for turn in messages), "messages")
-        prompt = model.chat_template.encode(messages, options.get("chat_template_kwargs"))
+        prompt = model.chat_template.encode(
+            messages, options.get("chat_template_kwargs"), model.context_window
+        )
         self.request = self._make_request("chatcmpl", "messages", [prompt], sampling)
 
     def _chunk(self, deltas: Sequence[Delta], usage: Usage | None) -> ChatCompletionChunk:

@@ -33,12 +33,15 @@ class CompletionCall(Call[Completion, Completion]):
         sampling = model.sampling.resolve(
             options, options.get("max_tokens"), top_logprobs, prompt_top_logprobs
         )
-        prompts = [
-            model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-            for prompt in self._given
-        ]
+        prompts = [self._tokens(prompt) for prompt in self._given]
         self.request = self._make_request("cmpl", "prompt", prompts, sampling, True)
         self._offsets: dict[int, _TextOffsets] = {}
+
+    def _tokens(self, prompt: str | list[int]) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        self.model.tokenizer.refuse_huge(prompt, self.model.context_window, "prompt")
+        return self.model.tokenizer.encode(prompt)
 
     def _chunk(self, deltas: Sequence[Delta], usage: Usage | None) -> Completion:
         choices = [self._choice(delta) for delta in deltas]
@@ -56,7 +59,8 @@ class CompletionCall(Call[Completion, Completion]):
             )
         if delta.index not in self._offsets:
             echoed = self._start_choice(delta, logprobs) if self._echo else ""
-            self._offsets[delta.index] = _TextOffsets(self.model, len(echoed), True)
+            detokenizer = Detokenizer(self.model.tokenizer, continues_text=True)
+            self._offsets[delta.index] = _TextOffsets(detokenizer, len(echoed))
             text = echoed + text
         if logprobs is not None:
             for entry in delta.logprobs:
@@ -67,12 +71,21 @@ class CompletionCall(Call[Completion, Completion]):
         """Return the prompt's text, and list its tokens in `logprobs`."""
         given = self._given[delta.index // self.request.n]
         tokens = self.request.prompts[delta.index // self.request.n]
+        tokenizer = self.model.tokenizer
+        shown = {
+            token
+            for spelling, token in tokenizer.control_ids.items()
+            if not isinstance(given, str) or spelling in given
+        }
         if logprobs is not None and delta.prompt_logprobs is not None:
-            offsets = _TextOffsets(self.model, 0, False)
+            offsets = _TextOffsets(Detokenizer(tokenizer, visible=shown), 0)
             for entry in (TokenLogprob(tokens[0], 0.0, ()), *delta.prompt_logprobs):
                 self._add_logprob(logprobs, entry, offsets)
             logprobs.token_logprobs[0] = logprobs.top_logprobs[0] = None
-        return repair(given) if isinstance(given, str) else self.model.tokenizer.decode(tokens)
+        if isinstance(given, str):
+            return repair(given)
+        detokenizer = Detokenizer(tokenizer, visible=shown)
+        return "".join(map(detokenizer.add, tokens)) + detokenizer.finish()
 
     def _add_logprob(
         self, logprobs: CompletionLogprobs, entry: TokenLogprob, offsets: "_TextOffsets"
@@ -90,8 +103,8 @@ class CompletionCall(Call[Completion, Completion]):
 class _TextOffsets:
     """Where each token starts in a choice's text."""
 
-    def __init__(self, model: LoadedModel, start: int, continues_text: bool) -> None:
-        self._detokenizer = Detokenizer(model.tokenizer, continues_text)
+    def __init__(self, detokenizer: Detokenizer, start: int) -> None:
+        self._detokenizer = detokenizer
         self._offset = start
 
     def advance(self, token: int) -> int:

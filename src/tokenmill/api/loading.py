@@ -60,7 +60,10 @@ def load_model(options: LoadOptions) -> LoadedModel:
     weights = CheckpointWeights(folder, plan, quantization)
     tokenizer = Tokenizer(checkpoint.tokenizer)
     resolver = SamplingResolver(
-        checkpoint.generation_config, checkpoint.end_tokens, plan.vocabulary_size
+        checkpoint.generation_config,
+        checkpoint.end_tokens,
+        tokenizer.control_ids,
+        plan.vocabulary_size,
     )
     sizing = size_engine(
         options.config,

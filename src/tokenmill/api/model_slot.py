@@ -1,13 +1,24 @@
 """Holds an engine's model through unloads and reloads."""
 
+import contextlib
 import threading
 import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tokenmill.api.loading import LoadedModel, LoadOptions, load_model
-from tokenmill.contracts.errors import EngineClosedError
+from tokenmill.contracts.errors import BadRequestError, EngineClosedError, TokenmillError
 
 _UNLOADED = "The model is unloaded. Call reload() first."
 _TERMINATED = "The engine was terminated."
+
+
+@dataclass(eq=False)
+class Arrival:
+    """A request that is still being tokenized, and so is not yet known to the loop."""
+
+    request_id: object
+    is_aborted: bool = False
 
 
 class ModelSlot:
@@ -18,6 +29,7 @@ class ModelSlot:
         self._lock = threading.RLock()
         self._terminated = False
         self._model: LoadedModel | None = None
+        self._arrivals: set[Arrival] = set()
         self._load(options)
 
     def get(self) -> LoadedModel:
@@ -27,9 +39,28 @@ class ModelSlot:
         model.loop.check()
         return model
 
+    @contextlib.contextmanager
+    def arrival(self, request_id: object) -> Iterator[Arrival]:
+        arrival = Arrival(request_id)
+        self._arrivals.add(arrival)
+        try:
+            yield arrival
+        finally:
+            self._arrivals.discard(arrival)
+
     def abort(self, request_id: str) -> None:
+        if not isinstance(request_id, str):
+            kind = type(request_id).__name__
+            raise BadRequestError(f"request_id must be a string, not {kind}.", "request_id")
+        for arrival in self._arrivals.copy():
+            arrival.is_aborted |= arrival.request_id == request_id
         if (model := self._model) is not None:
             model.loop.abort(request_id)
+
+    def reset(self) -> None:
+        for arrival in self._arrivals.copy():
+            arrival.is_aborted = True
+        self.get().loop.reset()
 
     def unload(self) -> None:
         with self._lock:
@@ -42,8 +73,14 @@ class ModelSlot:
         with self._lock:
             if self._terminated:
                 raise EngineClosedError(_TERMINATED)
+            was_loaded = self._model is not None
             self.unload()
-            self._load(options)
+            try:
+                self._load(options)
+            except TokenmillError:
+                if was_loaded and options != self.options:
+                    self._load(self.options)
+                raise
 
     def terminate(self) -> None:
         with self._lock:

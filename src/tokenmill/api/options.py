@@ -5,10 +5,12 @@ from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     StrictBool,
     TypeAdapter,
     ValidationError,
@@ -32,6 +34,16 @@ def _as_mapping(value: object) -> object:
     return value.model_dump() if isinstance(value, BaseModel) else value
 
 
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _require_content(message: "Message") -> "Message":
+    if "content" not in message and message["role"] != "assistant":
+        raise ValueError(f"a {message['role']} message needs content")
+    return message
+
+
 _Numeric = BeforeValidator(_refuse_non_numbers)
 Count = Annotated[int, Field(ge=0), _Numeric]
 Probability = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), _Numeric]
@@ -40,6 +52,13 @@ Bias = Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False), _Numeric]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS), _Numeric]
 TokenId = Annotated[int, _Numeric]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+_StopList = Annotated[list[Stop], Field(max_length=limits.MAX_STOPS)]
+Stops = Annotated[
+    list[Stop] | str,
+    GetPydanticSchema(lambda _, handler: handler(_StopList)),
+    BeforeValidator(_as_list, json_schema_input_type=_StopList | Stop),
+]
+"""Callers may give one string; `parse` always returns a list."""
 
 
 class ModelDefaults(TypedDict, total=False):
@@ -56,6 +75,7 @@ class ModelDefaults(TypedDict, total=False):
     )
 
 
+@with_config(ConfigDict(extra="forbid"))
 class StreamOptions(TypedDict, total=False):
     include_usage: StrictBool | None
 
@@ -66,7 +86,7 @@ class CommonOptions(ModelDefaults, total=False):
     min_tokens: Count | None
     n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES), _Numeric] | None
     seed: Annotated[int, _Numeric] | None
-    stop: Annotated[list[Stop], Field(max_length=limits.MAX_STOPS)] | Stop | None
+    stop: Stops | None
     logit_bias: Annotated[Mapping[int, Bias], Field(max_length=limits.MAX_LOGIT_BIASES)] | None
     ignore_eos: StrictBool | None
     prompt_logprobs: TopLogprobs | None
@@ -104,7 +124,9 @@ class ChatOptions(CommonOptions, total=False):
 class ChatRequest(ChatOptions, total=False):
     messages: Required[
         Annotated[
-            list[Annotated[Message, BeforeValidator(_as_mapping)]],
+            list[
+                Annotated[Message, BeforeValidator(_as_mapping), AfterValidator(_require_content)]
+            ],
             Field(min_length=1, max_length=limits.MAX_MESSAGES),
         ]
     ]

@@ -1,5 +1,6 @@
 """Lays a request's sampling options over the model's defaults."""
 
+import logging
 import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,20 +10,33 @@ from tokenmill.contracts.errors import BadRequestError, ModelLoadError
 from tokenmill.contracts.request import SamplingParams
 from tokenmill.text.tokenizer import repair
 
+logger = logging.getLogger(__name__)
+
+# Settings of transformers that we lack, each with the value that switches it off.
+_UNSUPPORTED_DEFAULTS = {
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "suppress_tokens": None,
+    "sequence_bias": None,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "typical_p": 1,
+}
+
 
 class SamplingResolver:
     def __init__(
-        self, generation_config: Mapping[str, Any], end_tokens: Iterable[int], vocabulary_size: int
+        self,
+        generation_config: Mapping[str, Any],
+        end_tokens: Iterable[int],
+        control_ids: Mapping[str, int],
+        vocabulary_size: int,
     ) -> None:
+        self._control_ids = control_ids
         self._vocabulary_size = vocabulary_size
         # An end token that the model cannot produce needs no watching.
         self.end_tokens = frozenset(token for token in end_tokens if 0 <= token < vocabulary_size)
-        try:
-            self._defaults = dict(parse(ModelDefaults, _model_values(generation_config)))
-        except BadRequestError as error:
-            raise ModelLoadError(f"generation_config.json: {error}") from None
-        if generation_config.get("do_sample") is False:
-            self._defaults["temperature"] = 0.0
+        self._defaults = _read_defaults(generation_config)
 
     def resolve(
         self,
@@ -31,7 +45,7 @@ class SamplingResolver:
         top_logprobs: int | None,
         prompt_top_logprobs: int | None,
     ) -> SamplingParams:
-        values: dict[str, Any] = self._defaults | _model_values(options)
+        values: dict[str, Any] = _model_values(self._defaults) | _model_values(options)
         if not 0 < values.get("top_k", 0) < self._vocabulary_size:
             values["top_k"] = 0
         min_tokens = options.get("min_tokens") or 0
@@ -40,11 +54,18 @@ class SamplingResolver:
                 f"min_tokens is {min_tokens}, which is more than max_tokens ({max_tokens}).",
                 "min_tokens",
             )
+        if max_tokens is None and (default := self._defaults.get("max_tokens")):
+            max_tokens = max(default, min_tokens)
         if max(top_logprobs or 0, prompt_top_logprobs or 0) > self._vocabulary_size:
             raise BadRequestError("The vocabulary has fewer tokens than that.", "top_logprobs")
         logit_bias = options.get("logit_bias") or {}
         self.check_tokens(logit_bias, "logit_bias")
-        stop = options.get("stop") or []
+        stop = self._defaults.get("stop") if options.get("stop") is None else options["stop"]
+        stops = tuple(map(repair, stop or ()))
+        # A control token has no text, so a stop that spells one must match the token itself.
+        stop_tokens = {self._control_ids[text] for text in stops if text in self._control_ids}
+        if not options.get("ignore_eos"):
+            stop_tokens |= self.end_tokens
         seed = options.get("seed")
         return SamplingParams(
             **values,
@@ -52,8 +73,8 @@ class SamplingResolver:
             min_tokens=min_tokens,
             logit_bias=logit_bias,
             seed=secrets.randbits(64) if seed is None else seed,
-            stop=tuple(map(repair, [stop] if isinstance(stop, str) else stop)),
-            stop_tokens=frozenset() if options.get("ignore_eos") else self.end_tokens,
+            stop=stops,
+            stop_tokens=frozenset(token for token in stop_tokens if token < self._vocabulary_size),
             top_logprobs=top_logprobs,
             prompt_top_logprobs=prompt_top_logprobs,
         )
@@ -66,6 +87,20 @@ class SamplingResolver:
                     f"0 to {self._vocabulary_size - 1}.",
                     param,
                 )
+
+
+def _read_defaults(config: Mapping[str, Any]) -> CommonOptions:
+    for name, off in _UNSUPPORTED_DEFAULTS.items():
+        if config.get(name) and config[name] != off:
+            logger.warning("generation_config.json sets %s, which is not applied.", name)
+    renamed = {"max_tokens": config.get("max_new_tokens"), "stop": config.get("stop_strings")}
+    try:
+        defaults = parse(CommonOptions, _model_values(config) | renamed)
+    except BadRequestError as error:
+        raise ModelLoadError(f"generation_config.json: {error}") from None
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
 
 
 def _model_values(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -86,6 +86,11 @@ def size_engine(
 def _token_range(config: EngineConfig, window: int, sequences: int) -> tuple[int, int]:
     """The smallest KV capacity that honours the settings, and the one that the mode would like."""
     if explicit := config.max_total_sequence_length:
+        if (config.max_single_sequence_length or 0) > explicit:
+            raise ConfigError(
+                f"max_single_sequence_length is {config.max_single_sequence_length}, which does "
+                f"not fit max_total_sequence_length ({explicit})."
+            )
         return explicit, explicit
     fewest = config.max_single_sequence_length or min(window, _FEWEST_TOKENS)
     if config.mode == "server":

@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill.api.call import Call
 from tokenmill.api.model_slot import ModelSlot
 from tokenmill.contracts.request import Deliver, Update, Wake
-from tokenmill.engine.loop import EngineLoop
+from tokenmill.engine.loop import EngineLoop, Ticket
 
 
 class Subscription:
@@ -15,13 +15,13 @@ class Subscription:
 
     def __init__(self, slot: ModelSlot, calls: Sequence[Call[Any, Any]], deliver: Deliver) -> None:
         self._slot = slot  # Keeps the engine alive.
-        self._open: dict[str, tuple[EngineLoop, Deliver]] = {}
+        self._open: dict[str, tuple[EngineLoop, Ticket]] = {}
         self.close = weakref.finalize(self, _abort_all, self._open)
         try:
             for call in calls:
                 receiver = deliver if call.streams else _at_the_end(deliver)
-                self._open[call.request.id] = (call.model.loop, receiver)
-                call.model.loop.submit(call.request, receiver)
+                loop = call.model.loop
+                self._open[call.request.id] = (loop, loop.submit(call.request, receiver))
         except BaseException:
             self.close()
             raise
@@ -46,6 +46,7 @@ def _at_the_end(deliver: Deliver) -> Deliver:
     return hold
 
 
-def _abort_all(running: dict[str, tuple[EngineLoop, Deliver]]) -> None:
-    for request_id, (loop, deliver) in list(running.items()):
-        loop.abort(request_id, deliver)
+def _abort_all(running: dict[str, tuple[EngineLoop, Ticket]]) -> None:
+    while running:
+        _, (loop, ticket) = running.popitem()
+        loop.withdraw(ticket)

@@ -42,9 +42,9 @@ class _Updates(Iterator[Update]):
 class Stream(Iterator[Chunk], Generic[Chunk]):
     """A reply's chunks. Closing the stream, or dropping it, aborts the request."""
 
-    def __init__(self, slot: ModelSlot, call: Call[Any, Chunk]) -> None:
+    def __init__(self, call: Call[Any, Chunk], updates: _Updates) -> None:
         self._call = call
-        self._updates = _Updates(slot, [call])
+        self._updates = updates
         self._unread: deque[Chunk] = deque()
 
     def __next__(self) -> Chunk:
@@ -54,6 +54,7 @@ class Stream(Iterator[Chunk], Generic[Chunk]):
 
     def close(self) -> None:
         self._updates.subscription.close()
+        self._unread.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -62,10 +63,16 @@ class Stream(Iterator[Chunk], Generic[Chunk]):
         self.close()
 
 
-def _create(slot: ModelSlot, call: Call[Whole, Chunk]) -> Whole | Stream[Chunk]:
+def _create(
+    slot: ModelSlot, make_call: MakeCall[Whole, Chunk], arguments: Mapping[str, Any]
+) -> Whole | Stream[Chunk]:
+    with slot.arrival(arguments.get("request_id")) as arrival:
+        call = make_call(slot.get(), arguments)
+        updates = _Updates(slot, [call])
+    if arrival.is_aborted:
+        slot.abort(call.request.id)
     if call.streams:
-        return Stream(slot, call)
-    updates = _Updates(slot, [call])
+        return Stream(call, updates)
     try:
         return call.whole(updates)
     finally:
@@ -74,7 +81,7 @@ def _create(slot: ModelSlot, call: Call[Whole, Chunk]) -> Whole | Stream[Chunk]:
 
 def _batch(
     slot: ModelSlot,
-    make_call: MakeCall[Whole],
+    make_call: MakeCall[Whole, Any],
     field: str,
     inputs: Iterable[object],
     options: Mapping[str, Any],
@@ -109,7 +116,7 @@ class ChatCompletions:
 
     def create(self, **arguments: Any) -> ChatCompletion | Stream[ChatCompletionChunk]:
         """Answer a conversation."""
-        return _create(self._slot, ChatCall(self._slot.get(), arguments))
+        return _create(self._slot, ChatCall, arguments)
 
     def batch(
         self,
@@ -142,7 +149,7 @@ class Completions:
 
     def create(self, **arguments: Any) -> Completion | Stream[Completion]:
         """Continue a text or a list of token ids, or each of several."""
-        return _create(self._slot, CompletionCall(self._slot.get(), arguments))
+        return _create(self._slot, CompletionCall, arguments)
 
     def batch(
         self,

@@ -8,13 +8,16 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from tokenmill.cli.output import notice
+from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.storage import home
 
 
 def read_lines() -> Iterator[str]:
     """The user's entries, until Ctrl-D, or Ctrl-C at an empty prompt."""
+    if sys.stdin is None:
+        return
     if not sys.stdin.isatty():
-        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        yield from _piped_lines()
         return
     notice("/help lists the commands. Esc then Enter adds a line. Ctrl-D leaves.")
     session: PromptSession[str] = PromptSession(history=_history(), key_bindings=_key_bindings())
@@ -26,6 +29,14 @@ def read_lines() -> Iterator[str]:
         except KeyboardInterrupt:
             if not session.default_buffer.text:
                 return
+
+
+def _piped_lines() -> Iterator[str]:
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        try:
+            yield line.decode("utf-8-sig").rstrip("\r\n")
+        except UnicodeDecodeError:
+            raise BadRequestError(f"Line {number} of standard input is not valid UTF-8.") from None
 
 
 def _key_bindings() -> KeyBindings:

@@ -88,7 +88,7 @@ class ChatSession:
             notice(f"The context window is nearly full: forgetting the {dropped} oldest messages.")
         try:
             for chunk in stream:
-                self._usage = chunk.usage
+                self._usage = chunk.usage or self._usage
                 for choice in chunk.choices:
                     pieces.append(choice.delta.content)
                     write_answer(choice.delta.content)

@@ -18,6 +18,8 @@ Threads = Annotated[
 System = Annotated[str | None, typer.Option(help="A system prompt.")]
 Temperature = Annotated[
     float | None,
-    typer.Option(min=0, help="0 always takes the likeliest token. By default, the model's."),
+    typer.Option(
+        min=0, max=1e6, help="0 always takes the likeliest token. By default, the model's."
+    ),
 ]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens in a reply.")]

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 
 import typer
@@ -22,11 +23,13 @@ app.command()(run)
 
 
 def main() -> None:
+    if sys.stderr is None:  # It was closed, and `print` would fall back to standard output.
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115 - needed until the process ends
     logging.basicConfig(format="tokenmill: %(message)s")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # In a narrow locale, an escape shows more than a crash in the middle of an answer.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tokenmill")
-    except TokenmillError as error:
+    except (TokenmillError, OSError) as error:
         sys.exit(f"error: {error}")

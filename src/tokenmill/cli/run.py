@@ -35,6 +35,9 @@ def run(
     system: flags.System = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
+    stdin: Annotated[
+        bool, typer.Option("--stdin", help="Wait for standard input, however late it starts.")
+    ] = False,
 ) -> None:
     """Answer one prompt. Only the answer goes to standard output.
 
@@ -46,7 +49,7 @@ def run(
     from tokenmill.api.sync_engine import Engine
 
     messages = [{"role": "system", "content": system}] if system is not None else []
-    messages.append({"role": "user", "content": _gather_prompt(prompt)})
+    messages.append({"role": "user", "content": _gather_prompt(prompt, stdin)})
     with Engine(
         model, device, mode="interactive", quantization=quantization, threads=threads
     ) as engine:
@@ -66,13 +69,13 @@ def run(
             explain_length_stop(chunk.usage.completion_tokens, max_tokens)
 
 
-def _gather_prompt(argument: str | None) -> str:
+def _gather_prompt(argument: str | None, waits: bool) -> str:
     if argument is None or argument == "-":
         if sys.stdin is not None and sys.stdin.isatty():
             print("Type the prompt, then press Ctrl-D.", file=sys.stderr)
         parts = [_read_standard_input()]
     else:
-        parts = [argument, _read_standard_input() if _is_redirected() else ""]
+        parts = [argument, _read_standard_input() if waits or _is_redirected() else ""]
     prompt = "\n\n".join(part for part in parts if part.strip())
     if not prompt:
         raise BadRequestError("The prompt is empty. Give it as an argument or on standard input.")
@@ -85,7 +88,7 @@ def _is_redirected() -> bool:
         return False
     if select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0]:
         return True
-    notice("Standard input is open but silent, so it is not read. Give - as the prompt to wait.")
+    notice("Standard input is open but silent, so it is not read. --stdin waits for it.")
     return False
 
 

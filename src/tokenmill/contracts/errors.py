@@ -24,17 +24,25 @@ class BadRequestError(TokenmillError, ValueError):
 class ContextLengthError(BadRequestError):
     """The prompt does not fit the context window."""
 
-    def __init__(self, prompt_tokens: int, context_window: int, param: str | None = None) -> None:
+    def __init__(
+        self,
+        prompt_tokens: int,
+        context_window: int,
+        param: str | None = None,
+        at_least: bool = False,
+    ) -> None:
+        count = f"more than {prompt_tokens}" if at_least else prompt_tokens
         super().__init__(
             f"This model's maximum context length is {context_window} tokens, but the prompt has "
-            f"{prompt_tokens} tokens and the reply needs at least one. Shorten the prompt.",
+            f"{count} tokens and the reply needs at least one. Shorten the prompt.",
             param,
         )
         self.prompt_tokens = prompt_tokens
         self.context_window = context_window
+        self._at_least = at_least
 
-    def __reduce__(self) -> tuple[type["ContextLengthError"], tuple[int, int, str | None]]:
-        return type(self), (self.prompt_tokens, self.context_window, self.param)
+    def __reduce__(self) -> tuple[type["ContextLengthError"], tuple[object, ...]]:
+        return type(self), (self.prompt_tokens, self.context_window, self.param, self._at_least)
 
 
 class GenerationError(TokenmillError, RuntimeError):

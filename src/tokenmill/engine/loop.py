@@ -4,7 +4,9 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from queue import SimpleQueue
 
 from tokenmill.contracts.errors import (
@@ -20,6 +22,15 @@ from tokenmill.engine.watchdog import Watchdog
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
+class Ticket:
+    """One submission. Its id is free for the next as soon as it has been told to abort."""
+
+    request_id: str
+    deliver: Deliver
+    is_aborted: bool = False
+
+
 class EngineLoop:
     """Every method may be called from any thread."""
 
@@ -30,7 +41,8 @@ class EngineLoop:
         # SimpleQueue may be used from a finalizer, which is how an abandoned stream aborts.
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.RLock()
-        self._receivers: dict[str, Deliver] = {}
+        # The oldest ticket of an id is the one that runs.
+        self._tickets: dict[str, deque[Ticket]] = {}
         self._ending: tuple[type[TokenmillError], str, BaseException | None] | None = None
         self._stalled = False
         self._watchdog = Watchdog(stall_seconds, self._give_up)
@@ -46,7 +58,7 @@ class EngineLoop:
 
     @property
     def open_requests(self) -> int:
-        return len(self._receivers)
+        return len(self._tickets)
 
     def check(self) -> None:
         """Raise the reason why the engine cannot take requests, if there is one."""
@@ -55,24 +67,32 @@ class EngineLoop:
         if self._ending is not None:
             raise self._error()
 
-    def submit(self, request: Request, deliver: Deliver) -> None:
+    def submit(self, request: Request, deliver: Deliver) -> Ticket:
         arrived = time.monotonic()
         self.check()
         with self._lock:
             self.check()
-            if request.id in self._receivers:
+            if not all(ticket.is_aborted for ticket in self._tickets.get(request.id, ())):
                 raise BadRequestError(f"The request {request.id!r} is still running.", "request_id")
-            self._receivers[request.id] = deliver
+            ticket = Ticket(request.id, deliver)
+            self._tickets.setdefault(request.id, deque()).append(ticket)
             self._commands.put(lambda: self.core.add(request, arrived))
+        return ticket
 
-    def abort(self, request_id: str, only_for: Deliver | None = None) -> None:
-        """`only_for` spares a later request that has taken the same id."""
+    def abort(self, request_id: str) -> None:
+        with self._lock:
+            for ticket in self._tickets.get(request_id, ()):
+                self.withdraw(ticket)
+
+    def withdraw(self, ticket: Ticket) -> None:
+        """Abort one submission, and spare a later one that has taken its id."""
 
         def abort() -> None:
-            if only_for is None or self._receivers.get(request_id) == only_for:
-                self.core.abort(request_id)
+            if self._running(ticket.request_id) is ticket:
+                self.core.abort(ticket.request_id)
 
         self._commands.put(abort)
+        ticket.is_aborted = True
 
     def reset(self) -> None:
         self.check()
@@ -113,25 +133,33 @@ class EngineLoop:
         self._deliver(self.core.take_updates())
 
     def _deliver(self, updates: list[Update]) -> None:
-        parcels: dict[Deliver, list[Update]] = {}
+        sleepers: dict[Wake, list[Ticket]] = {}
+        # Under the lock, so that no update can follow the error from `_end`.
         with self._lock:
             for update in updates:
-                if deliver := self._receivers.get(update.request_id):
-                    parcels.setdefault(deliver, []).append(update)
-                    if update.is_last:
-                        del self._receivers[update.request_id]
-            sleepers: dict[Wake, list[Deliver]] = {}
-            # Still under the lock, so that no update can follow the error from `_end`.
-            for deliver, parcel in parcels.items():
-                if wake := deliver(parcel):
-                    sleepers.setdefault(wake, []).append(deliver)
-        for wake, receivers in sleepers.items():
+                if (ticket := self._running(update.request_id)) is None:
+                    continue
+                if update.is_last:
+                    self._retire(ticket)
+                if wake := ticket.deliver([update]):
+                    sleepers.setdefault(wake, []).append(ticket)
+        for wake, tickets in sleepers.items():
             try:
                 wake()
             except RuntimeError:  # The callers' event loop has closed.
-                for deliver in receivers:
-                    for update in parcels[deliver]:
-                        self.abort(update.request_id, deliver)
+                for ticket in tickets:
+                    self.withdraw(ticket)
+
+    def _running(self, request_id: str) -> Ticket | None:
+        with self._lock:
+            tickets = self._tickets.get(request_id)
+            return tickets[0] if tickets else None
+
+    def _retire(self, ticket: Ticket) -> None:
+        tickets = self._tickets[ticket.request_id]
+        tickets.popleft()
+        if not tickets:
+            del self._tickets[ticket.request_id]
 
     def _give_up(self) -> None:
         self._stalled = True
@@ -144,8 +172,8 @@ class EngineLoop:
             if self._ending is not None:
                 return
             self._ending = (kind, message, cause)
-            waiting = list(self._receivers)
-        self._deliver([Update(request_id, error=self._error()) for request_id in waiting])
+            waiting = [ticket for tickets in self._tickets.values() for ticket in tickets]
+        self._deliver([Update(ticket.request_id, error=self._error()) for ticket in waiting])
         self._commands.put(lambda: None)  # Wakes an idle loop.
 
     def _error(self) -> TokenmillError:

@@ -1,6 +1,7 @@
 """Reading a model's files, with errors that name the file and the remedy."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
+    if optional and not os.path.lexists(path):
         return {}
     try:
         content = json.loads(read_text(path))

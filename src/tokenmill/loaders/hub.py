@@ -1,21 +1,26 @@
 """Turns a model's name into a local folder, downloading what is missing."""
 
+import contextlib
+import logging
 import os
 import re
 from pathlib import Path
 
 from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.loaders.files import read_json
 from tokenmill.loaders.safetensors_files import INDEX_FILE, WHOLE_FILE, weight_files
+
+logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?")
 _HUB_PREFIX = "hf://"
 _ESSENTIAL_FILES = ("config.json", "tokenizer.json")
+# A model may lack these, but one that has them answers differently without them.
+_USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 _SMALL_FILES = [
     *_ESSENTIAL_FILES,
-    "generation_config.json",
-    "tokenizer_config.json",
+    *_USUAL_FILES,
     "special_tokens_map.json",
-    "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     INDEX_FILE,
@@ -38,7 +43,33 @@ def locate(model: str) -> Path:
             f"{model!r} is neither a folder nor a hub name of the form org/name[@revision]."
         )
     repository, revision = match["repository"], match["revision"]
-    return _cached(repository, revision) or _download(repository, revision)
+    cached = _cached(repository, revision)
+    if cached is None:
+        return _download(repository, revision)
+    if unknown := _never_asked_for(repository, cached):
+        try:
+            return _download(repository, cached.name)
+        except ModelLoadError:
+            logger.warning(
+                "The cached copy of %s has no %s, and the hub cannot be asked whether it should.",
+                repository,
+                " or ".join(unknown),
+            )
+    return cached
+
+
+def _never_asked_for(repository: str, folder: Path) -> list[str]:
+    """Another program may have cached only the files that it needed."""
+    from huggingface_hub import try_to_load_from_cache
+
+    names = set(_USUAL_FILES)
+    if read_json(folder / "tokenizer_config.json", optional=True).get("chat_template"):
+        names.remove("chat_template.jinja")
+    return [
+        name
+        for name in sorted(names)
+        if try_to_load_from_cache(repository, name, revision=folder.name) is None
+    ]
 
 
 def _cached(repository: str, revision: str | None) -> Path | None:
@@ -57,13 +88,17 @@ def _cached(repository: str, revision: str | None) -> Path | None:
 
 
 def _download(repository: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:
         # Weights come last, so that having them all means that the download was completed.
         folder = Path(snapshot_download(repository, revision=revision, allow_patterns=_SMALL_FILES))
         for name in _ESSENTIAL_FILES:
             if not (folder / name).exists():
+                hf_hub_download(repository, name, revision=folder.name)
+        for name in _never_asked_for(repository, folder):
+            # The cache then records that the file does not exist.
+            with contextlib.suppress(errors.RemoteEntryNotFoundError):
                 hf_hub_download(repository, name, revision=folder.name)
         for path in weight_files(folder):
             # A snapshot's folder is named after its commit, which pins a branch that moves.

@@ -26,7 +26,10 @@ def read_rope(config: Config, head_size: int, context_window: int) -> Rope:
     if settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)) != 1:
         raise config.error("partial_rotary_factor is not supported for this family")
 
-    theta = settings.number("rope_theta", config.number("rope_theta", 10_000))
+    # Users add rope_scaling by hand, also to configs that keep the base under rope_parameters.
+    theta = config.number("rope_theta", 10_000)
+    for section in (config.section("rope_parameters"), settings):
+        theta = section.number("rope_theta", theta)
     if theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {theta}")
     plain = Rope(theta ** -(np.arange(0, head_size, 2) / head_size), context_window)

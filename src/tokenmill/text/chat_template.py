@@ -19,14 +19,21 @@ class ChatTemplate:
     ) -> None:
         self._sources = sources
         self._named_tokens = named_tokens
+        self._tokenizer = tokenizer
         self._guard = ControlTokenGuard(tokenizer)
 
     def encode(
-        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        window: int | None = None,
     ) -> list[int]:
         """The prompt's tokens. BOS is there only if the template writes it."""
         conversation = self._guard.hide(self._adapt(normalize(messages)))
-        return self._guard.encode(self._render(conversation, self._guard.hide(variables or {})))
+        rendered = self._render(conversation, self._guard.hide(variables or {}))
+        if window is not None:
+            self._tokenizer.refuse_huge(rendered, window, "messages")
+        return self._guard.encode(rendered)
 
     def _adapt(self, messages: list[Message]) -> list[Message]:
         system_at = [index for index, turn in enumerate(messages) if turn["role"] == "system"]

@@ -7,6 +7,10 @@ from functools import cached_property
 
 import tokenizers
 
+from tokenmill.contracts.errors import ContextLengthError
+
+# Up to here a text is counted whole, which takes well under a second.
+_HUGE_CHARACTERS = 500_000
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -26,6 +30,7 @@ class Tokenizer:
         self.backend = backend
         self._added = backend.get_added_tokens_decoder()
         self.control_tokens = {id_: token for id_, token in self._added.items() if token.special}
+        self.control_ids = {token.content: id_ for id_, token in self.control_tokens.items()}
         decoder = backend.decoder
         steps = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
         self._is_byte_level = '"ByteLevel"' in steps
@@ -33,6 +38,14 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return encode_with(self.backend, text, add_special_tokens)
+
+    def refuse_huge(self, text: str, window: int, param: str) -> None:
+        """Raise if just the start of a very long text overflows the window."""
+        length = _HUGE_CHARACTERS
+        while 2 * length < len(text):
+            if (count := len(self.encode(text[:length]))) > window:
+                raise ContextLengthError(count, window, param, at_least=True)
+            length *= 2
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self.backend.decode(list(tokens), skip_special_tokens=skip_special_tokens))
