@@ -16,6 +16,7 @@ using Floats = Strided<float>;
 using Vector = Dense<const float>;
 using Indices = Dense<const int32_t>;
 using Bytes = Dense<const uint8_t>;
+using Masks = Dense<const uint32_t, 2>;
 
 struct Matrix {
   Bytes data;
@@ -44,11 +45,13 @@ struct BoundProgram : Program {
 
 // Sampling that is ready to run, alone or straight after a program.
 struct Sampling {
-  Sampling(Sampler& sampler, Floats logits, Bytes rules, Bytes adjustments, Dense<uint8_t, 2> out)
+  Sampling(Sampler& sampler, Floats logits, Bytes rules, Bytes adjustments, Masks masks,
+           Dense<uint8_t, 2> out)
       : sampler(sampler),
         logits(logits),
         rules(records_of<SampleRule>(rules)),
         adjustments(records_of<Adjustment>(adjustments)),
+        masks(masks),
         out(out) {
     require_plain_rows(logits);
     require(out.shape(0) == this->rules.size() && out.shape(1) % sizeof(ScoredToken) == 0,
@@ -56,7 +59,8 @@ struct Sampling {
   }
 
   void run() const {
-    sampler.run(rows_of(logits), rules, adjustments, reinterpret_cast<ScoredToken*>(out.data()),
+    sampler.run(rows_of(logits), rules, adjustments, {masks.data(), masks.size()},
+                reinterpret_cast<ScoredToken*>(out.data()),
                 static_cast<int>(out.shape(1) / sizeof(ScoredToken)));
   }
 
@@ -64,6 +68,7 @@ struct Sampling {
   Floats logits;
   std::vector<SampleRule> rules;
   std::vector<Adjustment> adjustments;
+  Masks masks;
   Dense<uint8_t, 2> out;
 };
 
@@ -187,8 +192,8 @@ void bind(nb::module_& module) {
            nb::arg("rows"), nb::arg("columns"));
   nb::class_<Sampler>(module, "Sampler").def(nb::init<Device&>(), nb::keep_alive<1, 2>());
   nb::class_<Sampling>(module, "Sampling")
-      .def(nb::init<Sampler&, Floats, Bytes, Bytes, Dense<uint8_t, 2>>(), nb::arg("sampler"),
-           exact("logits"), exact("rules"), exact("adjustments"), exact("out"),
+      .def(nb::init<Sampler&, Floats, Bytes, Bytes, Masks, Dense<uint8_t, 2>>(), nb::arg("sampler"),
+           exact("logits"), exact("rules"), exact("adjustments"), exact("masks"), exact("out"),
            nb::keep_alive<1, 2>())
       .def("run", &Sampling::run, nb::call_guard<nb::gil_scoped_release>());
   bind_program(module);

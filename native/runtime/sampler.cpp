@@ -1,6 +1,7 @@
 #include "runtime/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <span>
@@ -36,7 +37,8 @@ class RowSampler {
         weights_(workspace.weights.data()),
         candidates_(workspace.candidates.data()) {}
 
-  void run(const float* logits, std::span<const Adjustment> adjustments, ScoredToken* out) {
+  void run(const float* logits, std::span<const Adjustment> adjustments, const uint32_t* mask,
+           ScoredToken* out) {
     const float peak = kernels_.peak(logits, size_);
     if (!std::isfinite(peak)) {
       out->token = kInvalidLogits;
@@ -44,10 +46,11 @@ class RowSampler {
     }
     if (rule_.given_token >= 0) {
       out->token = rule_.given_token;
-    } else if (adjustments.empty()) {
+    } else if (adjustments.empty() && !mask) {
       out->token = choose(logits, peak);
     } else {
       adjust(logits, adjustments);
+      if (mask) forbid_all_but(mask);
       out->token = choose(adjusted_, kernels_.peak(adjusted_, size_));
     }
     if (rule_.top_logprobs >= 0 && out->token >= 0) score(logits, peak, out);
@@ -59,6 +62,21 @@ class RowSampler {
     for (const auto& [token, penalty, bias] : adjustments) {
       float& logit = adjusted_[token];
       logit = (logit > 0 ? logit / penalty : logit * penalty) + bias;
+    }
+  }
+
+  void forbid_all_but(const uint32_t* mask) {
+    for (int start = 0; start < size_; start += 32) {
+      const int count = std::min(32, size_ - start);
+      const uint32_t word = mask[start / 32];
+      if (word == 0) {
+        std::fill_n(adjusted_ + start, count, -kInfinity);
+        continue;
+      }
+      for (uint32_t forbidden = ~word; forbidden != 0; forbidden &= forbidden - 1) {
+        const int bit = std::countr_zero(forbidden);
+        if (bit < count) adjusted_[start + bit] = -kInfinity;
+      }
     }
   }
 
@@ -171,14 +189,22 @@ void check(const SampleRule& rule, int vocabulary, int out_columns) {
 }  // namespace
 
 void Sampler::run(Rows logits, const std::vector<SampleRule>& rules,
-                  const std::vector<Adjustment>& adjustments, ScoredToken* out, int out_columns) {
+                  const std::vector<Adjustment>& adjustments, std::span<const uint32_t> masks,
+                  ScoredToken* out, int out_columns) {
   require(rules.size() <= size_t(logits.capacity) && logits.width > 0 && out_columns > 0,
           rules.size(), " sampling rules do not fit ", logits.capacity, " rows of logits");
   std::vector<size_t> starts = {0};
+  std::vector<const uint32_t*> own_masks;
+  const size_t words = (size_t(logits.width) + 31) / 32;
   for (const SampleRule& rule : rules) {
     check(rule, logits.width, out_columns);
     starts.push_back(starts.back() + rule.adjustments);
+    require(!rule.masked || masks.size() >= words, "a masked row needs a mask of ", words,
+            " words");
+    own_masks.push_back(rule.masked ? masks.data() : nullptr);
+    if (rule.masked) masks = masks.subspan(words);
   }
+  require(masks.empty(), "there are more masks than masked rows");
   require(starts.back() == adjustments.size(), "the rules name ", starts.back(),
           " adjustments, but there are ", adjustments.size());
   for (const Adjustment& adjustment : adjustments) {
@@ -195,7 +221,7 @@ void Sampler::run(Rows logits, const std::vector<SampleRule>& rules,
   device_.pool.run(static_cast<int>(rules.size()), [&](int row, int worker) {
     const auto own = std::span(adjustments).subspan(starts[row], rules[row].adjustments);
     RowSampler(device_.kernels, workspaces_[worker], rules[row])
-        .run(logits[row], own, out + size_t(row) * out_columns);
+        .run(logits[row], own, own_masks[row], out + size_t(row) * out_columns);
   });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "runtime/device.h"
@@ -19,6 +20,7 @@ struct SampleRule {
   int32_t top_k;
   int32_t top_logprobs;
   int32_t adjustments;
+  int32_t masked;
 };
 
 struct Adjustment {
@@ -42,7 +44,8 @@ class Sampler {
 
   // Each rule's result is `out_columns` entries: the chosen token, then the likeliest ones.
   void run(Rows logits, const std::vector<SampleRule>& rules,
-           const std::vector<Adjustment>& adjustments, ScoredToken* out, int out_columns);
+           const std::vector<Adjustment>& adjustments, std::span<const uint32_t> masks,
+           ScoredToken* out, int out_columns);
 
   struct Workspace {
     std::vector<float> adjusted;

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.contracts.errors import (
     BadRequestError,
     ConfigError,
+    ConstraintError,
     ContextLengthError,
     EngineClosedError,
     EngineDeadError,
@@ -24,6 +25,7 @@ __all__ = [
     "AsyncMLCEngine",
     "BadRequestError",
     "ConfigError",
+    "ConstraintError",
     "ContextLengthError",
     "Engine",
     "EngineClosedError",

@@ -9,6 +9,7 @@ from tests.support.executors import ArrayModel, one_sequence
 from tokenmill.contracts.sampling import (
     ADJUSTMENT,
     INVALID_LOGITS,
+    NO_MASKS,
     NOTHING_ALLOWED,
     RULE,
     SampleRows,
@@ -16,14 +17,15 @@ from tokenmill.contracts.sampling import (
 from tokenmill.ir.tracer import Tracer
 
 
-def sample(device, logits, rows, records=(), **fields):
+def sample(device, logits, rows, records=(), masks=NO_MASKS, **fields):
     model = ArrayModel(Tracer())
     executor = model.load(model.input(np.asarray(logits)), device)
     rules = np.zeros(len(rows), RULE)
     defaults = {"given_token": -1, "temperature": 1, "top_p": 1, "top_logprobs": -1}
     for name, value in (defaults | {"position": np.arange(len(rows))} | fields).items():
         rules[name] = value
-    return executor.step(one_sequence(rows), SampleRows(rules, np.array(list(records), ADJUSTMENT)))
+    how = SampleRows(rules, np.array(list(records), ADJUSTMENT), masks)
+    return executor.step(one_sequence(rows), how)
 
 
 def test_native_and_reference_choose_alike(isa):
@@ -41,13 +43,20 @@ def test_native_and_reference_choose_alike(isa):
         "top_logprobs": random.choice([-1, 0, 20], rows),
         "given_token": random.choice([-1, -1, -1, 1002], rows),
         "adjustments": 30,
+        "masked": np.arange(rows) % 2,
     }
+    masks = random.integers(0, 2**32, (rows // 2, 32), np.uint32)
+    masks[random.random(masks.shape) < 0.5] = 0
     native, reference = (
-        sample(device, logits, range(rows), adjustments, **fields)
+        sample(device, logits, range(rows), adjustments, masks, **fields)
         for device in ("cpu", "reference")
     )
     np.testing.assert_array_equal(native["token"], reference["token"])
     np.testing.assert_allclose(native["logprob"], reference["logprob"], atol=1e-5)
+    for mask, (token, *_), given in zip(
+        masks, native["token"][1::2], fields["given_token"][1::2], strict=True
+    ):
+        assert given >= 0 or mask[token // 32] >> token % 32 & 1
 
 
 @pytest.mark.parametrize(

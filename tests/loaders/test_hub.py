@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -113,6 +114,8 @@ def test_files_that_another_program_left_out_are_fetched(hub, tmp_path):
     assert hub.run("org/name").returncode == 0
     (settings,) = tmp_path.glob("cache/hub/*/snapshots/*/tokenizer_config.json")
     settings.unlink()
+    # A program that fetches file by file leaves no listing of the repository.
+    shutil.rmtree(settings.parents[2] / "trees", ignore_errors=True)
     assert "tokenizer_config.json" in hub.run("org/name", HF_HUB_OFFLINE="1").stderr
     assert hub.run("org/name").returncode == 0
     assert settings.exists()

@@ -59,6 +59,10 @@ class BaseEngine:
         """The context window: prompt and reply together have at most this many tokens."""
         return self._slot.get().context_window
 
+    def check(self) -> None:
+        """Raise EngineDeadError or EngineClosedError if the engine cannot take requests."""
+        self._slot.get()
+
     def trace(self, request_id: str | None = None) -> list[dict[str, Any]]:
         """The events of one recent request, or of all, in Chrome's trace format."""
         traces = self._slot.get().loop.core.traces

@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any, Generic, TypeVar
 
 from tokenmill.api import limits
@@ -12,7 +13,15 @@ from tokenmill.api.metrics import usage_of
 from tokenmill.api.options import CommonOptions
 from tokenmill.api.results import ChatTokenLogprob, TopLogprob, Usage
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError
-from tokenmill.contracts.request import Delta, Request, SamplingParams, TokenLogprob, Update
+from tokenmill.contracts.reply_form import ReplyForm
+from tokenmill.contracts.request import (
+    CallDelta,
+    Delta,
+    Request,
+    SamplingParams,
+    TokenLogprob,
+    Update,
+)
 
 Whole = TypeVar("Whole")
 Chunk = TypeVar("Chunk")
@@ -29,8 +38,6 @@ class Call(ABC, Generic[Whole, Chunk]):
     def __init__(self, model: LoadedModel, options: CommonOptions, stream: bool) -> None:
         if options.get("stream_options") and not stream:
             raise BadRequestError("stream_options needs stream to be true.", "stream_options")
-        if (options.get("response_format") or {"type": "text"}) != {"type": "text"}:
-            raise BadRequestError("Only the text format is supported.", "response_format")
         self.model = model
         self.streams = stream
         self._options = options
@@ -40,9 +47,7 @@ class Call(ABC, Generic[Whole, Chunk]):
     def chunks(self, update: Update) -> list[Chunk]:
         if update.error is not None:
             raise update.error
-        chunks = []
-        if deltas := [delta for delta in update.deltas if _has_news(delta)]:
-            chunks.append(self._chunk(deltas, None))
+        chunks = [self._chunk([delta], None) for delta in update.deltas if _has_news(delta)]
         if update.stats is not None and self._streams_usage:
             chunks.append(self._chunk([], usage_of(update.stats)))
         return chunks
@@ -66,14 +71,9 @@ class Call(ABC, Generic[Whole, Chunk]):
     @abstractmethod
     def _whole(self, deltas: Sequence[Delta], usage: Usage | None) -> Whole: ...
 
-    def _make_request(
-        self,
-        id_prefix: str,
-        param: str,
-        prompts: Sequence[Sequence[int]],
-        sampling: SamplingParams,
-        continues_prompt: bool = False,
-    ) -> Request:
+    def _check_prompts(
+        self, param: str, prompts: Sequence[Sequence[int]], sampling: SamplingParams
+    ) -> None:
         window = self.model.context_window
         for prompt in prompts:
             if not prompt:
@@ -81,12 +81,20 @@ class Call(ABC, Generic[Whole, Chunk]):
             if len(prompt) + (sampling.max_tokens != 0) > window:
                 raise ContextLengthError(len(prompt), window, param)
             self.model.sampling.check_tokens(prompt, param)
+
+    def _make_request(
+        self,
+        id_prefix: str,
+        prompts: Sequence[Sequence[int]],
+        sampling: SamplingParams,
+        form: ReplyForm,
+    ) -> Request:
         return Request(
             id=self._options.get("request_id") or f"{id_prefix}-{uuid.uuid4().hex}",
             prompts=prompts,
             sampling=sampling,
+            form=form,
             n=self._options.get("n") or 1,
-            continues_prompt=continues_prompt,
             cache_salt=self._options.get("cache_salt") or "",
         )
 
@@ -121,16 +129,25 @@ def check_text_size(characters: int, param: str) -> None:
 
 
 def _has_news(delta: Delta) -> bool:
-    return bool(delta.text or delta.logprobs or delta.finish_reason) or (
-        delta.prompt_logprobs is not None
-    )
+    parts = (delta.text, delta.reasoning, delta.calls, delta.logprobs, delta.finish_reason)
+    return any(parts) or delta.prompt_logprobs is not None
 
 
 def _join(deltas: Sequence[Delta]) -> Delta:
     return Delta(
         index=deltas[0].index,
         text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        calls=_join_calls(call for delta in deltas for call in delta.calls),
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
         prompt_logprobs=deltas[0].prompt_logprobs,
         finish_reason=deltas[-1].finish_reason,
     )
+
+
+def _join_calls(pieces: Iterable[CallDelta]) -> list[CallDelta]:
+    calls = []
+    for index, group in groupby(pieces, lambda piece: piece.index):
+        own = list(group)
+        calls.append(CallDelta(index, own[0].name, "".join(piece.arguments for piece in own)))
+    return calls

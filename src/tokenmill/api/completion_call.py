@@ -7,6 +7,7 @@ from tokenmill.api import limits
 from tokenmill.api.call import Call, check_text_size
 from tokenmill.api.loading import LoadedModel
 from tokenmill.api.options import CompletionRequest, Prompt, parse
+from tokenmill.api.reply_forms import completion_form
 from tokenmill.api.results import Completion, CompletionChoice, CompletionLogprobs, Usage
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.request import Delta, TokenLogprob
@@ -34,7 +35,9 @@ class CompletionCall(Call[Completion, Completion]):
             options, options.get("max_tokens"), top_logprobs, prompt_top_logprobs
         )
         prompts = [self._tokens(prompt) for prompt in self._given]
-        self.request = self._make_request("cmpl", "prompt", prompts, sampling, True)
+        self._check_prompts("prompt", prompts, sampling)
+        form = completion_form(model, options)
+        self.request = self._make_request("cmpl", prompts, sampling, form)
         self._offsets: dict[int, _TextOffsets] = {}
 
     def _tokens(self, prompt: str | list[int]) -> list[int]:

@@ -10,3 +10,10 @@ MAX_STOP_LENGTH = 1024
 MAX_LOGIT_BIASES = 16384
 MAX_MESSAGES = 8192
 MAX_PROMPT_CHARACTERS = 16_000_000
+MAX_TOOLS = 512
+MAX_GRAMMAR_CHARACTERS = 131_072
+"""Of one schema, regular expression, list of choices or grammar."""
+MAX_NESTING = 100
+"""Levels of JSON in any field. A level of `properties` in a schema takes two."""
+MAX_BODY_BYTES = 32 * 2**20
+"""Of a request over HTTP."""

@@ -20,6 +20,7 @@ from tokenmill.loaders.weights import CheckpointWeights
 from tokenmill.models.registry import plan_model
 from tokenmill.quant.formats import INTEGER_BITS, IntegerFormat
 from tokenmill.text.chat_template import ChatTemplate
+from tokenmill.text.grammar.compiler import GrammarCompiler
 from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class LoadedModel:
     tokenizer: Tokenizer
     chat_template: ChatTemplate
     sampling: SamplingResolver
+    grammars: GrammarCompiler
     loop: EngineLoop
 
 
@@ -93,6 +95,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
         tokenizer=tokenizer,
         chat_template=ChatTemplate(checkpoint.chat_templates, checkpoint.named_tokens, tokenizer),
         sampling=resolver,
+        grammars=GrammarCompiler(tokenizer, resolver.end_tokens, plan.vocabulary_size),
         loop=EngineLoop(core, stall_seconds),
     )
 

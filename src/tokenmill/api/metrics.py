@@ -1,13 +1,15 @@
 """Timings and totals, under MLC LLM's names."""
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.api.results import PromptTokensDetails, Usage
+from tokenmill.api.results import CompletionTokensDetails, PromptTokensDetails, Usage
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.request import RequestStats
 from tokenmill.engine.core import EngineCore
+from tokenmill.engine.histogram import Histogram
 
 
 def usage_of(stats: RequestStats) -> Usage:
@@ -16,6 +18,7 @@ def usage_of(stats: RequestStats) -> Usage:
         completion_tokens=stats.completion_tokens,
         total_tokens=stats.prompt_tokens + stats.completion_tokens,
         prompt_tokens_details=PromptTokensDetails(cached_tokens=stats.cached_tokens),
+        completion_tokens_details=CompletionTokensDetails(reasoning_tokens=stats.reasoning_tokens),
         extra=_timings(stats),
     )
 
@@ -31,7 +34,7 @@ def _timings(stats: RequestStats) -> dict[str, int | float]:
         "completion_tokens": stats.completion_tokens,
         "prefill_tokens": prefill_tokens,
         "decode_tokens": decode_tokens,
-        "jump_forward_tokens": 0,
+        "jump_forward_tokens": stats.forced_tokens,
         **_rate("prefill_tokens_per_s", prefill_tokens, stats.prefill_seconds),
         **_rate("decode_tokens_per_s", decode_tokens, stats.decode_seconds),
         "end_to_end_latency_s": total,
@@ -47,6 +50,8 @@ def _rate(name: str, amount: float, per: float) -> dict[str, float]:
 @dataclass(frozen=True)
 class EngineMetrics:
     metrics: dict[str, Any]
+    histograms: Mapping[str, Histogram]
+    """Seconds to the first token, between tokens and of whole requests."""
 
     def __getitem__(self, key: str) -> Any:
         return self.metrics[key]
@@ -84,6 +89,7 @@ def read_metrics(core: EngineCore) -> EngineMetrics:
             "decode_tokens_sum": counters.decode_tokens,
             **_rate("prefill_tokens_per_s", counters.prefill_tokens, counters.prefill_seconds),
             **_rate("decode_tokens_per_s", counters.decode_tokens, counters.decode_seconds),
+            "jump_forward_tokens_sum": counters.forced_tokens,
             "finished_requests_sum": counters.finished_requests,
             "preemptions_sum": scheduler.preemptions,
             "running_sequences": len(scheduler.running),
@@ -92,5 +98,10 @@ def read_metrics(core: EngineCore) -> EngineMetrics:
             "kv_cache_capacity_tokens": scheduler.pool.capacity * PAGE_TOKENS,
             "last_finished_request": {} if last is None else _timings(last),
             "decode_time_by_batch_size": by_batch_size,
-        }
+        },
+        {
+            "time_to_first_token": deepcopy(counters.to_first_token),
+            "time_between_tokens": deepcopy(counters.between_tokens),
+            "request_time": deepcopy(counters.request_time),
+        },
     )

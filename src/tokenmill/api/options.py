@@ -1,7 +1,6 @@
 """The arguments of the generation calls, and their ranges. None always means the default."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -12,13 +11,13 @@ from pydantic import (
     Field,
     GetPydanticSchema,
     StrictBool,
-    TypeAdapter,
-    ValidationError,
     with_config,
 )
 from typing_extensions import Required, TypedDict
 
 from tokenmill.api import limits
+from tokenmill.api.format_options import ResponseFormat, ToolChoice, Tools
+from tokenmill.api.validation import validate
 from tokenmill.contracts.errors import BadRequestError
 
 
@@ -51,6 +50,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2, allow_inf_nan=False), _Numeric]
 Bias = Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False), _Numeric]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS), _Numeric]
 TokenId = Annotated[int, _Numeric]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 _StopList = Annotated[list[Stop], Field(max_length=limits.MAX_STOPS)]
 Stops = Annotated[
@@ -91,7 +91,7 @@ class CommonOptions(ModelDefaults, total=False):
     ignore_eos: StrictBool | None
     prompt_logprobs: TopLogprobs | None
     stream_options: StreamOptions | None
-    response_format: Mapping[str, Any] | None
+    response_format: ResponseFormat | None
     cache_salt: str | None
     user: str | None
     request_id: Annotated[str, Field(min_length=1, max_length=256)] | None
@@ -103,12 +103,30 @@ class TextPart(TypedDict):
     text: str
 
 
+class CalledFunction(TypedDict, total=False):
+    name: Required[str]
+    arguments: str | dict[str, Any] | None
+
+
+class EarlierCall(TypedDict, total=False):
+    id: str | None
+    function: Required[CalledFunction]
+
+
 @with_config(ConfigDict(extra="allow"))
 class Message(TypedDict, total=False):
     role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
     content: list[TextPart] | str | None
+    reasoning_content: str | None
+    reasoning: str | None
+    tool_calls: list[EarlierCall] | None
+    tool_call_id: str | None
 
 
+Conversation = Annotated[
+    list[Annotated[Message, BeforeValidator(_as_mapping), AfterValidator(_require_content)]],
+    Field(min_length=1, max_length=limits.MAX_MESSAGES),
+]
 Messages = Sequence[Mapping[str, Any] | BaseModel]
 
 
@@ -116,20 +134,15 @@ class ChatOptions(CommonOptions, total=False):
     max_completion_tokens: Count | None
     logprobs: StrictBool | None
     top_logprobs: TopLogprobs | None
-    tools: list[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any] | None
+    tools: Tools | None
+    tool_choice: ToolChoice | None
+    reasoning_effort: ReasoningEffort | None
+    parallel_tool_calls: StrictBool | None
     chat_template_kwargs: dict[str, Any] | None
 
 
 class ChatRequest(ChatOptions, total=False):
-    messages: Required[
-        Annotated[
-            list[
-                Annotated[Message, BeforeValidator(_as_mapping), AfterValidator(_require_content)]
-            ],
-            Field(min_length=1, max_length=limits.MAX_MESSAGES),
-        ]
-    ]
+    messages: Required[Conversation]
     stream: StrictBool | None
 
 
@@ -157,16 +170,7 @@ def parse(kind: type[Options], values: Mapping[str, Any]) -> Options:
     for name in values:
         if name not in kind.__annotations__:
             raise BadRequestError(f"{name} is not a known argument.", name)
-    try:
-        parsed: Options = _adapter(kind).validate_python(values)  # type: ignore[arg-type]
-    except ValidationError as error:
-        raise _bad_request(error) from None
-    return parsed
-
-
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+    return validate(kind, values)
 
 
 def _with_extra_body(values: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -184,17 +188,3 @@ def _with_extra_body(values: Mapping[str, Any]) -> Mapping[str, Any]:
         elif value and value != harmless.get(name):
             raise BadRequestError(f"debug_config.{name} is not supported.", "debug_config")
     return merged
-
-
-def _bad_request(error: ValidationError) -> BadRequestError:
-    problems = error.errors(include_url=False, include_input=False)
-    field = problems[0]["loc"][0]
-    # Of a union's branches, the one that got furthest explains the most.
-    problem = max((p for p in problems if p["loc"][0] == field), key=lambda p: len(p["loc"]))
-    path = str(field)
-    for part in problem["loc"][1:]:
-        if isinstance(part, int):
-            path += f"[{part}]"
-        elif part.isidentifier() and part not in ("str", "int"):
-            path += f".{part}"
-    return BadRequestError(f"{path}: {problem['msg'].removeprefix('Value error, ')}.", path)

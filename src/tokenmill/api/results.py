@@ -1,10 +1,14 @@
 """What the generation calls return, in the shapes of OpenAI's API."""
 
-from typing import Literal
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from tokenmill.contracts.request import FinishReason
+
+_Value = TypeVar("_Value")
+_Omittable = Annotated[_Value | None, Field(exclude_if=lambda value: value is None)]
+"""Left out of a dump where it is None."""
 
 
 class _Result(BaseModel):
@@ -16,12 +20,17 @@ class PromptTokensDetails(_Result):
     cached_tokens: int
 
 
+class CompletionTokensDetails(_Result):
+    reasoning_tokens: int
+
+
 class Usage(_Result):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
-    extra: dict[str, int | float] | None = None
+    completion_tokens_details: CompletionTokensDetails
+    extra: _Omittable[dict[str, int | float]] = None
     """Timings, under MLC LLM's names."""
 
 
@@ -37,17 +46,54 @@ class ChatTokenLogprob(TopLogprob):
 
 class ChatLogprobs(_Result):
     content: list[ChatTokenLogprob]
+    refusal: None = None
+
+
+class Function(_Result):
+    name: str
+    arguments: str
+
+
+class ToolCall(_Result):
+    id: str
+    type: Literal["function"] = "function"
+    function: Function
 
 
 class ChatMessage(_Result):
     role: Literal["assistant"] = "assistant"
+    content: str | None
+    """None only where the reply is nothing but calls."""
+    refusal: None = None
+    reasoning_content: _Omittable[str] = None
+    tool_calls: _Omittable[list[ToolCall]] = None
+
+
+class FunctionDelta(_Result):
+    name: _Omittable[str] = None
+    arguments: str
+
+
+class ToolCallDelta(_Result):
+    """The first one of a call has its id, type and name."""
+
+    index: int
+    id: _Omittable[str] = None
+    type: _Omittable[Literal["function"]] = None
+    function: FunctionDelta
+
+
+class ChatDelta(_Result):
+    role: _Omittable[Literal["assistant"]] = "assistant"
     content: str
+    reasoning_content: _Omittable[str] = None
+    tool_calls: _Omittable[list[ToolCallDelta]] = None
 
 
 class _Choice(_Result):
     index: int
     finish_reason: FinishReason | None = None
-    prompt_logprobs: list[ChatTokenLogprob | None] | None = None
+    prompt_logprobs: _Omittable[list[ChatTokenLogprob | None]] = None
     """One for each prompt token. Nothing predicts the first, so it has None."""
 
 
@@ -57,7 +103,7 @@ class ChatChoice(_Choice):
 
 
 class ChatChunkChoice(_Choice):
-    delta: ChatMessage
+    delta: ChatDelta
     logprobs: ChatLogprobs | None = None
 
 

@@ -7,8 +7,10 @@ import sys
 
 import typer
 
+from tokenmill.cli.bench import bench
 from tokenmill.cli.chat import chat
 from tokenmill.cli.run import run
+from tokenmill.cli.serve import serve
 from tokenmill.contracts.errors import TokenmillError
 
 app = typer.Typer(
@@ -20,6 +22,8 @@ app = typer.Typer(
 )
 app.command()(chat)
 app.command()(run)
+app.command()(serve)
+app.command()(bench)
 
 
 def main() -> None:

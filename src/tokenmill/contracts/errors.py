@@ -49,6 +49,10 @@ class GenerationError(TokenmillError, RuntimeError):
     """This request failed while it ran. The engine and the other requests carry on."""
 
 
+class ConstraintError(GenerationError):
+    """In the middle of a reply, the request's grammar proved too complex or allowed no token."""
+
+
 class EngineClosedError(TokenmillError, ValueError):
     """The engine was terminated or unloaded."""
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length", "abort"]
+from tokenmill.contracts.reply_form import ReplyForm
+
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,8 @@ class Request:
     id: str
     prompts: Sequence[Sequence[int]]
     sampling: SamplingParams
+    form: ReplyForm = field(default_factory=ReplyForm)
     n: int = 1
-    continues_prompt: bool = False
-    """The text runs on from the prompt's, so a leading space is part of it."""
     cache_salt: str = ""
     """Only requests with the same salt share cached pages."""
 
@@ -51,11 +52,22 @@ class TokenLogprob:
 
 
 @dataclass
+class CallDelta:
+    """A piece of a tool call. The first piece has the name."""
+
+    index: int
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass
 class Delta:
     """What one choice gained in one step."""
 
     index: int
     text: str = ""
+    reasoning: str = ""
+    calls: list[CallDelta] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     prompt_logprobs: Sequence[TokenLogprob] | None = None
     """For every prompt token but the first. Comes with the choice's first delta."""
@@ -67,6 +79,9 @@ class RequestStats:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int
+    forced_tokens: int
+    """How many completion tokens a grammar supplied, without sampling."""
     first_tokens: int
     """How many completion tokens were the first of their choice, and so came from prefill."""
     queue_seconds: float

@@ -3,7 +3,7 @@
 The records are NumPy structures, which native/runtime/sampler.h mirrors.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,9 @@ RULE = np.dtype(
         ("top_k", np.int32),  # 0 keeps all
         ("top_logprobs", np.int32),  # -1 computes no log probabilities
         ("adjustments", np.int32),  # how many of the next adjustments are this row's
-    ]
+        ("masked", np.int32),  # whether the next mask is this row's
+    ],
+    align=True,
 )
 
 ADJUSTMENT = np.dtype(
@@ -40,13 +42,17 @@ NOTHING_ALLOWED = -2
 
 Records = NDArray[np.void]
 
+NO_MASKS = np.zeros((0, 0), np.uint32)
+
 
 @dataclass(frozen=True)
 class SampleRows:
-    """A rule for each output row. The order is adjustments, temperature, top-k, top-p, min-p."""
+    """A rule for each output row. In order: adjustments, mask, temperature, top-k, top-p, min-p."""
 
     rules: Records
     adjustments: Records
+    masks: NDArray[np.uint32] = field(default_factory=NO_MASKS.view)
+    """[masked row, word]; see `constraint.Mask`."""
 
     def empty_result(self) -> Records:
         """[row, scored token]: the chosen one, then the row's `top_logprobs` likeliest.

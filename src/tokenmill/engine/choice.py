@@ -3,25 +3,20 @@
 from collections.abc import Sequence as Items
 from functools import cached_property
 
-from tokenmill.contracts.errors import GenerationError
+from tokenmill.contracts.constraint import Constraint, Mask
+from tokenmill.contracts.errors import ConstraintError, GenerationError
 from tokenmill.contracts.request import Delta, FinishReason, Request, TokenLogprob
 from tokenmill.contracts.sampling import INVALID_LOGITS, NOTHING_ALLOWED, Records
 from tokenmill.engine.adjustments import Adjustments
+from tokenmill.engine.reply import Reply
 from tokenmill.scheduler.sequence import Sequence
-from tokenmill.text.detokenizer import Detokenizer
-from tokenmill.text.stop_strings import StopStrings
 from tokenmill.text.tokenizer import Tokenizer
 
-Rule = tuple[int, int, int, float, float, float, int, int, int]
+Rule = tuple[int, int, int, float, float, float, int, int, int, bool]
 """The fields of `contracts.sampling.RULE`."""
 ScoredRow = Items[tuple[int, float]]
 
 _SEED_STRIDE = 0xD1B54A32D192ED03
-_SAMPLING_FAULTS = {
-    INVALID_LOGITS: "The model produced NaN or infinite logits for this request. "
-    "Its weights may be damaged.",
-    NOTHING_ALLOWED: "The request's settings rule out every token.",
-}
 
 
 class Choice:
@@ -34,38 +29,48 @@ class Choice:
         self.sequence = sequence
         self.prompt_length = len(sequence.tokens)
         self.generated = 0
+        self.forced_tokens = 0
+        self.reasoning_tokens = 0
+        self.has_ended = False
+        self.last_token_time: float | None = None
         self.prompt_logprobs: list[TokenLogprob] = []
         """Filled by the first choice of a prompt, and shared with the others."""
 
         room = window - self.prompt_length
         self._max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
         self._seed = (params.seed + index % request.n * _SEED_STRIDE) % 2**64
-        self._detokenizer = Detokenizer(tokenizer, request.continues_prompt)
-        self._stops = StopStrings(params.stop)
+        self._reply = Reply(request, tokenizer)
+        self._grammar = request.form.grammar
+        self._mask = None if self._grammar is None else self._grammar.first_mask
 
     @cached_property
     def _adjustments(self) -> Adjustments:
         return Adjustments(self._params, self.sequence.tokens[: self.prompt_length])
 
-    def rule(self, position: int) -> tuple[Rule, Records | None]:
-        """How to treat the logits at `position`: score the prompt's next token, or choose one."""
+    @cached_property
+    def _constraint(self) -> Constraint | None:
+        return None if self._grammar is None else self._grammar.start()
+
+    def rule(self, position: int) -> tuple[Rule, Records | None, Mask | None]:
+        """How to treat the logits at `position`: score the token that follows, or choose one."""
         params = self._params
-        if position + 1 < self.prompt_length:
+        if position + 1 < len(self.sequence.tokens):
+            in_prompt = position + 1 < self.prompt_length
+            alternatives = params.prompt_top_logprobs if in_prompt else params.top_logprobs
             given = self.sequence.tokens[position + 1]
-            return (0, position, given, 0, 1, 0, 0, params.prompt_top_logprobs or 0, 0), None
+            return (0, position, given, 0, 1, 0, 0, alternatives or 0, 0, False), None, None
         too_early = self.generated < params.min_tokens
         adjustments = self._adjustments.records(params.stop_tokens if too_early else ())
         top_logprobs = -1 if params.top_logprobs is None else params.top_logprobs
         filters = (params.temperature, params.top_p, params.min_p, params.top_k)
-        rule = (self._seed, position, -1, *filters, top_logprobs, len(adjustments))
-        return rule, adjustments if len(adjustments) else None
+        is_masked = self._mask is not None
+        rule = (self._seed, position, -1, *filters, top_logprobs, len(adjustments), is_masked)
+        return rule, adjustments if len(adjustments) else None, self._mask
 
     def accept(self, position: int, row: ScoredRow) -> Delta | None:
         """Take the sampler's result for `position`. Returns news, unless it was a prompt token."""
-        params = self._params
-        token = row[0][0]
-        if token < 0:
-            raise GenerationError(_SAMPLING_FAULTS[token])
+        params, tokens = self._params, self.sequence.tokens
+        token = _checked(row[0][0])
         if position + 1 < self.prompt_length:
             self.prompt_logprobs.append(_logprob(row, params.prompt_top_logprobs or 0))
             return None
@@ -75,33 +80,74 @@ class Choice:
             delta.prompt_logprobs = self.prompt_logprobs
         if self._max_tokens == 0:
             return self.finish("length", delta)
-        self.generated += 1
-        if token in params.stop_tokens:
-            return self.finish("stop", delta)
+        if position + 1 == len(tokens):
+            if token in params.stop_tokens:
+                self.generated += 1
+                return self.finish("stop", delta)
+            self._extend(token)
 
-        self.sequence.tokens.append(token)
-        self._adjustments.count(token)
         if params.top_logprobs is not None:
+            # Forced tokens wait for their own rows, which the next step brings together.
             delta.logprobs.append(_logprob(row, params.top_logprobs))
-        self._add_text(delta, self._detokenizer.add(token))
-        if delta.finish_reason is None and self.generated >= self._max_tokens:
-            self.finish("length", delta)
+            self._report_next_token(delta)
+            return delta
+        self.sequence.wants_logits_from = len(tokens) - 1
+        while self._has_unreported and not self.has_ended:
+            self._report_next_token(delta)
         return delta
 
     def finish(self, reason: FinishReason, delta: Delta) -> Delta:
-        """End the choice, and release the text that was held back."""
-        self._add_text(delta, self._detokenizer.finish())
-        delta.text += self._stops.finish()
-        delta.finish_reason = delta.finish_reason or reason
+        self.has_ended = True
+        self._reply.finish(reason, delta)
         return delta
 
-    def _add_text(self, delta: Delta, text: str) -> None:
-        if self.generated <= self._params.min_tokens:
-            delta.text += text
+    @property
+    def _has_unreported(self) -> bool:
+        return self.prompt_length + self.generated < len(self.sequence.tokens)
+
+    def _extend(self, token: int) -> None:
+        """Add a sampled token to the sequence, and those that the grammar then forces."""
+        self._append(token)
+        if (constraint := self._constraint) is None:
             return
-        delta.text += self._stops.add(text)
-        if self._stops.matched is not None:
-            delta.finish_reason = "stop"
+        while self._room and (forced := constraint.forced()):
+            for token in forced[: self._room]:
+                self._append(token)
+                self.forced_tokens += 1
+        self._mask = constraint.mask() if self._room and not constraint.is_complete else None
+
+    @property
+    def _room(self) -> int:
+        return self.prompt_length + self._max_tokens - len(self.sequence.tokens)
+
+    def _append(self, token: int) -> None:
+        self.sequence.tokens.append(token)
+        self._adjustments.count(token)
+        if self._constraint is not None:
+            self._constraint.advance(token)
+
+    def _report_next_token(self, delta: Delta) -> None:
+        token = self.sequence.tokens[self.prompt_length + self.generated]
+        self.generated += 1
+        was_thinking = self._reply.is_thinking
+        self._reply.add(token, delta, watches_stops=self.generated > self._params.min_tokens)
+        self.reasoning_tokens += was_thinking or self._reply.is_thinking
+        is_complete = self._constraint is not None and self._constraint.is_complete
+        if self._reply.has_met_stop or (is_complete and not self._has_unreported):
+            self.finish("stop", delta)
+        elif self.generated >= self._max_tokens:
+            self.finish("length", delta)
+
+
+def _checked(token: int) -> int:
+    if token == INVALID_LOGITS:
+        raise GenerationError(
+            "The model produced NaN or infinite logits for this request. "
+            "Its weights may be damaged."
+        )
+    if token == NOTHING_ALLOWED:
+        raise ConstraintError("The request's settings rule out every token.")
+    return token
 
 
 def _logprob(row: ScoredRow, alternatives: int) -> TokenLogprob:

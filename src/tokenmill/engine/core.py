@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.contracts.backend import Executor
+from tokenmill.contracts.constraint import Mask
 from tokenmill.contracts.errors import GenerationError
 from tokenmill.contracts.request import Delta, Request, Update
-from tokenmill.contracts.sampling import ADJUSTMENT, RULE, Records, SampleRows
+from tokenmill.contracts.sampling import ADJUSTMENT, NO_MASKS, RULE, Records, SampleRows
 from tokenmill.engine.choice import Choice, Rule, ScoredRow
 from tokenmill.engine.counters import Counters
 from tokenmill.engine.generation import Generation
@@ -68,9 +69,15 @@ class EngineCore:
             self.scheduler.add(choice.sequence)
 
     def abort(self, request_id: str) -> None:
-        if generation := self._generations.get(request_id):
-            unfinished = [choice for choice in generation.choices if not choice.sequence.finished]
-            self._report(generation, [c.finish("abort", Delta(c.index)) for c in unfinished])
+        if (generation := self._generations.get(request_id)) is None:
+            return
+        unfinished = [choice for choice in generation.choices if not choice.sequence.finished]
+        try:
+            deltas = [choice.finish("abort", Delta(choice.index)) for choice in unfinished]
+        except Exception as error:
+            self._fail(generation, error)
+        else:
+            self._report(generation, deltas)
 
     def reset(self) -> None:
         """Abort every request, empty the prefix cache and zero the counters."""
@@ -100,7 +107,7 @@ class EngineCore:
     def _accept(self, rows: list[tuple[Choice, int]], sampled: list[ScoredRow]) -> None:
         deltas: dict[str, list[Delta]] = {}
         for (choice, position), row in zip(rows, sampled, strict=True):
-            if choice.sequence.finished:  # An earlier row failed its request.
+            if choice.has_ended or choice.sequence.finished:  # By an earlier row.
                 continue
             try:
                 delta = choice.accept(position, row)
@@ -112,8 +119,19 @@ class EngineCore:
                 deltas.setdefault(choice.request_id, []).append(delta)
         for request_id, news in deltas.items():
             generation = self._generations[request_id]
-            generation.first_token = generation.first_token or time.monotonic()
+            self._time_tokens(generation, news)
             self._report(generation, news)
+
+    def _time_tokens(self, generation: Generation, deltas: list[Delta]) -> None:
+        now = time.monotonic()
+        if generation.first_token is None:
+            generation.first_token = now
+            self.counters.to_first_token.observe(now - generation.arrived)
+        for index in {delta.index for delta in deltas}:
+            choice = generation.choices[index]
+            if choice.last_token_time is not None:
+                self.counters.between_tokens.observe(now - choice.last_token_time)
+            choice.last_token_time = now
 
     def _report(self, generation: Generation, deltas: list[Delta]) -> None:
         for delta in deltas:
@@ -144,7 +162,7 @@ class EngineCore:
             choice = self._choices[work.sequence]
             generation = self._generations[choice.request_id]
             tokens = work.end - work.start
-            phase = "decode" if choice.generated and tokens == 1 else "prefill"
+            phase = "decode" if work.start >= choice.prompt_length else "prefill"
             rows[phase] += tokens
             if self.traces is not None:
                 if generation.started is None:
@@ -158,13 +176,16 @@ class EngineCore:
 def _sample_rows(rows: list[tuple[Choice, int]]) -> SampleRows:
     rules: list[Rule] = []
     adjustments: list[Records] = []
+    masks: list[Mask] = []
     for choice, position in rows:
-        rule, own = choice.rule(position)
+        rule, own, mask = choice.rule(position)
         rules.append(rule)
         if own is not None:
             adjustments.append(own)
+        if mask is not None:
+            masks.append(mask)
     joined = np.concatenate(adjustments) if adjustments else _NO_ADJUSTMENTS
-    return SampleRows(np.array(rules, RULE), joined)
+    return SampleRows(np.array(rules, RULE), joined, np.array(masks) if masks else NO_MASKS)
 
 
 def _as_generation_error(error: Exception) -> GenerationError:

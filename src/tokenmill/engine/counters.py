@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tokenmill.contracts.request import RequestStats
+from tokenmill.engine.histogram import Histogram
 
 
 @dataclass
@@ -14,7 +15,11 @@ class Counters:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    forced_tokens: int = 0
     finished_requests: int = 0
+    to_first_token: Histogram = field(default_factory=Histogram)
+    between_tokens: Histogram = field(default_factory=Histogram)
+    request_time: Histogram = field(default_factory=Histogram)
     last_request: RequestStats | None = None
     decode_steps: dict[int, tuple[int, float]] = field(default_factory=dict)
     """For each batch size, the number of steps that only decoded, and their seconds."""
@@ -33,5 +38,9 @@ class Counters:
         self.prompt_tokens += stats.prompt_tokens
         self.cached_tokens += stats.cached_tokens
         self.completion_tokens += stats.completion_tokens
+        self.forced_tokens += stats.forced_tokens
         self.finished_requests += 1
+        self.request_time.observe(
+            stats.queue_seconds + stats.prefill_seconds + stats.decode_seconds
+        )
         self.last_request = stats

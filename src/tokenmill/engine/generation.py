@@ -37,6 +37,8 @@ class Generation:
             prompt_tokens=sum(choice.prompt_length for choice in leaders),
             cached_tokens=sum(choice.sequence.cached_tokens or 0 for choice in leaders),
             completion_tokens=sum(choice.generated for choice in self.choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
+            forced_tokens=sum(choice.forced_tokens for choice in self.choices),
             first_tokens=sum(choice.generated > 0 for choice in self.choices),
             queue_seconds=started - self.arrived,
             prefill_seconds=first_token - started,

@@ -1,16 +1,29 @@
 """Turns a conversation into a prompt, with the model's own template."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.contracts.errors import BadRequestError
+from tokenmill.contracts.reply_form import Thinking
+from tokenmill.text import tool_history
 from tokenmill.text.control_tokens import ControlTokenGuard
+from tokenmill.text.generic_tools import with_generic_tools
 from tokenmill.text.messages import Message, fold_system_messages, normalize
 from tokenmill.text.sandbox import SandboxedTemplate
+from tokenmill.text.template_traits import TemplateTraits
+from tokenmill.text.thinking import THINK_CLOSE, thinking_after
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tool_formats.base import ToolFormat
+from tokenmill.text.tool_formats.registry import GENERIC
 
-_PROBE = "tokenmill-probe"
+Tools = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    tokens: list[int]
+    thinking: Thinking
 
 
 class ChatTemplate:
@@ -21,55 +34,77 @@ class ChatTemplate:
         self._named_tokens = named_tokens
         self._tokenizer = tokenizer
         self._guard = ControlTokenGuard(tokenizer)
+        self._compiled: dict[str, SandboxedTemplate] = {}
+        self._traits = TemplateTraits(lambda messages, tools: self._render(messages, tools, {}))
+
+    @property
+    def tool_format(self) -> ToolFormat:
+        return self._traits.tool_format or GENERIC
+
+    @property
+    def knows_thinking(self) -> bool:
+        has_token = self._tokenizer.backend.token_to_id(THINK_CLOSE) is not None
+        return has_token or any(THINK_CLOSE in source for source in self._sources.values())
 
     def encode(
         self,
         messages: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any] | None = None,
-        window: int | None = None,
+        tools: Tools = (),
     ) -> list[int]:
         """The prompt's tokens. BOS is there only if the template writes it."""
-        conversation = self._guard.hide(self._adapt(normalize(messages)))
-        rendered = self._render(conversation, self._guard.hide(variables or {}))
+        return self.prompt(messages, variables or {}, tools, None).tokens
+
+    def prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        tools: Tools,
+        window: int | None,
+    ) -> ChatPrompt:
+        turns = normalize(messages)
+        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
+            turns, tools = self._adapt_tools(turns, tools)
+        hide = self._guard.hide
+        rendered = self._render(hide(self._adapt_system(turns)), hide(tools), hide(variables))
         if window is not None:
             self._tokenizer.refuse_huge(rendered, window, "messages")
-        return self._guard.encode(rendered)
+        return ChatPrompt(self._guard.encode(rendered), thinking_after(rendered))
 
-    def _adapt(self, messages: list[Message]) -> list[Message]:
+    def _adapt_tools(self, turns: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        traits = self._traits
+        if traits.tool_format is None:
+            return with_generic_tools(turns, tools), ()
+        if traits.needs_text_apart_from_calls:
+            turns = tool_history.with_text_apart_from_calls(turns)
+        if not traits.takes_parallel_calls:
+            turns = tool_history.with_one_call_a_turn(turns)
+        if traits.tool_format.short_ids:
+            turns = tool_history.with_short_ids(turns)
+        return turns, [_complete(tool) for tool in tools]
+
+    def _adapt_system(self, messages: list[Message]) -> list[Message]:
         system_at = [index for index, turn in enumerate(messages) if turn["role"] == "system"]
-        if system_at and not self._takes_first_system:
+        if system_at and not self._traits.takes_first_system:
             return fold_system_messages(messages, keep_first=False)
-        if any(system_at) and not self._takes_late_system:
+        if any(system_at) and not self._traits.takes_late_system:
             return fold_system_messages(messages, keep_first=True)
         return messages
 
-    @cached_property
-    def _takes_first_system(self) -> bool:
-        return self._shows_probe(("system", _PROBE), ("user", "a"))
-
-    @cached_property
-    def _takes_late_system(self) -> bool:
-        turns = [("system", "s"), ("user", "a"), ("assistant", "b")]
-        return self._shows_probe(*turns, ("system", _PROBE), ("user", "c"))
-
-    def _shows_probe(self, *turns: tuple[str, str]) -> bool:
-        """Templates refuse some turns with an error, and drop others without one."""
-        messages = [{"role": role, "content": content} for role, content in turns]
-        try:
-            return _PROBE in self._render(messages, {})
-        except BadRequestError:
-            return False
-
-    def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        if "default" not in self._sources:
+    def _render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
+        uses_tools = tools or any("tool_calls" in turn for turn in messages)
+        name = "tool_use" if uses_tools and "tool_use" in self._sources else "default"
+        if name not in self._sources:
             raise BadRequestError(
                 "This model has no chat template, so it is probably a base model. "
                 "Use plain completions, or an instruct model.",
                 "messages",
             )
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        defaults = {"add_generation_prompt": True, "tools": tools or None, "documents": None}
         try:
-            return self._template.render(
+            if name not in self._compiled:
+                self._compiled[name] = SandboxedTemplate(self._sources[name])
+            return self._compiled[name].render(
                 {**self._named_tokens, **defaults, **variables, "messages": messages}
             )
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -77,6 +112,10 @@ class ChatTemplate:
                 f"The model's chat template cannot render this conversation: {error}", "messages"
             ) from error
 
-    @cached_property
-    def _template(self) -> SandboxedTemplate:
-        return SandboxedTemplate(self._sources["default"])
+
+def _complete(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Templates count on the fields that OpenAI's API lets a caller leave out."""
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    function.setdefault("description", "")
+    function.setdefault("parameters", {"type": "object", "properties": {}})
+    return {**tool, "function": function}

@@ -50,9 +50,12 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self.backend.decode(list(tokens), skip_special_tokens=skip_special_tokens))
 
+    def has(self, token: int) -> bool:
+        return 0 <= token < 2**32 and self.backend.id_to_token(token) is not None
+
     def is_silent(self, token: int) -> bool:
         """Control tokens have no text, nor have the rows that pad a model's vocabulary."""
-        return token in self.control_tokens or self.backend.id_to_token(token) is None
+        return token in self.control_tokens or not self.has(token)
 
     def is_fallback_byte(self, token: int) -> bool:
         if not self._has_byte_fallback:

@@ -33,7 +33,13 @@ class Sampler:
 
 class Sampling:
     def __init__(
-        self, sampler: Sampler, logits: _F32, rules: _Bytes, adjustments: _Bytes, out: _Bytes
+        self,
+        sampler: Sampler,
+        logits: _F32,
+        rules: _Bytes,
+        adjustments: _Bytes,
+        masks: NDArray[np.uint32],
+        out: _Bytes,
     ) -> None: ...
     def run(self) -> None: ...
 

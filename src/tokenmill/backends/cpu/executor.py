@@ -56,7 +56,8 @@ class CpuExecutor:
         result = how.empty_result()
         rules, adjustments = how.rules.view(np.uint8), how.adjustments.view(np.uint8)
         out = result.view(np.uint8)
-        self._run(batch, _native.Sampling(self._sampler, self._logits, rules, adjustments, out))
+        sampling = _native.Sampling(self._sampler, self._logits, rules, adjustments, how.masks, out)
+        self._run(batch, sampling)
         return result
 
     def seconds_by_operation(self) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tokenmill.contracts.batch import F32
+from tokenmill.contracts.constraint import Mask
 from tokenmill.contracts.sampling import (
     GREEDY_TEMPERATURE,
     INVALID_LOGITS,
@@ -17,13 +18,15 @@ _WORD = 2**64
 def sample(logits: F32, how: SampleRows) -> Records:
     result = how.empty_result()
     adjustments = np.split(how.adjustments, np.cumsum(how.rules["adjustments"]))
+    masks = iter(how.masks)
     for row, rule in enumerate(how.rules):
+        mask = next(masks) if rule["masked"] else None
         if not np.isfinite(logits[row].max()):
             token = INVALID_LOGITS
         elif rule["given_token"] >= 0:
             token = int(rule["given_token"])
         else:
-            token = _choose(_adjust(logits[row], adjustments[row]), rule)
+            token = _choose(_adjust(logits[row], adjustments[row], mask), rule)
         result["token"][row, 0] = token
         if token >= 0 and rule["top_logprobs"] >= 0:
             shifted = logits[row].astype(np.float64) - logits[row].max()
@@ -46,11 +49,14 @@ def _mix(value: int) -> int:
     return value ^ value >> 31
 
 
-def _adjust(logits: F32, adjustments: Records) -> F32:
+def _adjust(logits: F32, adjustments: Records, mask: Mask | None) -> F32:
     logits = logits.copy()
     for token, penalty, bias in adjustments:
         logit = logits[token]
         logits[token] = (logit / penalty if logit > 0 else logit * penalty) + bias
+    if mask is not None:
+        allowed = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
+        logits[allowed == 0] = -np.inf
     return logits
 
 

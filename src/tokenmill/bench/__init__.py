@@ -1,0 +1,1 @@
+"""Puts load on an OpenAI-compatible server, and reports how it answers."""

@@ -1,0 +1,89 @@
+"""`tokenmill bench`"""
+
+import json
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from tokenmill.contracts.errors import ConfigError
+
+
+class Endpoint(str, Enum):
+    chat = "chat"
+    completions = "completions"
+
+
+def bench(
+    url: Annotated[str, typer.Argument(metavar="URL", help="An OpenAI-compatible server.")],
+    model: Annotated[str | None, Option(help="By default, the first that it lists.")] = None,
+    api_key: Annotated[str | None, Option(help="The server's key.")] = None,
+    requests: Annotated[int, Option(min=1, help="How many to time.")] = 32,
+    concurrency: Annotated[
+        int | None, Option(min=1, help="The most at once. By default 1, or any with --rate.")
+    ] = None,
+    rate: Annotated[float | None, Option(min=1e-6, help="Requests a second.")] = None,
+    dataset: Annotated[
+        Path | None, Option(help="A ShareGPT file. By default, prompts are random words.")
+    ] = None,
+    input_tokens: Annotated[
+        int | None, Option(min=1, help="Words in a random prompt. By default 128.")
+    ] = None,
+    output_tokens: Annotated[int, Option(min=1, help="The most tokens in a reply.")] = 64,
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Ask for replies of exactly that length.")
+    ] = False,
+    endpoint: Endpoint = Endpoint.chat,
+    temperature: Annotated[float, Option(min=0)] = 0,
+    warmup: Annotated[int, Option(min=0, help="Requests to send first, untimed.")] = 1,
+    seed: Annotated[
+        int | None, Option(help="Repeats a run's prompts, which a server may then have cached.")
+    ] = None,
+    timeout: Annotated[float, Option(min=0.001, help="Seconds of silence that fail one.")] = 600,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of the table.")] = False,
+    output: Annotated[Path | None, Option("--output", "-o", help="Save the JSON too.")] = None,
+) -> None:
+    """Put load on a server, and report its throughput and latencies.
+
+    \b
+    Example:
+      tokenmill bench http://127.0.0.1:8000 --concurrency 4 --ignore-eos
+    """
+    import asyncio
+    import dataclasses
+    import random
+
+    from tokenmill.bench import client, prompts, report
+    from tokenmill.bench.traffic import Traffic, send_all
+
+    seed = random.randrange(2**32) if seed is None else seed
+    generator = random.Random(seed)
+    if dataset is None:
+        texts = prompts.random_prompts(warmup + requests, input_tokens or 128, generator)
+    elif input_tokens is None:
+        texts = prompts.sharegpt_prompts(dataset, warmup + requests, generator)
+    else:
+        raise ConfigError("--input-tokens is for random prompts, and does not go with --dataset.")
+    at_once = 1 if concurrency is None and rate is None else concurrency
+
+    async def run() -> dict[str, object]:
+        async with client.open_client(url, api_key, timeout) as session:
+            name = model or await client.first_model(session)
+            traffic = Traffic(
+                name, endpoint.value, output_tokens, ignore_eos, temperature, at_once, rate
+            )
+            for text in texts[:warmup]:
+                if error := (await client.time_request(session, *traffic.request(text))).error:
+                    raise ConfigError(f"The warm-up request to {url} failed: {error}")
+            outcomes = await send_all(session, traffic, texts[warmup:], generator)
+        settings = {"url": url, "seed": seed, **dataclasses.asdict(traffic)}
+        return {"settings": settings, **report.summarize(outcomes)}
+
+    summary = asyncio.run(run())
+    print(json.dumps(summary, indent=2) if as_json else report.as_table(summary))
+    if output is not None:
+        output.write_text(json.dumps(summary, indent=2) + "\n")
+    if summary["failed"]:
+        raise typer.Exit(1)

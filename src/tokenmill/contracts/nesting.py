@@ -1,0 +1,13 @@
+"""Much of what reads JSON-like values is recursive, so their depth is checked first."""
+
+
+def is_nested_deeper(value: object, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth + 1):
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not containers:
+            return False
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
+    return True

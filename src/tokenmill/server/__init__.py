@@ -1,0 +1,1 @@
+"""The HTTP server: OpenAI's routes on top of `AsyncEngine`."""

@@ -1,0 +1,80 @@
+"""Puts the routes and the middleware together."""
+
+from functools import cache, partial
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tokenmill.server import generation_routes, model_routes, operation_routes
+from tokenmill.server.admission import Admission
+from tokenmill.server.errors import as_api_error
+from tokenmill.server.guards import BrowserGuard, KeyGuard
+from tokenmill.server.openapi import document
+from tokenmill.server.request_log import RequestLog, note
+from tokenmill.server.responses import routes as responses_routes
+from tokenmill.server.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(
+        title="tokenmill",
+        version=version("tokenmill"),
+        middleware=_middleware(service),
+        exception_handlers={HTTPException: _answer_with_error},
+        redoc_url=None,
+    )
+    app.state.service = service
+    routers = [generation_routes.router, responses_routes.router, model_routes.router]
+    routers.append(operation_routes.router)
+    if service.settings.enable_tracing:
+        routers.append(operation_routes.tracing_router)
+    if service.settings.enable_debug:
+        routers.append(operation_routes.debug_router)
+    for router in routers:
+        app.include_router(router)
+    app.openapi = cache(partial(document, app))  # type: ignore[method-assign]
+    return app
+
+
+def _middleware(service: Service) -> list[Middleware]:
+    """Outermost first. A browser's preflight carries no key, so CORS comes before that."""
+    settings = service.settings
+    layers = [Middleware(RequestLog), Middleware(BrowserGuard, settings)]
+    if settings.allow_origins:
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=settings.allow_origins,
+            allow_methods=settings.allow_methods,
+            allow_headers=settings.allow_headers,
+            allow_credentials=settings.allow_credentials,
+        )
+        layers.append(cors)
+    admission = Middleware(Admission, service.load)
+    return [*layers, Middleware(KeyGuard, settings), admission, Middleware(_ErrorAnswers)]
+
+
+async def _answer_with_error(request: Request, error: Exception) -> Response:
+    failure = as_api_error(error)
+    if cause := failure.code or failure.param:
+        note(request, error=cause)
+    return failure.response()
+
+
+class _ErrorAnswers:
+    """Streams report their own failures, so whatever is raised to here has sent nothing yet."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception as error:
+            response = await _answer_with_error(Request(scope), error)
+            await response(scope, receive, send)

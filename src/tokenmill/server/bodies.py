@@ -1,0 +1,62 @@
+"""JSON in and out."""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from pydantic import BaseModel
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenmill.api.validation import check_nesting
+from tokenmill.contracts.errors import BadRequestError
+from tokenmill.server.request_log import note
+from tokenmill.text.tokenizer import repair
+
+Json = dict[str, Any]
+
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_MOST_NAMES_SHOWN = 20
+
+
+async def read_object(request: Request) -> Json:
+    """The body, without its null fields. Half a surrogate pair becomes U+FFFD."""
+    try:
+        text = (await request.body()).decode("utf-8-sig")
+        body = json.loads(text)
+    except UnicodeDecodeError as error:
+        raise BadRequestError(f"The body is not valid UTF-8 at byte {error.start}.") from None
+    except ValueError as error:
+        raise BadRequestError(f"The body is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise BadRequestError("The body is nested too deeply.") from None
+    if not isinstance(body, dict):
+        raise BadRequestError("The body must be a JSON object.")
+    if _ESCAPED_SURROGATE.search(text):
+        for name, value in body.items():
+            check_nesting(value, name)
+        body = json.loads(repair(json.dumps(body, ensure_ascii=False)))
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def split_known(body: Mapping[str, Any], known: Collection[str]) -> tuple[Json, list[str]]:
+    """The known fields, and the names of the others."""
+    kept = {name: value for name, value in body.items() if name in known}
+    return kept, [name for name in body if name not in known]
+
+
+def report_ignored(request: Request, names: Sequence[str]) -> dict[str, str]:
+    """Log what had no effect, and return the header that tells the client."""
+    if not names:
+        return {}
+    shown = [quote(name[:64], safe="[].") for name in names[:_MOST_NAMES_SHOWN]]
+    listed = ",".join(shown + ["..."] * (len(names) > len(shown)))
+    note(request, ignored=listed)
+    return {"x-tokenmill-ignored": listed}
+
+
+def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
+    text = content.model_dump_json() if isinstance(content, BaseModel) else json.dumps(content)
+    return Response(text, headers=headers, media_type="application/json")

@@ -1,0 +1,102 @@
+"""Brings the fields that clients of other servers send into the engine's options."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tokenmill.contracts.errors import BadRequestError
+from tokenmill.server.bodies import Json, split_known
+
+# Each would change the result, so it is refused unless it has the value that switches it off.
+_UNSUPPORTED: dict[str, object] = {
+    "add_generation_prompt": True,
+    "allowed_token_ids": [],
+    "audio": None,
+    "bad_words": [],
+    "best_of": 1,
+    "chat_template": None,
+    "continue_final_message": False,
+    "documents": [],
+    "dry_multiplier": 0,
+    "function_call": "none",
+    "functions": [],
+    "include_stop_str_in_output": False,
+    "length_penalty": 1,
+    "logits_processors": [],
+    "lora": [],
+    "mirostat": 0,
+    "modalities": ["text"],
+    "skip_special_tokens": True,
+    "stop_token_ids": [],
+    "tfs_z": 1,
+    "top_a": 0,
+    "truncate_prompt_tokens": None,
+    "typical_p": 1,
+    "use_beam_search": False,
+    "web_search_options": None,
+    "xtc_probability": 0,
+}
+_RENAMED = {"repeat_penalty": "repetition_penalty", "n_predict": "max_tokens"}
+_FORMATS: dict[str, Callable[[Any], Json]] = {
+    "json": lambda schema: {"type": "json_object", "schema": schema},
+    "json_object": lambda wanted: {"type": "json_object" if wanted else "text"},
+    "regex": lambda regex: {"type": "regex", "regex": regex},
+    "choice": lambda choice: {"type": "choice", "choice": choice},
+    "grammar": lambda grammar: {"type": "grammar", "grammar": grammar},
+}
+_FORMAT_FIELDS = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",
+    "regex": "regex",
+    "grammar": "grammar",
+    "ebnf": "grammar",
+}
+
+
+def to_arguments(body: Mapping[str, Any], kind: type) -> tuple[Json, list[str]]:
+    """The arguments for a request of this `kind`, and the names of the fields without effect."""
+    fields = dict(body)
+    refuse_unsupported(fields, _UNSUPPORTED)
+    for foreign, own in _RENAMED.items():
+        if foreign in fields and fields.setdefault(own, fields[foreign]) != fields.pop(foreign):
+            raise BadRequestError(f"{foreign} contradicts {own}.", foreign)
+    _gather_format(fields)
+    debug = fields.pop("debug_config", None)
+    arguments, ignored = split_known(fields, kind.__annotations__.keys() - {"extra_body"})
+    if debug is not None:
+        arguments["extra_body"] = {"debug_config": debug}
+    if isinstance(stream_options := arguments.get("stream_options"), dict):
+        arguments["stream_options"], others = split_known(stream_options, ["include_usage"])
+        ignored += [f"stream_options.{name}" for name in others]
+    return arguments, ignored
+
+
+def refuse_unsupported(fields: Json, off_values: Mapping[str, object]) -> None:
+    for name, off in off_values.items():
+        if fields.pop(name, off) != off:
+            raise BadRequestError(f"{name} is not supported.", name)
+
+
+def _gather_format(fields: Json) -> None:
+    wishes = {
+        name: _FORMATS[kind](fields.pop(name))
+        for name, kind in _FORMAT_FIELDS.items()
+        if name in fields
+    }
+    nested = fields.pop("structured_outputs", {})
+    if not isinstance(nested, dict):
+        raise BadRequestError("structured_outputs must be an object.", "structured_outputs")
+    for kind, value in nested.items():
+        name = f"structured_outputs.{kind}"
+        if kind in _FORMATS and value is not None:
+            wishes[name] = _FORMATS[kind](value)
+        elif value:
+            raise BadRequestError(f"{name} is not supported.", name)
+    if fields.get("response_format", {"type": "text"}) != {"type": "text"}:
+        wishes["response_format"] = fields["response_format"]
+    if len(wishes) > 1:
+        raise BadRequestError(f"Give only one of {' and '.join(wishes)}.", next(iter(wishes)))
+    for format in wishes.values():
+        fields["response_format"] = format

@@ -1,0 +1,52 @@
+"""Server-sent events, with keep-alives."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+
+def event(data: str, name: str | None = None) -> str:
+    return f"data: {data}\n\n" if name is None else f"event: {name}\ndata: {data}\n\n"
+
+
+class EventStream(Response):
+    media_type = "text/event-stream"
+
+    def __init__(
+        self,
+        events: AsyncGenerator[str],
+        close: Callable[[], Awaitable[None]],
+        keep_alive_seconds: float,
+        headers: Mapping[str, str],
+    ) -> None:
+        """`close` is awaited however the stream ends, even before its first event."""
+        self.status_code = 200
+        self.background = None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **headers})
+        self._events = events
+        self._close = close
+        self._keep_alive_seconds = keep_alive_seconds
+        self._last_sent = time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.AsyncExitStack() as cleanup:
+            cleanup.push_async_callback(self._close)
+            cleanup.push_async_callback(self._events.aclose)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            cleanup.callback(asyncio.create_task(self._keep_alive(send)).cancel)
+            async for text in self._events:
+                await self._write(send, text)
+        await send({"type": "http.response.body"})
+
+    async def _write(self, send: Send, text: str) -> None:
+        self._last_sent = time.monotonic()
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            left = self._last_sent + self._keep_alive_seconds - time.monotonic()
+            await (asyncio.sleep(left) if left > 0 else self._write(send, ": keep-alive\n\n"))

@@ -1,0 +1,73 @@
+"""Health, metrics and MLC LLM's debugging routes."""
+
+import asyncio
+
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from typing_extensions import TypedDict
+
+from tokenmill.api.validation import validate
+from tokenmill.server.bodies import Json, json_response, read_object
+from tokenmill.server.errors import shutting_down
+from tokenmill.server.openapi import described
+from tokenmill.server.prometheus import exposition
+from tokenmill.server.service import service_of
+
+router = APIRouter()
+tracing_router = APIRouter()
+debug_router = APIRouter()
+
+
+class DebugRequest(TypedDict, total=False):
+    model: str | None
+
+
+class TraceRequest(DebugRequest, total=False):
+    request_id: str | None
+
+
+@router.get("/health", **described(None, Json))
+async def health(request: Request) -> Response:
+    """200 while the server can answer requests, and 503 otherwise."""
+    service = service_of(request)
+    if service.load.is_draining:
+        raise shutting_down()
+    for model in service.models:
+        model.engine.check()
+    return json_response({"status": "ok"})
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """In Prometheus's text format."""
+    service = service_of(request)
+    by_model = {model.name: await model.engine.metrics() for model in service.models}
+    return Response(exposition(by_model, service.load), media_type=CONTENT_TYPE_LATEST)
+
+
+@tracing_router.post("/debug/dump_event_trace", **described(TraceRequest, list[Json]))
+async def dump_event_trace(request: Request) -> Response:
+    """The events of one recent request, or of all, in Chrome's trace format."""
+    options = validate(TraceRequest, await _optional_body(request))
+    engine = service_of(request).model(options.get("model")).engine
+    return json_response(await asyncio.to_thread(engine.trace, options.get("request_id")))
+
+
+@debug_router.post("/debug/dump_engine_metrics", **described(DebugRequest, Json))
+async def dump_engine_metrics(request: Request) -> Response:
+    engine = service_of(request).model((await _optional_body(request)).get("model")).engine
+    return json_response((await engine.metrics()).metrics)
+
+
+@debug_router.post("/debug/reset_engine", **described(DebugRequest, Json))
+async def reset_engine(request: Request) -> Response:
+    """Abort every request, empty the prefix cache and zero the metrics."""
+    engine = service_of(request).model((await _optional_body(request)).get("model")).engine
+    await asyncio.to_thread(engine.reset)
+    return json_response({})
+
+
+async def _optional_body(request: Request) -> Json:
+    return await read_object(request) if await request.body() else {}

@@ -1,0 +1,50 @@
+"""One log line for each request. It holds counts and names, and never text."""
+
+import logging
+import time
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+logger = logging.getLogger(__name__)
+
+_NOTES = "tokenmill.notes"
+# nginx's status for a client that left before it was answered.
+_CLIENT_LEFT = 499
+_POLLED_PATHS = ("/health", "/metrics")
+
+
+def note(request: Request, **facts: object) -> None:
+    request.scope.get(_NOTES, {}).update(facts)
+
+
+class RequestLog:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        notes: dict[str, object] = {}
+        start, status = time.monotonic(), _CLIENT_LEFT
+
+        async def watch(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app({**scope, _NOTES: notes}, receive, watch)
+        finally:
+            is_routine = scope.get("path") in _POLLED_PATHS and status == 200
+            logger.log(
+                logging.DEBUG if is_routine else logging.INFO,
+                "%s %s %d %.3fs%s",
+                scope.get("method"),
+                _printable(scope.get("path")),
+                status,
+                time.monotonic() - start,
+                "".join(f" {name}={_printable(value)}" for name, value in notes.items()),
+            )
+
+
+def _printable(value: object) -> str:
+    return str(value)[:200].encode("unicode_escape").decode()

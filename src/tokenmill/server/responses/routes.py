@@ -1,0 +1,160 @@
+"""Creating, retrieving and deleting responses."""
+
+from collections.abc import AsyncGenerator
+from typing import cast
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenmill.api.async_engine import AsyncEngine, AsyncStream
+from tokenmill.api.results import ChatCompletionChunk
+from tokenmill.api.validation import validate
+from tokenmill.contracts.errors import BadRequestError, ContextLengthError
+from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
+from tokenmill.server.dialect import refuse_unsupported
+from tokenmill.server.errors import as_api_error
+from tokenmill.server.event_stream import EventStream
+from tokenmill.server.openapi import described
+from tokenmill.server.request_log import note
+from tokenmill.server.responses.builder import ResponseBuilder
+from tokenmill.server.responses.items import new_id
+from tokenmill.server.responses.options import ResponseRequest
+from tokenmill.server.responses.store import ResponseStore
+from tokenmill.server.responses.to_chat import LOGPROBS, chat_arguments, in_own_terms
+from tokenmill.server.responses.tools import Toolbox, toolbox_of
+from tokenmill.server.service import note_usage, service_of
+
+router = APIRouter()
+
+_UNSUPPORTED = {"background": False, "conversation": None, "prompt": None, "n": 1}
+
+
+@router.post("/v1/responses", **described(ResponseRequest, Json, streams=True))
+async def create_response(request: Request) -> Response:
+    """Answer input items. The result is OpenAI's Response object."""
+    service, body = service_of(request), await read_object(request)
+    model = service.model(body.get("model"))
+    refuse_unsupported(body, _UNSUPPORTED)
+    fields, ignored = split_known(body, ResponseRequest.__annotations__)
+    options = validate(ResponseRequest, fields)
+    toolbox = toolbox_of(options)
+    headers = report_ignored(request, ignored + toolbox.ignored + _without_effect(options))
+    items = _conversation(options, service.responses)
+
+    response_id = new_id("resp")
+    note(request, id=response_id)
+    stream, dropped = await _start(model.engine, response_id, options, items, toolbox)
+    if dropped:
+        note(request, truncated_items=dropped)
+        headers["x-tokenmill-truncated-items"] = str(dropped)
+    builder = ResponseBuilder(response_id, model.name, options, toolbox)
+    events = _build(request, builder, stream, items)
+    if options.get("stream"):
+        events = _with_failure(request, builder, events)
+        return EventStream(events, stream.aclose, service.settings.keep_alive_seconds, headers)
+    async with stream:
+        async for _ in events:
+            pass
+    return json_response(builder.response, headers)
+
+
+@router.get("/v1/responses/{response_id}", **described(None, Json))
+async def retrieve_response(request: Request, response_id: str) -> Response:
+    return json_response(service_of(request).responses.get(response_id).response)
+
+
+@router.delete("/v1/responses/{response_id}", **described(None, Json))
+async def delete_response(request: Request, response_id: str) -> Response:
+    service_of(request).responses.remove(response_id)
+    return json_response({"id": response_id, "object": "response", "deleted": True})
+
+
+def _without_effect(options: ResponseRequest) -> list[str]:
+    names = [f"include.{name}" for name in options.get("include") or () if name != LOGPROBS]
+    if (options.get("text") or {}).get("verbosity"):
+        names.append("text.verbosity")
+    if (options.get("reasoning") or {}).get("summary"):
+        names.append("reasoning.summary")
+    return names
+
+
+def _conversation(options: ResponseRequest, store: ResponseStore) -> list[Json]:
+    previous = options.get("previous_response_id")
+    items = list(store.get(previous, "previous_response_id").conversation) if previous else []
+    given = options["input"]
+    if isinstance(given, str):
+        return [*items, {"role": "user", "content": given}]
+    for index, item in enumerate(cast(list[Json], given)):
+        is_reference = item.get("type") == "item_reference"
+        items.append(store.item(item["id"], f"input[{index}].id") if is_reference else item)
+    return items
+
+
+async def _start(
+    engine: AsyncEngine,
+    response_id: str,
+    options: ResponseRequest,
+    items: list[Json],
+    toolbox: Toolbox,
+) -> tuple[AsyncStream[ChatCompletionChunk], int]:
+    """Also returns how many items had to go."""
+    kept = items
+    while True:
+        arguments = chat_arguments(options, kept, toolbox)
+        try:
+            stream = await engine.chat.completions.create(
+                **arguments, request_id=response_id, stream=True
+            )
+        except BadRequestError as error:
+            may_trim = isinstance(error, ContextLengthError) and options.get("truncation") == "auto"
+            if may_trim and len(shorter := _without_oldest_turns(kept)) < len(kept):
+                kept = shorter
+                continue
+            in_own_terms(error, toolbox)
+            raise
+        return stream, len(items) - len(kept)
+
+
+def _without_oldest_turns(items: list[Json]) -> list[Json]:
+    """Drops a quarter of the exchanges, but neither the last one nor any instructions."""
+    starts = [index for index, item in enumerate(items) if item.get("role") == "user"]
+    if len(starts) < 2:
+        return items
+    cut = starts[max(1, len(starts) // 4)]
+    rules = [item for item in items[:cut] if item.get("role") in ("system", "developer")]
+    return rules + items[cut:]
+
+
+async def _build(
+    request: Request,
+    builder: ResponseBuilder,
+    stream: AsyncStream[ChatCompletionChunk],
+    inputs: list[Json],
+) -> AsyncGenerator[str]:
+    yield builder.take_events()
+    async for chunk in stream:
+        builder.add(chunk)
+        if chunk.usage is not None:
+            note_usage(request, chunk.usage)
+        if events := builder.take_events():
+            yield events
+    builder.finish()
+    note(request, finish=builder.response["status"])
+    # Before the last event, since a client may follow up the moment that it has it.
+    if builder.response["store"]:
+        service_of(request).responses.add(builder.response, inputs)
+    yield builder.take_events()
+
+
+async def _with_failure(
+    request: Request, builder: ResponseBuilder, events: AsyncGenerator[str]
+) -> AsyncGenerator[str]:
+    try:
+        async for text in events:
+            yield text
+    except Exception as error:
+        failure = as_api_error(error)
+        note(request, finish="error", error=failure.code)
+        builder.fail(failure)
+        yield builder.take_events()

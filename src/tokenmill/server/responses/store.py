@@ -1,0 +1,63 @@
+"""Recent responses, in memory, for `previous_response_id` and retrieval."""
+
+import json
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from tokenmill.server.bodies import Json
+from tokenmill.server.errors import ApiError
+
+MAX_RESPONSES = 1000
+MAX_CHARACTERS = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class Stored:
+    response: Json
+    conversation: list[Json]
+    """Every item from the first turn to this response's output."""
+    size: int
+
+
+class ResponseStore:
+    """The least recently used go first."""
+
+    def __init__(self, most: int = MAX_RESPONSES, most_characters: int = MAX_CHARACTERS) -> None:
+        self._most = most
+        self._most_characters = most_characters
+        self._stored: OrderedDict[str, Stored] = OrderedDict()
+        self._items: dict[str, Json] = {}
+        self._size = 0
+
+    def add(self, response: Json, inputs: list[Json]) -> None:
+        size = len(json.dumps([response, inputs]))
+        self._stored[response["id"]] = Stored(response, inputs + response["output"], size)
+        self._items |= {item["id"]: item for item in response["output"]}
+        self._size += size
+        while len(self._stored) > self._most or self._size > self._most_characters:
+            self.remove(next(iter(self._stored)))
+
+    def get(self, response_id: str, param: str | None = None) -> Stored:
+        if response_id not in self._stored:
+            raise self._missing("response", response_id, param)
+        self._stored.move_to_end(response_id)
+        return self._stored[response_id]
+
+    def item(self, item_id: str, param: str) -> Json:
+        if item_id not in self._items:
+            raise self._missing("item", item_id, param)
+        return self._items[item_id]
+
+    def remove(self, response_id: str) -> None:
+        stored = self.get(response_id)
+        del self._stored[response_id]
+        for item in stored.response["output"]:
+            del self._items[item["id"]]
+        self._size -= stored.size
+
+    def _missing(self, kind: str, name: str, param: str | None) -> ApiError:
+        message = (
+            f"The {kind} {name[:200]!r} is not stored. "
+            f"The server keeps up to {self._most} recent responses, until it stops."
+        )
+        return ApiError(404, message, param=param, code=f"{kind}_not_found")

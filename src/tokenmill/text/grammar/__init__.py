@@ -1,0 +1,1 @@
+"""Constrained output: schemas and grammars become token masks, through llguidance."""

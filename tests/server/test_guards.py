@@ -1,0 +1,99 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.servers import running_server
+
+KEY = {"Authorization": "Bearer sesame"}
+PAGE = "https://app.example"
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny):
+    flags = [
+        "--api-key",
+        "sesame",
+        "--allow-origins",
+        f'["{PAGE}"]',
+        "--allow-hosts",
+        "llm.example",
+    ]
+    with running_server(tiny, *flags, "--enable-debug", "--enable-tracing") as server:
+        yield server
+
+
+def test_the_key_guards_every_route_but_health(guarded):
+    paths = guarded.http.get("/openapi.json", headers=KEY).json()["paths"]
+    routes = [(method, path) for path, methods in paths.items() for method in methods]
+    assert len(routes) > 12
+    for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json")]:
+        for headers in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": b"Bearer \xe9"}):
+            status = guarded.http.request(method, path, headers=headers).status_code
+            assert status == (200 if path == "/health" else 401)
+    assert guarded.client.with_options(api_key="sesame").models.list().data
+    assert "sesame" not in guarded.log
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "other.example"}, 403),
+        ({"Host": "localhost.other.example"}, 403),
+        ({"Host": "[::1"}, 403),
+        ({"Host": "LOCALHOST:1"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+        ({"Origin": PAGE}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://localhost:9", "Host": "localhost:8"}, 403),
+        ({"Origin": "http://localhost:8", "Host": "localhost:8"}, 200),
+    ],
+)
+def test_host_and_origin_by_default(server, headers, status):
+    response = server.http.get("/v1/models", headers=headers)
+    assert response.status_code == status
+    assert "access-control-allow-origin" not in response.headers
+    assert (
+        server.http.post("/tokenize", json={"prompt": "a"}, headers=headers).status_code == status
+    )
+
+
+def test_configured_origins_and_hosts(guarded):
+    preflight = {"Origin": PAGE, "Access-Control-Request-Method": "POST"}
+    response = guarded.http.options("/v1/chat/completions", headers=preflight)
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, PAGE)
+    other = KEY | {"Origin": "https://other.example"}
+    assert guarded.http.get("/v1/models", headers=other).status_code == 403
+    assert guarded.http.get("/v1/models", headers=KEY | {"Host": "llm.example"}).status_code == 200
+
+
+def test_debugging_routes(guarded):
+    def post(path, **body):
+        return guarded.http.post(path, json=body, headers=KEY).json()
+
+    reply = post("/v1/completions", prompt="a", max_tokens=2, debug_config={"ignore_eos": True})
+    assert reply["usage"]["extra"]["completion_tokens"] == 2
+    assert post("/debug/dump_engine_metrics")["completion_tokens_sum"] == 2
+    post("/debug/reset_engine")
+    assert post("/debug/dump_engine_metrics")["completion_tokens_sum"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--overrides", "window=3"], "'window=3' is not key=value with one of"),
+        (["--overrides", "max_num_sequence=many"], "'many' is not a valid max_num_sequence"),
+        (["--overrides", "max_num_sequence=2", "--max-num-sequence", "3"], "given twice"),
+        (["--speculative-mode", "unheard-of"], "speculative_mode="),
+        (["--api-key", ""], "--api-key is empty"),
+        (["--allow-origins", "[1]"], "must be a list of strings"),
+        (["--port", "taken"], "Cannot listen on 127.0.0.1 port"),
+    ],
+)
+def test_bad_flags_take_one_line(tiny, server, flags, message):
+    flags = [server.url.rpartition(":")[2] if flag == "taken" else flag for flag in flags]
+    command = [sys.executable, "-m", "tokenmill", "serve", tiny, "--port", "0", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert message in line

@@ -1,0 +1,101 @@
+"""Kinds of output that the small real model does not write."""
+
+import asyncio
+import json
+
+import httpx
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from tests.support.puppet import Puppet, tool_model
+from tests.support.tool_templates import WRITERS
+from tokenmill import AsyncEngine
+from tokenmill.server.admission import Load
+from tokenmill.server.app import create_app
+from tokenmill.server.errors import ApiError
+from tokenmill.server.responses.store import ResponseStore
+from tokenmill.server.service import ServedModel, Service
+from tokenmill.server.settings import ServerSettings
+
+TOOLS = [
+    {"type": "custom", "name": "shell"},
+    {
+        "type": "namespace",
+        "name": "home",
+        "description": "",
+        "tools": [{"type": "function", "name": "clock"}],
+    },
+]
+CALLS = WRITERS["hermes"]([("shell", {"input": 'ls "a"\n'}), ("home.clock", {})])
+REPLY = f"<think>\nHm.</think>\n\nOne moment.\n{CALLS}"
+
+
+@pytest.fixture
+def respond(tiny, tmp_path):
+    with tool_model(tiny, tmp_path / "m", kind=AsyncEngine) as engine:
+        puppet = Puppet(engine)
+        app = create_app(Service([ServedModel("m", engine)], ServerSettings(), Load(1)))
+
+        async def post(body):
+            async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+                return await client.post("http://localhost/v1/responses", json=body)
+
+        def respond(text, **body):
+            puppet.will_write(text)
+            return asyncio.run(post({"input": "Hello", "tools": TOOLS} | body))
+
+        yield respond
+
+
+def test_reasoning_text_and_calls_stream_as_separate_items(respond):
+    lines = respond(REPLY, stream=True).text.splitlines()
+    data = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+    events = TypeAdapter(list[ResponseStreamEvent]).validate_python(data)
+    output = events[-1].response.output
+    assert [event.item for event in events if event.type == "response.output_item.done"] == output
+    thoughts, message, shell, clock = output
+    assert (thoughts.content[0].text, message.content[0].text) == ("Hm.", "One moment.")
+    assert (shell.type, shell.name, shell.input) == ("custom_tool_call", "shell", 'ls "a"\n')
+    assert (clock.namespace, clock.name, clock.arguments) == ("home", "clock", "{}")
+    assert all(e.item_id == output[e.output_index].id for e in events if hasattr(e, "item_id"))
+
+
+def test_output_goes_back_in_as_items_as_references_or_by_id(respond):
+    first = respond(REPLY).json()
+    result = {
+        "type": "custom_tool_call_output",
+        "call_id": first["output"][2]["call_id"],
+        "output": "b",
+    }
+    hello = {"role": "user", "content": "Hello"}
+    references = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
+    ways = [
+        {"input": [hello, *first["output"], result]},
+        {"input": [hello, *references, result]},
+        {"input": [result], "previous_response_id": first["id"]},
+    ]
+    usages = [respond("Done.", **way).json()["usage"] for way in ways]
+    assert usages[0]["input_tokens"] > first["usage"]["input_tokens"] + 80
+    for usage in usages[1:]:
+        assert usage["input_tokens_details"]["cached_tokens"] == usages[0]["input_tokens"] - 1
+
+
+def test_a_call_that_is_cut_off_is_incomplete(respond):
+    text = WRITERS["hermes"]([("shell", {"input": "z" * 200})])
+    response = Response.model_validate(respond(text, max_output_tokens=100).json())
+    (call,) = response.output
+    assert (response.status, call.status, set(call.input)) == ("incomplete", "incomplete", {"z"})
+
+
+def test_the_store_is_bounded_by_count_and_by_size():
+    store = ResponseStore(most=2, most_characters=1000)
+    for name in "abc":
+        store.add({"id": name, "output": [{"id": f"item {name}"}]}, [])
+        store.get("a")
+    with pytest.raises(ApiError, match="'item b' is not stored"):
+        store.item("item b", "input")
+    store.add({"id": "large", "output": []}, [{"content": "z" * 920}])
+    assert store.get("large").conversation
+    with pytest.raises(ApiError, match="'a' is not stored"):
+        store.get("a")

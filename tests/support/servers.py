@@ -1,0 +1,68 @@
+"""Real server processes on loopback."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.faults import wait_until
+
+# The real command, with a model that is slow, and that fails or hangs on a marked prompt.
+DIES_ON, HANGS_ON = [7, 7, 7], [8, 8, 8]
+SLOWED = f"""
+import time
+from tokenmill.backends.cpu.executor import CpuExecutor
+from tokenmill.cli.main import main
+
+def step(self, batch, how, real_step=CpuExecutor.step):
+    time.sleep(0.02 + 0.002 * len(batch.tokens))
+    if batch.tokens[-3:].tolist() == {DIES_ON}:
+        raise MemoryError("a secret cause")
+    if batch.tokens[-3:].tolist() == {HANGS_ON}:
+        time.sleep(1000)
+    return real_step(self, batch, how)
+
+CpuExecutor.step = step
+main()
+"""
+
+
+class Server:
+    def __init__(self, process, log_path):
+        self.process = process
+        self._log_path = log_path
+        wait_until(lambda: "listening on" in self.log or process.poll() is not None, 120)
+        assert process.poll() is None, self.log
+        self.url = re.search(r"listening on (\S+)", self.log)[1]
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        (value,) = (s.value for family in families for s in family.samples if s.name == name)
+        return value
+
+
+@contextlib.contextmanager
+def running_server(model, *flags, slowed=False):
+    launcher = ["-c", SLOWED] if slowed else ["-m", "tokenmill"]
+    command = [sys.executable, *launcher, "serve", model, "--port", 0, *flags]
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        try:
+            server = Server(process, Path(log.name))
+            with server.http, server.client:
+                yield server
+        finally:
+            process.kill()
+            process.wait()
