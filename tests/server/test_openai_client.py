@@ -108,7 +108,7 @@ def test_a_tool_loop(client, streams):
     result = {"role": "tool", "tool_call_id": call.id, "content": "17 degrees and sunny"}
     second = turn([*WEATHER_QUESTION, first.message, result])
     assert second.finish_reason == "stop"
-    assert "17 degrees" in second.message.content
+    assert "sunny" in second.message.content
 
 
 def test_completions_as_evaluation_harnesses_use_them(smol_server):

@@ -56,7 +56,8 @@ def _rename(error: BadRequestError, old: str, new: str) -> None:
 def _response_format(format: Json | None) -> Json | None:
     if format is None or format.get("type") != "json_schema":
         return format
-    return {"type": "json_schema", "json_schema": format}
+    named = {name: value for name, value in format.items() if name != "type"}
+    return {"type": "json_schema", "json_schema": named}
 
 
 def _messages(items: Iterable[Json]) -> list[Json]:
