@@ -1,13 +1,24 @@
 import json
 import re
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from tests.support.checkpoints import HELLO, make_checkpoint, quiet_engine
 from tests.support.faults import core_of
 from tests.support.tokenizers import byte_fallback
 from tokenmill import BadRequestError, ConstraintError
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
 
 SHORT = {"type": "string", "maxLength": 4}
 TREE = {
@@ -23,7 +34,7 @@ SCHEMAS = [
     {"type": "integer", "minimum": -7, "maximum": 130},
     {"type": "string", "format": "date"},
     {"type": "string", "pattern": "^([a-c]{2}-){2}\\d$"},
-    {"const": {"end": "<|im_end|>", "中": [1.5, None]}},
+    {"const": {"end": "<|im_end|>", "中": [1.5, None, "\x1b"]}},
     {"type": "array", "prefixItems": [{"type": "boolean"}, SHORT], "items": False},
     {
         "allOf": [
@@ -39,6 +50,12 @@ SCHEMAS = [
         "type": "object",
     },
     {"type": "array", "items": {"type": "null"}, "maxItems": 3, "uniqueItems": False},
+    {"type": "string", "format": "path", "maxLength": 3},
+    {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+    pydantic.TypeAdapter(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]).json_schema(),
+    # A random model would add properties to these without end, unless they are closed.
+    {"type": "object", "properties": {"a": {"oneOf": [{"const": "C"}, {"const": "F"}]}}},
+    {"allOf": [{"$ref": "#/parts/a"}], "parts": {"a": {"type": "object", "properties": {}}}},
 ]
 PERSON = {
     "type": "object",
@@ -74,6 +91,14 @@ def test_a_random_model_keeps_to_the_schema(engine, schema):
         ({"type": "regex", "regex": r" \d{2}/[é\n]"}, r" [0-9]{2}/[é\n]"),
         ({"type": "choice", "choice": ["yes", 'y"\n', "", "好"]}, 'yes|y"\n||好'),
         ({"type": "grammar", "grammar": 'root ::= "(" root ")" | [a-z]\r\n'}, r"\(*[a-z]\)*"),
+        (
+            {"type": "grammar", "grammar": 'root ::= start "a" # one\nstart ::= [ab]{1, 3} | '},
+            "[ab]{0,3}a",
+        ),
+        (
+            {"type": "grammar", "grammar": r'root ::= "\u00e9\[" [\u0061-c\]/^-] ( | "\x41")'},
+            r"é\[[]a-c/^-]A?",
+        ),
         ({"type": "grammar", "grammar": 'start: "a" /[0-9]/'}, "a[0-9]"),
         ({"type": "json_object", "schema": '{"enum": [[1, 2]]}'}, r"\[1, 2\]"),
     ],
@@ -149,7 +174,7 @@ def test_replies_are_the_same_in_a_crowded_cache(tiny, engine):
         ({"items": {"$ref": "#/$defs/gone"}}, "#/items, keyword '$ref'"),
         ({"properties": {"a/b": {"pattern": "(?=a)"}}}, "#/properties/a~1b, keyword 'pattern'"),
         ({"$ref": "#/$defs/a", "$defs": {"a": {"not": {}}}}, "#/$defs/a, keyword 'not'"),
-        ({"anyOf": [SHORT, {"format": "colour"}]}, "#/anyOf/1, keyword 'format'"),
+        ({"anyOf": [SHORT, {"uniqueItems": True}]}, "#/anyOf/1, keyword 'uniqueItems'"),
         ({"oneOf": [SHORT, {"type": "string"}]}, "#, keyword 'oneOf'"),
         ({"type": "integer", "minimum": 5, "maximum": 2}, "#, keyword 'maximum'"),
         ({"properties": {"a": "string"}}, "#, keyword 'properties'"),
@@ -219,3 +244,16 @@ def test_a_grammar_that_proves_too_complex_fails_alone(engine):
 def test_length_controls_are_refused_beside_a_grammar(engine):
     with pytest.raises(BadRequestError, match="ignore_eos cannot be used with response_format"):
         answer(engine, {"type": "json_object"}, ignore_eos=True)
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        ({"enum": [1234567890123456789]}, "enum"),
+        ({"type": "integer", "minimum": 2**60}, "minimum"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+    ],
+)
+def test_what_the_library_would_enforce_wrongly_is_refused(engine, schema, keyword):
+    with pytest.raises(BadRequestError, match=f"at #, keyword '{keyword}'"):
+        answer(engine, schema_format(schema))

@@ -144,8 +144,27 @@ def test_the_prompt_decides_where_thinking_starts(hermes):
     hermes.cannot_say("<think>a</think>\n\n7", **off, response_format=NUMBER)
 
 
+def test_a_rule_leaves_text_for_what_follows_it(hermes):
+    format = {"type": "grammar", "grammar": 'root ::= text "."\ntext ::= [a-z .]+'}
+    assert hermes.says("a. b.", tools=None, response_format=format) == ("", "a. b.", [], "stop")
+
+
+def test_escapes_cannot_disguise_a_property(hermes):
+    schema = {"properties": {"a": {"type": "integer"}}, "additionalProperties": True}
+    options = {"tools": None, "response_format": {"type": "json_object", "schema": schema}}
+    assert hermes.says('{"b": "x"}', **options)[1] == '{"b": "x"}'
+    hermes.cannot_say(r'{"\u0061": "x"}', **options)
+
+
+def test_other_layouts_of_llama_3(tiny, tmp_path):
+    with tool_model(tiny, tmp_path / "m", "llama3") as engine:
+        model = Model(engine, "llama3")
+        for start in ('{"name":"clock",', '{"type":"function","name":"clock",'):
+            assert model.says(start + '"parameters":{}}')[1:3] == ("", [("clock", "{}")])
+
+
 def test_a_tool_that_is_not_strict_is_enforced_in_part(hermes, caplog):
-    properties = {"a": {"type": "array", "uniqueItems": True}}
+    properties = {"a": {"type": "array", "uniqueItems": True}, "b": {"pattern": "^(?!x)"}}
     function = {"name": "f", "parameters": {"properties": properties}}
     with pytest.raises(BadRequestError, match="#/properties/a, keyword 'uniqueItems'"):
         hermes.says("", tools=[{"type": "function", "function": function}])
@@ -171,3 +190,11 @@ def test_bad_tools_are_refused_by_name(engine, options, param):
     with pytest.raises(BadRequestError) as caught:
         engine.chat.completions.create(messages=HELLO, **options)
     assert caught.value.param == param
+
+
+def test_a_refusal_stays_in_the_history(engine):
+    def tokens(**fields):
+        return engine.conv_template.encode([*HELLO, {"role": "assistant", **fields}])
+
+    assert tokens(refusal="No.") == tokens(content="No.")
+    assert tokens(content=[{"type": "refusal", "refusal": "No."}]) == tokens(content="No.")

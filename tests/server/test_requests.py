@@ -53,6 +53,14 @@ def nested(depth):
         (TEXT, {"use_beam_search": True}, "use_beam_search"),
         (TEXT, {"prompt": [1, 10**30]}, "prompt"),
         (RESPONSES, {"input": []}, "input"),
+        (RESPONSES, {"max_tokens": 3}, "max_tokens"),
+        (RESPONSES, {"guided_choice": ["a"]}, "guided_choice"),
+        (RESPONSES, {"stop_token_ids": [3]}, "stop_token_ids"),
+        (
+            CHAT,
+            {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]},
+            "messages[0]",
+        ),
         (RESPONSES, {"input": [{"type": "web_search_call"}]}, "input[0]"),
         (
             RESPONSES,

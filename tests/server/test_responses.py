@@ -73,6 +73,7 @@ def test_output_goes_back_in_as_items_as_references_or_by_id(respond):
     ways = [
         {"input": [hello, *first["output"], result]},
         {"input": [hello, *references, result]},
+        {"input": [hello, *({"id": item["id"]} for item in references), result]},
         {"input": [result], "previous_response_id": first["id"]},
     ]
     usages = [respond("Done.", **way).json()["usage"] for way in ways]

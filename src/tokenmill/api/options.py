@@ -38,6 +38,8 @@ def _as_list(value: object) -> object:
 
 
 def _require_content(message: "Message") -> "Message":
+    if message.get("function_call"):
+        raise ValueError("function_call is not supported; use tool_calls")
     if "content" not in message and message["role"] != "assistant":
         raise ValueError(f"a {message['role']} message needs content")
     return message
@@ -103,6 +105,11 @@ class TextPart(TypedDict):
     text: str
 
 
+class RefusalPart(TypedDict):
+    type: Literal["refusal"]
+    refusal: str
+
+
 class CalledFunction(TypedDict, total=False):
     name: Required[str]
     arguments: str | dict[str, Any] | None
@@ -116,7 +123,8 @@ class EarlierCall(TypedDict, total=False):
 @with_config(ConfigDict(extra="allow"))
 class Message(TypedDict, total=False):
     role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
-    content: list[TextPart] | str | None
+    content: list[TextPart | RefusalPart] | str | None
+    refusal: str | None
     reasoning_content: str | None
     reasoning: str | None
     tool_calls: list[EarlierCall] | None

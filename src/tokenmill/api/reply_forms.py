@@ -14,7 +14,7 @@ from tokenmill.contracts.reply_form import ReplyForm, Thinking, Tool
 from tokenmill.text.grammar import answers
 from tokenmill.text.grammar.compiler import Stage
 from tokenmill.text.grammar.routes import Calls, after_thinking, answers_or_calls
-from tokenmill.text.grammar.schema import prepare_schema
+from tokenmill.text.grammar.schema import SchemaError, prepare_schema
 
 
 def completion_form(model: LoadedModel, options: CommonOptions) -> ReplyForm:
@@ -116,7 +116,8 @@ def _calls(model: LoadedModel, options: ChatOptions) -> Calls | None:
                 f"tool_choice names {name}, which is not in tools.", "tool_choice"
             )
         index = index_of[name]
-        tools.append(Tool(name, {} if mode == "none" else _parameters(definitions[index], index)))
+        parameters = {} if mode == "none" else _parameters(definitions[index], index)
+        tools.append(Tool(name, parameters, _is_strict(definitions[index])))
     return Calls(model.chat_template.tool_format, tools, mode, parallel)
 
 
@@ -129,6 +130,10 @@ def _index_by_name(definitions: Sequence[ToolDefinition]) -> dict[str, int]:
     return index_of
 
 
+def _is_strict(definition: ToolDefinition) -> bool:
+    return definition["function"].get("strict") is not False
+
+
 def _parameters(definition: ToolDefinition, index: int) -> Mapping[str, Any]:
     function, param = definition["function"], f"tools[{index}].function.parameters"
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
@@ -136,8 +141,10 @@ def _parameters(definition: ToolDefinition, index: int) -> Mapping[str, Any]:
     if schema["type"] != "object":
         raise BadRequestError(f"{param}: at #, keyword 'type': it must be object.", param)
     try:
-        return prepare_schema(schema, param, strict=function.get("strict") is not False)
-    except BadRequestError as error:
+        return prepare_schema(schema, param, strict=_is_strict(definition))
+    except SchemaError as error:
+        if not error.can_be_dropped:
+            raise
         hint = 'With "strict": false, the rest of the schema is enforced.'
         raise BadRequestError(f"{str(error).rstrip('.')}. {hint}", param) from None
 

@@ -15,6 +15,7 @@ class Tool:
     name: str
     parameters: Mapping[str, Any]
     """A JSON schema that is known to compile."""
+    is_strict: bool = True
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,8 @@ def to_arguments(body: Mapping[str, Any], kind: type) -> tuple[Json, list[str]]:
     """The arguments for a request of this `kind`, and the names of the fields without effect."""
     fields = dict(body)
     refuse_unsupported(fields, _UNSUPPORTED)
+    if fields.get("n_predict") == -1:  # llama.cpp's "no limit".
+        del fields["n_predict"]
     for foreign, own in _RENAMED.items():
         if foreign in fields and fields.setdefault(own, fields[foreign]) != fields.pop(foreign):
             raise BadRequestError(f"{foreign} contradicts {own}.", foreign)
@@ -71,6 +73,15 @@ def to_arguments(body: Mapping[str, Any], kind: type) -> tuple[Json, list[str]]:
         arguments["stream_options"], others = split_known(stream_options, ["include_usage"])
         ignored += [f"stream_options.{name}" for name in others]
     return arguments, ignored
+
+
+def refuse_chat_fields(fields: Json, chat: type, own: type) -> None:
+    """For another kind of request: what shapes a chat's result must not pass as unknown."""
+    refuse_unsupported(fields, _UNSUPPORTED)
+    shaping = {*chat.__annotations__, *_RENAMED, *_FORMAT_FIELDS, "structured_outputs"}
+    for name in fields:
+        if name in shaping - own.__annotations__.keys() - {"request_id", "stream_options"}:
+            raise BadRequestError(f"{name} belongs to chat completions, not to this route.", name)
 
 
 def refuse_unsupported(fields: Json, off_values: Mapping[str, object]) -> None:

@@ -21,8 +21,8 @@ def normalize(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
         turn = {key: value for key, value in message.items() if value is not None}
         content = turn.get("content", "")
         if not isinstance(content, str):
-            content = "\n".join(part["text"] for part in content)
-        turn["content"] = content
+            content = "\n".join(part[part["type"]] for part in content)
+        turn["content"] = "\n".join(filter(None, [content, turn.pop("refusal", None)]))
         if turn["role"] == "developer":
             turn["role"] = "system"
         if reasoning := next(filter(None, map(turn.get, _REASONING_FIELDS)), None):

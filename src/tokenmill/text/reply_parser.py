@@ -46,7 +46,9 @@ class ReplyParser:
     def _read_reply(self) -> Reading[None]:
         scanner, form = self._scanner, self._form
         if form.thinking == "optional":
-            self.is_thinking = bool((yield from scanner.take(THINK_OPEN, "\n" + THINK_OPEN)))
+            # To a grammar, a line break already belongs to the answer.
+            openings = [THINK_OPEN] if form.grammar else [THINK_OPEN, "\n" + THINK_OPEN]
+            self.is_thinking = bool((yield from scanner.take(*openings)))
         if self.is_thinking:
             yield from scanner.take("\n")
             yield from scanner.copy_until([THINK_CLOSE], self._sink.reasoning, trim="\n")
@@ -65,7 +67,8 @@ class ReplyParser:
     def _reach_calls(self, format: ToolFormat) -> Reading[str | None]:
         scanner = self._scanner
         if not format.marker:
-            return scanner.peek(*(format.opening(tool.name) for tool in self._form.tools))
+            names = [tool.name for tool in self._form.tools]
+            return scanner.peek(*(text for name in names for text in format.openings(name)))
         if self._form.calls_follow_text:
             return scanner.copy_until([format.marker], self._sink.content, trim=WHITESPACE)
         return scanner.take(format.marker)

@@ -49,13 +49,15 @@ class ResultItem(TypedDict):
     output: list[TextPart] | str
 
 
-class ItemReference(TypedDict):
-    type: Literal["item_reference"]
-    id: str
+class ItemReference(TypedDict, total=False):
+    type: Literal["item_reference"] | None
+    id: Required[str]
 
 
-def _kind_of(item: Any) -> str:
-    kind = item.get("type", "message") if isinstance(item, dict) else "message"
+def kind_of(item: Any) -> str:
+    if not isinstance(item, dict):
+        return "message"
+    kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
     return "function_call_output" if kind == "custom_tool_call_output" else str(kind)
 
 
@@ -67,7 +69,7 @@ Item = Annotated[
     | Annotated[ResultItem, Tag("function_call_output")]
     | Annotated[ItemReference, Tag("item_reference")],
     Discriminator(
-        _kind_of,
+        kind_of,
         custom_error_type="item_type",
         custom_error_message="The type should be message, reasoning, item_reference, "
         "function_call, custom_tool_call or the output of either",

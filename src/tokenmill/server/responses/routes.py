@@ -8,18 +8,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenmill.api.async_engine import AsyncEngine, AsyncStream
+from tokenmill.api.options import ChatRequest
 from tokenmill.api.results import ChatCompletionChunk
 from tokenmill.api.validation import validate
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError
 from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
-from tokenmill.server.dialect import refuse_unsupported
+from tokenmill.server.dialect import refuse_chat_fields, refuse_unsupported
 from tokenmill.server.errors import as_api_error
 from tokenmill.server.event_stream import EventStream
 from tokenmill.server.openapi import described
 from tokenmill.server.request_log import note
 from tokenmill.server.responses.builder import ResponseBuilder
 from tokenmill.server.responses.items import new_id
-from tokenmill.server.responses.options import ResponseRequest
+from tokenmill.server.responses.options import ResponseRequest, kind_of
 from tokenmill.server.responses.store import ResponseStore
 from tokenmill.server.responses.to_chat import LOGPROBS, chat_arguments, in_own_terms
 from tokenmill.server.responses.tools import Toolbox, toolbox_of
@@ -36,6 +37,9 @@ async def create_response(request: Request) -> Response:
     service, body = service_of(request), await read_object(request)
     model = service.model(body.get("model"))
     refuse_unsupported(body, _UNSUPPORTED)
+    refuse_chat_fields(body, ChatRequest, ResponseRequest)
+    if "previous_response_id" in body:
+        body.setdefault("input", [])
     fields, ignored = split_known(body, ResponseRequest.__annotations__)
     options = validate(ResponseRequest, fields)
     toolbox = toolbox_of(options)
@@ -61,6 +65,8 @@ async def create_response(request: Request) -> Response:
 
 @router.get("/v1/responses/{response_id}", **described(None, Json))
 async def retrieve_response(request: Request, response_id: str) -> Response:
+    if request.query_params.get("stream", "false").lower() != "false":
+        raise BadRequestError("A stored response cannot be streamed again.", "stream")
     return json_response(service_of(request).responses.get(response_id).response)
 
 
@@ -86,7 +92,7 @@ def _conversation(options: ResponseRequest, store: ResponseStore) -> list[Json]:
     if isinstance(given, str):
         return [*items, {"role": "user", "content": given}]
     for index, item in enumerate(cast(list[Json], given)):
-        is_reference = item.get("type") == "item_reference"
+        is_reference = kind_of(item) == "item_reference"
         items.append(store.item(item["id"], f"input[{index}].id") if is_reference else item)
     return items
 

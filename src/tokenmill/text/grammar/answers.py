@@ -1,16 +1,18 @@
 """The Lark source for each kind of constrained answer."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from tokenmill.contracts.errors import BadRequestError
+from tokenmill.text.grammar import gbnf
 from tokenmill.text.grammar.lark import Lark, either, literal
-from tokenmill.text.grammar.library import explain
 from tokenmill.text.grammar.schema import prepare_schema
 from tokenmill.text.tokenizer import repair
+
+_LARK = re.compile(r"^\s*(%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
 
 
 def from_schema(schema: Mapping[str, Any], param: str) -> str:
@@ -30,7 +32,6 @@ def from_ebnf(grammar: str, param: str) -> str:
     """`grammar` is llama.cpp's GBNF, or Lark."""
     text = repair(grammar).removeprefix("\ufeff").replace("\r\n", "\n")
     try:
-        return any_to_lark(text)
-    except Exception as error:  # The converter raises nothing more specific.
-        reason = explain(str(error)) or type(error).__name__
-        raise BadRequestError(f"{param} is not a valid grammar: {reason}", param) from None
+        return text if _LARK.search(text) else gbnf.to_lark(text)
+    except ValueError as error:
+        raise BadRequestError(f"{param} is not a valid grammar: {error}.", param) from None

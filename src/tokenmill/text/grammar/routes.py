@@ -53,4 +53,5 @@ def _text_without_calls(compiler: GrammarCompiler, calls: Calls) -> str:
     format, lark = calls.format, compiler.lark()
     if format.marker:
         return lark.source(lark.text_without(format.marker))
-    return lark.source(lark.text_not_starting(format.commitment(t.name) for t in calls.tools))
+    starts = [start for tool in calls.tools for start in format.commitments(tool.name)]
+    return lark.source(lark.text_not_starting(starts))

@@ -2,72 +2,66 @@
 
 import json
 import logging
+import time
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from tokenmill.contracts.errors import BadRequestError
-from tokenmill.text.grammar.schema_faults import compile_error, locate_fault
-from tokenmill.text.grammar.schema_walk import OPTIONS_KEY, Schema, walk
+from tokenmill.text.grammar.schema_faults import Fault, find_fault, without
+from tokenmill.text.grammar.schema_rewrites import close_objects, simplify
+from tokenmill.text.grammar.schema_walk import OPTIONS_KEY, Schema, reachable
 from tokenmill.text.tokenizer import repair
 
 logger = logging.getLogger(__name__)
 
-# One fixed layout leaves a model no whitespace to get lost in, and makes more tokens forced.
-_LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_LENIENT = {"lenient": True, "coerce_one_of": True}
-# Schema generators write these. They rule nothing out, but llguidance would refuse them.
-_VACUOUS = {"uniqueItems": (False,), "propertyNames": (True, {}, {"type": "string"})}
+_OPTIONS = {
+    # One fixed layout leaves a model no whitespace to get lost in, and makes more tokens forced.
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "whitespace_flexible": False,
+    # With \u, a listed property could be spelled so that it passes for an additional one.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
 _KEPT_SCHEMAS = 256
+_DROPPING_SECONDS = 10
 
 
 def prepare_schema(schema: Mapping[str, Any], param: str, strict: bool = True) -> Schema:
-    """Unless it is `strict`, a schema that cannot be enforced whole is enforced in part."""
+    """Unless it is `strict`, the keywords that cannot be enforced are dropped, with a warning."""
     try:
         source = repair(json.dumps(schema, ensure_ascii=False, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise BadRequestError(f"{param} is not valid JSON: {error}.", param) from None
-    prepared, fault = _prepare(source)
-    if fault is None:
-        return prepared
-    if strict:
-        raise BadRequestError(f"{param} cannot be enforced: {fault}", param)
-    logger.warning("%s is not strict, and is enforced only in part: %s", param, fault)
-    lenient = prepared | {OPTIONS_KEY: _LAYOUT | _LENIENT}
-    return {"type": "object", OPTIONS_KEY: _LAYOUT} if compile_error(lenient) else lenient
+    prepared, dropped, fault = _prepare(source, strict)
+    if fault is not None:
+        can_be_dropped = strict and fault.keyword is not None
+        raise SchemaError(f"{param} cannot be enforced: {fault}", param, can_be_dropped)
+    for fault in dropped:
+        logger.warning("%s is not strict, and is enforced only in part: %s", param, fault)
+    return prepared
+
+
+class SchemaError(BadRequestError):
+    def __init__(self, message: str, param: str, can_be_dropped: bool = False) -> None:
+        super().__init__(message, param)
+        self.can_be_dropped = can_be_dropped
 
 
 @lru_cache(_KEPT_SCHEMAS)
-def _prepare(source: str) -> tuple[Schema, str | None]:
+def _prepare(source: str, strict: bool) -> tuple[Schema, list[Fault], Fault | None]:
     schema: Schema = json.loads(source)
-    for _, node in walk(schema):
+    for node in reachable(schema, schema):
         node.pop(OPTIONS_KEY, None)  # It could switch enforcement off.
-        for keyword, values in _VACUOUS.items():
-            if keyword in node and node[keyword] in values:
-                del node[keyword]
-    _close_objects(schema)
-    schema[OPTIONS_KEY] = _LAYOUT
-    error = compile_error(schema)
-    return schema, None if error is None else locate_fault(schema, error)
-
-
-def _close_objects(schema: Schema) -> None:
-    """Keep a model to the properties that are listed, unless the schema speaks of others."""
-    nodes = [node for _, node in walk(schema)]
-    if any(map(_combines_objects, nodes)):
-        return
-    for node in nodes:
-        listed, required = node.get("properties"), node.get("required", [])
-        if not isinstance(listed, dict) or not isinstance(required, list):
-            continue
-        needs_others = "minProperties" in node or any(str(name) not in listed for name in required)
-        if not needs_others and "patternProperties" not in node:
-            node.setdefault("additionalProperties", False)
-
-
-def _combines_objects(node: Schema) -> bool:
-    """Where several schemas describe one object, closing one would shut the others out."""
-    if node.keys() & {"allOf", "oneOf"}:
-        return True
-    describes_object = node.keys() & {"properties", "required", "minProperties"}
-    return bool(describes_object and node.keys() & {"$ref", "anyOf", "enum", "const"})
+        simplify(node, schema)
+    schema[OPTIONS_KEY] = _OPTIONS
+    dropped: list[Fault] = []
+    deadline = time.monotonic() + _DROPPING_SECONDS
+    while (fault := find_fault(schema)) is not None:
+        if strict or fault.keyword is None or time.monotonic() > deadline:
+            return schema, dropped, fault
+        schema = without(schema, {(fault.path, fault.keyword)})
+        dropped.append(fault)
+    # Last, since the branches of a oneOf must exclude each other as they were written.
+    close_objects(schema)
+    return schema, dropped, None

@@ -1,21 +1,66 @@
-"""Finds the keyword that keeps a schema from compiling. llguidance gives no path."""
+"""Finds the keyword that keeps a schema from being enforced. llguidance gives no path."""
 
 import bisect
 import json
 import time
+from dataclasses import dataclass
 
 from llguidance import LLMatcher
 
 from tokenmill.contracts.errors import ConstraintError
 from tokenmill.text.grammar.lark import Lark
 from tokenmill.text.grammar.library import LIMITS, explain, run_compiler
+from tokenmill.text.grammar.schema_rewrites import LARGEST_INTEGER
 from tokenmill.text.grammar.schema_walk import OPTIONS_KEY, Schema, children, walk
 
 _SEARCH_SECONDS = 2.0
 _SKELETON = ("properties", "$defs", "definitions", "anyOf", "allOf", "items", "prefixItems")
+_NUMERIC = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
-def compile_error(schema: Schema) -> str | None:
+@dataclass(frozen=True)
+class Fault:
+    path: str
+    keyword: str | None
+    """None where no one keyword is to blame."""
+    reason: str
+
+    def __str__(self) -> str:
+        keyword = "" if self.keyword is None else f", keyword {self.keyword!r}"
+        return f"at {self.path}{keyword}: {self.reason}"
+
+
+def find_fault(schema: Schema) -> Fault | None:
+    for path, node in walk(schema):
+        for keyword in node:
+            if reason := _unnoticed_fault(node, keyword):
+                return Fault(path, keyword, reason)
+    error = _compile_error(schema)
+    return None if error is None else _locate(schema, error)
+
+
+def _unnoticed_fault(node: Schema, keyword: str) -> str | None:
+    """What the library would misreport, or accept and then not enforce."""
+    value = node[keyword]
+    for step, child in children(keyword, value):
+        if not isinstance(child, dict | bool):
+            return f"{keyword}{step} is not a schema."
+    if keyword in _NUMERIC and _holds_huge_number(value):
+        return f"numbers beyond ±{LARGEST_INTEGER} would be rounded."
+    if keyword == "minProperties" and type(value) is int and value > 1:
+        required = node.get("required")
+        if value > (len(required) if isinstance(required, list) else 0):
+            return "nothing would keep the model from repeating a key to reach that many."
+    return None
+
+
+def _holds_huge_number(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_huge_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and abs(value) > LARGEST_INTEGER
+
+
+def _compile_error(schema: Schema) -> str | None:
     lark = Lark({})
     source = lark.source(lark.json(schema))
     try:
@@ -27,30 +72,24 @@ def compile_error(schema: Schema) -> str | None:
     return error.rpartition("failed to compile JSON schema: ")[2] or None
 
 
-def locate_fault(schema: Schema, error: str) -> str:
+def _locate(schema: Schema, error: str) -> Fault:
     """Puts the keywords back one by one, by bisection, until the schema fails."""
-    for path, node in walk(schema):
-        for keyword, value in node.items():
-            for step, child in children(keyword, value):
-                if not isinstance(child, dict | bool):
-                    return f"at {path}, keyword {keyword!r}: {keyword}{step} is not a schema."
     suspects = _suspects(schema)
     deadline = time.monotonic() + _SEARCH_SECONDS
 
     def fails_with(count: int) -> bool:
         if time.monotonic() > deadline:
             raise TimeoutError
-        return compile_error(_without(schema, set(suspects[count:]))) is not None
+        return _compile_error(without(schema, set(suspects[count:]))) is not None
 
     try:
         count = bisect.bisect_left(range(len(suspects)), True, key=fails_with)
     except TimeoutError:
         count = 0
     if count == 0:
-        return f"at #: {error}"
-    path, keyword = suspects[count - 1]
-    reason = compile_error(_without(schema, set(suspects[count:])))
-    return f"at {path}, keyword {keyword!r}: {reason}"
+        return Fault("#", None, error)
+    reason = _compile_error(without(schema, set(suspects[count:])))
+    return Fault(*suspects[count - 1], reason or error)
 
 
 def _suspects(schema: Schema) -> list[tuple[str, str]]:
@@ -65,7 +104,8 @@ def _suspects(schema: Schema) -> list[tuple[str, str]]:
     return sorted(found, key=lambda suspect: {"$ref": 0, "oneOf": 2}.get(suspect[1], 1))
 
 
-def _without(schema: Schema, removed: set[tuple[str, str]]) -> Schema:
+def without(schema: Schema, removed: set[tuple[str, str]]) -> Schema:
+    """A copy without these keywords at these paths. A oneOf is weakened to anyOf."""
     copy: Schema = json.loads(json.dumps(schema))
     for path, node in list(walk(copy)):
         for keyword in [keyword for keyword in node if (path, keyword) in removed]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
@@ -43,6 +44,34 @@ def walk(schema: object, path: str = "#") -> Iterator[tuple[str, Schema]]:
         for keyword, value in schema.items():
             for step, child in children(keyword, value):
                 yield from walk(child, f"{path}/{keyword}{step}")
+
+
+def reachable(root: Schema, start: Schema, through_definitions: bool = True) -> Iterator[Schema]:
+    """The schema objects within `start` or referred to from there, each once."""
+    seen: set[int] = set()
+    waiting: list[object] = [start]
+    while waiting:
+        node = waiting.pop()
+        if not isinstance(node, dict) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        yield node
+        waiting.append(resolve(root, node))
+        for keyword, value in node.items():
+            if through_definitions or keyword not in ("$defs", "definitions"):
+                waiting += (child for _, child in children(keyword, value))
+
+
+def resolve(root: Schema, node: Schema) -> Schema | None:
+    """What the node's `$ref` points to, if that is an object within `root`."""
+    anchor, *steps = unquote(str(node.get("$ref"))).split("/")
+    target: Any = root if anchor == "#" else None
+    for step in steps:
+        if isinstance(target, list):
+            target = dict(zip(map(str, range(len(target))), target, strict=True))
+        name = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(name) if isinstance(target, dict) else None
+    return target if isinstance(target, dict) else None
 
 
 def _escape(name: str) -> str:

@@ -27,13 +27,13 @@ class ToolFormat(ABC):
     short_ids = False
     """Whether its templates take only call ids of nine letters and digits."""
 
-    def opening(self, name: str) -> str:
-        """How a reply starts that calls this tool."""
-        return self.marker
+    def openings(self, name: str) -> list[str]:
+        """How a reply may start that calls this tool."""
+        return [self.marker]
 
-    def commitment(self, name: str) -> str:
-        """The start of `opening`, after which a reply must be a call."""
-        return self.opening(name)
+    def commitments(self, name: str) -> list[str]:
+        """The starts of `openings`, after which a reply must be a call."""
+        return self.openings(name)
 
     @abstractmethod
     def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:

@@ -8,17 +8,19 @@ from tokenmill.text.scanner import Reading, Scanner
 from tokenmill.text.tool_formats.base import CallSink
 
 
-def call_opening(name: str, key: str) -> str:
-    return f'{{"name": "{name}", "{key}": '
-
-
-def call_grammar(lark: Lark, tools: Sequence[Tool], key: str = "arguments") -> str:
-    starts = (f"{literal(call_opening(t.name, key))} {lark.json(t.parameters)}" for t in tools)
+def call_grammar(lark: Lark, tools: Sequence[Tool]) -> str:
+    starts = []
+    for tool in tools:
+        opening = literal(f'{{"name": "{tool.name}", "arguments": ')
+        starts.append(f"{opening} {lark.json(tool.parameters)}")
     return lark.rule(f"{either(starts)} {literal('}')}")
 
 
 def read_call(scanner: Scanner, sink: CallSink, key: str = "arguments") -> Reading[None]:
-    yield from scanner.expect("{", '"name"', ":", '"')
+    yield from scanner.expect("{")
+    if (yield from scanner.take('"type"')):
+        yield from scanner.expect(":", '"function"', ",")
+    yield from scanner.expect('"name"', ":", '"')
     sink.start_call((yield from scanner.read_until('"')))
     yield from scanner.expect(",", f'"{key}"', ":")
     yield from scanner.copy_json(sink.arguments)

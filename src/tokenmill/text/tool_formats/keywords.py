@@ -1,6 +1,7 @@
 """For formats that write each argument by itself, and not all as one JSON object."""
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.reply_form import Tool
 from tokenmill.text.grammar.lark import Lark
 from tokenmill.text.grammar.schema_walk import OPTIONS_KEY, Schema, walk
+
+logger = logging.getLogger(__name__)
 
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 # These relate the arguments to one another, which a list of separate ones cannot do.
@@ -32,12 +35,6 @@ class Argument:
 def arguments_of(tool: Tool) -> list[Argument]:
     whole = dict(tool.parameters)
     options = whole.pop(OPTIONS_KEY, {})
-    if (joint := sorted(whole.keys() & _JOINT_KEYWORDS)) and not options.get("lenient"):
-        raise BadRequestError(
-            f"The parameters of {tool.name} cannot be enforced in this model's tool format: "
-            f"at #, keyword {joint[0]!r}.",
-            "tools",
-        )
     whole = json.loads(json.dumps(whole))
     for _, node in walk(whole):
         if str(node.get("$ref")).startswith("#"):
@@ -74,6 +71,14 @@ def arguments_grammar(
     lark: Lark, tool: Tool, write: Callable[[Argument], str], separator: str
 ) -> str:
     """The arguments in their declared order. Optional ones may be left out."""
+    for keyword in sorted(tool.parameters.keys() & _JOINT_KEYWORDS):
+        message = (
+            f"The parameters of {tool.name} cannot be enforced in this model's tool format: "
+            f"at #, keyword {keyword!r}."
+        )
+        if tool.is_strict:
+            raise BadRequestError(message, "tools")
+        logger.warning(message)
     first = rest = '""'
     for argument in reversed(arguments_of(tool)):
         own = lark.rule(write(argument))

@@ -18,8 +18,8 @@ class Pythonic(ToolFormat):
     name = "pythonic"
     signature = r"\[probe\(key="
 
-    def opening(self, name: str) -> str:
-        return f"[{name}("
+    def openings(self, name: str) -> list[str]:
+        return [f"[{name}("]
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         write = partial(_argument_grammar, lark)
