@@ -19,6 +19,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/runtime/attention.cpp
   native/runtime/device.cpp
   native/runtime/linear.cpp
+  native/runtime/matrix.cpp
   native/runtime/program.cpp
   native/runtime/sampler.cpp
   native/runtime/thread_pool.cpp)
@@ -49,4 +50,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(avx512_vnni 64 ${AVX512_FLAGS} -mavx512vnni)
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION tokenmill/backends/cpu)
+install(TARGETS _native LIBRARY DESTINATION tokenmill/native)

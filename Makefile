@@ -25,7 +25,6 @@ format: $(VENV)/.dev
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: $(VENV)/.installed $(VENV)/.dev
-	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)
 
 $(BIN)/pip:

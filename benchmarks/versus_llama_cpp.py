@@ -12,12 +12,9 @@ import time
 from benchmarks import llama_cpp
 from benchmarks.machine import MODEL, processor, spread
 from tokenmill import Engine
+from tokenmill.api.opening import open_model
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.cpu.weights import WeightLayout
-from tokenmill.loaders.checkpoint import read_checkpoint
-from tokenmill.loaders.hub import locate
-from tokenmill.loaders.weights import CheckpointWeights
-from tokenmill.models.registry import plan_model
 
 PREFILL_TOKENS = 512
 DECODE_TOKENS = 128
@@ -53,11 +50,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     backend = CpuBackend(arguments.threads)
-    folder = locate(arguments.model)
+    model = open_model(arguments.model, arguments.quantization)
     llama_cpp.forget_build_from_another_processor(processor())
-    gguf = llama_cpp.pure_gguf(folder, PEER_FORMATS[arguments.quantization])
-    plan = plan_model(read_checkpoint(folder).config)
-    weight_bytes = WeightLayout(plan, CheckpointWeights(folder, plan, arguments.quantization)).size
+    gguf = llama_cpp.pure_gguf(model.path, PEER_FORMATS[arguments.quantization])
+    weight_bytes = WeightLayout(model.plan, model.weights).size
 
     ours, theirs, bandwidths = [], [], []
     generator = random.Random(0)

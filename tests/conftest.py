@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from tests.support.checkpoints import SMOL, make_checkpoint, quiet_engine
-from tokenmill.backends.cpu import _native
-from tokenmill.loaders.hub import locate
+from tokenmill.loaders.sources.locate import locate
+from tokenmill.native import _native
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -34,7 +34,7 @@ inline Rows rows_of(const Strided<float>& array) {
   return {array.data(), array.stride(0), int(array.shape(0)), int(array.shape(1))};
 }
 
-inline CacheLayer cache_of(const Strided<uint16_t>& array) {
+inline CacheLayer cache_of(const Strided<uint8_t>& array) {
   require_plain_rows(array);
   return {array.data(), array.stride(0), int(array.shape(0)), array.shape(1)};
 }

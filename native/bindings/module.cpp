@@ -1,5 +1,7 @@
-// The extension module. src/tokenmill/backends/cpu/_native.pyi gives its Python types.
+// The extension module. src/tokenmill/native/_native.pyi gives its Python types.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -20,7 +22,7 @@ using Masks = Dense<const uint32_t, 2>;
 
 struct Matrix {
   Bytes data;
-  WeightFormat format;
+  MatrixFormat format;
   int rows;
   int columns;
 };
@@ -36,7 +38,7 @@ struct BoundProgram : Program {
   }
   Rows rows(const Floats& array) { return rows_of(keep(array)); }
   PackedMatrix matrix(const Matrix& matrix) {
-    return {matrix.format, matrix.rows, matrix.columns, keep(matrix.data).data(),
+    return {device(),          matrix.format, matrix.rows, matrix.columns, keep(matrix.data).data(),
             matrix.data.size()};
   }
 
@@ -86,6 +88,26 @@ void run_program(BoundProgram& program, Indices tokens, Indices positions, Indic
   if (then) then->run();
 }
 
+void search_scales(const Device& device, Dense<const float, 2> values,
+                   Dense<const float, 2> importance, Vector targets, float lowest, float highest,
+                   Dense<float> scales) {
+  require(values.shape(1) <= kLargestSearchGroup && importance.shape(0) == values.shape(0) &&
+              importance.shape(1) == values.shape(1) && scales.size() == values.shape(0),
+          "the arrays of a search do not fit each other");
+  nb::gil_scoped_release release;
+  device.kernels.search_scales({values.shape(0), int(values.shape(1)), values.data(),
+                                importance.data(), targets.data(), int(targets.size()), lowest,
+                                highest, scales.data()});
+}
+
+// `names` are in the order of the values.
+template <class Enum>
+void bind_enum(nb::module_& module, const char* name, std::initializer_list<const char*> names) {
+  nb::enum_<Enum> bound(module, name);
+  int value = 0;
+  for (const char* member : names) bound.value(member, static_cast<Enum>(value++));
+}
+
 auto exact(const char* name) { return nb::arg(name).noconvert(); }
 
 void bind_program(nb::module_& module) {
@@ -101,17 +123,19 @@ void bind_program(nb::module_& module) {
       .def(
           "linear",
           [](Self& self, RowSet rows, Floats input, const Matrix& matrix,
-             std::optional<Vector> bias, std::optional<Floats> residual, bool gated, Floats out) {
+             std::optional<Indices> order, std::optional<Vector> bias,
+             std::optional<Floats> residual, bool gated, Floats out) {
             const Linear op{self.rows(input),
                             self.matrix(matrix),
+                            order ? copy_of(*order) : std::vector<int32_t>{},
                             bias ? self.keep(*bias).data() : nullptr,
                             residual ? self.rows(*residual) : Rows{},
                             gated,
                             self.rows(out)};
             self.linear(rows, op, bias ? bias->size() : 0);
           },
-          nb::arg("rows"), exact("input"), nb::arg("matrix"), exact("bias").none(),
-          exact("residual").none(), nb::arg("gated"), exact("out"))
+          nb::arg("rows"), exact("input"), nb::arg("matrix"), exact("order").none(),
+          exact("bias").none(), exact("residual").none(), nb::arg("gated"), exact("out"))
       .def(
           "add",
           [](Self& self, RowSet rows, Floats a, Floats b, Floats out) {
@@ -146,12 +170,13 @@ void bind_program(nb::module_& module) {
       .def(
           "attention",
           [](Self& self, Floats queries, Floats keys, Floats values, int head_size, float scale,
-             int state_group, Strided<uint16_t> cache, Floats out) {
+             int state_group, CacheFormat cache_format, Strided<uint8_t> cache, Floats out) {
             self.attention({self.rows(queries), self.rows(keys), self.rows(values), head_size,
-                            scale, state_group, cache_of(self.keep(cache)), self.rows(out)});
+                            scale, state_group, cache_format, cache_of(self.keep(cache)),
+                            self.rows(out)});
           },
           exact("queries"), exact("keys"), exact("values"), nb::arg("head_size"), nb::arg("scale"),
-          nb::arg("state_group"), exact("cache"), exact("out"))
+          nb::arg("state_group"), nb::arg("cache_format"), exact("cache"), exact("out"))
       .def(
           "output_rows",
           [](Self& self, Floats input, Floats out) {
@@ -168,15 +193,15 @@ void bind(nb::module_& module) {
   nb::set_leak_warnings(false);
   module.def("supported_instruction_sets", supported_instruction_sets);
 
-  nb::enum_<WeightFormat>(module, "WeightFormat")
-      .value("f32", WeightFormat::f32)
-      .value("f16", WeightFormat::f16)
-      .value("bf16", WeightFormat::bf16)
-      .value("q8", WeightFormat::q8)
-      .value("q4", WeightFormat::q4);
-  nb::enum_<RowSet>(module, "RowSet")
-      .value("tokens", RowSet::tokens)
-      .value("outputs", RowSet::outputs);
+  bind_enum<Coding>(module, "Coding",
+                    {"f32", "f16", "bf16", "e4m3", "e5m2", "u2_by_16", "u3_by_16", "u3_by_8", "u4",
+                     "u5", "u6_by_16", "u8", "levels"});
+  bind_enum<FieldType>(module, "FieldType",
+                       {"f32", "f16", "bf16", "e8m0", "u4", "u6", "u8", "i6", "i8"});
+  bind_enum<FieldRole>(module, "FieldRole",
+                       {"superscale", "scale", "superoffset", "offset", "zero"});
+  bind_enum<CacheFormat>(module, "CacheFormat", {"f16", "q8"});
+  bind_enum<RowSet>(module, "RowSet", {"tokens", "outputs"});
 
   nb::class_<Device>(module, "Device", nb::is_weak_referenceable())
       .def(nb::init<const std::string&, int>(), nb::arg("instruction_set"), nb::arg("threads"))
@@ -186,9 +211,14 @@ void bind(nb::module_& module) {
             nb::gil_scoped_release release;
             return self.read_memory(data.data(), data.size());
           },
-          exact("data"));
+          exact("data"))
+      .def("search_scales", search_scales, exact("values"), exact("importance"), exact("targets"),
+           nb::arg("lowest"), nb::arg("highest"), exact("scales"));
+  nb::class_<MatrixFormat>(module, "MatrixFormat")
+      .def(nb::init<Coding, decltype(MatrixFormat::fields), decltype(MatrixFormat::levels)>(),
+           nb::arg("coding"), nb::arg("fields"), nb::arg("levels").none());
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<Bytes, WeightFormat, int, int>(), exact("data"), nb::arg("format"),
+      .def(nb::init<Bytes, MatrixFormat, int, int>(), exact("data"), nb::arg("format"),
            nb::arg("rows"), nb::arg("columns"));
   nb::class_<Sampler>(module, "Sampler").def(nb::init<Device&>(), nb::keep_alive<1, 2>());
   nb::class_<Sampling>(module, "Sampling")

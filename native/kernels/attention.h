@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/kernels.h"
-#include "simd/simd.h"
+#include "simd/elements.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
@@ -12,24 +12,69 @@ constexpr int kCacheVectors = kRegisters == 32 ? 4 : 2;
 
 using SegmentScores = float[kSegmentTokens];
 
-inline void cache_token(const float* key, const float* value, int head_size, int dim, int slot,
-                        uint16_t* page) {
-  uint16_t* values = page + (kPageTokens + slot) * dim;
-  for (int i = 0; i < dim; i += kLanes) {
-    const LaneU16 halves = to_f16(load_up_to(key + i, head_size - i));
-    for (int lane = 0; lane < kLanes; ++lane) page[(i + lane) * kPageTokens + slot] = halves[lane];
-    store(values + i, to_f16(load_up_to(value + i, head_size - i)));
+template <class Element>
+constexpr bool kHasScales = Element::kBytes == 1;
+
+enum CacheHalf { kKeys, kValues };
+
+// In a head's share of a page of bytes.
+TOKENMILL_INLINE int scales_offset(int dim, CacheHalf half) {
+  return kPageTokens * (2 * dim + half * sizeof(float));
+}
+
+// Calls put(i, lanes) with each vector of a head as it is cached. Returns the scale.
+template <class Element, class Put>
+TOKENMILL_INLINE float narrow_head(const float* head, int head_size, int dim, Put put) {
+  const auto lanes = [&](int i) { return load_up_to(head + i, head_size - i); };
+  if constexpr (kHasScales<Element>) {
+    I32 largest_bits{};
+    for (int i = 0; i < dim; i += kLanes)
+      largest_bits = max(largest_bits, magnitude_bits(lanes(i)));
+    const ByteScale scale(max_lane(largest_bits));
+    for (int i = 0; i < dim; i += kLanes) put(i, to_bytes(scale.round(lanes(i))));
+    return scale.step;
+  } else {
+    for (int i = 0; i < dim; i += kLanes) put(i, to_f16(lanes(i)));
+    return 1;
   }
 }
 
-// sums[row][v] += factors[row * stride] * (the half floats at vectors[v])
-template <int kRows, int kVectors>
+template <class Element>
+void cache_token(const float* key, const float* value, int head_size, int dim, int slot,
+                 uint8_t* page) {
+  constexpr int kBytes = Element::kBytes;
+  const float key_scale = narrow_head<Element>(key, head_size, dim, [&](int i, auto lanes) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      store(page + ((i + lane) * kPageTokens + slot) * kBytes, lanes[lane]);
+    }
+  });
+  const float value_scale = narrow_head<Element>(value, head_size, dim, [&](int i, auto lanes) {
+    store(page + ((kPageTokens + slot) * dim + i) * kBytes, lanes);
+  });
+  if constexpr (kHasScales<Element>) {
+    store(page + scales_offset(dim, kKeys) + slot * sizeof(float), key_scale);
+    store(page + scales_offset(dim, kValues) + slot * sizeof(float), value_scale);
+  }
+}
+
+// Multiplies each position's score or weight by the scale of its key or value.
+inline void apply_scales(const AttentionSegment& segment, CacheHalf half, int count,
+                         float* scores) {
+  for (int i = 0; i < count; i += kLanes) {
+    const uint8_t* scales = segment.pages[i / kPageTokens] + scales_offset(segment.dim, half);
+    store(scores + i, load<F32>(scores + i) * load<F32>(scales + i % kPageTokens * sizeof(float)));
+  }
+}
+
+// sums[row][v] += factors[row * stride] * (the elements at vectors[v], from `offset` on)
+template <class Element, int kRows, int kVectors>
 TOKENMILL_INLINE void add_outer_product(const float* factors, int stride,
-                                        const uint16_t* const (&vectors)[kVectors], int offset,
+                                        const uint8_t* const (&vectors)[kVectors], int offset,
                                         F32 (&sums)[kRows][kVectors]) {
   F32 cached[kVectors];
   TOKENMILL_UNROLL
-  for (int v = 0; v < kVectors; ++v) cached[v] = load_f16(vectors[v] + offset);
+  for (int v = 0; v < kVectors; ++v)
+    cached[v] = Element::widen(vectors[v] + offset * Element::kBytes);
   TOKENMILL_UNROLL
   for (int row = 0; row < kRows; ++row) {
     const F32 factor = splat(factors[row * stride]);
@@ -39,28 +84,28 @@ TOKENMILL_INLINE void add_outer_product(const float* factors, int stride,
 }
 
 // Scores whole vectors of positions; those past `count` are garbage that nobody reads.
-template <int kRows>
-void score_keys(const float* queries, int dim, const uint16_t* const* pages, int count,
+template <class Element, int kRows>
+void score_keys(const float* queries, int dim, const uint8_t* const* pages, int count,
                 SegmentScores* scores) {
+  constexpr int kLine = kPageTokens * Element::kBytes;
   const int last_page = (count - 1) / kPageTokens;
   const auto keys_at = [&](int position) {
-    return pages[min(position / kPageTokens, last_page)] + position % kPageTokens;
+    return pages[min(position / kPageTokens, last_page)] + position % kPageTokens * Element::kBytes;
   };
   for (int start = 0; start < count; start += kCacheVectors * kLanes) {
-    const uint16_t* keys[kCacheVectors];
-    const uint16_t* next_keys[kCacheVectors];
+    const uint8_t* keys[kCacheVectors];
+    const uint8_t* next_keys[kCacheVectors];
     for (int v = 0; v < kCacheVectors; ++v) {
       keys[v] = keys_at(start + v * kLanes);
       next_keys[v] = keys_at(start + (kCacheVectors + v) * kLanes);
     }
     F32 sums[kRows][kCacheVectors] = {};
     for (int i = 0; i < dim; ++i) {
-      add_outer_product(queries + i, dim, keys, i * kPageTokens, sums);
+      add_outer_product<Element>(queries + i, dim, keys, i * kPageTokens, sums);
       // Pages are scattered, so the processor cannot guess the next keys or these values.
       TOKENMILL_UNROLL
       for (int v = 0; v < kCacheVectors; ++v) {
-        __builtin_prefetch(i % 2 ? keys[v] + (dim + i) * kPageTokens
-                                 : next_keys[v] + i * kPageTokens);
+        __builtin_prefetch(i % 2 ? keys[v] + (dim + i) * kLine : next_keys[v] + i * kLine);
       }
     }
     TOKENMILL_UNROLL
@@ -88,8 +133,8 @@ inline void weigh_scores(float* scores, int count, int dim, float* partial) {
   partial[dim + 1] = sum_lanes(total);
 }
 
-template <int kRows, int kVectors>
-void add_value_columns(const SegmentScores* weights, int dim, const uint16_t* const* pages,
+template <class Element, int kRows, int kVectors>
+void add_value_columns(const SegmentScores* weights, int dim, const uint8_t* const* pages,
                        int begin, int end, int column, float* partials) {
   const auto sum_at = [&](int row, int v) {
     return partials + row * (dim + kPartialExtra) + column + v * kLanes;
@@ -101,12 +146,13 @@ void add_value_columns(const SegmentScores* weights, int dim, const uint16_t* co
     for (int v = 0; v < kVectors; ++v) sums[row][v] = load<F32>(sum_at(row, v));
   }
   for (unsigned position = begin; position < static_cast<unsigned>(end); ++position) {
-    const uint16_t* first =
-        pages[position / kPageTokens] + (kPageTokens + position % kPageTokens) * dim + column;
-    const uint16_t* values[kVectors];
+    const uint8_t* first =
+        pages[position / kPageTokens] +
+        ((kPageTokens + position % kPageTokens) * dim + column) * Element::kBytes;
+    const uint8_t* values[kVectors];
     TOKENMILL_UNROLL
-    for (int v = 0; v < kVectors; ++v) values[v] = first + v * kLanes;
-    add_outer_product(weights[0] + position, kSegmentTokens, values, 0, sums);
+    for (int v = 0; v < kVectors; ++v) values[v] = first + v * kLanes * Element::kBytes;
+    add_outer_product<Element>(weights[0] + position, kSegmentTokens, values, 0, sums);
   }
   TOKENMILL_UNROLL
   for (int row = 0; row < kRows; ++row) {
@@ -115,20 +161,21 @@ void add_value_columns(const SegmentScores* weights, int dim, const uint16_t* co
   }
 }
 
-template <int kRows>
-void add_values(const SegmentScores* weights, int dim, const uint16_t* const* pages, int begin,
+template <class Element, int kRows>
+void add_values(const SegmentScores* weights, int dim, const uint8_t* const* pages, int begin,
                 int end, float* partials) {
   if (begin == end) return;
   int column = 0;
   for (; column + kCacheVectors * kLanes <= dim; column += kCacheVectors * kLanes) {
-    add_value_columns<kRows, kCacheVectors>(weights, dim, pages, begin, end, column, partials);
+    add_value_columns<Element, kRows, kCacheVectors>(weights, dim, pages, begin, end, column,
+                                                     partials);
   }
   for (; column < dim; column += kLanes) {
-    add_value_columns<kRows, 1>(weights, dim, pages, begin, end, column, partials);
+    add_value_columns<Element, kRows, 1>(weights, dim, pages, begin, end, column, partials);
   }
 }
 
-template <int kRows>
+template <class Element, int kRows>
 void attend_tile(const AttentionSegment& segment, int first_row) {
   const int dim = segment.dim;
   const int partial_size = dim + kPartialExtra;
@@ -136,23 +183,26 @@ void attend_tile(const AttentionSegment& segment, int first_row) {
   float* partials = segment.partials + first_row * partial_size;
 
   alignas(64) SegmentScores scores[kRows];
-  score_keys<kRows>(segment.queries + first_row * dim, dim, segment.pages, visible[kRows - 1],
-                    scores);
+  score_keys<Element, kRows>(segment.queries + first_row * dim, dim, segment.pages,
+                             visible[kRows - 1], scores);
   for (int row = 0; row < kRows; ++row) {
+    if constexpr (kHasScales<Element>) apply_scales(segment, kKeys, visible[row], scores[row]);
     weigh_scores(scores[row], visible[row], dim, partials + row * partial_size);
+    if constexpr (kHasScales<Element>) apply_scales(segment, kValues, visible[row], scores[row]);
   }
-  add_values<kRows>(scores, dim, segment.pages, 0, visible[0], partials);
+  add_values<Element, kRows>(scores, dim, segment.pages, 0, visible[0], partials);
   // A row never touches a value that it cannot see: a zero weight would not cancel a NaN.
   for (int row = 1; row < kRows; ++row) {
-    add_values<1>(scores + row, dim, segment.pages, visible[0], visible[row],
-                  partials + row * partial_size);
+    add_values<Element, 1>(scores + row, dim, segment.pages, visible[0], visible[row],
+                           partials + row * partial_size);
   }
 }
 
-inline void attend(const AttentionSegment& segment) {
+template <class Element>
+void attend(const AttentionSegment& segment) {
   for (int row = 0; row < segment.rows; row += kQueryTile) {
     with_constant<kQueryTile>(segment.rows - row,
-                              [&](auto rows) { attend_tile<rows.value>(segment, row); });
+                              [&](auto rows) { attend_tile<Element, rows.value>(segment, row); });
   }
 }
 

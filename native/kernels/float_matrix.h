@@ -1,33 +1,19 @@
-// Products of 16-bit or 32-bit float weights with float32 activations.
+// Products of float weights with float32 activations. A block is [column][16 rows].
 #pragma once
 
-#include "kernels/kernels.h"
-#include "kernels/streaming.h"
+#include "kernels/scales.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
-struct Float32 {
-  static constexpr int kBytes = 4;
-  static TOKENMILL_INLINE F32 widen(const uint8_t* from) { return load<F32>(from); }
-};
-
-struct Float16 {
-  static constexpr int kBytes = 2;
-  static TOKENMILL_INLINE F32 widen(const uint8_t* from) { return load_f16(from); }
-};
-
-struct BFloat16 {
-  static constexpr int kBytes = 2;
-  static TOKENMILL_INLINE F32 widen(const uint8_t* from) { return load_bf16(from); }
-};
-
-// A tile is [column][16 rows].
 template <class Element>
 struct FloatMatrix {
+  static constexpr bool kScaled = Element::kBytes == 1;
+  static constexpr int kStep = kScaled ? kBlockColumns : 0;
+  static constexpr int kMiddle = 0;
   static constexpr int kColumnBytes = kTileRows * Element::kBytes;
   static constexpr int kBlockBytes = kBlockColumns * kColumnBytes;
   static constexpr int kPreparedBlockBytes = kBlockColumns * sizeof(float);
-  static constexpr int kGroupTokens = kRegisters == 32 ? 12 : 6;
+  static constexpr int kGroupTokens = kRegisters == 32 ? 12 : kScaled ? 5 : 6;
 
   // Laid out [column][token]: rows a power of two apart would evict each other from the cache.
   static void prepare(const float* input, ptrdiff_t stride, int tokens, int columns, void* out) {
@@ -39,33 +25,49 @@ struct FloatMatrix {
     }
   }
 
-  // Multiplies kLanes rows of each tile, starting at `row`.
-  template <int kTokens>
-  static void multiply_lanes(const uint8_t* first_tile, const uint8_t* second_tile, int row,
-                             int blocks, const void* prepared, float* products) {
-    const float* inputs = static_cast<const float*>(prepared);
-    F32 sums[kTokens][2] = {};
-    for (int column = 0; column < blocks * kBlockColumns; ++column, inputs += kTokens) {
-      const F32 first = Element::widen(first_tile + row * Element::kBytes);
-      const F32 second = Element::widen(second_tile + row * Element::kBytes);
-      TOKENMILL_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        sums[t][0] = fma(first, splat(inputs[t]), sums[t][0]);
-        sums[t][1] = fma(second, splat(inputs[t]), sums[t][1]);
-      }
-      prefetch_ahead<kColumnBytes, kTokens>(first_tile);
-      prefetch_ahead<kColumnBytes, kTokens>(second_tile);
-      first_tile += kColumnBytes;
-      second_tile += kColumnBytes;
+  static TOKENMILL_INLINE F32 scale(const Stretch& stretch, int block, int side, int row) {
+    if constexpr (kScaled) {
+      return load<F32>(stretch.scales[block] + side * kTileRows + row) * Element::kFactor;
     }
-    store_panel_lanes<kTokens>(sums, products + row);
+    return splat(1.0f);
   }
 
-  static void read_row(const uint8_t* tile, int row, int columns, float* out) {
-    const uint8_t* lanes = tile + row / kLanes * kLanes * Element::kBytes;
-    for (int column = 0; column < columns; ++column) {
-      out[column] = Element::widen(lanes + column * kColumnBytes)[row % kLanes];
+  static TOKENMILL_INLINE F32 weights(const uint8_t* column, int row, F32 scale) {
+    const F32 values = Element::widen(column + row * Element::kBytes);
+    return kScaled ? values * scale : values;
+  }
+
+  // Adds the products of kLanes rows of each tile, starting at `row`.
+  template <int kTokens>
+  static TOKENMILL_INLINE void multiply_lanes(const Stretch& stretch, int row, const void* prepared,
+                                              F32 (&sums)[kTokens][2]) {
+    const float* inputs = static_cast<const float*>(prepared);
+    const uint8_t* codes[2] = {stretch.codes[0], stretch.codes[1]};
+    constexpr int kLineColumns = kCacheLine / kColumnBytes;
+    for (int block = 0; block < stretch.blocks; ++block) {
+      const F32 scales[2] = {scale(stretch, block, 0, row), scale(stretch, block, 1, row)};
+      for (int line = 0; line < kBlockBytes / kCacheLine; ++line) {
+        prefetch_ahead<kCacheLine, kTokens>(codes[0]);
+        prefetch_ahead<kCacheLine, kTokens>(codes[1]);
+        for (int column = 0; column < kLineColumns; ++column, inputs += kTokens) {
+          const F32 first = weights(codes[0], row, scales[0]);
+          const F32 second = weights(codes[1], row, scales[1]);
+          TOKENMILL_UNROLL
+          for (int t = 0; t < kTokens; ++t) {
+            sums[t][0] = fma(first, splat(inputs[t]), sums[t][0]);
+            sums[t][1] = fma(second, splat(inputs[t]), sums[t][1]);
+          }
+          codes[0] += kColumnBytes;
+          codes[1] += kColumnBytes;
+        }
+      }
     }
+  }
+
+  // The weights of one input, for kLanes rows of the first tile.
+  static TOKENMILL_INLINE F32 read_column(const Stretch& stretch, int row, int column) {
+    return weights(stretch.codes[0] + column * kColumnBytes, row,
+                   scale(stretch, column / kBlockColumns, 0, row));
   }
 };
 

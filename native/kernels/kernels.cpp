@@ -4,48 +4,52 @@
 #include "kernels/attention.h"
 #include "kernels/float_matrix.h"
 #include "kernels/logits.h"
+#include "kernels/panel.h"
 #include "kernels/quantized_matrix.h"
 #include "kernels/rowwise.h"
+#include "kernels/scale_search.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 namespace {
 
 template <class Matrix>
-void multiply(const uint8_t* first_tile, const uint8_t* second_tile, int blocks,
-              const void* prepared, int tokens, float* products) {
-  with_constant<Matrix::kGroupTokens>(tokens, [&](auto count) {
-    for (int row = 0; row < kTileRows; row += kLanes) {
-      Matrix::template multiply_lanes<count.value>(first_tile, second_tile, row, blocks, prepared,
-                                                   products);
-    }
-  });
-}
-
-template <class Matrix>
 constexpr MatrixKernels matrix_kernels() {
-  static_assert(Matrix::kGroupTokens <= kMaxGroupTokens);
   return {
       .block_bytes = Matrix::kBlockBytes,
+      .step = Matrix::kStep,
       .prepared_block_bytes = Matrix::kPreparedBlockBytes,
       .group_tokens = Matrix::kGroupTokens,
       .prepare = Matrix::prepare,
       .multiply = multiply<Matrix>,
-      .read_row = Matrix::read_row,
+      .read_row = read_row<Matrix>,
   };
+}
+
+template <class Element>
+constexpr CacheKernels cache_kernels() {
+  return {.cache_token = cache_token<Element>, .attend = attend<Element>};
 }
 
 }  // namespace
 
 // Constant data: nothing of this file runs until the processor is known to support it.
 extern constinit const Kernels kKernels = {
-    // In the order of WeightFormat.
+    // In the order of Coding.
     .matrix =
         {
             matrix_kernels<FloatMatrix<Float32>>(),
             matrix_kernels<FloatMatrix<Float16>>(),
             matrix_kernels<FloatMatrix<BFloat16>>(),
-            matrix_kernels<QuantizedMatrix<Q8>>(),
-            matrix_kernels<QuantizedMatrix<Q4>>(),
+            matrix_kernels<FloatMatrix<FloatE4M3>>(),
+            matrix_kernels<FloatMatrix<FloatE5M2>>(),
+            matrix_kernels<QuantizedMatrix<Planes<2>, 16>>(),
+            matrix_kernels<QuantizedMatrix<Planes<2, 1>, 16>>(),
+            matrix_kernels<QuantizedMatrix<Planes<2, 1>, 8>>(),
+            matrix_kernels<QuantizedMatrix<Planes<4>>>(),
+            matrix_kernels<QuantizedMatrix<Planes<4, 1>>>(),
+            matrix_kernels<QuantizedMatrix<Planes<4, 2>, 16>>(),
+            matrix_kernels<QuantizedMatrix<Planes<8>>>(),
+            matrix_kernels<QuantizedMatrix<Levels>>(),
         },
     .store_tile = store_tile,
     .store_gated = store_gated,
@@ -53,13 +57,14 @@ extern constinit const Kernels kKernels = {
     .swiglu = swiglu,
     .rms_norm = rms_norm,
     .rope = rope,
-    .cache_token = cache_token,
-    .attend = attend,
+    // In the order of CacheFormat.
+    .cache = {cache_kernels<Float16>(), cache_kernels<Int8>()},
     .merge_partial = merge_partial,
     .finish_attention = finish_attention,
     .peak = peak,
     .exponentiate = exponentiate,
     .find_at_least = find_at_least,
+    .search_scales = search_scales,
     .read_memory = read_memory,
 };
 

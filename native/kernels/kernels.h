@@ -8,31 +8,30 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/tile_layout.h"
+
 namespace tokenmill {
 
-// A packed matrix is a list of tiles. A tile holds 16 output rows as a list of blocks, and a
-// block holds 32 inputs of those rows. Outputs lie in vector lanes, so nothing is summed across
-// lanes. backends/cpu/packing.py writes the layouts.
-constexpr int kTileRows = 16;
-constexpr int kBlockColumns = 32;
-// A panel is two tiles multiplied together; they share each broadcast of an activation.
-constexpr int kPanelRows = 2 * kTileRows;
-constexpr int kMaxGroupTokens = 12;
-
-enum class WeightFormat { f32, f16, bf16, q8, q4 };
-constexpr int kWeightFormats = 5;
+// Consecutive groups of tokens, each as `prepare` left it.
+struct TokenGroups {
+  const int* starts;  // each group's first token, then the end of the last
+  int count;
+  const uint8_t* prepared;  // of token 0
+  size_t token_bytes;
+};
 
 struct MatrixKernels {
-  int block_bytes;           // of packed weights
+  int block_bytes;           // of packed codes
+  int step;                  // inputs between changes of scale; 0 if there are no scales
   int prepared_block_bytes;  // of one token's prepared inputs
-  int group_tokens;          // the most tokens that the two functions below take
+  int group_tokens;          // the most tokens in a group
 
   // Brings a group of tokens into the form that `multiply` reads.
   void (*prepare)(const float* input, ptrdiff_t stride, int tokens, int columns, void* prepared);
-  // Writes products[tokens][kPanelRows].
-  void (*multiply)(const uint8_t* first_tile, const uint8_t* second_tile, int blocks,
-                   const void* prepared, int tokens, float* products);
-  void (*read_row)(const uint8_t* tile, int row, int columns, float* out);
+  // Writes products[token][kPanelRows], from the first group's first token on.
+  void (*multiply)(const TileLayout& layout, const uint8_t* first_tile, const uint8_t* second_tile,
+                   const TokenGroups& groups, float* products);
+  void (*read_row)(const TileLayout& layout, const uint8_t* tile, int row, float* out);
 };
 
 // Where one tile's products go. `bias`, `residual` and `out` point at the tile's first column.
@@ -45,8 +44,10 @@ struct TileOutput {
   ptrdiff_t out_stride;
 };
 
-// One head's share of a cache page is half-float keys [dim][kPageTokens], then values
-// [kPageTokens][dim], where dim is the head size padded to a multiple of kHeadPadding.
+// One head's share of a cache page is keys [dim][kPageTokens], then values [kPageTokens][dim],
+// where dim is the head size padded to a multiple of kHeadPadding. With q8 they are bytes, and
+// float scales follow: one for each key, then one for each value.
+enum class CacheFormat { f16, q8 };
 constexpr int kPageTokens = 16;
 constexpr int kHeadPadding = 16;
 // Attention is computed in segments at fixed absolute positions, which are merged in order.
@@ -58,14 +59,36 @@ constexpr int kPartialExtra = 16;
 struct AttentionSegment {
   int rows;
   int dim;
-  const float* queries;          // [rows][dim], already scaled
-  const int* visible;            // positions that each row sees; at least 1, never falling
-  const uint16_t* const* pages;  // this head's share of each page
-  float* partials;               // [rows][dim + kPartialExtra]
+  const float* queries;         // [rows][dim], already scaled
+  const int* visible;           // positions that each row sees; at least 1, never falling
+  const uint8_t* const* pages;  // this head's share of each page
+  float* partials;              // [rows][dim + kPartialExtra]
+};
+
+struct CacheKernels {
+  void (*cache_token)(const float* key, const float* value, int head_size, int dim, int slot,
+                      uint8_t* page);
+  void (*attend)(const AttentionSegment& segment);
+};
+
+constexpr int kLargestSearchGroup = 64;
+
+// Finds the scale with which each group of weights, rounded to whole multiples from `lowest` to
+// `highest`, has the least squared error times importance.
+struct ScaleSearch {
+  size_t groups;
+  int size;
+  const float* values;      // [groups][size]
+  const float* importance;  // the same
+  const float* targets;     // multiples to try for the group's largest weight
+  int target_count;
+  float lowest;
+  float highest;
+  float* scales;
 };
 
 struct Kernels {
-  MatrixKernels matrix[kWeightFormats];
+  MatrixKernels matrix[kCodings];
   void (*store_tile)(const float* products, int tokens, const TileOutput& output);
   // Stores silu(first tile) * second tile. `output.bias` is not read.
   void (*store_gated)(const float* products, int tokens, const TileOutput& output);
@@ -75,9 +98,7 @@ struct Kernels {
   void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
   void (*rope)(const float* head, const float* cosines_then_sines, int dim, float* out);
 
-  void (*cache_token)(const float* key, const float* value, int head_size, int dim, int slot,
-                      uint16_t* page);
-  void (*attend)(const AttentionSegment& segment);
+  CacheKernels cache[2];
   void (*merge_partial)(const float* partial, int dim, float* total);
   void (*finish_attention)(const float* total, int dim, int head_size, float* out);
 
@@ -88,6 +109,7 @@ struct Kernels {
   // Writes the indices of the values that reach `floor`, and returns their number.
   int (*find_at_least)(const float* values, int count, float floor, int32_t* indices);
 
+  void (*search_scales)(const ScaleSearch& search);
   // Reads memory as fast as one thread can. `bytes` is a multiple of 256.
   uint32_t (*read_memory)(const uint8_t* data, size_t bytes);
 };

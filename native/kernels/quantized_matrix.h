@@ -1,46 +1,69 @@
 // Products of integer weights with activations quantized to int8 per block of 32 inputs.
 #pragma once
 
-#include "kernels/kernels.h"
-#include "kernels/streaming.h"
+#include "kernels/scales.h"
 #include "simd/byte_dot.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
-// A block is lines of 64 bytes, then 16 half-float scales. Each 32-bit lane of a line holds four
-// consecutive inputs of one row: a "quad".
+// A block is lines of 64 bytes. Each 32-bit lane of a line belongs to one row, and each of its
+// bytes to one of four consecutive inputs: a "quad".
 constexpr int kQuads = kBlockColumns / 4;
 constexpr int kLineBytes = 4 * kTileRows;
 
-struct Q8 {
+// A plane has kBits of every code of a block, in kBits lines. Quads fill a byte from its low end.
+template <int kBits, int kToBit = 0>
+TOKENMILL_INLINE U32 plane_quad(const uint8_t* lanes, int quad) {
+  constexpr uint32_t kMask = 0x01010101u * ((1 << kBits) - 1) << kToBit;
+  const U32 word = load<U32>(lanes + quad * kBits / 8 * kLineBytes);
+  const int shift = quad * kBits % 8 - kToBit;
+  return (shift >= 0 ? word >> shift : word << -shift) & kMask;
+}
+
+// Codes of kLow + kHigh bits, as two planes.
+template <int kLow, int kHigh = 0>
+struct Planes {
+  static constexpr int kStoredBits = kLow + kHigh;
+  static constexpr int kBits = kStoredBits;
+
+  explicit Planes(const Stretch&) {}
+  TOKENMILL_INLINE U32 quad(const uint8_t* lanes, int index) const {
+    const U32 low = plane_quad<kLow>(lanes, index);
+    if constexpr (kHigh > 0) return low | plane_quad<kHigh, kLow>(lanes + kLow * kLineBytes, index);
+    return low;
+  }
+};
+
+// Four bits that choose one of 16 bytes.
+struct Levels {
+  static constexpr int kStoredBits = 4;
   static constexpr int kBits = 8;
-  static constexpr int kZero = 128;
-  static TOKENMILL_INLINE U32 quad(const uint8_t* lanes, int index) {
-    return load<U32>(lanes + index * kLineBytes);
+
+  explicit Levels(const Stretch& stretch) : table(load_byte_table(stretch.levels)) {}
+  TOKENMILL_INLINE U32 quad(const uint8_t* lanes, int index) const {
+    return look_up_bytes(table, plane_quad<4>(lanes, index));
   }
+  U32 table;
 };
 
-// Even quads are the low nibbles of a line, and odd quads the high ones.
-struct Q4 {
-  static constexpr int kBits = 4;
-  static constexpr int kZero = 8;
-  static TOKENMILL_INLINE U32 quad(const uint8_t* lanes, int index) {
-    return load<U32>(lanes + index / 2 * kLineBytes) >> (index % 2 * 4) & 0x0f0f0f0f;
-  }
-};
-
-struct InputBlock {
-  int8_t codes[kBlockColumns];
-  float scale;
-  int32_t offset;  // takes the weights' zero point out of the integer sum
-};
-
-template <class Format>
+template <class Codes, int kStepColumns = kBlockColumns>
 struct QuantizedMatrix {
-  using Dot = ByteDot<Format::kBits>;
+  using Dot = ByteDot<Codes::kBits>;
 
-  static constexpr int kCodeBytes = kTileRows * kBlockColumns * Format::kBits / 8;
-  static constexpr int kBlockBytes = kCodeBytes + 2 * kTileRows;
+  static constexpr int kStep = kStepColumns;
+  static constexpr int kSteps = kBlockColumns / kStep;
+  static constexpr int kStepQuads = kStep / 4;
+  static constexpr int kMiddle = 1 << (Codes::kBits - 1);
+  static_assert(kStepQuads <= Dot::kMostQuads);
+
+  struct InputBlock {
+    int8_t codes[kBlockColumns];
+    float scale;
+    int32_t starts[kSteps];  // take the middle of the weights' codes out of the integer sum
+    float sums[kSteps];
+  };
+
+  static constexpr int kBlockBytes = Codes::kStoredBits * kLineBytes;
   static constexpr int kPreparedBlockBytes = sizeof(InputBlock);
   // Each token needs a float sum and an integer sum in registers for each of two vectors.
   static constexpr int kGroupTokens = (kRegisters == 32 ? 12 : 6) / (1 + Dot::kRegistersUsed);
@@ -48,23 +71,26 @@ struct QuantizedMatrix {
   static TOKENMILL_INLINE void quantize(const float* input, int count, InputBlock& block) {
     constexpr int kVectors = kBlockColumns / kLanes;
     F32 values[kVectors];
-    I32 largest_bits{};
-    for (int v = 0; v < kVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v)
       values[v] = load_up_to(input + v * kLanes, count - v * kLanes);
-      // Compared as integers, a NaN beats every number, and so reaches the result by the scale.
-      largest_bits = max(largest_bits, (I32)abs(values[v]));
-    }
-    const int32_t bits = max_lane(largest_bits);
-    const float largest = load<float>(&bits);
-    const float factor = largest > 1e-30f ? 127.0f / largest : 0.0f;
-    U32 sum{};
+    I32 largest_bits{};
+    for (const F32& value : values) largest_bits = max(largest_bits, magnitude_bits(value));
+    const ByteScale scale(max_lane(largest_bits));
+    alignas(64) int32_t codes[kBlockColumns];
     for (int v = 0; v < kVectors; ++v) {
-      const I32 codes = round_to_int(values[v] * factor);
-      store(block.codes + v * kLanes, to_bytes(codes));
-      sum += (U32)codes;
+      const I32 rounded = scale.round(values[v]);
+      store(codes + v * kLanes, rounded);
+      store(block.codes + v * kLanes, to_bytes(rounded));
     }
-    block.scale = largest / 127.0f;
-    block.offset = static_cast<int32_t>(0u - Format::kZero * sum_lanes(sum));
+    block.scale = scale.step;
+    for (int step = 0; step < kSteps; ++step) {
+      QuadSums sums{};
+      for (int quad = 0; quad < kStepQuads; ++quad) {
+        sums += load<QuadSums>(codes + step * kStep + 4 * quad);
+      }
+      block.starts[step] = Dot::start_for(sums);
+      block.sums[step] = static_cast<int32_t>(sum_lanes(sums)) * scale.step;
+    }
   }
 
   // Laid out [block][token], so that the inner loop addresses every token from one pointer.
@@ -77,55 +103,84 @@ struct QuantizedMatrix {
     }
   }
 
-  // Multiplies kLanes rows of each tile, starting at `row`.
+  // Adds the products of kLanes rows of each tile, starting at `row`.
   template <int kTokens>
-  static void multiply_lanes(const uint8_t* first_tile, const uint8_t* second_tile, int row,
-                             int blocks, const void* prepared, float* products) {
+  static TOKENMILL_INLINE void multiply_lanes(const Stretch& stretch, int row, const void* prepared,
+                                              F32 (&sums)[kTokens][2]) {
     const InputBlock* inputs = static_cast<const InputBlock*>(prepared);
-    const uint8_t* tiles[2] = {first_tile, second_tile};
-    F32 sums[kTokens][2] = {};
-    for (int block = 0; block < blocks; ++block, inputs += kTokens) {
-      Dot dots[kTokens][2];
+    const Codes codes(stretch);
+    const uint8_t* lanes[2] = {stretch.codes[0] + 4 * row, stretch.codes[1] + 4 * row};
+    const float* scales = stretch.scales[0] + row;
+    for (int block = 0; block < stretch.blocks; ++block, inputs += kTokens) {
       TOKENMILL_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        dots[t][0].start(inputs[t].offset);
-        dots[t][1].start(inputs[t].offset);
-      }
-      TOKENMILL_UNROLL
-      for (int quad = 0; quad < kQuads; ++quad) {
-        const U32 first = Format::quad(tiles[0] + 4 * row, quad);
-        const U32 second = Format::quad(tiles[1] + 4 * row, quad);
-        TOKENMILL_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          const I32 bytes = splat(load<int32_t>(inputs[t].codes + 4 * quad));
-          dots[t][0].add(first, bytes);
-          dots[t][1].add(second, bytes);
-        }
+      for (int step = 0; step < kSteps; ++step, scales += kPanelRows) {
+        multiply_step(codes, lanes, scales, inputs, step, sums);
       }
       TOKENMILL_UNROLL
       for (int side = 0; side < 2; ++side) {
-        const F32 scales = load_f16(tiles[side] + kCodeBytes + 2 * row);
-        TOKENMILL_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          const F32 dot = to_float(dots[t][side].finish(inputs[t].offset));
-          sums[t][side] = fma(dot, scales * inputs[t].scale, sums[t][side]);
-        }
-        prefetch_ahead<kBlockBytes, kTokens>(tiles[side]);
-        tiles[side] += kBlockBytes;
+        prefetch_ahead<kBlockBytes, kTokens>(lanes[side]);
+        lanes[side] += kBlockBytes;
       }
     }
-    store_panel_lanes<kTokens>(sums, products + row);
+    if (stretch.has_offsets)
+      add_offsets(stretch, row, static_cast<const InputBlock*>(prepared), sums);
   }
 
-  static void read_row(const uint8_t* tile, int row, int columns, float* out) {
-    const int first_row = row / kLanes * kLanes;
-    const int lane = row % kLanes;
-    for (int column = 0; column < columns; ++column) {
-      const uint8_t* block = tile + column / kBlockColumns * kBlockBytes;
-      const uint32_t quad = Format::quad(block + 4 * first_row, column % kBlockColumns / 4)[lane];
-      const int code = quad >> (column % 4 * 8) & 0xff;
-      out[column] = (code - Format::kZero) * load_f16(block + kCodeBytes + 2 * first_row)[lane];
+  template <int kTokens>
+  static TOKENMILL_INLINE void multiply_step(const Codes& codes, const uint8_t* const (&lanes)[2],
+                                             const float* scales, const InputBlock* inputs,
+                                             int step, F32 (&sums)[kTokens][2]) {
+    Dot dots[kTokens][2];
+    TOKENMILL_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      dots[t][0].start(inputs[t].starts[step]);
+      dots[t][1].start(inputs[t].starts[step]);
     }
+    TOKENMILL_UNROLL
+    for (int quad = step * kStepQuads; quad < (step + 1) * kStepQuads; ++quad) {
+      const U32 first = codes.quad(lanes[0], quad);
+      const U32 second = codes.quad(lanes[1], quad);
+      TOKENMILL_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        const I32 bytes = splat(load<int32_t>(inputs[t].codes + 4 * quad));
+        dots[t][0].add(first, bytes);
+        dots[t][1].add(second, bytes);
+      }
+    }
+    TOKENMILL_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const F32 scale = load<F32>(scales + side * kTileRows);
+      TOKENMILL_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        sums[t][side] =
+            fma(to_float(dots[t][side].finish()), scale * inputs[t].scale, sums[t][side]);
+      }
+    }
+  }
+
+  template <int kTokens>
+  static TOKENMILL_INLINE void add_offsets(const Stretch& stretch, int row,
+                                           const InputBlock* inputs, F32 (&sums)[kTokens][2]) {
+    const float* offsets = stretch.offsets[0] + row;
+    for (int block = 0; block < stretch.blocks; ++block, inputs += kTokens) {
+      for (int step = 0; step < kSteps; ++step, offsets += kPanelRows) {
+        TOKENMILL_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+          const F32 sum = splat(inputs[t].sums[step]);
+          sums[t][0] = fma(load<F32>(offsets), sum, sums[t][0]);
+          sums[t][1] = fma(load<F32>(offsets + kTileRows), sum, sums[t][1]);
+        }
+      }
+    }
+  }
+
+  // The weights of one input, for kLanes rows of the first tile.
+  static TOKENMILL_INLINE F32 read_column(const Stretch& stretch, int row, int column) {
+    const uint8_t* lanes = stretch.codes[0] + column / kBlockColumns * kBlockBytes + 4 * row;
+    const U32 quad = Codes(stretch).quad(lanes, column % kBlockColumns / 4);
+    const I32 code = (I32)(quad >> (column % 4 * 8) & 0xff) - kMiddle;
+    const F32 value = to_float(code) * load<F32>(stretch.scales[column / kStep] + row);
+    return stretch.has_offsets ? value + load<F32>(stretch.offsets[column / kStep] + row) : value;
   }
 };
 

@@ -1,8 +1,7 @@
 // Memory access shared by the matrix kernels.
 #pragma once
 
-#include "kernels/kernels.h"
-#include "simd/simd.h"
+#include "simd/elements.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
@@ -16,15 +15,6 @@ TOKENMILL_INLINE void prefetch_ahead(const uint8_t* position) {
   TOKENMILL_UNROLL
   for (int offset = 0; offset < kBytes; offset += kCacheLine) {
     __builtin_prefetch(position + kDistance + offset, 0, 2);
-  }
-}
-
-template <int kTokens>
-TOKENMILL_INLINE void store_panel_lanes(const F32 (&sums)[kTokens][2], float* products) {
-  TOKENMILL_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    store(products + t * kPanelRows, sums[t][0]);
-    store(products + t * kPanelRows + kTileRows, sums[t][1]);
   }
 }
 

@@ -43,12 +43,12 @@ class HeadWork {
   int rows() const { return span_.tokens * sharing(); }
 
   void cache_tokens() const {
-    uint16_t* page = head_share(span_.first_position / kPageTokens);
+    uint8_t* page = head_share(span_.first_position / kPageTokens);
     for (int token = 0; token < span_.tokens; ++token) {
       const int row = span_.first_row + token;
       const int column = kv_head_ * op_.head_size;
-      kernels_.cache_token(op_.keys[row] + column, op_.values[row] + column, op_.head_size,
-                           op_.dim(), (span_.first_position + token) % kPageTokens, page);
+      cache_kernels().cache_token(op_.keys[row] + column, op_.values[row] + column, op_.head_size,
+                                  op_.dim(), (span_.first_position + token) % kPageTokens, page);
     }
   }
 
@@ -65,11 +65,11 @@ class HeadWork {
     for (int row = 0; row < rows(); ++row) {
       visible[row] = std::min(kSegmentTokens, span_.first_position + row / sharing() + 1 - start);
     }
-    const uint16_t* pages[kSegmentPages];
+    const uint8_t* pages[kSegmentPages];
     for (int page = 0; page < ceil_div(visible[0], kPageTokens); ++page) {
       pages[page] = head_share(segment * kSegmentPages + page);
     }
-    kernels_.attend({rows(), op_.dim(), queries, visible, pages, partials});
+    cache_kernels().attend({rows(), op_.dim(), queries, visible, pages, partials});
   }
 
   void merge(const float* partials, float* totals) const {
@@ -87,9 +87,12 @@ class HeadWork {
   }
 
  private:
+  const CacheKernels& cache_kernels() const {
+    return kernels_.cache[static_cast<int>(op_.cache_format)];
+  }
   int sharing() const { return op_.queries.width / op_.keys.width; }
   int partial_size() const { return op_.dim() + kPartialExtra; }
-  uint16_t* head_share(int page) const {
+  uint8_t* head_share(int page) const {
     return op_.cache.data + span_.pages[page] * op_.cache.page_stride + kv_head_ * op_.head_share();
   }
   float* head_in(const Rows& operand, int row) const {

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <vector>
+
 #include "runtime/device.h"
+#include "runtime/matrix.h"
 #include "runtime/operands.h"
 
 namespace tokenmill {
@@ -10,6 +13,7 @@ namespace tokenmill {
 struct Linear {
   Rows input;
   PackedMatrix matrix;
+  std::vector<int32_t> order;  // the input of each of the matrix's columns; empty if in order
   const float* bias;
   Rows residual;
   bool gated;

@@ -32,16 +32,6 @@ void Program::use(RowSet rows, Rows operand, int width) {
   limit = std::min(limit, operand.capacity);
 }
 
-void Program::check(const PackedMatrix& matrix) const {
-  constexpr int kLargestSide = 1 << 28;
-  require(std::min(matrix.rows, matrix.columns) > 0 &&
-              std::max(matrix.rows, matrix.columns) <= kLargestSide,
-          "a matrix cannot be ", matrix.rows, " x ", matrix.columns);
-  const size_t expected = 2 * matrix.panels() * matrix.tile_bytes(device_);
-  require(matrix.bytes == expected, "a packed ", matrix.rows, " x ", matrix.columns,
-          " matrix takes ", expected, " bytes, not ", matrix.bytes);
-}
-
 template <class Body>
 void Program::each_row(RowSet rows, Body body) {
   instructions_.push_back({[=, this](const Batch& batch) {
@@ -54,23 +44,24 @@ void Program::each_row(RowSet rows, Body body) {
 }
 
 void Program::embed(PackedMatrix table, Rows out) {
-  check(table);
-  use(RowSet::tokens, out, table.columns);
+  use(RowSet::tokens, out, table.layout.columns);
   limits_.vocabulary = std::min(limits_.vocabulary, table.rows);
-  each_row(RowSet::tokens, [=, this](const Batch& batch, int row) {
+  each_row(RowSet::tokens, [=](const Batch& batch, int row) {
     const int token = batch.tokens[row];
-    const uint8_t* tile = table.data + token / kTileRows * table.tile_bytes(device_);
-    table.kernels(device_).read_row(tile, token % kTileRows, table.columns, out[row]);
+    table.kernels.read_row(table.layout, table.tile(token / kTileRows), token % kTileRows,
+                           out[row]);
   });
 }
 
 void Program::linear(RowSet rows, const Linear& op, size_t bias_size) {
-  check(op.matrix);
+  require(op.order.empty() || op.order.size() == size_t(op.input.width), "an order of ",
+          op.order.size(), " does not fit ", op.input.width, " columns");
+  require_below(op.order, op.input.width, "column");
   require(!op.gated || (op.matrix.rows % kPanelRows == 0 && !op.bias),
           "a gated product needs a multiple of ", kPanelRows, " rows and no bias");
   require(!op.bias || bias_size == size_t(op.matrix.rows), "a bias of ", bias_size,
           " values does not fit ", op.matrix.rows, " rows");
-  use(rows, op.input, op.matrix.columns);
+  use(rows, op.input, op.matrix.layout.columns);
   use(rows, op.out, op.gated ? op.matrix.rows / 2 : op.matrix.rows);
   if (op.residual.data) use(rows, op.residual, op.out.width);
   instructions_.push_back(
@@ -140,7 +131,7 @@ void Program::attention(const Attention& op) {
     use(RowSet::tokens, operand, op.kv_heads() * op.head_size);
   }
   const size_t page_width = size_t(op.kv_heads()) * op.head_share();
-  require(op.cache.width == page_width, "a cache page needs ", page_width, " values a layer, not ",
+  require(op.cache.width == page_width, "a cache page needs ", page_width, " bytes a layer, not ",
           op.cache.width);
   require(op.state_group >= 0 && op.state_group < kMaxStateGroups, "there is no state group ",
           op.state_group);

@@ -23,6 +23,8 @@ class Program {
  public:
   explicit Program(Device& device) : device_(device) {}
 
+  const Device& device() const { return device_; }
+
   void embed(PackedMatrix table, Rows out);
   void linear(RowSet rows, const Linear& op, size_t bias_size);
   void add(RowSet rows, Rows a, Rows b, Rows out);
@@ -52,7 +54,6 @@ class Program {
   };
 
   void use(RowSet rows, Rows operand, int width);
-  void check(const PackedMatrix& matrix) const;
   void check(const Batch& batch) const;
   // Adds an instruction that calls body(batch, row) for each row.
   template <class Body>

@@ -14,8 +14,20 @@ TOKENMILL_INLINE F32 load_f16(const void* from) { return _mm512_cvtph_ps(load<__
 TOKENMILL_INLINE LaneU16 to_f16(F32 value) {
   return (LaneU16)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 }
-TOKENMILL_INLINE F32 load_bf16(const void* from) {
-  return (F32)((U32)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16);
+TOKENMILL_INLINE U32 load_u16(const void* from) {
+  return (U32)_mm512_cvtepu16_epi32(load<__m256i>(from));
+}
+TOKENMILL_INLINE I32 load_i8(const void* from) {
+  return (I32)_mm512_cvtepi8_epi32(load<__m128i>(from));
+}
+TOKENMILL_INLINE LaneU16 load_i8_as_u16(const void* from) {
+  return (LaneU16)_mm256_cvtepi8_epi16(load<__m128i>(from));
+}
+TOKENMILL_INLINE U32 load_byte_table(const void* from) {
+  return (U32)_mm512_broadcast_i32x4(load<__m128i>(from));
+}
+TOKENMILL_INLINE U32 look_up_bytes(U32 table, U32 indices) {
+  return (U32)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 TOKENMILL_INLINE LaneI8 to_bytes(I32 value) { return (LaneI8)_mm512_cvtepi32_epi8((__m512i)value); }
 TOKENMILL_INLINE bool any(I32 mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }

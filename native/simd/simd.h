@@ -67,6 +67,22 @@ TOKENMILL_INLINE I32 round_to_int(F32 value) {
   return (I32)((U32)(value + kRounder) - (U32)splat(kRounder));
 }
 
+// Compared as integers, a NaN beats every number.
+TOKENMILL_INLINE I32 magnitude_bits(F32 value) { return (I32)abs(value); }
+
+// Maps values to -127..127. A NaN among them reaches every result through `step`.
+struct ByteScale {
+  TOKENMILL_INLINE explicit ByteScale(int32_t largest_bits) {
+    const float largest = load<float>(&largest_bits);
+    factor = largest > 1e-30f ? 127.0f / largest : 0.0f;
+    step = largest / 127.0f;
+  }
+  TOKENMILL_INLINE I32 round(F32 value) const { return round_to_int(value * factor); }
+
+  float factor;
+  float step;
+};
+
 // e^x within 2 ulp. Exactly 0 below -87, capped at e^88, and NaN stays NaN.
 TOKENMILL_INLINE F32 exp(F32 x) {
   const F32 bounded = max(splat(-87.0f), min(splat(88.0f), x));

@@ -2,9 +2,8 @@
 
 import pytest
 
-from tokenmill import ConfigError
+from tokenmill import ConfigError, _native
 from tokenmill.backends import host
-from tokenmill.backends.cpu import _native
 from tokenmill.backends.select import open_backend
 
 # Four cores with two threads each, then four with one.

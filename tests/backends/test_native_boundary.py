@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.checkpoints import VOCABULARY
 from tests.support.executors import load_executor, one_sequence
-from tokenmill.backends.cpu import _native
 from tokenmill.contracts.sampling import ADJUSTMENT, RULE, SampleRows
+from tokenmill.native import _native
 
 TOKENS = _native.RowSet.tokens
 

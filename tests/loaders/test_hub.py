@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.checkpoints import make_checkpoint
 from tokenmill import ModelLoadError
-from tokenmill.loaders.hub import locate
+from tokenmill.loaders.sources.locate import locate
 
 COMMIT = "a" * 40
 UNNEEDED = ["README.md", "pytorch_model.bin", "onnx/config.json", "consolidated.safetensors"]

@@ -1,27 +1,25 @@
 """Running a back end without the engine."""
 
-import uuid
 from itertools import pairwise
 
 import numpy as np
 
+from tokenmill.api.opening import open_model
 from tokenmill.backends.select import open_backend
-from tokenmill.contracts.backend import Capacity
+from tokenmill.contracts.backend import Capacity, WeightPart
 from tokenmill.contracts.batch import Batch, pages_for
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.loaders.checkpoint import read_checkpoint
-from tokenmill.loaders.weights import CheckpointWeights
-from tokenmill.models.registry import plan_model
-from tokenmill.quant.formats import INTEGER_BITS, FloatMatrix, float_type
+from tokenmill.quant.formats import Matrix
 from tokenmill.quant.quantize import quantize
+from tokenmill.quant.recipes import RECIPES
 
 ROOMY = Capacity(rows=1024, out_rows=1024, pages=64)
 
 
-def load_executor(folder, device="cpu", quantization=None, threads=None, capacity=ROOMY):
-    plan = plan_model(read_checkpoint(folder).config)
-    weights = CheckpointWeights(folder, plan, quantization)
-    return open_backend(device, threads).load(plan, weights, capacity)
+def load_executor(path, device="cpu", quantization=None, threads=None, capacity=ROOMY, cache="f16"):
+    model = open_model(str(path), quantization)
+    plan = model.plan.with_cache_format(cache)
+    return open_backend(device, threads).load(plan, model.weights, capacity)
 
 
 def one_sequence(tokens, start=0):
@@ -53,39 +51,48 @@ def relative_error(actual, expected):
 class ArrayModel:
     """A hand-traced program with its weights in memory."""
 
+    description = "arrays"
+
     def __init__(self, tracer):
         self.tracer = tracer
-        self._arrays = {}
-        self._formats = {}
+        self._weights = {}
 
     def weight(self, values, format="f32"):
-        columns = values.shape[1] if values.ndim == 2 else None
-        name = self.tracer.weight({f"w{len(self._arrays)}": len(values)}, columns)
-        self._arrays[name] = values.astype(np.float32)
-        self._formats[name] = format
+        if isinstance(values, Matrix):
+            return self.stacked((values, None))
+        values = values.astype(np.float32)
+        if values.ndim == 2 and format == "f32":  # The quantizer would refuse a NaN.
+            return self.weight(Matrix(RECIPES[format].layers, values))
+        if values.ndim == 2:
+            return self.weight(quantize(values, RECIPES[format].layers))
+        return self._declare(values, len(values), None)
+
+    def stacked(self, *matrices_and_orders):
+        parts = [
+            WeightPart(len(matrix), matrix.format, lambda matrix=matrix: [matrix], order)
+            for matrix, order in matrices_and_orders
+        ]
+        columns = matrices_and_orders[0][0].codes.shape[1]
+        return self._declare(parts, sum(part.rows for part in parts), columns)
+
+    def _declare(self, weight, rows, columns):
+        name = self.tracer.weight({f"w{len(self._weights)}": rows}, columns)
+        self._weights[name] = weight
         return name
 
     def input(self, rows):
         """Token i then stands for row i."""
         return self.tracer.embed(self.weight(rows))
 
-    def load(self, result, device):
+    def load(self, result, device, cache="f16"):
         programs = {"main": self.tracer.program(self.tracer.output_rows(result))}
         plan = ModelPlan(programs, self.tracer.weights, tuple(self.tracer.state), 1024)
-        return open_backend(device, None).load(plan, self, ROOMY)
+        return open_backend(device, None).load(plan.with_cache_format(cache), self, ROOMY)
 
     def digest(self):
-        return uuid.uuid4().hex
-
-    def format(self, name):
-        return self._formats[name]
+        return None
 
     def vector(self, name):
-        return self._arrays[name]
+        return self._weights[name]
 
-    def slabs(self, name):
-        format = self._formats[name]
-        if format in INTEGER_BITS:
-            yield quantize(self._arrays[name], INTEGER_BITS[format])
-        else:
-            yield FloatMatrix(self._arrays[name].astype(float_type(format)))
+    parts = vector

@@ -27,10 +27,10 @@ class BaseEngine:
         quantization: str | None = None,
         threads: int | None = None,
     ) -> None:
-        """Load `model`: a folder, `org/name[@revision]` or `HF://org/name`.
+        """Load `model`: a folder, a GGUF file, `org/name[@revision][:tag]` or a URL.
 
-        `mode` is "local" unless it is given here or in `engine_config`. `quantization` is "q8" or
-        "q4"; without it the weights run as they are stored.
+        `mode` is "local" unless it is given here or in `engine_config`. `quantization` is "q4",
+        "q5", "q6" or "q8"; without it the weights run as they are stored.
         """
         name = os.fspath(model)
         config = merge_arguments(engine_config, model=name, model_lib=model_lib, mode=mode)

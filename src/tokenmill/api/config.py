@@ -1,13 +1,14 @@
-"""The engine's settings. The fields are MLC LLM's."""
+"""The engine's settings. All fields but the last are MLC LLM's."""
 
 import dataclasses
 import json
 import logging
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.ir.plan import CacheFormat
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class EngineConfig:
     prefix_cache_max_num_recycling_seqs: int | None = None
     prefill_mode: Literal["hybrid", "chunked"] = "hybrid"
     verbose: bool = True
+    kv_cache_dtype: CacheFormat = "f16"
 
     def asjson(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -100,7 +102,16 @@ def merge_arguments(config: EngineConfig | None, **arguments: str | None) -> Eng
     return merged
 
 
+def checked_cache_format(name: object) -> CacheFormat:
+    if name not in get_args(CacheFormat):
+        raise ConfigError(
+            f"kv_cache_dtype must be {' or '.join(get_args(CacheFormat))}, not {name!r}."
+        )
+    return cast(CacheFormat, name)
+
+
 def _check(config: EngineConfig) -> None:
+    checked_cache_format(config.kv_cache_dtype)
     for name, allowed in _ALLOWED_VALUES.items():
         if (value := getattr(config, name)) not in allowed:
             choices = " or ".join(map(repr, allowed))

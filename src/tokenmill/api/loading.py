@@ -5,20 +5,16 @@ import math
 import os
 import sys
 from dataclasses import dataclass
-from typing import cast
 
 from tokenmill.api.config import EngineConfig
+from tokenmill.api.opening import open_model
 from tokenmill.api.sampling_options import SamplingResolver
 from tokenmill.api.sizing import size_engine
 from tokenmill.backends.select import open_backend
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.engine.loop import EngineLoop
-from tokenmill.loaders.checkpoint import read_checkpoint
-from tokenmill.loaders.hub import locate
-from tokenmill.loaders.weights import CheckpointWeights
-from tokenmill.models.registry import plan_model
-from tokenmill.quant.formats import INTEGER_BITS, IntegerFormat
+from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.grammar.compiler import GrammarCompiler
 from tokenmill.text.tokenizer import Tokenizer
@@ -53,29 +49,21 @@ class LoadedModel:
 
 def load_model(options: LoadOptions) -> LoadedModel:
     name = str(options.config.model)
-    quantization = _check_quantization(options.quantization)
     stall_seconds = _stall_seconds()
     backend = open_backend(options.device, options.threads)
-    folder = locate(name)
-    checkpoint = read_checkpoint(folder)
-    plan = plan_model(checkpoint.config)
-    weights = CheckpointWeights(folder, plan, quantization)
-    tokenizer = Tokenizer(checkpoint.tokenizer)
-    resolver = SamplingResolver(
-        checkpoint.generation_config,
-        checkpoint.end_tokens,
-        tokenizer.control_ids,
-        plan.vocabulary_size,
-    )
+    model = open_model(name, options.quantization)
+    plan = model.plan.with_cache_format(options.config.kv_cache_dtype)
+    weights, vocabulary = model.weights, model.checkpoint.vocabulary
+    tokenizer = Tokenizer(vocabulary.tokenizer)
+    resolver = SamplingResolver(model.checkpoint, tokenizer.control_ids, plan.vocabulary_size)
     sizing = size_engine(
         options.config,
         plan.context_window,
         backend.available_memory(),
         lambda rows, out_rows: backend.footprint(plan, weights, rows, out_rows),
-        quantization,
+        options.quantization,
     )
-    formats = {weights.format(key) for key, spec in plan.weights.items() if spec.columns}
-    summary = f"{name} ({', '.join(sorted(formats))}) on {backend.description}"
+    summary = f"{without_secrets(name)} ({model.formats}) on {backend.description}"
     _announce(f"{summary}\n{sizing.describe()}", options.config.verbose)
 
     settings = CoreSettings(
@@ -87,13 +75,15 @@ def load_model(options: LoadOptions) -> LoadedModel:
     )
     core = EngineCore(backend.load(plan, weights, sizing.limits.capacity), tokenizer, settings)
     return LoadedModel(
-        name=name,
+        name=without_secrets(name),
         config=sizing.config,
         device=backend.description,
         context_window=sizing.context_window,
         vocabulary_size=plan.vocabulary_size,
         tokenizer=tokenizer,
-        chat_template=ChatTemplate(checkpoint.chat_templates, checkpoint.named_tokens, tokenizer),
+        chat_template=ChatTemplate(
+            vocabulary.chat_templates, vocabulary.named_tokens, tokenizer, vocabulary.chat_prefix
+        ),
         sampling=resolver,
         grammars=GrammarCompiler(tokenizer, resolver.end_tokens, plan.vocabulary_size),
         loop=EngineLoop(core, stall_seconds),
@@ -105,17 +95,6 @@ def _announce(message: str, verbose: bool) -> None:
         print("tokenmill: " + message.replace("\n", "\n  "), file=sys.stderr, flush=True)
     else:
         logger.info(message)
-
-
-def _check_quantization(name: str | None) -> IntegerFormat | None:
-    if name is None:
-        return None
-    if str(name).lower() not in INTEGER_BITS:
-        raise ConfigError(
-            f"quantization must be {' or '.join(INTEGER_BITS)}, not {name!r}. "
-            "Without it, weights run as they are stored."
-        )
-    return cast(IntegerFormat, name.lower())
 
 
 def _stall_seconds() -> float:

@@ -8,6 +8,7 @@ from typing import Any
 from tokenmill.api.options import CommonOptions, ModelDefaults, parse
 from tokenmill.contracts.errors import BadRequestError, ModelLoadError
 from tokenmill.contracts.request import SamplingParams
+from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.text.tokenizer import repair
 
 logger = logging.getLogger(__name__)
@@ -27,16 +28,17 @@ _UNSUPPORTED_DEFAULTS = {
 class SamplingResolver:
     def __init__(
         self,
-        generation_config: Mapping[str, Any],
-        end_tokens: Iterable[int],
+        checkpoint: Checkpoint,
         control_ids: Mapping[str, int],
         vocabulary_size: int,
     ) -> None:
         self._control_ids = control_ids
         self._vocabulary_size = vocabulary_size
         # An end token that the model cannot produce needs no watching.
-        self.end_tokens = frozenset(token for token in end_tokens if 0 <= token < vocabulary_size)
-        self._defaults = _read_defaults(generation_config)
+        ends = checkpoint.vocabulary.end_tokens
+        self.end_tokens = frozenset(token for token in ends if 0 <= token < vocabulary_size)
+        self._end_strings = checkpoint.vocabulary.end_strings
+        self._defaults = _read_defaults(checkpoint.generation_config, checkpoint.generation_origin)
 
     def resolve(
         self,
@@ -61,7 +63,8 @@ class SamplingResolver:
         logit_bias = options.get("logit_bias") or {}
         self.check_tokens(logit_bias, "logit_bias")
         stop = self._defaults.get("stop") if options.get("stop") is None else options["stop"]
-        stops = tuple(map(repair, stop or ()))
+        end_strings = () if options.get("ignore_eos") else self._end_strings
+        stops = tuple(map(repair, (*(stop or ()), *end_strings)))
         # A control token has no text, so a stop that spells one must match the token itself.
         stop_tokens = {self._control_ids[text] for text in stops if text in self._control_ids}
         if not options.get("ignore_eos"):
@@ -89,15 +92,15 @@ class SamplingResolver:
                 )
 
 
-def _read_defaults(config: Mapping[str, Any]) -> CommonOptions:
+def _read_defaults(config: Mapping[str, Any], origin: str) -> CommonOptions:
     for name, off in _UNSUPPORTED_DEFAULTS.items():
         if config.get(name) and config[name] != off:
-            logger.warning("generation_config.json sets %s, which is not applied.", name)
+            logger.warning("%s sets %s, which is not applied.", origin, name)
     renamed = {"max_tokens": config.get("max_new_tokens"), "stop": config.get("stop_strings")}
     try:
         defaults = parse(CommonOptions, _model_values(config) | renamed)
     except BadRequestError as error:
-        raise ModelLoadError(f"generation_config.json: {error}") from None
+        raise ModelLoadError(f"{origin}: {error}") from None
     if config.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults

@@ -7,6 +7,7 @@ from tokenmill.api.config import EngineConfig
 from tokenmill.contracts.backend import Footprint
 from tokenmill.contracts.batch import PAGE_TOKENS, pages_for
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.contracts.progress import readable_size
 from tokenmill.scheduler.scheduler import SchedulerLimits
 
 _SEQUENCES = {"interactive": 1, "local": 4, "server": 128}
@@ -35,9 +36,9 @@ class Sizing:
         return (
             f"mode {config.mode}: batch size {self.limits.sequences}, {window}, "
             f"KV capacity {config.max_total_sequence_length}, chunk {self.limits.chunk_tokens}\n"
-            f"memory up to {_size(footprint.weights + cache + footprint.buffers)}: "
-            f"parameters {_size(footprint.weights)}, KV cache {_size(cache)}, "
-            f"buffers {_size(footprint.buffers)}"
+            f"memory up to {readable_size(footprint.weights + cache + footprint.buffers)}: "
+            f"parameters {readable_size(footprint.weights)}, KV cache {readable_size(cache)}, "
+            f"buffers {readable_size(footprint.buffers)}"
         )
 
 
@@ -121,15 +122,9 @@ def _refusal(
     if share < 1:
         remedies.append("a higher gpu_memory_utilization")
     return (
-        f"The model needs {_size(footprint.weights + cache + footprint.buffers)} "
-        f"(parameters {_size(footprint.weights)}, KV cache {_size(cache)} for {tokens} tokens, "
-        f"buffers {_size(footprint.buffers)}), but may use only {_size(int(available * share))}: "
-        f"{100 * share:g}% of the {_size(available)} available. "
+        f"The model needs {readable_size(footprint.weights + cache + footprint.buffers)} "
+        f"(parameters {readable_size(footprint.weights)}, KV cache {readable_size(cache)} for {tokens} tokens, "
+        f"buffers {readable_size(footprint.buffers)}), but may use only {readable_size(int(available * share))}: "
+        f"{100 * share:g}% of the {readable_size(available)} available. "
         f"Try {'; '.join([*remedies, 'or a smaller model'])}."
     )
-
-
-def _size(count: int) -> str:
-    if count >= 1e9:
-        return f"{count / 1e9:.1f} GB"
-    return f"{count / 1e6:.0f} MB" if count >= 1e7 else f"{count / 1e6:.2f} MB"

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from tokenmill.cli import flags
 from tokenmill.contracts.errors import ConfigError
 
 
@@ -42,7 +43,7 @@ def bench(
         int | None, Option(help="Repeats a run's prompts, which a server may then have cached.")
     ] = None,
     timeout: Annotated[float, Option(min=0.001, help="Seconds of silence that fail one.")] = 600,
-    as_json: Annotated[bool, Option("--json", help="Print JSON instead of the table.")] = False,
+    as_json: flags.Json = False,
     output: Annotated[Path | None, Option("--output", "-o", help="Save the JSON too.")] = None,
 ) -> None:
     """Put load on a server, and report its throughput and latencies.

@@ -6,6 +6,7 @@ from tokenmill.cli import flags
 def chat(
     model: flags.Model,
     quantization: flags.Quantization = None,
+    kv_cache_dtype: flags.CacheType = "f16",
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     system: flags.System = None,
@@ -18,12 +19,14 @@ def chat(
     Example:
       tokenmill chat HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
     """
+    from tokenmill.api.config import EngineConfig, checked_cache_format
     from tokenmill.api.sync_engine import Engine
     from tokenmill.cli.chat_input import read_lines
     from tokenmill.cli.chat_session import ChatSession
 
+    config = EngineConfig(mode="interactive", kv_cache_dtype=checked_cache_format(kv_cache_dtype))
     with Engine(
-        model, device, mode="interactive", quantization=quantization, threads=threads
+        model, device, engine_config=config, quantization=quantization, threads=threads
     ) as engine:
         session = ChatSession(
             engine, system, {"temperature": temperature, "max_tokens": max_tokens}

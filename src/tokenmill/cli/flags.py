@@ -5,12 +5,19 @@ from typing import Annotated
 import typer
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A folder, org/name[@revision] or HF://org/name.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A folder, a GGUF file, org/name[@revision][:Q4_K_M] or a URL."
+    ),
 ]
 Quantization = Annotated[
     str | None,
-    typer.Option("--quantization", "-q", help="q8 or q4. By default, weights run as stored."),
+    typer.Option(
+        "--quantization", "-q", help="q4, q5, q6 or q8. By default, weights run as stored."
+    ),
 ]
+CacheType = Annotated[str, typer.Option(help="f16, or q8 for about half the memory.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 Device = Annotated[str, typer.Option(help="auto, cpu or reference.")]
 Threads = Annotated[
     int | None, typer.Option(help="By default, one for each core that the process may use.")

@@ -9,6 +9,9 @@ import typer
 
 from tokenmill.cli.bench import bench
 from tokenmill.cli.chat import chat
+from tokenmill.cli.convert import compile, convert
+from tokenmill.cli.evaluate import evaluate
+from tokenmill.cli.models import models
 from tokenmill.cli.run import run
 from tokenmill.cli.serve import serve
 from tokenmill.contracts.errors import TokenmillError
@@ -24,6 +27,10 @@ app.command()(chat)
 app.command()(run)
 app.command()(serve)
 app.command()(bench)
+app.command()(convert)
+app.command()(compile)
+app.command("eval")(evaluate)
+app.add_typer(models, name="models")
 
 
 def main() -> None:

@@ -30,6 +30,7 @@ def run(
         ),
     ] = None,
     quantization: flags.Quantization = None,
+    kv_cache_dtype: flags.CacheType = "f16",
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     system: flags.System = None,
@@ -46,12 +47,14 @@ def run(
       tokenmill run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"
       tokenmill run HuggingFaceTB/SmolLM2-360M-Instruct "Summarize:" < notes.txt
     """
+    from tokenmill.api.config import EngineConfig, checked_cache_format
     from tokenmill.api.sync_engine import Engine
 
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages.append({"role": "user", "content": _gather_prompt(prompt, stdin)})
+    config = EngineConfig(mode="interactive", kv_cache_dtype=checked_cache_format(kv_cache_dtype))
     with Engine(
-        model, device, mode="interactive", quantization=quantization, threads=threads
+        model, device, engine_config=config, quantization=quantization, threads=threads
     ) as engine:
         finish_reason = None
         for chunk in engine.chat.completions.create(

@@ -29,6 +29,7 @@ def serve(
     served_model_name: Annotated[str | None, Option(help="By default, MODEL as typed.")] = None,
     mode: Annotated[str, Option(help="interactive, local or server.")] = "local",
     quantization: flags.Quantization = None,
+    kv_cache_dtype: flags.CacheType = "f16",
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     max_num_sequence: Annotated[int | None, _limit("The batch size.")] = None,
@@ -74,6 +75,7 @@ def serve(
     """
     from tokenmill.api.async_engine import AsyncEngine
     from tokenmill.api.config import EngineConfig
+    from tokenmill.loaders.sources.downloads import without_secrets
     from tokenmill.server import runner
     from tokenmill.server.settings import ServerSettings
 
@@ -104,6 +106,7 @@ def serve(
         gpu_memory_utilization=gpu_memory_utilization,
         prefix_cache_mode=prefix_cache_mode,
         prefill_mode=prefill_mode,
+        kv_cache_dtype=kv_cache_dtype,
         model_lib=model_lib,
         speculative_mode=speculative_mode,
         additional_models=additional_models or None,
@@ -120,7 +123,7 @@ def serve(
         )
 
     logging.getLogger("tokenmill.server").setLevel(logging.INFO)
-    runner.serve(served_model_name or model, load_engine, settings)
+    runner.serve(served_model_name or without_secrets(model), load_engine, settings)
 
 
 def _read_list(text: str, flag: str) -> list[str]:

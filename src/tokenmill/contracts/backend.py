@@ -1,29 +1,40 @@
 """What the engine needs from a back end, and what a back end needs from a loader."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from tokenmill.contracts.batch import F32, Batch
+from tokenmill.contracts.batch import F32, I32, Batch
 from tokenmill.contracts.sampling import Records, SampleRows
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.quant.formats import Matrix, WeightFormat
+from tokenmill.quant.formats import Format, Matrix
 
 SLAB_ROW_MULTIPLE = 32
+
+
+@dataclass(frozen=True)
+class WeightPart:
+    """Consecutive rows of a matrix that have one format and one order of columns."""
+
+    rows: int
+    format: Format
+    slabs: Callable[[], Iterator[Matrix]] = field(repr=False)
+    """The rows, top to bottom. All slabs but the last have a multiple of 32."""
+    order: I32 | None = field(default=None, repr=False)
+    """The input that each column multiplies, if they are not in order."""
 
 
 class WeightSource(Protocol):
     """A checkpoint's weights, under the names that a plan gives them."""
 
-    def digest(self) -> str:
-        """Changes whenever the values do, by another checkpoint or another quantization."""
+    description: str
 
-    def format(self, name: str) -> WeightFormat: ...
+    def digest(self) -> str | None:
+        """Changes whenever the values do. None if they are not to be cached."""
 
     def vector(self, name: str) -> F32: ...
 
-    def slabs(self, name: str) -> Iterator[Matrix]:
-        """A matrix, top to bottom. All slabs but the last have a multiple of 32 rows."""
+    def parts(self, name: str) -> Sequence[WeightPart]: ...
 
 
 @dataclass(frozen=True)

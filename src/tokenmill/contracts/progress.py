@@ -1,15 +1,16 @@
-"""Progress bars, on standard error."""
+"""Progress bars on standard error, and sizes, for people to read."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
-
-# tqdm's monitor thread would outlive its bar and wake an idle process.
-tqdm.monitor_interval = 0
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 def progress_bar(description: str, total: int, unit: str, *, shown: bool = True) -> "tqdm[Any]":
     """A bar that appears only where a person is watching."""
+    from tqdm import tqdm
+
+    tqdm.monitor_interval = 0  # Its thread would outlive the bar, and wake an idle process.
     return tqdm(
         desc=description,
         total=total,
@@ -18,3 +19,9 @@ def progress_bar(description: str, total: int, unit: str, *, shown: bool = True)
         leave=False,
         disable=None if shown else True,
     )
+
+
+def readable_size(count: int) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    return f"{count / 1e6:.0f} MB" if count >= 1e7 else f"{count / 1e6:.2f} MB"

@@ -15,14 +15,18 @@ _ABANDONED_AFTER_SECONDS = 3600
 def home() -> Path:
     if chosen := os.environ.get("TOKENMILL_HOME"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenmill"
+    return user_caches() / "tokenmill"
+
+
+def user_caches() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
 @contextlib.contextmanager
 def write_atomically(path: Path) -> Iterator[IO[bytes]]:
     """Readers see the old file or the whole new one, whenever this process is killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(path.parent)
+    remove_abandoned(path.parent)
     descriptor, partial = tempfile.mkstemp(suffix=_PARTIAL_SUFFIX, dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
@@ -32,7 +36,7 @@ def write_atomically(path: Path) -> Iterator[IO[bytes]]:
         Path(partial).unlink(missing_ok=True)
 
 
-def _remove_abandoned(folder: Path) -> None:
+def remove_abandoned(folder: Path) -> None:
     for partial in folder.glob(f"*{_PARTIAL_SUFFIX}"):
         # Another process may finish or remove it first.
         with contextlib.suppress(FileNotFoundError):

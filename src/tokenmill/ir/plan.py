@@ -1,9 +1,12 @@
 """A traced model: its programs, the weights that they read and the state that they keep."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from tokenmill.ir.ops import Op, Value
+
+CacheFormat = Literal["f16", "q8"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class WeightSpec:
     """None for a vector."""
     copies: tuple[str, ...] = ()
     """Names under which a checkpoint may store the same values again."""
+    is_vocabulary: bool = False
+    """Whether it is the embedding or the output head."""
 
     @property
     def rows(self) -> int:
@@ -30,11 +35,13 @@ class WeightSpec:
 
 @dataclass(frozen=True)
 class StateGroup:
-    """Attention layers that share a page table. Keys and values are kept as float16."""
+    """Attention layers that share a page table."""
 
     layers: int
     kv_heads: int
     head_size: int
+    format: CacheFormat = "f16"
+    """With q8, each head of each key and value is bytes with one scale."""
 
 
 @dataclass(frozen=True)
@@ -50,3 +57,6 @@ class ModelPlan:
     @property
     def vocabulary_size(self) -> int:
         return self.programs["main"].result.width
+
+    def with_cache_format(self, format: CacheFormat) -> "ModelPlan":
+        return replace(self, state=tuple(replace(group, format=format) for group in self.state))

@@ -18,11 +18,15 @@ class Tracer:
         return Program(tuple(self._ops), result)
 
     def weight(
-        self, segments: Mapping[str, int], columns: int | None = None, copies: Sequence[str] = ()
+        self,
+        segments: Mapping[str, int],
+        columns: int | None = None,
+        copies: Sequence[str] = (),
+        is_vocabulary: bool = False,
     ) -> str:
         """Declare a weight, and return the name by which operations refer to it."""
         name = "+".join(segments)
-        self.weights[name] = WeightSpec(dict(segments), columns, tuple(copies))
+        self.weights[name] = WeightSpec(dict(segments), columns, tuple(copies), is_vocabulary)
         return name
 
     def embed(self, table: str) -> Value:

@@ -2,7 +2,9 @@
 
 import json
 import os
-from pathlib import Path
+import stat
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tokenmill.contracts.errors import ModelLoadError
@@ -10,18 +12,43 @@ from tokenmill.contracts.errors import ModelLoadError
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def damaged(path: Path, problem: str) -> ModelLoadError:
+    problem = " ".join(problem.split())[:400]
+    return ModelLoadError(f"{path} is damaged or cut short ({problem}). Download it again.")
+
+
+def require_inside(name: str, listed_by: object) -> str:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not name.isprintable():
+        raise ModelLoadError(f"{listed_by} names {name!r}, which lies outside the model's folder.")
+    return name
+
+
+def token_ids(settings: Mapping[str, Any], key: str, path: Path) -> frozenset[int]:
+    stored = settings.get(key)
+    ids = stored if isinstance(stored, list) else [] if stored is None else [stored]
+    if not all(type(token) is int for token in ids):
+        raise ModelLoadError(f"{path}: {key} must be token ids, not {stored!r}.")
+    return frozenset(ids)
+
+
 def require_real_file(path: Path) -> None:
+    if is_lfs_pointer(path):
+        raise ModelLoadError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )
+
+
+def is_lfs_pointer(path: Path) -> bool:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would hang.
+            raise ModelLoadError(f"{path} is not an ordinary file.")
         with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
+            return file.read(len(_LFS_POINTER)) == _LFS_POINTER
     except FileNotFoundError:
         raise ModelLoadError(f"{path} is missing. Download or copy the model again.") from None
     except OSError as error:
         raise ModelLoadError(f"{path} cannot be read: {error.strerror}.") from None
-    if start == _LFS_POINTER:
-        raise ModelLoadError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
-        )
 
 
 def read_text(path: Path) -> str:

@@ -1,126 +1,154 @@
 """Matches a checkpoint's tensors to a plan's weights, and quantizes them on request."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, cast
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenmill.contracts.backend import SLAB_ROW_MULTIPLE
+from tokenmill.contracts.backend import SLAB_ROW_MULTIPLE, WeightPart
 from tokenmill.contracts.batch import F32
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.ir.plan import ModelPlan, WeightSpec
 from tokenmill.loaders.digest import digest_files
-from tokenmill.loaders.safetensors_files import StoredTensor, list_tensors, weight_files
-from tokenmill.quant.formats import (
-    FLOAT_BYTES,
-    INTEGER_BITS,
-    FloatFormat,
-    FloatMatrix,
-    IntegerFormat,
-    Matrix,
-    WeightFormat,
-    float_type,
-)
+from tokenmill.loaders.files import damaged
+from tokenmill.loaders.importance import importance_from_norms
+from tokenmill.loaders.tensors import Tensor, TensorStore, shape_of
+from tokenmill.quant.formats import Format, Matrix, in_input_order, stack
 from tokenmill.quant.quantize import QUANTIZER_VERSION, quantize
+from tokenmill.quant.recipes import Recipe
+
+logger = logging.getLogger(__name__)
 
 # Bounds the memory that loading needs beside the packed result.
-_SLAB_VALUES = 1 << 20
+_SLAB_VALUES = 1 << 19
 
 
 class CheckpointWeights:
-    """A `WeightSource` over safetensors files."""
+    """A `WeightSource` over a checkpoint."""
 
-    def __init__(self, folder: Path, plan: ModelPlan, quantization: IntegerFormat | None) -> None:
-        self._folder = folder
-        self._specs = plan.weights
-        self._quantization = quantization
-        self._tensors = list_tensors(folder)
-        _check_tensors(folder, plan, self._tensors)
+    def __init__(self, store: TensorStore, plan: ModelPlan, recipe: Recipe | None = None) -> None:
+        self.description = str(store.arrays.location)
+        self.importance: Mapping[str, F32] | None = None
+        """Of each matrix's inputs, from a calibration. It comes before the norms' estimate."""
+        self._store = store
+        self._plan = plan
+        self._recipe = recipe
+        self._stored = {name: self._find(spec) for name, spec in plan.weights.items()}
+        store.finish()
+        if unexpected := [
+            a for a in store.arrays.untaken if not a.name.endswith(plan.derived_tensors)
+        ]:
+            others = f" and {len(unexpected) - 1} more" if len(unexpected) > 1 else ""
+            raise ModelLoadError(
+                f"{unexpected[0].path} has the unexpected tensor {unexpected[0].name}{others}. "
+                + store.arrays.mismatch
+            )
+        self._warn_of_second_quantization()
 
-    def digest(self) -> str:
-        content = digest_files(weight_files(self._folder))
-        if self._quantization is None:
-            return content
-        return f"{content}/{self._quantization}/{QUANTIZER_VERSION}"
-
-    def format(self, name: str) -> WeightFormat:
-        return self._quantization or self._stored_format(self._specs[name])
+    def digest(self) -> str | None:
+        if self.importance is not None:
+            return None
+        how = None if self._recipe is None else (self._recipe, QUANTIZER_VERSION)
+        return repr((digest_files(self._store.arrays.paths), self._store.settings, how))
 
     def vector(self, name: str) -> F32:
-        spec = self._specs[name]
-        return self._read(spec, 0, spec.rows).astype(np.float32)
+        parts = [tensor.read(0, tensor.rows).dequantize() for tensor in self._stored[name]]
+        return np.concatenate(parts)[:, 0]
 
-    def slabs(self, name: str) -> Iterator[Matrix]:
-        spec = self._specs[name]
-        multiples = _SLAB_VALUES // (SLAB_ROW_MULTIPLE * (spec.columns or 1))
-        slab_rows = max(1, multiples) * SLAB_ROW_MULTIPLE
-        for start in range(0, spec.rows, slab_rows):
-            values = self._read(spec, start, min(start + slab_rows, spec.rows))
-            self._check_copies(name, start, values)
-            if self._quantization is None:
-                yield FloatMatrix(values)
-                continue
-            try:
-                yield quantize(values, INTEGER_BITS[self._quantization])
-            except ValueError as error:
-                raise ModelLoadError(f"{self._folder}: {name} is damaged: {error}.") from None
+    def parts(self, name: str) -> list[WeightPart]:
+        def kind(tensor: Tensor) -> tuple[Format, bytes | None]:
+            return tensor.format, None if tensor.order is None else tensor.order.tobytes()
 
-    def _stored_format(self, spec: WeightSpec) -> FloatFormat:
-        dtypes = {self._tensors[name].dtype for name in spec.segments}
-        # Only float32 holds a mixture without loss.
-        return cast(FloatFormat, dtypes.pop()) if len(dtypes) == 1 else "f32"
-
-    def _read(self, spec: WeightSpec, start: int, stop: int) -> NDArray[Any]:
-        dtype = float_type(self._stored_format(spec))
         parts = []
-        for name, rows in spec.segments.items():
-            if start < rows and stop > 0:
-                part = self._tensors[name].read(max(start, 0), min(stop, rows))
-                parts.append(part.astype(dtype, copy=False))
-            start, stop = start - rows, stop - rows
-        return np.concatenate(parts)
+        for _, group in groupby(self.segments(name, self.target(name)), kind):
+            tensors = list(group)
+            rows, first = sum(tensor.rows for tensor in tensors), tensors[0]
+            read = partial(slabs, tensors, self._plan.weights[name].columns or 1)
+            parts.append(WeightPart(rows, first.format, read, first.order))
+        return parts
 
-    def _check_copies(self, name: str, start: int, values: NDArray[Any]) -> None:
-        for copy in self._specs[name].copies:
-            if copy not in self._tensors:
-                continue
-            copied = self._tensors[copy].read(start, start + len(values))
-            if copied.astype(values.dtype).tobytes() != values.tobytes():
-                raise ModelLoadError(
-                    f"{self._folder}: config.json ties {copy} to {name}, but their values differ. "
-                    'Set "tie_word_embeddings" to false to use both.'
-                )
+    def target(self, name: str) -> Format | None:
+        """The format that the recipe gives this weight."""
+        spec = self._plan.weights[name]
+        if self._recipe is None or spec.columns is None:
+            return None
+        return self._recipe.vocabulary if spec.is_vocabulary else self._recipe.layers
 
+    def segments(self, name: str, format: Format | None) -> list[Tensor]:
+        """The tensors of a fused weight, in `format` or as they are stored."""
+        return [
+            tensor if format in (None, tensor.format) else self._converted(name, tensor, format)
+            for tensor in self._stored[name]
+        ]
 
-def _check_tensors(folder: Path, plan: ModelPlan, stored: Mapping[str, StoredTensor]) -> None:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for spec in plan.weights.values():
-        columns = () if spec.columns is None else (spec.columns,)
-        shapes.update({name: (rows, *columns) for name, rows in spec.segments.items()})
-        shapes.update({name: (spec.rows, *columns) for name in spec.copies if name in stored})
+    def _find(self, spec: WeightSpec) -> list[Tensor]:
+        tensors = self._store.find(spec.segments, spec.columns)
+        for name in spec.copies:
+            if name in self._store.arrays:
+                copy = self._store.tensor(name, shape_of(spec.rows, spec.columns))
+                tensors = [_checked_against(copy, tensor) for tensor in tensors]
+        return tensors
 
-    mismatch = "The weights and config.json do not belong together."
-    if missing := [name for name in shapes if name not in stored]:
-        raise ModelLoadError(f"{folder} lacks the tensor {_some(missing)}. {mismatch}")
-    unexpected = [
-        name for name in stored if name not in shapes and not name.endswith(plan.derived_tensors)
-    ]
-    if unexpected:
-        raise ModelLoadError(f"{folder} has the unexpected tensor {_some(unexpected)}. {mismatch}")
-    for name, shape in shapes.items():
-        tensor = stored[name]
-        if tensor.shape != shape:
-            raise ModelLoadError(
-                f"{tensor.path}: {name} has the shape {tensor.shape}, not {shape}. {mismatch}"
+    def _converted(self, name: str, tensor: Tensor, format: Format | None) -> Tensor:
+        assert format is not None
+
+        def read(start: int, stop: int) -> Matrix:
+            values = in_input_order(_read_checked(tensor, start, stop).dequantize(), tensor.order)
+            importance = (self.importance or {}).get(name)
+            if importance is None and format.is_integer:
+                importance = importance_from_norms(self._plan, name, self.vector)
+            try:
+                return quantize(values, format, importance)
+            except ValueError as error:
+                raise damaged(tensor.origin.path, f"{tensor.origin.name}: {error}") from None
+
+        return Tensor(tensor.origin, tensor.rows, format, read)
+
+    def _warn_of_second_quantization(self) -> None:
+        formats = {
+            tensor.format.name
+            for name, tensors in self._stored.items()
+            for tensor in tensors
+            if tensor.format.fields and self.target(name) not in (None, tensor.format)
+        }
+        if formats:
+            logger.warning(
+                "%s is already quantized (%s). Converting it gains no accuracy, and may lose more.",
+                self.description,
+                ", ".join(sorted(formats)),
             )
-        if tensor.dtype not in FLOAT_BYTES:
+
+
+def slabs(tensors: Sequence[Tensor], columns: int) -> Iterator[Matrix]:
+    """Tensors of one format, top to bottom, in slabs of a multiple of 32 rows."""
+    slab_rows = max(1, _SLAB_VALUES // (SLAB_ROW_MULTIPLE * columns)) * SLAB_ROW_MULTIPLE
+    for start in range(0, sum(tensor.rows for tensor in tensors), slab_rows):
+        stop, pieces = start + slab_rows, []
+        for tensor in tensors:
+            if start < tensor.rows and stop > 0:
+                pieces.append(_read_checked(tensor, max(start, 0), min(stop, tensor.rows)))
+            start, stop = start - tensor.rows, stop - tensor.rows
+        yield stack(pieces)
+
+
+def _read_checked(tensor: Tensor, start: int, stop: int) -> Matrix:
+    matrix = tensor.read(start, stop)
+    if matrix.fields and not matrix.is_finite():
+        raise damaged(tensor.origin.path, f"{tensor.origin.name} holds values that are not finite")
+    return matrix
+
+
+def _checked_against(copy: Tensor, tensor: Tensor) -> Tensor:
+    def read(start: int, stop: int) -> Matrix:
+        matrix, copied = tensor.read(start, stop), copy.read(start, stop)
+        if matrix.dequantize().tobytes() != copied.dequantize().tobytes():
             raise ModelLoadError(
-                f"{tensor.path}: {name} has the type {tensor.dtype}; "
-                f"the supported ones are {', '.join(FLOAT_BYTES)}."
+                f"{copy.origin} is tied to {tensor.origin.name}, but their values differ. "
+                'Set "tie_word_embeddings" to false to use both.'
             )
+        return matrix
 
-
-def _some(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+    return replace(tensor, read=read)

@@ -34,6 +34,12 @@ class Config:
             raise self.error(f"{key} must be a positive number, not {value!r}")
         return float(value)
 
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self._get(key, None)
+        if not isinstance(values, list) or len(values) != count:
+            raise self.error(f"{key} must be a list of {count} numbers")
+        return [Config({key: value}, self._where).number(key) for value in values]
+
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):

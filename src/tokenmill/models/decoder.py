@@ -65,11 +65,11 @@ class Decoder:
         size = self.config.size("vocab_size")
         embedding, head = "model.embed_tokens.weight", "lm_head.weight"
         if self.config.flag("tie_word_embeddings", False):
-            tied = self.trace.weight({embedding: size}, self.hidden, copies=[head])
+            tied = self.trace.weight({embedding: size}, self.hidden, [head], is_vocabulary=True)
             return tied, tied
         return (
-            self.trace.weight({embedding: size}, self.hidden),
-            self.trace.weight({head: size}, self.hidden),
+            self.trace.weight({embedding: size}, self.hidden, is_vocabulary=True),
+            self.trace.weight({head: size}, self.hidden, is_vocabulary=True),
         )
 
     def layer(self, x: Value, name: str, rotation: Value, is_last: bool) -> Value:

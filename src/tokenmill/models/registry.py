@@ -14,6 +14,6 @@ FAMILIES: dict[str, Callable[[Config], ModelPlan]] = {
 }
 
 
-def plan_model(config_values: Mapping[str, Any]) -> ModelPlan:
-    config = Config(config_values)
+def plan_model(config_values: Mapping[str, Any], origin: str = "config.json") -> ModelPlan:
+    config = Config(config_values, origin)
     return FAMILIES[config.choice("model_type", tuple(FAMILIES))](config)

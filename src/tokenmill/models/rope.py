@@ -11,6 +11,8 @@ from tokenmill.models.config import Config
 
 Frequencies = NDArray[np.float64]
 
+_LARGEST_HEAD = 8192
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -20,21 +22,32 @@ class Rope:
 
 
 def read_rope(config: Config, head_size: int, context_window: int) -> Rope:
-    settings = _settings(config)
-    if head_size % 2:
-        raise config.error(f"rotary embeddings need an even head size, not {head_size}")
+    kind, settings, theta = rope_settings(config)
+    if head_size % 2 or head_size > _LARGEST_HEAD:
+        raise config.error(f"the head size must be even and up to {_LARGEST_HEAD}, not {head_size}")
     if settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)) != 1:
         raise config.error("partial_rotary_factor is not supported for this family")
+    frequencies = plain_frequencies(theta, head_size)
+    if "divisors" in settings:  # GGUF stores Llama 3's scaling as its result.
+        frequencies /= settings.numbers("divisors", len(frequencies))
+    return _SCALINGS[kind](Rope(frequencies, context_window), settings, theta)
 
+
+def plain_frequencies(theta: float, head_size: int) -> Frequencies:
+    return theta ** -(np.arange(0, head_size, 2) / head_size)
+
+
+def rope_settings(config: Config) -> tuple[str, Config, float]:
+    """The kind of scaling, its settings, and the base."""
+    settings = _settings(config)
     # Users add rope_scaling by hand, also to configs that keep the base under rope_parameters.
     theta = config.number("rope_theta", 10_000)
     for section in (config.section("rope_parameters"), settings):
         theta = section.number("rope_theta", theta)
     if theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {theta}")
-    plain = Rope(theta ** -(np.arange(0, head_size, 2) / head_size), context_window)
     key = "rope_type" if "rope_type" in settings or "type" not in settings else "type"
-    return _SCALINGS[settings.choice(key, tuple(_SCALINGS), "default")](plain, settings, theta)
+    return settings.choice(key, tuple(_SCALINGS), "default"), settings, theta
 
 
 def _settings(config: Config) -> Config:

@@ -1,34 +1,123 @@
-"""Rounds float weights to 8 or 4 bits, with a half-float scale for each group of 32."""
+"""Rounds float weights to a format, searching for the scales that lose the least."""
 
-from typing import Any
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.quant.formats import GROUP_SIZE, IntegerMatrix
+from tokenmill.native import _native
+from tokenmill.quant.formats import SUPER_GROUP, Field, Format, Matrix, numpy_type
 
-QUANTIZER_VERSION = 1
+Floats = NDArray[np.float32]
+
+QUANTIZER_VERSION = 2
 """Raise this when the same weights would get other codes: it is part of cache keys."""
 
+_LARGEST_FLOATS = {"e4m3": 448.0, "e5m2": 57344.0}
 
-def quantize(values: NDArray[Any], bits: int) -> IntegerMatrix:
-    """Raises ValueError if a weight is not finite, or too large for a half-float scale."""
-    rows, columns = values.shape
-    padded = np.pad(values.astype(np.float32), ((0, 0), (0, -columns % GROUP_SIZE)))
-    groups = padded.reshape(rows, -1, GROUP_SIZE)
-    zero = 2 ** (bits - 1)
 
-    # Codes reach one step further below zero than above, so the scale takes the sign that puts
-    # the group's largest weight there.
-    largest = np.take_along_axis(groups, np.abs(groups).argmax(axis=2, keepdims=True), axis=2)
+def quantize(values: Floats, format: Format, importance: Floats | None = None) -> Matrix:
+    """`importance` weighs each column's squared errors.
+
+    Raises ValueError if a weight is not finite, or too large for the format.
+    """
     with np.errstate(over="ignore", invalid="ignore"):
-        scales = (largest / -zero).astype(np.float16)
-    if not np.isfinite(scales).all():
-        raise ValueError("it holds values that are not finite, or too large to quantize")
+        if format.scale is None:
+            matrix = Matrix(format, values.astype(numpy_type(format.codes)))
+        elif format.is_integer:
+            matrix = _to_integers(values, format, format.scale, importance)
+        else:
+            matrix = _to_small_floats(values, format, format.scale)
+        if not (np.isfinite(values).all() and matrix.is_finite()):
+            raise ValueError(f"it holds values that are not finite, or too large for {format.name}")
+    return matrix
 
-    steps = scales.astype(np.float32)
-    groups *= np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
-    np.rint(groups, out=groups)
-    groups += zero
-    codes = np.clip(groups, 0, 2 * zero - 1, out=groups).astype(np.uint8)
-    return IntegerMatrix(codes, scales[:, :, 0], bits, columns)
+
+def _to_small_floats(values: Floats, format: Format, scale: Field) -> Matrix:
+    groups = _grouped(values, scale.group)
+    scales = np.abs(groups).max(axis=2) / np.float32(_LARGEST_FLOATS[format.codes])
+    codes = (groups * _reciprocal(scales)[:, :, None]).astype(numpy_type(format.codes))
+    return Matrix(format, codes.reshape(len(values), -1)[:, : values.shape[1]], {"scale": scales})
+
+
+def _to_integers(values: Floats, format: Format, scale: Field, importance: Floats | None) -> Matrix:
+    groups = _grouped(values, scale.group)
+    # llama.cpp's kernels negate bytes, so its files have no -128.
+    lowest, highest = max(-format.middle, -127), format.middle - 1
+    scales = _search(groups, importance, lowest, highest)
+    if format.superscale is None:
+        fields = {"scale": scales.astype(numpy_type(scale.type))}
+        scales = fields["scale"].astype(np.float32)
+    else:
+        fields, scales = _in_two_levels(scales, SUPER_GROUP // scale.group)
+    steps = groups * _reciprocal(scales)[:, :, None]
+    np.clip(np.rint(steps, out=steps), lowest, highest, out=steps)
+    steps += format.middle
+    return Matrix(
+        format, steps.astype(np.uint8).reshape(len(values), -1)[:, : values.shape[1]], fields
+    )
+
+
+def _search(groups: Floats, importance: Floats | None, lowest: int, highest: int) -> Floats:
+    rows, count, size = groups.shape
+    weights = _error_weights(groups, importance)
+    scales = np.empty(rows * count, np.float32)
+    arrays = groups.reshape(-1, size), weights.reshape(-1, size)
+    _device().search_scales(*arrays, _targets(lowest, highest), lowest, highest, scales)
+    return scales.reshape(rows, count)
+
+
+def _error_weights(groups: Floats, importance: Floats | None) -> Floats:
+    import os
+
+    mode = os.environ.get("QW", "0")
+    squares = groups * groups
+    if mode == "0":
+        weights = np.ones_like(groups)
+    elif mode == "1":
+        weights = np.sqrt(squares + squares.mean(axis=(1, 2), keepdims=True))
+    else:
+        weights = squares + squares.mean(axis=(1, 2), keepdims=True)
+    if importance is not None:
+        weights *= _grouped(importance[None], groups.shape[2])
+    return weights
+
+
+def _targets(lowest: int, highest: int) -> Floats:
+    """The multiples to try for a group's largest weight: around either end of the range."""
+    reach = max(1.0, highest / 12)
+    lower = lowest + reach * np.linspace(-1.2, 1.8, 16)
+    upper = highest + reach * np.linspace(-1.0, 0.75, 8)
+    return np.concatenate([[lowest], lower, upper]).astype(np.float32)
+
+
+def _in_two_levels(scales: Floats, run: int) -> tuple[dict[str, NDArray[np.generic]], Floats]:
+    """As bytes times a half float for each `run` of them. Also returns the products."""
+    runs = _grouped(scales, run)
+    largest = np.take_along_axis(runs, np.abs(runs).argmax(axis=2, keepdims=True), axis=2)
+    superscales = (largest / -128).astype(np.float16)
+    multiples = np.clip(np.rint(runs * _reciprocal(superscales.astype(np.float32))), -128, 127)
+    products = multiples * superscales.astype(np.float32)
+    rows, count = scales.shape
+    fields = {
+        "scale": multiples.astype(np.int8).reshape(rows, -1)[:, :count],
+        "superscale": superscales[:, :, 0],
+    }
+    return fields, products.reshape(rows, -1)[:, :count]
+
+
+def _grouped(values: Floats, size: int) -> Floats:
+    """[rows, groups, size], filled up with zeros."""
+    if missing := -values.shape[1] % size:
+        values = np.pad(values, ((0, 0), (0, missing)))
+    return np.ascontiguousarray(values, np.float32).reshape(len(values), -1, size)
+
+
+def _reciprocal(scales: Floats) -> Floats:
+    inverses: Floats = np.divide(1, scales, out=np.zeros_like(scales), where=abs(scales) > 1e-30)
+    return inverses
+
+
+@cache
+def _device() -> _native.Device:
+    return _native.Device(_native.supported_instruction_sets()[-1], 1)

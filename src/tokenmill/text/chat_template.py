@@ -28,8 +28,13 @@ class ChatPrompt:
 
 class ChatTemplate:
     def __init__(
-        self, sources: Mapping[str, str], named_tokens: Mapping[str, str], tokenizer: Tokenizer
+        self,
+        sources: Mapping[str, str],
+        named_tokens: Mapping[str, str],
+        tokenizer: Tokenizer,
+        prefix: Sequence[int] = (),
     ) -> None:
+        self._prefix = prefix
         self._sources = sources
         self._named_tokens = named_tokens
         self._tokenizer = tokenizer
@@ -69,7 +74,7 @@ class ChatTemplate:
         rendered = self._render(hide(self._adapt_system(turns)), hide(tools), hide(variables))
         if window is not None:
             self._tokenizer.refuse_huge(rendered, window, "messages")
-        return ChatPrompt(self._guard.encode(rendered), thinking_after(rendered))
+        return ChatPrompt([*self._prefix, *self._guard.encode(rendered)], thinking_after(rendered))
 
     def _adapt_tools(self, turns: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         traits = self._traits

@@ -6,7 +6,6 @@ import time
 from weakref import WeakValueDictionary
 
 from tokenmill.backends import host
-from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.executor import CpuExecutor, buffer_bytes, optimize
 from tokenmill.backends.cpu.kv_cache import page_bytes
 from tokenmill.backends.cpu.memory import allocate
@@ -16,6 +15,7 @@ from tokenmill.contracts.errors import ConfigError
 from tokenmill.ir.ops import Linear
 from tokenmill.ir.passes import assign_buffers
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.native import _native
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class CpuBackend:
     def footprint(
         self, plan: ModelPlan, weights: WeightSource, rows: int, out_rows: int
     ) -> Footprint:
-        program = optimize(plan.programs["main"])
+        program = optimize(plan.programs["main"], weights.parts)
         buffers = set(assign_buffers(program).values())
         activations = sum(buffer_bytes(buffer, rows, out_rows) for buffer in buffers)
         widest_input = max(op.x.width for op in program.ops if isinstance(op, Linear))

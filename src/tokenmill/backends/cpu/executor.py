@@ -1,10 +1,10 @@
 """Turns a traced program into a native one, and runs batches on it."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sized
 
 import numpy as np
 
-from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.kv_cache import KvCache
 from tokenmill.backends.cpu.memory import allocate
 from tokenmill.backends.cpu.packing import PANEL_ROWS
@@ -16,11 +16,13 @@ from tokenmill.ir import ops
 from tokenmill.ir.ops import Op, Value
 from tokenmill.ir.passes import Buffer, assign_buffers, fuse_linears
 from tokenmill.ir.plan import ModelPlan, Program
+from tokenmill.native import _native
 
 
-def optimize(program: Program) -> Program:
+def optimize(program: Program, parts_of: Callable[[str], Sized]) -> Program:
     def can_gate(linear: ops.Linear) -> bool:
-        return linear.bias is None and linear.out.width % PANEL_ROWS == 0
+        is_whole = len(parts_of(linear.weight)) == 1
+        return is_whole and linear.bias is None and linear.out.width % PANEL_ROWS == 0
 
     return fuse_linears(program, can_gate)
 
@@ -33,7 +35,8 @@ class CpuExecutor:
     def __init__(
         self, device: _native.Device, plan: ModelPlan, weights: PackedWeights, capacity: Capacity
     ) -> None:
-        program = optimize(plan.programs["main"])
+        program = optimize(plan.programs["main"], weights.parts)
+        self._device = device
         self._ops = program.ops
         self._weights = weights
         self._caches = [KvCache(group, capacity.pages) for group in plan.state]
@@ -46,10 +49,10 @@ class CpuExecutor:
         self._sampler = _native.Sampler(device)
         self._program = _native.Program(device)
         for op in program.ops:
-            self._emit(op)
+            self._emit(self._program, op)
 
     def forward(self, batch: Batch) -> F32:
-        self._run(batch, None)
+        self._run(self._program, batch, None)
         return self._logits[: len(batch.out_rows)]
 
     def step(self, batch: Batch, how: SampleRows) -> Records:
@@ -57,7 +60,7 @@ class CpuExecutor:
         rules, adjustments = how.rules.view(np.uint8), how.adjustments.view(np.uint8)
         out = result.view(np.uint8)
         sampling = _native.Sampling(self._sampler, self._logits, rules, adjustments, how.masks, out)
-        self._run(batch, sampling)
+        self._run(self._program, batch, sampling)
         return result
 
     def seconds_by_operation(self) -> dict[str, float]:
@@ -67,10 +70,20 @@ class CpuExecutor:
             seconds[type(op).__name__] += spent
         return dict(seconds)
 
-    def _run(self, batch: Batch, then: _native.Sampling | None) -> None:
+    def watch(self, batch: Batch, observe: Callable[[str, F32], None]) -> None:
+        """Run a batch without copies, and show each matrix's name and inputs to `observe`."""
+        for op in self._ops:
+            if isinstance(op, ops.Linear):
+                rows = len(batch.tokens if op.x.rows == "tokens" else batch.out_rows)
+                observe(op.weight, self._view(op.x)[:rows])
+            program = _native.Program(self._device)
+            self._emit(program, op)
+            self._run(program, batch, None)
+
+    def _run(self, program: _native.Program, batch: Batch, then: _native.Sampling | None) -> None:
         for group, source, target in batch.copies.tolist():
             self._caches[group].copy_page(source, target)
-        self._program.run(
+        program.run(
             batch.tokens,
             batch.positions,
             batch.row_starts,
@@ -84,17 +97,20 @@ class CpuExecutor:
         array = self._arrays[self._buffer_of[value.source]]
         return array[:, value.start : value.start + value.width]
 
-    def _emit(self, op: Op) -> None:
-        program, weights, view = self._program, self._weights, self._view
+    def _emit(self, program: _native.Program, op: Op) -> None:
+        weights, view = self._weights, self._view
         rows, out = _native.RowSet[op.out.rows], view(op.out)
         match op:
             case ops.Embed():
-                program.embed(weights.matrix(op.table), out)
+                (table,) = weights.parts(op.table)
+                program.embed(table.matrix, out)
             case ops.Linear():
-                matrix = weights.matrix(op.weight)
-                bias = None if op.bias is None else weights.vector(op.bias)
-                residual = None if op.residual is None else view(op.residual)
-                program.linear(rows, view(op.x), matrix, bias, residual, op.gated, out)
+                for part in weights.parts(op.weight):
+                    own = part.rows
+                    bias = None if op.bias is None else weights.vector(op.bias)[own]
+                    residual = None if op.residual is None else view(op.residual)[:, own]
+                    operands = view(op.x), part.matrix, part.order, bias, residual
+                    program.linear(rows, *operands, op.gated, out[:, own])
             case ops.Add():
                 program.add(rows, view(op.a), view(op.b), out)
             case ops.SwiGlu():
@@ -107,7 +123,8 @@ class CpuExecutor:
                 program.rope(view(op.x), view(op.rotation), out)
             case ops.Attention():
                 inputs = view(op.queries), view(op.keys), view(op.values)
-                cache = self._caches[op.state_group].layer(op.layer)
-                program.attention(*inputs, op.head_size, op.scale, op.state_group, cache, out)
+                cache = self._caches[op.state_group]
+                state = op.state_group, cache.format, cache.layer(op.layer)
+                program.attention(*inputs, op.head_size, op.scale, *state, out)
             case ops.OutputRows():
                 program.output_rows(view(op.x), out)

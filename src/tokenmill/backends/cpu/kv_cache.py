@@ -6,18 +6,21 @@ from numpy.typing import NDArray
 from tokenmill.backends.cpu.memory import allocate, round_up
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.ir.plan import StateGroup
+from tokenmill.native import _native
 
 _HEAD_PADDING = 16
 
 
-def _layer_values(group: StateGroup) -> int:
-    return group.kv_heads * 2 * PAGE_TOKENS * round_up(group.head_size, _HEAD_PADDING)
+def _layer_bytes(group: StateGroup) -> int:
+    dim = round_up(group.head_size, _HEAD_PADDING)
+    head_bytes = 2 * dim if group.format == "f16" else dim + 4
+    return group.kv_heads * 2 * PAGE_TOKENS * head_bytes
 
 
 def page_bytes(group: StateGroup) -> int:
     # An odd number of these units spreads one head's pages over the sets of the processor's cache.
     unit = 1024
-    units = round_up(2 * group.layers * _layer_values(group), unit) // unit
+    units = round_up(group.layers * _layer_bytes(group), unit) // unit
     return (units | 1) * unit
 
 
@@ -25,11 +28,12 @@ class KvCache:
     """A page is one run of memory, so only the pages in use are ever committed."""
 
     def __init__(self, group: StateGroup, pages: int) -> None:
-        self._layer_values = _layer_values(group)
-        self._pages = allocate(pages * page_bytes(group)).view(np.uint16).reshape(pages, -1)
+        self.format = _native.CacheFormat[group.format]
+        self._layer_bytes = _layer_bytes(group)
+        self._pages = allocate(pages * page_bytes(group)).reshape(pages, -1)
 
-    def layer(self, index: int) -> NDArray[np.uint16]:
-        return self._pages[:, index * self._layer_values : (index + 1) * self._layer_values]
+    def layer(self, index: int) -> NDArray[np.uint8]:
+        return self._pages[:, index * self._layer_bytes : (index + 1) * self._layer_bytes]
 
     def copy_page(self, source: int, target: int) -> None:
         for page in (source, target):

@@ -2,80 +2,95 @@
 
 import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.cpu import _native, packed_cache
+from tokenmill.backends.cpu import packed_cache
 from tokenmill.backends.cpu.memory import allocate, round_up
-from tokenmill.backends.cpu.packing import pack, packed_size
-from tokenmill.contracts.backend import WeightSource
-from tokenmill.contracts.batch import F32
+from tokenmill.backends.cpu.packing import native_format, pack, packed_size
+from tokenmill.contracts.backend import WeightPart, WeightSource
+from tokenmill.contracts.batch import F32, I32
 from tokenmill.contracts.progress import progress_bar
-from tokenmill.ir.plan import ModelPlan, WeightSpec
-from tokenmill.quant.formats import WeightFormat
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.native import _native
 
 _CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
-class _Place:
-    spec: WeightSpec
-    format: WeightFormat
-    offset: int
-    size: int
+class PackedPart:
+    rows: slice
+    matrix: _native.Matrix
+    order: I32 | None
 
 
 class WeightLayout:
+    """Where each vector lies, and each part of each matrix."""
+
     def __init__(self, plan: ModelPlan, source: WeightSource) -> None:
-        self.places: dict[str, _Place] = {}
         self.size = 0
+        self.vectors: dict[str, slice] = {}
+        self.matrices: dict[str, list[tuple[WeightPart, slice]]] = {}
         for name, spec in plan.weights.items():
             if spec.columns is None:
-                place = _Place(spec, "f32", self.size, 4 * spec.rows)
-            else:
-                format = source.format(name)
-                place = _Place(
-                    spec, format, self.size, packed_size(format, spec.rows, spec.columns)
-                )
-            self.places[name] = place
-            self.size += round_up(place.size, _CACHE_LINE)
+                self.vectors[name] = self._reserve(4 * spec.rows)
+                continue
+            self.matrices[name] = [
+                (part, self._reserve(packed_size(part.format, part.rows, spec.columns)))
+                for part in source.parts(name)
+            ]
+
+    def _reserve(self, size: int) -> slice:
+        place = slice(self.size, self.size + size)
+        self.size += round_up(size, _CACHE_LINE)
+        return place
 
 
 class PackedWeights:
     """Read from the packed cache, or else packed from the source and saved there."""
 
     def __init__(self, plan: ModelPlan, source: WeightSource) -> None:
-        layout = WeightLayout(plan, source)
-        self._places = layout.places
+        self._specs = plan.weights
+        self._layout = layout = WeightLayout(plan, source)
         self._data = allocate(layout.size)
-        key = hashlib.sha256(repr((source.digest(), self._places)).encode()).hexdigest()
+        self.entry: Path | None = None
+        """The file in the packed cache, if there is one."""
+        if (digest := source.digest()) is None:
+            self._pack(source)
+            return
+        identity = repr((digest, plan.weights, layout.vectors, layout.matrices))
+        key = hashlib.sha256(identity.encode()).hexdigest()
         if not packed_cache.read(key, self._data):
             self._pack(source)
-            packed_cache.write(key, self._data)
+            if not packed_cache.write(key, self._data, source.description):
+                return
+        self.entry = packed_cache.entry_path(key)
 
     def vector(self, name: str) -> F32:
-        return self._bytes(name).view(np.float32)
+        return self._data[self._layout.vectors[name]].view(np.float32)
 
-    def matrix(self, name: str) -> _native.Matrix:
-        place = self._places[name]
-        format = _native.WeightFormat[place.format]
-        return _native.Matrix(self._bytes(name), format, place.spec.rows, place.spec.columns or 0)
-
-    def _bytes(self, name: str) -> NDArray[np.uint8]:
-        place = self._places[name]
-        return self._data[place.offset : place.offset + place.size]
+    def parts(self, name: str) -> list[PackedPart]:
+        parts, start = [], 0
+        columns = self._specs[name].columns or 0
+        for part, place in self._layout.matrices[name]:
+            matrix = _native.Matrix(
+                self._data[place], native_format(part.format), part.rows, columns
+            )
+            parts.append(PackedPart(slice(start, start + part.rows), matrix, part.order))
+            start += part.rows
+        return parts
 
     def _pack(self, source: WeightSource) -> None:
+        for name in self._layout.vectors:
+            self.vector(name)[:] = source.vector(name)
         with progress_bar("Packing weights", len(self._data), "B") as progress:
-            for name, place in self._places.items():
-                if place.spec.columns is None:
-                    self.vector(name)[:] = source.vector(name)
-                    continue
-                unfilled = self._bytes(name)
-                for slab in source.slabs(name):
-                    packed = pack(slab)
-                    unfilled[: len(packed)] = packed
-                    unfilled = unfilled[len(packed) :]
-                    progress.update(len(packed))
-                assert len(unfilled) == 0, f"the loader gave too few rows of {name}"
+            for name, parts in self._layout.matrices.items():
+                for part, place in parts:
+                    unfilled: NDArray[np.uint8] = self._data[place]
+                    for packed in map(pack, part.slabs()):
+                        unfilled[: len(packed)] = packed
+                        unfilled = unfilled[len(packed) :]
+                        progress.update(len(packed))
+                    assert len(unfilled) == 0, f"the loader gave too few rows of {name}"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenmill.contracts.batch import F32, I32
+from tokenmill.ir.plan import CacheFormat
 
 
 def swiglu(x: F32) -> F32:
@@ -29,6 +30,14 @@ def rope(x: F32, rotation: F32) -> F32:
     cosine, sine = np.split(rotation[:, None, :], 2, axis=2)
     halves = [first * cosine - second * sine, second * cosine + first * sine]
     return np.concatenate(halves, axis=2).reshape(x.shape)
+
+
+def as_cached(heads: F32, format: CacheFormat) -> F32:
+    if format == "f16":
+        return heads.astype(np.float16).astype(np.float32)
+    largest = np.abs(heads).max(axis=-1, keepdims=True)
+    codes = np.rint(heads * np.where(largest > 1e-30, 127 / largest, 0))
+    return np.asarray(codes * (largest / 127), np.float32)
 
 
 def causal_attention(queries: F32, keys: F32, values: F32) -> F32:

@@ -1,7 +1,6 @@
 """Runs a program in NumPy, operation by operation, with dequantized weights."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.backends import host
 from tokenmill.backends.reference import arithmetic
@@ -12,6 +11,7 @@ from tokenmill.contracts.sampling import Records, SampleRows
 from tokenmill.ir import ops
 from tokenmill.ir.ops import Op, Value
 from tokenmill.ir.plan import ModelPlan, StateGroup
+from tokenmill.quant.formats import in_input_order
 
 
 class ReferenceBackend:
@@ -37,14 +37,15 @@ class ReferenceBackend:
         return ReferenceExecutor(plan, weights, capacity)
 
 
-def _new_cache(group: StateGroup, pages: int) -> NDArray[np.float16]:
+def _new_cache(group: StateGroup, pages: int) -> F32:
     shape = (pages, group.layers, 2, PAGE_TOKENS, group.kv_heads, group.head_size)
-    return np.zeros(shape, np.float16)
+    return np.zeros(shape, np.float32)
 
 
 class ReferenceExecutor:
     def __init__(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> None:
         self._program = plan.programs["main"]
+        self._state = plan.state
         self._caches = [_new_cache(group, capacity.pages) for group in plan.state]
         self._weights: dict[str, F32] = {}
         self._results: dict[int, F32] = {}
@@ -52,7 +53,11 @@ class ReferenceExecutor:
             if spec.columns is None:
                 self._weights[name] = weights.vector(name)
             else:
-                slabs = [slab.dequantize() for slab in weights.slabs(name)]
+                slabs = [
+                    in_input_order(slab.dequantize(), part.order)
+                    for part in weights.parts(name)
+                    for slab in part.slabs()
+                ]
                 self._weights[name] = np.concatenate(slabs)
 
     def forward(self, batch: Batch) -> F32:
@@ -101,7 +106,8 @@ class ReferenceExecutor:
         def heads(value: Value) -> F32:
             return self._read(value).reshape(len(batch.tokens), -1, op.head_size)
 
-        queries, keys, values = heads(op.queries), heads(op.keys), heads(op.values)
+        queries, format = heads(op.queries), self._state[op.state_group].format
+        keys, values = (arithmetic.as_cached(heads(x), format) for x in (op.keys, op.values))
         key_cache = self._caches[op.state_group][:, op.layer, 0]
         value_cache = self._caches[op.state_group][:, op.layer, 1]
         out = np.empty_like(queries)
@@ -114,7 +120,7 @@ class ReferenceExecutor:
             value_cache[pages[past:], slots[past:]] = values[rows]
             out[rows] = arithmetic.causal_attention(
                 queries[rows] * np.float32(op.scale),
-                key_cache[pages, slots].astype(np.float32),
-                value_cache[pages, slots].astype(np.float32),
+                key_cache[pages, slots],
+                value_cache[pages, slots],
             )
         return out.reshape(len(out), -1)

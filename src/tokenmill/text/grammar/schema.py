@@ -20,9 +20,9 @@ _OPTIONS = {
     "item_separator": ", ",
     "key_separator": ": ",
     "whitespace_flexible": False,
-    # With \u, a listed property could be spelled so that it passes for an additional one.
-    "json_allowed_escapes": 'nrbtf\\"',
 }
+# With \u, a listed property could be spelled so that it passes for an additional one.
+_SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 _KEPT_SCHEMAS = 256
 _DROPPING_SECONDS = 10
 
@@ -54,7 +54,8 @@ def _prepare(source: str, strict: bool) -> tuple[Schema, list[Fault], Fault | No
     for node in reachable(schema, schema):
         node.pop(OPTIONS_KEY, None)  # It could switch enforcement off.
         simplify(node, schema)
-    schema[OPTIONS_KEY] = _OPTIONS
+    has_control_characters = "\\u00" in source
+    schema[OPTIONS_KEY] = _OPTIONS if has_control_characters else _OPTIONS | _SHORT_ESCAPES
     dropped: list[Fault] = []
     deadline = time.monotonic() + _DROPPING_SECONDS
     while (fault := find_fault(schema)) is not None:

@@ -1,0 +1,184 @@
+// Turns a stretch's fields into floats, so that the matrix kernels need not know how they are
+// stored.
+#pragma once
+
+#include "kernels/streaming.h"
+#include "kernels/tile_layout.h"
+
+namespace tokenmill::TOKENMILL_ISA {
+
+// What a kernel reads of one stretch of a panel. A weight is its code, less the middle of the
+// codes' range, times its scale, plus its offset. Both change every "step" of inputs.
+struct Stretch {
+  static constexpr int kMostSteps = kStretchColumns / 8;
+
+  alignas(64) float scales[kMostSteps][kPanelRows];
+  alignas(64) float offsets[kMostSteps][kPanelRows];
+  const uint8_t* codes[2];
+  const uint8_t* levels;
+  int blocks;
+  bool has_offsets;
+};
+
+template <class Element>
+class FloatReader {
+ public:
+  FloatReader(const uint8_t* field, int row) : next_(field + row * Element::kBytes) {}
+  TOKENMILL_INLINE F32 read() {
+    const F32 value = Element::widen(next_);
+    next_ += kTileRows * Element::kBytes;
+    return value;
+  }
+
+ private:
+  const uint8_t* next_;
+};
+
+template <int kBits, bool kSigned = false>
+class IntegerReader {
+ public:
+  IntegerReader(const uint8_t* field, int row) : next_(field + 2 * row) {}
+  TOKENMILL_INLINE F32 read() { return to_float(read_integer()); }
+  TOKENMILL_INLINE I32 read_integer() {
+    if (available_ < kBits) {
+      bits_ |= load_u16(next_) << available_;
+      next_ += 2 * kTileRows;
+      available_ += 16;
+    }
+    const I32 value =
+        kSigned ? (I32)(bits_ << (32 - kBits)) >> (32 - kBits) : (I32)(bits_ & ((1 << kBits) - 1));
+    bits_ >>= kBits;
+    available_ -= kBits;
+    return value;
+  }
+
+ private:
+  const uint8_t* next_;
+  U32 bits_{};
+  int available_ = 0;
+};
+
+// 2^(byte - 128), which is subnormal for the two lowest bytes.
+class PowerReader : IntegerReader<8> {
+ public:
+  using IntegerReader::IntegerReader;
+  TOKENMILL_INLINE F32 read() {
+    const I32 exponent = read_integer();
+    return (F32)(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+  }
+};
+
+// Expands kLanes rows of both tiles.
+class ScaleExpander {
+ public:
+  ScaleExpander(const TileLayout& tile, int index, const uint8_t* const (&starts)[2], int step,
+                int row)
+      : tile_(tile),
+        layout_(index + 1 < tile.stretches ? tile.whole : tile.last),
+        starts_(starts),
+        first_column_(index * kStretchColumns),
+        step_(step),
+        row_(row) {}
+
+  TOKENMILL_INLINE void expand(float middle, Stretch& out) const {
+    const auto at = [&](auto& values, int step, int side) {
+      return values[step] + side * kTileRows + row_;
+    };
+    const F32 superscales[2] = {factor(kSuperscale, 0), factor(kSuperscale, 1)};
+    spread(kScale, [&](int step, int side, F32 scale) {
+      store(at(out.scales, step, side), scale * superscales[side]);
+    });
+    if (tile_.fields[kOffset].group) {
+      const F32 superoffsets[2] = {factor(kSuperoffset, 0), factor(kSuperoffset, 1)};
+      spread(kOffset, [&](int step, int side, F32 offset) {
+        const F32 scale = load<F32>(at(out.scales, step, side));
+        store(at(out.offsets, step, side), fma(scale, splat(middle), offset * superoffsets[side]));
+      });
+    } else if (tile_.fields[kZero].group) {
+      spread(kZero, [&](int step, int side, F32 zero) {
+        store(at(out.offsets, step, side), (middle - zero) * load<F32>(at(out.scales, step, side)));
+      });
+    }
+  }
+
+ private:
+  TOKENMILL_INLINE const uint8_t* data(FieldRole role, int side) const {
+    return starts_[side] + layout_.field_starts[role];
+  }
+
+  TOKENMILL_INLINE F32 factor(FieldRole role, int side) const {
+    return tile_.fields[role].group ? load_f16(data(role, side) + 2 * row_) : splat(1.0f);
+  }
+
+  // Calls use(step, side, value) for every step of the stretch.
+  template <class Use>
+  TOKENMILL_INLINE void spread(FieldRole role, Use use) const {
+    switch (tile_.fields[role].type) {
+      case FieldType::f32:
+        return spread_with<FloatReader<Float32>>(role, use);
+      case FieldType::f16:
+        return spread_with<FloatReader<Float16>>(role, use);
+      case FieldType::bf16:
+        return spread_with<FloatReader<BFloat16>>(role, use);
+      case FieldType::e8m0:
+        return spread_with<PowerReader>(role, use);
+      case FieldType::u4:
+        return spread_with<IntegerReader<4>>(role, use);
+      case FieldType::u6:
+        return spread_with<IntegerReader<6>>(role, use);
+      case FieldType::u8:
+        return spread_with<IntegerReader<8>>(role, use);
+      case FieldType::i6:
+        return spread_with<IntegerReader<6, true>>(role, use);
+      case FieldType::i8:
+        return spread_with<IntegerReader<8, true>>(role, use);
+    }
+  }
+
+  template <class Reader, class Use>
+  TOKENMILL_INLINE void spread_with(FieldRole role, Use use) const {
+    const Field field = tile_.fields[role];
+    const int steps = layout_.blocks * kBlockColumns / step_;
+    Reader first(data(role, 0), row_), second(data(role, 1), row_);
+    int left = field.group - (field.crosses_stretches ? first_column_ % field.group : 0);
+    for (int step = 0; step < steps; left = field.group) {
+      const F32 values[2] = {first.read(), second.read()};
+      do {
+        use(step, 0, values[0]);
+        use(step, 1, values[1]);
+      } while (++step < steps && (left -= step_) > 0);
+    }
+  }
+
+  const TileLayout& tile_;
+  const StretchLayout& layout_;
+  const uint8_t* const (&starts_)[2];
+  int first_column_;
+  int step_;
+  int row_;
+};
+
+// `Matrix` is one of the kernels' structures.
+template <class Matrix>
+TOKENMILL_INLINE void open_stretch(const TileLayout& tile, const uint8_t* first_tile,
+                                   const uint8_t* second_tile, int index, Stretch& out) {
+  const StretchLayout& layout = index + 1 < tile.stretches ? tile.whole : tile.last;
+  const size_t start = size_t(index) * tile.whole.bytes;
+  const uint8_t* const starts[2] = {first_tile + start, second_tile + start};
+  for (int side = 0; side < 2; ++side) {
+    out.codes[side] = starts[side] + layout.codes_start;
+    for (int offset = 0; offset < layout.codes_start; offset += kCacheLine) {
+      prefetch_ahead<kCacheLine>(starts[side] + offset);
+    }
+  }
+  out.levels = tile.levels;
+  out.blocks = layout.blocks;
+  out.has_offsets = tile.fields[kOffset].group || tile.fields[kZero].group;
+  if constexpr (Matrix::kStep > 0) {
+    for (int row = 0; row < kTileRows; row += kLanes) {
+      ScaleExpander(tile, index, starts, Matrix::kStep, row).expand(Matrix::kMiddle, out);
+    }
+  }
+}
+
+}  // namespace tokenmill::TOKENMILL_ISA

@@ -1,0 +1,71 @@
+"""`tokenmill convert` and `tokenmill compile`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tokenmill.cli import flags
+from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.contracts.progress import readable_size
+
+
+def convert(
+    model: flags.Model,
+    quantization: Annotated[
+        str, Option("--quantization", "-q", help="q4, q5, q6, q8, f16, bf16 or f32.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="The GGUF file to write.")],
+    calibration: Annotated[
+        Path | None, Option(metavar="TEXTFILE", help="Text like that which the model will meet.")
+    ] = None,
+    threads: flags.Threads = None,
+    force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
+) -> None:
+    """Quantize a model into a GGUF file, which llama.cpp opens too.
+
+    \b
+    Example:
+      tokenmill convert HuggingFaceTB/SmolLM2-360M-Instruct -q q4 -o smol.gguf
+    """
+    from tokenmill.api.opening import find_recipe, open_model
+    from tokenmill.backends.cpu.backend import CpuBackend
+    from tokenmill.quant.recipes import OWN_RECIPES
+    from tokenmill.workbench import conversion
+    from tokenmill.workbench.calibration import calibrate
+    from tokenmill.workbench.texts import read_corpus
+
+    recipe = find_recipe(quantization)
+    if recipe not in OWN_RECIPES.values():
+        raise ConfigError(f"GGUF cannot hold {quantization}. Use {', '.join(OWN_RECIPES)}.")
+    if calibration is not None and not recipe.layers.is_integer:
+        raise ConfigError(f"--calibration has no effect on {quantization}. Leave it out.")
+    if output.is_dir():
+        raise ConfigError(f"{output} is a folder. Name the file, such as {output / 'model.gguf'}.")
+    if output.exists() and not force:
+        raise ConfigError(f"{output} exists. --force replaces it.")
+    backend = CpuBackend(threads)
+    text = None if calibration is None else read_corpus(calibration)
+    opened = open_model(model, quantization)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    if text is not None:
+        opened.weights.importance = calibrate(opened, text, backend)
+    conversion.convert(opened, recipe.layers, output)
+    print(f"Wrote {output}, {readable_size(output.stat().st_size)}.")
+
+
+def compile(model: flags.Model, quantization: flags.Quantization = None) -> None:
+    """Download a model and fill the packed cache, so that its first start is quick.
+
+    \b
+    Example:
+      tokenmill compile HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
+    """
+    from tokenmill.api.opening import open_model
+    from tokenmill.backends.cpu.weights import PackedWeights
+
+    opened = open_model(model, quantization)
+    entry = PackedWeights(opened.plan, opened.weights).entry
+    if entry is None:
+        raise ModelLoadError("The packed weights were not saved.")
+    print(f"Packed {opened.formats} into {entry}, {readable_size(entry.stat().st_size)}.")

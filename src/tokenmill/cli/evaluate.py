@@ -1,0 +1,54 @@
+"""`tokenmill eval`"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tokenmill.cli import flags
+
+
+def evaluate(
+    model: flags.Model,
+    text_file: Annotated[Path, Argument(metavar="TEXTFILE", help="Plain text to predict.")],
+    against: Annotated[
+        str | None, Option(metavar="REFERENCE", help="The model to compare with, as it is stored.")
+    ] = None,
+    quantization: flags.Quantization = None,
+    kv_cache_dtype: flags.CacheType = "f16",
+    context: Annotated[int, Option(min=4, help="Tokens in a window.")] = 512,
+    windows: Annotated[int | None, Option(min=1, help="Stop after this many.")] = None,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure a model's perplexity, and how far it strays from a reference.
+
+    \b
+    Example:
+      tokenmill eval smol.gguf --against HuggingFaceTB/SmolLM2-360M-Instruct book.txt
+    """
+    from dataclasses import asdict, replace
+
+    from tokenmill.api.config import checked_cache_format
+    from tokenmill.api.opening import open_model
+    from tokenmill.backends.select import open_backend
+    from tokenmill.workbench import evaluation
+    from tokenmill.workbench.texts import read_corpus
+
+    text, backend = read_corpus(text_file), open_backend(device, threads)
+    cache_format = checked_cache_format(kv_cache_dtype)
+    opened = open_model(model, quantization)
+    models = [replace(opened, plan=opened.plan.with_cache_format(cache_format))]
+    models += [] if against is None else [open_model(against)]
+    result = evaluation.evaluate(models, text, backend, context, windows)
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+        return
+    print(f"{result.tokens} tokens scored in {result.windows} windows of up to {context}")
+    print(f"Perplexity            {result.perplexity:.4f}")
+    if against is not None:
+        print(f"Reference perplexity  {result.reference_perplexity:.4f}")
+        print(f"KL divergence         {result.kl_divergence:.6f} ± {result.kl_standard_error:.6f}")
+        print(f"Top-token agreement   {result.top_token_agreement:.2%}")

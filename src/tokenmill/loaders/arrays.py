@@ -1,0 +1,99 @@
+"""Named arrays within files, whichever container they are in."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.loaders.files import damaged
+from tokenmill.quant.bits import Bytes
+from tokenmill.quant.formats import numpy_type
+
+ITEM_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "e4m3": 1, "e5m2": 1, "i8": 1, "i32": 4, "u32": 4}
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    name: str
+    path: Path
+    offset: int
+    size: int
+    """In bytes."""
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.name}"
+
+    def read(self, index: Any = ...) -> NDArray[Any]:
+        """32-bit integers come as unsigned words."""
+        dtype = np.uint32 if self.dtype in ("i32", "u32") else numpy_type(self.dtype)
+        return np.array(self._map().view(dtype).reshape(self.shape)[index], order="C")
+
+    def read_bytes(self, rows: Any) -> Bytes:
+        return np.array(self._map().reshape(self.shape[0], -1)[rows])
+
+    def _map(self) -> Bytes:
+        """Mapped anew for each read, so that its pages leave this process's memory again."""
+        try:
+            return np.memmap(self.path, np.uint8, "r", self.offset, (self.size,))
+        except (OSError, ValueError) as error:
+            raise damaged(self.path, f"{self.name} cannot be read: {error}") from None
+
+
+class ArrayCatalog:
+    """A model's arrays. It notes those that are taken, so that none is left out unseen."""
+
+    def __init__(self, location: Path, described_by: str, arrays: Iterable[StoredArray]) -> None:
+        self.location = location
+        self.mismatch = f"The weights and {described_by} do not belong together."
+        self._arrays: dict[str, StoredArray] = {}
+        for array in arrays:
+            if (other := self._arrays.setdefault(array.name, array)) is not array:
+                raise damaged(
+                    array.path, f"{array.name} is stored twice, also in {other.path.name}"
+                )
+        self._untaken = dict(self._arrays)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    @property
+    def paths(self) -> list[Path]:
+        return sorted({array.path for array in self._arrays.values()})
+
+    @property
+    def untaken(self) -> list[StoredArray]:
+        return list(self._untaken.values())
+
+    def look(self, name: str) -> StoredArray:
+        if name not in self._arrays:
+            raise ModelLoadError(f"{self.location} lacks the tensor {name}. {self.mismatch}")
+        return self._arrays[name]
+
+    def take(
+        self, name: str, dtypes: Collection[str], shape: tuple[int, ...] | None = None
+    ) -> StoredArray:
+        array = self.look(name)
+        if shape is not None and array.shape != shape:
+            raise self.misshapen(array, str(shape))
+        if array.dtype not in dtypes:
+            raise ModelLoadError(
+                f"{array} has the type {array.dtype}, which is not supported here. "
+                "Use a copy of the model in another format."
+            )
+        self._untaken.pop(name, None)
+        return array
+
+    def skip(self, *names: str) -> None:
+        for name in names:
+            self._untaken.pop(name, None)
+
+    def misshapen(self, array: StoredArray, expected: str) -> ModelLoadError:
+        return ModelLoadError(
+            f"{array} has the shape {array.shape}, not {expected}. {self.mismatch}"
+        )

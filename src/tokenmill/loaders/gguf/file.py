@@ -1,0 +1,37 @@
+"""A model in a GGUF file, whole or split."""
+
+from pathlib import Path
+
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.loaders.arrays import ArrayCatalog
+from tokenmill.loaders.checkpoint import Checkpoint
+from tokenmill.loaders.gguf.header import read_header
+from tokenmill.loaders.gguf.parts import part_names
+from tokenmill.loaders.gguf.settings import read_config, read_generation_config
+from tokenmill.loaders.gguf.store import GgufStore
+from tokenmill.loaders.gguf.vocabulary import read_vocabulary
+
+
+def read_gguf(path: Path) -> Checkpoint:
+    headers = [read_header(path.with_name(name)) for name in part_names(path.name)]
+    for number, (part, _) in enumerate(headers):
+        place = part.get("split.no", int) or 0, part.get("split.count", int) or 1
+        if place != (number, len(headers)):
+            raise ModelLoadError(
+                f"{part.path} is part {place[0] + 1} of {place[1]}, which its name does not say. "
+                "Give the parts their names back, such as NAME-00001-of-00002.gguf."
+            )
+    metadata = headers[0][0]
+    stored = (array for _, arrays in headers for array in arrays)
+    arrays = ArrayCatalog(metadata.path, "the file's metadata", stored)
+    config = read_config(metadata, arrays)
+    return Checkpoint(
+        container="GGUF",
+        scheme=None,
+        config=config,
+        generation_config=read_generation_config(metadata),
+        config_origin=str(metadata.path),
+        generation_origin=str(metadata.path),
+        vocabulary=read_vocabulary(metadata),
+        tensors=GgufStore(arrays, config),
+    )

@@ -1,0 +1,111 @@
+"""Writes a GGUF file, one tensor at a time."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
+from numpy.typing import NDArray
+
+from tokenmill.contracts.progress import progress_bar
+from tokenmill.loaders.gguf.blocks import BLOCK_TYPES
+from tokenmill.quant.bits import Bytes
+from tokenmill.quant.formats import FLOATS, Format, Matrix
+from tokenmill.quant.recipes import Q8
+
+FORMAT_VERSION = 1
+"""Of the keys that start with `tokenmill.`, which other programs pass over."""
+
+_TYPES = {
+    kind.format: GGMLQuantizationType[name] for name, kind in BLOCK_TYPES.items() if kind.encode
+}
+_TYPES |= {format: GGMLQuantizationType[name.upper()] for name, format in FLOATS.items()}
+_VALUE_TYPES = {
+    str: GGUFValueType.STRING,
+    bool: GGUFValueType.BOOL,
+    int: GGUFValueType.UINT32,
+    float: GGUFValueType.FLOAT32,
+    list: GGUFValueType.ARRAY,
+}
+_QUANTIZATION_VERSION = 2
+
+
+@dataclass(frozen=True)
+class OutputTensor:
+    name: str
+    shape: tuple[int, ...]
+    format: Format
+    slabs: Callable[[], Iterable[Matrix]]
+    row_places: NDArray[np.intp] | None = None
+    """Where each row goes, if they do not stay in order."""
+
+    @property
+    def size(self) -> int:
+        block, block_bytes = GGML_QUANT_SIZES[_TYPES[self.format]]
+        return math.prod(self.shape) // block * block_bytes
+
+
+def fitting_format(wanted: Format, columns: int) -> Format:
+    """A row must be whole blocks."""
+    choices = (wanted, Q8, FLOATS["f16"])
+    return next(format for format in choices if columns % GGML_QUANT_SIZES[_TYPES[format]][0] == 0)
+
+
+def write_gguf(
+    path: Path,
+    architecture: str,
+    format: Format,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[OutputTensor],
+) -> None:
+    """`path` gets the whole file, or stays as it was."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    writer = GGUFWriter(partial, architecture)
+    kind = _TYPES[format].name
+    general = {
+        "general.name": path.stem,
+        "general.file_type": int(LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]),
+        "general.quantization_version": _QUANTIZATION_VERSION,
+        "tokenmill.format_version": FORMAT_VERSION,
+    }
+    for key, value in (general | dict(metadata)).items():
+        is_signed = key == "general.sampling.top_k"
+        writer.add_key_value(
+            key, value, GGUFValueType.INT32 if is_signed else _VALUE_TYPES[type(value)]
+        )
+    for tensor in tensors:
+        # The NumPy type only tells the library that the shape counts weights, and not bytes.
+        weights = np.dtype(np.float32)
+        writer.add_tensor_info(
+            tensor.name, tensor.shape, weights, tensor.size, _TYPES[tensor.format]
+        )
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        with progress_bar("Converting", sum(tensor.size for tensor in tensors), "B") as bar:
+            for tensor in tensors:
+                writer.write_tensor_data(_encode(tensor, bar.update))
+        writer.close()
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+        writer.close()
+
+
+def _encode(tensor: OutputTensor, advance: Callable[[int], object]) -> Bytes:
+    rows, kind = tensor.shape[0], _TYPES[tensor.format]
+    data = np.empty((rows, tensor.size // rows), np.uint8)
+    places = np.arange(rows) if tensor.row_places is None else tensor.row_places
+    for slab in tensor.slabs():
+        encoded = slab.codes
+        if kind.name in BLOCK_TYPES:
+            encoded = BLOCK_TYPES[kind.name].write(slab, GGML_QUANT_SIZES[kind][0])
+        own, places = places[: len(slab)], places[len(slab) :]
+        data[own] = np.ascontiguousarray(encoded).view(np.uint8)
+        advance(encoded.nbytes)
+    return data

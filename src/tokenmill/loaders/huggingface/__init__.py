@@ -1,0 +1,1 @@
+"""Folders as transformers saves them: plain, GPTQ, AWQ, compressed-tensors and FP8."""

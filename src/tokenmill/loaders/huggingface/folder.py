@@ -1,0 +1,66 @@
+"""A folder with config.json and safetensors."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.loaders.checkpoint import Checkpoint
+from tokenmill.loaders.files import read_json, token_ids
+from tokenmill.loaders.huggingface.awq import AwqStore
+from tokenmill.loaders.huggingface.compressed import CompressedStore, Fp8Store
+from tokenmill.loaders.huggingface.gptq import GptqStore
+from tokenmill.loaders.huggingface.safetensors_files import QUANTIZATION_FILES, read_arrays
+from tokenmill.loaders.huggingface.store import LayerStore
+from tokenmill.loaders.tokenizers.folder import read_vocabulary
+
+_STORES: dict[str, type[LayerStore]] = {
+    "gptq": GptqStore,
+    "awq": AwqStore,
+    "compressed-tensors": CompressedStore,
+    "fp8": Fp8Store,
+    "fbgemm_fp8": Fp8Store,
+}
+
+
+def read_huggingface(folder: Path) -> Checkpoint:
+    config_path, generation_path = folder / "config.json", folder / "generation_config.json"
+    config = read_json(config_path)
+    generation_config = read_json(generation_path, optional=True)
+    settings, origin = _quantization_settings(folder, config)
+    scheme = str(settings.get("quant_method")).lower() if settings else None
+    if scheme is not None and scheme not in _STORES:
+        raise ModelLoadError(
+            f"{origin}: the quantization method {scheme!r} is not supported. Use the unquantized "
+            f"model, or a copy in GGUF or one of {', '.join(_STORES)}."
+        )
+    store = _STORES.get(scheme or "", LayerStore)(read_arrays(folder), settings, origin)
+
+    vocabulary = read_vocabulary(folder)
+    # The files often disagree, and a model that meets any of these has ended its turn.
+    end_tokens = vocabulary.end_tokens | token_ids(config, "eos_token_id", config_path)
+    end_tokens |= token_ids(generation_config, "eos_token_id", generation_path)
+    return Checkpoint(
+        container="safetensors",
+        scheme=scheme,
+        config=config,
+        generation_config=generation_config,
+        config_origin=str(config_path),
+        generation_origin=str(generation_path),
+        vocabulary=replace(vocabulary, end_tokens=end_tokens),
+        tensors=store,
+    )
+
+
+def _quantization_settings(folder: Path, config: dict[str, Any]) -> tuple[dict[str, Any], Path]:
+    settings: dict[str, Any] = {}
+    origin = folder / "config.json"
+    for name, method in zip(QUANTIZATION_FILES, ("gptq", "awq"), strict=True):
+        if found := read_json(folder / name, optional=True):
+            settings, origin = {"quant_method": method} | found, folder / name
+    inner = config.get("quantization_config") or config.get("compression_config")
+    if not inner:
+        return settings, origin
+    if not isinstance(inner, dict):
+        raise ModelLoadError(f"{folder}/config.json: quantization_config must be an object.")
+    return settings | inner, folder / "config.json"

@@ -1,0 +1,1 @@
+"""MLC LLM's model folders."""

@@ -1,0 +1,1 @@
+"""Where models come from: folders, the hub, git and object stores."""

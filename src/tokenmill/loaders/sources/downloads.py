@@ -1,0 +1,101 @@
+"""The folder of models from git and object stores, and the lock that every download takes."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenmill.contracts.storage import home
+from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+_RECORD = "source.json"
+_PARTIAL = ".partial"
+
+
+@dataclass(frozen=True)
+class Download:
+    source: str
+    folder: Path
+    model: Path
+
+
+def without_secrets(text: str) -> str:
+    """URLs lose their user, password and query."""
+    return re.sub(r"(://\S*?)\?\S*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+@contextlib.contextmanager
+def download_lock(key: str, source: str) -> Iterator[None]:
+    """The system releases it when its process ends, however that happens."""
+    from filelock import FileLock, Timeout
+
+    path = home() / "locks" / hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]
+    with contextlib.ExitStack() as held:
+        # Without a home only the hub's downloads can go on, and it locks each file itself.
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                held.enter_context(FileLock(path, timeout=0))
+            except Timeout:
+                logger.warning("Waiting for another process, which is downloading %s.", source)
+                held.enter_context(FileLock(path))
+        yield
+
+
+def downloaded(url: str, tag: str | None, download: Callable[[Path], Path]) -> Path:
+    """`download` fills an empty folder and returns the model's path in it."""
+    source = without_secrets(url) + (f":{tag}" if tag else "")
+    digest = hashlib.sha256(repr((url, tag)).encode()).hexdigest()[:16]
+    label = re.sub(r"[^\w.-]+", "-", source.rstrip("/").rpartition("/")[2])[:60]
+    folder = home().absolute() / "downloads" / f"{label}-{digest}"
+    reuses = download_policy() is not Policy.REDO
+    if reuses and (found := _read_record(folder)):
+        return found.model
+    refuse_under(Policy.READONLY, source)
+    with download_lock(folder.name, source):
+        if reuses and (found := _read_record(folder)):
+            return found.model
+        partial = folder.with_name(folder.name + _PARTIAL)
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            (partial / "files").mkdir(parents=True)
+            model = download(partial / "files").relative_to(partial)
+            record = {"version": VERSION, "source": source, "model": model.as_posix()}
+            (partial / _RECORD).write_text(json.dumps(record))
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return folder / model
+
+
+def list_downloads() -> list[Download]:
+    folders = sorted((home() / "downloads").glob("*"))
+    return [found for folder in folders if (found := _read_record(folder))]
+
+
+def remove_downloads(whole_ones_too: bool) -> Iterator[Path]:
+    """Yields each folder just before it goes. Those of interrupted downloads always do."""
+    for folder in sorted((home() / "downloads").glob("*")):
+        with download_lock(folder.name.removesuffix(_PARTIAL), folder.name):
+            if folder.exists() and (whole_ones_too or _read_record(folder) is None):
+                yield folder
+                shutil.rmtree(folder)
+
+
+def _read_record(folder: Path) -> Download | None:
+    try:
+        record = json.loads((folder / _RECORD).read_text())
+        found = Download(record["source"], folder, folder / record["model"])
+        is_whole = record["version"] == VERSION and not folder.name.endswith(_PARTIAL)
+        return found if is_whole and found.model.exists() else None
+    except (OSError, ValueError, LookupError, TypeError):
+        return None

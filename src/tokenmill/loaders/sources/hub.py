@@ -1,0 +1,123 @@
+"""Models on the Hugging Face hub or a mirror of it, kept in huggingface_hub's cache."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.loaders.files import read_json
+from tokenmill.loaders.sources import selection
+from tokenmill.loaders.sources.downloads import download_lock
+from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
+
+logger = logging.getLogger(__name__)
+
+# A model may lack these, but one that has them answers differently without them.
+_USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+# A snapshot of next to nothing resolves the revision, and records it in the cache.
+_ANCHOR = "config.json"
+
+
+def locate_on_hub(repository: str, revision: str | None, tag: str | None) -> Path:
+    cached = None if download_policy() is Policy.REDO else _cached(repository, revision, tag)
+    if cached is None:
+        return _download(repository, revision, tag)
+    if unknown := _never_asked_for(repository, cached):
+        try:
+            return _download(repository, cached.name, tag)
+        except ModelLoadError:
+            logger.warning(
+                "The cached copy of %s has no %s, and the hub cannot be asked whether it should.",
+                repository,
+                " or ".join(unknown),
+            )
+    return cached
+
+
+def whole_model_in(snapshot: Path, tag: str | None) -> Path | None:
+    def require(name: str) -> None:
+        (snapshot / name).stat()
+
+    try:
+        return selection.gather("", selection.list_files(snapshot), tag, snapshot, require)
+    except (OSError, ModelLoadError):
+        return None
+
+
+def _never_asked_for(repository: str, model: Path) -> list[str]:
+    """Another program may have cached only the files that it needed."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not (model / "config.json").exists():  # GGUF and MLC have all of it in one file.
+        return []
+    names = set(_USUAL_FILES)
+    if read_json(model / "tokenizer_config.json", optional=True).get("chat_template"):
+        names.remove("chat_template.jinja")
+    return [
+        name
+        for name in sorted(names)
+        if try_to_load_from_cache(repository, name, revision=model.name) is None
+    ]
+
+
+def _cached(repository: str, revision: str | None, tag: str | None) -> Path | None:
+    # Imported here, since a model in a folder should not pay for it.
+    from huggingface_hub import snapshot_download
+
+    try:
+        found = snapshot_download(
+            repository, revision=revision, allow_patterns=_ANCHOR, local_files_only=True
+        )
+    except (OSError, ValueError):
+        return None
+    return whole_model_in(Path(found), tag)
+
+
+def _download(repository: str, revision: str | None, tag: str | None) -> Path:
+    refuse_under(Policy.READONLY, repository)
+    try:
+        with download_lock(f"hub {repository}", repository):
+            return _fetch(repository, revision, tag)
+    except ModelLoadError:
+        raise
+    except Exception as error:  # The HTTP library's errors share no base with the hub's own.
+        raise ModelLoadError(
+            f"{repository} is not a folder, and cannot be downloaded: {_explain(error)}"
+        ) from error
+
+
+def _fetch(repository: str, revision: str | None, tag: str | None) -> Path:
+    from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+
+    folder = Path(snapshot_download(repository, revision=revision, allow_patterns=_ANCHOR))
+    # A snapshot's folder is named after its commit, which pins a branch that moves.
+    commit, again = folder.name, download_policy() is Policy.REDO
+
+    def fetch(name: str) -> None:
+        hf_hub_download(repository, name, revision=commit, force_download=again)
+
+    model = selection.gather(
+        repository, list_repo_files(repository, revision=commit), tag, folder, fetch
+    )
+    for name in _never_asked_for(repository, model):
+        # The cache then records that the file does not exist.
+        with contextlib.suppress(errors.RemoteEntryNotFoundError):
+            fetch(name)
+    return model
+
+
+def _explain(error: Exception) -> str:
+    from huggingface_hub import constants, errors
+
+    if constants.HF_HUB_OFFLINE:
+        return "it is not wholly in the cache, and offline mode is on. Unset HF_HUB_OFFLINE."
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated. Accept its terms on the hub, then set HF_TOKEN or run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "the hub has no such model. Check the name; if it is private, set HF_TOKEN."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision."
+    reason = " ".join(str(error.__cause__ or error).split())
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return f"a file that the model needs is missing there ({reason})"
+    return f"{reason} (from {constants.ENDPOINT}; HF_ENDPOINT chooses a mirror)"

@@ -1,0 +1,58 @@
+"""Turns a model's name into a local folder or GGUF file, downloading what is missing."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.loaders.sources import git, hub, remote, selection
+from tokenmill.loaders.sources.downloads import without_secrets
+from tokenmill.loaders.sources.mlc_cache import find_in_mlc_cache
+from tokenmill.loaders.sources.policy import Policy, refuse_under
+
+_TAGGED = re.compile(r"(?P<name>.*/[^/]*?):(?P<tag>[\w.-]+)(?P<revision>@[^/]+)?")
+_HUB_PREFIX = re.compile(r"hf://|(https://)?(huggingface\.co|hf\.co)/", re.IGNORECASE)
+_HUB_NAME = re.compile(
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*?)(\.git|/)?"
+    r"(@(?P<revision>\S+)|/(blob|resolve)/(?P<file_revision>[^/]+)/(?P<file>[^?]+\.gguf)(\?.*)?)?"
+)
+
+
+def locate(model: str) -> Path:
+    """docs/models.md lists the forms of a name."""
+    if model.startswith("file://"):
+        model = unquote(model.removeprefix("file://"))
+    if local := _local(model, None) or _local(*model.rpartition(":")[::2]):
+        return local
+    name, tag = model, None
+    if (tagged := _TAGGED.fullmatch(model)) and not tagged["name"].rpartition("/")[0].endswith(
+        ":/"
+    ):
+        name, tag = tagged["name"] + (tagged["revision"] or ""), tagged["tag"]
+
+    prefix = _HUB_PREFIX.match(name)
+    if match := _HUB_NAME.fullmatch(name[prefix.end() :] if prefix else name):
+        if not prefix and name.lower().endswith(".gguf"):
+            raise ModelLoadError(f"The file {model} does not exist.")
+        refuse_under(Policy.OFF, model)
+        revision, tag = match["revision"] or match["file_revision"], tag or match["file"]
+        cached = None if revision or tag else find_in_mlc_cache(match["repository"])
+        return cached or hub.locate_on_hub(match["repository"], revision, tag)
+    if git.is_git_url(name) or ("://" in name and not prefix):
+        refuse_under(Policy.OFF, without_secrets(model))
+        return (git.clone if git.is_git_url(name) else remote.download)(name, tag)
+    raise ModelLoadError(
+        f"{model!r} is neither a folder nor a hub name of the form org/name[@revision], "
+        "nor a file or a URL."
+    )
+
+
+def _local(name: str, tag: str | None) -> Path | None:
+    path = Path(os.path.expanduser(name)).absolute()
+    if not name or not os.path.exists(path):
+        return None
+    if not path.is_dir():
+        return path if tag is None else None
+    names = selection.list_files(path)
+    return path / selection.choose_gguf(name, names, tag) if selection.is_gguf(names, tag) else path

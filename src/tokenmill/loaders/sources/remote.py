@@ -1,0 +1,60 @@
+"""Models behind a URL that fsspec can read, such as s3://."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.contracts.progress import progress_bar
+from tokenmill.loaders.gguf.parts import part_names
+from tokenmill.loaders.sources import selection
+from tokenmill.loaders.sources.downloads import downloaded, without_secrets
+
+
+def download(url: str, tag: str | None) -> Path:
+    return downloaded(url, tag, partial(_download, url, tag))
+
+
+def _download(url: str, tag: str | None, folder: Path) -> Path:
+    from fsspec.core import url_to_fs
+
+    source = without_secrets(url)
+    try:
+        system, root = url_to_fs(url)
+        if source.lower().endswith(".gguf"):
+            name = source.rpartition("/")[2]
+            for part in part_names(name):
+                _copy(system, part.join(root.rsplit(name, 1)), folder / part)
+            return folder / part_names(name)[0]
+        root = root.rstrip("/")
+        names = [path.removeprefix(root).lstrip("/") for path in system.find(root, maxdepth=2)]
+        if not any(names):
+            raise FileNotFoundError("it is neither a folder with files nor a .gguf file")
+        prefix = f"{root}/" if root else ""
+        return selection.gather(
+            source, names, tag, folder, lambda name: _copy(system, prefix + name, folder / name)
+        )
+    except ModelLoadError:
+        raise
+    except ImportError as error:
+        remedy = (
+            "Run `pip install 'tokenmill[s3]'`" if url.startswith("s3") else str(error).rstrip(".")
+        )
+        raise ModelLoadError(f"{source} needs another package. {remedy}.") from None
+    except Exception as error:  # Each file system has errors of its own.
+        reason = without_secrets(" ".join(f"{type(error).__name__}: {error}".split()))
+        raise ModelLoadError(
+            f"{source} cannot be downloaded ({reason}). Check the URL and the credentials."
+        ) from error
+
+
+def _copy(system: Any, path: str, target: Path) -> None:
+    from fsspec.callbacks import Callback
+
+    size = system.size(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with progress_bar(target.name, size or 0, "B") as bar:
+        callback = Callback(hooks={"bar": lambda _, done, **details: bar.update(done - bar.n)})
+        system.get_file(path, str(target), callback=callback)
+    if size is not None and target.stat().st_size != size:
+        raise OSError(f"{target.name} arrived with {target.stat().st_size} of its {size} bytes")

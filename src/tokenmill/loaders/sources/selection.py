@@ -1,0 +1,95 @@
+"""Which of a source's files make up the model."""
+
+import re
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.loaders.files import require_inside
+from tokenmill.loaders.gguf.parts import part_names, stem_of
+from tokenmill.loaders.huggingface.safetensors_files import (
+    INDEX_FILE,
+    QUANTIZATION_FILES,
+    weight_names,
+)
+from tokenmill.loaders.mlc.shards import CONFIG_FILE, index_name, read_index
+from tokenmill.loaders.tokenizers.folder import tokenizer_names
+
+_USUAL_TAG = "Q4_K_M"
+_OPTIONAL_FILES = (
+    *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *(INDEX_FILE, *QUANTIZATION_FILES),
+)
+
+
+def list_files(folder: Path) -> list[str]:
+    """Those at the top and one level down, where repositories keep split GGUF files."""
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    return sorted(path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
+
+
+def gather(
+    source: str,
+    names: Collection[str],
+    tag: str | None,
+    folder: Path,
+    fetch: Callable[[str], object],
+) -> Path:
+    """Fetch the model's files into `folder`, weights last. Returns that, or a GGUF file in it."""
+
+    def fetch_all(wanted: Collection[str]) -> None:
+        for name in wanted:
+            fetch(require_inside(name, source))
+
+    if is_gguf(names, tag):
+        parts = part_names(choose_gguf(source, names, tag))
+        fetch_all(parts)
+        return folder / parts[0]
+    is_mlc = CONFIG_FILE in names
+    fetch_all([CONFIG_FILE, index_name(names)] if is_mlc else ["config.json"])
+    fetch_all(tokenizer_names(names))
+    fetch_all([name for name in names if any(fnmatchcase(name, p) for p in _OPTIONAL_FILES)])
+    if is_mlc:
+        fetch_all([shard.name for shard in read_index(folder / index_name(names))])
+    else:
+        fetch_all(weight_names(folder, names))
+    return folder
+
+
+def is_gguf(names: Collection[str], tag: str | None) -> bool:
+    has_safetensors = "config.json" in names and any(
+        name.endswith(".safetensors") for name in names
+    )
+    has_others = has_safetensors or CONFIG_FILE in names
+    return tag is not None or (bool(gguf_models(names)) and not has_others)
+
+
+def gguf_models(names: Collection[str]) -> list[str]:
+    """The first part of each. Image projectors and importance matrices are no models."""
+    files = [name for name in names if name.lower().endswith(".gguf")]
+    models = [name for name in files if not re.search(r"mmproj|(^|/)imatrix", name, re.IGNORECASE)]
+    return sorted({part_names(name)[0] for name in models})
+
+
+def choose_gguf(source: str, names: Collection[str], tag: str | None) -> str:
+    models = gguf_models(names)
+    if tag is None and len(models) == 1:
+        return models[0]
+    wanted = re.escape(stem_of(tag) if tag and tag.lower().endswith(".gguf") else tag or _USUAL_TAG)
+    # The whole name, then its end, then any of its parts.
+    for pattern in (rf"(^|/){wanted}$", rf"[-._]{wanted}$", rf"(^|[-./]){wanted}[-.]"):
+        found = [name for name in models if re.search(pattern, stem_of(name), re.IGNORECASE)]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            problem, models = f"several GGUF files for {tag or _USUAL_TAG}", found
+            break
+    else:
+        problem = f"no GGUF file for {tag or _USUAL_TAG}"
+    choices = ", ".join(PurePosixPath(stem_of(name)).name for name in models)
+    remedy = (
+        f"After a colon, add one of: {choices}." if models else "Leave the colon and the rest out."
+    )
+    raise ModelLoadError(f"{source} has {problem}. {remedy}")

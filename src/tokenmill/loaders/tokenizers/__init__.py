@@ -1,0 +1,1 @@
+"""Tokenizers, from the files or the token lists that models come with."""

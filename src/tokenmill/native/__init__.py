@@ -1,0 +1,1 @@
+"""Holds the compiled extension, `_native`."""

@@ -1,0 +1,1 @@
+"""Work on models apart from serving them: converting, measuring and listing."""

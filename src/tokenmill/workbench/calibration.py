@@ -1,0 +1,56 @@
+"""Measures how large each input of each matrix is on a text."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from tokenmill.api.opening import OpenedModel
+from tokenmill.backends.cpu.backend import CpuBackend
+from tokenmill.contracts.backend import Capacity
+from tokenmill.contracts.batch import F32, pages_for
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.contracts.progress import progress_bar
+from tokenmill.loaders.importance import tempered
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.workbench.texts import passage_batch
+
+MOST_PASSAGES = 32
+PASSAGE_TOKENS = 512
+_TOKEN_CHARACTERS = 4
+# Logits are a vocabulary wide, so only some rows reach the output head.
+_OUTPUT_STRIDE = 8
+
+
+def calibrate(model: OpenedModel, text: str, backend: CpuBackend) -> dict[str, F32]:
+    """The model runs already quantized, so that this needs no more memory than serving it."""
+    length = min(PASSAGE_TOKENS, model.plan.context_window)
+    passages = list(_passages(Tokenizer(model.checkpoint.vocabulary.tokenizer), text, length))
+    capacity = Capacity(length, -(-length // _OUTPUT_STRIDE), pages_for(length))
+    model.weights.importance = {}  # This also keeps the passing weights out of the packed cache.
+    executor = backend.load(model.plan, model.weights, capacity)
+    sums: dict[str, F32] = {}
+    rows: Counter[str] = Counter()
+
+    def observe(name: str, inputs: F32) -> None:
+        sums[name] = sums.get(name, 0) + np.einsum("ij,ij->j", inputs, inputs)
+        rows[name] += len(inputs)
+
+    with progress_bar("Calibrating", len(passages), "passage") as bar:
+        for tokens in passages:
+            outputs = range((len(tokens) - 1) % _OUTPUT_STRIDE, len(tokens), _OUTPUT_STRIDE)
+            executor.watch(passage_batch(model.plan, tokens, 0, outputs), observe)
+            bar.update()
+    if not all(np.isfinite(total).all() for total in sums.values()):
+        raise ModelLoadError(f"{model.path} gives values that are not finite. It may be damaged.")
+    return {name: tempered(total / rows[name]) for name, total in sums.items()}
+
+
+def _passages(tokenizer: Tokenizer, text: str, length: int) -> Iterator[list[int]]:
+    """Spread evenly over the text."""
+    count = min(MOST_PASSAGES, -(-len(text) // (length * _TOKEN_CHARACTERS)))
+    share = -(-len(text) // count)
+    for start in range(0, len(text), share):
+        passage = text[start : start + min(share, 2 * length * _TOKEN_CHARACTERS)]
+        if tokens := tokenizer.encode(passage)[:length]:
+            yield tokens

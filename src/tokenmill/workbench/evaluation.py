@@ -1,0 +1,121 @@
+"""Perplexity, and how far one model's predictions are from another's."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.api.opening import OpenedModel
+from tokenmill.contracts.backend import Backend, Capacity
+from tokenmill.contracts.batch import F32, pages_for
+from tokenmill.contracts.errors import ConfigError, GenerationError, ModelLoadError
+from tokenmill.contracts.progress import progress_bar
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.workbench.texts import passage_batch
+
+_CHUNK_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    windows: int
+    tokens: int
+    perplexity: float
+    reference_perplexity: float | None = None
+    kl_divergence: float | None = None
+    """The mean over the tokens, from the reference, in nats."""
+    kl_standard_error: float | None = None
+    top_token_agreement: float | None = None
+
+
+class _Scorer:
+    def __init__(self, model: OpenedModel, backend: Backend, context: int) -> None:
+        plan = self._plan = model.plan
+        self._path = model.path
+        if context > plan.context_window:
+            raise ConfigError(
+                f"--context is {context}, but the window of {model.path} is {plan.context_window}."
+            )
+        capacity = Capacity(_CHUNK_TOKENS, _CHUNK_TOKENS, pages_for(context))
+        footprint = backend.footprint(plan, model.weights, capacity.rows, capacity.out_rows)
+        needed = footprint.weights + footprint.buffers + footprint.page * capacity.pages
+        if needed > (available := backend.available_memory()):
+            raise ModelLoadError(
+                f"{model.path} needs {needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB are left. "
+                "Both models must fit into memory together."
+            )
+        self._executor = backend.load(plan, model.weights, capacity)
+
+    def predictions(self, tokens: Sequence[int], first: int) -> Iterator[NDArray[np.float64]]:
+        """The log probabilities of what follows each token from `first` on."""
+        for start in range(0, len(tokens), _CHUNK_TOKENS):
+            chunk = tokens[start : start + _CHUNK_TOKENS]
+            outputs = range(max(0, first - start), len(chunk))
+            logits = self._executor.forward(passage_batch(self._plan, chunk, start, outputs))
+            yield from map(self._log_softmax, logits)
+
+    def _log_softmax(self, logits: F32) -> NDArray[np.float64]:
+        if not np.isfinite(logits).all():
+            raise GenerationError(f"{self._path} gives logits that are not finite.")
+        shifted = logits - logits.max()
+        return shifted.astype(np.float64) - math.log(np.exp(shifted).sum(dtype=np.float64))
+
+
+def evaluate(
+    models: Sequence[OpenedModel],
+    text: str,
+    backend: Backend,
+    context: int,
+    most_windows: int | None,
+) -> Evaluation:
+    """`models` is the one to measure, and then perhaps its reference."""
+    windows = _windows(models, text, context)[:most_windows]
+    scorers = [_Scorer(model, backend, context) for model in models]
+    surprises, divergences, agreements = [], [], []
+    with progress_bar("Evaluating", len(windows), "window") as bar:
+        for window in windows:
+            # As llama-perplexity does, score the second half, which has context enough.
+            first = min(len(window) // 2, len(window) - 2)
+            predictions = [scorer.predictions(window[:-1], first) for scorer in scorers]
+            for token, *rows in zip(window[first + 1 :], *predictions, strict=True):
+                surprises.append([-row[token] for row in rows])
+                own, reference = rows[0], rows[-1]
+                divergences.append((np.exp(reference) * (reference - own)).sum())
+                agreements.append(own.argmax() == reference.argmax())
+            bar.update()
+
+    perplexities = np.exp(np.mean(surprises, axis=0)).tolist()
+    if len(models) == 1:
+        return Evaluation(len(windows), len(surprises), perplexities[0])
+    return Evaluation(
+        windows=len(windows),
+        tokens=len(surprises),
+        perplexity=perplexities[0],
+        reference_perplexity=perplexities[1],
+        kl_divergence=float(np.mean(divergences)),
+        kl_standard_error=float(np.std(divergences)) / math.sqrt(len(divergences)),
+        top_token_agreement=float(np.mean(agreements)),
+    )
+
+
+def _windows(models: Sequence[OpenedModel], text: str, context: int) -> list[list[int]]:
+    """Each starts with whatever the reference's tokenizer puts before a text."""
+    tokenizers = [Tokenizer(model.checkpoint.vocabulary.tokenizer) for model in models]
+    tokens, *others = (tokenizer.encode(text, add_special_tokens=False) for tokenizer in tokenizers)
+    if (
+        any(other != tokens for other in others)
+        or len({m.plan.vocabulary_size for m in models}) > 1
+    ):
+        raise ConfigError(
+            f"{models[0].path} and {models[-1].path} have different vocabularies, "
+            "so their predictions cannot be compared."
+        )
+    framed = tokenizers[-1].encode("a")
+    opening = framed[: framed.index(tokenizers[-1].anchor[0])]
+    length = context - len(opening)
+    windows = [opening + tokens[start : start + length] for start in range(0, len(tokens), length)]
+    if len(windows[0]) < 2:
+        raise ConfigError("The text has only one token, so there is nothing to predict.")
+    return [window for window in windows if len(window) > 1]
