@@ -10,6 +10,7 @@ chat: $(VENV)/.installed
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
 
 test: $(VENV)/.installed $(VENV)/.dev
+	$(BIN)/python -m tests.support.peers
 	$(BIN)/pytest $(TESTS)
 
 lint: $(VENV)/.installed $(VENV)/.dev

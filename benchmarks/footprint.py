@@ -1,13 +1,12 @@
 """Time from launch to the first word, peak memory, and the CPU time of an idle engine."""
 
 import argparse
-import os
 import re
 import subprocess
 import sys
 import time
 
-from benchmarks.machine import MODEL, processor, spread
+from benchmarks.machine import MODEL, peak_megabytes, processor, spread
 
 IDLE_SECONDS = 10
 
@@ -24,11 +23,9 @@ def launch(model: str) -> tuple[float, float, float]:
     seconds = time.perf_counter() - start
     child.stdout.read()
     log = child.stderr.read().decode()
-    _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, log
+    peak = peak_megabytes(child)
     size, unit = re.search(r"parameters ([\d.]+) ([MG])B", log).groups()
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return seconds, peak_bytes / 1e6, float(size) * (1000 if unit == "G" else 1)
+    return seconds, peak, float(size) * (1000 if unit == "G" else 1)
 
 
 def idle_cpu_seconds(model: str) -> float:

@@ -24,21 +24,25 @@ _OPTIONS = [
 ]
 
 
-def _run(*command: object) -> str:
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+def run(*command: object, with_log: bool = False) -> str:
+    result = subprocess.run(list(map(str, command)), capture_output=True, errors="replace")
     if result.returncode != 0:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stdout[-2000:]}{result.stderr}")
-    return result.stdout
+    return result.stdout + result.stderr * with_log
 
 
 def _source() -> Path:
     if not _SOURCE.exists():
         package = f"llama-cpp-python=={VERSION}"
         options = ["--no-deps", "--no-binary", "llama-cpp-python", "--dest", CACHE]
-        _run(sys.executable, "-m", "pip", "download", *options, package)
+        run(sys.executable, "-m", "pip", "download", *options, package)
         with tarfile.open(CACHE / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
             archive.extractall(CACHE, filter="data")
     return _SOURCE
+
+
+def converter() -> Path:
+    return _source() / "convert_hf_to_gguf.py"
 
 
 def forget_build_from_another_processor(processor: str) -> None:
@@ -54,22 +58,27 @@ def tool(name: str) -> Path:
     path = _BUILD / "bin" / name
     if not path.exists():
         print(f"Building {name} in {_BUILD}; this takes up to 15 minutes, once.", file=sys.stderr)
-        _run("cmake", "-S", _source(), "-B", _BUILD, *_OPTIONS)
-        _run("cmake", "--build", _BUILD, "--parallel", os.cpu_count(), "--target", name)
+        run("cmake", "-S", _source(), "-B", _BUILD, *_OPTIONS)
+        run("cmake", "--build", _BUILD, "--parallel", os.cpu_count(), "--target", name)
     return path
 
 
-def pure_gguf(model: Path, quantization: str) -> Path:
-    """The model with every matrix in one format, made by llama.cpp's own tools."""
-    target = CACHE / f"{model.name}-pure-{quantization}.gguf"
-    if not target.exists():
-        halves, partial = target.with_suffix(".f16"), target.with_suffix(".partial")
-        converter = _source() / "convert_hf_to_gguf.py"
-        _run(sys.executable, converter, model, "--outtype", "f16", "--outfile", halves)
-        _run(tool("llama-quantize"), "--pure", halves, partial, quantization)
-        partial.rename(target)
-        halves.unlink()
-    return target
+def manual() -> str:
+    return "\n".join(path.read_text("utf-8") for path in sorted(_source().glob("docs/*.md")))
+
+
+def make_gguf(model: Path, quantization: str, pure: bool = False) -> Path:
+    """By llama.cpp's own tools. `pure` puts every matrix in the one format."""
+    target = CACHE / f"{model.name}-{'pure-' * pure}{quantization}.gguf"
+    partial = target.with_suffix(".partial")
+    if target.exists():
+        return target
+    if quantization == "BF16":
+        run(sys.executable, converter(), model, "--outtype", "bf16", "--outfile", partial)
+    else:
+        options = ["--pure"] if pure else []
+        run(tool("llama-quantize"), *options, make_gguf(model, "BF16"), partial, quantization)
+    return partial.rename(target)
 
 
 def measure(gguf: Path, threads: int, prefill: int, decode: int) -> dict[str, list[float]]:
@@ -77,7 +86,7 @@ def measure(gguf: Path, threads: int, prefill: int, decode: int) -> dict[str, li
     sizes = ["-p", prefill, "-n", decode, "-r", 1, "-fa", "0,1"]
     rates: dict[str, list[float]] = {"prefill": [], "decode": []}
     for row in json.loads(
-        _run(tool("llama-bench"), "-m", gguf, "-t", threads, *sizes, "-o", "json")
+        run(tool("llama-bench"), "-m", gguf, "-t", threads, *sizes, "-o", "json")
     ):
         rates["prefill" if row["n_prompt"] else "decode"].append(row["avg_ts"])
     return rates

@@ -1,7 +1,10 @@
 """What the figures were measured on, and how they are summed up."""
 
+import os
 import platform
 import statistics
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +20,13 @@ def processor() -> str:
     fields = {name.strip(): value.strip() for name, _, value in pairs}
     name = fields.get("model name", platform.machine())
     return f"{name} (family {fields.get('cpu family')}, model {fields.get('model')})"
+
+
+def peak_megabytes(child: subprocess.Popen) -> float:
+    """Waits for it to end well."""
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0, f"{child.args} failed"
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def spread(values: Sequence[float], digits: int = 0) -> str:

@@ -52,7 +52,7 @@ def main() -> None:
     backend = CpuBackend(arguments.threads)
     model = open_model(arguments.model, arguments.quantization)
     llama_cpp.forget_build_from_another_processor(processor())
-    gguf = llama_cpp.pure_gguf(model.path, PEER_FORMATS[arguments.quantization])
+    gguf = llama_cpp.make_gguf(model.path, PEER_FORMATS[arguments.quantization], pure=True)
     weight_bytes = WeightLayout(model.plan, model.weights).size
 
     ours, theirs, bandwidths = [], [], []

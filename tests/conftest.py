@@ -1,10 +1,11 @@
 import functools
 import os
 import shutil
+from pydoc_data.topics import topics
 
 import pytest
 
-from tests.support.checkpoints import SMOL, make_checkpoint, quiet_engine
+from tests.support.checkpoints import SMOL, WIDE, make_checkpoint, quiet_engine
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.native import _native
 
@@ -36,6 +37,18 @@ def checkpoint_of(tmp_path_factory):
 def tiny(checkpoint_of):
     """The folder of a tiny random Llama. Tests that change it use `tiny_copy`."""
     return checkpoint_of("llama")
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("wide"), **WIDE)
+
+
+@pytest.fixture(scope="session")
+def prose(tmp_path_factory):
+    path = tmp_path_factory.mktemp("prose") / "prose.txt"
+    path.write_text(topics["execmodel"] + topics["exceptions"], "utf-8")
+    return path
 
 
 @pytest.fixture

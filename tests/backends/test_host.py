@@ -2,9 +2,10 @@
 
 import pytest
 
-from tokenmill import ConfigError, _native
+from tokenmill import ConfigError
 from tokenmill.backends import host
 from tokenmill.backends.select import open_backend
+from tokenmill.native import _native
 
 # Four cores with two threads each, then four with one.
 TOPOLOGY = {

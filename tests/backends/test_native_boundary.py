@@ -7,9 +7,13 @@ import pytest
 
 from tests.support.checkpoints import VOCABULARY
 from tests.support.executors import load_executor, one_sequence
+from tokenmill.backends.cpu.packing import native_format
 from tokenmill.contracts.sampling import ADJUSTMENT, RULE, SampleRows
 from tokenmill.native import _native
+from tokenmill.quant.formats import Field
+from tokenmill.quant.recipes import Q4
 
+Q8_CACHE = _native.CacheFormat.q8
 TOKENS = _native.RowSet.tokens
 
 
@@ -72,23 +76,36 @@ def test_bad_sampling_rules(tiny, field, value, adjusted, message):
         load_executor(tiny).step(one_sequence([5]), how)
 
 
-def matrix(size):
-    return _native.Matrix(np.zeros(size, np.uint8), _native.WeightFormat.q4, 32, 32)
+def matrix(size, **changes):
+    return _native.Matrix(np.zeros(size, np.uint8), native_format(replace(Q4, **changes)), 32, 32)
+
+
+def linear(program, columns, order):
+    program.linear(TOKENS, floats(columns), matrix(576), order, None, None, False, floats(32))
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda p: p.embed(matrix(575), floats(32)), "takes 576 bytes"),
-        (lambda p: p.linear(TOKENS, floats(31), matrix(576), None, None, False, floats(32)), "31"),
+        (lambda p: p.embed(matrix(576, scale=None), floats(32)), "need scales"),
+        (lambda p: p.embed(matrix(576, scale=Field("f16", 0)), floats(32)), "group of 0"),
+        (lambda p: p.embed(matrix(576, scale=Field("f16", 40)), floats(32)), "group of 40"),
+        (lambda p: p.embed(matrix(576, superscale=Field("u4", 256)), floats(32)), "half float"),
+        (lambda p: p.embed(matrix(576, levels=(1,)), floats(32)), "16 levels"),
+        (lambda p: linear(p, 31, None), "31"),
+        (lambda p: linear(p, 32, ints(0)), "an order of 1"),
+        (lambda p: linear(p, 32, ints(*range(1, 33))), "column 32"),
         (lambda p: p.add(TOKENS, floats(8), floats(9), floats(8)), "9 columns"),
         (lambda p: p.add(TOKENS, floats(16)[:, ::2], floats(8), floats(8)), "adjacent"),
         (lambda p: p.add(TOKENS, floats(8)[::-1], floats(8), floats(8)), "overlap"),
         (lambda p: p.rms_norm(TOKENS, floats(8), np.ones(3, np.float32), 1, floats(8)), "divide"),
         (lambda p: p.rope(floats(8), floats(6), floats(8)), "rotated"),
         (
-            lambda p: p.attention(*[floats(16)] * 3, 16, 1, 0, np.zeros((2, 9), "u2"), floats(16)),
-            "needs 512 values",
+            lambda p: p.attention(
+                *[floats(16)] * 3, 16, 1, 0, Q8_CACHE, np.zeros((2, 9), "u1"), floats(16)
+            ),
+            "needs 640 bytes",
         ),
     ],
 )

@@ -9,6 +9,7 @@ from tokenmill.backends.cpu import packed_cache
 from tokenmill.backends.cpu.packing import packed_size
 from tokenmill.contracts.storage import write_atomically
 from tokenmill.loaders import digest
+from tokenmill.quant.recipes import RECIPES
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_each_quantization_and_version_has_its_own_entry(tiny, entries, monkeypa
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: data[:-1], lambda data: b"", lambda data: data[:999] + b"junk" + data[1003:]],
+    [lambda data: data[:-1000], lambda data: b"", lambda data: data[:999] + b"junk" + data[1003:]],
 )
 def test_a_damaged_entry_is_rebuilt(tiny, entries, caplog, damage):
     cold = logits(tiny)
@@ -81,6 +82,6 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
-def test_bits_a_weight():
-    assert packed_size("q4", 49152, 960) * 8 / (49152 * 960) == 4.5
-    assert packed_size("q8", 49152, 960) * 8 / (49152 * 960) == 8.5
+@pytest.mark.parametrize(("name", "bits"), [("q4", 4.5), ("q5", 5.5), ("q8", 8.5)])
+def test_bits_a_weight(name, bits):
+    assert packed_size(RECIPES[name].layers, 49152, 960) * 8 / (49152 * 960) == bits

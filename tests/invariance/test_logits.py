@@ -14,13 +14,14 @@ LONGEST = 560  # Three segments of attention.
 
 
 @pytest.mark.parametrize(
-    ("family", "quantization"), [("llama", None), ("qwen2", "q8"), ("qwen3", "q4")]
+    ("family", "quantization", "cache"),
+    [("llama", None, "f16"), ("qwen2", "q8", "f16"), ("qwen3", "q4", "f16"), ("llama", "q6", "q8")],
 )
-def test_logits_equal_those_of_a_lone_cold_run(checkpoint_of, isa, family, quantization):
+def test_logits_equal_those_of_a_lone_cold_run(checkpoint_of, isa, family, quantization, cache):
     folder = checkpoint_of(family)
     random = Random(family)
     texts = branching_texts(random, LONGEST, VOCABULARY)
-    alone = load_executor(folder, quantization=quantization, threads=1)
+    alone = load_executor(folder, quantization=quantization, threads=1, cache=cache)
     expected = [logits_in_chunks(alone, text) for text in texts]
 
     runs = preemptions = cached = 0
@@ -29,7 +30,9 @@ def test_logits_equal_those_of_a_lone_cold_run(checkpoint_of, isa, family, quant
         runs += 1
         assert runs < 40, "the traffic never meets pre-emption and the cache"
         scheduler = Scheduler(random_limits(random, LONGEST))
-        executor = load_executor(folder, "cpu", quantization, threads, scheduler.limits.capacity)
+        executor = load_executor(
+            folder, "cpu", quantization, threads, scheduler.limits.capacity, cache
+        )
 
         def run_step(plan, text_of, executor=executor):
             logits = iter(executor.forward(plan.batch(1)))

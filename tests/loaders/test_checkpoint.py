@@ -4,24 +4,12 @@ import os
 import pytest
 import torch
 
-from tests.support.checkpoints import HELLO, edit_json, edit_tensors, make_checkpoint, quiet_engine
-from tokenmill import ModelLoadError
+from tests.support.checkpoints import edit_json, edit_tensors, make_checkpoint
+from tests.support.stored import answer, assert_refused
 from tokenmill.loaders import weights
-from tokenmill.loaders.checkpoint import read_checkpoint
+from tokenmill.loaders.recognize import read_checkpoint
 
 NORM = "model.norm.weight"
-
-
-def answer(folder, **options):
-    with quiet_engine(folder, **options) as engine:
-        return engine.chat.completions.create(
-            messages=HELLO, temperature=0, max_tokens=8, logprobs=True
-        ).choices
-
-
-def assert_refused(folder, message, **options):
-    with pytest.raises(ModelLoadError, match=message):
-        answer(folder, **options)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
@@ -42,7 +30,7 @@ def test_bad_files_are_named(tiny_copy, name):
         (lambda t: t.update(extra=torch.ones(1)), "unexpected tensor extra"),
         (lambda t: t.update({NORM: torch.ones(5)}), r"shape \(5,\), not \(72,\)"),
         (lambda t: t.update({NORM: torch.ones(72, dtype=torch.int8)}), "type i8"),
-        (lambda t: t["lm_head.weight"][3].fill_(torch.nan), "lm_head.weight is damaged"),
+        (lambda t: t["lm_head.weight"][3].fill_(torch.nan), "is damaged.*lm_head.weight"),
     ],
 )
 def test_bad_tensors_are_named(tiny_copy, edit, message):
@@ -96,16 +84,16 @@ def test_files_saved_on_windows(tiny, tiny_copy, encoding):
 def test_end_tokens_come_from_every_file(tiny_copy):
     edit_json(tiny_copy / "config.json", eos_token_id=7)
     edit_json(tiny_copy / "generation_config.json", eos_token_id=[8, 9])
-    assert read_checkpoint(tiny_copy).end_tokens == {2, 7, 8, 9}
+    assert read_checkpoint(tiny_copy).vocabulary.end_tokens == {2, 7, 8, 9}
 
 
 def test_a_stored_truncation_is_switched_off(tiny_copy):
     truncation = {"max_length": 4, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
     edit_json(tiny_copy / "tokenizer.json", truncation=truncation)
-    assert len(read_checkpoint(tiny_copy).tokenizer.encode("x " * 50).ids) >= 50
+    assert len(read_checkpoint(tiny_copy).vocabulary.tokenizer.encode("x " * 50).ids) >= 50
 
 
 def test_tokens_that_only_the_tokenizer_config_declares(tiny_copy):
     declared = {"400": {"content": "<|tool|>", "special": True}}
     edit_json(tiny_copy / "tokenizer_config.json", added_tokens_decoder=declared)
-    assert read_checkpoint(tiny_copy).tokenizer.encode("<|tool|>").ids == [400]
+    assert read_checkpoint(tiny_copy).vocabulary.tokenizer.encode("<|tool|>").ids == [400]

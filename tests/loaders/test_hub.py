@@ -13,6 +13,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from tests.support.checkpoints import make_checkpoint
+from tests.support.commands import tokenmill
+from tests.support.mlc import to_mlc
 from tokenmill import ModelLoadError
 from tokenmill.loaders.sources.locate import locate
 
@@ -119,6 +121,35 @@ def test_files_that_another_program_left_out_are_fetched(hub, tmp_path):
     assert "tokenizer_config.json" in hub.run("org/name", HF_HUB_OFFLINE="1").stderr
     assert hub.run("org/name").returncode == 0
     assert settings.exists()
+
+
+def downloads_of(hub):
+    fetched = [path for method, path, _ in hub.requests if method == "GET" and "/resolve/" in path]
+    hub.requests.clear()
+    return {path.split("/", 5)[5] for path in fetched}
+
+
+def test_a_tag_picks_a_gguf_file(hub, tiny, tmp_path):
+    tokenmill("convert", tiny, "-q", "f16", "-o", tmp_path / "a.gguf")
+    content = (tmp_path / "a.gguf").read_bytes()
+    hub.files = {"a-Q4_K_M.gguf": content, "big/a-F16.gguf": content + bytes(32), "README.md": b"a"}
+    assert hub.run("org/name:f16").returncode == 0
+    assert downloads_of(hub) == {"big/a-F16.gguf"}
+    assert hub.run("hf.co/org/name:Q4_K_M").returncode == 0
+    assert downloads_of(hub) == {"a-Q4_K_M.gguf"}
+    assert hub.run("org/name").returncode == 0
+    assert hub.requests == []
+    assert "one of: a-Q4_K_M, a-F16" in hub.run("org/name:Q2_K").stderr
+
+
+def test_an_mlc_repository_and_mlcs_policies(hub, tiny, tmp_path):
+    to_mlc(tiny, tmp_path / "mlc", "q4f16_1")
+    needed = {path.name: path.read_bytes() for path in (tmp_path / "mlc").iterdir()}
+    hub.files = needed | {"logs.txt": b"unneeded"}
+    assert "READONLY" in hub.run("HF://org/name", MLC_DOWNLOAD_CACHE_POLICY="READONLY").stderr
+    for policy, fetched in (("ON", set(needed)), ("READONLY", set()), ("REDO", set(needed))):
+        assert hub.run("HF://org/name", MLC_DOWNLOAD_CACHE_POLICY=policy).returncode == 0
+        assert downloads_of(hub) == fetched
 
 
 def test_offline_mode_sends_nothing(hub):

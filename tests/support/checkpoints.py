@@ -12,10 +12,15 @@ from tokenmill import Engine, EngineConfig
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 420
 WINDOW = 1024
+# Whole blocks of every quantized format.
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}
+WIDE |= {"vocab_size": 448, "spread": 0.05}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def make_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB", **overrides):
+def make_checkpoint(
+    folder, family="llama", dtype=torch.float32, shard_size="1GB", spread=0.15, **overrides
+):
     settings = {
         "vocab_size": VOCABULARY,
         "hidden_size": 72,
@@ -35,7 +40,7 @@ def make_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB
     model = transformers.AutoModelForCausalLM.from_config(config)
     # The usual start has zero biases, unit norms and flat attention, which would hide faults.
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, spread)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_level().save(str(folder / "tokenizer.json"))
     tokenizer_config = {"eos_token": "<|im_end|>", "chat_template": CHATML}

@@ -2,6 +2,7 @@
 
 import json
 
+import sentencepiece
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 CONTROL = ["<unk>", "<|im_start|>", "<|im_end|>"]
@@ -41,6 +42,21 @@ def byte_fallback():
     for byte in range(256):
         vocabulary[f"<0x{byte:02X}>"] = len(vocabulary)
     return Tokenizer.from_str(json.dumps(state))
+
+
+def train_sentence_piece(path):
+    """By the library itself, with Llama 2's settings."""
+    with path.open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(CORPUS),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=440,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
 
 
 def metaspace():

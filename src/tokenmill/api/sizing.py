@@ -123,8 +123,10 @@ def _refusal(
         remedies.append("a higher gpu_memory_utilization")
     return (
         f"The model needs {readable_size(footprint.weights + cache + footprint.buffers)} "
-        f"(parameters {readable_size(footprint.weights)}, KV cache {readable_size(cache)} for {tokens} tokens, "
-        f"buffers {readable_size(footprint.buffers)}), but may use only {readable_size(int(available * share))}: "
+        f"(parameters {readable_size(footprint.weights)}, "
+        f"KV cache {readable_size(cache)} for {tokens} tokens, "
+        f"buffers {readable_size(footprint.buffers)}), "
+        f"but may use only {readable_size(int(available * share))}: "
         f"{100 * share:g}% of the {readable_size(available)} available. "
         f"Try {'; '.join([*remedies, 'or a smaller model'])}."
     )

@@ -63,8 +63,12 @@ class ArrayCatalog:
         return name in self._arrays
 
     @property
+    def all(self) -> list[StoredArray]:
+        return list(self._arrays.values())
+
+    @property
     def paths(self) -> list[Path]:
-        return sorted({array.path for array in self._arrays.values()})
+        return sorted({array.path for array in self.all})
 
     @property
     def untaken(self) -> list[StoredArray]:

@@ -14,7 +14,6 @@ from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.ir.plan import ModelPlan, WeightSpec
 from tokenmill.loaders.digest import digest_files
 from tokenmill.loaders.files import damaged
-from tokenmill.loaders.importance import importance_from_norms
 from tokenmill.loaders.tensors import Tensor, TensorStore, shape_of
 from tokenmill.quant.formats import Format, Matrix, in_input_order, stack
 from tokenmill.quant.quantize import QUANTIZER_VERSION, quantize
@@ -32,7 +31,7 @@ class CheckpointWeights:
     def __init__(self, store: TensorStore, plan: ModelPlan, recipe: Recipe | None = None) -> None:
         self.description = str(store.arrays.location)
         self.importance: Mapping[str, F32] | None = None
-        """Of each matrix's inputs, from a calibration. It comes before the norms' estimate."""
+        """Of each matrix's inputs, for the quantizer. Once it is set, nothing is cached."""
         self._store = store
         self._plan = plan
         self._recipe = recipe
@@ -98,8 +97,6 @@ class CheckpointWeights:
         def read(start: int, stop: int) -> Matrix:
             values = in_input_order(_read_checked(tensor, start, stop).dequantize(), tensor.order)
             importance = (self.importance or {}).get(name)
-            if importance is None and format.is_integer:
-                importance = importance_from_norms(self._plan, name, self.vector)
             try:
                 return quantize(values, format, importance)
             except ValueError as error:

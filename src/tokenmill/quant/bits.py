@@ -20,7 +20,7 @@ def unpack_bits(data: Bytes, bits: int, run: int = 1) -> Bytes:
 def pack_bits(values: NDArray[Any], bits: int, run: int = 1) -> Bytes:
     """The inverse of `unpack_bits`. Higher bits of the values are dropped."""
     places = values.reshape(*values.shape[:-1], -1, 8 // bits, run) & np.uint8((1 << bits) - 1)
-    data = places[..., 0, :].copy()
+    data: Bytes = places[..., 0, :].copy()
     for place in range(1, 8 // bits):
         data |= places[..., place, :] << np.uint8(place * bits)
     return data.reshape(*values.shape[:-1], -1)

@@ -103,6 +103,7 @@ class Matrix:
 
     def dequantize(self) -> NDArray[np.float32]:
         format = self.format
+        values: NDArray[np.float32]
         if format.levels is not None:
             values = np.array(format.levels, np.float32)[self.codes]
         else:
@@ -135,8 +136,9 @@ class Matrix:
         if role not in self.fields:
             return np.float32(1)
         columns = self.codes.shape[1]
-        spread: NDArray[np.float32] = self._numbers(role).repeat(self.format.fields[role].group, 1)
-        return spread[:, :columns]
+        group = self.format.fields[role].group
+        spread: NDArray[np.float32] = self._numbers(role).repeat(group, axis=1)[:, :columns]
+        return spread
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:

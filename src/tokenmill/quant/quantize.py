@@ -13,6 +13,8 @@ Floats = NDArray[np.float32]
 QUANTIZER_VERSION = 2
 """Raise this when the same weights would get other codes: it is part of cache keys."""
 
+# The search would overflow not far beyond this.
+_LARGEST_WEIGHT = 1e9
 _LARGEST_FLOATS = {"e4m3": 448.0, "e5m2": 57344.0}
 
 
@@ -28,7 +30,7 @@ def quantize(values: Floats, format: Format, importance: Floats | None = None) -
             matrix = _to_integers(values, format, format.scale, importance)
         else:
             matrix = _to_small_floats(values, format, format.scale)
-        if not (np.isfinite(values).all() and matrix.is_finite()):
+        if not (np.abs(values).max() < _LARGEST_WEIGHT and matrix.is_finite()):
             raise ValueError(f"it holds values that are not finite, or too large for {format.name}")
     return matrix
 
@@ -68,19 +70,13 @@ def _search(groups: Floats, importance: Floats | None, lowest: int, highest: int
 
 
 def _error_weights(groups: Floats, importance: Floats | None) -> Floats:
-    import os
-
-    mode = os.environ.get("QW", "0")
-    squares = groups * groups
-    if mode == "0":
-        weights = np.ones_like(groups)
-    elif mode == "1":
-        weights = np.sqrt(squares + squares.mean(axis=(1, 2), keepdims=True))
-    else:
-        weights = squares + squares.mean(axis=(1, 2), keepdims=True)
     if importance is not None:
-        weights *= _grouped(importance[None], groups.shape[2])
-    return weights
+        return np.repeat(_grouped(importance[None], groups.shape[2]), len(groups), axis=0)
+    # Plain squared error would clip the large weights, and models suffer more from that.
+    squares: Floats = groups * groups
+    squares += squares.mean(axis=(1, 2), keepdims=True)
+    np.sqrt(squares, out=squares)
+    return squares
 
 
 def _targets(lowest: int, highest: int) -> Floats:

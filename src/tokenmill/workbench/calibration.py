@@ -1,6 +1,5 @@
 """Measures how large each input of each matrix is on a text."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +10,6 @@ from tokenmill.contracts.backend import Capacity
 from tokenmill.contracts.batch import F32, pages_for
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.contracts.progress import progress_bar
-from tokenmill.loaders.importance import tempered
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.workbench.texts import passage_batch
 
@@ -20,6 +18,8 @@ PASSAGE_TOKENS = 512
 _TOKEN_CHARACTERS = 4
 # Logits are a vocabulary wide, so only some rows reach the output head.
 _OUTPUT_STRIDE = 8
+# An input that this text never uses may matter in another.
+_LEAST_IMPORTANCE = 0.001
 
 
 def calibrate(model: OpenedModel, text: str, backend: CpuBackend) -> dict[str, F32]:
@@ -27,14 +27,12 @@ def calibrate(model: OpenedModel, text: str, backend: CpuBackend) -> dict[str, F
     length = min(PASSAGE_TOKENS, model.plan.context_window)
     passages = list(_passages(Tokenizer(model.checkpoint.vocabulary.tokenizer), text, length))
     capacity = Capacity(length, -(-length // _OUTPUT_STRIDE), pages_for(length))
-    model.weights.importance = {}  # This also keeps the passing weights out of the packed cache.
+    model.weights.importance = {}  # Keeps these passing weights out of the packed cache.
     executor = backend.load(model.plan, model.weights, capacity)
     sums: dict[str, F32] = {}
-    rows: Counter[str] = Counter()
 
     def observe(name: str, inputs: F32) -> None:
         sums[name] = sums.get(name, 0) + np.einsum("ij,ij->j", inputs, inputs)
-        rows[name] += len(inputs)
 
     with progress_bar("Calibrating", len(passages), "passage") as bar:
         for tokens in passages:
@@ -43,7 +41,12 @@ def calibrate(model: OpenedModel, text: str, backend: CpuBackend) -> dict[str, F
             bar.update()
     if not all(np.isfinite(total).all() for total in sums.values()):
         raise ModelLoadError(f"{model.path} gives values that are not finite. It may be damaged.")
-    return {name: tempered(total / rows[name]) for name, total in sums.items()}
+    return {name: _importance(total) for name, total in sums.items()}
+
+
+def _importance(squares: F32) -> F32:
+    relative: F32 = squares / max(float(squares.mean()), 1e-30) + _LEAST_IMPORTANCE
+    return relative
 
 
 def _passages(tokenizer: Tokenizer, text: str, length: int) -> Iterator[list[int]]:

@@ -59,8 +59,8 @@ class _Scorer:
     def _log_softmax(self, logits: F32) -> NDArray[np.float64]:
         if not np.isfinite(logits).all():
             raise GenerationError(f"{self._path} gives logits that are not finite.")
-        shifted = logits - logits.max()
-        return shifted.astype(np.float64) - math.log(np.exp(shifted).sum(dtype=np.float64))
+        shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
+        return shifted - math.log(np.exp(shifted).sum())
 
 
 def evaluate(

@@ -21,7 +21,7 @@ def read_corpus(path: Path) -> str:
 
 
 def passage_batch(plan: ModelPlan, tokens: Sequence[int], start: int, outputs: range) -> Batch:
-    """`tokens` follow `start` others in the first pages. `outputs` counts from the first of them."""
+    """`tokens` follow `start` others in the first pages. `outputs` are places among them."""
     if max(tokens) >= plan.vocabulary_size:
         raise ConfigError(f"The text has the token {max(tokens)}, for which the model has no row.")
     end = start + len(tokens)

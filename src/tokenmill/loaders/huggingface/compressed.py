@@ -49,6 +49,10 @@ class Fp8Store(LayerStore):
 class CompressedStore(Fp8Store):
     def _check_settings(self) -> None:
         self._require("format", "dense", (*_LAYOUTS, "mixed-precision"))
+        if any(scheme.get("num_bits") not in (4, 8) for scheme in self._schemes()):
+            raise ModelLoadError(
+                f"{self._origin}: its num_bits is not supported. Use a model with 4 or 8."
+            )
         sparsity = self._settings.get("sparsity_config") or {}
         is_sparse = not isinstance(sparsity, dict) or sparsity.get("format", "dense") != "dense"
         if is_sparse or self._settings.get("transform_config"):

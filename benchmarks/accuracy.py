@@ -1,0 +1,94 @@
+"""KL divergence from the unquantized model: on llama.cpp's files beside it, and of our quantizer.
+
+Each engine is compared with its own run of the unquantized weights, on the same tokens.
+"""
+
+import argparse
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from benchmarks import llama_cpp
+from benchmarks.machine import MODEL, processor
+from tokenmill.loaders.sources.locate import locate
+
+CONTEXT = 512
+
+
+def tokenmill(*arguments: object) -> str:
+    return llama_cpp.run(sys.executable, "-m", "tokenmill", *arguments)
+
+
+class Comparison:
+    def __init__(self, source: Path, text: Path, windows: int, folder: Path) -> None:
+        self._ours = [text, "--against", source, "--context", CONTEXT, "--windows", windows]
+        base = ["--kl-divergence-base", folder / "base.kld"]
+        self._theirs = ["-f", text, "-c", CONTEXT, "--chunks", windows, *base]
+        # llama.cpp rounds the activations to the type of float weights, so these are widened.
+        floats = llama_cpp.make_gguf(source, "F32")
+        llama_cpp.run(llama_cpp.tool("llama-perplexity"), "-m", floats, *self._theirs)
+
+    def ours(self, model: Path, *flags: str) -> dict[str, float]:
+        return json.loads(tokenmill("eval", model, *self._ours, "--json", *flags))
+
+    def theirs(self, model: Path) -> float:
+        tool = llama_cpp.tool("llama-perplexity")
+        output = llama_cpp.run(tool, "-m", model, *self._theirs, "--kl-divergence", with_log=True)
+        return float(re.search(r"Mean +KLD: +([\d.]+)", output)[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--text", type=Path, help="by default, Python's language reference")
+    parser.add_argument("--calibration", type=Path, help="by default, llama.cpp's manual")
+    parser.add_argument("--windows", type=int, default=16)
+    arguments = parser.parse_args()
+    llama_cpp.forget_build_from_another_processor(processor())
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "text").write_text("\n".join(topics.values()), "utf-8")
+        (folder / "calibration").write_text(llama_cpp.manual(), "utf-8")
+        source = locate(arguments.model)
+        comparison = Comparison(
+            source, arguments.text or folder / "text", arguments.windows, folder
+        )
+        print(f"{processor()}; {arguments.model}; {arguments.windows} windows of {CONTEXT} tokens")
+        compare_engines(comparison, source)
+        compare_quantizers(
+            comparison, source, arguments.calibration or folder / "calibration", folder
+        )
+
+
+def compare_engines(comparison: Comparison, source: Path) -> None:
+    print("\n| File | tokenmill | llama.cpp | Ratio |\n|---|---|---|---|")
+    for kind in ("Q4_0", "Q4_K_M", "Q8_0"):
+        file = llama_cpp.make_gguf(source, kind)
+        ours, theirs = comparison.ours(file)["kl_divergence"], comparison.theirs(file)
+        print(f"| {kind} | {ours:.5f} | {theirs:.5f} | {ours / theirs:.3f} |", flush=True)
+
+
+def compare_quantizers(
+    comparison: Comparison, source: Path, calibration: Path, folder: Path
+) -> None:
+    def report(label: str, file: Path, *flags: str) -> None:
+        result = comparison.ours(file, *flags)
+        divergence = f"{result['kl_divergence']:.5f} ± {result['kl_standard_error']:.5f}"
+        size, agreement = file.stat().st_size / 1e6, result["top_token_agreement"]
+        print(f"| {label} | {size:.1f} | {divergence} | {agreement:.1%} |", flush=True)
+
+    print("\n| Weights | MB | KL divergence | Same top token |\n|---|---|---|---|")
+    report("llama.cpp's pure Q4_0", llama_cpp.make_gguf(source, "Q4_0", pure=True))
+    file = folder / "model.gguf"
+    for name, calibrates in (("q4", False), ("q4", True), ("q5", False), ("q8", False)):
+        flags = ["--calibration", calibration] if calibrates else []
+        tokenmill("convert", source, "-q", name, "-o", file, "--force", *flags)
+        report(f"`{name}`{', calibrated' * calibrates}", file)
+    report("`q8`, with the 8-bit KV cache", file, "--kv-cache-dtype", "q8")
+
+
+if __name__ == "__main__":
+    main()

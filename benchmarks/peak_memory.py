@@ -1,0 +1,69 @@
+"""Peak resident memory of a first load and of a conversion, beside the bound that they keep to.
+
+The bound is 1.3 times the larger of the packed model and its largest tensor, plus 300 MB.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from benchmarks import llama_cpp
+from benchmarks.machine import MODEL, peak_megabytes
+
+# In a child, since a child's peak memory starts from its parent's.
+_SIZES = """
+import json, sys
+from tokenmill.api.opening import open_model
+from tokenmill.backends.cpu.weights import WeightLayout
+model = open_model(*sys.argv[1:])
+largest = max(array.size for array in model.checkpoint.tensors.arrays.all)
+print(json.dumps([str(model.path), max(largest, WeightLayout(model.plan, model.weights).size)]))
+"""
+
+
+def path_and_bound(*model: object) -> tuple[Path, float]:
+    path, size = json.loads(llama_cpp.run(sys.executable, "-c", _SIZES, *model))
+    return Path(path), 1.3 * size / 1e6 + 300
+
+
+def report(label: str, bound: float, *arguments: object) -> None:
+    with tempfile.TemporaryDirectory() as home:
+        start = time.perf_counter()
+        child = subprocess.Popen(
+            [sys.executable, "-m", "tokenmill", *map(str, arguments)],
+            env=os.environ | {"TOKENMILL_HOME": home},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+        )
+        peak = peak_megabytes(child)
+        print(
+            f"| {label} | {peak:.0f} | {bound:.0f} | {time.perf_counter() - start:.0f} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    source, bound = path_and_bound(parser.parse_args().model, "q4")
+    gguf, gguf_bound = path_and_bound(llama_cpp.make_gguf(source, "Q4_K_M"))
+    print("| Work | Peak, MB | Bound, MB | Seconds |\n|---|---|---|---|")
+    answer = ("Hello", "--max-tokens", 8)
+    report("First load, quantizing to `q4`", bound, "run", source, *answer, "-q", "q4")
+    report("First load of Q4_K_M", gguf_bound, "run", gguf, *answer)
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(folder, "text")
+        text.write_text("\n".join(topics.values()), "utf-8")
+        convert = ("convert", source, "-q", "q4", "-o", Path(folder, "model.gguf"), "--force")
+        report("Converting to `q4`", bound, *convert)
+        report("The same, calibrated", bound, *convert, "--calibration", text)
+
+
+if __name__ == "__main__":
+    main()

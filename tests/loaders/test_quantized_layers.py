@@ -1,0 +1,128 @@
+"""GPTQ, AWQ, compressed-tensors and FP8."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.quantized import to_awq, to_compressed, to_fp8, to_gptq
+from tests.support.stored import (
+    answer,
+    assert_refused,
+    assert_runs_as_stored,
+    assert_same_weights,
+    loaded_weights,
+)
+
+LAYER = "model.layers.0.mlp.down_proj"
+
+
+def edit_settings(folder, **changes):
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_json(folder / "config.json", quantization_config=settings | changes)
+
+
+@pytest.mark.parametrize("convention", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"sym": True, "group_size": 32},
+        {"desc_act": True},
+        {"bits": 8, "desc_act": True},
+        {"bits": 8, "group_size": -1},
+    ],
+    ids=str,
+)
+def test_gptq(wide_copy, options, convention):
+    assert_runs_as_stored(wide_copy, to_gptq(wide_copy, **options, checkpoint_format=convention))
+
+
+def test_gptq_as_it_was_first_published(wide_copy):
+    expected = to_gptq(wide_copy)
+    settings = {"bits": 4, "group_size": 128, "desc_act": False}
+    (wide_copy / "quantize_config.json").write_text(json.dumps(settings))
+    edit_json(wide_copy / "config.json", quantization_config=None)
+    edit_tensors(wide_copy, lambda tensors: tensors.update({f"{LAYER}.bias": torch.zeros(256)}))
+    (wide_copy / "model.safetensors").rename(wide_copy / "gptq_model-4bit-128g.safetensors")
+    assert_same_weights(loaded_weights(wide_copy), expected)
+
+
+def test_the_zero_convention_is_part_of_the_cache_key(wide_copy):
+    to_gptq(wide_copy)
+    before = answer(wide_copy)
+    edit_settings(wide_copy, checkpoint_format="gptq_v2")
+    assert answer(wide_copy) != before
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"checkpoint_format": "gptq_v2"}, "qzeros holds zero points that contradict"),
+        ({"checkpoint_format": "marlin"}, "config.json: the checkpoint_format 'marlin'"),
+        ({"bits": 3}, "the bits '3' is not supported"),
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported. Use the unquantized"),
+        ({"quant_method": "awq"}, r"qweight has the shape \(32, 256\), not"),
+    ],
+)
+def test_settings_that_do_not_fit(wide_copy, changes, message):
+    to_gptq(wide_copy, sym=True)
+    edit_settings(wide_copy, **changes)
+    assert_refused(wide_copy, message)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: t.pop(f"{LAYER}.g_idx"), "lacks the tensor .*g_idx"),
+        (
+            lambda t: t[f"{LAYER}.g_idx"][:9].fill_(99),
+            "g_idx does not put 128 inputs into each group",
+        ),
+        (lambda t: t[f"{LAYER}.scales"][0].fill_(torch.inf), "not finite"),
+        (lambda t: t.update({f"{LAYER}.bias": torch.ones(256)}), "unexpected tensor .*bias"),
+    ],
+)
+def test_tensors_that_do_not_fit(wide_copy, edit, message):
+    to_gptq(wide_copy, desc_act=True)
+    edit_tensors(wide_copy, edit)
+    assert_refused(wide_copy, message)
+
+
+@pytest.mark.parametrize("version", ["gemm", "gemv"])
+@pytest.mark.parametrize("group_size", [64, 128])
+def test_awq(wide_copy, version, group_size):
+    assert_runs_as_stored(wide_copy, to_awq(wide_copy, version, group_size))
+
+
+@pytest.mark.parametrize(
+    "preset", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK"]
+)
+def test_compressed_tensors(wide_copy, preset):
+    assert_runs_as_stored(wide_copy, to_compressed(wide_copy, preset))
+
+
+@pytest.mark.parametrize("preset", ["W2A16", "NVFP4A16"])
+def test_other_compressed_schemes_are_refused(wide_copy, preset):
+    to_compressed(wide_copy, preset)
+    assert_refused(wide_copy, "is not supported")
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("block", [(None, None), (1, None), (128, 128), (48, 96)], ids=str)
+def test_fp8(wide_copy, dtype, block):
+    assert_runs_as_stored(wide_copy, to_fp8(wide_copy, dtype, block), growth=1.06)
+
+
+def test_an_fp8_nan_is_not_taken_for_a_number(wide_copy):
+    to_fp8(wide_copy, torch.float8_e4m3fn, (1, None))
+    edit_tensors(wide_copy, lambda t: t[f"{LAYER}.weight"].view(torch.uint8)[0].fill_(0x7F))
+    assert_refused(wide_copy, "not finite")
+
+
+def test_quantizing_again_is_announced(wide_copy, caplog):
+    expected = to_gptq(wide_copy, desc_act=True)[f"{LAYER}.weight"]
+    again = loaded_weights(wide_copy, "q8")[f"{LAYER}.weight"]
+    assert again == pytest.approx(expected, abs=0.003)
+    assert "already quantized (GPTQ 4-bit)" in caplog.text

@@ -1,0 +1,63 @@
+import json
+import os
+import shutil
+
+import pytest
+
+from tests.support.checkpoints import SMOL
+from tests.support.commands import tokenmill
+from tests.support.stored import answer
+from tokenmill import ModelLoadError
+from tokenmill.backends.cpu import weights
+
+
+@pytest.fixture(autouse=True)
+def packed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path / "home"))
+    return lambda: sorted(tmp_path.glob("home/packed/*"))
+
+
+def test_a_compiled_model_starts_without_packing(tiny, monkeypatch):
+    assert "Packed q5 into" in tokenmill("compile", tiny, "-q", "q5")
+    monkeypatch.delattr(weights, "pack")
+    assert answer(tiny, quantization="q5")
+
+
+def test_compiling_fails_if_nothing_can_be_saved(tiny, tmp_path):
+    (tmp_path / "home").touch()
+    with pytest.raises(ModelLoadError, match="were not saved"):
+        tokenmill("compile", tiny)
+
+
+def test_listing(tiny, smol_folder, packed):
+    tokenmill("compile", tiny)
+    models = {model["name"]: model for model in json.loads(tokenmill("models", "--json"))["models"]}
+    weight_bytes = (smol_folder / "model.safetensors").stat().st_size
+    assert weight_bytes < models[SMOL]["bytes"] < 1.05 * weight_bytes
+    assert models[str(tiny)]["packed_bytes"] == packed()[0].stat().st_size
+    assert SMOL in tokenmill("models", "list")
+
+
+def test_inspecting(smol_folder):
+    facts = json.loads(tokenmill("models", "inspect", SMOL, "-q", "q4", "--json"))
+    assert (facts["parameters"], facts["context_window"]) == (134_515_008, 8192)
+    assert (facts["bits_a_weight"], list(facts["weights_by_format"])) == (4.51, ["q4"])
+    assert "bf16 100%" in tokenmill("models", "inspect", SMOL)
+
+
+def test_pruning(tiny, tiny_copy, tmp_path, packed):
+    tokenmill("compile", tiny)
+    (old,) = packed()
+    os.utime(old, (0, 0))
+    tokenmill("compile", tiny_copy, "-q", "q8")
+    shutil.rmtree(tiny_copy)
+    (old.parent / "v0-outdated.bin").write_text("a")
+    archive = shutil.make_archive(tmp_path / "a", "zip", tiny.parent, tiny.name)
+    tokenmill("compile", f"zip://{tiny.name}::file://{archive}", "-q", "q4")
+
+    assert tokenmill("models", "prune").count("Removed") == 3
+    assert "nothing to remove" in tokenmill("models", "prune")
+    assert len(packed()) == 1
+    assert tokenmill("models", "prune", "--all").count("Removed") == 2
+    assert not packed()
+    assert not any(tmp_path.glob("home/downloads/*"))
