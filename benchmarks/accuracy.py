@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
     parser.add_argument("--calibration", type=Path, help="by default, llama.cpp's manual")
-    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--windows", type=int, default=8)
     arguments = parser.parse_args()
     llama_cpp.forget_build_from_another_processor(processor())
     with tempfile.TemporaryDirectory() as name:
