@@ -21,6 +21,9 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/runtime/linear.cpp
   native/runtime/matrix.cpp
   native/runtime/program.cpp
+  native/runtime/program_matrices.cpp
+  native/runtime/program_rows.cpp
+  native/runtime/program_state.cpp
   native/runtime/sampler.cpp
   native/runtime/thread_pool.cpp)
 

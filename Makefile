@@ -9,11 +9,11 @@ NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 chat: $(VENV)/.installed
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
 
-test: $(VENV)/.installed $(VENV)/.dev
+test: $(VENV)/.dev
 	$(BIN)/python -m tests.support.peers
-	$(BIN)/pytest $(TESTS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile $(TESTS)
 
-lint: $(VENV)/.installed $(VENV)/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check src tests benchmarks
 	$(BIN)/ruff format --check src tests benchmarks
 	$(BIN)/mypy --strict src
@@ -25,7 +25,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format src tests benchmarks
 	$(BIN)/clang-format -i $(NATIVE)
 
-bench: $(VENV)/.installed $(VENV)/.dev
+bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)
 
 $(BIN)/pip:
@@ -35,6 +35,6 @@ $(VENV)/.installed: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/pip
 	$(BIN)/pip install --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml | $(VENV)/.installed
+$(VENV)/.dev: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/pip
 	$(BIN)/pip install --editable '.[dev]'
-	touch $@
+	touch $@ $(VENV)/.installed

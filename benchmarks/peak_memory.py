@@ -23,7 +23,8 @@ from tokenmill.api.opening import open_model
 from tokenmill.backends.cpu.weights import WeightLayout
 model = open_model(*sys.argv[1:])
 largest = max(array.size for array in model.checkpoint.tensors.arrays.all)
-print(json.dumps([str(model.path), max(largest, WeightLayout(model.plan, model.weights).size)]))
+packed = WeightLayout(model.plan.weights, model.weights).size
+print(json.dumps([str(model.path), max(largest, packed)]))
 """
 
 

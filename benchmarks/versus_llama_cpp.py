@@ -53,7 +53,7 @@ def main() -> None:
     model = open_model(arguments.model, arguments.quantization)
     llama_cpp.forget_build_from_another_processor(processor())
     gguf = llama_cpp.make_gguf(model.path, PEER_FORMATS[arguments.quantization], pure=True)
-    weight_bytes = WeightLayout(model.plan, model.weights).size
+    weight_bytes = WeightLayout(model.plan.weights, model.weights).size
 
     ours, theirs, bandwidths = [], [], []
     generator = random.Random(0)

@@ -6,6 +6,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from tests.support.checkpoints import SMOL, WIDE, make_checkpoint, quiet_engine
+from tests.support.families import FAMILIES
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.native import _native
 
@@ -29,6 +30,15 @@ def checkpoint_of(tmp_path_factory):
     @functools.cache
     def make(family):
         return make_checkpoint(tmp_path_factory.mktemp(family), family)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    @functools.cache
+    def make(name):
+        return FAMILIES[name].make(tmp_path_factory.mktemp("family"))
 
     return make
 

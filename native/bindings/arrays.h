@@ -7,6 +7,7 @@
 
 #include <climits>
 #include <cstring>
+#include <optional>
 #include <vector>
 
 #include "runtime/operands.h"
@@ -43,6 +44,11 @@ inline CacheLayer cache_of(const Strided<uint8_t>& array) {
 template <class Array>
 std::vector<int32_t> copy_of(const Array& array) {
   return {array.data(), array.data() + array.size()};
+}
+
+template <class Array>
+std::vector<int32_t> copy_of(const std::optional<Array>& array) {
+  return array ? copy_of(*array) : std::vector<int32_t>{};
 }
 
 template <class Record>

@@ -7,43 +7,13 @@
 
 #include <optional>
 
-#include "bindings/arrays.h"
-#include "runtime/program.h"
+#include "bindings/bound_program.h"
 #include "runtime/sampler.h"
 
 namespace tokenmill {
 namespace {
 
-using Floats = Strided<float>;
-using Vector = Dense<const float>;
-using Indices = Dense<const int32_t>;
-using Bytes = Dense<const uint8_t>;
 using Masks = Dense<const uint32_t, 2>;
-
-struct Matrix {
-  Bytes data;
-  MatrixFormat format;
-  int rows;
-  int columns;
-};
-
-// A program that keeps alive every array that its instructions point into.
-struct BoundProgram : Program {
-  using Program::Program;
-
-  template <class Array>
-  const Array& keep(const Array& array) {
-    arrays.emplace_back(array);
-    return array;
-  }
-  Rows rows(const Floats& array) { return rows_of(keep(array)); }
-  PackedMatrix matrix(const Matrix& matrix) {
-    return {device(),          matrix.format, matrix.rows, matrix.columns, keep(matrix.data).data(),
-            matrix.data.size()};
-  }
-
-  std::vector<nb::ndarray<nb::ro>> arrays;
-};
 
 // Sampling that is ready to run, alone or straight after a program.
 struct Sampling {
@@ -74,18 +44,32 @@ struct Sampling {
   Dense<uint8_t, 2> out;
 };
 
-void run_program(BoundProgram& program, Indices tokens, Indices positions, Indices row_starts,
-                 Indices past_lens, std::vector<Dense<const int32_t, 2>> page_tables,
-                 Indices out_rows, const Sampling* then) {
-  Batch batch{copy_of(tokens),  copy_of(positions), copy_of(row_starts), copy_of(past_lens), {},
-              copy_of(out_rows)};
+int run_program(BoundProgram& program, Indices tokens, Indices positions, Indices row_starts,
+                Indices past_lens, std::vector<Dense<const int32_t, 2>> page_tables,
+                Indices out_rows, std::optional<Floats> features,
+                std::optional<Indices> token_types, std::optional<Indices> adapters,
+                std::optional<Indices> source_lens, int first, double seconds,
+                const Sampling* then) {
+  Batch batch{
+      .tokens = copy_of(tokens),
+      .positions = copy_of(positions),
+      .row_starts = copy_of(row_starts),
+      .past_lens = copy_of(past_lens),
+      .page_tables = {},
+      .out_rows = copy_of(out_rows),
+      .features = features ? rows_of(*features) : Rows{},
+      .token_types = copy_of(token_types),
+      .adapters = copy_of(adapters),
+      .source_lens = copy_of(source_lens),
+  };
   for (const auto& table : page_tables) {
     batch.page_tables.push_back({copy_of(table), static_cast<int>(table.shape(1))});
   }
   require(!then || then->rules.size() == out_rows.size(), "each output row needs a sampling rule");
   nb::gil_scoped_release release;
-  program.run(batch);
-  if (then) then->run();
+  const int next = program.run(batch, first, seconds);
+  if (then && next == 0) then->run();
+  return next;
 }
 
 void search_scales(const Device& device, Dense<const float, 2> values,
@@ -111,81 +95,33 @@ void bind_enum(nb::module_& module, const char* name, std::initializer_list<cons
 auto exact(const char* name) { return nb::arg(name).noconvert(); }
 
 void bind_program(nb::module_& module) {
-  using Self = BoundProgram;
-  nb::class_<Self>(module, "Program")
-      .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
-      .def(
-          "embed",
-          [](Self& self, const Matrix& table, Floats out) {
-            self.embed(self.matrix(table), self.rows(out));
-          },
-          nb::arg("table"), exact("out"))
-      .def(
-          "linear",
-          [](Self& self, RowSet rows, Floats input, const Matrix& matrix,
-             std::optional<Indices> order, std::optional<Vector> bias,
-             std::optional<Floats> residual, bool gated, Floats out) {
-            const Linear op{self.rows(input),
-                            self.matrix(matrix),
-                            order ? copy_of(*order) : std::vector<int32_t>{},
-                            bias ? self.keep(*bias).data() : nullptr,
-                            residual ? self.rows(*residual) : Rows{},
-                            gated,
-                            self.rows(out)};
-            self.linear(rows, op, bias ? bias->size() : 0);
-          },
-          nb::arg("rows"), exact("input"), nb::arg("matrix"), exact("order").none(),
-          exact("bias").none(), exact("residual").none(), nb::arg("gated"), exact("out"))
-      .def(
-          "add",
-          [](Self& self, RowSet rows, Floats a, Floats b, Floats out) {
-            self.add(rows, self.rows(a), self.rows(b), self.rows(out));
-          },
-          nb::arg("rows"), exact("a"), exact("b"), exact("out"))
-      .def(
-          "swiglu",
-          [](Self& self, RowSet rows, Floats input, Floats out) {
-            self.swiglu(rows, self.rows(input), self.rows(out));
-          },
-          nb::arg("rows"), exact("input"), exact("out"))
-      .def(
-          "rms_norm",
-          [](Self& self, RowSet rows, Floats input, Vector weight, float epsilon, Floats out) {
-            self.rms_norm(rows, self.rows(input), {self.keep(weight).data(), weight.size()},
-                          epsilon, self.rows(out));
-          },
-          nb::arg("rows"), exact("input"), exact("weight"), nb::arg("epsilon"), exact("out"))
-      .def(
-          "rotation",
-          [](Self& self, std::vector<float> frequencies, float scale, Floats out) {
-            self.rotation(std::move(frequencies), scale, self.rows(out));
-          },
-          nb::arg("frequencies"), nb::arg("scale"), exact("out"))
-      .def(
-          "rope",
-          [](Self& self, Floats input, Floats rotation, Floats out) {
-            self.rope(self.rows(input), self.rows(rotation), self.rows(out));
-          },
-          exact("input"), exact("rotation"), exact("out"))
-      .def(
-          "attention",
-          [](Self& self, Floats queries, Floats keys, Floats values, int head_size, float scale,
-             int state_group, CacheFormat cache_format, Strided<uint8_t> cache, Floats out) {
-            self.attention({self.rows(queries), self.rows(keys), self.rows(values), head_size,
-                            scale, state_group, cache_format, cache_of(self.keep(cache)),
-                            self.rows(out)});
-          },
-          exact("queries"), exact("keys"), exact("values"), nb::arg("head_size"), nb::arg("scale"),
-          nb::arg("state_group"), nb::arg("cache_format"), exact("cache"), exact("out"))
-      .def(
-          "output_rows",
-          [](Self& self, Floats input, Floats out) {
-            self.output_rows(self.rows(input), self.rows(out));
-          },
-          exact("input"), exact("out"))
+  nb::class_<AttentionRule>(module, "AttentionRule")
+      .def(nb::init<int, int, float, Reach, int, int, float, int, CacheFormat>(),
+           nb::arg("head_size"), nb::arg("kv_heads"), nb::arg("scale"), nb::arg("reach"),
+           nb::arg("window"), nb::arg("sinks"), nb::arg("softcap"), nb::arg("state_group"),
+           nb::arg("cache_format"));
+  nb::class_<BoundProgram> bound(module, "Program");
+  bound.def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("run", run_program, exact("tokens"), exact("positions"), exact("row_starts"),
-           exact("past_lens"), exact("page_tables"), exact("out_rows"), nb::arg("then").none())
+           exact("past_lens"), exact("page_tables"), exact("out_rows"), exact("features").none(),
+           exact("token_types").none(), exact("adapters").none(), exact("source_lens").none(),
+           nb::arg("first"), nb::arg("seconds"), nb::arg("then").none())
       .def("seconds", &Program::seconds, nb::call_guard<nb::gil_scoped_release>());
+  bind_instruction(bound, "embed", &Program::embed);
+  bind_instruction(bound, "constant", &Program::constant);
+  bind_instruction(bound, "activate", &Program::activate);
+  bind_instruction(bound, "gate", &Program::gate);
+  bind_instruction(bound, "combine", &Program::combine);
+  bind_instruction(bound, "norm", &Program::norm);
+  bind_instruction(bound, "rotation", &Program::rotation);
+  bind_instruction(bound, "rope", &Program::rope);
+  bind_instruction(bound, "output_rows", &Program::output_rows);
+  bind_instruction(bound, "mean_rows", &Program::mean_rows);
+  bind_instruction(bound, "attention", &Program::attention);
+  bind_instruction(bound, "convolve", &Program::convolve);
+  bind_instruction(bound, "recurrence", &Program::recurrence);
+  bind_instruction(bound, "linear", &Program::linear);
+  bind_instruction(bound, "branches", &Program::branches);
 }
 
 void bind(nb::module_& module) {
@@ -201,6 +137,12 @@ void bind(nb::module_& module) {
   bind_enum<FieldRole>(module, "FieldRole",
                        {"superscale", "scale", "superoffset", "offset", "zero"});
   bind_enum<CacheFormat>(module, "CacheFormat", {"f16", "q8"});
+  bind_enum<Activation>(module, "Activation",
+                        {"identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu",
+                         "relu_squared", "tanh", "sigmoid", "exp", "softplus"});
+  bind_enum<Combination>(module, "Combination", {"add", "subtract", "multiply"});
+  bind_enum<EmbedIndex>(module, "EmbedIndex", {"tokens", "positions", "token_types"});
+  bind_enum<Reach>(module, "Reach", {"causal", "whole", "source"});
   bind_enum<RowSet>(module, "RowSet", {"tokens", "outputs"});
 
   nb::class_<Device>(module, "Device", nb::is_weak_referenceable())

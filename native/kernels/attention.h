@@ -2,7 +2,7 @@
 // of query rows: the heads that share it, and neighbouring tokens.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/activations.h"
 #include "simd/elements.h"
 
 namespace tokenmill::TOKENMILL_ISA {
@@ -58,9 +58,9 @@ void cache_token(const float* key, const float* value, int head_size, int dim, i
 }
 
 // Multiplies each position's score or weight by the scale of its key or value.
-inline void apply_scales(const AttentionSegment& segment, CacheHalf half, int count,
+inline void apply_scales(const AttentionSegment& segment, CacheHalf half, const AttentionRow& view,
                          float* scores) {
-  for (int i = 0; i < count; i += kLanes) {
+  for (int i = view.begin / kLanes * kLanes; i < view.end; i += kLanes) {
     const uint8_t* scales = segment.pages[i / kPageTokens] + scales_offset(segment.dim, half);
     store(scores + i, load<F32>(scores + i) * load<F32>(scales + i % kPageTokens * sizeof(float)));
   }
@@ -83,16 +83,17 @@ TOKENMILL_INLINE void add_outer_product(const float* factors, int stride,
   }
 }
 
-// Scores whole vectors of positions; those past `count` are garbage that nobody reads.
+// Scores whole vectors of positions; those outside the range are garbage that nobody reads.
 template <class Element, int kRows>
-void score_keys(const float* queries, int dim, const uint8_t* const* pages, int count,
+void score_keys(const float* queries, int dim, const uint8_t* const* pages, int begin, int count,
                 SegmentScores* scores) {
+  constexpr int kStride = kCacheVectors * kLanes;
   constexpr int kLine = kPageTokens * Element::kBytes;
   const int last_page = (count - 1) / kPageTokens;
   const auto keys_at = [&](int position) {
     return pages[min(position / kPageTokens, last_page)] + position % kPageTokens * Element::kBytes;
   };
-  for (int start = 0; start < count; start += kCacheVectors * kLanes) {
+  for (int start = begin / kStride * kStride; start < count; start += kStride) {
     const uint8_t* keys[kCacheVectors];
     const uint8_t* next_keys[kCacheVectors];
     for (int v = 0; v < kCacheVectors; ++v) {
@@ -116,14 +117,34 @@ void score_keys(const float* queries, int dim, const uint8_t* const* pages, int 
   }
 }
 
-// Turns scores into weights, and starts the row's partial result.
-inline void weigh_scores(float* scores, int count, int dim, float* partial) {
+inline void adjust_scores(const AttentionSegment& segment, const AttentionRow& view,
+                          float* scores) {
+  if (const float cap = segment.softcap; cap != 0) {
+    for (int i = view.begin / kLanes * kLanes; i < view.end; i += kLanes) {
+      store(scores + i, tanh(load<F32>(scores + i) / cap) * cap);
+    }
+  }
+  if (view.slope != 0) {
+    for (int i = view.begin; i < view.end; ++i) scores[i] += view.slope * (i - view.position);
+  }
+  if (view.biases) {
+    for (int i = view.begin; i < view.end; ++i) {
+      scores[i] += view.biases[min(segment.furthest, max(-segment.furthest, i - view.position))];
+    }
+  }
+}
+
+// Turns scores into weights, and starts the row's partial result. That of an empty range changes
+// nothing when it is merged.
+inline void weigh_scores(float* scores, const AttentionRow& view, int dim, float* partial) {
+  const int first = view.begin / kLanes * kLanes, count = view.end;
+  for (int i = first; i < view.begin; ++i) scores[i] = -kInfinity;
   for (int i = count; i % kLanes != 0; ++i) scores[i] = -kInfinity;
-  F32 peaks = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes) peaks = max(peaks, load<F32>(scores + i));
+  F32 peaks = splat(-__FLT_MAX__);
+  for (int i = first; i < count; i += kLanes) peaks = max(peaks, load<F32>(scores + i));
   const float peak = max_lane(peaks);
   F32 total{};
-  for (int i = 0; i < count; i += kLanes) {
+  for (int i = first; i < count; i += kLanes) {
     const F32 weights = exp(load<F32>(scores + i) - peak);
     store(scores + i, weights);
     total += weights;
@@ -164,7 +185,7 @@ void add_value_columns(const SegmentScores* weights, int dim, const uint8_t* con
 template <class Element, int kRows>
 void add_values(const SegmentScores* weights, int dim, const uint8_t* const* pages, int begin,
                 int end, float* partials) {
-  if (begin == end) return;
+  if (begin >= end) return;
   int column = 0;
   for (; column + kCacheVectors * kLanes <= dim; column += kCacheVectors * kLanes) {
     add_value_columns<Element, kRows, kCacheVectors>(weights, dim, pages, begin, end, column,
@@ -179,23 +200,31 @@ template <class Element, int kRows>
 void attend_tile(const AttentionSegment& segment, int first_row) {
   const int dim = segment.dim;
   const int partial_size = dim + kPartialExtra;
-  const int* visible = segment.visible + first_row;
+  const AttentionRow* views = segment.views + first_row;
   float* partials = segment.partials + first_row * partial_size;
 
   alignas(64) SegmentScores scores[kRows];
-  score_keys<Element, kRows>(segment.queries + first_row * dim, dim, segment.pages,
-                             visible[kRows - 1], scores);
+  score_keys<Element, kRows>(segment.queries + first_row * dim, dim, segment.pages, views[0].begin,
+                             views[kRows - 1].end, scores);
   for (int row = 0; row < kRows; ++row) {
-    if constexpr (kHasScales<Element>) apply_scales(segment, kKeys, visible[row], scores[row]);
-    weigh_scores(scores[row], visible[row], dim, partials + row * partial_size);
-    if constexpr (kHasScales<Element>) apply_scales(segment, kValues, visible[row], scores[row]);
+    if constexpr (kHasScales<Element>) apply_scales(segment, kKeys, views[row], scores[row]);
+    adjust_scores(segment, views[row], scores[row]);
+    weigh_scores(scores[row], views[row], dim, partials + row * partial_size);
+    if constexpr (kHasScales<Element>) apply_scales(segment, kValues, views[row], scores[row]);
   }
-  add_values<Element, kRows>(scores, dim, segment.pages, 0, visible[0], partials);
-  // A row never touches a value that it cannot see: a zero weight would not cancel a NaN.
-  for (int row = 1; row < kRows; ++row) {
-    add_values<Element, 1>(scores + row, dim, segment.pages, visible[0], visible[row],
+  // A row never touches a value that it cannot see: a zero weight would not cancel a NaN. So only
+  // the positions that all rows see are done together, between each row's own earlier and later
+  // ones.
+  const auto add_own = [&](int row, int begin, int end) {
+    add_values<Element, 1>(scores + row, dim, segment.pages, begin, end,
                            partials + row * partial_size);
-  }
+  };
+  const int shared_begin = views[kRows - 1].begin;
+  const int shared_end = max(shared_begin, views[0].end);
+  for (int row = 0; row < kRows; ++row)
+    add_own(row, views[row].begin, min(shared_begin, views[row].end));
+  add_values<Element, kRows>(scores, dim, segment.pages, shared_begin, shared_end, partials);
+  for (int row = 0; row < kRows; ++row) add_own(row, shared_end, views[row].end);
 }
 
 template <class Element>

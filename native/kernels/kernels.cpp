@@ -6,6 +6,7 @@
 #include "kernels/logits.h"
 #include "kernels/panel.h"
 #include "kernels/quantized_matrix.h"
+#include "kernels/recurrence.h"
 #include "kernels/rowwise.h"
 #include "kernels/scale_search.h"
 
@@ -53,14 +54,17 @@ extern constinit const Kernels kKernels = {
         },
     .store_tile = store_tile,
     .store_gated = store_gated,
-    .add = add,
-    .swiglu = swiglu,
-    .rms_norm = rms_norm,
+    .activate = activate,
+    .gate = gate,
+    .combine = combine,
+    .add_product = add_product,
+    .norm = norm,
     .rope = rope,
     // In the order of CacheFormat.
     .cache = {cache_kernels<Float16>(), cache_kernels<Int8>()},
     .merge_partial = merge_partial,
     .finish_attention = finish_attention,
+    .recur = recur,
     .peak = peak,
     .exponentiate = exponentiate,
     .find_at_least = find_at_least,

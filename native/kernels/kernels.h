@@ -34,9 +34,26 @@ struct MatrixKernels {
   void (*read_row)(const TileLayout& layout, const uint8_t* tile, int row, float* out);
 };
 
+// ir/ops.py defines these two.
+enum class Activation {
+  identity,
+  silu,
+  gelu,
+  gelu_tanh,
+  quick_gelu,
+  relu,
+  relu_squared,
+  tanh,
+  sigmoid,
+  exp,
+  softplus
+};
+enum class Combination { add, subtract, multiply };
+
 // Where one tile's products go. `bias`, `residual` and `out` point at the tile's first column.
 struct TileOutput {
   int columns;
+  Activation activation;
   const float* bias;      // or null
   const float* residual;  // or null
   ptrdiff_t residual_stride;
@@ -56,13 +73,24 @@ constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
 // A partial result is `dim` weighted sums, the largest score, the sum of weights, and padding.
 constexpr int kPartialExtra = 16;
 
+// What one query sees. Its places count from the segment's start.
+struct AttentionRow {
+  int begin;  // neither falls from row to row, and they may be equal
+  int end;
+  int position;         // its own
+  float slope;          // times the distance is added to a score
+  const float* biases;  // the same by distance, up to `furthest` either way; or null
+};
+
 struct AttentionSegment {
   int rows;
   int dim;
-  const float* queries;         // [rows][dim], already scaled
-  const int* visible;           // positions that each row sees; at least 1, never falling
+  const float* queries;  // [rows][dim], already scaled
+  const AttentionRow* views;
   const uint8_t* const* pages;  // this head's share of each page
-  float* partials;              // [rows][dim + kPartialExtra]
+  float softcap;                // or 0
+  int furthest;
+  float* partials;  // [rows][dim + kPartialExtra]
 };
 
 struct CacheKernels {
@@ -87,20 +115,43 @@ struct ScaleSearch {
   float* scales;
 };
 
+struct RecurrentStep {
+  int key_size;
+  int value_size;
+  int dim;  // the padded size of a value
+  const float* query;
+  const float* key;
+  const float* value;
+  const float* decay;  // for each key if there is a bonus, and otherwise one
+  const float* bonus;  // or null
+  float strength;
+  float* state;  // [key_size][dim]
+  float* out;
+};
+
 struct Kernels {
   MatrixKernels matrix[kCodings];
   void (*store_tile)(const float* products, int tokens, const TileOutput& output);
-  // Stores silu(first tile) * second tile. `output.bias` is not read.
+  // Stores activation(first tile) * second tile. `output.bias` is not read.
   void (*store_gated)(const float* products, int tokens, const TileOutput& output);
 
-  void (*add)(const float* a, const float* b, int count, float* out);
-  void (*swiglu)(const float* gate, const float* up, int count, float* out);
-  void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
-  void (*rope)(const float* head, const float* cosines_then_sines, int dim, float* out);
+  // function(x * before) * after
+  void (*activate)(Activation function, const float* x, int count, float before, float after,
+                   float* out);
+  void (*gate)(Activation function, const float* gates, const float* up, int count, float* out);
+  void (*combine)(Combination how, const float* a, const float* b, bool b_is_one_number, int count,
+                  float* out);
+  void (*add_product)(const float* a, const float* b, bool b_is_one_number, int count, float* sum);
+  // `weight` and `bias` may be null.
+  void (*norm)(const float* x, const float* weight, const float* bias, int count, float epsilon,
+               bool centers, float* out);
+  void (*rope)(const float* head, const float* cosines_then_sines, int dim, bool pairs_neighbours,
+               float* out);
 
   CacheKernels cache[2];
   void (*merge_partial)(const float* partial, int dim, float* total);
   void (*finish_attention)(const float* total, int dim, int head_size, float* out);
+  void (*recur)(const RecurrentStep& step);
 
   // The largest value, or NaN if any value is NaN or +infinity.
   float (*peak)(const float* values, int count);

@@ -1,8 +1,7 @@
 // Kernels that treat each token's row alone.
 #pragma once
 
-#include "kernels/kernels.h"
-#include "simd/simd.h"
+#include "kernels/activations.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
@@ -22,57 +21,93 @@ TOKENMILL_INLINE void store_tile_values(int tokens, const TileOutput& output, Va
 
 inline void store_tile(const float* products, int tokens, const TileOutput& output) {
   store_tile_values(tokens, output, [&](int index, int column) {
-    const F32 product = load<F32>(products + index);
-    if (!output.bias) return product;
-    return product + load_up_to(output.bias + column, output.columns - column);
+    F32 product = load<F32>(products + index);
+    if (output.bias) product += load_up_to(output.bias + column, output.columns - column);
+    return activated(output.activation, product);
   });
 }
 
 inline void store_gated(const float* products, int tokens, const TileOutput& output) {
   store_tile_values(tokens, output, [&](int index, int) {
-    return silu(load<F32>(products + index)) * load<F32>(products + index + kTileRows);
+    const F32 gate = activated(output.activation, load<F32>(products + index));
+    return gate * load<F32>(products + index + kTileRows);
   });
 }
 
-inline void add(const float* a, const float* b, int count, float* out) {
+// out = value(lanes), where lanes(array) loads the same places of any array.
+template <class Value>
+TOKENMILL_INLINE void map_lanes(int count, float* out, Value value) {
   for (int i = 0; i < count; i += kLanes) {
-    const int left = count - i;
-    store_up_to(out + i, load_up_to(a + i, left) + load_up_to(b + i, left), left);
+    const auto lanes = [&](const float* array) { return load_up_to(array + i, count - i); };
+    store_up_to(out + i, value(lanes), count - i);
   }
 }
 
-inline void swiglu(const float* gate, const float* up, int count, float* out) {
-  for (int i = 0; i < count; i += kLanes) {
-    const int left = count - i;
-    store_up_to(out + i, silu(load_up_to(gate + i, left)) * load_up_to(up + i, left), left);
-  }
+inline void activate(Activation function, const float* x, int count, float before, float after,
+                     float* out) {
+  map_lanes(count, out, [&](auto lanes) { return activated(function, lanes(x) * before) * after; });
 }
 
-inline void rms_norm(const float* x, const float* weight, int count, float epsilon, float* out) {
+inline void gate(Activation function, const float* gates, const float* up, int count, float* out) {
+  map_lanes(count, out, [&](auto lanes) { return activated(function, lanes(gates)) * lanes(up); });
+}
+
+inline void combine(Combination how, const float* a, const float* b, bool b_is_one_number,
+                    int count, float* out) {
+  map_lanes(count, out, [&](auto lanes) {
+    const F32 first = lanes(a), second = b_is_one_number ? splat(*b) : lanes(b);
+    if (how == Combination::multiply) return first * second;
+    return how == Combination::add ? first + second : first - second;
+  });
+}
+
+inline void add_product(const float* a, const float* b, bool b_is_one_number, int count,
+                        float* sum) {
+  map_lanes(count, sum, [&](auto lanes) {
+    return fma(lanes(a), b_is_one_number ? splat(*b) : lanes(b), lanes(sum));
+  });
+}
+
+inline void norm(const float* x, const float* weight, const float* bias, int count, float epsilon,
+                 bool centers, float* out) {
+  float mean = 0;
+  if (centers) {
+    F32 sums{};
+    for (int i = 0; i < count; i += kLanes) sums += load_up_to(x + i, count - i);
+    mean = sum_lanes(sums) / count;
+  }
   F32 squares{};
   for (int i = 0; i < count; i += kLanes) {
-    const F32 value = load_up_to(x + i, count - i);
+    const F32 value = load_up_to(x + i, count - i, mean) - mean;
     squares = fma(value, value, squares);
   }
   const float factor = 1.0f / __builtin_sqrtf(sum_lanes(squares) / count + epsilon);
-  for (int i = 0; i < count; i += kLanes) {
-    const int left = count - i;
-    store_up_to(out + i, load_up_to(x + i, left) * factor * load_up_to(weight + i, left), left);
-  }
+  map_lanes(count, out, [&](auto lanes) {
+    F32 value = (lanes(x) - mean) * factor;
+    if (weight) value *= lanes(weight);
+    return bias ? value + lanes(bias) : value;
+  });
 }
 
-// Element i is paired with element i + dim / 2.
-inline void rope(const float* head, const float* cosines_then_sines, int dim, float* out) {
+// Element i is paired with element i + dim / 2, or else with its neighbour.
+inline void rope(const float* head, const float* cosines, int dim, bool pairs_neighbours,
+                 float* out) {
   const int half = dim / 2;
-  for (int i = 0; i < half; i += kLanes) {
-    const int left = half - i;
-    const F32 cosine = load_up_to(cosines_then_sines + i, left);
-    const F32 sine = load_up_to(cosines_then_sines + half + i, left);
-    const F32 first = load_up_to(head + i, left);
-    const F32 second = load_up_to(head + half + i, left);
-    store_up_to(out + i, first * cosine - second * sine, left);
-    store_up_to(out + half + i, second * cosine + first * sine, left);
+  const float* sines = cosines + half;
+  if (pairs_neighbours) {
+    for (int i = 0; i < half; ++i) {
+      out[2 * i] = head[2 * i] * cosines[i] - head[2 * i + 1] * sines[i];
+      out[2 * i + 1] = head[2 * i + 1] * cosines[i] + head[2 * i] * sines[i];
+    }
+    return;
   }
+  const float* second = head + half;
+  map_lanes(half, out, [&](auto lanes) {
+    return lanes(head) * lanes(cosines) - lanes(second) * lanes(sines);
+  });
+  map_lanes(half, out + half, [&](auto lanes) {
+    return lanes(second) * lanes(cosines) + lanes(head) * lanes(sines);
+  });
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -1,13 +1,19 @@
 #include "runtime/attention.h"
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 namespace tokenmill {
 namespace {
 
-// With fewer tasks than this for each thread, long contexts are split by segment.
+// With fewer tasks than this for each thread, long contexts are split by piece.
 constexpr int kTasksPerThread = 8;
+
+struct Range {
+  int begin;
+  int end;
+};
 
 // Consecutive tokens of one sequence that fall in the same page.
 struct Span {
@@ -15,21 +21,37 @@ struct Span {
   int first_row;
   int first_position;
   int tokens;
-
-  int segments() const { return first_position / kSegmentTokens + 1; }
+  int source_length;
+  int length;  // of the whole sequence
+  // What the span attends to is computed in pieces: the sinks, if any, then segments.
+  int first_segment = 0;
+  int pieces = 0;
 };
 
-std::vector<Span> spans_of(const Batch& batch, const PageTable& table) {
+Range visible(const Attention& op, const Span& span, int token) {
+  if (op.reach == Reach::whole) return {0, span.length};
+  if (op.reach == Reach::source) return {0, span.source_length};
+  const int end = span.first_position + token + 1;
+  return {std::max(span.source_length, op.window ? end - op.window : 0), end};
+}
+
+std::vector<Span> spans_of(const Attention& op, const Batch& batch, const int32_t* own_pages) {
   std::vector<Span> spans;
   for (int sequence = 0; sequence < batch.sequences(); ++sequence) {
+    const int32_t* pages = own_pages ? own_pages : batch.page_tables[op.state_group][sequence];
+    const int source = batch.source_lens.empty() ? 0 : batch.source_lens[sequence];
     int position = batch.past_lens[sequence];
-    for (int row = batch.row_starts[sequence]; row < batch.row_starts[sequence + 1];) {
-      const int tokens =
-          std::min(batch.row_starts[sequence + 1] - row, kPageTokens - position % kPageTokens);
-      spans.push_back({table[sequence], row, position, tokens});
+    const int length = position + batch.rows_of(sequence);
+    for (int row = batch.row_starts[sequence]; position < length;) {
+      const int tokens = std::min(length - position, kPageTokens - position % kPageTokens);
+      Span& span = spans.emplace_back(Span{pages, row, position, tokens, source, length});
+      span.first_segment = visible(op, span, 0).begin / kSegmentTokens;
+      const int end = std::max(1, visible(op, span, tokens - 1).end);
+      span.pieces = (op.sinks > 0) + ceil_div(end, kSegmentTokens) - span.first_segment;
       row += tokens;
       position += tokens;
     }
+    if (own_pages) own_pages += ceil_div(length, kPageTokens);
   }
   return spans;
 }
@@ -39,8 +61,6 @@ class HeadWork {
  public:
   HeadWork(const Attention& op, const Kernels& kernels, const Span& span, int kv_head)
       : op_(op), kernels_(kernels), span_(span), kv_head_(kv_head) {}
-
-  int rows() const { return span_.tokens * sharing(); }
 
   void cache_tokens() const {
     uint8_t* page = head_share(span_.first_position / kPageTokens);
@@ -54,22 +74,36 @@ class HeadWork {
 
   void gather_queries(float* queries) const {
     for (int row = 0; row < rows(); ++row, queries += op_.dim()) {
-      const float* query = head_in(op_.queries, row);
-      for (int i = 0; i < op_.head_size; ++i) queries[i] = query[i] * op_.scale;
+      kernels_.activate(Activation::identity, head_in(op_.queries, row), op_.head_size, op_.scale,
+                        1, queries);
       std::fill(queries + op_.head_size, queries + op_.dim(), 0.0f);
     }
   }
 
-  void attend(int segment, const float* queries, int* visible, float* partials) const {
+  void attend(int piece, const float* queries, AttentionRow* views, float* partials) const {
+    const bool is_sinks = op_.sinks > 0 && piece == 0;
+    const int segment = is_sinks ? 0 : span_.first_segment + piece - (op_.sinks > 0);
     const int start = segment * kSegmentTokens;
-    for (int row = 0; row < rows(); ++row) {
-      visible[row] = std::min(kSegmentTokens, span_.first_position + row / sharing() + 1 - start);
+    const int distances = static_cast<int>(op_.distance_biases.size()) / op_.heads();
+    for (int token = 0, row = 0; token < span_.tokens; ++token) {
+      Range range = visible(op_, span_, token);
+      if (is_sinks) range = {0, std::min(op_.sinks, range.begin)};
+      for (int head = kv_head_ * sharing_; head < (kv_head_ + 1) * sharing_; ++head) {
+        views[row++] = {
+            .begin = std::clamp(range.begin - start, 0, kSegmentTokens),
+            .end = std::clamp(range.end - start, 0, kSegmentTokens),
+            .position = span_.first_position + token - start,
+            .slope = op_.slopes.empty() ? 0 : op_.slopes[head],
+            .biases = distances ? &op_.distance_biases[head * distances + distances / 2] : nullptr,
+        };
+      }
     }
     const uint8_t* pages[kSegmentPages];
-    for (int page = 0; page < ceil_div(visible[0], kPageTokens); ++page) {
+    for (int page = 0; page < ceil_div(views[rows() - 1].end, kPageTokens); ++page) {
       pages[page] = head_share(segment * kSegmentPages + page);
     }
-    cache_kernels().attend({rows(), op_.dim(), queries, visible, pages, partials});
+    cache_kernels().attend(
+        {rows(), op_.dim(), queries, views, pages, op_.softcap, distances / 2, partials});
   }
 
   void merge(const float* partials, float* totals) const {
@@ -90,87 +124,90 @@ class HeadWork {
   const CacheKernels& cache_kernels() const {
     return kernels_.cache[static_cast<int>(op_.cache_format)];
   }
-  int sharing() const { return op_.queries.width / op_.keys.width; }
+  int rows() const { return span_.tokens * sharing_; }
   int partial_size() const { return op_.dim() + kPartialExtra; }
   uint8_t* head_share(int page) const {
     return op_.cache.data + span_.pages[page] * op_.cache.page_stride + kv_head_ * op_.head_share();
   }
   float* head_in(const Rows& operand, int row) const {
-    const int head = kv_head_ * sharing() + row % sharing();
-    return operand[span_.first_row + row / sharing()] + head * op_.head_size;
+    const int head = kv_head_ * sharing_ + row % sharing_;
+    return operand[span_.first_row + row / sharing_] + head * op_.head_size;
   }
 
   const Attention& op_;
   const Kernels& kernels_;
   const Span& span_;
   int kv_head_;
+  int sharing_ = op_.heads() / op_.kv_heads;
 };
 
 // One call of the operation. Both ways of dividing it do the same arithmetic in the same order.
 class AttentionRun {
  public:
-  AttentionRun(const Attention& op, Device& device, const Batch& batch)
-      : op_(op), device_(device), spans_(spans_of(batch, batch.page_tables[op.state_group])) {
+  AttentionRun(const Attention& op, Device& device, std::vector<Span> spans)
+      : op_(op), device_(device), spans_(std::move(spans)) {
     const int most_rows =
-        std::ranges::max(spans_, {}, &Span::tokens).tokens * op.heads() / op.kv_heads();
+        std::ranges::max(spans_, {}, &Span::tokens).tokens * op.heads() / op.kv_heads;
     slot_size_ = size_t(most_rows) * (op.dim() + kPartialExtra);
   }
 
-  void run(Scratch& scratch) {
-    const bool few_tasks = items() < kTasksPerThread * device_.pool.size();
-    const bool long_context = std::ranges::max(spans_, {}, &Span::segments).segments() > 1;
-    // A sequence's later spans read what its earlier ones write, so all writing comes first.
-    if (spans_.size() == 1) {
+  void run() {
+    // A sequence's spans read what its others write, so all writing comes first.
+    if (op_.keys.data && spans_.size() == 1) {
       for (int item = 0; item < items(); ++item) work(item).cache_tokens();
-    } else {
+    } else if (op_.keys.data) {
       device_.pool.run(items(), [&](int item, int) { work(item).cache_tokens(); });
     }
-    if (few_tasks && long_context && device_.pool.size() > 1) return run_by_segment(scratch);
-    run_by_head(scratch);
+    if (!op_.queries.data) return;
+    const bool few_tasks = items() < kTasksPerThread * device_.pool.size();
+    const bool long_context = std::ranges::max(spans_, {}, &Span::pieces).pieces > 1;
+    if (few_tasks && long_context && device_.pool.size() > 1) return run_by_piece();
+    run_by_head();
   }
 
  private:
   // Each worker's working memory, in slots.
-  enum Slot { kQueries, kVisible, kPartials, kTotals, kWorkerSlots };
+  enum Slot { kQueries, kViews, kPartials, kTotals, kWorkerSlots };
 
-  int items() const { return static_cast<int>(spans_.size()) * op_.kv_heads(); }
+  int items() const { return static_cast<int>(spans_.size()) * op_.kv_heads; }
   const Span& span(int item) const { return spans_[item % spans_.size()]; }
   HeadWork work(int item) const {
     return {op_, device_.kernels, span(item), static_cast<int>(item / spans_.size())};
   }
-  void reserve(Scratch& scratch, size_t shared_slots) {
-    memory_ =
-        scratch.reserve<float>((device_.pool.size() * kWorkerSlots + shared_slots) * slot_size_);
+  void reserve(size_t shared_slots) {
+    const size_t slots = device_.pool.size() * kWorkerSlots + shared_slots;
+    memory_ = device_.scratch.reserve<float>(slots * slot_size_);
   }
   float* slot(int worker, int index) const {
     return memory_ + (size_t(worker) * kWorkerSlots + index) * slot_size_;
   }
   float* shared_slot(int index) const { return slot(device_.pool.size(), index); }
-  void attend(const HeadWork& head, int segment, int worker, float* partials) const {
-    head.attend(segment, slot(worker, kQueries), reinterpret_cast<int*>(slot(worker, kVisible)),
-                partials);
+  void attend(const HeadWork& head, int piece, int worker, float* partials) const {
+    static_assert(sizeof(AttentionRow) <= kPartialExtra * sizeof(float));
+    auto* views = reinterpret_cast<AttentionRow*>(slot(worker, kViews));
+    head.attend(piece, slot(worker, kQueries), views, partials);
   }
 
-  void run_by_head(Scratch& scratch) {
-    reserve(scratch, 0);
+  void run_by_head() {
+    reserve(0);
     device_.pool.run(items(), [&](int item, int worker) {
       const HeadWork head = work(item);
       head.gather_queries(slot(worker, kQueries));
       attend(head, 0, worker, slot(worker, kTotals));
-      for (int segment = 1; segment < span(item).segments(); ++segment) {
-        attend(head, segment, worker, slot(worker, kPartials));
+      for (int piece = 1; piece < span(item).pieces; ++piece) {
+        attend(head, piece, worker, slot(worker, kPartials));
         head.merge(slot(worker, kPartials), slot(worker, kTotals));
       }
       head.finish(slot(worker, kTotals));
     });
   }
 
-  void run_by_segment(Scratch& scratch) {
+  void run_by_piece() {
     std::vector<int> first_task = {0};
     for (int item = 0; item < items(); ++item) {
-      first_task.push_back(first_task.back() + span(item).segments());
+      first_task.push_back(first_task.back() + span(item).pieces);
     }
-    reserve(scratch, first_task.back());
+    reserve(first_task.back());
     device_.pool.run(first_task.back(), [&](int task, int worker) {
       const int item =
           static_cast<int>(std::ranges::upper_bound(first_task, task) - first_task.begin() - 1);
@@ -197,8 +234,14 @@ class AttentionRun {
 
 }  // namespace
 
-void Attention::run(Device& device, Scratch& scratch, const Batch& batch) const {
-  AttentionRun(*this, device, batch).run(scratch);
+void Attention::run(Device& device, const Batch& batch) const {
+  if (state_group >= 0) return AttentionRun(*this, device, spans_of(*this, batch, nullptr)).run();
+  std::vector<int32_t> pages(batch.count(RowSet::tokens) / kPageTokens + batch.sequences());
+  std::iota(pages.begin(), pages.end(), 0);
+  Attention own = *this;
+  own.cache.page_stride = kv_heads * head_share();
+  own.cache.data = device.passing_cache.reserve<uint8_t>(pages.size() * own.cache.page_stride);
+  AttentionRun(own, device, spans_of(own, batch, pages.data())).run();
 }
 
 }  // namespace tokenmill

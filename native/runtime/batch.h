@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "runtime/operands.h"
+
 namespace tokenmill {
 
 // The pages of each sequence, in position order.
@@ -16,7 +18,10 @@ struct PageTable {
   }
 };
 
-// One step's input. contracts/batch.py describes the fields.
+// Whether an instruction has a row for each token of the batch, or only for its output rows.
+enum class RowSet { tokens, outputs };
+
+// One step's input. contracts/batch.py describes the fields; the last four may be empty.
 struct Batch {
   std::vector<int32_t> tokens;
   std::vector<int32_t> positions;
@@ -24,9 +29,16 @@ struct Batch {
   std::vector<int32_t> past_lens;
   std::vector<PageTable> page_tables;
   std::vector<int32_t> out_rows;
+  Rows features;
+  std::vector<int32_t> token_types;
+  std::vector<int32_t> adapters;
+  std::vector<int32_t> source_lens;
 
   int sequences() const { return static_cast<int>(past_lens.size()); }
   int rows_of(int sequence) const { return row_starts[sequence + 1] - row_starts[sequence]; }
+  int count(RowSet rows) const {
+    return static_cast<int>(rows == RowSet::tokens ? tokens.size() : out_rows.size());
+  }
 };
 
 }  // namespace tokenmill

@@ -12,19 +12,8 @@ namespace tokenmill {
 // Names of the instruction sets that this processor and system can run, from lowest to highest.
 std::vector<std::string> supported_instruction_sets();
 
-// One instruction set's kernels and the threads that run them. Programs can share a device; they
-// then take turns.
-struct Device {
-  Device(const std::string& instruction_set, int threads);
-
-  // Reads `data` once on all threads, to measure memory bandwidth. Returns its sum as words.
-  uint32_t read_memory(const uint8_t* data, size_t bytes);
-
-  const Kernels& kernels;
-  ThreadPool pool;
-};
-
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+constexpr int padded(int head_size) { return ceil_div(head_size, kHeadPadding) * kHeadPadding; }
 
 // Working memory that grows to the largest size asked of it, aligned to a cache line.
 class Scratch {
@@ -41,6 +30,21 @@ class Scratch {
     std::byte bytes[64];
   };
   std::vector<Line> lines_;
+};
+
+// One instruction set's kernels and the threads that run them. Programs can share a device; they
+// then take turns.
+struct Device {
+  Device(const std::string& instruction_set, int threads);
+
+  // Reads `data` once on all threads, to measure memory bandwidth. Returns its sum as words.
+  uint32_t read_memory(const uint8_t* data, size_t bytes);
+
+  const Kernels& kernels;
+  ThreadPool pool;
+  // For whoever has the turn, within one instruction.
+  Scratch scratch;
+  Scratch passing_cache;
 };
 
 }  // namespace tokenmill

@@ -15,6 +15,7 @@ TileOutput tile_output(const Linear& linear, int tile, int token) {
   const int column = tile * kTileRows;
   return {
       .columns = std::min(kTileRows, linear.out.width - column),
+      .activation = linear.activation,
       .bias = linear.bias ? linear.bias + column : nullptr,
       .residual = linear.residual.data ? linear.residual[token] + column : nullptr,
       .residual_stride = linear.residual.stride,
@@ -40,14 +41,14 @@ void prepare(const Linear& linear, int token, int count, float* spare, uint8_t* 
 
 }  // namespace
 
-void Linear::run(Device& device, Scratch& scratch, int tokens) const {
+void Linear::run(Device& device, int tokens) const {
   if (tokens == 0) return;
   const MatrixKernels& kernels = matrix.kernels;
   const int groups = ceil_div(tokens, kernels.group_tokens);
   const size_t token_bytes = size_t(matrix.blocks()) * kernels.prepared_block_bytes;
   const size_t spare_floats = order.size() * kernels.group_tokens;
   const size_t extra_words = device.pool.size() * spare_floats + groups + 1;
-  uint8_t* prepared = scratch.reserve<uint8_t>(tokens * token_bytes + 4 * extra_words);
+  uint8_t* prepared = device.scratch.reserve<uint8_t>(tokens * token_bytes + 4 * extra_words);
   float* spare = reinterpret_cast<float*>(prepared + tokens * token_bytes);
   int* starts = reinterpret_cast<int*>(spare + device.pool.size() * spare_floats);
   // Groups of even size: a last group of one token would unpack the weights for itself alone.

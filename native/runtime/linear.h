@@ -8,18 +8,19 @@
 
 namespace tokenmill {
 
-// out = input x matrix^T + bias + residual. When gated, the product's first half goes through
-// SiLU and multiplies its second half.
+// out = activation(input x matrix^T + bias) + residual. When gated, only the product's first half
+// is activated, and it multiplies the second half.
 struct Linear {
   Rows input;
   PackedMatrix matrix;
   std::vector<int32_t> order;  // the input of each of the matrix's columns; empty if in order
   const float* bias;
-  Rows residual;
+  Activation activation;
   bool gated;
+  Rows residual;
   Rows out;
 
-  void run(Device& device, Scratch& scratch, int tokens) const;
+  void run(Device& device, int tokens) const;
 };
 
 }  // namespace tokenmill

@@ -18,10 +18,10 @@ struct Rows {
 
 // One layer's part of every cache page.
 struct CacheLayer {
-  uint8_t* data;
-  ptrdiff_t page_stride;
-  int pages;
-  size_t width;
+  uint8_t* data = nullptr;
+  ptrdiff_t page_stride = 0;
+  int pages = 0;
+  size_t width = 0;
 };
 
 }  // namespace tokenmill

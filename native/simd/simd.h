@@ -98,8 +98,6 @@ TOKENMILL_INLINE F32 exp(F32 x) {
   return x < -87.0f ? F32{} : series * power_of_two;
 }
 
-TOKENMILL_INLINE F32 silu(F32 x) { return x / (1.0f + exp(-x)); }
-
 template <int kValue>
 struct Constant {
   static constexpr int value = kValue;

@@ -3,14 +3,17 @@ import pytest
 from tokenmill import EngineConfig, ModelLoadError
 from tokenmill.api.sizing import size_engine
 from tokenmill.contracts.backend import Footprint
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.state import StateGroup
 
 GB = 10**9
-FOOTPRINT = Footprint(weights=4 * GB, buffers=GB // 10, page=16 * 100_000)
+FOOTPRINT = Footprint(weights=4 * GB, buffers=GB // 10, pages=(16 * 100_000,))
+PLAN = ModelPlan({}, {}, (StateGroup("full"),), 32768, 1000)
 
 
 def size(available, **config):
     config = EngineConfig(**{"mode": "local", "gpu_memory_utilization": 1} | config)
-    return size_engine(config, 32768, available, lambda rows, out_rows: FOOTPRINT, None)
+    return size_engine(config, PLAN, available, lambda capacity: FOOTPRINT, None)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tokenmill.quant.formats import Field
 from tokenmill.quant.recipes import Q4
 
 Q8_CACHE = _native.CacheFormat.q8
+PLAIN = _native.Activation.identity
 TOKENS = _native.RowSet.tokens
 
 
@@ -44,6 +45,10 @@ def floats(columns):
         ({"page_tables": (ints([0], [1]),)}, "a row for each"),
         ({"out_rows": ints(2)}, "output row 2"),
         ({"out_rows": np.zeros(1025, np.int32)}, "output rows"),
+        ({"tokens": ints(-3, 1), "features": floats(72)[:2]}, "token id -3"),
+        ({"tokens": ints(-1, 1), "features": floats(71)}, "71"),
+        ({"adapters": ints(0)}, "an adapter"),
+        ({"source_lens": ints(1)}, "source"),
         ({"copies": ints([0, -1, 1])}, "page -1"),
     ],
 )
@@ -81,30 +86,43 @@ def matrix(size, **changes):
 
 
 def linear(program, columns, order):
-    program.linear(TOKENS, floats(columns), matrix(576), order, None, None, False, floats(32))
+    program.linear(
+        TOKENS, floats(columns), matrix(576), order, None, PLAIN, False, None, floats(32)
+    )
+
+
+def embed(program, table):
+    program.embed(table, _native.EmbedIndex.tokens, 0, floats(32))
+
+
+def add(program, a, b):
+    program.combine(TOKENS, _native.Combination.add, a, b, floats(8))
+
+
+def attend(program, cache):
+    rule = _native.AttentionRule(16, 1, 1, _native.Reach.causal, 0, 0, 0, 0, Q8_CACHE)
+    program.attention(rule, *[floats(16)] * 3, None, None, cache, floats(16))
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda p: p.embed(matrix(575), floats(32)), "takes 576 bytes"),
-        (lambda p: p.embed(matrix(576, scale=None), floats(32)), "need scales"),
-        (lambda p: p.embed(matrix(576, scale=Field("f16", 0)), floats(32)), "group of 0"),
-        (lambda p: p.embed(matrix(576, scale=Field("f16", 40)), floats(32)), "group of 40"),
-        (lambda p: p.embed(matrix(576, superscale=Field("u4", 256)), floats(32)), "half float"),
-        (lambda p: p.embed(matrix(576, levels=(1,)), floats(32)), "16 levels"),
+        (lambda p: embed(p, matrix(575)), "takes 576 bytes"),
+        (lambda p: embed(p, matrix(576, scale=None)), "need scales"),
+        (lambda p: embed(p, matrix(576, scale=Field("f16", 0))), "group of 0"),
+        (lambda p: embed(p, matrix(576, scale=Field("f16", 40))), "group of 40"),
+        (lambda p: embed(p, matrix(576, superscale=Field("u4", 256))), "half float"),
+        (lambda p: embed(p, matrix(576, levels=(1,))), "16 levels"),
         (lambda p: linear(p, 31, None), "31"),
         (lambda p: linear(p, 32, ints(0)), "an order of 1"),
         (lambda p: linear(p, 32, ints(*range(1, 33))), "column 32"),
-        (lambda p: p.add(TOKENS, floats(8), floats(9), floats(8)), "9 columns"),
-        (lambda p: p.add(TOKENS, floats(16)[:, ::2], floats(8), floats(8)), "adjacent"),
-        (lambda p: p.add(TOKENS, floats(8)[::-1], floats(8), floats(8)), "overlap"),
-        (lambda p: p.rms_norm(TOKENS, floats(8), np.ones(3, np.float32), 1, floats(8)), "divide"),
-        (lambda p: p.rope(floats(8), floats(6), floats(8)), "rotated"),
+        (lambda p: add(p, floats(8), floats(9)), "9 columns"),
+        (lambda p: add(p, floats(16)[:, ::2], floats(8)), "adjacent"),
+        (lambda p: add(p, floats(8)[::-1], floats(8)), "overlap"),
+        (lambda p: p.norm(TOKENS, floats(8), None, None, 3, 1.0, False, floats(8)), "divide"),
+        (lambda p: p.rope(floats(8), floats(6), 4, False, floats(8)), "rotated"),
         (
-            lambda p: p.attention(
-                *[floats(16)] * 3, 16, 1, 0, Q8_CACHE, np.zeros((2, 9), "u1"), floats(16)
-            ),
+            lambda p: attend(p, np.zeros((2, 9), "u1")),
             "needs 640 bytes",
         ),
     ],

@@ -1,10 +1,14 @@
 """Every operation, on every instruction set, against the reference back end."""
 
+from functools import partial
+from typing import get_args
+
 import numpy as np
 import pytest
 
 from tests.support.executors import ArrayModel, logits_in_chunks, relative_error
 from tests.support.formats import FORMATS, random_matrix
+from tokenmill.ir.ops import Activation, AttentionStyle, DistanceBias
 from tokenmill.ir.tracer import Tracer
 
 ROUNDING = 3e-6
@@ -75,7 +79,7 @@ def test_parts_with_their_own_formats_and_column_orders(model, random, gated):
     residual = model.input(random.normal(size=(30, 64)))
     bias = None if gated else model.weight(random.normal(size=64))
     product = model.tracer.linear(model.input(rows), weight, bias)
-    result = model.tracer.swiglu(product) if gated else model.tracer.add(product, residual)
+    result = model.tracer.gate(product) if gated else model.tracer.add(product, residual)
     assert relative_error(*run_both(model, result, 30, [1, 8])) < ROUNDING
 
 
@@ -110,33 +114,60 @@ def test_a_bad_activation_spoils_its_own_row_only(model, random, format, bad):
 def test_swiglu(model, random, format, width):
     x = model.input(exact_in_int8(random, 15, 40))
     product = model.tracer.linear(x, model.weight(random.normal(size=(2 * width, 40)), format))
-    assert relative_error(*run_both(model, model.tracer.swiglu(product), 15)) < ROUNDING
+    assert relative_error(*run_both(model, model.tracer.gate(product), 15)) < ROUNDING
 
 
-def test_silu_over_the_whole_range(model):
-    gates = np.linspace(-120, 120, 999)
-    x = model.input(np.concatenate([gates, np.ones(999)])[None])
-    native, reference = run_both(model, model.tracer.swiglu(x), 1)
-    np.testing.assert_allclose(native, reference, rtol=1e-6, atol=1e-30)
+@pytest.mark.parametrize("function", get_args(Activation))
+def test_activations_over_the_whole_range(model, function):
+    values = np.concatenate([np.linspace(-80, 80, 999), np.geomspace(1e-6, 4, 50), [0]])
+    result = model.tracer.activate(model.input(values[None]), function, 1, 0.3)
+    np.testing.assert_allclose(*run_both(model, result, 1), rtol=2e-6, atol=2e-7)
 
 
-def test_add(model, random):
-    a, b = (model.input(random.normal(size=(9, 37))) for _ in range(2))
-    np.testing.assert_array_equal(*run_both(model, model.tracer.add(a, b), 9))
+@pytest.mark.parametrize("function", get_args(Activation))
+def test_activations_keep_a_nan(model, function):
+    result = model.tracer.activate(model.input(np.array([[1, np.nan]])), function)
+    assert np.isnan(logits_in_chunks(model.load(result, "cpu"), [0])).tolist() == [[False, True]]
 
 
-@pytest.mark.parametrize("group", [70, 14])
-def test_rms_norm(model, random, group):
-    x = model.input(random.normal(size=(9, 70)) * np.logspace(-4, 4, 9)[:, None])
-    result = model.tracer.rms_norm(x, model.weight(random.normal(size=group)), 1e-5)
+@pytest.mark.parametrize("format", ["f32", "q8"])
+def test_an_activation_within_a_product(model, random, format):
+    x, bias = model.input(exact_in_int8(random, 15, 40)), model.weight(random.normal(size=50))
+    product = model.tracer.linear(x, model.weight(random.normal(size=(50, 40)), format), bias)
+    result = model.tracer.add(model.tracer.activate(product, "gelu"), model.tracer.constant(bias))
+    assert relative_error(*run_both(model, result, 15)) < ROUNDING
+
+
+@pytest.mark.parametrize("how", ["add", "subtract", "multiply"])
+@pytest.mark.parametrize("width", [37, 1])
+def test_combine(model, random, how, width):
+    a, b = (model.input(random.normal(size=(9, columns))) for columns in (37, width))
+    np.testing.assert_array_equal(*run_both(model, getattr(model.tracer, how)(a, b), 9))
+
+
+@pytest.mark.parametrize(("group", "weights"), [(70, 70), (14, 14), (14, 70)])
+@pytest.mark.parametrize("centers", [False, True])
+def test_norm(model, random, group, weights, centers):
+    x = model.input(random.normal(1, size=(9, 70)) * np.logspace(-4, 4, 9)[:, None])
+    weight, bias = (model.weight(random.normal(size=weights)) for _ in range(2))
+    result = model.tracer.norm(x, group, 1e-5, centers, weight, bias if centers else None)
     assert relative_error(*run_both(model, result, 9)) < ROUNDING
 
 
-@pytest.mark.parametrize("head_size", [6, 64, 80])
-def test_rope(model, random, head_size):
-    rotation = model.tracer.rotation(np.geomspace(1, 1e-4, head_size // 2).tolist(), 1.2)
+@pytest.mark.parametrize(("head_size", "rotated"), [(6, 6), (64, 64), (80, 80), (80, 36)])
+@pytest.mark.parametrize("neighbours", [False, True])
+def test_rope(model, random, head_size, rotated, neighbours):
+    rotation = model.tracer.rotation(np.geomspace(1, 1e-4, rotated // 2).tolist(), 1.2)
     _, x = model.input(random.normal(size=(600, 3 + 3 * head_size))).split(3, 3 * head_size)
-    assert relative_error(*run_both(model, model.tracer.rope(x, rotation), 600)) < ROUNDING
+    result = model.tracer.rope(x, rotation, head_size, neighbours)
+    assert relative_error(*run_both(model, result, 600)) < ROUNDING
+
+
+def attention(model, parts, head_size, is_cached=True, **options):
+    queries, keys, values = parts
+    style = AttentionStyle(head_size, head_size**-0.5, **options)
+    slot = model.tracer.cache_slot(keys.width // head_size, style) if is_cached else None
+    return model.tracer.attention(queries, (keys, values), style, slot)
 
 
 @pytest.mark.parametrize(
@@ -146,23 +177,87 @@ def test_rope(model, random, head_size):
 def test_attention(model, random, heads, kv_heads, head_size, cache):
     widths = (heads * head_size, kv_heads * head_size, kv_heads * head_size)
     parts = model.input(1.5 * random.normal(size=(560, sum(widths)))).split(*widths)
-    result = model.tracer.attention(*parts, head_size)
+    result = attention(model, parts, head_size)
     cuts = [1, 2, 21, 255, 256, 257, 540, 541]
     assert relative_error(*run_both(model, result, 560, cuts, cache)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": 1},
+        {"window": 37},
+        {"window": 270, "sinks": 5},
+        {"window": 20, "sinks": 33},
+        {"softcap": 2.0},
+        {"slopes": (0.5, 0.1, 0.01, 0.0)},
+    ],
+    ids=str,
+)
+def test_styles_of_attention(model, random, options):
+    parts = model.input(1.5 * random.normal(size=(560, 160))).split(80, 40, 40)
+    result = attention(model, parts, 20, **options)
+    assert relative_error(*run_both(model, result, 560, [1, 21, 255, 257, 540, 541])) < 1e-5
+
+
+@pytest.mark.parametrize("reach", ["causal", "whole"])
+@pytest.mark.parametrize("rows", [1, 23, 300])
+def test_attention_without_a_cache_and_with_distance_biases(model, random, reach, rows):
+    parts = model.input(random.normal(size=(rows, 120))).split(40, 40, 40)
+    bias = DistanceBias(model.weight(random.normal(size=2 * 4)), (3, 2, 2, 1, 0, 1, 3, 3, 2))
+    result = attention(model, parts, 20, is_cached=False, reach=reach, distance_bias=bias)
+    assert relative_error(*run_both(model, result, rows)) < 1e-5
+
+
+@pytest.mark.parametrize("taps", [None, 4])
+def test_convolve(model, random, taps):
+    x = model.input(random.normal(size=(30, 37)))
+    result = model.tracer.convolve(x, taps and model.weight(random.normal(size=37 * taps)))
+    np.testing.assert_allclose(*run_both(model, result, 30, [1, 3, 20, 21]), atol=2e-6)
+
+
+@pytest.mark.parametrize("rule", ["rwkv", "delta"])
+def test_recurrence(model, random, rule):
+    key_heads = 4 if rule == "rwkv" else 2
+    inputs = [
+        model.input(0.3 * random.normal(size=(30, n)))
+        for n in (key_heads * 12, key_heads * 12, 4 * 20)
+    ]
+    decay = model.input(random.uniform(size=(30, 48 if rule == "rwkv" else 4)))
+    if rule == "rwkv":
+        gate = {"bonus": model.weight(random.normal(size=48))}
+    else:
+        gate = {"strength": model.input(random.uniform(size=(30, 4)))}
+    result = model.tracer.recurrence(inputs, (12, 20), decay, **gate)
+    assert relative_error(*run_both(model, result, 30, [1, 3, 20, 21])) < ROUNDING
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_a_mixture_reads_only_the_chosen_experts(model, random, normalizes):
+    weights = [random.normal(size=(24, 40)) for _ in range(5)]
+    weights[3][:] = np.nan
+    scores = random.normal(size=(30, 5)) - 50 * (np.arange(5) == 3)
+    experts = [
+        model.tracer.branch(40, partial(model.tracer.linear, weight=model.weight(w)))
+        for w in weights
+    ]
+    x = model.input(random.normal(size=(30, 40)))
+    result = model.tracer.mixture(x, experts, model.input(scores), 2, normalizes)
+    assert relative_error(*run_both(model, result, 30, [1, 8])) < ROUNDING
 
 
 def test_the_cache_rounds_to_half_floats_as_numpy_does(model, random):
     edges = [0, 2**-25, 2**-24, 3 * 2**-25, 2**-14, 1 + 2**-11, 1 + 3 * 2**-11, 65519, 65520, 1e9]
     values = np.concatenate([edges, random.normal(size=246) * np.logspace(-9, 5, 246)])
     parts = model.input(np.concatenate([np.zeros(512), values])[None]).split(256, 256, 256)
-    np.testing.assert_array_equal(*run_both(model, model.tracer.attention(*parts, 256), 1))
+    np.testing.assert_array_equal(*run_both(model, attention(model, parts, 256), 1))
 
 
 @pytest.mark.parametrize("cache", ["f16", "q8"])
 def test_a_nan_does_not_reach_earlier_tokens(model, random, cache):
     rows = random.normal(size=(12, 48))
     rows[7, 16:] = np.nan
-    result = model.tracer.attention(*model.input(rows).split(16, 16, 16), 16)
+    result = attention(model, model.input(rows).split(16, 16, 16), 16)
     native = logits_in_chunks(model.load(result, "cpu", cache), list(range(12)))
     assert np.isfinite(native[:7]).all()
     assert np.isnan(native[7:]).all()

@@ -35,7 +35,7 @@ def test_logits_equal_those_of_a_lone_cold_run(checkpoint_of, isa, family, quant
         )
 
         def run_step(plan, text_of, executor=executor):
-            logits = iter(executor.forward(plan.batch(1)))
+            logits = iter(executor.forward(plan.batch()))
             for work in plan.work:
                 known = work.sequence.tokens
                 source = next(i for i, text in enumerate(texts) if text[: len(known)] == known)

@@ -199,10 +199,10 @@ def change(name, edit):
     ("metadata", "edit", "message"),
     [
         ({"general.architecture": "mamba"}, None, "architecture 'mamba'"),
-        ({"llama.expert_count": 8}, None, "sets expert_count"),
+        ({"llama.attention.causal": False}, None, "sets attention.causal"),
         ({"llama.block_count": None}, None, "it has no llama.block_count"),
         ({"llama.block_count": 10**9}, None, "the limit is"),
-        ({"llama.rope.dimension_count": 32}, None, "rotates only part"),
+        ({"llama.rope.dimension_count": 33}, None, "rotated in pairs"),
         (
             {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "new"},
             None,

@@ -16,9 +16,9 @@ from tests.support.checkpoints import make_checkpoint
 from tests.support.commands import tokenmill
 from tests.support.mlc import to_mlc
 from tokenmill import ModelLoadError
+from tokenmill.contracts.storage import home
 from tokenmill.loaders.sources.locate import locate
 
-COMMIT = "a" * 40
 UNNEEDED = ["README.md", "pytorch_model.bin", "onnx/config.json", "consolidated.safetensors"]
 
 
@@ -43,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(listing).encode(), {})
         else:
             siblings = [{"rfilename": name} for name in hub.files]
-            info = {"id": "org/name", "sha": COMMIT, "siblings": siblings}
+            info = {"id": "org/name", "sha": hub.commit, "siblings": siblings}
             self.answer(200, json.dumps(info).encode(), {})
 
     do_HEAD = do_GET
@@ -51,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, status, body, headers):
         self.send_response(status)
         for name, value in {
-            "X-Repo-Commit": COMMIT,
+            "X-Repo-Commit": self.server.commit,
             "Content-Length": len(body),
             **headers,
         }.items():
@@ -71,7 +71,7 @@ def hub(tmp_path):
     server.needed = {path.name for path in source.iterdir()}
     server.files = {path.name: path.read_bytes() for path in source.iterdir()}
     server.files |= dict.fromkeys(UNNEEDED, b"unneeded")
-    server.requests, server.broken = [], set()
+    server.requests, server.broken, server.commit = [], set(), "a" * 40
 
     def run(model, **variables):
         variables |= {
@@ -118,6 +118,7 @@ def test_files_that_another_program_left_out_are_fetched(hub, tmp_path):
     settings.unlink()
     # A program that fetches file by file leaves no listing of the repository.
     shutil.rmtree(settings.parents[2] / "trees", ignore_errors=True)
+    shutil.rmtree(home() / "listings")
     assert "tokenizer_config.json" in hub.run("org/name", HF_HUB_OFFLINE="1").stderr
     assert hub.run("org/name").returncode == 0
     assert settings.exists()
@@ -140,6 +141,24 @@ def test_a_tag_picks_a_gguf_file(hub, tiny, tmp_path):
     assert hub.run("org/name").returncode == 0
     assert hub.requests == []
     assert "one of: a-Q4_K_M, a-F16" in hub.run("org/name:Q2_K").stderr
+
+
+def test_a_cached_gguf_file_does_not_stand_in_for_the_safetensors(hub, tiny, tmp_path):
+    tokenmill("convert", tiny, "-q", "q8", "-o", tmp_path / "a.gguf")
+    hub.files["a-Q8_0.gguf"] = (tmp_path / "a.gguf").read_bytes()
+    assert hub.run("org/name:Q8_0").returncode == 0
+    assert "not wholly in the cache" in hub.run("org/name", HF_HUB_OFFLINE="1").stderr
+    shutil.rmtree(home() / "listings")  # As if another program had fetched it.
+    assert "(f32)" in hub.run("https://huggingface.co/org/name/tree/main").stderr
+
+
+def test_a_branch_that_moves_hides_no_cached_file(hub, tiny, tmp_path):
+    tokenmill("convert", tiny, "-q", "q8", "-o", tmp_path / "a.gguf")
+    hub.files = dict.fromkeys(["a-Q4_K_M.gguf", "a-Q8_0.gguf"], (tmp_path / "a.gguf").read_bytes())
+    assert "No files matched" not in hub.run("org/name:Q4_K_M").stderr
+    hub.commit = "b" * 40
+    assert hub.run("org/name:Q8_0").returncode == 0
+    assert hub.run("org/name:Q4_K_M", HF_HUB_OFFLINE="1").returncode == 0
 
 
 def test_an_mlc_repository_and_mlcs_policies(hub, tiny, tmp_path):

@@ -165,7 +165,7 @@ def test_bad_indexes(folder, edit, message):
         ({"quantization": "q4f16_ft"}, "the quantization 'q4f16_ft' is not supported"),
         ({"quantization": "q4f16_0"}, "q_weight has the shape"),
         ({"conv_template": "llama-2"}, "conv_template: .*gen_config"),
-        ({"model_type": "orion"}, "model_type 'orion' is not supported"),
+        ({"model_type": "orion"}, "are supported, not 'orion'"),
     ],
 )
 def test_bad_settings(folder, changes, message):

@@ -95,6 +95,12 @@ def test_a_tag_that_fits_none_or_several_lists_the_choices():
         choose_gguf("source", ["a-Q4_K_M.gguf", "b-Q4_K_M.gguf", "c.gguf"], None)
 
 
+@pytest.mark.parametrize("tag", [None, "Q4_K_M", "m-q4_k_m-00001-of-00002.gguf"])
+def test_a_file_that_is_both_whole_and_split_counts_once(tag):
+    names = ["m-q4_k_m.gguf", "m-q4_k_m-00001-of-00002.gguf", "m-q4_k_m-00002-of-00002.gguf"]
+    assert choose_gguf("source", names, tag) == names[0]
+
+
 def test_local_names(tmp_path):
     for name in GGUF_NAMES[:2]:
         (tmp_path / name).touch()

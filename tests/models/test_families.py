@@ -87,18 +87,13 @@ def test_quantized_models_agree_with_the_reference(tiny, quantization):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' is not supported"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
+        ({"rope_scaling": {"type": "mystery", "factor": 2}}, "'mystery' is not supported"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling: factor is missing"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"hidden_act": "mish"}, "hidden_act 'mish'"),
         ({"hidden_size": "72"}, "hidden_size must be a positive whole number"),
         ({"vocab_size": None}, "vocab_size is missing"),
         ({"num_key_value_heads": 4}, "multiple of num_key_value_heads"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        (
-            {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8}
-            | {"max_window_layers": 1},
-            "sliding windows are not supported",
-        ),
+        ({"partial_rotary_factor": 0.3}, "7 values of a head of 24"),
     ],
 )
 def test_what_would_run_wrongly_is_refused(tiny_copy, changes, message):

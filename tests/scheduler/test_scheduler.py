@@ -3,40 +3,64 @@ from random import Random
 
 import pytest
 
-from tests.support.traffic import branching_texts, drive, random_limits
+from tests.support.traffic import FULL, branching_texts, drive, limits_of, random_limits
 from tokenmill.contracts.batch import PAGE_TOKENS
+from tokenmill.ir.state import StateGroup
+from tokenmill.scheduler.groups import most_pages_held
 from tokenmill.scheduler.prefix_index import root_key
-from tokenmill.scheduler.scheduler import Scheduler, SchedulerLimits
+from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Sequence
 
+WINDOW = StateGroup("window", window=20)
+SINKS = StateGroup("window", window=9, sinks=18)
+RECURRENT = StateGroup("recurrent")
 
-@pytest.mark.parametrize("seed", range(60))
-def test_random_traffic_reads_the_right_pages_and_leaks_none(seed):
+
+def check_attention(state, memory, work, pages, text):
+    """Each slot holds the whole prefix whose last token was written there."""
+    for at in range(work.start, work.end):
+        memory[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] = text[: at + 1]
+    for at in range(work.end):
+        if state.window is None or at < state.sinks or at > work.start - state.window:
+            assert memory[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] == text[: at + 1]
+
+
+def check_recurrent(state, memory, work, pages, text):
+    assert work.start == 0 or memory[pages[0]]["state"] == text[: work.start]
+    memory[pages[0]]["state"] = text[: work.end]
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "states",
+    [[FULL], [WINDOW], [SINKS, FULL], [RECURRENT], [RECURRENT, FULL], [FULL, WINDOW, RECURRENT]],
+    ids=lambda states: " ".join(state.kind for state in states),
+)
+def test_random_traffic_reads_the_right_pages_and_leaks_none(seed, states):
     random = Random(seed)
-    limits = random_limits(random, 100)
+    limits = random_limits(random, 100, states)
     scheduler = Scheduler(limits)
-    # Each slot stands for the whole prefix whose last token was written there.
-    memory = defaultdict(dict)
+    memories = [defaultdict(dict) for _ in states]
     outputs = defaultdict(list)
 
     def run_step(plan, text_of):
-        batch = plan.batch(1)
+        batch = plan.batch()
         assert len(batch.tokens) <= limits.capacity.rows
         assert len(batch.out_rows) <= limits.capacity.out_rows
         assert len(plan.work) <= limits.sequences
-        for _, source, target in batch.copies:
-            memory[target] = dict(memory[source])
-        for work, pages in zip(plan.work, batch.page_tables[0], strict=True):
-            for at in range(work.start, work.end):
-                memory[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] = work.sequence.tokens[: at + 1]
+        for group, source, target in batch.copies:
+            memories[group][target] = dict(memories[group][source])
+        for state, memory, table in zip(states, memories, batch.page_tables, strict=True):
+            check = check_recurrent if state.kind == "recurrent" else check_attention
+            # The second round sees whether one sequence wrote over another's pages.
+            for _ in range(1 if check is check_recurrent else 2):
+                for work, pages in zip(plan.work, table, strict=True):
+                    check(state, memory, work, pages, text_of[work.sequence])
+        for work in plan.work:
             outputs[work.sequence] += work.outputs
-        for work, pages in zip(plan.work, batch.page_tables[0], strict=True):
-            for at in range(work.end):
-                held = memory[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS]
-                assert held == text_of[work.sequence][: at + 1]
 
     completed = drive(scheduler, random, branching_texts(random, 100, 3), run_step)
-    assert scheduler.pool.in_use == 0
+    assert not any(group.pool.in_use for group in scheduler.groups)
     assert completed
     for sequence in completed:
         assert outputs[sequence] == list(range(outputs[sequence][0], len(sequence.tokens)))
@@ -64,14 +88,14 @@ def run(scheduler, *sequences):
 @pytest.mark.parametrize("kept", [None, 0])
 @pytest.mark.parametrize("batch_size", [1, 3, 16])
 def test_choices_share_the_prompt_whatever_the_batch_size(batch_size, kept):
-    scheduler = Scheduler(SchedulerLimits(batch_size, 64, pages=20, kept_sequences=kept))
+    scheduler = Scheduler(limits_of(batch_size, 64, pages=20, kept_sequences=kept))
     leader = prompt(range(100))
     followers = [prompt(range(100), leader=leader) for _ in range(9)]
     assert run(scheduler, leader, *followers) == 100 + 9
 
 
 def test_a_prefix_is_reused_to_the_token_but_not_under_another_root():
-    scheduler = Scheduler(SchedulerLimits(4, 64, pages=20))
+    scheduler = Scheduler(limits_of(4, 64, pages=20))
     assert run(scheduler, prompt(range(50))) == 50
     assert run(scheduler, prompt([*range(37), 0, 0])) == 2
     assert run(scheduler, prompt(range(50))) == 1
@@ -80,7 +104,7 @@ def test_a_prefix_is_reused_to_the_token_but_not_under_another_root():
 
 
 def test_only_so_many_finished_sequences_are_kept():
-    scheduler = Scheduler(SchedulerLimits(1, 64, pages=50, kept_sequences=2))
+    scheduler = Scheduler(limits_of(1, 64, pages=50, kept_sequences=2))
     run(scheduler, *(prompt([token] * 20) for token in range(4)))
     assert run(scheduler, prompt([3] * 20)) == 1
     assert run(scheduler, prompt([0] * 20)) == 20
@@ -88,7 +112,7 @@ def test_only_so_many_finished_sequences_are_kept():
 
 @pytest.mark.parametrize(("mixes", "rows"), [(True, [1, 32]), (False, [32])])
 def test_prefill_is_chunked_beside_decoding(mixes, rows):
-    scheduler = Scheduler(SchedulerLimits(4, 32, pages=20, mixes_phases=mixes))
+    scheduler = Scheduler(limits_of(4, 32, pages=20, mixes_phases=mixes))
     scheduler.add(decoding := prompt([7]))
     scheduler.commit(scheduler.plan())
     decoding.tokens.append(8)
@@ -97,7 +121,21 @@ def test_prefill_is_chunked_beside_decoding(mixes, rows):
 
 
 def test_the_integrity_check_notices_a_leak():
-    scheduler = Scheduler(SchedulerLimits(4, 32, pages=20))
-    scheduler.pool.allocate()
+    scheduler = Scheduler(limits_of(4, 32, pages=20))
+    scheduler.groups[0].pool.allocate()
     with pytest.raises(AssertionError):
         scheduler.check()
+
+
+def test_a_window_frees_the_pages_that_it_has_passed():
+    scheduler = Scheduler(limits_of(1, 16, pages=most_pages_held(WINDOW, 16), state=WINDOW))
+    assert run(scheduler, prompt(range(2000))) == 2000
+    assert run(scheduler, prompt([*range(2000), 5, 6])) == 2
+
+
+def test_recurrent_state_is_resumed_only_where_it_was_saved():
+    scheduler = Scheduler(limits_of(1, 64, pages=6, state=RECURRENT))
+    assert run(scheduler, Sequence(list(range(50)), b"root", 49, stops=(30,))) == 50
+    assert run(scheduler, prompt(range(55))) == 5
+    assert run(scheduler, prompt([*range(41), 0])) == 12
+    assert run(scheduler, prompt(range(20))) == 20

@@ -64,7 +64,7 @@ def nested(depth):
         (RESPONSES, {"input": [{"type": "web_search_call"}]}, "input[0]"),
         (
             RESPONSES,
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0].type",
         ),
         (RESPONSES, {"background": True}, "background"),

@@ -1,5 +1,6 @@
 """Running a back end without the engine."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -13,25 +14,30 @@ from tokenmill.quant.formats import Matrix
 from tokenmill.quant.quantize import quantize
 from tokenmill.quant.recipes import RECIPES
 
-ROOMY = Capacity(rows=1024, out_rows=1024, pages=64)
+MOST_GROUPS = 2
+ROOMY = Capacity(rows=1024, out_rows=1024, pages=(64,))
 
 
-def load_executor(path, device="cpu", quantization=None, threads=None, capacity=ROOMY, cache="f16"):
+def roomy(plan):
+    return replace(ROOMY, pages=ROOMY.pages * len(plan.state))
+
+
+def load_executor(path, device="cpu", quantization=None, threads=None, capacity=None, cache="f16"):
     model = open_model(str(path), quantization)
     plan = model.plan.with_cache_format(cache)
-    return open_backend(device, threads).load(plan, model.weights, capacity)
+    return open_backend(device, threads).load(plan, model.weights, capacity or roomy(plan))
 
 
 def one_sequence(tokens, start=0):
     """A batch that gives logits for every token. Its pages run backwards, to be out of order."""
     rows = len(tokens)
-    pages = ROOMY.pages - 1 - np.arange(pages_for(start + rows), dtype=np.int32)
+    pages = ROOMY.pages[0] - 1 - np.arange(pages_for(start + rows), dtype=np.int32)
     return Batch(
         tokens=np.array(tokens, np.int32),
         positions=np.arange(start, start + rows, dtype=np.int32),
         row_starts=np.array([0, rows], np.int32),
         past_lens=np.array([start], np.int32),
-        page_tables=(pages[None],),
+        page_tables=(pages[None],) * MOST_GROUPS,
         out_rows=np.arange(rows, dtype=np.int32),
         copies=np.zeros((0, 3), np.int32),
     )
@@ -56,6 +62,7 @@ class ArrayModel:
     def __init__(self, tracer):
         self.tracer = tracer
         self._weights = {}
+        self._programs = {}
 
     def weight(self, values, format="f32"):
         if isinstance(values, Matrix):
@@ -85,9 +92,12 @@ class ArrayModel:
         return self.tracer.embed(self.weight(rows))
 
     def load(self, result, device, cache="f16"):
-        programs = {"main": self.tracer.program(self.tracer.output_rows(result))}
-        plan = ModelPlan(programs, self.tracer.weights, tuple(self.tracer.state), 1024)
-        return open_backend(device, None).load(plan.with_cache_format(cache), self, ROOMY)
+        if not self._programs:
+            self._programs["main"] = self.tracer.program(self.tracer.output_rows(result))
+        plan = ModelPlan(
+            self._programs, self.tracer.weights, tuple(self.tracer.state), 1024, result.width
+        )
+        return open_backend(device, None).load(plan.with_cache_format(cache), self, roomy(plan))
 
     def digest(self):
         return None

@@ -46,7 +46,7 @@ def assert_runs_as_stored(path, expected, growth=1.04):
     assert_same_weights(loaded_weights(path), expected)
     model = open_model(str(path))
     stored = sum(array.size for array in model.checkpoint.tensors.arrays.all)
-    assert WeightLayout(model.plan, model.weights).size <= growth * stored
+    assert WeightLayout(model.plan.weights, model.weights).size <= growth * stored
     native, reference = (
         logits_in_chunks(load_executor(path, device), list(range(40)), [30, 39])
         for device in ("cpu", "reference")

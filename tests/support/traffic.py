@@ -1,16 +1,27 @@
 """Random traffic through a real scheduler."""
 
-from tokenmill.contracts.batch import PAGE_TOKENS
+from tokenmill.contracts.batch import pages_for
+from tokenmill.ir.state import StateGroup
+from tokenmill.scheduler.groups import GroupLimits, most_pages_held
 from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.scheduler.sequence import Sequence
 
+FULL = StateGroup("full")
 
-def random_limits(random, longest):
-    pages = -(-longest // PAGE_TOKENS)
+
+def limits_of(sequences, chunk_tokens, pages, state=FULL, **options):
+    return SchedulerLimits(sequences, chunk_tokens, (GroupLimits(state, pages),), **options)
+
+
+def random_limits(random, longest, states=(FULL,)):
+    chunk_tokens, groups = random.choice([5, 16, 37, 400]), []
+    for state in states:
+        pages = min(pages_for(longest), most_pages_held(state, chunk_tokens) or longest)
+        groups.append(GroupLimits(state, pages + random.choice([0, 3, 3 * pages])))
     return SchedulerLimits(
         sequences=random.choice([1, 3, 8]),
-        chunk_tokens=random.choice([5, 16, 37, 400]),
-        pages=pages + random.choice([0, 3, 3 * pages]),
+        chunk_tokens=chunk_tokens,
+        groups=tuple(groups),
         kept_sequences=random.choice([None, None, 0, 2]),
         mixes_phases=random.random() < 0.8,
     )
@@ -33,6 +44,7 @@ def drive(scheduler, random, texts, run_step, requests=12):
             for sequence in [leader] + [
                 Sequence(text[:length], b"root", length - 1, leader) for _ in choices
             ]:
+                sequence.stops = tuple(sorted({length // 2, length - 1} - {0}))
                 text_of[sequence] = text
                 scheduler.add(sequence)
 

@@ -151,3 +151,12 @@ def test_llama_cpp_reads_a_converted_model_as_we_do(smol_folder, tmp_path, prose
             MULTILINGUAL
         )
     assert b"tokenizer.huggingface.json" not in path.read_bytes()
+
+
+def test_what_a_file_could_not_hold_is_refused(family_folder, tiny_copy, tmp_path):
+    for name in ("gemma", "mistral", "bert"):
+        with pytest.raises(ConfigError, match="convert writes only"):
+            tokenmill("convert", family_folder(name), "-q", "q8", "-o", tmp_path / "a.gguf")
+    edit_json(tiny_copy / "generation_config.json", temperature="0.7")
+    with pytest.raises(ModelLoadError, match="generation_config.json: temperature"):
+        tokenmill("convert", tiny_copy, "-q", "q8", "-o", tmp_path / "a.gguf")

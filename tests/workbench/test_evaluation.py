@@ -6,6 +6,7 @@ import transformers
 
 from tests.support.checkpoints import edit_tensors, quiet_engine
 from tests.support.commands import tokenmill
+from tests.support.mlc import to_mlc
 from tests.support.tokenizers import byte_fallback
 from tokenmill import ConfigError
 
@@ -52,3 +53,10 @@ def test_what_cannot_be_measured(tiny, tiny_copy, prose, tmp_path):
         (tmp_path / "text").write_text(content)
         with pytest.raises(ConfigError, match=message):
             measure(tiny, tmp_path / "text")
+
+
+def test_rows_that_pad_a_vocabulary_do_not_count(tiny, prose, tmp_path):
+    to_mlc(tiny, tmp_path / "mlc", "q0f32", active_vocab_size=400)
+    assert (
+        measure(tmp_path / "mlc", prose, "--against", tiny)["kl_divergence"] < 1e-3
+    )  # MLC stores bf16.

@@ -61,3 +61,13 @@ def test_pruning(tiny, tiny_copy, tmp_path, packed):
     assert tokenmill("models", "prune", "--all").count("Removed") == 2
     assert not packed()
     assert not any(tmp_path.glob("home/downloads/*"))
+
+
+def test_pruning_spares_foreign_files_and_a_model_that_has_moved(tiny_copy, tmp_path):
+    (tmp_path / "home/downloads/holiday").mkdir(parents=True)
+    (tmp_path / "home/downloads/notes.txt").touch()
+    tokenmill("compile", tiny_copy)
+    tokenmill("compile", tiny_copy.rename(tmp_path / "moved"))
+    assert "nothing to remove" in tokenmill("models", "prune")
+    tokenmill("models", "prune", "--all")
+    assert len(list(tmp_path.glob("home/downloads/*"))) == 2

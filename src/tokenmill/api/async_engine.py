@@ -2,9 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, overload
+from typing import Any, Generic, Literal, cast, overload
 
 from typing_extensions import Self, Unpack
 
@@ -17,6 +17,16 @@ from tokenmill.api.completion_call import CompletionCall
 from tokenmill.api.metrics import EngineMetrics, read_metrics
 from tokenmill.api.model_slot import ModelSlot
 from tokenmill.api.options import ChatOptions, CompletionOptions, Messages, Prompt
+from tokenmill.api.pooled_calls import ClassifyCall, EmbeddingCall, RerankCall
+from tokenmill.api.pooled_options import (
+    ClassifyInput,
+    ClassifyOptions,
+    Document,
+    EmbeddingInput,
+    EmbeddingOptions,
+    RerankOptions,
+)
+from tokenmill.api.pooled_results import Classifications, Embeddings, Ranking
 from tokenmill.api.results import ChatCompletion, ChatCompletionChunk, Completion
 from tokenmill.contracts.errors import GenerationError
 from tokenmill.contracts.progress import progress_bar
@@ -149,6 +159,19 @@ class AsyncCompletions:
 
 
 @dataclass(frozen=True)
+class AsyncEmbedder:
+    _slot: ModelSlot
+
+    async def create(
+        self, *, input: EmbeddingInput, **options: Unpack[EmbeddingOptions]
+    ) -> Embeddings:
+        """A vector for a text, or for each of several."""
+        return cast(
+            Embeddings, await _create(self._slot, EmbeddingCall, {"input": input, **options})
+        )
+
+
+@dataclass(frozen=True)
 class AsyncChat:
     completions: AsyncChatCompletions
 
@@ -163,6 +186,25 @@ class AsyncEngine(BaseEngine):
     @property
     def completions(self) -> AsyncCompletions:
         return AsyncCompletions(self._slot)
+
+    @property
+    def embeddings(self) -> AsyncEmbedder:
+        return AsyncEmbedder(self._slot)
+
+    async def rerank(
+        self, query: str, documents: Sequence[str | Document], **options: Unpack[RerankOptions]
+    ) -> Ranking:
+        """Order documents by how well they answer a query."""
+        arguments = {"query": query, "documents": documents, **options}
+        return cast(Ranking, await _create(self._slot, RerankCall, arguments))
+
+    async def classify(
+        self, input: ClassifyInput, **options: Unpack[ClassifyOptions]
+    ) -> Classifications:
+        """The likeliest class of a text, or of each of several texts or pairs."""
+        return cast(
+            Classifications, await _create(self._slot, ClassifyCall, {"input": input, **options})
+        )
 
     async def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". An unknown or finished id does nothing."""

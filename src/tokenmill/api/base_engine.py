@@ -1,14 +1,15 @@
 """What the synchronous and the asynchronous engine share."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from typing_extensions import Self
 
 from tokenmill.api.config import EngineConfig, Mode, merge_arguments
-from tokenmill.api.loading import LoadOptions
 from tokenmill.api.model_slot import ModelSlot
+from tokenmill.api.runnable import LoadOptions
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
@@ -26,15 +27,33 @@ class BaseEngine:
         enable_tracing: bool = False,
         quantization: str | None = None,
         threads: int | None = None,
+        lora: Mapping[str, str | os.PathLike[str]] | None = None,
+        allowed_media_hosts: Sequence[str] = (),
     ) -> None:
         """Load `model`: a folder, a GGUF file, `org/name[@revision][:tag]` or a URL.
 
         `mode` is "local" unless it is given here or in `engine_config`. `quantization` is "q4",
-        "q5", "q6" or "q8"; without it the weights run as they are stored.
+        "q5", "q6" or "q8"; without it the weights run as they are stored. `lora` has PEFT adapters
+        by the names that a request's `model` gives. Images are fetched only from the allowed hosts.
         """
         name = os.fspath(model)
         config = merge_arguments(engine_config, model=name, model_lib=model_lib, mode=mode)
-        self._slot = ModelSlot(LoadOptions(config, device, quantization, threads, enable_tracing))
+        if not isinstance(lora, Mapping | None) or not all(
+            isinstance(key, str) and key for key in lora or ()
+        ):
+            raise ConfigError("lora must map names to the folders of adapters.")
+        if name in (lora or ()):
+            raise ConfigError(f"The adapter {name!r} has the name of its model. Give it another.")
+        hosts = (
+            [allowed_media_hosts]
+            if isinstance(allowed_media_hosts, str)
+            else list(allowed_media_hosts)
+        )
+        self._slot = ModelSlot(
+            LoadOptions(
+                config, device, quantization, threads, enable_tracing, dict(lora or {}), hosts
+            )
+        )
 
     @property
     def engine_config(self) -> EngineConfig:
@@ -45,6 +64,11 @@ class BaseEngine:
     def device(self) -> str:
         """The device that was found, with its instruction set and threads."""
         return self._slot.get().device
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the LoRA adapters."""
+        return list(self._slot.options.lora)
 
     @property
     def tokenizer(self) -> Tokenizer:

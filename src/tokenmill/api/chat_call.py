@@ -4,7 +4,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenmill.api.call import Call, check_text_size
+from tokenmill.api.call import check_text_size
+from tokenmill.api.generation_call import GenerationCall
 from tokenmill.api.loading import LoadedModel
 from tokenmill.api.options import ChatRequest, parse
 from tokenmill.api.reply_forms import chat_form, offered_tools
@@ -24,23 +25,43 @@ from tokenmill.api.results import (
 )
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.request import CallDelta, Delta
+from tokenmill.text.chat_template import ChatPrompt
+from tokenmill.text.messages import PARAGRAPH, images_of, normalize, refuse_images, text_length
 
 
-class ChatCall(Call[ChatCompletion, ChatCompletionChunk]):
+class ChatCall(GenerationCall[ChatCompletion, ChatCompletionChunk]):
     def __init__(self, model: LoadedModel, arguments: Mapping[str, Any]) -> None:
         options = parse(ChatRequest, arguments)
+        model.require("generate", "answer", "caption")
         super().__init__(model, options, bool(options.get("stream")))
-        sampling = model.sampling.resolve(
+        self.sampling = model.sampling.resolve(
             options, _max_tokens(options), _top_logprobs(options), options.get("prompt_logprobs")
         )
-        messages, variables = options["messages"], _template_variables(options)
-        check_text_size(sum(len(str(turn.get("content"))) for turn in messages), "messages")
-        prompt = model.chat_template.prompt(
-            messages, variables, offered_tools(options), model.context_window
+        messages = options["messages"]
+        check_text_size(text_length(messages), "messages")
+        if model.plan.task == "answer":
+            refuse_images(images_of(messages))
+            *context, question = (turn["content"] for turn in normalize(messages))
+            self._ask("chatcmpl", PARAGRAPH.join(context), question, "messages")
+            return
+        chat = self._prompt(options)
+        self._check_prompts("messages", [chat.prompt])
+        self._submit("chatcmpl", [chat.prompt], chat_form(model, options, chat.thinking))
+
+    def _prompt(self, options: ChatRequest) -> ChatPrompt:
+        model, messages = self.model, options["messages"]
+        if model.pictures is not None and model.plan.source is not None:
+            return ChatPrompt(
+                model.pictures.as_source(images_of(messages), model.plan.source.start_tokens), "off"
+            )
+        variables, tools = _template_variables(options), offered_tools(options)
+        chat = model.chat_template.prompt(messages, variables, tools, model.context_window)
+        if not chat.prompt.attachments:
+            return ChatPrompt(self._prompt_of(chat.prompt.tokens, "messages"), chat.thinking)
+        model.sampling.check_tokens(
+            (token for token in chat.prompt.tokens if token >= 0), "messages"
         )
-        self._check_prompts("messages", [prompt.tokens], sampling)
-        form = chat_form(model, options, prompt.thinking)
-        self.request = self._make_request("chatcmpl", [prompt.tokens], sampling, form)
+        return chat
 
     def _chunk(self, deltas: Sequence[Delta], usage: Usage | None) -> ChatCompletionChunk:
         choices = [
@@ -57,7 +78,7 @@ class ChatCall(Call[ChatCompletion, ChatCompletionChunk]):
 
     def _choice_fields(self, delta: Delta) -> dict[str, Any]:
         fields = super()._choice_fields(delta)
-        if self.request.sampling.top_logprobs is not None:
+        if self.sampling.top_logprobs is not None:
             content = [self._token_logprob(entry) for entry in delta.logprobs]
             fields["logprobs"] = ChatLogprobs(content=content)
         return fields

@@ -1,10 +1,12 @@
 """A plain text completion."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from tokenmill.api import limits
-from tokenmill.api.call import Call, check_text_size
+from tokenmill.api.call import check_text_size
+from tokenmill.api.generation_call import GenerationCall
 from tokenmill.api.loading import LoadedModel
 from tokenmill.api.options import CompletionRequest, Prompt, parse
 from tokenmill.api.reply_forms import completion_form
@@ -15,14 +17,15 @@ from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.tokenizer import repair
 
 
-class CompletionCall(Call[Completion, Completion]):
+class CompletionCall(GenerationCall[Completion, Completion]):
     def __init__(self, model: LoadedModel, arguments: Mapping[str, Any]) -> None:
         options = parse(CompletionRequest, arguments)
+        model.require("generate", "answer")
         super().__init__(model, options, bool(options.get("stream")))
         self._echo = bool(options.get("echo"))
         self._suffix = repair(options.get("suffix") or "")
         self._given = _listed(options["prompt"])
-        if len(self._given) * (options.get("n") or 1) > limits.MAX_SEQUENCES:
+        if len(self._given) * self.n > limits.MAX_SEQUENCES:
             raise BadRequestError(
                 f"The number of prompts times n may be at most {limits.MAX_SEQUENCES}.", "prompt"
             )
@@ -31,14 +34,30 @@ class CompletionCall(Call[Completion, Completion]):
         top_logprobs = options.get("logprobs")
         wishes = (options.get("prompt_logprobs"), top_logprobs if self._echo else None)
         prompt_top_logprobs = max((wish for wish in wishes if wish is not None), default=None)
-        sampling = model.sampling.resolve(
+        self.sampling = model.sampling.resolve(
             options, options.get("max_tokens"), top_logprobs, prompt_top_logprobs
         )
-        prompts = [self._tokens(prompt) for prompt in self._given]
-        self._check_prompts("prompt", prompts, sampling)
-        form = completion_form(model, options)
-        self.request = self._make_request("cmpl", prompts, sampling, form)
         self._offsets: dict[int, _TextOffsets] = {}
+        if model.plan.task == "answer":
+            self._ask_last_line()
+            return
+        self._prompts = [self._tokens(prompt) for prompt in self._given]
+        prompts = [self._prompt_of(tokens, "prompt") for tokens in self._prompts]
+        self._check_prompts("prompt", prompts)
+        form = completion_form(model, options)
+        if (
+            model.plan.source is not None and form.grammar is None
+        ):  # The reply is a text of its own.
+            form = replace(form, keeps_leading_space=False)
+        self._submit("cmpl", prompts, form)
+
+    def _ask_last_line(self) -> None:
+        if len(self._given) != 1 or not isinstance(self._given[0], str):
+            raise BadRequestError(
+                "prompt must be one text for a model that answers questions.", "prompt"
+            )
+        context, _, question = self._given[0].rstrip().rpartition("\n")
+        self._ask("cmpl", context, question, "prompt")
 
     def _tokens(self, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str):
@@ -56,7 +75,7 @@ class CompletionCall(Call[Completion, Completion]):
     def _choice(self, delta: Delta) -> CompletionChoice:
         text = delta.text + (self._suffix if delta.finish_reason else "")
         logprobs = None
-        if self.request.sampling.top_logprobs is not None:
+        if self.sampling.top_logprobs is not None:
             logprobs = CompletionLogprobs(
                 tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[]
             )
@@ -72,8 +91,8 @@ class CompletionCall(Call[Completion, Completion]):
 
     def _start_choice(self, delta: Delta, logprobs: CompletionLogprobs | None) -> str:
         """Return the prompt's text, and list its tokens in `logprobs`."""
-        given = self._given[delta.index // self.request.n]
-        tokens = self.request.prompts[delta.index // self.request.n]
+        given = self._given[delta.index // self.n]
+        tokens = self._prompts[delta.index // self.n]
         tokenizer = self.model.tokenizer
         shown = {
             token
@@ -93,7 +112,7 @@ class CompletionCall(Call[Completion, Completion]):
     def _add_logprob(
         self, logprobs: CompletionLogprobs, entry: TokenLogprob, offsets: "_TextOffsets"
     ) -> None:
-        scored = self._token_logprob(entry, self.request.sampling.top_logprobs)
+        scored = self._token_logprob(entry, self.sampling.top_logprobs)
         alternatives: dict[str, float] = {}
         for other in (*scored.top_logprobs, scored):
             alternatives.setdefault(other.token, other.logprob)

@@ -8,7 +8,8 @@ from typing import Any, Literal, cast, get_args
 
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.errors import ConfigError
-from tokenmill.ir.plan import CacheFormat
+from tokenmill.ir.ops import MOST_SINKS
+from tokenmill.ir.state import CacheFormat
 
 logger = logging.getLogger(__name__)
 
@@ -62,9 +63,7 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "tensor_parallel_shards": (None, 1),
     "pipeline_parallel_stages": (None, 1),
     "kv_cache_page_size": (PAGE_TOKENS,),
-    "sliding_window_size": (None, -1),
-    "attention_sink_size": (None, -1, 0),
-    "kv_state_kind": (None, "kv_cache"),
+    "kv_state_kind": (None, "kv_cache", "rnn_state"),
     "speculative_mode": ("disable",),
     "spec_draft_length": (0,),
     "spec_tree_width": (1,),
@@ -77,11 +76,13 @@ _SMALLEST_VALUES = {
     "max_single_sequence_length": 2,
     "prefill_chunk_size": 1,
     "prefix_cache_max_num_recycling_seqs": -1,
+    "sliding_window_size": -1,
+    "attention_sink_size": -1,
 }
 _WITHOUT_EFFECT = {
     "model_lib": "models need no compiling",
     "opt": "models need no compiling",
-    "max_history_size": "this model has no recurrent state",
+    "max_history_size": "recurrent state is saved as memory allows",
 }
 
 
@@ -120,6 +121,12 @@ def _check(config: EngineConfig) -> None:
         value = getattr(config, name)
         if value is not None and (type(value) is not int or value < smallest):
             raise ConfigError(f"{name} must be a whole number from {smallest} up, not {value!r}.")
+    if (config.attention_sink_size or 0) > MOST_SINKS:
+        raise ConfigError(f"attention_sink_size may be at most {MOST_SINKS}.")
+    if config.sliding_window_size == 0 or (config.sliding_window_size or 0) >= 2**31:
+        raise ConfigError(
+            "sliding_window_size must be a number of tokens, or -1 for the model's own."
+        )
     share = config.gpu_memory_utilization
     if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
         raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")

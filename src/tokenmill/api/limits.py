@@ -10,6 +10,10 @@ MAX_STOP_LENGTH = 1024
 MAX_LOGIT_BIASES = 16384
 MAX_MESSAGES = 8192
 MAX_PROMPT_CHARACTERS = 16_000_000
+MAX_IMAGES = 64
+"""`media` has the bounds on one image."""
+MAX_INPUTS = 8192
+"""Texts to embed, rerank or classify, in one request."""
 MAX_TOOLS = 512
 MAX_GRAMMAR_CHARACTERS = 131_072
 """Of one schema, regular expression, list of choices or grammar."""

@@ -4,33 +4,39 @@ import logging
 import math
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tokenmill.api.config import EngineConfig
-from tokenmill.api.opening import open_model
+from tokenmill.api.encoder_inputs import Framing
+from tokenmill.api.runnable import LoadOptions, open_runnable
 from tokenmill.api.sampling_options import SamplingResolver
 from tokenmill.api.sizing import size_engine
-from tokenmill.backends.select import open_backend
-from tokenmill.contracts.errors import ConfigError
+from tokenmill.contracts.errors import BadRequestError, ConfigError
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.engine.loop import EngineLoop
+from tokenmill.ir.plan import ModelPlan, Task
 from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.grammar.compiler import GrammarCompiler
 from tokenmill.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.api.pictures import Pictures
 
 logger = logging.getLogger(__name__)
 
 _STALL_SECONDS = 120
 
 
-@dataclass(frozen=True)
-class LoadOptions:
-    config: EngineConfig
-    device: str
-    quantization: str | None
-    threads: int | None
-    enable_tracing: bool
+_USES: dict[Task, str] = {
+    "generate": "generates text. Use chat or plain completions",
+    "embed": "gives embeddings. Use the embeddings call",
+    "classify": "scores texts. Use rerank or classify",
+    "answer": "answers questions about a context. Use chat or plain completions",
+    "caption": "describes an image. Use chat completions",
+}
 
 
 @dataclass(frozen=True)
@@ -39,51 +45,77 @@ class LoadedModel:
     config: EngineConfig
     device: str
     context_window: int
-    vocabulary_size: int
+    plan: ModelPlan
+    adapters: Sequence[str]
     tokenizer: Tokenizer
+    framing: Framing
     chat_template: ChatTemplate
+    pictures: "Pictures | None"
     sampling: SamplingResolver
     grammars: GrammarCompiler
     loop: EngineLoop
 
+    def require(self, *tasks: Task) -> None:
+        if self.plan.task not in tasks:
+            raise BadRequestError(f"This model {_USES[self.plan.task]}.", "model")
+
+    def adapter_of(self, name: str | None) -> int | None:
+        """Without adapters any name will do. With them, a misspelled one must not get the base."""
+        if name in self.adapters:
+            return self.adapters.index(name)
+        if self.adapters and name and name.removeprefix("HF://") != self.name.removeprefix("HF://"):
+            raise BadRequestError(
+                f"model must be {self.name} or one of its adapters: {', '.join(self.adapters)}.",
+                "model",
+            )
+        return None
+
 
 def load_model(options: LoadOptions) -> LoadedModel:
-    name = str(options.config.model)
+    name = without_secrets(str(options.config.model))
     stall_seconds = _stall_seconds()
-    backend = open_backend(options.device, options.threads)
-    model = open_model(name, options.quantization)
-    plan = model.plan.with_cache_format(options.config.kv_cache_dtype)
-    weights, vocabulary = model.weights, model.checkpoint.vocabulary
+    model = open_runnable(options)
+    plan, vocabulary = model.plan, model.checkpoint.vocabulary
     tokenizer = Tokenizer(vocabulary.tokenizer)
     resolver = SamplingResolver(model.checkpoint, tokenizer.control_ids, plan.vocabulary_size)
     sizing = size_engine(
-        options.config,
-        plan.context_window,
-        backend.available_memory(),
-        lambda rows, out_rows: backend.footprint(plan, weights, rows, out_rows),
-        options.quantization,
+        options.config, plan, model.available_memory, model.footprint, options.quantization
     )
-    summary = f"{without_secrets(name)} ({model.formats}) on {backend.description}"
-    _announce(f"{summary}\n{sizing.describe()}", options.config.verbose)
+    _announce(
+        f"{name} ({model.formats}) on {model.device}\n{sizing.describe()}", options.config.verbose
+    )
 
+    framing, pictures, prefix = Framing(tokenizer), None, vocabulary.chat_prefix
+    if model.cut is not None:
+        from tokenmill.api.pictures import Pictures  # Pillow is slow to import.
+
+        pictures = Pictures(
+            model.cut,
+            tokenizer,
+            options.allowed_media_hosts,
+            plan.images.token if plan.images else None,
+        )
+        prefix = tuple(framing.opening())
     settings = CoreSettings(
         limits=sizing.limits,
         context_window=sizing.context_window,
-        state_groups=len(plan.state),
-        shares_prefixes=options.config.prefix_cache_mode != "disable",
+        shares_prefixes=options.config.prefix_cache_mode != "disable" and model.can_share_prefixes,
         tracing=options.enable_tracing,
     )
-    core = EngineCore(backend.load(plan, weights, sizing.limits.capacity), tokenizer, settings)
+    core = EngineCore(model.load(sizing.limits.capacity), tokenizer, settings)
     return LoadedModel(
-        name=without_secrets(name),
+        name=name,
         config=sizing.config,
-        device=backend.description,
+        device=model.device,
         context_window=sizing.context_window,
-        vocabulary_size=plan.vocabulary_size,
+        plan=plan,
+        adapters=list(options.lora),
         tokenizer=tokenizer,
+        framing=framing,
         chat_template=ChatTemplate(
-            vocabulary.chat_templates, vocabulary.named_tokens, tokenizer, vocabulary.chat_prefix
+            vocabulary.chat_templates, vocabulary.named_tokens, tokenizer, prefix, pictures
         ),
+        pictures=pictures,
         sampling=resolver,
         grammars=GrammarCompiler(tokenizer, resolver.end_tokens, plan.vocabulary_size),
         loop=EngineLoop(core, stall_seconds),

@@ -78,6 +78,9 @@ def read_metrics(core: EngineCore) -> EngineMetrics:
         by_batch_size[f"mean{{batch_size={size}}}"] = seconds / steps
         by_batch_size[f"count{{batch_size={size}}}"] = steps
     last = counters.last_request
+    pairs = zip(scheduler.groups, scheduler.limits.groups, strict=True)
+    pools = [group.pool for group, limits in pairs if limits.state.kind != "recurrent"]
+    pool = max(pools, key=lambda pool: pool.capacity, default=None)
     return EngineMetrics(
         {
             "engine_prefill_time_sum": counters.prefill_seconds,
@@ -94,8 +97,8 @@ def read_metrics(core: EngineCore) -> EngineMetrics:
             "preemptions_sum": scheduler.preemptions,
             "running_sequences": len(scheduler.running),
             "waiting_sequences": len(scheduler.waiting),
-            "kv_cache_used_tokens": scheduler.pool.in_use * PAGE_TOKENS,
-            "kv_cache_capacity_tokens": scheduler.pool.capacity * PAGE_TOKENS,
+            "kv_cache_used_tokens": (pool.in_use if pool else 0) * PAGE_TOKENS,
+            "kv_cache_capacity_tokens": (pool.capacity if pool else 0) * PAGE_TOKENS,
             "last_finished_request": {} if last is None else _timings(last),
             "decode_time_by_batch_size": by_batch_size,
         },

@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenmill.api.loading import LoadedModel, LoadOptions, load_model
+from tokenmill.api.loading import LoadedModel, load_model
+from tokenmill.api.runnable import LoadOptions
 from tokenmill.contracts.errors import BadRequestError, EngineClosedError, TokenmillError
 
 _UNLOADED = "The model is unloaded. Call reload() first."

@@ -1,6 +1,6 @@
 """From a model's name to its plan and its weights, before anything is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenmill.contracts.errors import ConfigError
@@ -9,6 +9,7 @@ from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.recognize import read_checkpoint
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.loaders.weights import CheckpointWeights
+from tokenmill.models.config import Wishes
 from tokenmill.models.registry import plan_model
 from tokenmill.quant.recipes import OWN_RECIPES, RECIPES, Recipe
 
@@ -28,10 +29,18 @@ class OpenedModel:
 
 
 def open_model(name: str, quantization: str | None = None) -> OpenedModel:
-    recipe = None if quantization is None else find_recipe(quantization)
+    if quantization is not None:
+        find_recipe(quantization)
     path = locate(name)
-    checkpoint = read_checkpoint(path)
-    plan = plan_model(checkpoint.config, checkpoint.config_origin)
+    return open_checkpoint(path, read_checkpoint(path), quantization, Wishes())
+
+
+def open_checkpoint(
+    path: Path, checkpoint: Checkpoint, quantization: str | None, wishes: Wishes
+) -> OpenedModel:
+    recipe = None if quantization is None else find_recipe(quantization)
+    wishes = replace(wishes, pooling=checkpoint.pooling, stored_tensors=checkpoint.tensors.arrays)
+    plan = plan_model(checkpoint.config, checkpoint.config_origin, wishes)
     if quantization is not None and quantization.lower() == checkpoint.scheme:
         recipe = None
     return OpenedModel(path, checkpoint, plan, CheckpointWeights(checkpoint.tensors, plan, recipe))

@@ -105,6 +105,16 @@ class TextPart(TypedDict):
     text: str
 
 
+class ImageUrl(TypedDict, total=False):
+    url: Required[str]
+    detail: Literal["auto", "low", "high", "original"] | None
+
+
+class ImagePart(TypedDict):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+
 class RefusalPart(TypedDict):
     type: Literal["refusal"]
     refusal: str
@@ -123,7 +133,11 @@ class EarlierCall(TypedDict, total=False):
 @with_config(ConfigDict(extra="allow"))
 class Message(TypedDict, total=False):
     role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
-    content: list[TextPart | RefusalPart] | str | None
+    content: (
+        list[Annotated[TextPart | ImagePart | RefusalPart, Field(discriminator="type")]]
+        | str
+        | None
+    )
     refusal: str | None
     reasoning_content: str | None
     reasoning: str | None

@@ -7,34 +7,34 @@ from pydantic import BaseModel, ConfigDict, Field
 from tokenmill.contracts.request import FinishReason
 
 _Value = TypeVar("_Value")
-_Omittable = Annotated[_Value | None, Field(exclude_if=lambda value: value is None)]
+Omittable = Annotated[_Value | None, Field(exclude_if=lambda value: value is None)]
 """Left out of a dump where it is None."""
 
 
-class _Result(BaseModel):
+class Result(BaseModel):
     # Building every validator at import would delay each launch.
     model_config = ConfigDict(defer_build=True)
 
 
-class PromptTokensDetails(_Result):
+class PromptTokensDetails(Result):
     cached_tokens: int
 
 
-class CompletionTokensDetails(_Result):
+class CompletionTokensDetails(Result):
     reasoning_tokens: int
 
 
-class Usage(_Result):
+class Usage(Result):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
     completion_tokens_details: CompletionTokensDetails
-    extra: _Omittable[dict[str, int | float]] = None
+    extra: Omittable[dict[str, int | float]] = None
     """Timings, under MLC LLM's names."""
 
 
-class TopLogprob(_Result):
+class TopLogprob(Result):
     token: str
     logprob: float
     bytes: list[int]
@@ -44,56 +44,56 @@ class ChatTokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
 
 
-class ChatLogprobs(_Result):
+class ChatLogprobs(Result):
     content: list[ChatTokenLogprob]
     refusal: None = None
 
 
-class Function(_Result):
+class Function(Result):
     name: str
     arguments: str
 
 
-class ToolCall(_Result):
+class ToolCall(Result):
     id: str
     type: Literal["function"] = "function"
     function: Function
 
 
-class ChatMessage(_Result):
+class ChatMessage(Result):
     role: Literal["assistant"] = "assistant"
     content: str | None
     """None only where the reply is nothing but calls."""
     refusal: None = None
-    reasoning_content: _Omittable[str] = None
-    tool_calls: _Omittable[list[ToolCall]] = None
+    reasoning_content: Omittable[str] = None
+    tool_calls: Omittable[list[ToolCall]] = None
 
 
-class FunctionDelta(_Result):
-    name: _Omittable[str] = None
+class FunctionDelta(Result):
+    name: Omittable[str] = None
     arguments: str
 
 
-class ToolCallDelta(_Result):
+class ToolCallDelta(Result):
     """The first one of a call has its id, type and name."""
 
     index: int
-    id: _Omittable[str] = None
-    type: _Omittable[Literal["function"]] = None
+    id: Omittable[str] = None
+    type: Omittable[Literal["function"]] = None
     function: FunctionDelta
 
 
-class ChatDelta(_Result):
-    role: _Omittable[Literal["assistant"]] = "assistant"
+class ChatDelta(Result):
+    role: Omittable[Literal["assistant"]] = "assistant"
     content: str
-    reasoning_content: _Omittable[str] = None
-    tool_calls: _Omittable[list[ToolCallDelta]] = None
+    reasoning_content: Omittable[str] = None
+    tool_calls: Omittable[list[ToolCallDelta]] = None
 
 
-class _Choice(_Result):
+class _Choice(Result):
     index: int
     finish_reason: FinishReason | None = None
-    prompt_logprobs: _Omittable[list[ChatTokenLogprob | None]] = None
+    prompt_logprobs: Omittable[list[ChatTokenLogprob | None]] = None
     """One for each prompt token. Nothing predicts the first, so it has None."""
 
 
@@ -107,7 +107,7 @@ class ChatChunkChoice(_Choice):
     logprobs: ChatLogprobs | None = None
 
 
-class CompletionLogprobs(_Result):
+class CompletionLogprobs(Result):
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -119,7 +119,7 @@ class CompletionChoice(_Choice):
     logprobs: CompletionLogprobs | None = None
 
 
-class _Response(_Result):
+class _Response(Result):
     id: str
     created: int
     model: str

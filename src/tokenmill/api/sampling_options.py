@@ -22,6 +22,8 @@ _UNSUPPORTED_DEFAULTS = {
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "typical_p": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
 }
 
 
@@ -38,7 +40,7 @@ class SamplingResolver:
         ends = checkpoint.vocabulary.end_tokens
         self.end_tokens = frozenset(token for token in ends if 0 <= token < vocabulary_size)
         self._end_strings = checkpoint.vocabulary.end_strings
-        self._defaults = _read_defaults(checkpoint.generation_config, checkpoint.generation_origin)
+        self._defaults = read_defaults(checkpoint.generation_config, checkpoint.generation_origin)
 
     def resolve(
         self,
@@ -92,10 +94,18 @@ class SamplingResolver:
                 )
 
 
-def _read_defaults(config: Mapping[str, Any], origin: str) -> CommonOptions:
-    for name, off in _UNSUPPORTED_DEFAULTS.items():
-        if config.get(name) and config[name] != off:
-            logger.warning("%s sets %s, which is not applied.", origin, name)
+def read_defaults(config: Mapping[str, Any], origin: str) -> CommonOptions:
+    if unused := [
+        name
+        for name, off in _UNSUPPORTED_DEFAULTS.items()
+        if config.get(name) and config[name] != off
+    ]:
+        logger.warning(
+            "%s sets %s, which %s not applied.",
+            origin,
+            ", ".join(unused),
+            "is" if len(unused) == 1 else "are",
+        )
     renamed = {"max_tokens": config.get("max_new_tokens"), "stop": config.get("stop_strings")}
     try:
         defaults = parse(CommonOptions, _model_values(config) | renamed)

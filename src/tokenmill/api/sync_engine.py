@@ -1,10 +1,10 @@
 """The blocking engine. Any number of threads may call it at once."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, Generic, Literal, overload
+from typing import Any, Generic, Literal, cast, overload
 
 from typing_extensions import Self, Unpack
 
@@ -16,6 +16,16 @@ from tokenmill.api.completion_call import CompletionCall
 from tokenmill.api.metrics import EngineMetrics, read_metrics
 from tokenmill.api.model_slot import ModelSlot
 from tokenmill.api.options import ChatOptions, CompletionOptions, Messages, Prompt
+from tokenmill.api.pooled_calls import ClassifyCall, EmbeddingCall, RerankCall
+from tokenmill.api.pooled_options import (
+    ClassifyInput,
+    ClassifyOptions,
+    Document,
+    EmbeddingInput,
+    EmbeddingOptions,
+    RerankOptions,
+)
+from tokenmill.api.pooled_results import Classifications, Embeddings, Ranking
 from tokenmill.api.results import ChatCompletion, ChatCompletionChunk, Completion
 from tokenmill.api.subscription import Subscription
 from tokenmill.contracts.errors import GenerationError
@@ -163,6 +173,15 @@ class Completions:
 
 
 @dataclass(frozen=True)
+class Embedder:
+    _slot: ModelSlot
+
+    def create(self, *, input: EmbeddingInput, **options: Unpack[EmbeddingOptions]) -> Embeddings:
+        """A vector for a text, or for each of several."""
+        return cast(Embeddings, _create(self._slot, EmbeddingCall, {"input": input, **options}))
+
+
+@dataclass(frozen=True)
 class Chat:
     completions: ChatCompletions
 
@@ -177,6 +196,21 @@ class Engine(BaseEngine):
     @property
     def completions(self) -> Completions:
         return Completions(self._slot)
+
+    @property
+    def embeddings(self) -> Embedder:
+        return Embedder(self._slot)
+
+    def rerank(
+        self, query: str, documents: Sequence[str | Document], **options: Unpack[RerankOptions]
+    ) -> Ranking:
+        """Order documents by how well they answer a query."""
+        arguments = {"query": query, "documents": documents, **options}
+        return cast(Ranking, _create(self._slot, RerankCall, arguments))
+
+    def classify(self, input: ClassifyInput, **options: Unpack[ClassifyOptions]) -> Classifications:
+        """The likeliest class of a text, or of each of several texts or pairs."""
+        return cast(Classifications, _create(self._slot, ClassifyCall, {"input": input, **options}))
 
     def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". An unknown or finished id does nothing."""

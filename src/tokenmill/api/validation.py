@@ -48,10 +48,15 @@ def _path(problem: ErrorDetails, value: Any) -> list[int | str]:
     """The steps that lead through the input. pydantic mixes the names of types in with them."""
     steps: list[int | str] = []
     for step in problem["loc"]:
-        is_index = isinstance(value, list | tuple) and isinstance(step, int)
+        is_index = isinstance(value, list | tuple) and isinstance(step, int) and step < len(value)
         if is_index or (isinstance(value, Mapping) and step in value):
             steps.append(step)
             value = value[step]
     if problem["type"] == "missing":
         steps.append(problem["loc"][-1])
+    if (
+        problem["type"].startswith("union_tag")
+        and problem.get("ctx", {}).get("discriminator") == "'type'"
+    ):
+        steps.append("type")
     return steps

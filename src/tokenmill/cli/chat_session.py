@@ -1,5 +1,7 @@
 """A terminal conversation: its turns, its settings and its commands."""
 
+import base64
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +10,7 @@ from tokenmill.api.results import Usage
 from tokenmill.api.sync_engine import Engine
 from tokenmill.cli.output import explain_length_stop, notice, write_answer
 from tokenmill.contracts.errors import BadRequestError, GenerationError
+from tokenmill.media.urls import MAX_IMAGE_BYTES
 
 _SETTINGS: dict[str, Callable[[str], object]] = {
     "temperature": float,
@@ -26,6 +29,7 @@ _HELP = f"""\
 /help            Show this.
 /exit, !quit     Leave. So does Ctrl-D.
 /reset, !next    Start a new conversation.
+/image PATH      Send this picture with the next message.
 /stats           Show the speed of the last reply.
 /metrics         Show the engine's metrics.
 /set k=v;k=v     Change settings; `k=` restores a default, and /set alone shows them.
@@ -33,7 +37,7 @@ _HELP = f"""\
 Esc then Enter adds a line. Ctrl-C stops a reply.
 """
 
-Turn = dict[str, str]
+Turn = dict[str, Any]
 
 
 class ChatSession:
@@ -42,6 +46,7 @@ class ChatSession:
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._settings = settings
         self._turns: list[Turn] = []
+        self._images: list[dict[str, Any]] = []
         self._usage: Usage | None = None
 
     def handle(self, line: str) -> bool:
@@ -54,10 +59,12 @@ class ChatSession:
                 case "/exit" | "!quit":
                     return False
                 case "/reset" | "!next":
-                    self._turns = []
+                    self._turns, self._images = [], []
                     notice("New conversation.")
                 case "/help":
                     write_answer(_HELP)
+                case "/image":
+                    self._add_image(argument.strip())
                 case "/stats":
                     self._show_stats()
                 case "/metrics":
@@ -75,7 +82,9 @@ class ChatSession:
         return True
 
     def _reply(self, text: str) -> None:
-        turns = self._fit([*self._turns, {"role": "user", "content": text}])
+        content = [*self._images, {"type": "text", "text": text}] if self._images else text
+        self._images = []
+        turns = self._fit([*self._turns, {"role": "user", "content": content}])
         pieces: list[str] = []
         finish_reason = None
         stream = self._engine.chat.completions.create(
@@ -101,6 +110,30 @@ class ChatSession:
             write_answer("\n")
         if finish_reason == "length" and self._usage is not None:
             explain_length_stop(self._usage.completion_tokens, self._settings.get("max_tokens"))
+
+    def _add_image(self, typed: str) -> None:
+        # A terminal quotes a file that is dropped onto it, or escapes its spaces.
+        spellings = (typed, typed.strip("'\""), typed.replace("\\ ", " "))
+        path = next(filter(os.path.isfile, map(os.path.expanduser, spellings)), None)
+        if path is None:
+            raise BadRequestError(f"Use /image PATH; {typed!r} is not a file.")
+        try:
+            with open(path, "rb") as file:
+                data = file.read(MAX_IMAGE_BYTES + 1)
+        except OSError as error:
+            raise BadRequestError(f"{path} cannot be read: {error.strerror}.") from None
+        image = {
+            "type": "image_url",
+            "image_url": {"url": f"data:;base64,{base64.b64encode(data).decode()}"},
+        }
+        try:
+            self._engine.chat.completions.create(
+                messages=[{"role": "user", "content": [image]}], stream=True, max_tokens=1
+            ).close()
+        except BadRequestError as error:
+            raise BadRequestError(str(error).replace(f"{error.param}", path, 1)) from None
+        self._images.append(image)
+        notice("The picture goes with your next message.")
 
     def _fit(self, turns: list[Turn]) -> list[Turn]:
         """Drop old exchanges until a reply has room."""

@@ -1,5 +1,7 @@
 """`tokenmill convert` and `tokenmill compile`"""
 
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -47,6 +49,10 @@ def convert(
     backend = CpuBackend(threads)
     text = None if calibration is None else read_corpus(calibration)
     opened = open_model(model, quantization)
+    conversion.check_convertible(opened)
+    signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # Removes the partial file.
     output.parent.mkdir(parents=True, exist_ok=True)
     if text is not None:
         opened.weights.importance = calibrate(opened, text, backend)

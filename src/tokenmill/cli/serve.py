@@ -30,6 +30,10 @@ def serve(
     mode: Annotated[str, Option(help="interactive, local or server.")] = "local",
     quantization: flags.Quantization = None,
     kv_cache_dtype: flags.CacheType = "f16",
+    lora: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PATH", help="A PEFT adapter, which a request names as its model."),
+    ] = None,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     max_num_sequence: Annotated[int | None, _limit("The batch size.")] = None,
@@ -50,6 +54,7 @@ def serve(
         float, Option(min=0.01, help="The longest silence in a stream.")
     ] = 10,
     allow_hosts: Annotated[str, _listed("Further names by which clients reach the server.")] = "",
+    allow_media_hosts: Annotated[str, _listed("Hosts from which images may be fetched.")] = "",
     allow_origins: Annotated[str, _listed("Web origins that may call it.")] = "",
     allow_methods: Annotated[str, _listed("Methods that those may use.")] = "*",
     allow_headers: Annotated[str, _listed("Headers that those may send.")] = "*",
@@ -112,6 +117,10 @@ def serve(
         additional_models=additional_models or None,
     )
 
+    name = served_model_name or without_secrets(model)
+    adapters = _read_adapters(lora or [], name)
+    media_hosts = _read_list(allow_media_hosts, "--allow-media-hosts")
+
     def load_engine() -> AsyncEngine:
         return AsyncEngine(
             model,
@@ -120,10 +129,24 @@ def serve(
             enable_tracing=enable_tracing,
             quantization=quantization,
             threads=threads,
+            lora=adapters,
+            allowed_media_hosts=media_hosts,
         )
 
     logging.getLogger("tokenmill.server").setLevel(logging.INFO)
-    runner.serve(served_model_name or without_secrets(model), load_engine, settings)
+    runner.serve(name, load_engine, settings)
+
+
+def _read_adapters(entries: list[str], model_name: str) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for entry in entries:
+        name, _, path = entry.partition("=")
+        if not name or not path:
+            raise ConfigError(f"--lora takes NAME=PATH, not {entry!r}.")
+        if name in (*adapters, model_name):
+            raise ConfigError(f"--lora: the name {name!r} is taken.")
+        adapters[name] = path
+    return adapters
 
 
 def _read_list(text: str, flag: str) -> list[str]:

@@ -1,6 +1,6 @@
 """What the engine needs from a back end, and what a back end needs from a loader."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -43,7 +43,16 @@ class Capacity:
 
     rows: int
     out_rows: int
-    pages: int
+    pages: tuple[int, ...]
+    """Of each state group."""
+    input_rows: int = 0
+    """The most rows in a batch of whole inputs, for the programs that take those."""
+
+    def rows_of(self, program: str) -> tuple[int, int]:
+        """The most rows and output rows."""
+        if program in ("main", "source"):
+            return self.rows, self.out_rows
+        return self.input_rows, self.input_rows
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,11 @@ class Footprint:
 
     weights: int
     buffers: int
-    page: int
+    pages: tuple[int, ...]
+    """Of one page of each state group."""
+
+    def of_state(self, pages: Sequence[int]) -> int:
+        return sum(size * count for size, count in zip(self.pages, pages, strict=True))
 
 
 class Executor(Protocol):
@@ -64,6 +77,9 @@ class Executor(Protocol):
     def step(self, batch: Batch, how: SampleRows) -> Records:
         """Run the batch and sample its output rows; see `SampleRows.empty_result`."""
 
+    def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
+        """Run another program, pausing about every so many seconds. Steps may run meanwhile."""
+
 
 class Backend(Protocol):
     @property
@@ -73,7 +89,7 @@ class Backend(Protocol):
     def available_memory(self) -> int: ...
 
     def footprint(
-        self, plan: ModelPlan, weights: WeightSource, rows: int, out_rows: int
+        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
     ) -> Footprint: ...
 
     def load(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Executor: ...

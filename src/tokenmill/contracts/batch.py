@@ -1,6 +1,7 @@
 """One step's input to a model."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +10,15 @@ I32 = NDArray[np.int32]
 F32 = NDArray[np.float32]
 
 PAGE_TOKENS = 16
+NO_COPIES = np.zeros((0, 3), np.int32)
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def indices(values: Sequence[int]) -> I32:
+    return np.array(values, np.int32)
 
 
 @dataclass(frozen=True)
@@ -20,14 +26,21 @@ class Batch:
     """The new tokens of several sequences, end to end. It holds only arrays, and has no phase."""
 
     tokens: I32
+    """The token -1 - n stands for row n of `features`."""
     positions: I32
     row_starts: I32
     """Each sequence's first row, then the number of rows."""
     past_lens: I32
     """The tokens of each sequence that the cache already holds."""
     page_tables: tuple[I32, ...]
-    """For each state group, [sequence, page]. Short rows are filled up with page 0."""
+    """For each state group, [sequence, page]. Page 0 stands where a sequence has none."""
     out_rows: I32
     """Only these rows reach the output head."""
-    copies: I32
+    copies: I32 = field(default_factory=NO_COPIES.view)
     """[copy, (state group, from page, to page)], done in order before the run."""
+    features: F32 | None = None
+    token_types: I32 | None = None
+    adapters: I32 | None = None
+    """For each token, its adapter or -1."""
+    source_lens: I32 | None = None
+    """How much of each sequence's past is an encoder's output."""

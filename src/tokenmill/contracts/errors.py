@@ -30,19 +30,24 @@ class ContextLengthError(BadRequestError):
         context_window: int,
         param: str | None = None,
         at_least: bool = False,
+        remedy: str | None = None,
     ) -> None:
+        """A `remedy` is for an input that needs no room for a reply."""
         count = f"more than {prompt_tokens}" if at_least else prompt_tokens
+        problem = (
+            f"the prompt has {count} tokens and the reply needs at least one. Shorten the prompt."
+        )
+        if remedy is not None:
+            problem = f"{param} has {count} tokens. {remedy}"
         super().__init__(
-            f"This model's maximum context length is {context_window} tokens, but the prompt has "
-            f"{count} tokens and the reply needs at least one. Shorten the prompt.",
-            param,
+            f"This model's maximum context length is {context_window} tokens, but {problem}", param
         )
         self.prompt_tokens = prompt_tokens
         self.context_window = context_window
-        self._at_least = at_least
+        self._arguments = (prompt_tokens, context_window, param, at_least, remedy)
 
     def __reduce__(self) -> tuple[type["ContextLengthError"], tuple[object, ...]]:
-        return type(self), (self.prompt_tokens, self.context_window, self.param, self._at_least)
+        return type(self), self._arguments
 
 
 class GenerationError(TokenmillError, RuntimeError):

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tokenmill.contracts.batch import F32
+from tokenmill.contracts.prompt import Passage, Prompt
 from tokenmill.contracts.reply_form import ReplyForm
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
@@ -36,12 +38,21 @@ class Request:
     """`n` choices for each prompt. Choice j of prompt p has the index p * n + j."""
 
     id: str
-    prompts: Sequence[Sequence[int]]
+    prompts: Sequence[Prompt]
     sampling: SamplingParams
     form: ReplyForm = field(default_factory=ReplyForm)
     n: int = 1
     cache_salt: str = ""
     """Only requests with the same salt share cached pages."""
+    adapter: int | None = None
+
+
+@dataclass(frozen=True)
+class EncodeRequest:
+    """For the output rows of each passage."""
+
+    id: str
+    passages: Sequence[Passage]
 
 
 @dataclass(frozen=True)
@@ -77,16 +88,16 @@ class Delta:
 @dataclass(frozen=True)
 class RequestStats:
     prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    reasoning_tokens: int
-    forced_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    forced_tokens: int = 0
     """How many completion tokens a grammar supplied, without sampling."""
-    first_tokens: int
+    first_tokens: int = 0
     """How many completion tokens were the first of their choice, and so came from prefill."""
-    queue_seconds: float
-    prefill_seconds: float
-    decode_seconds: float
+    queue_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -97,6 +108,8 @@ class Update:
     deltas: Sequence[Delta] = ()
     stats: RequestStats | None = None
     error: BaseException | None = None
+    outputs: Sequence[F32] = ()
+    """Of an `EncodeRequest`."""
 
     @property
     def is_last(self) -> bool:

@@ -8,6 +8,7 @@ from tokenmill.contracts.errors import ConstraintError, GenerationError
 from tokenmill.contracts.request import Delta, FinishReason, Request, TokenLogprob
 from tokenmill.contracts.sampling import INVALID_LOGITS, NOTHING_ALLOWED, Records
 from tokenmill.engine.adjustments import Adjustments
+from tokenmill.engine.attachments import AttachedRows
 from tokenmill.engine.reply import Reply
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.text.tokenizer import Tokenizer
@@ -27,6 +28,10 @@ class Choice:
         self.request_id = request.id
         self.index = index
         self.sequence = sequence
+        self.prompt = request.prompts[index // request.n]
+        self.adapter = request.adapter
+        self.attached: AttachedRows | None = None
+        """Shared with the other choices of its prompt."""
         self.prompt_length = len(sequence.tokens)
         self.generated = 0
         self.forced_tokens = 0
@@ -36,7 +41,7 @@ class Choice:
         self.prompt_logprobs: list[TokenLogprob] = []
         """Filled by the first choice of a prompt, and shared with the others."""
 
-        room = window - self.prompt_length
+        room = window + self.prompt.source_length - self.prompt_length
         self._max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
         self._seed = (params.seed + index % request.n * _SEED_STRIDE) % 2**64
         self._reply = Reply(request, tokenizer)
@@ -45,7 +50,7 @@ class Choice:
 
     @cached_property
     def _adjustments(self) -> Adjustments:
-        return Adjustments(self._params, self.sequence.tokens[: self.prompt_length])
+        return Adjustments(self._params, (token for token in self.prompt.tokens if token >= 0))
 
     @cached_property
     def _constraint(self) -> Constraint | None:

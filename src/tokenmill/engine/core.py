@@ -3,17 +3,16 @@
 import time
 from dataclasses import dataclass
 
-import numpy as np
-
 from tokenmill.contracts.backend import Executor
-from tokenmill.contracts.constraint import Mask
 from tokenmill.contracts.errors import GenerationError
-from tokenmill.contracts.request import Delta, Request, Update
-from tokenmill.contracts.sampling import ADJUSTMENT, NO_MASKS, RULE, Records, SampleRows
-from tokenmill.engine.choice import Choice, Rule, ScoredRow
+from tokenmill.contracts.request import Delta, EncodeRequest, Request, Update
+from tokenmill.engine.choice import Choice, ScoredRow
 from tokenmill.engine.counters import Counters
+from tokenmill.engine.encoder import Encoder
+from tokenmill.engine.encoding import Encoding
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.pacer import Pacer
+from tokenmill.engine.pacer import Pacer, step_seconds
+from tokenmill.engine.steps import run_step
 from tokenmill.engine.trace import Traces
 from tokenmill.scheduler.prefix_index import root_key
 from tokenmill.scheduler.scheduler import Scheduler, SchedulerLimits
@@ -21,14 +20,11 @@ from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan
 from tokenmill.text.tokenizer import Tokenizer
 
-_NO_ADJUSTMENTS = np.zeros(0, ADJUSTMENT)
-
 
 @dataclass(frozen=True)
 class CoreSettings:
     limits: SchedulerLimits
     context_window: int
-    state_groups: int
     shares_prefixes: bool = True
     """Whether one request may reuse another's pages. Its own choices always do."""
     tracing: bool = False
@@ -43,6 +39,8 @@ class EngineCore:
         self._tokenizer = tokenizer
         self._settings = settings
         self._pacer = Pacer()
+        self._encoder = Encoder(executor, settings.limits.input_rows)
+        self._encodings: dict[str, Encoding] = {}
         self._generations: dict[str, Generation] = {}
         self._choices: dict[Sequence, Choice] = {}
         self._added = 0
@@ -50,16 +48,22 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._generations)
+        return bool(self._generations or self._encodings)
 
-    def add(self, request: Request, arrived: float) -> None:
+    def add(self, request: Request | EncodeRequest, arrived: float) -> None:
         """The request must be valid: its tokens in the vocabulary and its prompts in the window."""
+        if isinstance(request, EncodeRequest):
+            self._encodings[request.id] = Encoding(
+                request, arrived, self._encoder, self._finish_encoding
+            )
+            return
         self._added += 1
         audience = "everyone" if self._settings.shares_prefixes else str(self._added)
-        root = root_key(audience, request.cache_salt)
+        root = root_key(audience, request.cache_salt, str(request.adapter))
         window = self._settings.context_window
+        saves_state = any(group.state.kind == "recurrent" for group in self._settings.limits.groups)
         try:
-            generation = Generation(request, arrived, root, self._tokenizer, window)
+            generation = Generation(request, arrived, root, self._tokenizer, window, saves_state)
         except Exception as error:
             self._updates.append(Update(request.id, error=_as_generation_error(error)))
             return
@@ -69,6 +73,10 @@ class EngineCore:
             self.scheduler.add(choice.sequence)
 
     def abort(self, request_id: str) -> None:
+        if request_id in self._encodings:
+            self._finish_encoding(
+                Update(request_id, error=GenerationError("The request was aborted."))
+            )
         if (generation := self._generations.get(request_id)) is None:
             return
         unfinished = [choice for choice in generation.choices if not choice.sequence.finished]
@@ -81,7 +89,7 @@ class EngineCore:
 
     def reset(self) -> None:
         """Abort every request, empty the prefix cache and zero the counters."""
-        for request_id in list(self._generations):
+        for request_id in [*self._generations, *self._encodings]:
             self.abort(request_id)
         self.scheduler = Scheduler(self._settings.limits)
         self.counters = Counters()
@@ -95,18 +103,39 @@ class EngineCore:
         start = time.monotonic()
         streams = any(self._choices[sequence].generated for sequence in self.scheduler.running)
         plan = self.scheduler.plan(self._pacer.chunk_tokens(streams))
-        if not plan.work:
+        if plan.work:
+            rows = run_step(self._executor, plan, self._choices)
+            self.scheduler.commit(plan)
+            self._account(plan, start, time.monotonic())
+            self._accept(rows)
+        can_go_on = self._move_barriers()
+        if self._encoder.has_work:
+            self._encoder.advance(step_seconds(streams))
+            self._move_barriers()
+        elif not (plan.work or can_go_on):
             raise RuntimeError("the scheduler has requests, but none that it can run")
-        rows = [(self._choices[work.sequence], at) for work in plan.work for at in work.outputs]
-        batch = plan.batch(self._settings.state_groups)
-        sampled = self._executor.step(batch, _sample_rows(rows))
-        self.scheduler.commit(plan)
-        self._account(plan, start, time.monotonic())
-        self._accept(rows, sampled.tolist())
 
-    def _accept(self, rows: list[tuple[Choice, int]], sampled: list[ScoredRow]) -> None:
+    def _move_barriers(self) -> bool:
+        """Returns whether one has moved."""
+        has_moved = False
+        for sequence in self.scheduler.running:
+            if (attached := self._choices[sequence].attached) is not None:
+                earlier, sequence.barrier = (
+                    sequence.barrier,
+                    attached.barrier(sequence.computed, self._encoder),
+                )
+                has_moved |= sequence.barrier != earlier
+        return has_moved
+
+    def _finish_encoding(self, update: Update) -> None:
+        self._encoder.cancel(self._encodings.pop(update.request_id))
+        if update.stats is not None:
+            self.counters.count_request(update.stats)
+        self._updates.append(update)
+
+    def _accept(self, rows: list[tuple[Choice, int, ScoredRow]]) -> None:
         deltas: dict[str, list[Delta]] = {}
-        for (choice, position), row in zip(rows, sampled, strict=True):
+        for choice, position, row in rows:
             if choice.has_ended or choice.sequence.finished:  # By an earlier row.
                 continue
             try:
@@ -152,8 +181,10 @@ class EngineCore:
     def _retire(self, generation: Generation, choice: Choice) -> None:
         self.scheduler.finish(choice.sequence)
         del self._choices[choice.sequence]
+        choice.attached = None
         generation.unfinished -= 1
         if generation.unfinished == 0:
+            self._encoder.cancel(generation)
             del self._generations[generation.request.id]
 
     def _account(self, plan: StepPlan, start: float, end: float) -> None:
@@ -171,21 +202,6 @@ class EngineCore:
             generation.started = generation.started or start
         self.counters.count_step(rows["prefill"], rows["decode"], end - start)
         self._pacer.observe(rows["prefill"] + rows["decode"], end - start)
-
-
-def _sample_rows(rows: list[tuple[Choice, int]]) -> SampleRows:
-    rules: list[Rule] = []
-    adjustments: list[Records] = []
-    masks: list[Mask] = []
-    for choice, position in rows:
-        rule, own, mask = choice.rule(position)
-        rules.append(rule)
-        if own is not None:
-            adjustments.append(own)
-        if mask is not None:
-            masks.append(mask)
-    joined = np.concatenate(adjustments) if adjustments else _NO_ADJUSTMENTS
-    return SampleRows(np.array(rules, RULE), joined, np.array(masks) if masks else NO_MASKS)
 
 
 def _as_generation_error(error: Exception) -> GenerationError:

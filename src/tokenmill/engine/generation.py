@@ -2,7 +2,9 @@
 
 import time
 
+from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.request import Request, RequestStats
+from tokenmill.engine.attachments import AttachedRows
 from tokenmill.engine.choice import Choice
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.text.tokenizer import Tokenizer
@@ -10,22 +12,41 @@ from tokenmill.text.tokenizer import Tokenizer
 
 class Generation:
     def __init__(
-        self, request: Request, arrived: float, root: bytes, tokenizer: Tokenizer, window: int
+        self,
+        request: Request,
+        arrived: float,
+        root: bytes,
+        tokenizer: Tokenizer,
+        window: int,
+        saves_state: bool,
     ) -> None:
+        """With `saves_state`, the cache can go on only from where a sequence has stopped."""
         self.request = request
         self.arrived = arrived
         self.started: float | None = None
         self.first_token: float | None = None
         self.choices: list[Choice] = []
         for prompt in request.prompts:
-            last = len(prompt) - 1
-            scores_prompt = request.sampling.prompt_top_logprobs is not None
-            leader = Sequence(list(prompt), root, 0 if scores_prompt else last)
-            followers = [Sequence(list(prompt), root, last, leader) for _ in range(request.n - 1)]
-            first = len(self.choices)
-            for index, sequence in enumerate([leader, *followers], first):
+            last, first = len(prompt.tokens) - 1, len(self.choices)
+            stops = {
+                prompt.source_length,
+                *(_likely_forks(prompt, tokenizer) if saves_state else ()),
+            }
+            attached = AttachedRows(prompt.attachments, self) if prompt.attachments else None
+            for index in range(first, first + request.n):
+                leader = self.choices[first].sequence if index > first else None
+                scores_prompt = leader is None and request.sampling.prompt_top_logprobs is not None
+                sequence = Sequence(
+                    list(prompt.tokens),
+                    root,
+                    0 if scores_prompt else last,
+                    leader,
+                    tuple(sorted(stops - {0})),
+                )
+                sequence.barrier = None if attached is None else 0
                 self.choices.append(Choice(request, index, sequence, tokenizer, window))
                 self.choices[index].prompt_logprobs = self.choices[first].prompt_logprobs
+                self.choices[index].attached = attached
         self.unfinished = len(self.choices)
 
     def stats(self) -> RequestStats:
@@ -34,8 +55,11 @@ class Generation:
         first_token = self.first_token or now
         leaders = self.choices[:: self.request.n]
         return RequestStats(
-            prompt_tokens=sum(choice.prompt_length for choice in leaders),
-            cached_tokens=sum(choice.sequence.cached_tokens or 0 for choice in leaders),
+            prompt_tokens=sum(choice.prompt.given_length for choice in leaders),
+            cached_tokens=sum(
+                min(choice.sequence.cached_tokens or 0, choice.prompt.given_length)
+                for choice in leaders
+            ),
             completion_tokens=sum(choice.generated for choice in self.choices),
             reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
             forced_tokens=sum(choice.forced_tokens for choice in self.choices),
@@ -44,3 +68,14 @@ class Generation:
             prefill_seconds=first_token - started,
             decode_seconds=now - first_token,
         )
+
+
+def _likely_forks(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
+    """Other choices go on from the last token. A chat's next turn may spell this reply otherwise,
+    and then goes on from the control token that opens it.
+    """
+    places = reversed(range(len(prompt.tokens)))
+    opening = next(
+        (place + 1 for place in places if prompt.tokens[place] in tokenizer.control_tokens), 0
+    )
+    return [opening, len(prompt.tokens) - 1]

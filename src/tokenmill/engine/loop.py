@@ -15,7 +15,7 @@ from tokenmill.contracts.errors import (
     EngineDeadError,
     TokenmillError,
 )
-from tokenmill.contracts.request import Deliver, Request, Update, Wake
+from tokenmill.contracts.request import Deliver, EncodeRequest, Request, Update, Wake
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.watchdog import Watchdog
 
@@ -67,7 +67,7 @@ class EngineLoop:
         if self._ending is not None:
             raise self._error()
 
-    def submit(self, request: Request, deliver: Deliver) -> Ticket:
+    def submit(self, request: Request | EncodeRequest, deliver: Deliver) -> Ticket:
         arrived = time.monotonic()
         self.check()
         with self._lock:

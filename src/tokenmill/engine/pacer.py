@@ -7,6 +7,10 @@ _SMALLEST_CHUNK = 8
 _FIRST_CHUNK = 64
 
 
+def step_seconds(others_stream: bool) -> float:
+    return _SECONDS_BESIDE_STREAMS if others_stream else _SECONDS_ALONE
+
+
 class Pacer:
     def __init__(self) -> None:
         # Attention makes a token dearer the later it comes, so only the last step counts.
@@ -15,8 +19,7 @@ class Pacer:
     def chunk_tokens(self, others_stream: bool) -> int:
         if self._seconds_per_token is None:
             return _FIRST_CHUNK
-        seconds = _SECONDS_BESIDE_STREAMS if others_stream else _SECONDS_ALONE
-        return max(_SMALLEST_CHUNK, int(seconds / self._seconds_per_token))
+        return max(_SMALLEST_CHUNK, int(step_seconds(others_stream) / self._seconds_per_token))
 
     def observe(self, rows: int, seconds: float) -> None:
         if rows >= _SMALLEST_CHUNK:

@@ -9,6 +9,25 @@ from typing import Literal
 
 RowSet = Literal["tokens", "outputs"]
 """A value has a row for each token of the batch, or only for the batch's output rows."""
+Activation = Literal[
+    "identity",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "quick_gelu",
+    "relu",
+    "relu_squared",
+    "tanh",
+    "sigmoid",
+    "exp",
+    "softplus",
+]
+Combination = Literal["add", "subtract", "multiply"]
+EmbedIndex = Literal["tokens", "positions", "token_types"]
+Reach = Literal["causal", "whole", "source"]
+"""What a query sees: its sequence up to itself, all of it, or the source that it begins with."""
+
+MOST_SINKS = 256
 
 
 @dataclass(frozen=True)
@@ -33,6 +52,20 @@ class Value:
 
 
 @dataclass(frozen=True)
+class Program:
+    ops: tuple["Op", ...]
+    result: Value
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where an operation keeps its state."""
+
+    group: int
+    layer: int
+
+
+@dataclass(frozen=True)
 class _Op:
     out: Value
 
@@ -44,42 +77,74 @@ class _Op:
 
 @dataclass(frozen=True)
 class Embed(_Op):
-    """Look up each token's row of a matrix."""
+    """Look up a row of a matrix. A negative token takes a row of the batch's features instead."""
 
-    table: str
+    table: str | None
+    index: EmbedIndex = "tokens"
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Constant(_Op):
+    """A vector, in every row."""
+
+    weight: str
+
+
+@dataclass(frozen=True)
+class Input(_Op):
+    """The rows that are sent to a branch."""
 
 
 @dataclass(frozen=True)
 class Linear(_Op):
-    """x times a weight's transpose, plus bias. Passes fold in a SwiGLU and a residual."""
+    """x times a weight's transpose, plus bias. Passes fold in the rest."""
 
     x: Value
     weight: str
     bias: str | None = None
+    function: Activation = "identity"
     gated: bool = False
     residual: Value | None = None
 
 
 @dataclass(frozen=True)
-class Add(_Op):
+class Activate(_Op):
+    """function(x * before) * after"""
+
+    x: Value
+    function: Activation
+    before: float = 1.0
+    after: float = 1.0
+
+
+@dataclass(frozen=True)
+class Gate(_Op):
+    """The function of the first half of the columns, times the second half."""
+
+    x: Value
+    function: Activation
+
+
+@dataclass(frozen=True)
+class Combine(_Op):
+    """`b` may have a single column."""
+
+    how: Combination
     a: Value
     b: Value
 
 
 @dataclass(frozen=True)
-class SwiGlu(_Op):
-    """SiLU of the first half of the columns, times the second half."""
+class Norm(_Op):
+    """Bring each `group` of columns to a mean square of 1. Weights and biases repeat as needed."""
 
     x: Value
-
-
-@dataclass(frozen=True)
-class RmsNorm(_Op):
-    """Normalise each run of as many columns as the weight has values."""
-
-    x: Value
-    weight: str
+    group: int
     epsilon: float
+    centers: bool
+    weight: str | None
+    bias: str | None
 
 
 @dataclass(frozen=True)
@@ -92,31 +157,128 @@ class Rotation(_Op):
 
 @dataclass(frozen=True)
 class Rope(_Op):
-    """Rotate each head, pairing its first half with its second."""
+    """Rotate as much of each head as the rotation is wide, pairing its halves or its neighbours."""
 
     x: Value
     rotation: Value
+    head_size: int
+    pairs_neighbours: bool
+
+
+@dataclass(frozen=True)
+class DistanceBias:
+    """A learned number for each head and bucket of distances."""
+
+    weight: str
+    """A vector of [bucket, head]."""
+    buckets: tuple[int, ...]
+    """From the furthest distance back to as far ahead. Further ones count as those."""
+
+
+@dataclass(frozen=True)
+class AttentionStyle:
+    head_size: int
+    scale: float
+    reach: Reach = "causal"
+    window: int | None = None
+    """The most positions that a query sees, its own included, apart from the first `sinks`."""
+    sinks: int = 0
+    softcap: float | None = None
+    slopes: tuple[float, ...] = ()
+    """ALiBi: a score gains its head's slope times the key's position less the query's."""
+    distance_bias: DistanceBias | None = None
 
 
 @dataclass(frozen=True)
 class Attention(_Op):
-    """Store the keys and values in the paged cache, then attend causally to all that it holds."""
+    """Store the keys and values, if any, then attend with the queries, if any.
+
+    Without a slot nothing is kept, and the batch must hold whole sequences.
+    """
+
+    queries: Value | None
+    keys: Value | None
+    values: Value | None
+    kv_heads: int
+    style: AttentionStyle
+    slot: Slot | None
+
+
+@dataclass(frozen=True)
+class Convolve(_Op):
+    """Each column over its latest rows, by a vector of [column, tap]. None takes the row before."""
+
+    x: Value
+    weight: str | None
+    taps: int
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class Recurrence(_Op):
+    """Linear attention, with a matrix S of [key, value] for each head of values.
+
+    With a bonus, as in RWKV: out = q (S + diag(bonus) k'v), then S = diag(decay) S + k'v.
+    Otherwise the gated delta rule: S = decay S, then S += strength k'(v - k S), and out = q S.
+    """
 
     queries: Value
     keys: Value
     values: Value
-    head_size: int
-    scale: float
-    state_group: int
-    layer: int
-    """The index among the state group's layers."""
+    decay: Value
+    strength: Value | None
+    bonus: str | None
+    key_size: int
+    value_size: int
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class Branches(_Op):
+    """`base` plus what some of the programs make of x.
+
+    With scores, each row takes the `chosen` best, weighed by their softmax. Otherwise it takes the
+    program of its adapter, if there is one.
+    """
+
+    x: Value
+    programs: tuple[Program | None, ...]
+    base: Value | None = None
+    scores: Value | None = None
+    chosen: int = 0
+    normalizes: bool = False
+    """Whether the weights of the chosen programs add up to 1."""
 
 
 @dataclass(frozen=True)
 class OutputRows(_Op):
-    """Keep only the rows whose result the batch asks for."""
+    """Keep the rows that the batch asks for. A wider result has the next ones beside each."""
 
     x: Value
 
 
-Op = Embed | Linear | Add | SwiGlu | RmsNorm | Rotation | Rope | Attention | OutputRows
+@dataclass(frozen=True)
+class MeanRows(_Op):
+    """The mean of each sequence, from its one output row on."""
+
+    x: Value
+
+
+Op = (
+    Embed
+    | Constant
+    | Input
+    | Linear
+    | Activate
+    | Gate
+    | Combine
+    | Norm
+    | Rotation
+    | Rope
+    | Attention
+    | Convolve
+    | Recurrence
+    | Branches
+    | OutputRows
+    | MeanRows
+)

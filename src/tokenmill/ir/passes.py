@@ -4,16 +4,19 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tokenmill.ir.ops import Add, Linear, Op, RowSet, SwiGlu, Value
-from tokenmill.ir.plan import Program
+from tokenmill.ir.ops import Activate, Branches, Combine, Gate, Linear, Op, Program, RowSet, Value
 
 
 def fuse_linears(program: Program, can_gate: Callable[[Linear], bool]) -> Program:
-    """Fold a SwiGLU or an addition into the matrix product just before it."""
+    """Fold an activation, a gate or an addition into the matrix product just before it."""
     readers = Counter(value.source for op in program.ops for value in op.inputs())
     readers[program.result.source] += 1
     fused: list[Op] = []
     for op in program.ops:
+        if isinstance(op, Branches):
+            op = replace(
+                op, programs=tuple(own and fuse_linears(own, can_gate) for own in op.programs)
+            )
         previous = fused[-1] if fused else None
         merged = None
         if isinstance(previous, Linear) and readers[previous.out.source] == 1:
@@ -28,10 +31,16 @@ def fuse_linears(program: Program, can_gate: Callable[[Linear], bool]) -> Progra
 def _merge(linear: Linear, op: Op, can_gate: Callable[[Linear], bool]) -> Linear | None:
     if linear.residual is not None:
         return None
-    if isinstance(op, SwiGlu) and op.x == linear.out and not linear.gated and can_gate(linear):
-        return replace(linear, out=op.out, gated=True)
-    if isinstance(op, Add) and linear.out in (op.a, op.b):
-        return replace(linear, out=op.out, residual=op.a if op.b == linear.out else op.b)
+    is_plain = linear.function == "identity" and not linear.gated
+    if isinstance(op, Gate) and op.x == linear.out and is_plain and can_gate(linear):
+        return replace(linear, out=op.out, function=op.function, gated=True)
+    if isinstance(op, Activate) and op.x == linear.out and is_plain and op.before == op.after == 1:
+        return replace(linear, out=op.out, function=op.function)
+    if isinstance(op, Combine) and op.how == "add" and linear.out in (op.a, op.b):
+        other = op.a if op.b == linear.out else op.b
+        return (
+            replace(linear, out=op.out, residual=other) if other.width == linear.out.width else None
+        )
     return None
 
 

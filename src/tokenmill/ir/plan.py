@@ -1,18 +1,16 @@
 """A traced model: its programs, the weights that they read and the state that they keep."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tokenmill.ir.ops import Op, Value
+from tokenmill.ir.naming import Naming
+from tokenmill.ir.ops import Activation, Embed, Program
+from tokenmill.ir.state import CacheFormat, StateGroup
 
-CacheFormat = Literal["f16", "q8"]
-
-
-@dataclass(frozen=True)
-class Program:
-    ops: tuple[Op, ...]
-    result: Value
+Role = Literal["layer", "vocabulary", "exact", "adapter"]
+"""The embedding and the output head are "vocabulary". The last two are never quantized."""
+Task = Literal["generate", "embed", "classify", "answer", "caption"]
 
 
 @dataclass(frozen=True)
@@ -20,13 +18,12 @@ class WeightSpec:
     """A matrix or vector, made by stacking a checkpoint's tensors along their first axis."""
 
     segments: Mapping[str, int]
-    """Each stored tensor's name, and its length along that axis."""
+    """Each tensor's name, and its length along that axis."""
     columns: int | None = None
     """None for a vector."""
+    role: Role = "layer"
     copies: tuple[str, ...] = ()
     """Names under which a checkpoint may store the same values again."""
-    is_vocabulary: bool = False
-    """Whether it is the embedding or the output head."""
 
     @property
     def rows(self) -> int:
@@ -34,29 +31,89 @@ class WeightSpec:
 
 
 @dataclass(frozen=True)
-class StateGroup:
-    """Attention layers that share a page table."""
+class DenseLayer:
+    name: str
+    width: int
+    has_bias: bool
+    function: Activation
 
-    layers: int
-    kv_heads: int
-    head_size: int
-    format: CacheFormat = "f16"
-    """With q8, each head of each key and value is bytes with one scale."""
+
+@dataclass(frozen=True)
+class Pooling:
+    """How the rows of a text become one vector."""
+
+    mode: Literal["first", "last", "mean"]
+    dense: tuple[DenseLayer, ...] = ()
+    normalizes: bool = False
+    longest: int | None = None
+    """The most tokens that the model was trained to embed."""
+    lowers_case: bool = False
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    """Texts to put ahead of an input, by name."""
+    default_prompt: str | None = None
+    skips_prompt: bool = False
+    """Whether the prompt's rows are left out of the pooling."""
+
+
+@dataclass(frozen=True)
+class Classes:
+    labels: tuple[str, ...]
+    scoring: Literal["softmax", "sigmoid", "raw"]
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """The "vision" program takes a row for each patch of a square tile."""
+
+    layout: Literal["llava", "idefics3"]
+    token: int
+    tile_size: int
+    patch_size: int
+    has_class_row: bool = False
+    """It comes first, and one more column marks it."""
+    keeps_class_row: bool = False
+    fold: int = 1
+    """The side of the squares of patches that become one token."""
+
+    @property
+    def rows(self) -> int:
+        return (self.tile_size // self.patch_size) ** 2 + self.has_class_row
+
+
+@dataclass(frozen=True)
+class SourceInput:
+    """An encoder's output begins each sequence, and the "source" program stores it.
+
+    The source and the reply may each be as long as the context window.
+    """
+
+    start_tokens: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class ModelPlan:
     programs: Mapping[str, Program]
-    """By name. "main" turns a batch into logits."""
+    """By name. "main" gives logits, while "encoder" and "vision" take whole inputs."""
     weights: Mapping[str, WeightSpec]
     state: tuple[StateGroup, ...]
     context_window: int
-    derived_tensors: tuple[str, ...] = ()
-    """Endings of the names of tensors that checkpoints may store, but the program computes."""
+    vocabulary_size: int
+    naming: Naming = field(default_factory=Naming)
+    pooling: Pooling | None = None
+    classes: Classes | None = None
+    images: ImageInput | None = None
+    source: SourceInput | None = None
+    task: Task = "generate"
 
     @property
-    def vocabulary_size(self) -> int:
-        return self.programs["main"].result.width
+    def token_types(self) -> int:
+        """How many kinds of segment the model tells apart."""
+        embeds = (
+            op for program in self.programs.values() for op in program.ops if isinstance(op, Embed)
+        )
+        return next(
+            (self.weights[str(op.table)].rows for op in embeds if op.index == "token_types"), 1
+        )
 
     def with_cache_format(self, format: CacheFormat) -> "ModelPlan":
         return replace(self, state=tuple(replace(group, format=format) for group in self.state))

@@ -1,7 +1,8 @@
 """Named arrays within files, whichever container they are in."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +59,25 @@ class ArrayCatalog:
                     array.path, f"{array.name} is stored twice, also in {other.path.name}"
                 )
         self._untaken = dict(self._arrays)
+        self._copies: dict[str, list[str]] = {}
 
-    def __contains__(self, name: str) -> bool:
+    def rename(self, usual_name: Callable[[str], str]) -> None:
+        """Of several arrays that get one name, all but the first become its copies."""
+        arrays, untaken = self._arrays, self._untaken
+        self._arrays, self._untaken = {}, {}
+        for stored in sorted(arrays, key=lambda name: usual_name(name) != name):
+            name = usual_name(stored)
+            if name in self._arrays:
+                self._copies.setdefault(name, []).append(f"copy of {stored}")
+                name = self._copies[name][-1]
+            self._arrays[name] = arrays[stored]
+            if stored in untaken:
+                self._untaken[name] = arrays[stored]
+
+    def copies_of(self, name: str) -> list[str]:
+        return self._copies.get(name, [])
+
+    def __contains__(self, name: object) -> bool:
         return name in self._arrays
 
     @property
@@ -96,6 +114,26 @@ class ArrayCatalog:
     def skip(self, *names: str) -> None:
         for name in names:
             self._untaken.pop(name, None)
+
+    def skip_all(self, is_unused: Callable[[str], bool]) -> None:
+        self.skip(*filter(is_unused, self._untaken))
+
+    def member(self, array: StoredArray, index: int) -> StoredArray:
+        """One slice along the first axis."""
+        if len(array.shape) < 2 or index >= array.shape[0]:
+            raise self.misshapen(array, f"that of a stack of more than {index}")
+        size = array.size // array.shape[0]
+        return replace(array, offset=array.offset + index * size, size=size, shape=array.shape[1:])
+
+    def flattened(self, array: StoredArray, shape: tuple[int, ...]) -> StoredArray:
+        """With any further axes merged into the last, as a convolution's are."""
+        kept = len(shape) - 1
+        if (
+            len(array.shape) < len(shape)
+            or (*array.shape[:kept], math.prod(array.shape[kept:])) != shape
+        ):
+            raise self.misshapen(array, str(shape))
+        return replace(array, shape=shape)
 
     def misshapen(self, array: StoredArray, expected: str) -> ModelLoadError:
         return ModelLoadError(

@@ -1,11 +1,12 @@
 """A model as it is stored, in terms that are the same for every format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from tokenmill.ir.plan import Pooling
 from tokenmill.loaders.tensors import TensorStore
 
 
@@ -34,3 +35,5 @@ class Checkpoint:
     generation_origin: str
     vocabulary: Vocabulary
     tensors: TensorStore
+    pooling: Pooling | None = None
+    image_settings: Mapping[str, Any] = field(default_factory=dict)

@@ -65,12 +65,15 @@ def read_text(path: Path) -> str:
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not os.path.lexists(path):
         return {}
+    if not isinstance(content := read_json_value(path), dict):
+        raise ModelLoadError(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_json_value(path: Path) -> Any:
     try:
-        content = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise ModelLoadError(
             f"{path} is not valid JSON ({error}). Correct it, or download it again."
         ) from None
-    if not isinstance(content, dict):
-        raise ModelLoadError(f"{path} must hold a JSON object.")
-    return content

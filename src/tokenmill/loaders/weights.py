@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
@@ -35,11 +34,11 @@ class CheckpointWeights:
         self._store = store
         self._plan = plan
         self._recipe = recipe
+        store.adopt(plan.naming)
         self._stored = {name: self._find(spec) for name, spec in plan.weights.items()}
         store.finish()
-        if unexpected := [
-            a for a in store.arrays.untaken if not a.name.endswith(plan.derived_tensors)
-        ]:
+        store.arrays.skip_all(plan.naming.is_ignored)
+        if unexpected := store.arrays.untaken:
             others = f" and {len(unexpected) - 1} more" if len(unexpected) > 1 else ""
             raise ModelLoadError(
                 f"{unexpected[0].path} has the unexpected tensor {unexpected[0].name}{others}. "
@@ -51,7 +50,9 @@ class CheckpointWeights:
         if self.importance is not None:
             return None
         how = None if self._recipe is None else (self._recipe, QUANTIZER_VERSION)
-        return repr((digest_files(self._store.arrays.paths), self._store.settings, how))
+        return repr(
+            (digest_files(self._store.arrays.paths), self._store.settings, self._plan.naming, how)
+        )
 
     def vector(self, name: str) -> F32:
         parts = [tensor.read(0, tensor.rows).dequantize() for tensor in self._stored[name]]
@@ -72,9 +73,9 @@ class CheckpointWeights:
     def target(self, name: str) -> Format | None:
         """The format that the recipe gives this weight."""
         spec = self._plan.weights[name]
-        if self._recipe is None or spec.columns is None:
+        if self._recipe is None or spec.columns is None or spec.role == "exact":
             return None
-        return self._recipe.vocabulary if spec.is_vocabulary else self._recipe.layers
+        return self._recipe.vocabulary if spec.role == "vocabulary" else self._recipe.layers
 
     def segments(self, name: str, format: Format | None) -> list[Tensor]:
         """The tensors of a fused weight, in `format` or as they are stored."""
@@ -86,9 +87,9 @@ class CheckpointWeights:
     def _find(self, spec: WeightSpec) -> list[Tensor]:
         tensors = self._store.find(spec.segments, spec.columns)
         for name in spec.copies:
-            if name in self._store.arrays:
+            if self._store.has(name):
                 copy = self._store.tensor(name, shape_of(spec.rows, spec.columns))
-                tensors = [_checked_against(copy, tensor) for tensor in tensors]
+                tensors = [tensor.checked_against(copy) for tensor in tensors]
         return tensors
 
     def _converted(self, name: str, tensor: Tensor, format: Format | None) -> Tensor:
@@ -136,16 +137,3 @@ def _read_checked(tensor: Tensor, start: int, stop: int) -> Matrix:
     if matrix.fields and not matrix.is_finite():
         raise damaged(tensor.origin.path, f"{tensor.origin.name} holds values that are not finite")
     return matrix
-
-
-def _checked_against(copy: Tensor, tensor: Tensor) -> Tensor:
-    def read(start: int, stop: int) -> Matrix:
-        matrix, copied = tensor.read(start, stop), copy.read(start, stop)
-        if matrix.dequantize().tobytes() != copied.dequantize().tobytes():
-            raise ModelLoadError(
-                f"{copy.origin} is tied to {tensor.origin.name}, but their values differ. "
-                'Set "tie_word_embeddings" to false to use both.'
-            )
-        return matrix
-
-    return replace(tensor, read=read)

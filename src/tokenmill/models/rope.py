@@ -11,8 +11,6 @@ from tokenmill.models.config import Config
 
 Frequencies = NDArray[np.float64]
 
-_LARGEST_HEAD = 8192
-
 
 @dataclass(frozen=True)
 class Rope:
@@ -21,43 +19,45 @@ class Rope:
     scale: float = 1.0
 
 
-def read_rope(config: Config, head_size: int, context_window: int) -> Rope:
-    kind, settings, theta = rope_settings(config)
-    if head_size % 2 or head_size > _LARGEST_HEAD:
-        raise config.error(f"the head size must be even and up to {_LARGEST_HEAD}, not {head_size}")
-    if settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)) != 1:
-        raise config.error("partial_rotary_factor is not supported for this family")
-    frequencies = plain_frequencies(theta, head_size)
+def read_rope(config: Config, head_size: int, context_window: int, slides: bool = False) -> Rope:
+    kind, settings, theta = rope_settings(config, slides)
+    share = config.number("partial_rotary_factor", 1)
+    for section in (config.section("rope_parameters"), settings):
+        share = section.number("partial_rotary_factor", share)
+    rotated = int(head_size * min(share, 2) + 1e-6)
+    if rotated % 2 or not 0 < rotated <= head_size:
+        raise config.error(f"{rotated} values of a head of {head_size} cannot be rotated in pairs")
+    frequencies = theta ** -(np.arange(0, rotated, 2) / rotated)
     if "divisors" in settings:  # GGUF stores Llama 3's scaling as its result.
         frequencies /= settings.numbers("divisors", len(frequencies))
     return _SCALINGS[kind](Rope(frequencies, context_window), settings, theta)
 
 
-def plain_frequencies(theta: float, head_size: int) -> Frequencies:
-    return theta ** -(np.arange(0, head_size, 2) / head_size)
-
-
-def rope_settings(config: Config) -> tuple[str, Config, float]:
+def rope_settings(config: Config, slides: bool = False) -> tuple[str, Config, float]:
     """The kind of scaling, its settings, and the base."""
-    settings = _settings(config)
+    settings = config.section("rope_scaling")
+    if not settings.values:
+        settings = config.section("rope_parameters")
+    is_local = slides and "rope_local_base_freq" in config
+    if any(isinstance(value, dict) for value in settings.values.values()):
+        layer_type = "sliding_attention" if slides else "full_attention"
+        if layer_type not in settings:
+            raise settings.error(f"there are no settings for {layer_type} layers")
+        settings = settings.section(layer_type)
+    elif is_local:
+        return "default", Config({}), config.number("rope_local_base_freq")
     # Users add rope_scaling by hand, also to configs that keep the base under rope_parameters.
-    theta = config.number("rope_theta", 10_000)
+    theta = config.number("rope_local_base_freq" if is_local else "rope_theta", 10_000)
     for section in (config.section("rope_parameters"), settings):
         theta = section.number("rope_theta", theta)
     if theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {theta}")
     key = "rope_type" if "rope_type" in settings or "type" not in settings else "type"
-    return settings.choice(key, tuple(_SCALINGS), "default"), settings, theta
-
-
-def _settings(config: Config) -> Config:
-    settings = config.section("rope_scaling")
-    if not settings.values:
-        settings = config.section("rope_parameters")
-    by_layer_type = any(isinstance(value, dict) for value in settings.values.values())
-    if by_layer_type and "full_attention" not in settings:
-        raise settings.error("there are no settings for full_attention layers")
-    return settings.section("full_attention") if by_layer_type else settings
+    kind = settings.choice(key, tuple(_SCALINGS), "default")
+    if _SCALINGS[kind] is _long:
+        trained = "original_max_position_embeddings"
+        settings = settings.with_values(**{trained: config.values.get(trained)})
+    return kind, settings, theta
 
 
 def _unscaled(plain: Rope, settings: Config, theta: float) -> Rope:
@@ -113,9 +113,25 @@ def _yarn(plain: Rope, settings: Config, theta: float) -> Rope:
     return Rope(frequencies, window, settings.number("attention_factor", scale))
 
 
+def _long(plain: Rope, settings: Config, theta: float) -> Rope:
+    """transformers changes the factors as a text grows. Here the window decides, once."""
+    trained_window = settings.size("original_max_position_embeddings", plain.context_window)
+    is_long = (settings.wishes.context_window or 0) > trained_window
+    divisors = settings.numbers(
+        "long_factor" if is_long else "short_factor", len(plain.frequencies)
+    )
+    factor = max(1, settings.number("factor", plain.context_window / trained_window))
+    scale = math.sqrt(1 + math.log(factor) / math.log(max(2, trained_window)))
+    window = plain.context_window if is_long else trained_window
+    return Rope(plain.frequencies / divisors, window, settings.number("attention_factor", scale))
+
+
 _SCALINGS: dict[str, Callable[[Rope, Config, float], Rope]] = {
     "default": _unscaled,
+    "dynamic": _unscaled,  # It scales only past the window.
     "linear": _linear,
+    "longrope": _long,
+    "su": _long,
     "llama3": _llama3,
     "yarn": _yarn,
 }

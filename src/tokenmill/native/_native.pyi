@@ -47,6 +47,34 @@ class CacheFormat(enum.Enum):
     f16 = ...
     q8 = ...
 
+class Activation(enum.Enum):
+    identity = ...
+    silu = ...
+    gelu = ...
+    gelu_tanh = ...
+    quick_gelu = ...
+    relu = ...
+    relu_squared = ...
+    tanh = ...
+    sigmoid = ...
+    exp = ...
+    softplus = ...
+
+class Combination(enum.Enum):
+    add = ...
+    subtract = ...
+    multiply = ...
+
+class EmbedIndex(enum.Enum):
+    tokens = ...
+    positions = ...
+    token_types = ...
+
+class Reach(enum.Enum):
+    causal = ...
+    whole = ...
+    source = ...
+
 class RowSet(enum.Enum):
     tokens = ...
     outputs = ...
@@ -90,40 +118,106 @@ class Sampling:
     ) -> None: ...
     def run(self) -> None: ...
 
+class AttentionRule:
+    def __init__(
+        self,
+        head_size: int,
+        kv_heads: int,
+        scale: float,
+        reach: Reach,
+        window: int,
+        sinks: int,
+        softcap: float,
+        state_group: int,
+        cache_format: CacheFormat,
+    ) -> None: ...
+
+_Maybe = _F32 | None
+
 class Program:
     def __init__(self, device: Device) -> None: ...
-    def embed(self, table: Matrix, out: _F32) -> None: ...
-    def linear(
+    def embed(self, table: Matrix | None, index: EmbedIndex, offset: int, out: _F32, /) -> None: ...
+    def constant(self, rows: RowSet, values: _F32, out: _F32, /) -> None: ...
+    def activate(
+        self, rows: RowSet, function: Activation, x: _F32, before: float, after: float, out: _F32, /
+    ) -> None: ...
+    def gate(self, rows: RowSet, function: Activation, x: _F32, out: _F32, /) -> None: ...
+    def combine(self, rows: RowSet, how: Combination, a: _F32, b: _F32, out: _F32, /) -> None: ...
+    def norm(
         self,
         rows: RowSet,
-        input: _F32,
-        matrix: Matrix,
-        order: _I32 | None,
-        bias: _F32 | None,
-        residual: _F32 | None,
-        gated: bool,
+        x: _F32,
+        weight: _Maybe,
+        bias: _Maybe,
+        group: int,
+        epsilon: float,
+        centers: bool,
         out: _F32,
+        /,
     ) -> None: ...
-    def add(self, rows: RowSet, a: _F32, b: _F32, out: _F32) -> None: ...
-    def swiglu(self, rows: RowSet, input: _F32, out: _F32) -> None: ...
-    def rms_norm(
-        self, rows: RowSet, input: _F32, weight: _F32, epsilon: float, out: _F32
+    def rotation(self, frequencies: Sequence[float], scale: float, out: _F32, /) -> None: ...
+    def rope(
+        self, x: _F32, rotation: _F32, head_size: int, pairs_neighbours: bool, out: _F32, /
     ) -> None: ...
-    def rotation(self, frequencies: Sequence[float], scale: float, out: _F32) -> None: ...
-    def rope(self, input: _F32, rotation: _F32, out: _F32) -> None: ...
+    def output_rows(self, x: _F32, out: _F32, /) -> None: ...
+    def mean_rows(self, x: _F32, out: _F32, /) -> None: ...
     def attention(
+        self,
+        rule: AttentionRule,
+        queries: _Maybe,
+        keys: _Maybe,
+        values: _Maybe,
+        slopes: _Maybe,
+        distance_biases: _Maybe,
+        cache: _Bytes | None,
+        out: _Maybe,
+        /,
+    ) -> None: ...
+    def convolve(
+        self, x: _F32, taps: _F32, state_group: int, state: _Bytes, out: _F32, /
+    ) -> None: ...
+    def recurrence(
         self,
         queries: _F32,
         keys: _F32,
         values: _F32,
-        head_size: int,
-        scale: float,
+        decay: _F32,
+        strength: _Maybe,
+        bonus: _Maybe,
+        key_size: int,
+        value_size: int,
         state_group: int,
-        cache_format: CacheFormat,
-        cache: _Bytes,
+        state: _Bytes,
         out: _F32,
+        /,
     ) -> None: ...
-    def output_rows(self, input: _F32, out: _F32) -> None: ...
+    def linear(
+        self,
+        rows: RowSet,
+        x: _F32,
+        matrix: Matrix,
+        order: _I32 | None,
+        bias: _Maybe,
+        function: Activation,
+        gated: bool,
+        residual: _Maybe,
+        out: _F32,
+        /,
+    ) -> None: ...
+    def branches(
+        self,
+        rows: RowSet,
+        x: _F32,
+        base: _Maybe,
+        scores: _Maybe,
+        chosen: int,
+        normalizes: bool,
+        branches: list[Program | None],
+        branch_in: _F32,
+        branch_out: _F32,
+        out: _F32,
+        /,
+    ) -> None: ...
     def run(
         self,
         tokens: _I32,
@@ -132,6 +226,12 @@ class Program:
         past_lens: _I32,
         page_tables: Sequence[_I32],
         out_rows: _I32,
+        features: _Maybe,
+        token_types: _I32 | None,
+        adapters: _I32 | None,
+        source_lens: _I32 | None,
+        first: int,
+        seconds: float,
         then: Sampling | None,
-    ) -> None: ...
+    ) -> int: ...
     def seconds(self) -> list[float]: ...

@@ -50,20 +50,29 @@ class PagePool:
         self._releases += bool(pages)
         # The last pages are evicted first: they are of no use without those before them.
         for page in reversed(pages):
-            self._users[page] -= 1
-            if self._users[page] > 0:
-                continue
-            del self._users[page]
-            if page in self.index:
-                self._idle[page] = self._releases
-            else:
-                self._free.append(page)
+            self._drop(page, self._releases)
+
+    def release_early(self, page: int, is_expendable: bool) -> None:
+        """Give back one page of a sequence that goes on. An expendable one is evicted first."""
+        self._drop(page, 0 if is_expendable else self._releases + 1)
+        if is_expendable and page in self._idle:
+            self._idle.move_to_end(page, last=False)
+
+    def _drop(self, page: int, release: int) -> None:
+        self._users[page] -= 1
+        if self._users[page] > 0:
+            return
+        del self._users[page]
+        if page in self.index:
+            self._idle[page] = release
+        else:
+            self._free.append(page)
 
     def keep_only_latest(self, releases: int) -> None:
         """Evict the idle pages of all sequences but the last few to be released."""
         while self._idle:
             page, release = next(iter(self._idle.items()))
-            if release > self._releases - releases:
+            if release > max(0, self._releases - releases):
                 break
             self._evict(page)
 

@@ -3,9 +3,7 @@
 import hashlib
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-
-from tokenmill.contracts.batch import PAGE_TOKENS
+from operator import itemgetter
 
 Tokens = tuple[int, ...]
 
@@ -16,18 +14,8 @@ def root_key(*fields: str) -> bytes:
     return hashlib.sha256(b"".join(digests)).digest()
 
 
-def page_key(parent: bytes, tokens: Tokens) -> bytes:
-    return hashlib.sha256(parent + struct.pack(f"<{len(tokens)}i", *tokens)).digest()
-
-
-@dataclass
-class Match:
-    pages: list[int] = field(default_factory=list)
-    """Whole pages, to be shared."""
-    keys: list[bytes] = field(default_factory=list)
-    partial_page: int | None = None
-    """A page that starts with the next tokens, to be copied."""
-    tokens: int = 0
+def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+    return hashlib.sha256(parent + struct.pack(f"<{len(tokens)}q", *tokens)).digest()
 
 
 class PrefixIndex:
@@ -59,24 +47,21 @@ class PrefixIndex:
         if not siblings:
             del self._children[parent, tokens[0]]
 
-    def match(self, root: bytes, tokens: Sequence[int], limit: int) -> Match:
-        """The longest cached run of the first `limit` tokens."""
-        match = Match()
-        parent = root
-        for start in range(0, limit, PAGE_TOKENS):
-            wanted = tuple(tokens[start : min(start + PAGE_TOKENS, limit)])
-            siblings = self._children.get((parent, wanted[0]), {})
-            if len(wanted) < PAGE_TOKENS or wanted not in siblings:
-                if siblings:
-                    closest = max(siblings, key=lambda held: _common_length(held, wanted))
-                    match.partial_page = siblings[closest]
-                    match.tokens += _common_length(closest, wanted)
-                break
-            parent = page_key(parent, wanted)
-            match.pages.append(siblings[wanted])
-            match.keys.append(parent)
-            match.tokens += PAGE_TOKENS
-        return match
+    def longest_common(self, parent: bytes, wanted: Tokens) -> tuple[int, int]:
+        """The page that starts with the most of these tokens, and their number, which may be 0."""
+        siblings = self._children.get((parent, wanted[0]), {})
+        if wanted in siblings:
+            return siblings[wanted], len(wanted)
+        lengths = ((page, _common_length(held, wanted)) for held, page in siblings.items())
+        return max(lengths, key=itemgetter(1), default=(0, 0))
+
+    def longest_whole(self, parent: bytes, wanted: Tokens) -> tuple[int, int]:
+        """The same, of the pages that hold nothing beyond those tokens."""
+        siblings = self._children.get((parent, wanted[0]), {})
+        lengths = (
+            (page, len(held)) for held, page in siblings.items() if held == wanted[: len(held)]
+        )
+        return max(lengths, key=itemgetter(1), default=(0, 0))
 
 
 def _common_length(a: Tokens, b: Tokens) -> int:

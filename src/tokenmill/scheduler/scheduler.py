@@ -5,11 +5,10 @@ The oldest sequence is never pre-empted and fits the pool alone, so every sequen
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import cycle
 
 from tokenmill.contracts.backend import Capacity
-from tokenmill.contracts.batch import PAGE_TOKENS, pages_for
-from tokenmill.scheduler.page_pool import PagePool
-from tokenmill.scheduler.prefix_index import page_key
+from tokenmill.scheduler.groups import Copies, GroupLimits, open_group
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan, Work
 
@@ -21,16 +20,19 @@ _EXTRA_OUT_ROWS = 32
 class SchedulerLimits:
     sequences: int
     chunk_tokens: int
-    pages: int
+    groups: tuple[GroupLimits, ...]
     kept_sequences: int | None = None
     """How many finished sequences stay in the prefix cache. None keeps all that fit."""
     mixes_phases: bool = True
     """Whether sequences decode in the steps where another one prefills."""
+    input_rows: int = 0
+    """The size of a batch for an encoder, which runs beside the steps."""
 
     @property
     def capacity(self) -> Capacity:
         rows = self.chunk_tokens + self.sequences
-        return Capacity(rows, self.sequences + _EXTRA_OUT_ROWS, self.pages)
+        pages = tuple(group.pages for group in self.groups)
+        return Capacity(rows, self.sequences + _EXTRA_OUT_ROWS, pages, self.input_rows)
 
 
 @dataclass
@@ -42,10 +44,11 @@ class _Budget:
 class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
-        self.pool = PagePool(limits.pages)
+        self.groups = [open_group(*pair, limits.chunk_tokens) for pair in enumerate(limits.groups)]
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self._copies: Copies = []
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -69,10 +72,12 @@ class Scheduler:
             self._add_work(plan, sequence, budget)
         # Admitting straight after a pre-emption would only cause the next one.
         has_room = preemptions == self.preemptions
-        while has_room and budget.tokens > 0 and (admitted := self._admit_next(plan)):
+        while has_room and budget.tokens > 0 and (admitted := self._admit_next()):
             self._add_work(plan, admitted, budget)
         if not self.limits.mixes_phases:
             plan.work = [work for work in plan.work if work.sequence.pending > 1] or plan.work
+        if plan.work:  # Otherwise no batch runs, and they wait for the next.
+            plan.copies, self._copies = self._copies, []
         self._trim_cache()
         return plan
 
@@ -81,22 +86,24 @@ class Scheduler:
             sequence = work.sequence
             sequence.computed = work.end
             sequence.wants_logits_from = max(sequence.wants_logits_from, work.end)
-            while (len(sequence.page_keys) + 1) * PAGE_TOKENS <= work.end:
-                self._publish_next_page(sequence)
-            if sequence.pending == 0 and not sequence.caught_up_once:
-                sequence.caught_up_once = True
-                self._publish_next_page(sequence)
+            for group in self.groups:
+                group.advance(sequence)
+            sequence.caught_up_once |= sequence.pending == 0
 
     def check(self) -> None:
         """Raise AssertionError if a page has leaked."""
-        assert not any(sequence.pages for sequence in self.waiting)
-        self.pool.check(page for sequence in self.running for page in sequence.pages)
+        assert not any(sequence.holdings for sequence in self.waiting)
+        for index, group in enumerate(self.groups):
+            group.pool.check(page for own in self.running for page in own.holdings[index].held())
 
     def _add_work(self, plan: StepPlan, sequence: Sequence, budget: _Budget) -> None:
         start = sequence.computed
         first_output = max(start, sequence.wants_logits_from)
         end = len(sequence.tokens)
+        if sequence.barrier is not None:
+            end = min(end, sequence.barrier)
         if sequence.pending > 1:
+            end = min(end, next((stop for stop in sequence.stops if stop > start), end))
             end = min(end, start + budget.tokens, first_output + 1 + budget.extra_out_rows)
             budget.tokens -= end - start
             budget.extra_out_rows -= max(0, end - first_output - 1)
@@ -108,10 +115,8 @@ class Scheduler:
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if len(sequence.pages) * PAGE_TOKENS >= len(sequence.tokens):
+            if all(group.grow(sequence, self._copies) for group in self.groups):
                 index += 1
-            elif self.pool.has_room(1):
-                sequence.pages.append(self.pool.allocate())
             else:
                 self._preempt(self.running.pop())
 
@@ -121,52 +126,44 @@ class Scheduler:
         self.waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
 
-    def _admit_next(self, plan: StepPlan) -> Sequence | None:
+    def _admit_next(self) -> Sequence | None:
         if not self.waiting or len(self.running) >= self.limits.sequences:
             return None
         sequence = next(iter(self.waiting))
-        needed = pages_for(len(sequence.tokens))
         if not sequence.is_ready:
             return None
-        match = self.pool.index.match(sequence.root, sequence.tokens, sequence.wants_logits_from)
-        if not self.pool.has_room(needed, match.pages):
+        cached = self._cached_length(sequence)
+        if not all(group.can_admit(sequence, cached) for group in self.groups):
             return None
 
-        for page in match.pages:
-            self.pool.share(page)
-        sequence.pages = match.pages + [
-            self.pool.allocate() for _ in range(needed - len(match.pages))
-        ]
-        # The source may just have been handed out, but copies run before anything is written.
-        if match.partial_page is not None:
-            plan.copies.append((match.partial_page, sequence.pages[len(match.pages)]))
-        sequence.page_keys = match.keys
-        sequence.computed = match.tokens
+        sequence.holdings = [group.admit(sequence, cached, self._copies) for group in self.groups]
+        sequence.computed = cached
+        if sequence.barrier is not None:
+            sequence.barrier = cached
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = match.tokens
+            sequence.cached_tokens = cached
         del self.waiting[sequence]
         self.running.append(sequence)
         return sequence
 
-    def _publish_next_page(self, sequence: Sequence) -> None:
-        """Offer the computed part of the first page that has no key yet."""
-        index = len(sequence.page_keys)
-        start = index * PAGE_TOKENS
-        tokens = tuple(sequence.tokens[start : min(start + PAGE_TOKENS, sequence.computed)])
-        if not tokens:
-            return
-        parent = sequence.page_keys[-1] if index else sequence.root
-        self.pool.publish(sequence.pages[index], parent, tokens)
-        if len(tokens) == PAGE_TOKENS:
-            sequence.page_keys.append(page_key(parent, tokens))
+    def _cached_length(self, sequence: Sequence) -> int:
+        """The furthest point from which every group can go on."""
+        length, agreeing = sequence.wants_logits_from, 0
+        for group in cycle(self.groups):
+            own = group.cached_length(sequence, length)
+            length, agreeing = own, agreeing + 1 if own == length else 1
+            if agreeing == len(self.groups):
+                break
+        return length
 
     def _release(self, sequence: Sequence) -> None:
-        self._publish_next_page(sequence)
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.page_keys, sequence.computed = [], [], 0
+        for group in self.groups:
+            group.release(sequence)
+        sequence.holdings, sequence.computed = [], 0
 
     def _trim_cache(self) -> None:
         # A choice that waits for a place in the batch still needs its leader's pages.
         follower_waits = bool(self.waiting) and next(iter(self.waiting)).leader is not None
         if self.limits.kept_sequences is not None and not follower_waits:
-            self.pool.keep_only_latest(self.limits.kept_sequences)
+            for group in self.groups:
+                group.pool.keep_only_latest(self.limits.kept_sequences)

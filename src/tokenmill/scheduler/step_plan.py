@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenmill.contracts.batch import Batch
+from tokenmill.contracts.batch import I32, NO_COPIES, Batch, indices
 from tokenmill.scheduler.sequence import Sequence
 
 
@@ -22,28 +22,35 @@ class Work:
 @dataclass
 class StepPlan:
     work: list[Work] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
+    copies: list[tuple[int, int, int]] = field(default_factory=list)
 
-    def batch(self, state_groups: int) -> Batch:
+    def batch(self) -> Batch:
+        """Its negative tokens count up from the first; the caller adds their features."""
         tokens: list[int] = []
         positions: list[int] = []
         out_rows: list[int] = []
         row_starts = [0]
-        columns = max(len(work.sequence.pages) for work in self.work)
-        table = np.zeros((len(self.work), columns), np.int32)
-        for index, work in enumerate(self.work):
+        for work in self.work:
             tokens += work.sequence.tokens[work.start : work.end]
             positions += range(work.start, work.end)
             out_rows += range(len(tokens) - len(work.outputs), len(tokens))
             row_starts.append(len(tokens))
-            table[index, : len(work.sequence.pages)] = work.sequence.pages
-        copies = [(group, *copy) for group in range(state_groups) for copy in self.copies]
+        if min(tokens) < 0:
+            rows = iter(range(len(tokens)))
+            tokens = [token if token >= 0 else -1 - next(rows) for token in tokens]
         return Batch(
-            tokens=np.array(tokens, np.int32),
-            positions=np.array(positions, np.int32),
-            row_starts=np.array(row_starts, np.int32),
-            past_lens=np.array([work.start for work in self.work], np.int32),
-            page_tables=(table,) * state_groups,
-            out_rows=np.array(out_rows, np.int32),
-            copies=np.array(copies, np.int32).reshape(-1, 3),
+            tokens=indices(tokens),
+            positions=indices(positions),
+            row_starts=indices(row_starts),
+            past_lens=indices([work.start for work in self.work]),
+            page_tables=tuple(map(self._page_table, range(len(self.work[0].sequence.holdings)))),
+            out_rows=indices(out_rows),
+            copies=np.array(self.copies, np.int32) if self.copies else NO_COPIES,
         )
+
+    def _page_table(self, group: int) -> I32:
+        rows = [work.sequence.holdings[group].pages for work in self.work]
+        table = np.zeros((len(rows), max(map(len, rows))), np.int32)
+        for index, pages in enumerate(rows):
+            table[index, : len(pages)] = pages
+        return table

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenmill.server import generation_routes, model_routes, operation_routes
+from tokenmill.server import generation_routes, model_routes, operation_routes, pooled_routes
 from tokenmill.server.admission import Admission
 from tokenmill.server.errors import as_api_error
 from tokenmill.server.guards import BrowserGuard, KeyGuard
@@ -31,7 +31,7 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     routers = [generation_routes.router, responses_routes.router, model_routes.router]
-    routers.append(operation_routes.router)
+    routers += [pooled_routes.router, operation_routes.router]
     if service.settings.enable_tracing:
         routers.append(operation_routes.tracing_router)
     if service.settings.enable_debug:

@@ -61,9 +61,7 @@ def to_arguments(body: Mapping[str, Any], kind: type) -> tuple[Json, list[str]]:
     refuse_unsupported(fields, _UNSUPPORTED)
     if fields.get("n_predict") == -1:  # llama.cpp's "no limit".
         del fields["n_predict"]
-    for foreign, own in _RENAMED.items():
-        if foreign in fields and fields.setdefault(own, fields[foreign]) != fields.pop(foreign):
-            raise BadRequestError(f"{foreign} contradicts {own}.", foreign)
+    rename(fields, _RENAMED)
     _gather_format(fields)
     debug = fields.pop("debug_config", None)
     arguments, ignored = split_known(fields, kind.__annotations__.keys() - {"extra_body"})
@@ -73,6 +71,12 @@ def to_arguments(body: Mapping[str, Any], kind: type) -> tuple[Json, list[str]]:
         arguments["stream_options"], others = split_known(stream_options, ["include_usage"])
         ignored += [f"stream_options.{name}" for name in others]
     return arguments, ignored
+
+
+def rename(fields: Json, own_names: Mapping[str, str]) -> None:
+    for foreign, own in own_names.items():
+        if foreign in fields and fields.setdefault(own, fields[foreign]) != fields.pop(foreign):
+            raise BadRequestError(f"{foreign} contradicts {own}.", foreign)
 
 
 def refuse_chat_fields(fields: Json, chat: type, own: type) -> None:

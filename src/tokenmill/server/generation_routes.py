@@ -45,11 +45,11 @@ async def _generate(
     arguments, ignored = to_arguments(body, kind)
     headers = report_ignored(request, ignored)
     shows_usage = arguments.get("stream") is True and _ask_for_usage(arguments)
-    result = await create_of(model.engine)(**arguments | {"model": model.name})
+    result = await create_of(model.engine)(**arguments | {"model": model.adapter})
     if not isinstance(result, AsyncStream):
-        _finish(request, result)
+        _finish(request, result, model.name)
         return json_response(result, headers)
-    events = _events(request, result, shows_usage)
+    events = _events(request, result, model.name, shows_usage)
     return EventStream(events, result.aclose, service.settings.keep_alive_seconds, headers)
 
 
@@ -64,12 +64,15 @@ def _ask_for_usage(arguments: dict[str, Any]) -> bool:
 
 
 async def _events(
-    request: Request, stream: AsyncStream[ChatCompletionChunk | Completion], shows_usage: bool
+    request: Request,
+    stream: AsyncStream[ChatCompletionChunk | Completion],
+    name: str,
+    shows_usage: bool,
 ) -> AsyncGenerator[str]:
     started: set[int] = set()
     try:
         async for chunk in stream:
-            _finish(request, chunk)
+            _finish(request, chunk, name)
             for choice in chunk.choices:
                 # Clients join every string in the deltas, so the role may come only once.
                 if isinstance(choice, ChatChunkChoice) and choice.index in started:
@@ -85,8 +88,9 @@ async def _events(
         yield event("[DONE]")
 
 
-def _finish(request: Request, result: _Result) -> None:
+def _finish(request: Request, result: _Result, name: str) -> None:
     """Log how a result or a chunk ends, and fit it for the wire."""
+    result.model = name
     for choice in result.choices:
         if choice.finish_reason == "abort":
             raise aborted()

@@ -18,6 +18,7 @@ from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
 from tokenmill.server.openapi import described
 from tokenmill.server.service import ServedModel, service_of
+from tokenmill.text.messages import text_length
 
 router = APIRouter()
 
@@ -61,7 +62,7 @@ class Detokenized(BaseModel):
 
 @router.get("/v1/models", **described(None, ModelList))
 async def list_models(request: Request) -> Response:
-    return json_response(ModelList(data=[_card(model) for model in service_of(request).models]))
+    return json_response(ModelList(data=[_card(model) for model in service_of(request).offered]))
 
 
 @router.get("/v1/models/{name:path}", **described(None, Model))
@@ -98,7 +99,7 @@ def _tokenize(engine: AsyncEngine, fields: Json) -> list[int]:
     if options.get("add_special_tokens"):
         message = "In a chat, only the template adds special tokens."
         raise BadRequestError(message, "add_special_tokens")
-    check_text_size(sum(len(str(turn.get("content"))) for turn in messages), "messages")
+    check_text_size(text_length(messages), "messages")
     variables = options.get("chat_template_kwargs")
     return engine.conv_template.encode(messages, variables, options.get("tools") or ())
 

@@ -1,7 +1,7 @@
 """What the routes share."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from starlette.requests import Request
 
@@ -20,6 +20,7 @@ class ServedModel:
     name: str
     engine: AsyncEngine
     created: int = field(default_factory=lambda: int(time.time()))
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,25 @@ class Service:
     load: Load
     responses: ResponseStore = field(default_factory=ResponseStore)
 
+    @property
+    def offered(self) -> list[ServedModel]:
+        """Each adapter counts as a model."""
+        adapted = [
+            replace(model, name=name, adapter=name)
+            for model in self.models
+            for name in model.engine.adapters
+        ]
+        return self.models + adapted
+
     def model(self, name: object) -> ServedModel:
         if name is None or name == "":
             return self.models[0]
         if not isinstance(name, str):
             raise BadRequestError("model: Input should be a valid string.", "model")
-        for model in self.models:
+        for model in self.offered:
             if name.removeprefix("HF://") == model.name.removeprefix("HF://"):
                 return model
-        served = ", ".join(model.name for model in self.models)
+        served = ", ".join(model.name for model in self.offered)
         message = f"The model {name[:200]!r} does not exist. This server has: {served}."
         raise ApiError(404, message, param="model", code="model_not_found")
 

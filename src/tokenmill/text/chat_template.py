@@ -2,14 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from tokenmill.contracts.errors import BadRequestError
+from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.reply_form import Thinking
 from tokenmill.text import tool_history
 from tokenmill.text.control_tokens import ControlTokenGuard
 from tokenmill.text.generic_tools import with_generic_tools
-from tokenmill.text.messages import Message, fold_system_messages, normalize
+from tokenmill.text.messages import (
+    ImagePart,
+    Message,
+    fold_system_messages,
+    images_of,
+    in_parts,
+    normalize,
+    refuse_images,
+)
 from tokenmill.text.sandbox import SandboxedTemplate
 from tokenmill.text.template_traits import TemplateTraits
 from tokenmill.text.thinking import THINK_CLOSE, thinking_after
@@ -20,9 +29,18 @@ from tokenmill.text.tool_formats.registry import GENERIC
 Tools = Sequence[Mapping[str, Any]]
 
 
+class Images(Protocol):
+    @property
+    def token(self) -> int | None: ...
+
+    def attach(
+        self, tokens: Sequence[int], images: Sequence[ImagePart], window: int | None
+    ) -> Prompt: ...
+
+
 @dataclass(frozen=True)
 class ChatPrompt:
-    tokens: list[int]
+    prompt: Prompt
     thinking: Thinking
 
 
@@ -33,7 +51,9 @@ class ChatTemplate:
         named_tokens: Mapping[str, str],
         tokenizer: Tokenizer,
         prefix: Sequence[int] = (),
+        images: Images | None = None,
     ) -> None:
+        self._images = images
         self._prefix = prefix
         self._sources = sources
         self._named_tokens = named_tokens
@@ -58,7 +78,9 @@ class ChatTemplate:
         tools: Tools = (),
     ) -> list[int]:
         """The prompt's tokens. BOS is there only if the template writes it."""
-        return self.prompt(messages, variables or {}, tools, None).tokens
+        tokens = self.prompt(messages, variables or {}, tools, None).prompt.tokens
+        image_token = (self._images and self._images.token) or 0
+        return [token if token >= 0 else image_token for token in tokens]
 
     def prompt(
         self,
@@ -67,14 +89,23 @@ class ChatTemplate:
         tools: Tools,
         window: int | None,
     ) -> ChatPrompt:
-        turns = normalize(messages)
+        turns, images = normalize(messages), images_of(messages)
+        if self._images is None:
+            refuse_images(images)
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
             turns, tools = self._adapt_tools(turns, tools)
         hide = self._guard.hide
         rendered = self._render(hide(self._adapt_system(turns)), hide(tools), hide(variables))
         if window is not None:
             self._tokenizer.refuse_huge(rendered, window, "messages")
-        return ChatPrompt([*self._prefix, *self._guard.encode(rendered)], thinking_after(rendered))
+        tokens = self._guard.encode(rendered)
+        if self._images is None:
+            return ChatPrompt(Prompt([*self._prefix, *tokens]), thinking_after(rendered))
+        if tokens[: len(self._prefix)] != list(
+            self._prefix
+        ):  # Processors add BOS where it is missing.
+            tokens = [*self._prefix, *tokens]
+        return ChatPrompt(self._images.attach(tokens, images, window), thinking_after(rendered))
 
     def _adapt_tools(self, turns: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         traits = self._traits
@@ -105,6 +136,8 @@ class ChatTemplate:
                 "Use plain completions, or an instruct model.",
                 "messages",
             )
+        if self._images is not None:
+            messages = list(map(in_parts, messages))
         defaults = {"add_generation_prompt": True, "tools": tools or None, "documents": None}
         try:
             if name not in self._compiled:

@@ -1,9 +1,13 @@
 """Brings chat messages into the plain form that templates expect, losing no text."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
+from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.nesting import is_nested_deeper
 
 Message = dict[str, Any]
@@ -11,6 +15,64 @@ Message = dict[str, Any]
 PARAGRAPH = "\n\n"
 _DEEPEST_ARGUMENTS = 100
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
+
+
+# Stands in a turn's text where an image does. No message can guess it.
+_IMAGE_MARK = f"<{secrets.token_hex(16)}>"
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    url: str
+    is_coarse: bool
+    param: str
+
+
+def images_of(messages: Sequence[Mapping[str, Any]]) -> list[ImagePart]:
+    images = []
+    for number, message in enumerate(messages):
+        content = message.get("content")
+        for index, part in enumerate(
+            () if content is None or isinstance(content, str) else content
+        ):
+            if part["type"] == "image_url":
+                image = (
+                    {"url": part["image_url"]}
+                    if isinstance(part["image_url"], str)
+                    else part["image_url"]
+                )
+                param = f"messages[{number}].content[{index}].image_url"
+                images.append(ImagePart(image["url"], image.get("detail") == "low", param))
+    return images
+
+
+def refuse_images(images: Sequence[ImagePart]) -> None:
+    if images:
+        raise BadRequestError(f"{images[0].param}: this model takes no images.", images[0].param)
+
+
+def text_length(messages: Sequence[Mapping[str, Any]]) -> int:
+    return sum(len(turn["content"]) for turn in normalize(messages))
+
+
+def _joined(parts: Sequence[Mapping[str, Any]]) -> str:
+    pieces = []
+    for is_image, group in groupby(parts, lambda part: part["type"] == "image_url"):
+        run = list(group)
+        pieces.append(
+            _IMAGE_MARK * len(run) if is_image else "\n".join(part[part["type"]] for part in run)
+        )
+    return "".join(pieces)
+
+
+def in_parts(turn: Message) -> Message:
+    """As the templates of vision models take a turn."""
+    parts: list[Message] = []
+    for text in turn["content"].split(_IMAGE_MARK):
+        parts += (
+            [{"type": "text", "text": text}, {"type": "image"}] if text else [{"type": "image"}]
+        )
+    return turn | {"content": parts[:-1] or [{"type": "text", "text": ""}]}
 
 
 def normalize(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -21,7 +83,7 @@ def normalize(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
         turn = {key: value for key, value in message.items() if value is not None}
         content = turn.get("content", "")
         if not isinstance(content, str):
-            content = "\n".join(part[part["type"]] for part in content)
+            content = _joined(content)
         turn["content"] = "\n".join(filter(None, [content, turn.pop("refusal", None)]))
         if turn["role"] == "developer":
             turn["role"] = "system"

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import tokenizers
 
+from tokenmill.contracts.byte_symbols import BYTE_OF_SYMBOL
 from tokenmill.contracts.errors import ContextLengthError
 
 # Up to here a text is counted whole, which takes well under a second.
@@ -39,6 +40,13 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return encode_with(self.backend, text, add_special_tokens)
 
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without special tokens."""
+        encodings = self.backend.encode_batch_fast(
+            list(map(repair, texts)), add_special_tokens=False
+        )
+        return [encoding.ids for encoding in encodings]
+
     def refuse_huge(self, text: str, window: int, param: str) -> None:
         """Raise if just the start of a very long text overflows the window."""
         length = _HUGE_CHARACTERS
@@ -69,22 +77,11 @@ class Tokenizer:
             return piece.encode()
         if self.is_fallback_byte(token):
             return bytes.fromhex(piece[3:5])
-        if self._is_byte_level and all(symbol in _BYTE_OF_SYMBOL for symbol in piece):
-            return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in piece)
+        if self._is_byte_level and all(symbol in BYTE_OF_SYMBOL for symbol in piece):
+            return bytes(BYTE_OF_SYMBOL[symbol] for symbol in piece)
         return self.decode([*self.anchor, token])[len(self.decode(self.anchor)) :].encode()
 
     @cached_property
     def anchor(self) -> list[int]:
         """Tokens to decode ahead of others, so that those do not count as a text's start."""
         return self.encode("a", add_special_tokens=False)
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Printable bytes stand for themselves, and the others take the code points from 256 up."""
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    others = sorted(set(range(256)) - printable)
-    alphabet = {chr(byte): byte for byte in printable}
-    return alphabet | {chr(256 + index): byte for index, byte in enumerate(others)}
-
-
-_BYTE_OF_SYMBOL = _byte_level_alphabet()

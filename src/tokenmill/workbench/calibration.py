@@ -26,7 +26,7 @@ def calibrate(model: OpenedModel, text: str, backend: CpuBackend) -> dict[str, F
     """The model runs already quantized, so that this needs no more memory than serving it."""
     length = min(PASSAGE_TOKENS, model.plan.context_window)
     passages = list(_passages(Tokenizer(model.checkpoint.vocabulary.tokenizer), text, length))
-    capacity = Capacity(length, -(-length // _OUTPUT_STRIDE), pages_for(length))
+    capacity = Capacity(length, -(-length // _OUTPUT_STRIDE), (pages_for(length),))
     model.weights.importance = {}  # Keeps these passing weights out of the packed cache.
     executor = backend.load(model.plan, model.weights, capacity)
     sums: dict[str, F32] = {}

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tokenmill.api.opening import OpenedModel
-from tokenmill.ir.ops import Attention, RmsNorm, Rotation
+from tokenmill.api.sampling_options import read_defaults
+from tokenmill.contracts.errors import ConfigError
+from tokenmill.ir.ops import Attention, Norm, Rotation
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.loaders.gguf.naming import TensorNaming
+from tokenmill.loaders.gguf.naming import stored_name, stored_rows
 from tokenmill.loaders.gguf.settings import ROPE_DIVISORS, write_settings
 from tokenmill.loaders.gguf.vocabulary_writer import write_vocabulary
 from tokenmill.loaders.gguf.writer import OutputTensor, fitting_format, write_gguf
@@ -25,10 +27,26 @@ logger = logging.getLogger(__name__)
 Op = TypeVar("Op")
 
 
+_WRITTEN_AS = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+
+
+def check_convertible(model: OpenedModel) -> None:
+    checkpoint, plan = model.checkpoint, model.plan
+    is_plain = plan.task == "generate" and [group.kind for group in plan.state] == ["full"]
+    is_plain = is_plain and checkpoint.config["model_type"] in _WRITTEN_AS
+    if not is_plain or _first(plan, Rotation).out.width != _first(plan, Attention).style.head_size:
+        raise ConfigError(
+            f"convert writes only the chat models of {', '.join(_WRITTEN_AS)}, without "
+            "sliding windows or partial rotation. For others, "
+            "`tokenmill compile` saves the quantized weights."
+        )
+    read_defaults(checkpoint.generation_config, checkpoint.generation_origin)
+
+
 def convert(model: OpenedModel, format: Format, output: Path) -> None:
     checkpoint = model.checkpoint
     config, divisors = _full_config(model)
-    tensors = list(_tensors(model, format, TensorNaming(config)))
+    tensors = list(_tensors(model, format, config))
     if divisors is not None:
         matrix = Matrix(FLOATS["f32"], divisors.astype(np.float32)[:, None])
         tensors.append(OutputTensor(ROPE_DIVISORS, (len(matrix),), matrix.format, lambda: [matrix]))
@@ -37,7 +55,7 @@ def convert(model: OpenedModel, format: Format, output: Path) -> None:
     write_gguf(output, config["model_type"], format, metadata, tensors)
 
 
-def _tensors(model: OpenedModel, format: Format, naming: TensorNaming) -> Iterator[OutputTensor]:
+def _tensors(model: OpenedModel, format: Format, config: dict[str, Any]) -> Iterator[OutputTensor]:
     substitutes: dict[int, Format] = {}
     for name, spec in model.plan.weights.items():
         own = FLOATS["f32"] if spec.columns is None else fitting_format(format, spec.columns)
@@ -45,11 +63,11 @@ def _tensors(model: OpenedModel, format: Format, naming: TensorNaming) -> Iterat
             substitutes[spec.columns] = own
         for segment, tensor in zip(spec.segments, model.weights.segments(name, own), strict=True):
             yield OutputTensor(
-                name=naming.stored_name(segment),
+                name=stored_name(segment)[0],
                 shape=(tensor.rows,) if spec.columns is None else (tensor.rows, spec.columns),
                 format=own,
                 slabs=partial(slabs, [tensor], spec.columns or 1),
-                row_places=naming.stored_rows(segment, tensor.rows),
+                row_places=stored_rows(config, stored_name(segment)[0], tensor.rows),
             )
     for columns, own in substitutes.items():
         logger.warning(
@@ -65,12 +83,12 @@ def _full_config(model: OpenedModel) -> tuple[dict[str, Any], Any]:
     kind, settings, theta = rope_settings(source)
     sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     config: dict[str, Any] = {name: source.size(name) for name in sizes} | {
-        "model_type": source.values["model_type"],
+        "model_type": _WRITTEN_AS[source.values["model_type"]],
         "vocab_size": model.plan.vocabulary_size,
-        "num_key_value_heads": attention.keys.width // attention.head_size,
-        "head_dim": attention.head_size,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.style.head_size,
         "max_position_embeddings": model.plan.context_window,
-        "rms_norm_eps": _first(model.plan, RmsNorm).epsilon,
+        "rms_norm_eps": _first(model.plan, Norm).epsilon,
         "rope_theta": theta,
         "rope_scaling": {},
     }
@@ -82,7 +100,7 @@ def _full_config(model: OpenedModel) -> tuple[dict[str, Any], Any]:
         config["rope_scaling"] |= {"rope_type": kind, key: settings.size(key, window)}
         config["rope_scaling"].setdefault("factor", window / settings.size(key, window))
 
-    written = read_rope(Config(config), attention.head_size, model.plan.context_window)
+    written = read_rope(Config(config), attention.style.head_size, model.plan.context_window)
     divisors = written.frequencies / np.array(rotation.frequencies)
     needs_divisors = not np.allclose(divisors, 1)
     if not np.isclose(written.scale, rotation.scale) or (

@@ -31,16 +31,20 @@ class Evaluation:
 
 
 class _Scorer:
-    def __init__(self, model: OpenedModel, backend: Backend, context: int) -> None:
+    def __init__(self, model: OpenedModel, backend: Backend, context: int, tokens: int) -> None:
+        """Rows past the first `tokens` only pad the vocabulary."""
+        self._tokens = tokens
         plan = self._plan = model.plan
         self._path = model.path
+        if plan.task != "generate" or plan.source is not None:
+            raise ConfigError(f"{model.path} does not continue a text, so it has no perplexity.")
         if context > plan.context_window:
             raise ConfigError(
                 f"--context is {context}, but the window of {model.path} is {plan.context_window}."
             )
-        capacity = Capacity(_CHUNK_TOKENS, _CHUNK_TOKENS, pages_for(context))
-        footprint = backend.footprint(plan, model.weights, capacity.rows, capacity.out_rows)
-        needed = footprint.weights + footprint.buffers + footprint.page * capacity.pages
+        capacity = Capacity(_CHUNK_TOKENS, _CHUNK_TOKENS, (pages_for(context),) * len(plan.state))
+        footprint = backend.footprint(plan, model.weights, capacity)
+        needed = footprint.weights + footprint.buffers + footprint.of_state(capacity.pages)
         if needed > (available := backend.available_memory()):
             raise ModelLoadError(
                 f"{model.path} needs {needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB are left. "
@@ -54,7 +58,7 @@ class _Scorer:
             chunk = tokens[start : start + _CHUNK_TOKENS]
             outputs = range(max(0, first - start), len(chunk))
             logits = self._executor.forward(passage_batch(self._plan, chunk, start, outputs))
-            yield from map(self._log_softmax, logits)
+            yield from map(self._log_softmax, logits[:, : self._tokens])
 
     def _log_softmax(self, logits: F32) -> NDArray[np.float64]:
         if not np.isfinite(logits).all():
@@ -72,7 +76,8 @@ def evaluate(
 ) -> Evaluation:
     """`models` is the one to measure, and then perhaps its reference."""
     windows = _windows(models, text, context)[:most_windows]
-    scorers = [_Scorer(model, backend, context) for model in models]
+    shared_rows = min(model.plan.vocabulary_size for model in models)
+    scorers = [_Scorer(model, backend, context, shared_rows) for model in models]
     surprises, divergences, agreements = [], [], []
     with progress_bar("Evaluating", len(windows), "window") as bar:
         for window in windows:
@@ -104,10 +109,11 @@ def _windows(models: Sequence[OpenedModel], text: str, context: int) -> list[lis
     """Each starts with whatever the reference's tokenizer puts before a text."""
     tokenizers = [Tokenizer(model.checkpoint.vocabulary.tokenizer) for model in models]
     tokens, *others = (tokenizer.encode(text, add_special_tokens=False) for tokenizer in tokenizers)
-    if (
-        any(other != tokens for other in others)
-        or len({m.plan.vocabulary_size for m in models}) > 1
-    ):
+    sizes = {
+        min(model.plan.vocabulary_size, tokenizer.backend.get_vocab_size())
+        for model, tokenizer in zip(models, tokenizers, strict=True)
+    }
+    if any(other != tokens for other in others) or len(sizes) > 1:
         raise ConfigError(
             f"{models[0].path} and {models[-1].path} have different vocabularies, "
             "so their predictions cannot be compared."

@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenmill.api.opening import OpenedModel
 from tokenmill.backends.cpu import packed_cache
-from tokenmill.backends.cpu.kv_cache import page_bytes
+from tokenmill.backends.cpu.state import page_bytes
 from tokenmill.backends.cpu.weights import WeightLayout
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.storage import home, remove_abandoned
@@ -91,18 +91,22 @@ def describe(model: OpenedModel) -> dict[str, Any]:
         for part in model.weights.parts(name) if spec.columns else ():
             weights[part.format.name] += part.rows * (spec.columns or 1)
     parameters = sum(spec.rows * (spec.columns or 1) for spec in plan.weights.values())
-    memory = WeightLayout(plan, model.weights).size
+    memory = WeightLayout(plan.weights, model.weights).size
     return {
         "path": str(model.path),
         "container": checkpoint.container,
         "scheme": checkpoint.scheme,
         "family": checkpoint.config["model_type"],
+        "task": plan.task,
         "parameters": parameters,
         "weights_by_format": dict(weights.most_common()),
         "file_bytes": sum(map(size_of, checkpoint.tensors.arrays.paths)),
         "memory_bytes": memory,
         "bits_a_weight": round(8 * memory / parameters, 2),
-        "cache_bytes_a_token": sum(map(page_bytes, plan.state)) // PAGE_TOKENS,
+        "cache_bytes_a_token": sum(
+            page_bytes(group) for group in plan.state if group.kind != "recurrent"
+        )
+        // PAGE_TOKENS,
         "context_window": plan.context_window,
         "vocabulary_size": plan.vocabulary_size,
         "has_chat_template": bool(checkpoint.vocabulary.chat_templates),

@@ -6,14 +6,14 @@ import time
 from weakref import WeakValueDictionary
 
 from tokenmill.backends import host
-from tokenmill.backends.cpu.executor import CpuExecutor, buffer_bytes, optimize
-from tokenmill.backends.cpu.kv_cache import page_bytes
+from tokenmill.backends.cpu.executor import CpuExecutor
+from tokenmill.backends.cpu.lowering import buffer_bytes, buffers_of, optimize
 from tokenmill.backends.cpu.memory import allocate
+from tokenmill.backends.cpu.state import page_bytes
 from tokenmill.backends.cpu.weights import PackedWeights, WeightLayout
 from tokenmill.contracts.backend import Capacity, Footprint, WeightSource
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.ir.ops import Linear
-from tokenmill.ir.passes import assign_buffers
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.native import _native
 
@@ -56,18 +56,17 @@ class CpuBackend:
     def available_memory(self) -> int:
         return host.available_memory()
 
-    def footprint(
-        self, plan: ModelPlan, weights: WeightSource, rows: int, out_rows: int
-    ) -> Footprint:
-        program = optimize(plan.programs["main"], weights.parts)
-        buffers = set(assign_buffers(program).values())
-        activations = sum(buffer_bytes(buffer, rows, out_rows) for buffer in buffers)
-        widest_input = max(op.x.width for op in program.ops if isinstance(op, Linear))
-        scratch = 4 * rows * widest_input + 12 * self.threads * plan.vocabulary_size
+    def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:
+        buffers = 12 * self.threads * plan.vocabulary_size
+        for name, traced in plan.programs.items():
+            rows, out_rows = capacity.rows_of(name)
+            program = optimize(traced, weights.parts)
+            buffers += sum(
+                buffer_bytes(buffer, rows, out_rows) for buffer in set(buffers_of(program))
+            )
+            buffers += 4 * rows * max(op.x.width for op in program.ops if isinstance(op, Linear))
         return Footprint(
-            weights=WeightLayout(plan, weights).size,
-            buffers=activations + scratch,
-            page=sum(map(page_bytes, plan.state)),
+            WeightLayout(plan.weights, weights).size, buffers, tuple(map(page_bytes, plan.state))
         )
 
     def load(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> CpuExecutor:

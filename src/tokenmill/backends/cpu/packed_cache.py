@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,7 +54,7 @@ def entry_path(key: str) -> Path:
     return folder() / f"v{VERSION}-{key}.bin"
 
 
-def read(key: str, into: NDArray[np.uint8]) -> bool:
+def read(key: str, into: NDArray[np.uint8], model: str) -> bool:
     """Fill `into` and return True, if a sound entry exists."""
     path = entry_path(key)
     checksum = xxhash.xxh3_128()
@@ -73,8 +74,13 @@ def read(key: str, into: NDArray[np.uint8]) -> bool:
     if size != len(into) or header != _HEADER.pack(_MAGIC, VERSION, size, checksum.digest()):
         logger.warning("%s is damaged; packing the weights again.", path)
         return False
-    with contextlib.suppress(OSError):  # Pruning goes by this time.
+    with contextlib.suppress(OSError):  # Pruning goes by this time, and by the label.
         path.touch()
+        if not os.path.exists(_label(path) or ""):
+            with path.open("r+b") as file:
+                file.seek(_HEADER.size + size)
+                file.write(model.encode(errors="backslashreplace"))
+                file.truncate()
     return True
 
 

@@ -1,6 +1,7 @@
 """All of a model's weights, packed into one block of memory."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tokenmill.backends.cpu.packing import native_format, pack, packed_size
 from tokenmill.contracts.backend import WeightPart, WeightSource
 from tokenmill.contracts.batch import F32, I32
 from tokenmill.contracts.progress import progress_bar
-from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.plan import ModelPlan, WeightSpec
 from tokenmill.native import _native
 
 _CACHE_LINE = 64
@@ -29,11 +30,11 @@ class PackedPart:
 class WeightLayout:
     """Where each vector lies, and each part of each matrix."""
 
-    def __init__(self, plan: ModelPlan, source: WeightSource) -> None:
+    def __init__(self, specs: Mapping[str, WeightSpec], source: WeightSource) -> None:
         self.size = 0
         self.vectors: dict[str, slice] = {}
         self.matrices: dict[str, list[tuple[WeightPart, slice]]] = {}
-        for name, spec in plan.weights.items():
+        for name, spec in specs.items():
             if spec.columns is None:
                 self.vectors[name] = self._reserve(4 * spec.rows)
                 continue
@@ -49,20 +50,42 @@ class WeightLayout:
 
 
 class PackedWeights:
-    """Read from the packed cache, or else packed from the source and saved there."""
+    """Adapters lie apart and are not cached, so that any set of them shares the model's entry."""
 
     def __init__(self, plan: ModelPlan, source: WeightSource) -> None:
-        self._specs = plan.weights
-        self._layout = layout = WeightLayout(plan, source)
+        adapters = {name: spec for name, spec in plan.weights.items() if spec.role == "adapter"}
+        own = {name: spec for name, spec in plan.weights.items() if name not in adapters}
+        model = _Block(own, source, source.digest())
+        self.entry = model.entry
+        """The file in the packed cache, if there is one."""
+        self._block_of = dict.fromkeys(own, model) | dict.fromkeys(
+            adapters, _Block(adapters, source, None)
+        )
+
+    def vector(self, name: str) -> F32:
+        return self._block_of[name].vector(name)
+
+    def parts(self, name: str) -> list[PackedPart]:
+        return self._block_of[name].parts(name)
+
+
+class _Block:
+    """Read from the packed cache, or else packed from the source and saved there."""
+
+    def __init__(
+        self, specs: Mapping[str, WeightSpec], source: WeightSource, digest: str | None
+    ) -> None:
+        self._specs = specs
+        self._layout = layout = WeightLayout(specs, source)
         self._data = allocate(layout.size)
         self.entry: Path | None = None
-        """The file in the packed cache, if there is one."""
-        if (digest := source.digest()) is None:
+        if digest is None:
             self._pack(source)
             return
-        identity = repr((digest, plan.weights, layout.vectors, layout.matrices))
-        key = hashlib.sha256(identity.encode()).hexdigest()
-        if not packed_cache.read(key, self._data):
+        key = hashlib.sha256(
+            repr((digest, specs, layout.vectors, layout.matrices)).encode()
+        ).hexdigest()
+        if not packed_cache.read(key, self._data, source.description):
             self._pack(source)
             if not packed_cache.write(key, self._data, source.description):
                 return
@@ -85,7 +108,9 @@ class PackedWeights:
     def _pack(self, source: WeightSource) -> None:
         for name in self._layout.vectors:
             self.vector(name)[:] = source.vector(name)
-        with progress_bar("Packing weights", len(self._data), "B") as progress:
+        with progress_bar(
+            "Packing weights", len(self._data), "B", shown=bool(self._specs)
+        ) as progress:
             for name, parts in self._layout.matrices.items():
                 for part, place in parts:
                     unfilled: NDArray[np.uint8] = self._data[place]

@@ -1,16 +1,17 @@
-"""Runs a program in NumPy, operation by operation, with dequantized weights."""
+"""Holds a model in NumPy, with dequantized weights."""
+
+from collections.abc import Generator
 
 import numpy as np
 
 from tokenmill.backends import host
-from tokenmill.backends.reference import arithmetic
+from tokenmill.backends.reference.interpreter import Interpreter
 from tokenmill.backends.reference.sampling import sample
 from tokenmill.contracts.backend import Capacity, Footprint, WeightSource
 from tokenmill.contracts.batch import F32, PAGE_TOKENS, Batch
 from tokenmill.contracts.sampling import Records, SampleRows
-from tokenmill.ir import ops
-from tokenmill.ir.ops import Op, Value
-from tokenmill.ir.plan import ModelPlan, StateGroup
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.state import HeadMatrices, KeysAndValues, LatestRows, LayerState
 from tokenmill.quant.formats import in_input_order
 
 
@@ -20,15 +21,15 @@ class ReferenceBackend:
     def available_memory(self) -> int:
         return host.available_memory()
 
-    def footprint(
-        self, plan: ModelPlan, weights: WeightSource, rows: int, out_rows: int
-    ) -> Footprint:
-        results = [op.out for op in plan.programs["main"].ops]
-        counts = {"tokens": rows, "outputs": out_rows}
+    def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:
+        buffers = 0
+        for name, program in plan.programs.items():
+            counts = dict(zip(("tokens", "outputs"), capacity.rows_of(name), strict=True))
+            buffers += sum(4 * counts[op.out.rows] * op.out.width for op in program.ops)
         return Footprint(
             weights=sum(4 * spec.rows * (spec.columns or 1) for spec in plan.weights.values()),
-            buffers=sum(4 * counts[value.rows] * value.width for value in results),
-            page=sum(_new_cache(group, 1).nbytes for group in plan.state),
+            buffers=buffers,
+            pages=tuple(sum(_new_pages(s, 1).nbytes for s in group.layers) for group in plan.state),
         )
 
     def load(
@@ -37,18 +38,24 @@ class ReferenceBackend:
         return ReferenceExecutor(plan, weights, capacity)
 
 
-def _new_cache(group: StateGroup, pages: int) -> F32:
-    shape = (pages, group.layers, 2, PAGE_TOKENS, group.kv_heads, group.head_size)
-    return np.zeros(shape, np.float32)
+def _new_pages(layer: LayerState, pages: int) -> F32:
+    match layer:
+        case KeysAndValues():
+            return np.zeros((pages, PAGE_TOKENS, 2, layer.heads, layer.head_size), np.float32)
+        case LatestRows():
+            return np.zeros((pages, layer.rows, layer.width), np.float32)
+        case HeadMatrices():
+            return np.zeros((pages, layer.heads, layer.key_size, layer.value_size), np.float32)
 
 
 class ReferenceExecutor:
     def __init__(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> None:
-        self._program = plan.programs["main"]
-        self._state = plan.state
-        self._caches = [_new_cache(group, capacity.pages) for group in plan.state]
+        self._plan = plan
+        self._state = [
+            [_new_pages(layer, pages) for layer in group.layers]
+            for group, pages in zip(plan.state, capacity.pages, strict=True)
+        ]
         self._weights: dict[str, F32] = {}
-        self._results: dict[int, F32] = {}
         for name, spec in plan.weights.items():
             if spec.columns is None:
                 self._weights[name] = weights.vector(name)
@@ -61,66 +68,20 @@ class ReferenceExecutor:
                 self._weights[name] = np.concatenate(slabs)
 
     def forward(self, batch: Batch) -> F32:
-        for group, source, target in batch.copies:
-            self._caches[group][target] = self._caches[group][source]
-        # Overflow and NaN show in the logits, where the sampler reports them.
-        with np.errstate(all="ignore"):
-            for op in self._program.ops:
-                self._results[op.out.source] = self._run(op, batch)
-        return self._read(self._program.result)
+        return self._run("main", batch)
 
     def step(self, batch: Batch, how: SampleRows) -> Records:
         return sample(self.forward(batch), how)
 
-    def _read(self, value: Value) -> F32:
-        return self._results[value.source][:, value.start : value.start + value.width]
+    def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
+        yield from ()  # It never pauses.
+        return self._run(program, batch)
 
-    def _run(self, op: Op, batch: Batch) -> F32:
-        read, weights = self._read, self._weights
-        match op:
-            case ops.Embed():
-                return weights[op.table][batch.tokens]
-            case ops.Linear():
-                out = read(op.x) @ weights[op.weight].T
-                if op.bias is not None:
-                    out += weights[op.bias]
-                if op.gated:
-                    out = arithmetic.swiglu(out)
-                return out if op.residual is None else out + read(op.residual)
-            case ops.Add():
-                return read(op.a) + read(op.b)
-            case ops.SwiGlu():
-                return arithmetic.swiglu(read(op.x))
-            case ops.RmsNorm():
-                return arithmetic.rms_norm(read(op.x), weights[op.weight], op.epsilon)
-            case ops.Rotation():
-                return arithmetic.rotation(batch.positions, op.frequencies, op.scale)
-            case ops.Rope():
-                return arithmetic.rope(read(op.x), read(op.rotation))
-            case ops.Attention():
-                return self._attention(op, batch)
-            case ops.OutputRows():
-                return read(op.x)[batch.out_rows]
-
-    def _attention(self, op: ops.Attention, batch: Batch) -> F32:
-        def heads(value: Value) -> F32:
-            return self._read(value).reshape(len(batch.tokens), -1, op.head_size)
-
-        queries, format = heads(op.queries), self._state[op.state_group].format
-        keys, values = (arithmetic.as_cached(heads(x), format) for x in (op.keys, op.values))
-        key_cache = self._caches[op.state_group][:, op.layer, 0]
-        value_cache = self._caches[op.state_group][:, op.layer, 1]
-        out = np.empty_like(queries)
-        for sequence, past in enumerate(batch.past_lens):
-            rows = slice(*batch.row_starts[sequence : sequence + 2])
-            positions = np.arange(past + rows.stop - rows.start)
-            pages = batch.page_tables[op.state_group][sequence, positions // PAGE_TOKENS]
-            slots = positions % PAGE_TOKENS
-            key_cache[pages[past:], slots[past:]] = keys[rows]
-            value_cache[pages[past:], slots[past:]] = values[rows]
-            out[rows] = arithmetic.causal_attention(
-                queries[rows] * np.float32(op.scale),
-                key_cache[pages, slots],
-                value_cache[pages, slots],
-            )
-        return out.reshape(len(out), -1)
+    def _run(self, program: str, batch: Batch) -> F32:
+        for group, source, target in batch.copies:
+            for layer in self._state[group]:
+                layer[target] = layer[source]
+        # Overflow and NaN show in the logits, where the sampler reports them.
+        with np.errstate(all="ignore"):
+            interpreter = Interpreter(self._weights, self._plan.state, self._state, batch)
+            return interpreter.run(self._plan.programs[program])

@@ -7,10 +7,10 @@ from typing import Any
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.files import damaged
+from tokenmill.loaders.gguf.families import ARCHITECTURES, FileFacts
 from tokenmill.loaders.gguf.header import Metadata
 from tokenmill.quant.formats import FLOATS
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
 ROPE_DIVISORS = "rope_freqs.weight"
 GENERATION_KEY = "tokenmill.generation_config"
 """All of generation_config.json, of which GGUF has keys for a part."""
@@ -26,6 +26,15 @@ _MODEL_KEYS = {
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
 }
+# Zero means that the model has none of it.
+_OPTIONAL_KEYS = {
+    "rms_norm_eps": "attention.layer_norm_epsilon",
+    "sliding_window": "attention.sliding_window",
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+}
 _ROPE_KEYS = {
     "rope_type": "rope.scaling.type",
     "factor": "rope.scaling.factor",
@@ -40,8 +49,8 @@ _YARN_KEYS = {
 }
 # Each with the value that switches it off.
 _UNSUPPORTED_KEYS = {
-    "expert_count": 0,
-    "attention.sliding_window": 0,
+    "rope.dimension_sections": None,
+    "pooling_type": 0,
     "attention.causal": True,
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_log_multiplier": 0,
@@ -60,19 +69,20 @@ def read_config(metadata: Metadata, arrays: ArrayCatalog) -> dict[str, Any]:
     if architecture not in ARCHITECTURES:
         raise ModelLoadError(
             f"{metadata.path} has the architecture {architecture[:80]!r}, which is not supported. "
-            f"Use a model of {', '.join(ARCHITECTURES)}."
+            f"Use a model of {', '.join(sorted(ARCHITECTURES))}."
         )
     prefix = f"{architecture}."
     own = {
         key.removeprefix(prefix): v for key, v in metadata.values.items() if key.startswith(prefix)
     }
     for key, off in _UNSUPPORTED_KEYS.items():
-        if own.get(key, off) != off:
+        if own.get(key, off) != off and (architecture, key) != ("phi3", "rope.scaling.attn_factor"):
             raise ModelLoadError(
                 f"{metadata.path} sets {key}, which is not supported. Use another model."
             )
 
-    config: dict[str, Any] = _pick(own, _MODEL_KEYS)
+    config = {name: value for name, value in _pick(own, _OPTIONAL_KEYS).items() if value}
+    config |= _pick(own, _MODEL_KEYS)
     config |= {
         "model_type": architecture,
         "vocab_size": arrays.look("token_embd.weight").shape[0],
@@ -85,11 +95,10 @@ def read_config(metadata: Metadata, arrays: ArrayCatalog) -> dict[str, Any]:
         if metadata.require(prefix + key, int) <= 0:
             raise damaged(metadata.path, f"{prefix}{key} is not positive")
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    if own.get("rope.dimension_count", config["head_dim"]) != config["head_dim"]:
-        raise ModelLoadError(
-            f"{metadata.path} rotates only part of each head, which is not supported."
-        )
-    return config
+    rotated = metadata.get(prefix + "rope.dimension_count", int)
+    if type(config["head_dim"]) is int and config["head_dim"] > 0:
+        config["partial_rotary_factor"] = 1 if rotated is None else rotated / config["head_dim"]
+    return config | ARCHITECTURES[architecture](FileFacts(architecture, own, config, arrays))
 
 
 def _rope_scaling(own: Mapping[str, Any], arrays: ArrayCatalog) -> dict[str, Any] | None:

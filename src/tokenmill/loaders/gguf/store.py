@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,14 @@ from gguf import GGMLQuantizationType, quants
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.arrays import ArrayCatalog, StoredArray
 from tokenmill.loaders.gguf.blocks import BLOCK_TYPES
-from tokenmill.loaders.gguf.naming import TensorNaming
-from tokenmill.loaders.tensors import Shape, Tensor, TensorStore
+from tokenmill.loaders.gguf.naming import stored_name, stored_rows
+from tokenmill.loaders.tensors import Shape, Tensor, TensorStore, shape_of
 from tokenmill.quant.bits import Bytes
 from tokenmill.quant.formats import FLOATS, Format, Matrix, numpy_type
 
 logger = logging.getLogger(__name__)
 
+_FUSED_NAMES = {".attn_q.": ".attn_qkv.", ".ffn_gate.": ".ffn_up."}
 _QUANTIZED = [kind.name for kind in GGMLQuantizationType if "Q" in kind.name or "FP4" in kind.name]
 
 
@@ -27,15 +29,29 @@ class GgufStore(TensorStore):
         self._config = config
         self._widened: set[str] = set()
 
-    @cached_property
-    def _naming(self) -> TensorNaming:
-        return TensorNaming(self._config)
+    def find(self, segments: Mapping[str, int], columns: int | None) -> list[Tensor]:
+        first, _ = stored_name(next(iter(segments)))
+        for apart, together in _FUSED_NAMES.items():
+            fused = first.replace(apart, together)
+            if first not in self.arrays and fused in self.arrays and len(segments) > 1:
+                shape = shape_of(sum(segments.values()), columns)
+                return self._stored(fused, None, shape).split(list(segments.values()))
+        return super().find(segments, columns)
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
-        dtypes = FLOATS if len(shape) == 1 else [*FLOATS, *_QUANTIZED]
-        array = self.arrays.take(self._naming.stored_name(name), dtypes, shape)
+        tensor = self._stored(*stored_name(name), shape)
+        return tensor.with_unit_rows() if self.naming.source(name).has_unit_rows else tensor
+
+    def _stored(self, name: str, member: int | None, shape: Shape) -> Tensor:
+        array = self.arrays.take(name, FLOATS if len(shape) == 1 else [*FLOATS, *_QUANTIZED])
+        if member is not None:
+            array = self.arrays.member(array, member)
+        if shape[0] == 1 and array.shape == shape[1:]:  # llama.cpp drops an axis of one row.
+            array = replace(array, shape=shape)
+        if array.shape != shape:
+            raise self.arrays.misshapen(array, str(shape))
         format, decode = self._decoder(array)
-        rows = self._naming.stored_rows(name, shape[0])
+        rows = stored_rows(self._config, name, shape[0])
         return Tensor(array, shape[0], format, lambda a, b: decode(array.read_bytes(rows[a:b])))
 
     def finish(self) -> None:

@@ -94,7 +94,7 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
             raise damaged(metadata.path, f"its {name} token is marked as unused")
         return token
 
-    building.frame_texts(tokenizer, framing("bos", adds_bos), framing("eos", False))
+    building.frame_texts(tokenizer, [framing("bos", adds_bos)], [framing("eos", False)])
     return tokenizer
 
 
@@ -108,7 +108,7 @@ def _splitting(metadata: Metadata) -> Splitting:
         )
         raise ModelLoadError(
             f"{metadata.path} {problem}, so its text could be cut into the wrong tokens. "
-            "Use a newer GGUF file of the model, or its safetensors."
+            "Use the model's safetensors."
         )
     return SPLITTINGS[name]
 

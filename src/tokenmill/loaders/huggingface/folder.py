@@ -5,15 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.files import read_json, token_ids
 from tokenmill.loaders.huggingface.awq import AwqStore
 from tokenmill.loaders.huggingface.compressed import CompressedStore, Fp8Store
 from tokenmill.loaders.huggingface.gptq import GptqStore
 from tokenmill.loaders.huggingface.safetensors_files import QUANTIZATION_FILES, read_arrays
+from tokenmill.loaders.huggingface.sentence_modules import read_pooling
 from tokenmill.loaders.huggingface.store import LayerStore
+from tokenmill.loaders.peft import ADAPTER_FILES
 from tokenmill.loaders.tokenizers.folder import read_vocabulary
 
+_START_TOKENS = ("decoder_start_token_id", "forced_bos_token_id")
 _STORES: dict[str, type[LayerStore]] = {
     "gptq": GptqStore,
     "awq": AwqStore,
@@ -25,6 +29,8 @@ _STORES: dict[str, type[LayerStore]] = {
 
 def read_huggingface(folder: Path) -> Checkpoint:
     config_path, generation_path = folder / "config.json", folder / "generation_config.json"
+    if (folder / ADAPTER_FILES[0]).exists() and not config_path.exists():
+        raise ModelLoadError(f"{folder} is an adapter. Load its base model, and give this as lora.")
     config = read_json(config_path)
     generation_config = read_json(generation_path, optional=True)
     settings, origin = _quantization_settings(folder, config)
@@ -34,7 +40,9 @@ def read_huggingface(folder: Path) -> Checkpoint:
             f"{origin}: the quantization method {scheme!r} is not supported. Use the unquantized "
             f"model, or a copy in GGUF or one of {', '.join(_STORES)}."
         )
-    store = _STORES.get(scheme or "", LayerStore)(read_arrays(folder), settings, origin)
+    pooling, dense_arrays = read_pooling(folder)
+    arrays = ArrayCatalog(folder, "config.json", read_arrays(folder) + dense_arrays)
+    store = _STORES.get(scheme or "", LayerStore)(arrays, settings, origin)
 
     vocabulary = read_vocabulary(folder)
     # The files often disagree, and a model that meets any of these has ended its turn.
@@ -43,12 +51,24 @@ def read_huggingface(folder: Path) -> Checkpoint:
     return Checkpoint(
         container="safetensors",
         scheme=scheme,
-        config=config,
+        config=config
+        | {key: generation_config[key] for key in _START_TOKENS if key in generation_config},
         generation_config=generation_config,
         config_origin=str(config_path),
         generation_origin=str(generation_path),
         vocabulary=replace(vocabulary, end_tokens=end_tokens),
         tensors=store,
+        pooling=pooling,
+        image_settings=_image_settings(folder),
+    )
+
+
+def _image_settings(folder: Path) -> dict[str, Any]:
+    inner = read_json(folder / "processor_config.json", optional=True).get("image_processor")
+    return (
+        inner
+        if isinstance(inner, dict)
+        else read_json(folder / "preprocessor_config.json", optional=True)
     )
 
 

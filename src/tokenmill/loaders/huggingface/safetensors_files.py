@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.loaders.arrays import ArrayCatalog, StoredArray
+from tokenmill.loaders.arrays import StoredArray
 from tokenmill.loaders.files import damaged, read_json, require_inside, require_real_file
 
 WHOLE_FILE = "model.safetensors"
@@ -41,13 +41,12 @@ def _shard_names(index: Path) -> list[str]:
     return [require_inside(name, index) for name in sorted(set(map(str, weight_map.values())))]
 
 
-def read_arrays(folder: Path) -> ArrayCatalog:
+def read_arrays(folder: Path) -> list[StoredArray]:
     names = weight_names(folder, [path.name for path in folder.iterdir()])
-    arrays = [array for name in names for array in _list_arrays(folder / name)]
-    return ArrayCatalog(folder, "config.json", arrays)
+    return [array for name in names for array in list_arrays(folder / name)]
 
 
-def _list_arrays(path: Path) -> Iterator[StoredArray]:
+def list_arrays(path: Path) -> Iterator[StoredArray]:
     require_real_file(path)
     try:
         # The library checks the header against the file, but cannot give NumPy 8-bit floats.

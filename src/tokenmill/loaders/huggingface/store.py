@@ -9,12 +9,13 @@ import numpy as np
 from tokenmill.contracts.batch import I32
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.arrays import ArrayCatalog, StoredArray
+from tokenmill.loaders.huggingface.named_store import NamedStore
 from tokenmill.loaders.scaled import checked_group
-from tokenmill.loaders.tensors import Shape, Tensor, TensorStore, float_tensor
+from tokenmill.loaders.tensors import Tensor
 from tokenmill.quant.formats import FLOATS, CodeType, Field, FieldType, Format
 
 
-class LayerStore(TensorStore):
+class LayerStore(NamedStore):
     """By itself, a model without quantized layers."""
 
     def __init__(self, arrays: ArrayCatalog, settings: Mapping[str, Any], origin: Path) -> None:
@@ -23,16 +24,10 @@ class LayerStore(TensorStore):
         self._origin = origin
         self._check_settings()
 
-    def tensor(self, name: str, shape: Shape) -> Tensor:
-        layer = name.removesuffix(".weight")
-        found = self._quantized(layer, *shape) if len(shape) == 2 else None
-        return found or float_tensor(self.arrays, name, shape)
-
     def _check_settings(self) -> None:
         return
 
     def _quantized(self, layer: str, rows: int, columns: int) -> Tensor | None:
-        """None for a layer that was left as it was."""
         return None
 
     def _require(self, key: str, default: str, supported: tuple[str, ...]) -> str:

@@ -19,7 +19,9 @@ _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "r
 _RENAMED = {
     "position_embedding_base": "rope_theta",
     "context_window_size": "max_position_embeddings",
+    "sliding_window_size": "sliding_window",
 }
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _REMEDY = "Make it again with a current `mlc_llm gen_config`, or use the model's safetensors."
 
 
@@ -67,9 +69,14 @@ def _model_config(settings: dict[str, Any], path: Path) -> dict[str, Any]:
         # MLC writes 0 and -1 for what it infers or does not use.
         if value is not None and not (type(value) is int and value in (0, -1)):
             config[_RENAMED.get(key, key)] = value
-    if "sliding_window_size" in config:
+    if settings.get("model_type") not in _FAMILIES:
         raise ModelLoadError(
-            f"{path}: sliding windows are not supported. Use the model's safetensors."
+            f"{path}: of MLC's folders, only {', '.join(_FAMILIES)} are supported, not "
+            f"{settings.get('model_type')!r}. Use the model's safetensors."
+        )
+    if "sliding_window" in config and settings["model_type"] != "mistral":
+        raise ModelLoadError(
+            f"{path}: only mistral may have a sliding window. Use the model's safetensors."
         )
     return config | {"model_type": settings.get("model_type")}
 

@@ -70,11 +70,7 @@ class MlcStore(TensorStore):
         fused = self.tensor(
             f"{next(stored, layers[0])}.{kind}", shape_of(sum(segments.values()), columns)
         )
-        starts = np.cumsum([0, *segments.values()]).tolist()
-        return [
-            fused.section(start, rows)
-            for start, rows in zip(starts, segments.values(), strict=False)
-        ]
+        return fused.split(list(segments.values()))
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
         rows = shape[0]

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 VERSION = 1
 _RECORD = "source.json"
 _PARTIAL = ".partial"
+_OWN_NAME = re.compile(r".*-[0-9a-f]{16}(\.partial)?")
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ def list_downloads() -> list[Download]:
 def remove_downloads(whole_ones_too: bool) -> Iterator[Path]:
     """Yields each folder just before it goes. Those of interrupted downloads always do."""
     for folder in sorted((home() / "downloads").glob("*")):
+        if not (_OWN_NAME.fullmatch(folder.name) and folder.is_dir()):
+            continue  # The home may be a folder that other things share.
         with download_lock(folder.name.removesuffix(_PARTIAL), folder.name):
             if folder.exists() and (whole_ones_too or _read_record(folder) is None):
                 yield folder

@@ -1,6 +1,5 @@
 """Models on the Hugging Face hub or a mirror of it, kept in huggingface_hub's cache."""
 
-import contextlib
 import logging
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import read_json
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import download_lock
+from tokenmill.loaders.sources.hub_record import HubRecord
 from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
 
 logger = logging.getLogger(__name__)
@@ -22,14 +22,14 @@ def locate_on_hub(repository: str, revision: str | None, tag: str | None) -> Pat
     cached = None if download_policy() is Policy.REDO else _cached(repository, revision, tag)
     if cached is None:
         return _download(repository, revision, tag)
-    if unknown := _never_asked_for(repository, cached):
+    if doubt := _doubt(repository, cached, tag):
         try:
-            return _download(repository, cached.name, tag)
+            return _download(repository, _snapshot_of(cached).name, tag)
         except ModelLoadError:
             logger.warning(
                 "The cached copy of %s has no %s, and the hub cannot be asked whether it should.",
                 repository,
-                " or ".join(unknown),
+                doubt,
             )
     return cached
 
@@ -39,9 +39,24 @@ def whole_model_in(snapshot: Path, tag: str | None) -> Path | None:
         (snapshot / name).stat()
 
     try:
-        return selection.gather("", selection.list_files(snapshot), tag, snapshot, require)
+        names = HubRecord(snapshot.parent).files_of(snapshot.name) or selection.list_files(snapshot)
+        return selection.gather("", names, tag, snapshot, require)
     except (OSError, ModelLoadError):
         return None
+
+
+def _doubt(repository: str, model: Path, tag: str | None) -> str:
+    """What the cache lacks, where it is not known whether the repository does too."""
+    snapshot = _snapshot_of(model)
+    if HubRecord(snapshot.parent).files_of(snapshot.name) is not None:
+        return ""
+    if model.is_dir():
+        return " or ".join(_never_asked_for(repository, model))
+    return "safetensors" if tag is None and (snapshot / _ANCHOR).exists() else ""
+
+
+def _snapshot_of(model: Path) -> Path:
+    return next(folder for folder in (model, *model.parents) if folder.parent.name == "snapshots")
 
 
 def _never_asked_for(repository: str, model: Path) -> list[str]:
@@ -61,16 +76,30 @@ def _never_asked_for(repository: str, model: Path) -> list[str]:
 
 
 def _cached(repository: str, revision: str | None, tag: str | None) -> Path | None:
+    try:
+        latest = _snapshot(repository, revision, local_files_only=True)
+    except (OSError, ValueError):
+        return None
+    # Fetching one file of a branch that has moved must not hide those fetched before.
+    snapshots = [latest, *HubRecord(latest.parent).snapshots_of(revision)]
+    return next(filter(None, (whole_model_in(snapshot, tag) for snapshot in snapshots)), None)
+
+
+def _snapshot(repository: str, revision: str | None, local_files_only: bool = False) -> Path:
     # Imported here, since a model in a folder should not pay for it.
     from huggingface_hub import snapshot_download
 
-    try:
-        found = snapshot_download(
-            repository, revision=revision, allow_patterns=_ANCHOR, local_files_only=True
+    logging.getLogger(snapshot_download.__module__).addFilter(_is_not_about_the_anchor)
+    return Path(
+        snapshot_download(
+            repository, revision=revision, allow_patterns=_ANCHOR, local_files_only=local_files_only
         )
-    except (OSError, ValueError):
-        return None
-    return whole_model_in(Path(found), tag)
+    )
+
+
+def _is_not_about_the_anchor(record: logging.LogRecord) -> bool:
+    """A repository need not have it."""
+    return record.getMessage() != f"No files matched allow_patterns={_ANCHOR!r}."
 
 
 def _download(repository: str, revision: str | None, tag: str | None) -> Path:
@@ -87,23 +116,18 @@ def _download(repository: str, revision: str | None, tag: str | None) -> Path:
 
 
 def _fetch(repository: str, revision: str | None, tag: str | None) -> Path:
-    from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub import hf_hub_download, list_repo_files
 
-    folder = Path(snapshot_download(repository, revision=revision, allow_patterns=_ANCHOR))
+    folder = _snapshot(repository, revision)
     # A snapshot's folder is named after its commit, which pins a branch that moves.
     commit, again = folder.name, download_policy() is Policy.REDO
 
     def fetch(name: str) -> None:
         hf_hub_download(repository, name, revision=commit, force_download=again)
 
-    model = selection.gather(
-        repository, list_repo_files(repository, revision=commit), tag, folder, fetch
-    )
-    for name in _never_asked_for(repository, model):
-        # The cache then records that the file does not exist.
-        with contextlib.suppress(errors.RemoteEntryNotFoundError):
-            fetch(name)
-    return model
+    names = list_repo_files(repository, revision=commit)
+    HubRecord(folder.parent).add(revision, commit, names)
+    return selection.gather(repository, names, tag, folder, fetch)
 
 
 def _explain(error: Exception) -> str:

@@ -15,7 +15,7 @@ _TAGGED = re.compile(r"(?P<name>.*/[^/]*?):(?P<tag>[\w.-]+)(?P<revision>@[^/]+)?
 _HUB_PREFIX = re.compile(r"hf://|(https://)?(huggingface\.co|hf\.co)/", re.IGNORECASE)
 _HUB_NAME = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*?)(\.git|/)?"
-    r"(@(?P<revision>\S+)|/(blob|resolve)/(?P<file_revision>[^/]+)/(?P<file>[^?]+\.gguf)(\?.*)?)?"
+    r"((@|/tree/)(?P<revision>\S+?)/?|/(blob|resolve)/(?P<file_revision>[^/]+)/(?P<file>[^?]+\.gguf)(\?.*)?)?"
 )
 
 

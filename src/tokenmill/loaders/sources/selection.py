@@ -13,14 +13,17 @@ from tokenmill.loaders.huggingface.safetensors_files import (
     QUANTIZATION_FILES,
     weight_names,
 )
+from tokenmill.loaders.huggingface.sentence_modules import MODULE_FILES
 from tokenmill.loaders.mlc.shards import CONFIG_FILE, index_name, read_index
+from tokenmill.loaders.peft import ADAPTER_FILES
 from tokenmill.loaders.tokenizers.folder import tokenizer_names
 
 _USUAL_TAG = "Q4_K_M"
 _OPTIONAL_FILES = (
     *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-    *(INDEX_FILE, *QUANTIZATION_FILES),
+    *("preprocessor_config.json", "processor_config.json"),
+    *(INDEX_FILE, *QUANTIZATION_FILES, *MODULE_FILES),
 )
 
 
@@ -47,6 +50,9 @@ def gather(
         parts = part_names(choose_gguf(source, names, tag))
         fetch_all(parts)
         return folder / parts[0]
+    if ADAPTER_FILES[0] in names and "config.json" not in names:
+        fetch_all(ADAPTER_FILES)
+        return folder
     is_mlc = CONFIG_FILE in names
     fetch_all([CONFIG_FILE, index_name(names)] if is_mlc else ["config.json"])
     fetch_all(tokenizer_names(names))
@@ -70,7 +76,9 @@ def gguf_models(names: Collection[str]) -> list[str]:
     """The first part of each. Image projectors and importance matrices are no models."""
     files = [name for name in names if name.lower().endswith(".gguf")]
     models = [name for name in files if not re.search(r"mmproj|(^|/)imatrix", name, re.IGNORECASE)]
-    return sorted({part_names(name)[0] for name in models})
+    firsts = {part_names(name)[0] for name in models}
+    # Some repositories have a file both whole and split. A whole one's name sorts last.
+    return sorted({stem_of(name): name for name in sorted(firsts)}.values())
 
 
 def choose_gguf(source: str, names: Collection[str], tag: str | None) -> str:

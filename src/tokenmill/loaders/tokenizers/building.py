@@ -1,13 +1,20 @@
 """Builds tokenizers from lists of tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
+from tokenmill.contracts.byte_symbols import SYMBOL_OF_BYTE
 from tokenmill.loaders.tokenizers.splitting import Splitting
 
 SPACE = "▁"
+_MOST_TOKENS = 1 << 21
+
+
+# ChatGLM's control tokens, which must not match within other words.
+_PLAIN_WORDS = ("sop", "eop")
 
 
 class TokenKind(IntEnum):
@@ -19,6 +26,32 @@ class TokenKind(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+    DECLARED = 7
+    """Our own: it holds the id of a token that is added later."""
+
+
+@dataclass
+class TokenList:
+    """A vocabulary that may still be changed."""
+
+    tokens: list[str]
+    kinds: list[int]
+    builder: Callable[[Sequence[str], Sequence[int]], Tokenizer]
+
+    def place(self, token: int, text: str, kind: TokenKind) -> None:
+        if not 0 <= token < _MOST_TOKENS:
+            raise ValueError(f"{text!r} has the id {token}")
+        while len(self.tokens) <= token:
+            self.tokens.append(f"[UNUSED{len(self.tokens)}]")
+            self.kinds.append(TokenKind.UNUSED)
+        self.tokens[token], self.kinds[token] = text, kind
+
+    def append_controls(self, *texts: str) -> None:
+        for text in texts:
+            self.place(len(self.tokens), text, TokenKind.CONTROL)
+
+    def build(self) -> Tokenizer:
+        return self.builder(self.tokens, self.kinds)
 
 
 def byte_level(
@@ -26,13 +59,15 @@ def byte_level(
 ) -> Tokenizer:
     """Each merge is its two halves with a space between."""
     pairs = [(merge[:cut], merge[cut + 1 :]) for merge in merges if (cut := merge.index(" ", 1))]
-    model = _checked_model(_ids(tokens, kinds), pairs, ignore_merges=splitting.prefers_whole_words)
+    model = _checked_model(
+        token_ids(tokens, kinds), pairs, ignore_merges=splitting.prefers_whole_words
+    )
     tokenizer = Tokenizer(model)
     if splitting.composes:
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = splitting.pre_tokenizer()
     tokenizer.decoder = decoders.ByteLevel()
-    _add_whole_tokens(tokenizer, tokens, kinds)
+    add_whole_tokens(tokenizer, tokens, kinds)
     return tokenizer
 
 
@@ -40,15 +75,9 @@ def sentence_piece(
     tokens: Sequence[str], kinds: Sequence[int], scores: Sequence[float], adds_space: bool
 ) -> Tokenizer:
     """SentencePiece's BPE, which always makes the piece with the best score next."""
-    ids = _ids(tokens, kinds)
+    ids = token_ids(tokens, kinds)
     pieces = {text: token for text, token in ids.items() if kinds[token] == TokenKind.NORMAL}
-    merges = []
-    for piece in sorted(pieces, key=lambda piece: -scores[pieces[piece]]):
-        halves = ((piece[:cut], piece[cut:]) for cut in range(1, len(piece)))
-        merges += sorted(
-            (pair for pair in halves if pair[0] in pieces and pair[1] in pieces),
-            key=lambda pair: pieces[pair[0]],
-        )
+    merges = all_merges({piece: -scores[token] for piece, token in pieces.items()}, pieces)
     unknown = next(
         (t for t, kind in zip(tokens, kinds, strict=True) if kind == TokenKind.UNKNOWN), None
     )
@@ -61,24 +90,46 @@ def sentence_piece(
         writing.append(decoders.Strip(" ", 1, 0))
     tokenizer.normalizer = normalizers.Sequence(reading)
     tokenizer.decoder = decoders.Sequence(writing)
-    _add_whole_tokens(tokenizer, tokens, kinds)
+    add_whole_tokens(tokenizer, tokens, kinds)
     return tokenizer
 
 
-def frame_texts(tokenizer: Tokenizer, first: int | None, last: int | None) -> None:
+def all_merges(
+    ranks: Mapping[str, float], ids: Mapping[str, float] | None = None
+) -> list[tuple[str, str]]:
+    """Every way to make a token of two others, those of the lowest rank first."""
+    merges, order = [], ids or ranks
+    for token in sorted(ranks, key=ranks.__getitem__):
+        halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
+        known = (pair for pair in halves if pair[0] in ranks and pair[1] in ranks)
+        merges += sorted(known, key=lambda pair: order[pair[0]])
+    return merges
+
+
+def spelled(data: bytes) -> str:
+    """As a byte-level tokenizer writes these bytes."""
+    return "".join(map(SYMBOL_OF_BYTE.__getitem__, data))
+
+
+def frame_texts(
+    tokenizer: Tokenizer, first: Sequence[int | None], last: Sequence[int | None]
+) -> None:
     """Have these tokens put around every plain text."""
-    framing = {
-        name: {"id": name, "ids": [token], "tokens": [tokenizer.id_to_token(token)]}
-        for name, token in (("first", first), ("last", last))
-        if token is not None
-    }
+    framing = {}
+    for name, given in (("first", first), ("last", last)):
+        if ids := [token for token in given if token is not None]:
+            framing[name] = {
+                "id": name,
+                "ids": ids,
+                "tokens": list(map(tokenizer.id_to_token, ids)),
+            }
     single = [name for name in ("first", "$A", "last") if name in framing or name == "$A"]
     tokenizer.post_processor = processors.TemplateProcessing(
         single=single, special_tokens=list(framing.values())
     )
 
 
-def _ids(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
+def token_ids(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
     """Rows that only pad the vocabulary get no token. Of two equal ones, the first is encoded."""
     count = len(tokens)
     while count and kinds[count - 1] == TokenKind.UNUSED:
@@ -98,11 +149,16 @@ def _checked_model(
     return models.BPE(dict(ids), merges, **{k: v for k, v in options.items() if v is not None})
 
 
-def _add_whole_tokens(tokenizer: Tokenizer, tokens: Sequence[str], kinds: Sequence[int]) -> None:
+def add_whole_tokens(tokenizer: Tokenizer, tokens: Sequence[str], kinds: Sequence[int]) -> None:
     whole = (TokenKind.UNKNOWN, TokenKind.CONTROL, TokenKind.USER_DEFINED)
     tokenizer.add_tokens(
         [
-            AddedToken(text, special=kind != TokenKind.USER_DEFINED, normalized=False)
+            AddedToken(
+                text,
+                special=kind != TokenKind.USER_DEFINED,
+                normalized=False,
+                single_word=text in _PLAIN_WORDS,
+            )
             for text, kind in zip(tokens, kinds, strict=True)
             if kind in whole and text
         ]

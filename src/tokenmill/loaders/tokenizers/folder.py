@@ -8,38 +8,51 @@ from tokenizers import AddedToken, Tokenizer
 
 from tokenmill.loaders.checkpoint import Vocabulary
 from tokenmill.loaders.files import damaged, read_json, read_text
-from tokenmill.loaders.tokenizers.building import frame_texts
-from tokenmill.loaders.tokenizers.sentence_piece_file import read_sentence_piece
+from tokenmill.loaders.tokenizers.building import TokenKind, TokenList, frame_texts
+from tokenmill.loaders.tokenizers.older_files import Habits, find_reader
 
-_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
+_TOKEN_ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "pad", "sep", "cls", "mask"))
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_WHOLE_FILE, _PIECES_FILE, _ADDED_FILE = "tokenizer.json", "tokenizer.model", "added_tokens.json"
+_WHOLE_FILE, _ADDED_FILE = "tokenizer.json", "added_tokens.json"
 
 
 def tokenizer_names(names: Collection[str]) -> list[str]:
     """Which of a model's files hold its tokenizer."""
-    if _WHOLE_FILE in names or _PIECES_FILE not in names:
+    if _WHOLE_FILE in names or (older := find_reader(names)) is None:
         return [_WHOLE_FILE]
-    return [name for name in (_PIECES_FILE, _ADDED_FILE) if name in names]
+    return [name for name in (*older[0], _ADDED_FILE) if name in names]
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
     settings = read_json(folder / "special_tokens_map.json", optional=True)
     settings |= read_json(folder / "tokenizer_config.json", optional=True)
+    names = [path.name for path in folder.iterdir()]
     try:
-        named_tokens = {role: _text(settings[role]) for role in _TOKEN_ROLES if settings.get(role)}
-        if tokenizer_names([path.name for path in folder.iterdir()]) == [_WHOLE_FILE]:
-            tokenizer = parse_tokenizer(read_text(folder / _WHOLE_FILE), folder / _WHOLE_FILE)
-            _add_declared_tokens(tokenizer, settings, named_tokens)
+        named = {role: _text(settings[role]) for role in _TOKEN_ROLES if settings.get(role)}
+        if _WHOLE_FILE in names or (older := find_reader(names)) is None:
+            tokenizer, habits = (
+                parse_tokenizer(read_text(folder / _WHOLE_FILE), folder / _WHOLE_FILE),
+                Habits(),
+            )
+            _add_declared_tokens(tokenizer, settings, named)
         else:
-            named_tokens = {"bos_token": "<s>", "eos_token": "</s>"} | named_tokens
-            tokenizer = _from_pieces(folder, settings, named_tokens)
-        chat_templates = _read_chat_templates(folder, settings)
+            family = read_json(folder / "config.json", optional=True).get("model_type")
+            settings.setdefault("tokenizer_class", str(family).capitalize())
+            listed, habits = older[1](folder, settings)
+            named = {**habits.named_tokens, **named}
+            tokenizer = _from_list(folder, listed, habits, settings, named)
+        templates = _read_chat_templates(folder, settings)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(folder / "tokenizer_config.json", f"it is malformed: {error!r}") from None
-    end = tokenizer.token_to_id(named_tokens.get("eos_token", ""))
+    if not templates and habits.chat_template is not None:
+        templates["default"] = habits.chat_template
+    ends = map(tokenizer.token_to_id, (named.get("eos_token", ""), *habits.end_tokens))
     return Vocabulary(
-        tokenizer, named_tokens, chat_templates, frozenset(() if end is None else [end])
+        tokenizer,
+        named,
+        templates,
+        frozenset(end for end in ends if end is not None),
+        habits.end_strings,
     )
 
 
@@ -47,19 +60,34 @@ def _text(token: str | Mapping[str, str]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
-def _from_pieces(folder: Path, settings: Mapping[str, Any], named: Mapping[str, str]) -> Tokenizer:
-    tokenizer = read_sentence_piece(folder / _PIECES_FILE)
-    declared = {
-        str(token): {"content": text, "normalized": False}
-        for text, token in read_json(folder / _ADDED_FILE, optional=True).items()
+def _from_list(
+    folder: Path,
+    listed: TokenList,
+    habits: Habits,
+    settings: Mapping[str, Any],
+    named: Mapping[str, str],
+) -> Tokenizer:
+    added = read_json(folder / _ADDED_FILE, optional=True)
+    declared: dict[int, Any] = {
+        token: {"content": text, "normalized": False} for text, token in added.items()
     }
-    declared |= settings.get("added_tokens_decoder") or {}
+    declared |= {
+        int(token): entry for token, entry in (settings.get("added_tokens_decoder") or {}).items()
+    }
+    # A declared token may leave a gap, or take the place of an unused piece.
+    for token, entry in declared.items():
+        if listed.tokens[token : token + 1] != [entry["content"]]:
+            listed.place(token, entry["content"], TokenKind.DECLARED)
+    tokenizer = listed.build()
     _add_declared_tokens(tokenizer, {**settings, "added_tokens_decoder": declared}, named)
-    first, last = (
-        tokenizer.token_to_id(named[role]) if settings.get(f"add_{role}", default) else None
-        for role, default in (("bos_token", True), ("eos_token", False))
-    )
-    frame_texts(tokenizer, first, last)
+    if habits.opening:
+        frame_texts(tokenizer, list(map(tokenizer.token_to_id, habits.opening)), [])
+    elif tokenizer.post_processor is None:
+        first, last = (
+            [tokenizer.token_to_id(named[role])] if settings.get(f"add_{role}", default) else []
+            for role, default in (("bos_token", habits.adds_bos), ("eos_token", False))
+        )
+        frame_texts(tokenizer, first, last)
     return tokenizer
 
 
@@ -94,8 +122,9 @@ def _add_declared_tokens(
 
 
 def _read_chat_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
-    stored = settings.get("chat_template")
-    stored = stored or read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    # A processor's template knows of images, where its tokenizer's may not.
+    stored = read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    stored = stored or settings.get("chat_template")
     if isinstance(stored, str):
         templates = {"default": stored}
     else:

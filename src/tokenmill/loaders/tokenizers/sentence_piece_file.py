@@ -1,14 +1,13 @@
 """Reads tokenizer.model, a protocol buffer of which few fields matter."""
 
 import struct
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import damaged, require_real_file
-from tokenmill.loaders.tokenizers.building import TokenKind, sentence_piece
+from tokenmill.loaders.tokenizers.building import TokenKind, TokenList, sentence_piece
 
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _KIND = 1, 2, 3
@@ -17,7 +16,7 @@ _CHARACTER_MAP, _ADDS_SPACE, _TRIMS_SPACES = 2, 3, 4
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-def read_sentence_piece(path: Path) -> Tokenizer:
+def read_sentence_piece(path: Path) -> TokenList:
     require_real_file(path)
     try:
         fields = _fields(path.read_bytes())
@@ -33,7 +32,8 @@ def read_sentence_piece(path: Path) -> Tokenizer:
         raise ModelLoadError(
             f"{path} is not a plain BPE model. Add the tokenizer.json that transformers saves."
         )
-    return sentence_piece(tokens, kinds, scores, bool(normalizer.get(_ADDS_SPACE, True)))
+    adds_space = bool(normalizer.get(_ADDS_SPACE, True))
+    return TokenList(tokens, kinds, partial(sentence_piece, scores=scores, adds_space=adds_space))
 
 
 def _fields(data: bytes) -> list[tuple[int, Any]]:

@@ -15,10 +15,16 @@ class TextPart(TypedDict, total=False):
     text: Required[str]
 
 
+class ImagePart(TypedDict, total=False):
+    type: Required[Literal["input_image"]]
+    image_url: Required[str]
+    detail: str | None
+
+
 class MessageItem(TypedDict, total=False):
     type: Literal["message"]
     role: Required[Literal["system", "developer", "user", "assistant"]]
-    content: Required[list[TextPart] | str]
+    content: Required[list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | str]
 
 
 class ReasoningItem(TypedDict, total=False):

@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenmill.api.async_engine import AsyncEngine, AsyncStream
+from tokenmill.api.async_engine import AsyncStream
 from tokenmill.api.options import ChatRequest
 from tokenmill.api.results import ChatCompletionChunk
 from tokenmill.api.validation import validate
@@ -24,7 +24,7 @@ from tokenmill.server.responses.options import ResponseRequest, kind_of
 from tokenmill.server.responses.store import ResponseStore
 from tokenmill.server.responses.to_chat import LOGPROBS, chat_arguments, in_own_terms
 from tokenmill.server.responses.tools import Toolbox, toolbox_of
-from tokenmill.server.service import note_usage, service_of
+from tokenmill.server.service import ServedModel, note_usage, service_of
 
 router = APIRouter()
 
@@ -48,7 +48,7 @@ async def create_response(request: Request) -> Response:
 
     response_id = new_id("resp")
     note(request, id=response_id)
-    stream, dropped = await _start(model.engine, response_id, options, items, toolbox)
+    stream, dropped = await _start(model, response_id, options, items, toolbox)
     if dropped:
         note(request, truncated_items=dropped)
         headers["x-tokenmill-truncated-items"] = str(dropped)
@@ -98,7 +98,7 @@ def _conversation(options: ResponseRequest, store: ResponseStore) -> list[Json]:
 
 
 async def _start(
-    engine: AsyncEngine,
+    model: ServedModel,
     response_id: str,
     options: ResponseRequest,
     items: list[Json],
@@ -108,8 +108,9 @@ async def _start(
     kept = items
     while True:
         arguments = chat_arguments(options, kept, toolbox)
+        arguments["model"] = model.adapter
         try:
-            stream = await engine.chat.completions.create(
+            stream = await model.engine.chat.completions.create(
                 **arguments, request_id=response_id, stream=True
             )
         except BadRequestError as error:

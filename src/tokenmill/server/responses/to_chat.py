@@ -73,9 +73,9 @@ def _messages(items: Iterable[Json]) -> list[Json]:
     for item in items:
         match item.get("type", "message"):
             case "message" if item["role"] == "assistant":
-                assistant_without("content", "tool_calls")["content"] = _text(item["content"])
+                assistant_without("content", "tool_calls")["content"] = _parts(item["content"])
             case "message":
-                messages.append({"role": item["role"], "content": _text(item["content"])})
+                messages.append({"role": item["role"], "content": _parts(item["content"])})
             case "reasoning":
                 if thoughts := _text(item.get("content") or item.get("summary") or ""):
                     turn = assistant_without("reasoning_content", "content", "tool_calls")
@@ -95,6 +95,18 @@ def _call(item: Json) -> Json:
     arguments = json.dumps({CUSTOM_INPUT: item["input"]}) if is_custom else item["arguments"]
     name = function_name(item["name"], item.get("namespace"))
     return {"id": item["call_id"], "function": {"name": name, "arguments": arguments}}
+
+
+def _parts(content: Any) -> list[Json] | str:
+    def in_chat_form(part: Json) -> Json:
+        if part["type"] != "input_image":
+            return {"type": "text", "text": part["text"]}
+        return {
+            "type": "image_url",
+            "image_url": {"url": part["image_url"], "detail": part.get("detail")},
+        }
+
+    return content if isinstance(content, str) else list(map(in_chat_form, content))
 
 
 def _text(content: Any) -> str:

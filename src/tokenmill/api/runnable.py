@@ -1,0 +1,170 @@
+"""A model with all that is needed to run it, on our kernels or through transformers."""
+
+import importlib.util
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenmill.api.config import EngineConfig
+from tokenmill.api.opening import find_recipe, open_checkpoint
+from tokenmill.backends import host
+from tokenmill.backends.select import open_backend
+from tokenmill.contracts.backend import Capacity, Executor, Footprint, WeightSource
+from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.loaders.checkpoint import Checkpoint
+from tokenmill.loaders.peft import attach_adapters
+from tokenmill.loaders.recognize import read_checkpoint
+from tokenmill.loaders.sources.locate import locate
+from tokenmill.models.config import Wishes
+from tokenmill.models.registry import is_native
+
+if TYPE_CHECKING:
+    from tokenmill.media.tiling import Cut
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    config: EngineConfig
+    device: str
+    quantization: str | None
+    threads: int | None
+    enable_tracing: bool
+    lora: Mapping[str, str | os.PathLike[str]]
+    allowed_media_hosts: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Runnable:
+    checkpoint: Checkpoint
+    plan: ModelPlan
+    device: str
+    available_memory: int
+    footprint: Callable[[Capacity], Footprint]
+    load: Callable[[Capacity], Executor]
+    formats: str
+    cut: "Cut | None"
+    can_share_prefixes: bool = True
+
+
+def open_runnable(options: LoadOptions) -> Runnable:
+    # Both are checked ahead of a long download.
+    backend = open_backend(options.device, options.threads)
+    if options.quantization is not None:
+        find_recipe(options.quantization)
+    path = locate(str(options.config.model))
+    checkpoint = read_checkpoint(path)
+    if checkpoint.container == "safetensors" and not is_native(checkpoint.config):
+        return _through_transformers(path, checkpoint, options)
+
+    config = options.config
+    wishes = Wishes(
+        config.max_single_sequence_length,
+        _positive(config.sliding_window_size),
+        _positive(config.attention_sink_size) or 0,
+    )
+    model = open_checkpoint(path, checkpoint, options.quantization, wishes)
+    plan = model.plan.with_cache_format(config.kv_cache_dtype)
+    _check_state_options(plan, config)
+    weights: WeightSource = model.weights
+    if options.lora:
+        if plan.task != "generate" or plan.source is not None:
+            raise ConfigError(
+                "lora needs a decoder that generates text. Merge the adapter with PEFT."
+            )
+        plan, weights = attach_adapters(
+            plan, weights, [locate(os.fspath(name)) for name in options.lora.values()]
+        )
+    cut = None
+    if plan.images is not None:
+        from tokenmill.media.tiling import Tiler  # Pillow is slow to import.
+
+        cut = Tiler(
+            plan.images, checkpoint.image_settings, str(path / "preprocessor_config.json")
+        ).cut
+    return Runnable(
+        checkpoint=checkpoint,
+        plan=plan,
+        device=backend.description,
+        available_memory=backend.available_memory(),
+        footprint=partial(backend.footprint, plan, weights),
+        load=partial(backend.load, plan, weights),
+        formats=model.formats,
+        cut=cut,
+    )
+
+
+def _positive(size: int | None) -> int | None:
+    """MLC LLM writes -1 for what is not set."""
+    return size if size is not None and size > 0 else None
+
+
+def _check_state_options(plan: ModelPlan, config: EngineConfig) -> None:
+    kinds = {group.kind for group in plan.state}
+    if _positive(config.sliding_window_size) and "window" not in kinds:
+        raise ConfigError("sliding_window_size needs a decoder with attention.")
+    if _positive(config.attention_sink_size) and "window" not in kinds:
+        raise ConfigError(
+            "attention_sink_size needs a sliding window. Set sliding_window_size too."
+        )
+    if config.kv_cache_dtype != "f16" and kinds <= {"recurrent"}:
+        raise ConfigError("kv_cache_dtype has no effect: this model has no KV cache. Leave it out.")
+
+
+def _through_transformers(path: Path, checkpoint: Checkpoint, options: LoadOptions) -> Runnable:
+    names = checkpoint.config.get("architectures")
+    name = names[0] if isinstance(names, list) and names else "The architecture"
+    architecture = f"{name} (model_type {checkpoint.config.get('model_type')!r})"
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise ModelLoadError(
+            f"{checkpoint.config_origin}: {architecture} has no native kernels. "
+            "To run it slowly through transformers, `pip install 'tokenmill[transformers]'`."
+        )
+    config = options.config
+    native_only = {
+        "quantization": options.quantization,
+        "lora": options.lora,
+        "device": options.device == "reference",
+        "kv_cache_dtype": config.kv_cache_dtype != "f16",
+        "sliding_window_size": _positive(config.sliding_window_size),
+        "attention_sink_size": _positive(config.attention_sink_size),
+    }
+    if refused := [name for name, is_set in native_only.items() if is_set]:
+        raise ConfigError(
+            f"{architecture} runs through transformers, where {refused[0]} cannot be set."
+        )
+
+    from tokenmill.backends.fallback.backend import FallbackBackend
+
+    backend = FallbackBackend(
+        path, architecture, options.threads, config.max_single_sequence_length
+    )
+    logger.warning(
+        "%s has no native kernels, and runs through transformers. This is the slow path.",
+        architecture,
+    )
+    vocabulary = replace(
+        checkpoint.vocabulary, end_tokens=checkpoint.vocabulary.end_tokens | backend.end_tokens
+    )
+    cut = None
+    if backend.plan.task == "caption":
+        from tokenmill.media.tiling import as_one_row
+
+        cut = as_one_row(backend.pixel_values)
+    return Runnable(
+        checkpoint=replace(checkpoint, vocabulary=vocabulary),
+        plan=backend.plan,
+        device=backend.description,
+        available_memory=host.available_memory(),
+        footprint=backend.footprint,
+        load=backend.load,
+        formats="f32",
+        cut=cut,
+        can_share_prefixes=False,
+    )

@@ -1,0 +1,1 @@
+"""Runs architectures that have no native kernels through transformers."""

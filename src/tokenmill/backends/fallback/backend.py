@@ -1,0 +1,141 @@
+"""Finds what transformers can make of a folder, and loads it."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from tokenmill.backends import host
+from tokenmill.backends.fallback.executor import FallbackExecutor
+from tokenmill.contracts.backend import Capacity, Footprint
+from tokenmill.contracts.batch import F32, PAGE_TOKENS
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.ir.plan import ModelPlan, SourceInput, Task
+from tokenmill.ir.state import StateGroup
+
+_SAFE = {"trust_remote_code": False, "local_files_only": True}
+_CAPTIONERS = ("vision-encoder-decoder", "blip")
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
+_WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "context_length", "n_positions")
+_USUAL_WINDOW = 2048
+_QUESTION_WINDOW = 384
+
+
+class FallbackBackend:
+    def __init__(
+        self, folder: Path, architecture: str, threads: int | None, window: int | None
+    ) -> None:
+        self._folder = folder
+        self._architecture = architecture
+        self._threads = threads or host.thread_budget().count
+        self.description = f"cpu (transformers), {self._threads} threads"
+        with self._explained():
+            self._config = config = transformers.AutoConfig.from_pretrained(folder, **_SAFE)
+            task, self._kind = _task_of(config)
+            self._text = (
+                config.decoder if config.model_type == _CAPTIONERS[0] else config.get_text_config()
+            )
+            with torch.device("meta"):
+                self._parameters = self._kind.from_config(
+                    config, trust_remote_code=False
+                ).num_parameters()
+            if task == "caption":
+                self._processor = transformers.AutoImageProcessor.from_pretrained(folder, **_SAFE)
+            stated = next(
+                filter(None, (getattr(self._text, key, None) for key in _WINDOW_KEYS)), None
+            )
+            window = stated or window or _USUAL_WINDOW
+            if task == "answer":
+                window = min(_QUESTION_WINDOW, window - 2)  # RoBERTa skips two positions.
+            has_source = task == "caption" or (task == "generate" and config.is_encoder_decoder)
+            source = SourceInput(self._start_tokens()) if has_source else None
+        state = () if task == "answer" else (StateGroup("full"),)
+        self.plan = ModelPlan(
+            {}, {}, state, window, self._text.vocab_size, task=task, source=source
+        )
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        ends = getattr(
+            self._text,
+            "sep_token_id" if self._config.model_type == "blip" else "eos_token_id",
+            None,
+        )
+        return frozenset(ends if isinstance(ends, list) else [] if ends is None else [ends])
+
+    def pixel_values(self, image: Any) -> F32:
+        return np.asarray(self._processor(image, return_tensors="pt").pixel_values[0], np.float32)
+
+    def footprint(self, capacity: Capacity) -> Footprint:
+        """The pages are a guess at the caches that transformers keeps."""
+        width, layers = (
+            getattr(self._text, key, None) or 1 for key in ("hidden_size", "num_hidden_layers")
+        )
+        page = 2 * 4 * width * layers * PAGE_TOKENS
+        return Footprint(
+            4 * self._parameters,
+            4 * capacity.out_rows * self.plan.vocabulary_size,
+            (page,) * len(self.plan.state),
+        )
+
+    def load(self, capacity: Capacity) -> FallbackExecutor:
+        with self._explained():
+            model, report = self._kind.from_pretrained(
+                self._folder,
+                dtype=torch.float32,
+                use_safetensors=True,
+                output_loading_info=True,
+                **_SAFE,
+            )
+            # The library would fill them with random numbers.
+            if missing := sorted(key for key in report["missing_keys"] if ".pooler." not in key):
+                raise ValueError(f"the tensor {missing[0]} is missing")
+        return FallbackExecutor(
+            model.eval(), self.plan, sum(capacity.pages) * PAGE_TOKENS, self._threads
+        )
+
+    def _start_tokens(self) -> tuple[int, ...]:
+        owners = [self._config, self._text]
+        if (self._folder / "generation_config.json").exists():
+            owners.insert(0, transformers.GenerationConfig.from_pretrained(self._folder))
+
+        def first(*keys: str) -> list[int]:
+            found = (getattr(owner, key, None) for key in keys for owner in owners)
+            return [token for token in found if token is not None][:1]
+
+        if not (start := first("decoder_start_token_id", "bos_token_id")):
+            raise ValueError("decoder_start_token_id is missing")
+        return (*start, *first("forced_bos_token_id"))
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The library's errors share no base.
+            reason = " ".join(str(error).split())[:300]
+            raise ModelLoadError(
+                f"{self._folder}: {self._architecture} has no native kernels, "
+                f"and transformers cannot run it: {reason}"
+            ) from error
+
+
+def _task_of(config: Any) -> tuple[Task, Any]:
+    name = (config.architectures or [_GENERATORS[0]])[0]
+    if name.endswith("ForQuestionAnswering"):
+        return "answer", transformers.AutoModelForQuestionAnswering
+    if config.model_type in _CAPTIONERS:
+        return "caption", transformers.AutoModelForImageTextToText
+    if not name.endswith(_GENERATORS):
+        raise ValueError(
+            "only text generation, question answering and image-to-text take this path"
+        )
+    return (
+        "generate",
+        transformers.AutoModelForSeq2SeqLM
+        if config.is_encoder_decoder
+        else transformers.AutoModelForCausalLM,
+    )

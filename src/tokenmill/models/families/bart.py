@@ -1,0 +1,81 @@
+"""BART."""
+
+from dataclasses import replace
+
+from tokenmill.ir.naming import Naming
+from tokenmill.ir.ops import AttentionStyle, Slot, Value
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.models.builder import NormStyle, head_size_of, read_activation, read_count
+from tokenmill.models.config import Config
+from tokenmill.models.translator import Translator
+
+_POSITION_OFFSET = 2
+_NAMING = Naming(
+    renames={
+        "o_proj": "out_proj",
+        "cross_attn": "encoder_attn",
+        "mlp.up_proj": "fc1",
+        "mlp.down_proj": "fc2",
+    },
+    aliases={r"^model\.": "", r"^((en|de)coder\.embed_tokens|lm_head)\.": "shared."},
+)
+
+
+class _Bart(Translator):
+    def encode(self) -> Value:
+        heads = self.config.size("encoder_attention_heads")
+        size = head_size_of(self.config, self.hidden, heads)
+        style = replace(self.style, head_size=size, scale=size**-0.5, reach="whole")
+        x = self._embed("encoder")
+        for index in range(read_count(self.config, "encoder_layers")):
+            name = f"encoder.layers.{index}"
+            x = self._add(
+                x,
+                self.self_attention(x, f"{name}.self_attn", heads, style, True),
+                f"{name}.self_attn",
+            )
+            x = self._feed(x, name, "encoder_ffn_dim")
+        return x
+
+    def decode(self, slots: list[Slot]) -> Value:
+        x = self._embed("decoder")
+        for index, slot in enumerate(slots):
+            name = f"decoder.layers.{index}"
+            attended = self.self_attention(
+                x, f"{name}.self_attn", self.heads, self.style, True, slot
+            )
+            x = self._add(x, attended, f"{name}.self_attn")
+            x = self._add(
+                x, self.cross_attention(x, f"{name}.cross_attn", slot), f"{name}.cross_attn"
+            )
+            x = self._feed(x, name, "decoder_ffn_dim")
+        has_bias = "final_logits_bias" in self.config.wishes.stored_tensors
+        bias = self.vector("final_logits_bias", self.vocabulary_size) if has_bias else None
+        return self.trace.linear(self.trace.output_rows(x), self.embedding, bias)
+
+    def _embed(self, side: str) -> Value:
+        trace, config = self.trace, self.config
+        scale = self.hidden**0.5 if config.flag("scale_embedding", False) else 1
+        rows = config.size("max_position_embeddings") + _POSITION_OFFSET
+        positions = trace.embed(
+            self.lookup(f"{side}.embed_positions", rows, self.hidden), "positions", _POSITION_OFFSET
+        )
+        x = trace.add(trace.scale(trace.embed(self.embedding), scale), positions)
+        return self.norm(x, f"{side}.layernorm_embedding")
+
+    def _add(self, x: Value, change: Value, name: str) -> Value:
+        return self.norm(self.trace.add(x, change), f"{name}_layer_norm")
+
+    def _feed(self, x: Value, name: str, width_key: str) -> Value:
+        function = read_activation(self.config, "activation_function", "gelu")
+        fed = self.plain_mlp(x, f"{name}.mlp", self.config.size(width_key), function, True)
+        return self._add(x, fed, f"{name}.final")
+
+
+def plan(config: Config) -> ModelPlan:
+    config.refuse("tie_word_embeddings", True)
+    size = head_size_of(config, config.size("d_model"), config.size("decoder_attention_heads"))
+    model = _Bart(
+        config, NormStyle(1e-5, centers=True), AttentionStyle(size, size**-0.5), has_bias=True
+    )
+    return model.plan(config.size("max_position_embeddings"), _NAMING)

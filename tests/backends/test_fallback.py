@@ -1,0 +1,122 @@
+"""Architectures that run through transformers."""
+
+import importlib.util
+
+import pytest
+import torch
+import transformers
+
+from tests.support.checkpoints import edit_tensors, quiet_engine
+from tests.support.executors import relative_error
+from tests.support.families import TEXT, Known
+from tests.support.images import about, noise
+from tests.support.recorder import Recorder
+from tests.support.tokenizers import CORPUS
+from tokenmill import BadRequestError, ConfigError, ModelLoadError
+
+_PEGASUS = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "decoder_start_token_id": 0}
+OTHERS = {
+    "gptj": Known("gptj", TEXT | {"rotary_dim": 8}),
+    "mamba": Known("mamba", TEXT),
+    "without a cache": Known("openai-gpt", TEXT),
+    "pegasus": Known("pegasus", {"vocab_size": 420, **_PEGASUS}, "Seq2SeqLM"),
+}
+_VISION = {
+    "hidden_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 40,
+}
+_VISION |= {"image_size": 16, "patch_size": 8}
+CAPTIONERS = {
+    "vision-encoder-decoder": {
+        "encoder": _VISION | {"model_type": "vit"},
+        "decoder": TEXT | {"model_type": "gpt2", "add_cross_attention": True, "is_decoder": True},
+        "decoder_start_token_id": 1,
+    },
+    "blip": {
+        "vision_config": _VISION,
+        "text_config": TEXT | {"sep_token_id": 2, "encoder_hidden_size": 96},
+    },
+}
+STORY = (
+    "The weather was fine that day. " * 80
+    + "The bridge was built by Ada Quill in 1887. "
+    + "Nobody came. " * 90
+)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_text_generation(tmp_path, caplog, name):
+    family = OTHERS[name]
+    with quiet_engine(family.make(tmp_path), prefill_chunk_size=16) as engine:
+        assert "slow path" in caplog.text
+        recorder, prompt = Recorder(engine), engine.tokenizer.encode(CORPUS[0] * 2)
+        engine.completions.create(prompt=prompt, seed=0, n=2, max_tokens=8, ignore_eos=True)
+        form = {"type": "choice", "choice": ["the lazy dog", "quick brown fox"]}
+        assert (
+            engine.completions.create(prompt="a", response_format=form).choices[0].text
+            in form["choice"]
+        )
+    reply, oracle = recorder.tokens(0)[:-1], family.oracle(tmp_path)
+    with torch.no_grad():
+        expected = (
+            oracle(prompt + reply)
+            if family.kind == "CausalLM"
+            else oracle(prompt, decoder_input_ids=torch.tensor([[0, *reply]]))
+        )
+    assert relative_error(recorder.logits(0), expected[-8:].numpy()) < 1e-4
+
+
+@pytest.mark.parametrize("name", CAPTIONERS)
+def test_image_to_text(tmp_path, name):
+    family = Known(name, CAPTIONERS[name], "ImageTextToText")
+    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    processor.save_pretrained(family.make(tmp_path))
+    with quiet_engine(tmp_path) as engine:
+        recorder = Recorder(engine)
+        engine.chat.completions.create(
+            messages=about(noise(0), "What is it?"), seed=0, temperature=0, max_tokens=6
+        )
+        with pytest.raises(BadRequestError, match="describes one image"):
+            engine.chat.completions.create(messages=about("What is it?"))
+    output = family.load(tmp_path).generate(
+        **processor(noise(0), return_tensors="pt"),
+        max_new_tokens=6,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    assert relative_error(recorder.logits(0), torch.cat(output.logits).numpy()) < 1e-4
+
+
+def test_question_answering_over_several_windows():
+    with quiet_engine("distilbert/distilbert-base-cased-distilled-squad") as engine:
+        messages = [
+            {"role": "system", "content": STORY},
+            {"role": "user", "content": "Who built the bridge?"},
+        ]
+        reply = engine.chat.completions.create(messages=messages)
+        assert reply.choices[0].message.content == "Ada Quill"
+        assert reply.usage.prompt_tokens > 2 * engine.max_input_sequence_length
+        stream = engine.completions.create(
+            prompt=f"{STORY}\nWhen was the bridge built?", stream=True
+        )
+        assert [chunk.choices[0].text for chunk in stream] == ["1887"]
+        with pytest.raises(BadRequestError, match="must have a context"):
+            engine.completions.create(prompt="Who?")
+        with pytest.raises(BadRequestError, match="n has no meaning"):
+            engine.chat.completions.create(messages=messages, n=2)
+
+
+def test_refusals(tmp_path, monkeypatch):
+    folder = OTHERS["gptj"].make(tmp_path / "gptj")
+    with pytest.raises(ConfigError, match="quantization cannot be set"):
+        quiet_engine(folder, quantization="q4")
+    edit_tensors(folder, lambda tensors: tensors.pop("transformer.ln_f.bias"))
+    with pytest.raises(ModelLoadError, match="ln_f.bias is missing"):
+        quiet_engine(folder)
+    with pytest.raises(ModelLoadError, match="MPNetModel.*only text generation"):
+        quiet_engine(Known("mpnet", TEXT, "").make(tmp_path / "mpnet"))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ModelLoadError, match=r"GPTJForCausalLM.*tokenmill\[transformers\]"):
+        quiet_engine(folder)

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import transformers
+from PIL import ExifTags, Image
+
+from tests.support.images import file_of, noise
+from tokenmill.ir.plan import ImageInput
+from tokenmill.media.decoding import decode_image
+from tokenmill.media.tiling import Tile, Tiler
+from tokenmill.media.urls import ImageError
+
+
+def test_exif_rotation():
+    upright, exif = noise(0), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # To be turned clockwise for viewing.
+    assert (
+        decode_image(file_of(upright.rotate(90, expand=True), exif=exif)).tobytes()
+        == upright.tobytes()
+    )
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "format", "options", "expected"),
+    [
+        ("RGBA", (0, 0, 0, 0), "PNG", {}, (255, 255, 255)),
+        ("RGBA", (255, 0, 0, 128), "WEBP", {"lossless": True}, (255, 127, 127)),
+        ("LA", (0, 0), "PNG", {}, (255, 255, 255)),
+        ("P", 0, "GIF", {"transparency": 0}, (255, 255, 255)),
+        ("RGB", (1, 2, 3), "PNG", {"transparency": (1, 2, 3)}, (255, 255, 255)),
+        ("1", 1, "PNG", {}, (255, 255, 255)),
+        ("L", 90, "JPEG", {}, (90, 90, 90)),
+        ("I;16", 90 * 257, "PNG", {}, (90, 90, 90)),
+        ("CMYK", (255, 0, 0, 0), "JPEG", {}, (0, 255, 255)),
+        ("CMYK", (0, 0, 0, 255), "TIFF", {}, (0, 0, 0)),
+    ],
+)
+def test_colours(mode, colour, format, options, expected):
+    image = decode_image(file_of(Image.new(mode, (8, 8), colour), format, **options))
+    assert image.mode == "RGB"
+    assert image.getpixel((4, 4)) == pytest.approx(expected, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("size", "message"), [((9000, 9000), "over 64000000 pixels"), ((1, 300), "times as long")]
+)
+def test_limits(size, message):
+    with pytest.raises(ImageError, match=message):
+        decode_image(file_of(Image.new("1", size)))
+
+
+@pytest.mark.parametrize("size", [(50, 37), (37, 50), (28, 28), (5, 90), (301, 99), (1, 1)])
+@pytest.mark.parametrize(
+    ("layout", "kind", "settings"),
+    [
+        ("llava", "CLIP", {"size": {"shortest_edge": 28}, "crop_size": 28}),
+        ("llava", "Llava", {"size": {"shortest_edge": 28}, "crop_size": 28, "do_pad": True}),
+        ("llava", "Siglip", {"size": {"height": 28, "width": 28}}),
+        (
+            "idefics3",
+            "Idefics3",
+            {"size": {"longest_edge": 84}, "max_image_size": {"longest_edge": 28}},
+        ),
+        (
+            "idefics3",
+            "Idefics3",
+            {"size": {"longest_edge": 28}, "max_image_size": {"longest_edge": 28}},
+        ),
+    ],
+)
+def test_tiles_equal_those_of_transformers(size, layout, kind, settings):
+    processor, picture = (
+        getattr(transformers, f"{kind}ImageProcessorPil")(**settings),
+        noise(0, *size),
+    )
+    expected = processor(picture, return_tensors="np").pixel_values.reshape(-1, 3 * 28 * 28)
+    pieces = Tiler(ImageInput(layout, 0, 28, 28), processor.to_dict(), "").cut(picture, False)
+    tiles = np.concatenate(
+        [piece.passage.features() for piece in pieces if isinstance(piece, Tile)]
+    )
+    np.testing.assert_allclose(tiles, expected, atol=1e-5)

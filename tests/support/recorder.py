@@ -1,0 +1,30 @@
+"""Sees the logits from which a running engine samples."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from tests.support.faults import core_of
+from tokenmill.backends.reference.sampling import sample
+
+
+class Recorder:
+    """Requests are told apart by their seeds."""
+
+    def __init__(self, engine):
+        self.steps = defaultdict(list)
+        self._executor = core_of(engine)._executor
+        self._executor.step = self._step
+
+    def logits(self, seed):
+        return np.array([logits for logits, _ in self.steps[seed]])
+
+    def tokens(self, seed):
+        return [token for _, token in self.steps[seed]]
+
+    def _step(self, batch, how):
+        logits = self._executor.forward(batch).copy()
+        result = sample(logits, how)
+        for rule, row, token in zip(how.rules, logits, result["token"][:, 0], strict=True):
+            self.steps[int(rule["seed"])].append((row, int(token)))
+        return result
