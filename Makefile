@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CHAT_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 
-.PHONY: chat test lint format bench
+.PHONY: chat test test-arm lint format bench
 
 chat: $(VENV)/.installed
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
@@ -13,17 +13,26 @@ test: $(VENV)/.dev
 	$(BIN)/python -m tests.support.peers
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile $(TESTS)
 
+# Needs CMake and Debian's g++-aarch64-linux-gnu and qemu-user. A Cortex-A53 has no dot product.
+test-arm:
+	cmake -S . -B build/arm -DTOKENMILL_COMPARE_KERNELS=ON -DCMAKE_BUILD_TYPE=Release \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
+	cmake --build build/arm --parallel 2
+	qemu-aarch64 -cpu neoverse-n1 build/arm/compare_kernels neon_dot
+	qemu-aarch64 -cpu cortex-a53 build/arm/compare_kernels portable
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check src tests benchmarks
 	$(BIN)/ruff format --check src tests benchmarks
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*.cpp
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --select I --fix src tests benchmarks
 	$(BIN)/ruff format src tests benchmarks
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(NATIVE) tests/native/*.cpp
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)

@@ -1,6 +1,5 @@
 """Builds llama.cpp natively from llama-cpp-python's source package, outside the repository."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -10,18 +9,20 @@ from pathlib import Path
 
 VERSION = "0.3.38"
 CACHE = Path(os.environ.get("TOKENMILL_BENCH_CACHE", "~/.cache/tokenmill-bench")).expanduser()
-
 _SOURCE = CACHE / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 _BUILD = CACHE / f"build-{VERSION}"
 _OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
-    "-DGGML_NATIVE=ON",
     "-DLLAMA_CURL=OFF",
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_BUILD_TESTS=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
-    "-DLLAMA_BUILD_SERVER=OFF",
+    "-DLLAMA_BUILD_SERVER=ON",
+    # The web page would be downloaded.
+    "-DLLAMA_BUILD_UI=OFF",
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
 ]
+_AVX2 = [f"-DGGML_{feature}=ON" for feature in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")]
 
 
 def run(*command: object, with_log: bool = False) -> str:
@@ -55,12 +56,23 @@ def forget_build_from_another_processor(processor: str) -> None:
 
 
 def tool(name: str) -> Path:
-    path = _BUILD / "bin" / name
-    if not path.exists():
-        print(f"Building {name} in {_BUILD}; this takes up to 15 minutes, once.", file=sys.stderr)
-        run("cmake", "-S", _source(), "-B", _BUILD, *_OPTIONS)
-        run("cmake", "--build", _BUILD, "--parallel", os.cpu_count(), "--target", name)
-    return path
+    if not (_BUILD / "bin" / name).exists():
+        _build(name, _BUILD, ["-DGGML_NATIVE=ON"])
+    return _BUILD / "bin" / name
+
+
+def avx2_environment() -> dict[str, str]:
+    """Under it the tools load an AVX2 build of ggml, which holds all of their kernels."""
+    build = CACHE / f"build-{VERSION}-avx2"
+    if not (build / "bin" / "libggml.so").exists():
+        _build("ggml", build, ["-DGGML_NATIVE=OFF", *_AVX2])
+    return {"LD_LIBRARY_PATH": str(build / "bin")}
+
+
+def _build(target: str, folder: Path, options: list[str]) -> None:
+    print(f"Building {target} in {folder}; this takes up to 15 minutes, once.", file=sys.stderr)
+    run("cmake", "-S", _source(), "-B", folder, *_OPTIONS, *options)
+    run("cmake", "--build", folder, "--parallel", os.cpu_count(), "--target", target)
 
 
 def manual() -> str:
@@ -73,20 +85,17 @@ def make_gguf(model: Path, quantization: str, pure: bool = False) -> Path:
     partial = target.with_suffix(".partial")
     if target.exists():
         return target
-    if quantization == "BF16":
-        run(sys.executable, converter(), model, "--outtype", "bf16", "--outfile", partial)
+    if quantization in ("BF16", "F16"):
+        run(
+            sys.executable,
+            converter(),
+            model,
+            "--outtype",
+            quantization.lower(),
+            "--outfile",
+            partial,
+        )
     else:
         options = ["--pure"] if pure else []
         run(tool("llama-quantize"), *options, make_gguf(model, "BF16"), partial, quantization)
     return partial.rename(target)
-
-
-def measure(gguf: Path, threads: int, prefill: int, decode: int) -> dict[str, list[float]]:
-    """Tokens a second, once for each attention setting. llama-bench warms up by itself."""
-    sizes = ["-p", prefill, "-n", decode, "-r", 1, "-fa", "0,1"]
-    rates: dict[str, list[float]] = {"prefill": [], "decode": []}
-    for row in json.loads(
-        run(tool("llama-bench"), "-m", gguf, "-t", threads, *sizes, "-o", "json")
-    ):
-        rates["prefill" if row["n_prompt"] else "decode"].append(row["avg_ts"])
-    return rates

@@ -1,84 +1,147 @@
-"""Decode and prefill rates beside llama.cpp's, in interleaved runs.
+"""Decode and prefill rates beside llama.cpp's, over HTTP on the same files, in interleaved runs.
 
-llama-bench times the model alone. tokenmill is timed through its public API, so its figures also
-pay for scheduling, sampling and detokenizing. llama.cpp gets its better attention setting.
+llama.cpp gets the better of its two attention settings in each row.
 """
 
 import argparse
+import contextlib
+import json
 import random
 import statistics
-import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from benchmarks import llama_cpp
-from benchmarks.machine import MODEL, processor, spread
-from tokenmill import Engine
+from benchmarks.machine import processor, spread
+from benchmarks.servers import Setup, llama_server, tokenmill_server
 from tokenmill.api.opening import open_model
 from tokenmill.backends.cpu.backend import CpuBackend
-from tokenmill.backends.cpu.weights import WeightLayout
+from tokenmill.loaders.sources.locate import locate
+from tokenmill.workbench.profiling import step_bytes
 
-PREFILL_TOKENS = 512
-DECODE_TOKENS = 128
-PEER_FORMATS = {"q4": "Q4_0", "q8": "Q8_0"}
+ATTENTION_SETTINGS = ("on", "off")
 
 
-def measure(engine: Engine, generator: random.Random) -> dict[str, float]:
-    def seconds(prompt_tokens: int, max_tokens: int) -> float:
-        engine.reset()
-        prompt = [generator.randrange(1000, 30000) for _ in range(prompt_tokens)]
-        start = time.perf_counter()
-        reply = engine.completions.create(
-            prompt=prompt, max_tokens=max_tokens, ignore_eos=True, temperature=0
+@dataclass(frozen=True)
+class Trial:
+    """Prompts are computed, and then continued from the cache. Either part may be a row."""
+
+    size: str
+    file_type: str
+    prefill: int
+    decode: int
+    targets: dict[str, float]
+    streams: int = 1
+    is_avx2: bool = False
+
+    def title(self, phase: str) -> str:
+        work = f"prefill of {self.prefill:,}"
+        if phase == "decode":
+            work = (
+                f"decode at {self.prefill:,} tokens"
+                if self.streams == 1
+                else f"decode, {self.streams} streams"
+            )
+        return f"{self.size} {self.file_type}, {work}{', both on AVX2' * self.is_avx2}"
+
+
+TRIALS = {
+    "decode": Trial("360M", "Q4_0", 16, 128, {"decode": 2.0}),
+    "q8": Trial("360M", "Q8_0", 16, 96, {"decode": 1.8}),
+    "f16": Trial("360M", "F16", 16, 64, {"decode": 1.3}),
+    "streams": Trial("360M", "Q4_0", 16, 48, {"decode": 3.0}, streams=16),
+    "prefill": Trial("360M", "Q4_0", 512, 1, {"prefill": 2.3}),
+    "long": Trial("360M", "Q4_0", 4096, 48, {"prefill": 2.5, "decode": 4.0}),
+    "large-decode": Trial("1.7B", "Q4_K_M", 16, 32, {"decode": 1.7}),
+    "large-prefill": Trial("1.7B", "Q4_K_M", 256, 1, {"prefill": 1.7}),
+    "avx2-decode": Trial("360M", "Q4_0", 16, 128, {"decode": 1.3}, is_avx2=True),
+    "avx2-prefill": Trial("360M", "Q4_0", 512, 1, {"prefill": 1.3}, is_avx2=True),
+}
+
+
+def run_trial(trial: Trial, backend: CpuBackend, rounds: int) -> Iterator[dict[str, Any]]:
+    file = llama_cpp.make_gguf(
+        locate(f"HuggingFaceTB/SmolLM2-{trial.size}-Instruct"), trial.file_type
+    )
+    window = 256 * ((trial.prefill + trial.decode) // 256 + 1)
+    setup, generator = (
+        Setup(file, backend.threads, trial.streams, window, trial.is_avx2),
+        random.Random(0),
+    )
+    with contextlib.ExitStack() as stack:
+        servers = {
+            setting: stack.enter_context(llama_server(setup, setting))
+            for setting in ATTENTION_SETTINGS
+        }
+        servers["tokenmill"] = stack.enter_context(tokenmill_server(setup))
+        for server in servers.values():
+            server.rates(generator, trial.streams, 16, 4)
+        rates: dict[str, list[dict[str, float]]] = {name: [] for name in servers}
+        bandwidths = []
+        for _ in range(rounds):
+            for name, server in servers.items():
+                rates[name].append(
+                    server.rates(generator, trial.streams, trial.prefill, trial.decode)
+                )
+            bandwidths.append(backend.measure_bandwidth())
+
+    for phase, target in trial.targets.items():
+        own, peers = (
+            [r[phase] for r in rates["tokenmill"]],
+            {s: [r[phase] for r in rates[s]] for s in ATTENTION_SETTINGS},
         )
-        elapsed = time.perf_counter() - start
-        assert reply.usage.completion_tokens == max_tokens
-        assert reply.usage.prompt_tokens_details.cached_tokens == 0
-        return elapsed
+        best = max(peers, key=lambda setting: statistics.median(peers[setting]))
+        row = {
+            "work": trial.title(phase),
+            "target": target,
+            "tokenmill": own,
+            "llama.cpp": peers[best],
+        }
+        row |= {
+            "flash_attention": best,
+            "ratio": [a / b for a, b in zip(own, peers[best], strict=True)],
+        }
+        if phase == "decode" and trial.streams == 1:
+            read = step_bytes(open_model(str(file)), trial.prefill + trial.decode // 2)
+            row["share_of_limit"] = statistics.median(own) * read / statistics.median(bandwidths)
+        yield row
 
-    seconds(PREFILL_TOKENS, 1)  # The same warm-up as llama-bench's.
-    return {
-        "prefill": PREFILL_TOKENS / seconds(PREFILL_TOKENS, 1),
-        "decode": DECODE_TOKENS / seconds(1, DECODE_TOKENS),
-    }
+
+def as_line(row: dict[str, Any]) -> str:
+    rates = [spread(row[name], int(max(row[name]) < 50)) for name in ("tokenmill", "llama.cpp")]
+    share = f"{row['share_of_limit']:.0%}" if "share_of_limit" in row else ""
+    cells = [row["work"], *rates, spread(row["ratio"], 2), str(row["target"]), share]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--quantization", choices=PEER_FORMATS, default="q4")
+    parser.add_argument("--only", nargs="+", choices=TRIALS, default=list(TRIALS))
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, default=Path("build/versus_llama_cpp.json"))
     arguments = parser.parse_args()
 
     backend = CpuBackend(arguments.threads)
-    model = open_model(arguments.model, arguments.quantization)
     llama_cpp.forget_build_from_another_processor(processor())
-    gguf = llama_cpp.make_gguf(model.path, PEER_FORMATS[arguments.quantization], pure=True)
-    weight_bytes = WeightLayout(model.plan.weights, model.weights).size
-
-    ours, theirs, bandwidths = [], [], []
-    generator = random.Random(0)
-    engine = Engine(arguments.model, quantization=arguments.quantization, threads=backend.threads)
-    with engine:
-        for _ in range(arguments.rounds):
-            theirs.append(llama_cpp.measure(gguf, backend.threads, PREFILL_TOKENS, DECODE_TOKENS))
-            ours.append(measure(engine, generator))
-            bandwidths.append(backend.measure_bandwidth())
-
-    print(f"\n{processor()}; {backend.description}")
-    print(f"{arguments.model} at {arguments.quantization}; llama-cpp-python {llama_cpp.VERSION}")
-    print(f"Median and range of {arguments.rounds} interleaved rounds.\n")
-    print("| Work | tokenmill, tokens/s | llama.cpp, tokens/s | Ratio |\n|---|---|---|---|")
-    for work, tokens in (("decode", DECODE_TOKENS), ("prefill", PREFILL_TOKENS)):
-        own = [rates[work] for rates in ours]
-        by_setting = zip(*(rates[work] for rates in theirs), strict=True)
-        peer = max(by_setting, key=statistics.median)
-        ratios = [a / b for a, b in zip(own, peer, strict=True)]
-        print(f"| {work} of {tokens} | {spread(own)} | {spread(peer)} | {spread(ratios, 2)} |")
-
-    reached = weight_bytes * statistics.median(rates["decode"] for rates in ours)
-    share = reached / statistics.median(bandwidths)
-    print(f"\nMemory bandwidth: {spread([rate / 1e9 for rate in bandwidths], 1)} GB/s.")
-    print(f"Decoding reads weights at {reached / 1e9:.1f} GB/s: {share:.0%} of the median.")
+    peer = f"llama.cpp of llama-cpp-python {llama_cpp.VERSION}"
+    print(f"{processor()}; {backend.description}; {peer}")
+    print(f"Tokens a second: the median and range of {arguments.rounds} interleaved rounds.\n")
+    print(
+        "| Work | tokenmill | llama.cpp | Ratio | Target | Share of the limit |\n"
+        + "|---" * 6
+        + "|"
+    )
+    rows = []
+    for name in arguments.only:
+        for row in run_trial(TRIALS[name], backend, arguments.rounds):
+            print(as_line(row), flush=True)
+            rows.append(row)
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    report = {"processor": processor(), "device": backend.description, "peer": peer, "rows": rows}
+    arguments.json.write_text(json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":

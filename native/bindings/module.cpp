@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
 #include <optional>
 
 #include "bindings/bound_program.h"
@@ -15,9 +16,14 @@ namespace {
 
 using Masks = Dense<const uint32_t, 2>;
 
+struct TimedSampler : Sampler {
+  using Sampler::Sampler;
+  double seconds = 0;
+};
+
 // Sampling that is ready to run, alone or straight after a program.
 struct Sampling {
-  Sampling(Sampler& sampler, Floats logits, Bytes rules, Bytes adjustments, Masks masks,
+  Sampling(TimedSampler& sampler, Floats logits, Bytes rules, Bytes adjustments, Masks masks,
            Dense<uint8_t, 2> out)
       : sampler(sampler),
         logits(logits),
@@ -31,12 +37,15 @@ struct Sampling {
   }
 
   void run() const {
+    const auto start = std::chrono::steady_clock::now();
     sampler.run(rows_of(logits), rules, adjustments, {masks.data(), masks.size()},
                 reinterpret_cast<ScoredToken*>(out.data()),
                 static_cast<int>(out.shape(1) / sizeof(ScoredToken)));
+    sampler.seconds +=
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
-  Sampler& sampler;
+  TimedSampler& sampler;
   Floats logits;
   std::vector<SampleRule> rules;
   std::vector<Adjustment> adjustments;
@@ -162,11 +171,13 @@ void bind(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<Bytes, MatrixFormat, int, int>(), exact("data"), nb::arg("format"),
            nb::arg("rows"), nb::arg("columns"));
-  nb::class_<Sampler>(module, "Sampler").def(nb::init<Device&>(), nb::keep_alive<1, 2>());
+  nb::class_<TimedSampler>(module, "Sampler")
+      .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
+      .def_ro("seconds", &TimedSampler::seconds);
   nb::class_<Sampling>(module, "Sampling")
-      .def(nb::init<Sampler&, Floats, Bytes, Bytes, Masks, Dense<uint8_t, 2>>(), nb::arg("sampler"),
-           exact("logits"), exact("rules"), exact("adjustments"), exact("masks"), exact("out"),
-           nb::keep_alive<1, 2>())
+      .def(nb::init<TimedSampler&, Floats, Bytes, Bytes, Masks, Dense<uint8_t, 2>>(),
+           nb::arg("sampler"), exact("logits"), exact("rules"), exact("adjustments"),
+           exact("masks"), exact("out"), nb::keep_alive<1, 2>())
       .def("run", &Sampling::run, nb::call_guard<nb::gil_scoped_release>());
   bind_program(module);
 }

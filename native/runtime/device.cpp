@@ -6,6 +6,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace tokenmill {
@@ -16,8 +18,10 @@ namespace tokenmill {
   }
 TOKENMILL_DECLARE_KERNELS(portable)
 TOKENMILL_DECLARE_KERNELS(avx2)
+TOKENMILL_DECLARE_KERNELS(avx_vnni)
 TOKENMILL_DECLARE_KERNELS(avx512)
 TOKENMILL_DECLARE_KERNELS(avx512_vnni)
+TOKENMILL_DECLARE_KERNELS(neon_dot)
 
 namespace {
 
@@ -34,6 +38,10 @@ std::vector<InstructionSet> detect() {
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   if (!(f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return found;
   found.push_back({"avx2", &avx2::kKernels});
+  constexpr unsigned kAvxVnniBit = 1 << 4;
+  if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnniBit)) {
+    found.push_back({"avx_vnni", &avx_vnni::kKernels});
+  }
   if (!(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))) {
     return found;
@@ -42,6 +50,10 @@ std::vector<InstructionSet> detect() {
   if (__builtin_cpu_supports("avx512vnni")) {
     found.push_back({"avx512_vnni", &avx512_vnni::kKernels});
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back({"neon_dot", &neon_dot::kKernels});
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back({"neon_dot", &neon_dot::kKernels});  // Every Mac with Apple silicon has it.
 #endif
   return found;
 }

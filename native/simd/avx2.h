@@ -1,4 +1,4 @@
-// Primitives for AVX2 with FMA and F16C.
+// Primitives for AVX2 with FMA and F16C, with or without AVX-VNNI.
 #pragma once
 
 #include <immintrin.h>
@@ -43,5 +43,14 @@ TOKENMILL_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, I32 signed_bytes) {
 TOKENMILL_INLINE I32 add_pairs(I16 value, int16_t factor) {
   return (I32)_mm256_madd_epi16((__m256i)value, _mm256_set1_epi16(factor));
 }
+
+#ifdef __AVXVNNI__
+#define TOKENMILL_HAS_BYTE_DOT 1
+constexpr bool kDotTakesUnsignedCodes = true;
+
+TOKENMILL_INLINE I32 byte_dot(I32 sum, U32 unsigned_bytes, I32 signed_bytes) {
+  return (I32)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)unsigned_bytes, (__m256i)signed_bytes);
+}
+#endif
 
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -41,6 +41,7 @@ TOKENMILL_INLINE I32 add_pairs(I16 value, int16_t factor) {
 
 #ifdef __AVX512VNNI__
 #define TOKENMILL_HAS_BYTE_DOT 1
+constexpr bool kDotTakesUnsignedCodes = true;
 TOKENMILL_INLINE I32 byte_dot(I32 sum, U32 unsigned_bytes, I32 signed_bytes) {
   // With the intrinsic, GCC copies the accumulator before and after every use.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));

@@ -15,13 +15,18 @@ template <int kBits>
 struct ByteDot {
   static constexpr int kRegistersUsed = 1;
   static constexpr int kMostQuads = 8;
+  // As signed bytes, whole codes have the middle taken out already.
+  static constexpr bool kFlipsSign = kBits == 8 && !kDotTakesUnsignedCodes;
+
   I32 sum;
 
   static TOKENMILL_INLINE int32_t start_for(QuadSums sums) {
-    return static_cast<int32_t>(0u - (sum_lanes(sums) << (kBits - 1)));
+    return kFlipsSign ? 0 : static_cast<int32_t>(0u - (sum_lanes(sums) << (kBits - 1)));
   }
   TOKENMILL_INLINE void start(int32_t value) { sum = splat(value); }
-  TOKENMILL_INLINE void add(U32 codes, I32 bytes) { sum = byte_dot(sum, codes, bytes); }
+  TOKENMILL_INLINE void add(U32 codes, I32 bytes) {
+    sum = byte_dot(sum, kFlipsSign ? codes ^ 0x80808080 : codes, bytes);
+  }
   TOKENMILL_INLINE I32 finish() const { return sum; }
 };
 

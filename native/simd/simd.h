@@ -5,6 +5,8 @@
 #include "simd/avx512.h"
 #elif TOKENMILL_VECTOR_BYTES == 32
 #include "simd/avx2.h"
+#elif defined(TOKENMILL_NEON)
+#include "simd/neon.h"
 #else
 #include "simd/portable.h"
 #endif

@@ -173,3 +173,27 @@ def test_a_nan_fails_only_its_request(family_folder, tmp_path):
         with pytest.raises(GenerationError, match="NaN"):
             vectors(engine, "<unk>")
         assert np.isfinite(vectors(engine, "a")).all()
+
+
+def test_settings_that_contradict_the_tokenizer_and_a_stored_width(tmp_path):
+    folder = shutil.copytree(locate(MINILM), tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", do_lower_case=False)
+    edit_json(folder / "config_sentence_transformers.json", truncate_dim=64)
+    with quiet_engine(folder) as engine:
+        np.testing.assert_allclose(
+            vectors(engine, TEXTS), SentenceTransformer(str(folder)).encode(TEXTS), atol=1e-3
+        )
+
+
+def test_a_decoder_is_classified_before_its_padding(family_folder):
+    with quiet_engine(family_folder("qwen2 classes")) as engine:
+        engine.tokenizer.backend.post_processor = None
+        plain, padded = engine.classify(["Hello", "Hello<unk><unk>"]).data
+    assert plain.probs == padded.probs
+
+
+def test_a_recurrent_model_cannot_pool(family_folder, tmp_path):
+    folder = shutil.copytree(family_folder("qwen3_next"), tmp_path / "model")
+    edit_json(folder / "config.json", architectures=["Qwen3NextForSequenceClassification"])
+    with pytest.raises(ModelLoadError, match="cannot embed or classify"):
+        quiet_engine(folder)

@@ -9,16 +9,18 @@ import transformers
 from tests.support.checkpoints import edit_tensors, quiet_engine
 from tests.support.executors import relative_error
 from tests.support.families import TEXT, Known
+from tests.support.faults import core_of
 from tests.support.images import about, noise
 from tests.support.recorder import Recorder
 from tests.support.tokenizers import CORPUS
-from tokenmill import BadRequestError, ConfigError, ModelLoadError
+from tokenmill import BadRequestError, ConfigError, GenerationError, ModelLoadError
 
 _PEGASUS = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "decoder_start_token_id": 0}
 OTHERS = {
     "gptj": Known("gptj", TEXT | {"rotary_dim": 8}),
     "mamba": Known("mamba", TEXT),
     "without a cache": Known("openai-gpt", TEXT),
+    "another head": Known("bert", TEXT | {"is_decoder": True}),
     "pegasus": Known("pegasus", {"vocab_size": 420, **_PEGASUS}, "Seq2SeqLM"),
 }
 _VISION = {
@@ -106,6 +108,18 @@ def test_question_answering_over_several_windows():
             engine.completions.create(prompt="Who?")
         with pytest.raises(BadRequestError, match="n has no meaning"):
             engine.chat.completions.create(messages=messages, n=2)
+
+
+def test_a_fault_in_transformers_fails_only_its_request(tmp_path):
+    family = Known("bert", TEXT, "QuestionAnswering")
+    with quiet_engine(family.make(tmp_path)) as engine:
+        hook = core_of(engine)._executor._model.register_forward_hook(lambda *arguments: 1 / 0)
+        with pytest.raises(GenerationError):
+            engine.completions.create(prompt="Hello there\nWho?")
+        hook.remove()
+        assert (
+            engine.completions.create(prompt="Hello there\nWho?").choices[0].text in "Hello there"
+        )
 
 
 def test_refusals(tmp_path, monkeypatch):

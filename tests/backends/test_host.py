@@ -1,7 +1,10 @@
 """Limits are read from made-up /proc and /sys trees."""
 
+from pathlib import Path
+
 import pytest
 
+from tests.support.executors import load_executor
 from tokenmill import ConfigError
 from tokenmill.backends import host
 from tokenmill.backends.select import open_backend
@@ -70,6 +73,49 @@ def test_threads_follow_the_tightest_limit(tmp_path, files, allowed, count, reas
 )
 def test_memory_follows_the_container_and_counts_file_cache_as_free(tmp_path, files):
     assert host.available_memory(tree(tmp_path, files)) == 600
+
+
+def cpu_files(name, values):
+    return {f"sys/devices/system/cpu/cpu{cpu}/{name}": str(value) for cpu, value in values.items()}
+
+
+BIG_LITTLE = cpu_files(
+    "cpu_capacity",
+    {cpu: 1024 if cpu % 4 == 0 and cpu < 8 else 850 if cpu < 8 else 400 for cpu in range(12)},
+)
+LOW_POWER = cpu_files("cache/index3/level", dict.fromkeys(range(10), 3))
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "count"),
+    [
+        (BIG_LITTLE, range(12), 4),
+        (BIG_LITTLE, [8, 9], 2),
+        (LOW_POWER, range(12), 6),
+        (LOW_POWER, [10, 11], 2),
+    ],
+)
+def test_much_slower_cores_are_used_only_where_there_are_no_others(tmp_path, files, allowed, count):
+    assert host.thread_budget(tree(tmp_path, TOPOLOGY | files), allowed).count == count
+
+
+def test_numa_nodes_are_those_of_the_allowed_cores(tmp_path):
+    root = tree(
+        tmp_path, cpu_files("node0/cpulist", {0: "", 1: ""}) | cpu_files("node12/cpulist", {2: ""})
+    )
+    assert [host.memory_nodes(root, allowed) for allowed in ([0, 1], [1, 2], [5])] == [
+        [0],
+        [0, 12],
+        [],
+    ]
+
+
+def test_weights_are_spread_over_several_nodes(tiny, monkeypatch, caplog):
+    """The system passes over the node that it lacks. A container may forbid the call."""
+    monkeypatch.setattr(host, "memory_nodes", lambda: [0, 1])
+    executor = load_executor(tiny)
+    assert "NUMA" in caplog.text or "interleave" in Path("/proc/self/numa_maps").read_text()
+    del executor
 
 
 def test_the_best_instruction_set_is_the_default(monkeypatch):

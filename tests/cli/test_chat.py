@@ -1,5 +1,7 @@
 import os
+import signal
 import sys
+from functools import partial
 
 import pexpect
 import pytest
@@ -11,7 +13,11 @@ from tokenmill.cli.chat_session import ChatSession
 def test_a_chat_in_a_terminal(smol_folder):
     arguments = ["-m", "tokenmill", "chat", str(smol_folder), "--temperature", "0"]
     environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-    chat = pexpect.spawn(sys.executable, arguments, env=environment, encoding="utf-8", timeout=60)
+    # A run in the background would pass on that it ignores Ctrl-C.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    chat = pexpect.spawn(
+        sys.executable, arguments, env=environment, encoding="utf-8", timeout=60, preexec_fn=heed
+    )
 
     def enter(keys, expected):
         chat.expect_exact("\x1b[?2004h")  # The prompt is taking keys.

@@ -134,3 +134,20 @@ def test_a_damaged_file_is_named(tmp_path, name):
     (tmp_path / name).write_text("1 __import__('os') 3\n")
     with pytest.raises(ModelLoadError, match=f"{name} is damaged"):
         read_vocabulary(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("vocab.txt", "BertJapaneseTokenizer, whose rules"), ("spiece.model", "cannot be read here")],
+)
+def test_unknown_rules_are_not_guessed(tmp_path, name, message):
+    (tmp_path / name).write_text("[UNK]\n[SEP]\n[CLS]\n")
+    settings(tmp_path, tokenizer_class="BertJapaneseTokenizer")
+    with pytest.raises(ModelLoadError, match=f"{message}.*Add the tokenizer.json"):
+        read_vocabulary(tmp_path)
+
+
+def test_settings_can_add_a_space_to_a_whole_tokenizer(tmp_path):
+    byte_level().save(str(tmp_path / "tokenizer.json"))
+    settings(tmp_path, tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
+    assert read_vocabulary(tmp_path).tokenizer.encode("the").ids == byte_level().encode(" the").ids

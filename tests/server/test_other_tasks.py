@@ -61,6 +61,23 @@ def test_reranking_and_classifying():
         )
 
 
+def test_a_translation_is_streamed():
+    name = "google-t5/t5-small"
+    with running_server(name) as server:
+        options = {
+            "model": name,
+            "prompt": "translate English to German: The house is wonderful.",
+            "temperature": 0,
+        }
+        text = "".join(
+            chunk.choices[0].text
+            for chunk in server.client.completions.create(**options, stream=True)
+        )
+        logprobs = server.client.completions.create(**options, logprobs=1).choices[0].logprobs
+    assert text == "Das Haus ist wunderbar."
+    assert logprobs.text_offset == [0, 3, 8, 12, 22]
+
+
 def test_images_in_chats_and_responses(family_folder):
     with running_server(family_folder("llava"), "--served-model-name", "m") as server:
         messages = about(noise(0), "this")

@@ -37,6 +37,7 @@ class CompletionCall(GenerationCall[Completion, Completion]):
         self.sampling = model.sampling.resolve(
             options, options.get("max_tokens"), top_logprobs, prompt_top_logprobs
         )
+        self._keeps_leading_space = True
         self._offsets: dict[int, _TextOffsets] = {}
         if model.plan.task == "answer":
             self._ask_last_line()
@@ -49,6 +50,7 @@ class CompletionCall(GenerationCall[Completion, Completion]):
             model.plan.source is not None and form.grammar is None
         ):  # The reply is a text of its own.
             form = replace(form, keeps_leading_space=False)
+        self._keeps_leading_space = form.keeps_leading_space
         self._submit("cmpl", prompts, form)
 
     def _ask_last_line(self) -> None:
@@ -81,7 +83,9 @@ class CompletionCall(GenerationCall[Completion, Completion]):
             )
         if delta.index not in self._offsets:
             echoed = self._start_choice(delta, logprobs) if self._echo else ""
-            detokenizer = Detokenizer(self.model.tokenizer, continues_text=True)
+            detokenizer = Detokenizer(
+                self.model.tokenizer, continues_text=self._keeps_leading_space
+            )
             self._offsets[delta.index] = _TextOffsets(detokenizer, len(echoed))
             text = echoed + text
         if logprobs is not None:

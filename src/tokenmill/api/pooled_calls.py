@@ -86,7 +86,10 @@ class _PooledCall(Call[Whole, Any]):
         if len(tokens) <= skipped:
             raise BadRequestError(f"{param} has no tokens.", param)
         model.sampling.check_tokens((min(tokens), max(tokens)), param)
-        row = len(tokens) - 1 if self._pooling.mode == "last" else skipped
+        row = skipped
+        if self._pooling.mode == "last":
+            padding = model.plan.classes and model.plan.classes.padding
+            row = next((row for row in reversed(range(len(tokens))) if tokens[row] != padding), 0)
         return Passage(
             "encoder", tokens, range(row, row + 1), types if model.plan.token_types > 1 else None
         )
@@ -144,6 +147,7 @@ class EmbeddingCall(_PooledCall[Embeddings]):
         rows = rows[:, : self._options.get("dimensions")]
         if self._pooling.normalizes or self._options.get("dimensions"):
             rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), np.float32(1e-12))
+        rows = rows[:, : self._options.get("dimensions") or self._pooling.dimensions]
         if self._options.get("encoding_format") == "base64":
             vectors = [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in rows]
         else:

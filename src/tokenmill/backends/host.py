@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tokenmill.backends import cgroups
+from tokenmill.backends import cgroups, topology
 
 _ROOT = Path("/")
 
@@ -24,23 +24,27 @@ def available_memory(root: Path = _ROOT) -> int:
 
 def thread_budget(root: Path = _ROOT, allowed: Collection[int] | None = None) -> ThreadBudget:
     """One thread for each physical core, within the affinity mask and the container's quota."""
-    if allowed is None and hasattr(os, "sched_getaffinity"):
-        allowed = os.sched_getaffinity(0)
-    if allowed is None:
+    if (allowed := allowed or _allowed_cpus()) is None:
         budget = ThreadBudget(psutil.cpu_count(logical=False) or 1, "physical cores")
     else:
-        cores = len({_siblings(root, cpu) for cpu in allowed})
+        cores = topology.read_cores(root, allowed)
+        count = len(topology.worth_using(cores))
         masked = len(allowed) < len(list(root.glob("sys/devices/system/cpu/cpu[0-9]*")))
-        budget = ThreadBudget(cores, "cores in the affinity mask" if masked else "physical cores")
+        reason = "cores in the affinity mask" if masked else "physical cores"
+        budget = ThreadBudget(
+            count, reason if count == len(cores) else f"{reason}, less the slow ones"
+        )
     quota = cgroups.cpu_quota(root)
     if quota < budget.count:
         return ThreadBudget(max(1, int(quota)), f"container quota of {quota:g} cores")
     return budget
 
 
-def _siblings(root: Path, cpu: int) -> str:
-    """Names a physical core. Its hardware threads share one set of vector units."""
-    try:
-        return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
-    except OSError:
-        return str(cpu)
+def memory_nodes(root: Path = _ROOT, allowed: Collection[int] | None = None) -> list[int]:
+    """The NUMA nodes of the cores that this process may use."""
+    cores = topology.read_cores(root, allowed or _allowed_cpus() or ())
+    return sorted({core.node for core in cores if core.node is not None})
+
+
+def _allowed_cpus() -> Collection[int] | None:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None

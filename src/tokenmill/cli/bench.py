@@ -1,15 +1,34 @@
 """`tokenmill bench`"""
 
 import json
+import re
+from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from tokenmill.cli import flags
 from tokenmill.contracts.errors import ConfigError
+
+# Models have http URLs too: on the hub, in git, or as a file.
+_SERVER_URL = re.compile(
+    r"https?://(?!huggingface\.co/|hf\.co/)(?!.*\.(git|gguf)\b)", re.IGNORECASE
+)
+_MODEL_FLAGS = ("quantization", "threads")
+_SERVER_FLAGS = (
+    "model",
+    "api_key",
+    "requests",
+    "rate",
+    "dataset",
+    "endpoint",
+    "warmup",
+    "seed",
+    "timeout",
+)
 
 
 class Endpoint(str, Enum):
@@ -18,7 +37,13 @@ class Endpoint(str, Enum):
 
 
 def bench(
-    url: Annotated[str, typer.Argument(metavar="URL", help="An OpenAI-compatible server.")],
+    context: typer.Context,
+    url: Annotated[
+        str,
+        typer.Argument(
+            metavar="URL|MODEL", help="An OpenAI-compatible server, or a model to run here."
+        ),
+    ],
     model: Annotated[str | None, Option(help="By default, the first that it lists.")] = None,
     api_key: Annotated[str | None, Option(help="The server's key.")] = None,
     requests: Annotated[int, Option(min=1, help="How many to time.")] = 32,
@@ -43,15 +68,38 @@ def bench(
         int | None, Option(help="Repeats a run's prompts, which a server may then have cached.")
     ] = None,
     timeout: Annotated[float, Option(min=0.001, help="Seconds of silence that fail one.")] = 600,
+    quantization: flags.Quantization = None,
+    threads: flags.Threads = None,
     as_json: flags.Json = False,
     output: Annotated[Path | None, Option("--output", "-o", help="Save the JSON too.")] = None,
 ) -> None:
-    """Put load on a server, and report its throughput and latencies.
+    """Put load on a server, and report its throughput and latencies. Or time a model here.
 
     \b
     Example:
       tokenmill bench http://127.0.0.1:8000 --concurrency 4 --ignore-eos
+      tokenmill bench HuggingFaceTB/SmolLM2-360M-Instruct --quantization q4
     """
+    is_server = _SERVER_URL.match(url) is not None
+    kind = "a server" if is_server else "a model"
+    for name in _MODEL_FLAGS if is_server else _SERVER_FLAGS:
+        if (source := context.get_parameter_source(name)) is not None and source.name != "DEFAULT":
+            raise ConfigError(f"--{name.replace('_', '-')} does not go with {kind}.")
+    if not is_server:
+        from tokenmill.api.opening import open_model
+        from tokenmill.backends.cpu.backend import CpuBackend
+        from tokenmill.workbench import profiling
+
+        work = profiling.Workload(concurrency or 1, input_tokens or 128, output_tokens, temperature)
+        backend = CpuBackend(threads)
+        _show(
+            profiling.profile(open_model(url, quantization), backend, work),
+            profiling.as_table,
+            as_json,
+            output,
+        )
+        return
+
     import asyncio
     import dataclasses
     import random
@@ -83,8 +131,17 @@ def bench(
         return {"settings": settings, **report.summarize(outcomes)}
 
     summary = asyncio.run(run())
-    print(json.dumps(summary, indent=2) if as_json else report.as_table(summary))
-    if output is not None:
-        output.write_text(json.dumps(summary, indent=2) + "\n")
+    _show(summary, report.as_table, as_json, output)
     if summary["failed"]:
         raise typer.Exit(1)
+
+
+def _show(
+    summary: dict[str, Any],
+    as_table: Callable[[dict[str, Any]], str],
+    as_json: bool,
+    output: Path | None,
+) -> None:
+    print(json.dumps(summary, indent=2) if as_json else as_table(summary))
+    if output is not None:
+        output.write_text(json.dumps(summary, indent=2) + "\n")

@@ -50,6 +50,8 @@ class Pooling:
     lowers_case: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
     """Texts to put ahead of an input, by name."""
+    dimensions: int | None = None
+    """How much of the finished vector is kept."""
     default_prompt: str | None = None
     skips_prompt: bool = False
     """Whether the prompt's rows are left out of the pooling."""
@@ -59,6 +61,8 @@ class Pooling:
 class Classes:
     labels: tuple[str, ...]
     scoring: Literal["softmax", "sigmoid", "raw"]
+    padding: int | None = None
+    """A decoder is read at its last token that is not this one."""
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,11 @@ class _Adapter:
             for name in adaptable_weights(self._plan)
         }
         if unused := self._arrays.untaken:
+            if any(".base_layer." in array.name for array in unused):
+                raise ModelLoadError(
+                    f"{unused[0].path} also holds the base's embedding or head. "
+                    "Save the adapter with save_embedding_layers=False, or merge it with PEFT."
+                )
             raise ModelLoadError(
                 f"{unused[0]} adapts no linear layer of the model outside its experts. "
                 "Check that the adapter is for this model, or merge it with PEFT."

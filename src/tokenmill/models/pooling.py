@@ -32,6 +32,8 @@ def pooled_plan(
     head: Head | None = None,
 ) -> ModelPlan:
     trace, config, classes = builder.trace, builder.config, None
+    if trace.state:
+        raise config.error("a recurrent model cannot embed or classify")
     x = trace.mean_rows(x) if pooling.mode == "mean" else trace.output_rows(x)
     for layer in pooling.dense:
         x = trace.activate(
@@ -61,8 +63,10 @@ def _read_classes(config: Config) -> Classes:
     names = config.section("id2label").values
     count = len(names) or config.size("num_labels", 2)
     labels = tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
+    pad = config.values.get("pad_token_id")
+    padding = pad if type(pad) is int else None
     problem = config.values.get("problem_type")
     if problem == "regression":
-        return Classes(labels, "raw")
+        return Classes(labels, "raw", padding)
     is_alone = count == 1 or problem == "multi_label_classification"
-    return Classes(labels, "sigmoid" if is_alone else "softmax")
+    return Classes(labels, "sigmoid" if is_alone else "softmax", padding)

@@ -88,6 +88,12 @@ FAMILIES: dict[str, Family] = {
 }
 
 
+_OTHER_HEADS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), ("ForCausalLM", "LMHeadModel")),
+    **dict.fromkeys(("bart", "t5"), ("ForCausalLM", "ForSequenceClassification", "EncoderModel")),
+}
+
+
 def plan_model(
     values: Mapping[str, Any], origin: str = "config.json", wishes: Wishes | None = None
 ) -> ModelPlan:
@@ -97,5 +103,9 @@ def plan_model(
 def is_native(values: Mapping[str, Any]) -> bool:
     """A config without a `model_type` counts, so that planning it says what is wrong."""
     family = values.get("model_type")
-    is_known = not isinstance(family, str) or family in FAMILIES
-    return is_known and not Config(values).is_architecture("ForQuestionAnswering")
+    if not isinstance(family, str):
+        return True
+    heads = ("ForQuestionAnswering", "ForTokenClassification", "ForMultipleChoice")
+    return family in FAMILIES and not any(
+        map(Config(values).is_architecture, heads + _OTHER_HEADS.get(family, ()))
+    )

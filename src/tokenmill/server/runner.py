@@ -12,7 +12,12 @@ from types import FrameType
 import uvicorn
 
 from tokenmill.api.async_engine import AsyncEngine
-from tokenmill.contracts.errors import BadRequestError, ConfigError, EngineDeadError
+from tokenmill.contracts.errors import (
+    BadRequestError,
+    ConfigError,
+    EngineDeadError,
+    GenerationError,
+)
 from tokenmill.server.admission import Load
 from tokenmill.server.app import create_app
 from tokenmill.server.service import ServedModel, Service
@@ -57,11 +62,11 @@ def _bind(host: str, port: int) -> socket.socket:
 async def _warm_up(engine: AsyncEngine) -> None:
     """Build what is built on first use, so that no request has to wait for it."""
     # A model may lack a chat template, or have a tokenizer that cannot be constrained.
-    with contextlib.suppress(BadRequestError):
+    with contextlib.suppress(BadRequestError, GenerationError):
         await engine.completions.create(
             prompt=[0], max_tokens=1, response_format={"type": "json_object"}
         )
-    with contextlib.suppress(BadRequestError):
+    with contextlib.suppress(BadRequestError, GenerationError):
         messages = [{"role": "user", "content": "Hello"}]
         await engine.chat.completions.create(messages=messages, max_tokens=1)
     await asyncio.to_thread(engine.reset)

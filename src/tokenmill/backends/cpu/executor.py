@@ -73,7 +73,7 @@ class CpuExecutor:
                 seconds[type(op).__name__] += sum(
                     islice(spent, loaded.lowering.instruction_count(op))
                 )
-        return dict(seconds)
+        return {**seconds, "Sampling": self._sampler.seconds}
 
     def watch(self, batch: Batch, observe: Callable[[str, F32], None]) -> None:
         """Run a batch without copies, and show each matrix's name and inputs to `observe`."""

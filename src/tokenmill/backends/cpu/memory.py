@@ -1,13 +1,19 @@
 """Large blocks of memory that cost nothing until they are touched."""
 
 import contextlib
+import ctypes
 import mmap
+import platform
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 _HUGE_PAGE = 2 << 20
+# The C library has no wrapper for this system call.
+_MBIND = {"x86_64": 237, "aarch64": 235}
+_INTERLEAVE = 3
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -23,3 +29,14 @@ def allocate(size: int) -> NDArray[np.uint8]:
     data = np.frombuffer(block, np.uint8)
     start = -data.ctypes.data % _HUGE_PAGE
     return data[start : start + size]
+
+
+def interleave(data: NDArray[np.uint8], nodes: Sequence[int]) -> bool:
+    """Spread untouched memory over NUMA nodes. Left alone, it would all lie on the loader's."""
+    if sys.platform != "linux" or (call := _MBIND.get(platform.machine())) is None:
+        return False
+    words = max(nodes) // 64 + 1
+    mask = sum(1 << node for node in nodes).to_bytes(8 * words, "little")
+    numbers = map(ctypes.c_ulong, (call, data.ctypes.data, len(data), _INTERLEAVE))
+    failed = ctypes.CDLL(None).syscall(*numbers, mask, ctypes.c_ulong(64 * words + 1), 0)
+    return not failed

@@ -1,6 +1,7 @@
 """All of a model's weights, packed into one block of memory."""
 
 import hashlib
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +9,17 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.backends import host
 from tokenmill.backends.cpu import packed_cache
-from tokenmill.backends.cpu.memory import allocate, round_up
+from tokenmill.backends.cpu.memory import allocate, interleave, round_up
 from tokenmill.backends.cpu.packing import native_format, pack, packed_size
 from tokenmill.contracts.backend import WeightPart, WeightSource
 from tokenmill.contracts.batch import F32, I32
 from tokenmill.contracts.progress import progress_bar
 from tokenmill.ir.plan import ModelPlan, WeightSpec
 from tokenmill.native import _native
+
+logger = logging.getLogger(__name__)
 
 _CACHE_LINE = 64
 
@@ -78,6 +82,14 @@ class _Block:
         self._specs = specs
         self._layout = layout = WeightLayout(specs, source)
         self._data = allocate(layout.size)
+        if (
+            layout.size
+            and len(nodes := host.memory_nodes()) > 1
+            and not interleave(self._data, nodes)
+        ):
+            logger.warning(
+                "The system does not let the weights be spread over NUMA nodes. That costs speed."
+            )
         self.entry: Path | None = None
         if digest is None:
             self._pack(source)

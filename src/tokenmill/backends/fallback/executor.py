@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 Seen = tuple[int | bytes, ...]
 """Tokens, after the rows of a source as bytes."""
+_FAILED = "transformers failed on a request, which therefore gets NaN."
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 
 
@@ -64,7 +65,11 @@ class FallbackExecutor:
             )
         outputs = []
         for start, stop in zip(batch.row_starts, batch.row_starts[1:], strict=False):
-            outputs.append(self._answer_logits(batch, slice(start, stop)))
+            try:
+                outputs.append(self._answer_logits(batch, slice(start, stop)))
+            except Exception:
+                logger.exception(_FAILED)
+                outputs.append(np.full((stop - start, 2), np.nan, np.float32))
             yield
         return np.concatenate(outputs)
 
@@ -100,7 +105,7 @@ class FallbackExecutor:
                 )
                 logits = torch.cat([self._call(session, tokens[:end], wanted) for end in ends])
         except Exception:
-            logger.exception("transformers failed on a request.")
+            logger.exception(_FAILED)
             return np.full((wanted, self._plan.vocabulary_size), np.nan, np.float32)
         self._keep_session(seen, session)
         return np.array(logits[-wanted:, : self._plan.vocabulary_size].numpy(), np.float32)

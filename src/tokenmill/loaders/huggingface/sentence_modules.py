@@ -111,6 +111,7 @@ def _with_text_settings(pooling: Pooling, folder: Path) -> Pooling:
         lowers_case=text.get("do_lower_case") is True,
         prompts={name: str(prompt or "") for name, prompt in prompts.items()},
         default_prompt=default,
+        dimensions=_count(prompting, "truncate_dim", prompts_path),
     )
 
 

@@ -4,22 +4,37 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
+from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.checkpoint import Vocabulary
 from tokenmill.loaders.files import damaged, read_json, read_text
 from tokenmill.loaders.tokenizers.building import TokenKind, TokenList, frame_texts
-from tokenmill.loaders.tokenizers.older_files import Habits, find_reader
+from tokenmill.loaders.tokenizers.older_files import (
+    ADD_WHOLE_FILE,
+    BYTE_PAIR_CLASSES,
+    Habits,
+    class_of,
+    find_reader,
+)
 
 _TOKEN_ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "pad", "sep", "cls", "mask"))
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_UNIGRAM_FILES = ("spiece.model", "source.spm", "sentencepiece.bpe.model")
+_BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 _WHOLE_FILE, _ADDED_FILE = "tokenizer.json", "added_tokens.json"
 
 
 def tokenizer_names(names: Collection[str]) -> list[str]:
     """Which of a model's files hold its tokenizer."""
-    if _WHOLE_FILE in names or (older := find_reader(names)) is None:
+    if _WHOLE_FILE in names:
         return [_WHOLE_FILE]
+    if (older := find_reader(names)) is None:
+        return [name for name in _UNIGRAM_FILES if name in names] or [_WHOLE_FILE]
     return [name for name in (*older[0], _ADDED_FILE) if name in names]
 
 
@@ -27,6 +42,10 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     settings = read_json(folder / "special_tokens_map.json", optional=True)
     settings |= read_json(folder / "tokenizer_config.json", optional=True)
     names = [path.name for path in folder.iterdir()]
+    if _WHOLE_FILE not in names and (
+        unigram := next((name for name in _UNIGRAM_FILES if name in names), None)
+    ):
+        raise ModelLoadError(f"{folder / unigram} cannot be read here. {ADD_WHOLE_FILE}")
     try:
         named = {role: _text(settings[role]) for role in _TOKEN_ROLES if settings.get(role)}
         if _WHOLE_FILE in names or (older := find_reader(names)) is None:
@@ -34,10 +53,11 @@ def read_vocabulary(folder: Path) -> Vocabulary:
                 parse_tokenizer(read_text(folder / _WHOLE_FILE), folder / _WHOLE_FILE),
                 Habits(),
             )
+            _apply_text_settings(tokenizer, settings)
             _add_declared_tokens(tokenizer, settings, named)
         else:
             family = read_json(folder / "config.json", optional=True).get("model_type")
-            settings.setdefault("tokenizer_class", str(family).capitalize())
+            settings.setdefault("tokenizer_class", family)
             listed, habits = older[1](folder, settings)
             named = {**habits.named_tokens, **named}
             tokenizer = _from_list(folder, listed, habits, settings, named)
@@ -102,6 +122,20 @@ def parse_tokenizer(source: str, path: Path) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _apply_text_settings(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
+    """Where the files disagree, transformers' classes for BERT and GPT-2 follow the settings."""
+    if isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer):
+        for key, option in _BERT_OPTIONS.items():
+            if isinstance(settings.get(key), bool):
+                setattr(normalizer, option, settings[key])
+    is_plain = (
+        isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel)
+        and class_of(settings) in BYTE_PAIR_CLASSES
+    )
+    if is_plain and isinstance(adds_space := settings.get("add_prefix_space"), bool):
+        tokenizer.pre_tokenizer.add_prefix_space = adds_space
 
 
 def _add_declared_tokens(

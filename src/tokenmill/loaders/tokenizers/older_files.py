@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import damaged, read_json, read_text
 from tokenmill.loaders.tokenizers import building, world_file
 from tokenmill.loaders.tokenizers.building import TokenKind, TokenList
@@ -15,6 +16,9 @@ from tokenmill.loaders.tokenizers.sentence_piece_file import read_sentence_piece
 from tokenmill.loaders.tokenizers.splitting import SPLITTINGS
 
 Settings = Mapping[str, Any]
+ADD_WHOLE_FILE = "Add the tokenizer.json that transformers saves."
+_ROBERTA_CLASSES = ("roberta", "bart", "led", "longformer")
+BYTE_PAIR_CLASSES = (*_ROBERTA_CLASSES, "gpt2", "gptj", "gpt_neo", "opt", "codegen")
 _PIECES, _RANKS, _WORDS = "tokenizer.model", "qwen.tiktoken", "vocab.txt"
 _WORLD, _PAIRS = "rwkv_vocab_v20230424.txt", ("vocab.json", "merges.txt")
 _CHATML = (
@@ -49,14 +53,27 @@ class Habits:
 Reader = Callable[[Path, Settings], tuple[TokenList, Habits]]
 
 
+def class_of(settings: Settings) -> str:
+    """The name of the tokenizer's class, in the form of a `model_type`."""
+    return str(settings.get("tokenizer_class")).lower().partition("tokenizer")[0]
+
+
+def _require_class(path: Path, settings: Settings, known: Collection[str]) -> None:
+    if settings.get("tokenizer_class") is not None and class_of(settings) not in known:
+        raise ModelLoadError(
+            f"{path} is for {settings['tokenizer_class']}, whose rules are unknown. "
+            f"{ADD_WHOLE_FILE}"
+        )
+
+
 def _pieces(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
-    kind, glm_ends = settings.get("tokenizer_class"), ("<|user|>", "<|observation|>")
-    if kind == "ChatGLM4Tokenizer":
+    kind, glm_ends = class_of(settings), ("<|user|>", "<|observation|>")
+    if kind == "chatglm4":
         return read_ranks(folder / _PIECES, SPLITTINGS["glm4"]), Habits(
             opening=("[gMASK]", "<sop>"), end_tokens=glm_ends
         )
     listed, named = read_sentence_piece(folder / _PIECES), {"bos_token": "<s>", "eos_token": "</s>"}
-    if kind != "ChatGLMTokenizer":
+    if kind != "chatglm":
         return listed, Habits(named, adds_bos=True)
     listed.append_controls("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop", *_GLM_TURNS)
     return listed, Habits(named, opening=("[gMASK]", "sop"), end_tokens=glm_ends)
@@ -80,13 +97,12 @@ def _world(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
 
 
 def _pairs(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
+    _require_class(folder / _PAIRS[0], settings, (*BYTE_PAIR_CLASSES, "qwen2"))
     lines = read_text(folder / _PAIRS[1]).split("\n")
     merges = [line for line in lines if line and not line.startswith("#version")]
-    splitting = SPLITTINGS[
-        "qwen2" if str(settings.get("tokenizer_class")).startswith("Qwen2") else "gpt-2"
-    ]
+    splitting = SPLITTINGS["qwen2" if class_of(settings) == "qwen2" else "gpt-2"]
     splitting = replace(splitting, adds_space=settings.get("add_prefix_space") is True)
-    is_roberta = str(settings.get("tokenizer_class")).startswith(("Roberta", "Bart"))
+    is_roberta = class_of(settings) in _ROBERTA_CLASSES
 
     def build(tokens: Sequence[str], kinds: Sequence[int]) -> Tokenizer:
         tokenizer = building.byte_level(tokens, kinds, merges, splitting)
@@ -99,15 +115,24 @@ def _pairs(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
     for text, token in read_json(folder / _PAIRS[0]).items():
         listed.place(token, text, TokenKind.NORMAL)
     if is_roberta:
-        return listed, Habits({"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"})
+        return listed, Habits(
+            {
+                "bos_token": "<s>",
+                "eos_token": "</s>",
+                "pad_token": "<pad>",
+                "unk_token": "<unk>",
+                "mask_token": "<mask>",
+            }
+        )
     return listed, Habits(
         {"eos_token": "<|endoftext|>"} if "<|endoftext|>" in listed.tokens else {}
     )
 
 
 def _words(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
-    if str(settings.get("tokenizer_class")).startswith("Rwkv"):
+    if class_of(settings).startswith("rwkv"):
         return _world(folder, settings)
+    _require_class(folder / _WORDS, settings, ("bert", "distilbert", "electra", "mobilebert"))
     words = read_text(folder / _WORDS).removesuffix("\n").split("\n")
     if not {"[UNK]", "[SEP]", "[CLS]"} <= set(words):
         raise damaged(folder / _WORDS, "it lacks [UNK], [SEP] or [CLS]")

@@ -5,6 +5,7 @@ from tokenmill.ir.ops import Value
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.models.builder import Builder, NormStyle, head_size_of, read_count
 from tokenmill.models.config import Config
+from tokenmill.models.pooling import pooling_of
 
 _NAMING = Naming(transposed=r"_w[12](\[\d\])?$")
 _LETTERS = {"decay": "w", "key": "k", "value": "v", "receptance": "r", "gate": "g"}
@@ -20,6 +21,8 @@ class _Eagle(Builder):
 
     def plan(self) -> ModelPlan:
         trace, config = self.trace, self.config
+        if pooling_of(config, "last") is not None:
+            raise config.error("a recurrent model cannot embed or classify")
         size = config.size("vocab_size")
         x = trace.embed(self.lookup("rwkv.embeddings", size, self.hidden, "vocabulary"))
         x = self.norm(x, "rwkv.blocks.0.pre_ln")

@@ -1,0 +1,49 @@
+"""Decoding on two cores while another process keeps one of them busy, beside one thread."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+
+from benchmarks.machine import MODEL, processor, spread
+from tokenmill import Engine
+
+TOKENS = 96
+
+
+def rate(engine: Engine) -> float:
+    start = time.perf_counter()
+    engine.completions.create(prompt=[1], max_tokens=TOKENS, temperature=0, ignore_eos=True)
+    return TOKENS / (time.perf_counter() - start)
+
+
+def rate_beside_neighbour(engine: Engine, core: int) -> float:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            os.sched_setaffinity(neighbour.pid, [core])
+            return rate(engine)
+        finally:
+            neighbour.kill()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    os.sched_setaffinity(0, cores)
+    alone, pair = (Engine(MODEL, quantization="q4", threads=threads) for threads in (1, 2))
+    rounds = [
+        (rate(alone), rate_beside_neighbour(pair, cores[index % 2]))
+        for index in range(arguments.rounds)
+    ]
+    one, two = zip(*rounds, strict=True)
+    print(f"\n{processor()}; {arguments.rounds} rounds, in tokens a second")
+    print(f"One thread: {spread(one)}. Two, beside a neighbour: {spread(two)}.")
+    print(f"Ratio: {spread([b / a for a, b in rounds], 2)}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Both engines as servers of one GGUF file, and the requests that time them."""
+
+import contextlib
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from benchmarks import llama_cpp
+
+_START_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Setup:
+    file: Path
+    threads: int
+    streams: int
+    window: int
+    is_avx2: bool
+
+
+class Server:
+    def __init__(self, client: httpx.Client) -> None:
+        self._client = client
+
+    def rates(
+        self, generator: random.Random, streams: int, prefill: int, decode: int
+    ) -> dict[str, float]:
+        """Tokens a second, of whole requests. The second ones find their prompts in the cache."""
+        prompts = [
+            [generator.randrange(1000, 30000) for _ in range(prefill)] for _ in range(streams)
+        ]
+        return {
+            "prefill": streams * prefill / self._seconds(prompts, 1, cached=range(8)),
+            "decode": streams
+            * decode
+            / self._seconds(prompts, decode, cached=range(prefill - 1, prefill + 1)),
+        }
+
+    def _seconds(self, prompts: Sequence[list[int]], tokens: int, cached: range) -> float:
+        def complete(prompt: list[int]) -> None:
+            body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+            usage = (
+                self._client.post("/v1/completions", json=body).raise_for_status().json()["usage"]
+            )
+            assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), tokens), (
+                usage
+            )
+            assert usage["prompt_tokens_details"]["cached_tokens"] in cached, usage
+
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            start = time.perf_counter()
+            list(pool.map(complete, prompts))
+            return time.perf_counter() - start
+
+
+def tokenmill_server(setup: Setup) -> contextlib.AbstractContextManager[Server]:
+    command = [sys.executable, "-m", "tokenmill", "serve", setup.file, "--threads", setup.threads]
+    command += ["--mode", "server", "--max-num-sequence", setup.streams]
+    command += ["--max-single-sequence-length", setup.window]
+    return _serving(command, {"TOKENMILL_ISA": "avx2"} if setup.is_avx2 else {})
+
+
+def llama_server(setup: Setup, flash_attention: str) -> contextlib.AbstractContextManager[Server]:
+    command = [llama_cpp.tool("llama-server"), "--model", setup.file, "--threads", setup.threads]
+    command += ["--parallel", setup.streams, "--ctx-size", setup.streams * setup.window]
+    # Saving a slot's earlier prompt to memory would be timed with the next one.
+    command += ["--flash-attn", flash_attention, "--cache-ram", 0, "--host", "127.0.0.1"]
+    return _serving(command, llama_cpp.avx2_environment() if setup.is_avx2 else {})
+
+
+@contextlib.contextmanager
+def _serving(command: Sequence[object], variables: Mapping[str, str]) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = list(map(str, [*command, "--port", port]))
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(arguments, env=os.environ | variables, stdout=log, stderr=log) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False) as client,
+    ):
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not _is_ready(client):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    sys.exit(f"{' '.join(arguments)} did not start:\n{log.read()[-2000:]}")
+                time.sleep(0.2)
+            yield Server(client)
+        finally:
+            process.kill()
+
+
+def _is_ready(client: httpx.Client) -> bool:
+    try:
+        return client.get("/health").is_success
+    except httpx.TransportError:
+        return False

@@ -1,0 +1,47 @@
+"""The cores that a process may use, as Linux describes them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+# Every barrier waits for the slowest thread's last task, which outweighs what so slow a core adds.
+_LEAST_CAPACITY_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Core:
+    threads: str
+    """Its hardware threads, which share one set of vector units."""
+    capacity: int
+    has_shared_cache: bool
+    node: int | None
+
+
+def read_cores(root: Path, allowed: Collection[int]) -> set[Core]:
+    cores = set()
+    for cpu in allowed:
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        capacity = _read(folder / "cpu_capacity")
+        cores.add(
+            Core(
+                threads=_read(folder / "topology/thread_siblings_list") or str(cpu),
+                capacity=int(capacity) if capacity.isdecimal() else 1,
+                has_shared_cache=(folder / "cache/index3").exists(),
+                node=next((int(node.name[4:]) for node in folder.glob("node[0-9]*")), None),
+            )
+        )
+    return cores
+
+
+def worth_using(cores: Collection[Core]) -> list[Core]:
+    """Leaves out Arm's little cores, and Intel's low-power ones, which lie outside the L3 cache."""
+    near = [core for core in cores if core.has_shared_cache] or list(cores)
+    best = max(core.capacity for core in near)
+    return [core for core in near if core.capacity >= _LEAST_CAPACITY_SHARE * best]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,176 @@
+// Compares an instruction set's kernels with the portable ones, where Python is not at hand, as
+// under an emulator. tests/conformance checks the portable ones against the reference back end.
+//
+// The argument names the set that the processor is expected to get.
+#include <cmath>
+#include <cstdio>
+#include <functional>
+#include <random>
+
+#include "runtime/linear.h"
+
+namespace tokenmill {
+namespace {
+
+using Floats = std::vector<float>;
+using Bytes = std::vector<uint8_t>;
+using Case = std::function<Floats(Device&)>;
+
+Floats normal(size_t count, unsigned seed) {
+  std::mt19937 generator(seed);
+  std::normal_distribution<float> distribution;
+  Floats values(count);
+  for (float& value : values) value = distribution(generator);
+  return values;
+}
+
+// Gives floats of this many bytes a moderate exponent.
+void tame(uint8_t* data, size_t bytes, int width) {
+  for (size_t top = width - 1; top < bytes; top += width) data[top] = (data[top] & 0x81) | 0x3c;
+}
+
+Floats product(Device& device, Coding coding, int tokens) {
+  constexpr int kRows = 50, kColumns = 320, kTiles = 4;
+  const MatrixKernels& kernels = device.kernels.matrix[static_cast<int>(coding)];
+  MatrixFormat format{coding, {}, std::vector<int8_t>(16)};
+  for (int code = 0; code < 16; ++code) (*format.levels)[code] = int8_t(code * code - 127);
+  if (kernels.step) format.fields[kScale] = {FieldType::f16, kernels.step};
+  const int scale_bytes = kernels.step ? kColumns / kernels.step * 2 * kTileRows : 0;
+  Bytes data(kTiles * (scale_bytes + kColumns / kBlockColumns * kernels.block_bytes));
+  std::mt19937 generator(1);
+  for (uint8_t& byte : data) byte = generator();
+
+  const PackedMatrix matrix(device, format, kRows, kColumns, data.data(), data.size());
+  if (coding <= Coding::e5m2)
+    tame(data.data(), data.size(), kernels.block_bytes / (kBlockColumns * kTileRows));
+  for (int tile = 0; tile < kTiles; ++tile) {
+    uint8_t* start = data.data() + tile * matrix.layout.bytes;
+    tame(start, matrix.layout.whole.codes_start, 2);
+    tame(start + matrix.layout.whole.bytes, matrix.layout.last.codes_start, 2);
+  }
+  Floats input = normal(tokens * kColumns, 2), bias = normal(kRows, 3),
+         out(tokens * kRows + kColumns);
+  const Rows in_rows{input.data(), kColumns, tokens, kColumns},
+      out_rows{out.data(), kRows, tokens, kRows};
+  Linear{in_rows, matrix, {}, bias.data(), Activation::identity, false, {}, out_rows}.run(device,
+                                                                                          tokens);
+  kernels.read_row(matrix.layout, matrix.tile(1), 5, &out[tokens * kRows]);
+  return out;
+}
+
+Floats attention(Device& device, CacheFormat format) {
+  constexpr int kHead = 72, kDim = padded(kHead), kTokens = 77, kQueries = 7;
+  constexpr int kPageBytes = 4 * kPageTokens * kDim, kPartial = kDim + kPartialExtra;
+  const CacheKernels& kernels = device.kernels.cache[static_cast<int>(format)];
+  const Floats keys = normal(kTokens * kHead, 4), values = normal(kTokens * kHead, 5);
+  Bytes cache(kSegmentPages * kPageBytes);
+  const uint8_t* pages[kSegmentPages];
+  for (int page = 0; page < kSegmentPages; ++page) pages[page] = &cache[page * kPageBytes];
+  for (int t = 0; t < kTokens; ++t) {
+    kernels.cache_token(&keys[t * kHead], &values[t * kHead], kHead, kDim, t % kPageTokens,
+                        &cache[t / kPageTokens * kPageBytes]);
+  }
+  std::vector<AttentionRow> views;
+  for (int row = 0; row < kQueries; ++row)
+    views.push_back({row, 70 + row, 69 + row, 0.01f, nullptr});
+  Floats queries = normal(kQueries * kDim, 6), partials(kQueries * kPartial), out(kQueries * kHead);
+  kernels.attend({kQueries, kDim, queries.data(), views.data(), pages, 5.0f, 0, partials.data()});
+  device.kernels.merge_partial(&partials[kPartial], kDim, partials.data());
+  for (int row = 0; row < kQueries; ++row) {
+    device.kernels.finish_attention(&partials[row * kPartial], kDim, kHead, &out[row * kHead]);
+  }
+  return out;
+}
+
+constexpr int kWidth = 70;
+
+// `body` fills a row from two others.
+template <class Body>
+Case rowwise(Body body) {
+  return [=](Device& device) {
+    Floats a = normal(kWidth, 7), b = normal(kWidth, 8), out(kWidth);
+    body(device.kernels, a.data(), b.data(), out.data());
+    return out;
+  };
+}
+
+void sample(const Kernels& kernels, float* logits, float*, float* out) {
+  int32_t indices[kWidth];
+  const float peak = kernels.peak(logits, kWidth);
+  const double sum = kernels.exponentiate(logits, kWidth, peak, 0.7f, out);
+  const int count = kernels.find_at_least(logits, kWidth, peak - 1, indices);
+  for (int i = 0; i < count; ++i) out[indices[i]] += sum;
+}
+
+void recur(const Kernels& kernels, float* a, float* b, float* out) {
+  constexpr int kKeys = 12, kValues = 20, kDim = padded(kValues);
+  Floats state = normal(kKeys * kDim, 9);
+  for (const float* bonus : {b, static_cast<float*>(nullptr)}) {
+    kernels.recur(
+        {kKeys, kValues, kDim, a, a + 20, b + 20, a + 40, bonus, 0.4f, state.data(), out});
+  }
+}
+
+std::vector<std::pair<std::string, Case>> cases() {
+  std::vector<std::pair<std::string, Case>> all;
+  for (int coding = 0; coding < kCodings; ++coding) {
+    for (int tokens : {1, 2, 3, 4, 5, 6, 11, 37}) {
+      const std::string name =
+          "coding " + std::to_string(coding) + " for " + std::to_string(tokens);
+      all.emplace_back(name,
+                       [=](Device& device) { return product(device, Coding(coding), tokens); });
+    }
+  }
+  for (CacheFormat format : {CacheFormat::f16, CacheFormat::q8}) {
+    all.emplace_back("attention", [=](Device& device) { return attention(device, format); });
+  }
+  for (int function = 0; function <= static_cast<int>(Activation::softplus); ++function) {
+    all.emplace_back("activation " + std::to_string(function),
+                     rowwise([=](auto& k, auto a, auto b, auto out) {
+                       k.gate(Activation(function), a, b, kWidth, out);
+                     }));
+  }
+  for (bool flag : {false, true}) {
+    all.emplace_back("norm", rowwise([=](auto& k, auto a, auto b, auto out) {
+                       k.norm(a, b, b, kWidth, 1e-5f, flag, out);
+                     }));
+    all.emplace_back("rope", rowwise([=](auto& k, auto a, auto b, auto out) {
+                       k.rope(a, b, kWidth, flag, out);
+                     }));
+  }
+  all.emplace_back("sampling", rowwise(sample));
+  all.emplace_back("recurrence", rowwise(recur));
+  return all;
+}
+
+double relative_error(const Floats& actual, const Floats& expected) {
+  double error = 0, norm = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    error += std::pow(double(actual[i]) - expected[i], 2);
+    norm += std::pow(double(expected[i]), 2);
+  }
+  return std::sqrt(error / norm);
+}
+
+int compare(const std::string& expected_set) {
+  const std::string best = supported_instruction_sets().back();
+  if (best != expected_set) {
+    std::printf("The processor got %s, not %s.\n", best.c_str(), expected_set.c_str());
+    return 1;
+  }
+  Device portable("portable", 1), tested(best, 2);
+  int failures = 0;
+  for (const auto& [name, run] : cases()) {
+    if (const double error = relative_error(run(tested), run(portable)); !(error < 1e-5)) {
+      std::printf("%s: the relative error is %g\n", name.c_str(), error);
+      ++failures;
+    }
+  }
+  std::printf("%s: %d of %zu cases failed.\n", best.c_str(), failures, cases().size());
+  return failures > 0;
+}
+
+}  // namespace
+}  // namespace tokenmill
+
+int main(int count, char** arguments) { return tokenmill::compare(count == 2 ? arguments[1] : ""); }
