@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CHAT_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
+DEV := $(VENV)/.dev-packages $(VENV)/.built
 
-.PHONY: chat test test-arm lint format bench
+.PHONY: chat setup test test-arm lint format bench
 
-chat: $(VENV)/.installed
+chat: $(VENV)/.packages $(VENV)/.built
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
 
-test: $(VENV)/.dev
+# With --jobs, the kernels compile while the packages install.
+setup: $(DEV)
+
+test: $(DEV)
 	$(BIN)/python -m tests.support.peers
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile $(TESTS)
 
@@ -22,28 +26,34 @@ test-arm:
 	qemu-aarch64 -cpu neoverse-n1 build/arm/compare_kernels neon_dot
 	qemu-aarch64 -cpu cortex-a53 build/arm/compare_kernels portable
 
-lint: $(VENV)/.dev
+lint: $(DEV)
 	$(BIN)/ruff check src tests benchmarks
 	$(BIN)/ruff format --check src tests benchmarks
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*.cpp
 
-format: $(VENV)/.dev
+format: $(DEV)
 	$(BIN)/ruff check --select I --fix src tests benchmarks
 	$(BIN)/ruff format src tests benchmarks
 	$(BIN)/clang-format -i $(NATIVE) tests/native/*.cpp
 
-bench: $(VENV)/.dev
+bench: $(DEV)
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)
 
-$(BIN)/pip:
+$(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)
-
-$(VENV)/.installed: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --editable .
+	$(BIN)/pip install --quiet 'pip>=26.3'
 	touch $@
 
-$(VENV)/.dev: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --editable '.[dev]'
-	touch $@ $(VENV)/.installed
+$(VENV)/.built: pyproject.toml CMakeLists.txt $(NATIVE) | $(VENV)/.pip
+	$(BIN)/pip install --no-deps --editable .
+	touch $@
+
+$(VENV)/.packages: pyproject.toml | $(VENV)/.pip
+	$(BIN)/pip install --only-deps .
+	touch $@
+
+$(VENV)/.dev-packages: pyproject.toml | $(VENV)/.pip
+	$(BIN)/pip install --only-deps --no-compile '.[dev]'
+	touch $@ $(VENV)/.packages
