@@ -13,7 +13,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
-from benchmarks.machine import processor, spread
+from benchmarks.machine import WITHOUT_DRAFTS, processor, spread
 from tokenmill import Engine
 
 EXPERTS, CHOSEN, EXPERT_WIDTH, VOCABULARY = 32, 8, 768, 4096
@@ -56,7 +56,11 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as root:
         dense, mixture = (
-            Engine(make_model(family, Path(root, family)), quantization=arguments.quantization)
+            Engine(
+                make_model(family, Path(root, family)),
+                quantization=arguments.quantization,
+                engine_config=WITHOUT_DRAFTS,
+            )
             for family in SETTINGS
         )
     pairs = [

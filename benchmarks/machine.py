@@ -8,7 +8,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from tokenmill import EngineConfig
+
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# For comparisons in which drafts would favour whichever side repeats itself more.
+WITHOUT_DRAFTS = EngineConfig(speculative_mode="disable")
 
 
 def processor() -> str:

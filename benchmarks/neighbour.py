@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.machine import MODEL, processor, spread
+from benchmarks.machine import MODEL, WITHOUT_DRAFTS, processor, spread
 from tokenmill import Engine
 
 TOKENS = 96
@@ -34,7 +34,10 @@ def main() -> None:
 
     cores = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, cores)
-    alone, pair = (Engine(MODEL, quantization="q4", threads=threads) for threads in (1, 2))
+    alone, pair = (
+        Engine(MODEL, quantization="q4", threads=threads, engine_config=WITHOUT_DRAFTS)
+        for threads in (1, 2)
+    )
     rounds = [
         (rate(alone), rate_beside_neighbour(pair, cores[index % 2]))
         for index in range(arguments.rounds)

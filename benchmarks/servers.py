@@ -67,7 +67,7 @@ class Server:
 def tokenmill_server(setup: Setup) -> contextlib.AbstractContextManager[Server]:
     command = [sys.executable, "-m", "tokenmill", "serve", setup.file, "--threads", setup.threads]
     command += ["--mode", "server", "--max-num-sequence", setup.streams]
-    command += ["--max-single-sequence-length", setup.window]
+    command += ["--max-single-sequence-length", setup.window, "--speculative-mode", "disable"]
     return _serving(command, {"TOKENMILL_ISA": "avx2"} if setup.is_avx2 else {})
 
 

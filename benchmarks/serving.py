@@ -15,7 +15,7 @@ from itertools import pairwise
 
 import httpx
 
-from benchmarks.machine import MODEL, processor, spread
+from benchmarks.machine import MODEL, WITHOUT_DRAFTS, processor, spread
 from tokenmill import Engine
 
 DECODE_TOKENS = 128
@@ -43,6 +43,7 @@ RECORDS = {
 @contextlib.contextmanager
 def server(model: str) -> Iterator[httpx.Client]:
     command = [sys.executable, "-m", "tokenmill", "serve", model, "-q", "q4", "--port", "0"]
+    command += ["--speculative-mode", "disable"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             matches = (re.search(r"listening on (\S+)", line) for line in process.stderr)
@@ -126,7 +127,10 @@ def main() -> None:
     parser.add_argument("--long-prompts", type=int, default=3)
     arguments = parser.parse_args()
 
-    with Engine(arguments.model, quantization="q4") as engine, server(arguments.model) as client:
+    with (
+        Engine(arguments.model, quantization="q4", engine_config=WITHOUT_DRAFTS) as engine,
+        server(arguments.model) as client,
+    ):
         print(f"\n{processor()}; {engine.device}; {arguments.model} at q4")
         print(f"Median and range of {arguments.rounds} interleaved rounds.\n")
         print("| Decoding | Tokens/s | The other's tokens/s | Ratio |\n|---|---|---|---|")

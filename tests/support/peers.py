@@ -9,6 +9,7 @@ from unittest import mock
 from benchmarks import llama_cpp
 
 _CONDA = llama_cpp.CACHE / "conda-9222"
+_REDIS = llama_cpp.CACHE / "redis"
 _PACKERS = llama_cpp.CACHE / "packers-1"
 
 
@@ -23,6 +24,15 @@ def _llama_path(name):
             return llama_cpp.tool(name)
         run("micromamba", "create", "-y", "-p", _CONDA, "-c", "conda-forge", "llama.cpp=9222=cpu*")
     return _CONDA / "bin" / name
+
+
+def redis_server():
+    if found := shutil.which("redis-server") or shutil.which("valkey-server"):
+        return found
+    if not (_REDIS / "bin" / "redis-server").exists():
+        assert shutil.which("micromamba"), "Install redis-server, valkey-server or micromamba."
+        run("micromamba", "create", "-y", "-p", _REDIS, "-c", "conda-forge", "redis-server")
+    return _REDIS / "bin" / "redis-server"
 
 
 def convert_with_llama_cpp(folder, target, kind):
@@ -73,6 +83,7 @@ def run(*command, **options):
 
 if __name__ == "__main__":
     _packers()
+    redis_server()
     llama_cpp.converter()
     for name in ("llama-quantize", "llama-gguf-split", "llama-perplexity", "llama-tokenize"):
         _llama_path(name)

@@ -25,7 +25,7 @@ def tool_model(source, folder, format="hermes", markers="text", **options):
         tokenizer.add_tokens([AddedToken(m, special=special, normalized=False) for m in MARKERS])
     tokenizer.save(str(folder / "tokenizer.json"))
     edit_json(folder / "tokenizer_config.json", chat_template=template_for(format))
-    return quiet_engine(folder, **options)
+    return quiet_engine(folder, speculative_mode="disable", **options)  # A puppet has one row.
 
 
 class Puppet:

@@ -95,7 +95,7 @@ class BaseEngine:
         return traces.events(request_id)
 
     def reset(self) -> None:
-        """Abort every request, empty the prefix cache and zero the metrics."""
+        """Abort every request, empty the prefix cache and zero the metrics. The tiers stay."""
         self._slot.reset()
 
     def unload(self) -> None:

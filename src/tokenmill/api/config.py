@@ -1,10 +1,13 @@
-"""The engine's settings. All fields but the last are MLC LLM's."""
+"""The engine's settings. The fields up to `verbose` are MLC LLM's."""
 
 import dataclasses
 import json
 import logging
+import os
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast, get_args
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.errors import ConfigError
@@ -37,7 +40,7 @@ class EngineConfig:
     attention_sink_size: int | None = None
     max_history_size: int | None = None
     kv_state_kind: Literal["kv_cache", "rnn_state"] | None = None
-    speculative_mode: str = "disable"
+    speculative_mode: str = "auto"
     spec_draft_length: int = 0
     spec_tree_width: int = 1
     prefix_cache_mode: Literal["radix", "disable"] = "radix"
@@ -45,9 +48,13 @@ class EngineConfig:
     prefill_mode: Literal["hybrid", "chunked"] = "hybrid"
     verbose: bool = True
     kv_cache_dtype: CacheFormat = "f16"
+    kv_cache_host_size: int | str | None = None
+    kv_cache_dir: str | os.PathLike[str] | None = None
+    kv_cache_dir_size: int | str | None = None
+    kv_cache_url: str | None = field(default=None, repr=False)
 
     def asjson(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps(dataclasses.asdict(self), default=os.fspath)
 
     @staticmethod
     def from_json(json_str: str) -> "EngineConfig":
@@ -57,15 +64,16 @@ class EngineConfig:
             raise ConfigError(f"This is not an EngineConfig: {error}") from None
 
 
+_MODES_WITH_MODEL = ("small_draft", "eagle", "medusa")
+_LONGEST_DRAFT = 32
+_TIERS = ("kv_cache_host_size", "kv_cache_dir", "kv_cache_url")
 _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "mode": get_args(Mode),
-    "additional_models": ([],),
     "tensor_parallel_shards": (None, 1),
     "pipeline_parallel_stages": (None, 1),
     "kv_cache_page_size": (PAGE_TOKENS,),
     "kv_state_kind": (None, "kv_cache", "rnn_state"),
-    "speculative_mode": ("disable",),
-    "spec_draft_length": (0,),
+    "speculative_mode": ("auto", "disable", "ngram", *_MODES_WITH_MODEL),
     "spec_tree_width": (1,),
     "prefix_cache_mode": ("radix", "disable"),
     "prefill_mode": ("hybrid", "chunked"),
@@ -111,6 +119,23 @@ def checked_cache_format(name: object) -> CacheFormat:
     return cast(CacheFormat, name)
 
 
+def size_in_bytes(config: EngineConfig, name: str) -> int | None:
+    if (value := getattr(config, name)) is None:
+        return None
+    try:
+        size = TypeAdapter(ByteSize).validate_python(value) if type(value) in (int, str) else 0
+    except ValidationError:
+        size = 0
+    if size <= 0:
+        raise ConfigError(f"{name} must be a size such as '20GB', or of bytes, not {value!r}.")
+    return int(size)
+
+
+def tier_settings(config: EngineConfig) -> list[str]:
+    """The names of those that are set."""
+    return [name for name in _TIERS if getattr(config, name) is not None]
+
+
 def _check(config: EngineConfig) -> None:
     checked_cache_format(config.kv_cache_dtype)
     for name, allowed in _ALLOWED_VALUES.items():
@@ -130,6 +155,46 @@ def _check(config: EngineConfig) -> None:
     share = config.gpu_memory_utilization
     if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
         raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
+    _check_speculation(config)
+    _check_tiers(config)
     for name, reason in _WITHOUT_EFFECT.items():
         if getattr(config, name) is not None:
             logger.warning("%s has no effect: %s.", name, reason)
+
+
+def _check_speculation(config: EngineConfig) -> None:
+    mode, models, length = (
+        config.speculative_mode,
+        config.additional_models,
+        config.spec_draft_length,
+    )
+    if not isinstance(models, list | tuple) or len(models) > 1:
+        raise ConfigError(f"additional_models must list at most one draft model, not {models!r}.")
+    for entry in models:
+        name, *library = entry if isinstance(entry, list | tuple) and entry else [entry]
+        if not isinstance(name, str | os.PathLike):
+            raise ConfigError(f"additional_models takes a model's name or path, not {entry!r}.")
+        if any(library):
+            logger.warning("A draft model's library has no effect: models need no compiling.")
+    if mode in _MODES_WITH_MODEL and not models:
+        raise ConfigError(
+            f"speculative_mode={mode!r} needs a model: give --draft-model or additional_models."
+        )
+    if mode in ("disable", "ngram") and models:
+        raise ConfigError(f"speculative_mode={mode!r} uses no draft model. Leave one of them out.")
+    if type(length) is not int or not 0 <= length <= _LONGEST_DRAFT:
+        raise ConfigError(f"spec_draft_length must be from 0 to {_LONGEST_DRAFT}, not {length!r}.")
+    if length and mode == "disable":
+        logger.warning("spec_draft_length has no effect: speculative_mode is 'disable'.")
+
+
+def _check_tiers(config: EngineConfig) -> None:
+    for name in ("kv_cache_host_size", "kv_cache_dir_size"):
+        size_in_bytes(config, name)
+    for name, kind in (("kv_cache_dir", (str, os.PathLike)), ("kv_cache_url", (str,))):
+        if (value := getattr(config, name)) is not None and not (isinstance(value, kind) and value):
+            raise ConfigError(f"{name} must be text that is not empty.")
+    if config.kv_cache_dir_size is not None and config.kv_cache_dir is None:
+        raise ConfigError("kv_cache_dir_size needs kv_cache_dir.")
+    if config.prefix_cache_mode == "disable" and (named := tier_settings(config)):
+        raise ConfigError(f"{named[0]} needs the prefix cache, and prefix_cache_mode is 'disable'.")

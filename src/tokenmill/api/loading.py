@@ -81,9 +81,10 @@ def load_model(options: LoadOptions) -> LoadedModel:
     sizing = size_engine(
         options.config, plan, model.available_memory, model.footprint, options.quantization
     )
-    _announce(
-        f"{name} ({model.formats}) on {model.device}\n{sizing.describe()}", options.config.verbose
-    )
+    heading = f"{name} ({model.formats}) on {model.device}"
+    if plan.task == "generate":
+        heading += f", speculation {model.speculation}"
+    _announce(f"{heading}\n{sizing.describe()}", options.config.verbose)
 
     framing, pictures, prefix = Framing(tokenizer), None, vocabulary.chat_prefix
     if model.cut is not None:
@@ -101,8 +102,10 @@ def load_model(options: LoadOptions) -> LoadedModel:
         context_window=sizing.context_window,
         shares_prefixes=options.config.prefix_cache_mode != "disable" and model.can_share_prefixes,
         tracing=options.enable_tracing,
+        adapter_digests=model.adapter_digests,
     )
-    core = EngineCore(model.load(sizing.limits.capacity), tokenizer, settings)
+    executor, speculator, transfers = model.load(sizing.limits)
+    core = EngineCore(executor, tokenizer, settings, speculator, transfers)
     return LoadedModel(
         name=name,
         config=sizing.config,

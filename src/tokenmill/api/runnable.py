@@ -5,23 +5,28 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from tokenmill.api.config import EngineConfig
+from tokenmill.api.cache_tiers import open_stores
+from tokenmill.api.config import EngineConfig, tier_settings
+from tokenmill.api.drafting import DraftRequest, Target, without_drafts
 from tokenmill.api.opening import find_recipe, open_checkpoint
 from tokenmill.backends import host
 from tokenmill.backends.select import open_backend
-from tokenmill.contracts.backend import Capacity, Executor, Footprint, WeightSource
+from tokenmill.contracts.backend import Executor, Footprint, WeightSource
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.engine.speculation.speculator import Speculator
+from tokenmill.engine.tiers.ladder import Ladder
+from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.loaders.checkpoint import Checkpoint
-from tokenmill.loaders.peft import attach_adapters
+from tokenmill.loaders.peft import adapter_digest, attach_adapters
 from tokenmill.loaders.recognize import read_checkpoint
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.models.config import Wishes
 from tokenmill.models.registry import is_native
+from tokenmill.scheduler.scheduler import SchedulerLimits
 
 if TYPE_CHECKING:
     from tokenmill.media.tiling import Cut
@@ -40,17 +45,25 @@ class LoadOptions:
     allowed_media_hosts: Sequence[str]
 
 
+class Running(NamedTuple):
+    executor: Executor
+    speculator: Speculator | None = None
+    transfers: Transfers | None = None
+
+
 @dataclass(frozen=True)
 class Runnable:
     checkpoint: Checkpoint
     plan: ModelPlan
     device: str
     available_memory: int
-    footprint: Callable[[Capacity], Footprint]
-    load: Callable[[Capacity], Executor]
+    footprint: Callable[[SchedulerLimits], Footprint]
+    load: Callable[[SchedulerLimits], Running]
     formats: str
+    speculation: str
     cut: "Cut | None"
     can_share_prefixes: bool = True
+    adapter_digests: tuple[str, ...] = ()
 
 
 def open_runnable(options: LoadOptions) -> Runnable:
@@ -58,46 +71,72 @@ def open_runnable(options: LoadOptions) -> Runnable:
     backend = open_backend(options.device, options.threads)
     if options.quantization is not None:
         find_recipe(options.quantization)
+    stores = open_stores(options.config)
     path = locate(str(options.config.model))
     checkpoint = read_checkpoint(path)
     if checkpoint.container == "safetensors" and not is_native(checkpoint.config):
         return _through_transformers(path, checkpoint, options)
 
     config = options.config
+    draft_request = DraftRequest(config)
     wishes = Wishes(
         config.max_single_sequence_length,
         _positive(config.sliding_window_size),
         _positive(config.attention_sink_size) or 0,
+        taps=draft_request.taps,
     )
     model = open_checkpoint(path, checkpoint, options.quantization, wishes)
     plan = model.plan.with_cache_format(config.kv_cache_dtype)
     _check_state_options(plan, config)
     weights: WeightSource = model.weights
-    if options.lora:
+    adapters = [locate(os.fspath(name)) for name in options.lora.values()]
+    if adapters:
         if plan.task != "generate" or plan.source is not None:
             raise ConfigError(
                 "lora needs a decoder that generates text. Merge the adapter with PEFT."
             )
-        plan, weights = attach_adapters(
-            plan, weights, [locate(os.fspath(name)) for name in options.lora.values()]
-        )
-    cut = None
-    if plan.images is not None:
-        from tokenmill.media.tiling import Tiler  # Pillow is slow to import.
+        plan, weights = attach_adapters(plan, weights, adapters)
+    drafting = draft_request.open(
+        Target(backend, plan, weights, checkpoint.vocabulary, options.quantization)
+    )
 
-        cut = Tiler(
-            plan.images, checkpoint.image_settings, str(path / "preprocessor_config.json")
-        ).cut
+    def footprint(limits: SchedulerLimits) -> Footprint:
+        return drafting.add_footprint(backend.footprint(plan, weights, limits.capacity), limits)
+
+    def load(limits: SchedulerLimits) -> Running:
+        executor = backend.load(plan, weights, limits.capacity)
+        speculator = transfers = None
+        if drafting.start is not None:
+            speculator = Speculator(drafting.start(executor, limits), config.spec_draft_length)
+        if stores:
+            identity = (
+                str(weights.digest()),
+                repr((plan.programs, plan.state)),
+                backend.arithmetic,
+            )
+            transfers = Transfers(executor, plan.state, Ladder(stores, identity))
+        return Running(executor, speculator, transfers)
+
     return Runnable(
         checkpoint=checkpoint,
         plan=plan,
         device=backend.description,
         available_memory=backend.available_memory(),
-        footprint=partial(backend.footprint, plan, weights),
-        load=partial(backend.load, plan, weights),
+        footprint=footprint,
+        load=load,
         formats=model.formats,
-        cut=cut,
+        speculation=drafting.description,
+        cut=_image_cut(plan, checkpoint, path),
+        adapter_digests=tuple(map(adapter_digest, adapters)),
     )
+
+
+def _image_cut(plan: ModelPlan, checkpoint: Checkpoint, path: Path) -> "Cut | None":
+    if plan.images is None:
+        return None
+    from tokenmill.media.tiling import Tiler  # Pillow is slow to import.
+
+    return Tiler(plan.images, checkpoint.image_settings, str(path / "preprocessor_config.json")).cut
 
 
 def _positive(size: int | None) -> int | None:
@@ -113,6 +152,8 @@ def _check_state_options(plan: ModelPlan, config: EngineConfig) -> None:
         raise ConfigError(
             "attention_sink_size needs a sliding window. Set sliding_window_size too."
         )
+    if not kinds and (named := tier_settings(config)):
+        raise ConfigError(f"{named[0]} has no effect: this model has no KV cache. Leave it out.")
     if config.kv_cache_dtype != "f16" and kinds <= {"recurrent"}:
         raise ConfigError("kv_cache_dtype has no effect: this model has no KV cache. Leave it out.")
 
@@ -134,6 +175,7 @@ def _through_transformers(path: Path, checkpoint: Checkpoint, options: LoadOptio
         "kv_cache_dtype": config.kv_cache_dtype != "f16",
         "sliding_window_size": _positive(config.sliding_window_size),
         "attention_sink_size": _positive(config.attention_sink_size),
+        **dict.fromkeys(tier_settings(config), True),
     }
     if refused := [name for name, is_set in native_only.items() if is_set]:
         raise ConfigError(
@@ -162,9 +204,10 @@ def _through_transformers(path: Path, checkpoint: Checkpoint, options: LoadOptio
         plan=backend.plan,
         device=backend.description,
         available_memory=host.available_memory(),
-        footprint=backend.footprint,
-        load=backend.load,
+        footprint=lambda limits: backend.footprint(limits.capacity),
+        load=lambda limits: Running(backend.load(limits.capacity)),
         formats="f32",
+        speculation=without_drafts(config, "the model runs through transformers").description,
         cut=cut,
         can_share_prefixes=False,
     )

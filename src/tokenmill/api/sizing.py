@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tokenmill.api.config import EngineConfig
-from tokenmill.contracts.backend import Capacity, Footprint
+from tokenmill.contracts.backend import Footprint
 from tokenmill.contracts.batch import pages_for
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.contracts.progress import readable_size
@@ -54,7 +54,7 @@ def size_engine(
     config: EngineConfig,
     plan: ModelPlan,
     available: int,
-    measure: Callable[[Capacity], Footprint],
+    measure: Callable[[SchedulerLimits], Footprint],
     quantization: str | None,
 ) -> Sizing:
     window = config.max_single_sequence_length or plan.context_window
@@ -89,7 +89,7 @@ def size_engine(
     def state_bytes(tokens: int) -> int:
         return footprint.of_state(limits_for(tokens).capacity.pages)
 
-    footprint = measure(limits_for(wanted).capacity)
+    footprint = measure(limits_for(wanted))
     share = config.gpu_memory_utilization or _MEMORY_SHARE
     spare = int(available * share) - footprint.weights - footprint.buffers
     tokens = bisect_right(range(wanted + 1), spare, key=state_bytes) - 1

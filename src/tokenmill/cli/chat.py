@@ -7,6 +7,9 @@ def chat(
     model: flags.Model,
     quantization: flags.Quantization = None,
     kv_cache_dtype: flags.CacheType = "f16",
+    kv_cache_dir: flags.CacheDir = None,
+    speculative_mode: flags.SpeculativeMode = "auto",
+    draft_model: flags.DraftModel = None,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     system: flags.System = None,
@@ -24,7 +27,13 @@ def chat(
     from tokenmill.cli.chat_input import read_lines
     from tokenmill.cli.chat_session import ChatSession
 
-    config = EngineConfig(mode="interactive", kv_cache_dtype=checked_cache_format(kv_cache_dtype))
+    config = EngineConfig(
+        mode="interactive",
+        kv_cache_dtype=checked_cache_format(kv_cache_dtype),
+        kv_cache_dir=kv_cache_dir,
+        speculative_mode=speculative_mode,
+        additional_models=[] if draft_model is None else [draft_model],
+    )
     with Engine(
         model, device, engine_config=config, quantization=quantization, threads=threads
     ) as engine:

@@ -30,3 +30,12 @@ Temperature = Annotated[
     ),
 ]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens in a reply.")]
+SpeculativeMode = Annotated[
+    str, typer.Option(help="auto, disable, ngram, small_draft, eagle or medusa.")
+]
+DraftModel = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A small model, or an EAGLE or Medusa head.")
+]
+CacheDir = Annotated[
+    str | None, typer.Option(metavar="DIR", help="Keep the prefix cache here across restarts.")
+]

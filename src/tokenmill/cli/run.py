@@ -31,6 +31,9 @@ def run(
     ] = None,
     quantization: flags.Quantization = None,
     kv_cache_dtype: flags.CacheType = "f16",
+    kv_cache_dir: flags.CacheDir = None,
+    speculative_mode: flags.SpeculativeMode = "auto",
+    draft_model: flags.DraftModel = None,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     system: flags.System = None,
@@ -52,7 +55,13 @@ def run(
 
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages.append({"role": "user", "content": _gather_prompt(prompt, stdin)})
-    config = EngineConfig(mode="interactive", kv_cache_dtype=checked_cache_format(kv_cache_dtype))
+    config = EngineConfig(
+        mode="interactive",
+        kv_cache_dtype=checked_cache_format(kv_cache_dtype),
+        kv_cache_dir=kv_cache_dir,
+        speculative_mode=speculative_mode,
+        additional_models=[] if draft_model is None else [draft_model],
+    )
     with Engine(
         model, device, engine_config=config, quantization=quantization, threads=threads
     ) as engine:

@@ -30,6 +30,19 @@ def serve(
     mode: Annotated[str, Option(help="interactive, local or server.")] = "local",
     quantization: flags.Quantization = None,
     kv_cache_dtype: flags.CacheType = "f16",
+    kv_cache_host_size: Annotated[
+        str | None, Option(metavar="SIZE", help="Host memory for the prefix cache, such as 4GB.")
+    ] = None,
+    kv_cache_dir: flags.CacheDir = None,
+    kv_cache_dir_size: Annotated[
+        str | None, Option(metavar="SIZE", help="The most that it holds. By default, 20GB.")
+    ] = None,
+    kv_cache_url: Annotated[
+        str | None,
+        Option(envvar="TOKENMILL_KV_CACHE_URL", help="A Redis or Valkey that replicas share."),
+    ] = None,
+    speculative_mode: flags.SpeculativeMode = "auto",
+    draft_model: flags.DraftModel = None,
     lora: Annotated[
         list[str] | None,
         Option(metavar="NAME=PATH", help="A PEFT adapter, which a request names as its model."),
@@ -67,9 +80,8 @@ def serve(
     enable_debug: Annotated[
         bool, Option("--enable-debug", help="Serve the other /debug routes, and timings in usage.")
     ] = False,
-    # MLC LLM's, so that its command lines get an explanation and not "no such option".
+    # MLC LLM's, so that its command lines keep working.
     model_lib: Annotated[str | None, Option(hidden=True)] = None,
-    speculative_mode: Annotated[str | None, Option(hidden=True)] = None,
     additional_models: Annotated[list[str] | None, Option(hidden=True)] = None,
 ) -> None:
     """Serve a model behind OpenAI's API.
@@ -114,7 +126,14 @@ def serve(
         kv_cache_dtype=kv_cache_dtype,
         model_lib=model_lib,
         speculative_mode=speculative_mode,
-        additional_models=additional_models or None,
+        additional_models=[
+            *([] if draft_model is None else [draft_model]),
+            *(entry.split(",") for entry in additional_models or ()),
+        ],
+        kv_cache_host_size=kv_cache_host_size,
+        kv_cache_dir=kv_cache_dir,
+        kv_cache_dir_size=kv_cache_dir_size,
+        kv_cache_url=kv_cache_url,
     )
 
     name = served_model_name or without_secrets(model)

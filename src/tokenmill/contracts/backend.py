@@ -81,10 +81,26 @@ class Executor(Protocol):
         """Run another program, pausing about every so many seconds. Steps may run meanwhile."""
 
 
+class NativeExecutor(Executor, Protocol):
+    """One that runs the plan's own programs, and so can show what lies inside."""
+
+    def tapped(self, batch: Batch) -> F32:
+        """A copy of the taps of "main", side by side, for the batch that it has just run."""
+
+    def export_page(self, group: int, page: int) -> memoryview:
+        """A copy of the page's bytes."""
+
+    def import_page(self, group: int, page: int, data: memoryview) -> None: ...
+
+
 class Backend(Protocol):
     @property
     def description(self) -> str:
         """The device as the start-up message shows it."""
+
+    @property
+    def arithmetic(self) -> str:
+        """Back ends for which this is equal fill a page with the same bytes."""
 
     def available_memory(self) -> int: ...
 
@@ -92,4 +108,6 @@ class Backend(Protocol):
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
     ) -> Footprint: ...
 
-    def load(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Executor: ...
+    def load(
+        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
+    ) -> NativeExecutor: ...

@@ -44,3 +44,13 @@ class Batch:
     """For each token, its adapter or -1."""
     source_lens: I32 | None = None
     """How much of each sequence's past is an encoder's output."""
+
+
+def loose_rows(rows: I32 | F32) -> Batch:
+    """Tokens or features for a program that treats each row alone."""
+    numbers = np.arange(len(rows), dtype=np.int32)
+    features = None if rows.ndim == 1 else rows.astype(np.float32, copy=False)
+    tokens = rows.astype(np.int32) if features is None else -1 - numbers
+    return Batch(
+        tokens, numbers, indices([0, len(rows)]), indices([0]), (), numbers, features=features
+    )

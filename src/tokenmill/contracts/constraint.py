@@ -27,6 +27,8 @@ class Constraint(Protocol):
     def forced(self) -> list[int]:
         """The tokens that must come next. It does not advance over them."""
 
+    def copy(self) -> "Constraint": ...
+
 
 class Grammar(Protocol):
     @property

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from copy import copy
 
 import numpy as np
 
@@ -35,6 +36,14 @@ class Adjustments:
         self._counts[token] += 1
         penalty = params.presence_penalty + params.frequency_penalty * self._counts[token]
         self._set(token, params.repetition_penalty, params.logit_bias.get(token, 0.0) - penalty)
+
+    def copy(self) -> "Adjustments":
+        if not self._has_penalty:  # Then nothing changes it.
+            return self
+        other = copy(self)
+        other._counts, other._slots = self._counts.copy(), self._slots.copy()
+        other._records = self._records.copy()
+        return other
 
     def records(self, banned: Iterable[int] = ()) -> Records:
         records = self._records[: len(self._slots)]

@@ -11,10 +11,12 @@ from tokenmill.engine.adjustments import Adjustments
 from tokenmill.engine.attachments import AttachedRows
 from tokenmill.engine.reply import Reply
 from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.step_plan import Work
 from tokenmill.text.tokenizer import Tokenizer
 
 Rule = tuple[int, int, int, float, float, float, int, int, int, bool]
 """The fields of `contracts.sampling.RULE`."""
+RowRule = tuple[Rule, Records | None, Mask | None]
 ScoredRow = Items[tuple[int, float]]
 
 _SEED_STRIDE = 0xD1B54A32D192ED03
@@ -56,7 +58,7 @@ class Choice:
     def _constraint(self) -> Constraint | None:
         return None if self._grammar is None else self._grammar.start()
 
-    def rule(self, position: int) -> tuple[Rule, Records | None, Mask | None]:
+    def rule(self, position: int) -> RowRule:
         """How to treat the logits at `position`: score the token that follows, or choose one."""
         params = self._params
         if position + 1 < len(self.sequence.tokens):
@@ -64,15 +66,55 @@ class Choice:
             alternatives = params.prompt_top_logprobs if in_prompt else params.top_logprobs
             given = self.sequence.tokens[position + 1]
             return (0, position, given, 0, 1, 0, 0, alternatives or 0, 0, False), None, None
-        too_early = self.generated < params.min_tokens
-        adjustments = self._adjustments.records(params.stop_tokens if too_early else ())
+        return self._choosing(position, self._adjustments, self._mask)
+
+    def draft_room(self, work: Work) -> int:
+        """The most tokens that are worth guessing beyond this work."""
+        decodes = self.generated > 0 and work.start == len(self.sequence.tokens) - 1
+        return self._room - 1 if decodes else 0
+
+    def rules_along(self, draft: list[int]) -> list[RowRule]:
+        """The rule after each token of a draft, as if those so far had been sampled.
+
+        They end early at a token after which nothing would be sampled.
+        """
+        adjustments, mask = self._adjustments.copy(), self._mask
+        constraint = None if self._constraint is None else self._constraint.copy()
+        rules: list[RowRule] = []
+        for position, token in enumerate(draft, len(self.sequence.tokens)):
+            if token in self._params.stop_tokens:
+                break
+            if constraint is not None and (mask := _mask_after(constraint, mask, token)) is None:
+                break
+            adjustments.count(token)
+            rule, records, _ = self._choosing(position, adjustments, mask)
+            rules.append((rule, None if records is None else records.copy(), mask))
+        return rules
+
+    def _choosing(self, position: int, adjustments: Adjustments, mask: Mask | None) -> RowRule:
+        params = self._params
+        too_early = position + 1 - self.prompt_length < params.min_tokens
+        records = adjustments.records(params.stop_tokens if too_early else ())
         top_logprobs = -1 if params.top_logprobs is None else params.top_logprobs
         filters = (params.temperature, params.top_p, params.min_p, params.top_k)
-        is_masked = self._mask is not None
-        rule = (self._seed, position, -1, *filters, top_logprobs, len(adjustments), is_masked)
-        return rule, adjustments if len(adjustments) else None, self._mask
+        rule = (self._seed, position, -1, *filters, top_logprobs, len(records), mask is not None)
+        return rule, records if len(records) else None, mask
 
-    def accept(self, position: int, row: ScoredRow) -> Delta | None:
+    def accept_all(self, work: Work, rows: list[ScoredRow]) -> tuple[list[Delta], int]:
+        """Returns the news, and how many of the draft's tokens were the ones sampled."""
+        deltas, confirmed = [], 0
+        for position, row in enumerate(rows, work.end - len(work.outputs)):
+            if self.has_ended:
+                break
+            if position >= work.end:
+                if self.sequence.tokens[position:] != [work.draft[confirmed]]:
+                    break
+                confirmed += 1
+            if (delta := self._accept(position, row)) is not None:
+                deltas.append(delta)
+        return deltas, confirmed
+
+    def _accept(self, position: int, row: ScoredRow) -> Delta | None:
         """Take the sampler's result for `position`. Returns news, unless it was a prompt token."""
         params, tokens = self._params, self.sequence.tokens
         token = _checked(row[0][0])
@@ -142,6 +184,17 @@ class Choice:
             self.finish("stop", delta)
         elif self.generated >= self._max_tokens:
             self.finish("length", delta)
+
+
+def _mask_after(constraint: Constraint, mask: Mask | None, token: int) -> Mask | None:
+    """Advances. None if the token is ruled out, or the grammar alone decides what follows it."""
+    if mask is None or not mask[token // 32] >> token % 32 & 1:
+        return None
+    try:
+        constraint.advance(token)
+        return None if constraint.forced() or constraint.is_complete else constraint.mask()
+    except ConstraintError:  # It is raised again if the token is really sampled.
+        return None
 
 
 def _checked(token: int) -> int:

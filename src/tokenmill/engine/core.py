@@ -12,12 +12,14 @@ from tokenmill.engine.encoder import Encoder
 from tokenmill.engine.encoding import Encoding
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.pacer import Pacer, step_seconds
+from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.steps import run_step
+from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.engine.trace import Traces
 from tokenmill.scheduler.prefix_index import root_key
 from tokenmill.scheduler.scheduler import Scheduler, SchedulerLimits
 from tokenmill.scheduler.sequence import Sequence
-from tokenmill.scheduler.step_plan import StepPlan
+from tokenmill.scheduler.step_plan import StepPlan, Work
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -28,16 +30,27 @@ class CoreSettings:
     shares_prefixes: bool = True
     """Whether one request may reuse another's pages. Its own choices always do."""
     tracing: bool = False
+    adapter_digests: tuple[str, ...] = ()
 
 
 class EngineCore:
-    def __init__(self, executor: Executor, tokenizer: Tokenizer, settings: CoreSettings) -> None:
-        self.scheduler = Scheduler(settings.limits)
+    def __init__(
+        self,
+        executor: Executor,
+        tokenizer: Tokenizer,
+        settings: CoreSettings,
+        speculator: Speculator | None = None,
+        transfers: Transfers | None = None,
+    ) -> None:
+        self._transfers = transfers
+        self._delays = None if transfers is None else transfers.delays
+        self.scheduler = Scheduler(settings.limits, self._delays)
         self.counters = Counters()
         self.traces = Traces() if settings.tracing else None
         self._executor = executor
         self._tokenizer = tokenizer
         self._settings = settings
+        self._speculator = speculator
         self._pacer = Pacer()
         self._encoder = Encoder(executor, settings.limits.input_rows)
         self._encodings: dict[str, Encoding] = {}
@@ -59,9 +72,9 @@ class EngineCore:
             return
         self._added += 1
         audience = "everyone" if self._settings.shares_prefixes else str(self._added)
-        root = root_key(audience, request.cache_salt, str(request.adapter))
-        window = self._settings.context_window
-        saves_state = any(group.state.kind == "recurrent" for group in self._settings.limits.groups)
+        adapter = "" if request.adapter is None else self._settings.adapter_digests[request.adapter]
+        root = root_key(audience, request.cache_salt, adapter)
+        window, saves_state = self._settings.context_window, self._settings.limits.takes_snapshots
         try:
             generation = Generation(request, arrived, root, self._tokenizer, window, saves_state)
         except Exception as error:
@@ -88,11 +101,16 @@ class EngineCore:
             self._report(generation, deltas)
 
     def reset(self) -> None:
-        """Abort every request, empty the prefix cache and zero the counters."""
+        """Abort every request, empty the device's prefix cache and zero the counters."""
         for request_id in [*self._generations, *self._encodings]:
             self.abort(request_id)
-        self.scheduler = Scheduler(self._settings.limits)
+        self.scheduler = Scheduler(self._settings.limits, self._delays)
         self.counters = Counters()
+
+    def close(self) -> None:
+        """Finish writing to the cache tiers."""
+        if self._transfers is not None:
+            self._transfers.close()
 
     def take_updates(self) -> list[Update]:
         updates, self._updates = self._updates, []
@@ -102,18 +120,40 @@ class EngineCore:
         """A fault in one request's tokens ends that request. Any other fault is raised."""
         start = time.monotonic()
         streams = any(self._choices[sequence].generated for sequence in self.scheduler.running)
+        if self._transfers is not None:
+            self.counters.restored_pages += self._transfers.restore(self.scheduler)
         plan = self.scheduler.plan(self._pacer.chunk_tokens(streams))
         if plan.work:
-            rows = run_step(self._executor, plan, self._choices)
-            self.scheduler.commit(plan)
-            self._account(plan, start, time.monotonic())
-            self._accept(rows)
+            self._run(plan, start)
         can_go_on = self._move_barriers()
         if self._encoder.has_work:
             self._encoder.advance(step_seconds(streams))
             self._move_barriers()
         elif not (plan.work or can_go_on):
-            raise RuntimeError("the scheduler has requests, but none that it can run")
+            if self._transfers is None or not self._transfers.is_fetching:
+                raise RuntimeError("the scheduler has requests, but none that it can run")
+            self._transfers.wait()
+
+    def _run(self, plan: StepPlan, start: float) -> None:
+        speculator, choices = self._speculator, self._choices
+        if speculator is not None:
+            speculator.draft(plan, self.scheduler, lambda w: choices[w.sequence].draft_room(w))
+        drafted = time.monotonic()
+        samples = run_step(
+            self._executor, plan, choices, speculator.drafter if speculator else None
+        )
+        end = time.monotonic()
+        self._commit(plan)
+        self._account(plan, start, end)
+        self._pacer.observe(plan.rows, end - drafted)
+        self._accept(samples)
+        if speculator is not None:
+            speculator.observe(plan.rows, end - drafted)
+
+    def _commit(self, plan: StepPlan) -> None:
+        if self._transfers is not None:
+            self._transfers.save(plan)
+        self.scheduler.commit(plan)
 
     def _move_barriers(self) -> bool:
         """Returns whether one has moved."""
@@ -133,19 +173,25 @@ class EngineCore:
             self.counters.count_request(update.stats)
         self._updates.append(update)
 
-    def _accept(self, rows: list[tuple[Choice, int, ScoredRow]]) -> None:
+    def _accept(self, samples: list[tuple[Work, list[ScoredRow]]]) -> None:
         deltas: dict[str, list[Delta]] = {}
-        for choice, position, row in rows:
-            if choice.has_ended or choice.sequence.finished:  # By an earlier row.
+        for work, rows in samples:
+            if work.sequence.finished:  # By the fault of another choice.
                 continue
+            choice = self._choices[work.sequence]
             try:
-                delta = choice.accept(position, row)
+                news, confirmed = choice.accept_all(work, rows)
             except Exception as error:
                 deltas.pop(choice.request_id, None)
                 self._fail(self._generations[choice.request_id], error)
                 continue
-            if delta is not None:
-                deltas.setdefault(choice.request_id, []).append(delta)
+            self.counters.count_draft(len(work.draft), confirmed)
+            if confirmed:
+                self._commit(
+                    StepPlan([Work(work.sequence, work.end, work.end + confirmed, range(0))])
+                )
+            if news:
+                deltas.setdefault(choice.request_id, []).extend(news)
         for request_id, news in deltas.items():
             generation = self._generations[request_id]
             self._time_tokens(generation, news)
@@ -179,6 +225,8 @@ class EngineCore:
         self._updates.append(Update(generation.request.id, error=_as_generation_error(error)))
 
     def _retire(self, generation: Generation, choice: Choice) -> None:
+        if self._transfers is not None:
+            self._transfers.retire(self.scheduler, choice.sequence)
         self.scheduler.finish(choice.sequence)
         del self._choices[choice.sequence]
         choice.attached = None
@@ -201,7 +249,6 @@ class EngineCore:
                 self.traces.record(choice.request_id, phase, start, end, choice.index, tokens)
             generation.started = generation.started or start
         self.counters.count_step(rows["prefill"], rows["decode"], end - start)
-        self._pacer.observe(rows["prefill"] + rows["decode"], end - start)
 
 
 def _as_generation_error(error: Exception) -> GenerationError:

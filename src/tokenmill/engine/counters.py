@@ -16,6 +16,9 @@ class Counters:
     cached_tokens: int = 0
     completion_tokens: int = 0
     forced_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    restored_pages: int = 0
     finished_requests: int = 0
     to_first_token: Histogram = field(default_factory=Histogram)
     between_tokens: Histogram = field(default_factory=Histogram)
@@ -33,6 +36,11 @@ class Counters:
         if prefill_rows == 0:
             steps, total = self.decode_steps.get(decode_rows, (0, 0.0))
             self.decode_steps[decode_rows] = (steps + 1, total + seconds)
+
+    def count_draft(self, drafted: int, accepted: int) -> None:
+        self.drafted_tokens += drafted
+        self.accepted_tokens += accepted
+        self.decode_tokens += accepted
 
     def count_request(self, stats: RequestStats) -> None:
         self.prompt_tokens += stats.prompt_tokens

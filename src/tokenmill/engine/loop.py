@@ -126,7 +126,8 @@ class EngineLoop:
             self._end(EngineDeadError, f"The engine's loop died: {error!r}", error)
         finally:
             self._watchdog.stop()
-            self._core = None  # Frees the model, whoever still refers to this loop.
+            core, self._core = self.core, None  # Frees the model, whoever refers to this loop.
+            core.close()
 
     def _obey(self, command: Callable[[], None]) -> None:
         command()

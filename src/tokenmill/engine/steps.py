@@ -1,8 +1,9 @@
 """Hands a step's plan to the executor, with what the scheduler does not know of its sequences."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import chain, islice
 
 import numpy as np
 
@@ -10,31 +11,43 @@ from tokenmill.contracts.backend import Executor
 from tokenmill.contracts.batch import Batch, indices
 from tokenmill.contracts.constraint import Mask
 from tokenmill.contracts.sampling import ADJUSTMENT, NO_MASKS, RULE, Records, SampleRows
-from tokenmill.engine.choice import Choice, Rule, ScoredRow
+from tokenmill.engine.choice import Choice, RowRule, Rule, ScoredRow
+from tokenmill.engine.speculation.drafter import Drafter
 from tokenmill.scheduler.sequence import Sequence
-from tokenmill.scheduler.step_plan import StepPlan
+from tokenmill.scheduler.step_plan import StepPlan, Work
 
 _NO_ADJUSTMENTS = np.zeros(0, ADJUSTMENT)
 
 
 def run_step(
-    executor: Executor, plan: StepPlan, choices: Mapping[Sequence, Choice]
-) -> list[tuple[Choice, int, ScoredRow]]:
-    """Returns each output row's choice, position and sample."""
+    executor: Executor, plan: StepPlan, choices: Mapping[Sequence, Choice], drafter: Drafter | None
+) -> list[tuple[Work, list[ScoredRow]]]:
+    """Returns the samples of each work's output rows, and then of its draft."""
     main = plan
-    if sources := [
-        work for work in plan.work if work.start < choices[work.sequence].prompt.source_length
-    ]:
-        for _ in executor.encode(
-            "source", _batch(StepPlan(sources, plan.copies), choices), math.inf
-        ):
+    sources = [w for w in plan.work if w.start < choices[w.sequence].prompt.source_length]
+    if sources:
+        batch = _batch(StepPlan(sources, plan.copies), choices)
+        for _ in executor.encode("source", batch, math.inf):
             pass
         main = StepPlan([work for work in plan.work if work not in sources])
     if not main.work:
         return []
-    rows = [(choices[work.sequence], position) for work in main.work for position in work.outputs]
-    sampled = executor.step(_batch(main, choices), _sample_rows(rows))
-    return [(*row, scored) for row, scored in zip(rows, sampled.tolist(), strict=True)]
+    rules = [_rules(work, choices[work.sequence]) for work in main.work]
+    batch = _batch(main, choices)
+    sampled = iter(executor.step(batch, _sample_rows(chain.from_iterable(rules))).tolist())
+    if drafter is not None:
+        drafter.observe(batch)
+    return [(w, list(islice(sampled, len(own)))) for w, own in zip(main.work, rules, strict=True)]
+
+
+def _rules(work: Work, choice: Choice) -> list[RowRule]:
+    """It cuts the draft to the part that the choice could take."""
+    rules = [choice.rule(position) for position in work.outputs]
+    if work.draft:
+        further = choice.rules_along(work.draft)
+        del work.draft[len(further) :]
+        rules += further
+    return rules
 
 
 def _batch(plan: StepPlan, choices: Mapping[Sequence, Choice]) -> Batch:
@@ -62,12 +75,11 @@ def _batch(plan: StepPlan, choices: Mapping[Sequence, Choice]) -> Batch:
     )
 
 
-def _sample_rows(rows: list[tuple[Choice, int]]) -> SampleRows:
+def _sample_rows(rows: Iterable[RowRule]) -> SampleRows:
     rules: list[Rule] = []
     adjustments: list[Records] = []
     masks: list[Mask] = []
-    for choice, position in rows:
-        rule, own, mask = choice.rule(position)
+    for rule, own, mask in rows:
         rules.append(rule)
         if own is not None:
             adjustments.append(own)

@@ -55,6 +55,12 @@ class Value:
 class Program:
     ops: tuple["Op", ...]
     result: Value
+    taps: tuple[Value, ...] = ()
+    """Further values that can be read after a run. They all have the same rows."""
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return (self.result, *self.taps)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tokenmill.ir.ops import Activate, Branches, Combine, Gate, Linear, Op, Prog
 def fuse_linears(program: Program, can_gate: Callable[[Linear], bool]) -> Program:
     """Fold an activation, a gate or an addition into the matrix product just before it."""
     readers = Counter(value.source for op in program.ops for value in op.inputs())
-    readers[program.result.source] += 1
+    readers.update(value.source for value in program.outputs)
     fused: list[Op] = []
     for op in program.ops:
         if isinstance(op, Branches):
@@ -57,7 +57,8 @@ def assign_buffers(program: Program) -> dict[int, Buffer]:
     for op in program.ops:
         for value in op.inputs():
             last_reader[value.source] = op
-    last_reader.pop(program.result.source, None)
+    for value in program.outputs:
+        last_reader.pop(value.source, None)
 
     assigned: dict[int, Buffer] = {}
     spare: defaultdict[tuple[RowSet, int], list[Buffer]] = defaultdict(list)

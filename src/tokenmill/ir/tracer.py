@@ -16,10 +16,10 @@ class Tracer:
         self.state: list[StateGroup] = []
         self._ops: list[Op] = []
 
-    def program(self, result: Value) -> Program:
+    def program(self, result: Value, taps: tuple[Value, ...] = ()) -> Program:
         """Ends the current program. The next one shares its weights and its state."""
         traced, self._ops = self._ops, []
-        return Program(tuple(traced), result)
+        return Program(tuple(traced), result, taps)
 
     def branch(self, width: int, body: Callable[[Value], Value]) -> Program:
         outer, self._ops = self._ops, []
@@ -139,6 +139,9 @@ class Tracer:
         return self._emit(
             ops.Branches, x.rows, width, x, tuple(experts), None, scores, chosen, normalizes
         )
+
+    def by_adapter(self, x: Value, programs: Sequence[Program]) -> Value:
+        return self._emit(ops.Branches, x.rows, programs[0].result.width, x, tuple(programs))
 
     def output_rows(self, x: Value, span: int = 1) -> Value:
         return self._emit(ops.OutputRows, "outputs", span * x.width, x)

@@ -15,6 +15,7 @@ from tokenmill.ir.adapters import adaptable_weights, adapter_weights, with_adapt
 from tokenmill.ir.naming import Source
 from tokenmill.ir.plan import ModelPlan, WeightSpec
 from tokenmill.loaders.arrays import ArrayCatalog
+from tokenmill.loaders.digest import digest_files
 from tokenmill.loaders.files import damaged, read_json
 from tokenmill.loaders.huggingface.safetensors_files import list_arrays
 from tokenmill.quant.formats import FLOATS, Matrix
@@ -40,6 +41,10 @@ def attach_adapters(
         for weight, pair in factors.items():
             matrices.update(zip(adapter_weights(index, weight), pair, strict=True))
     return with_adapters(plan, ranks), _AdaptedWeights(weights, matrices)
+
+
+def adapter_digest(folder: Path) -> str:
+    return digest_files(folder / name for name in ADAPTER_FILES)
 
 
 class _Adapter:

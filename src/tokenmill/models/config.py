@@ -3,10 +3,13 @@
 import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.ir.plan import Pooling
+
+Tap = int | Literal["middle", "final"]
+"""The input of a layer, which may count from the end, or the state after the last norm."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Wishes:
     sinks: int = 0
     pooling: Pooling | None = None
     stored_tensors: Container[str] = ()
+    taps: tuple[Tap, ...] = ()
 
 
 class Config:

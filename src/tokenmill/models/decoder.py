@@ -9,7 +9,7 @@ from tokenmill.ir.naming import Naming
 from tokenmill.ir.ops import AttentionStyle, Value
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.models.builder import Builder, NormStyle, read_activation, read_count
-from tokenmill.models.config import Config
+from tokenmill.models.config import Config, Tap
 from tokenmill.models.pooling import pooled_plan, pooling_of
 from tokenmill.models.rope import Rope, read_rope
 
@@ -84,8 +84,9 @@ class Decoder(Builder):
         self._rotations: dict[bool, Value] = {}
 
     def plan(self) -> ModelPlan:
-        x = self.embed()
+        x, inputs = self.embed(), []
         for index in range(self.shape.layers):
+            inputs.append(x)
             x = self.layer(x, index)
         x = self.finish(x)
         rotates = self.options.positions in ("halves", "neighbours")
@@ -96,9 +97,19 @@ class Decoder(Builder):
         if self.pooling is not None:
             naming = naming.extended({}, (r"^lm_head\.",))
             return pooled_plan(self, x, self.pooling, window, self.vocabulary_size, naming)
-        programs = {"main": self.trace.program(self.logits(x))}
+        taps = tuple(self._tapped(tap, inputs, x) for tap in self.config.wishes.taps)
+        logits = self.logits(self.trace.output_rows(x) if taps else x)
+        programs = {"main": self.trace.program(logits, taps)}
         weights, state = self.trace.weights, tuple(self.trace.state)
         return ModelPlan(programs, weights, state, window, self.vocabulary_size, naming)
+
+    def _tapped(self, tap: Tap, inputs: list[Value], final: Value) -> Value:
+        if tap == "final":
+            return final
+        layer = len(inputs) // 2 if tap == "middle" else tap
+        if not -len(inputs) <= layer < len(inputs):
+            raise self.config.error(f"the draft head reads layer {layer}, which this model lacks")
+        return inputs[layer]
 
     @cached_property
     def is_tied(self) -> bool:
@@ -152,7 +163,7 @@ class Decoder(Builder):
 
     def narrow(self, index: int, *values: Value) -> list[Value]:
         """Past the last attention no row affects another, so only the output rows go on."""
-        if index < self.shape.layers - 1 or self.pooling is not None:
+        if index < self.shape.layers - 1 or self.pooling is not None or self.config.wishes.taps:
             return list(values)
         return [self.trace.output_rows(value) for value in values]
 

@@ -26,6 +26,13 @@ def most_pages_held(state: StateGroup, chunk_tokens: int) -> int | None:
     return pages_for(state.sinks) + pages_for(state.window + chunk_tokens) + 1
 
 
+def passed_pages(state: StateGroup, computed: int) -> range:
+    """The pages that no token from here on will see."""
+    sink_pages = pages_for(state.sinks)
+    first_seen = 0 if state.window is None else (computed + 1 - state.window) // PAGE_TOKENS
+    return range(sink_pages, first_seen) if first_seen > sink_pages else range(0)
+
+
 class Group(ABC):
     def __init__(self, index: int, limits: GroupLimits, chunk_tokens: int) -> None:
         self.pool = PagePool(limits.pages)
@@ -47,6 +54,10 @@ class Group(ABC):
     @abstractmethod
     def grow(self, sequence: Sequence, copies: Copies) -> bool:
         """Make room for the sequence's next step, or return False."""
+
+    @abstractmethod
+    def reserve(self, sequence: Sequence, length: int) -> bool:
+        """Make room for tokens up to `length` that may be taken back, or return False."""
 
     @abstractmethod
     def advance(self, sequence: Sequence) -> None:
@@ -71,7 +82,7 @@ class AttentionGroup(Group):
         for index in range(pages_for(limit)):
             _, length = self.pool.index.longest_common(*sequence.page_content(index, limit))
             end = index * PAGE_TOKENS + length
-            if length and (run_start == 0 or run_start <= self._passed(end).stop):
+            if length and (run_start == 0 or run_start <= passed_pages(self._state, end).stop):
                 best = end
             if length < PAGE_TOKENS:
                 if self._state.window is None or index < pages_for(self._state.sinks):
@@ -80,7 +91,7 @@ class AttentionGroup(Group):
         return best
 
     def can_admit(self, sequence: Sequence, cached: int) -> bool:
-        needed = self._pages_wanted(sequence, cached) - len(self._passed(cached))
+        needed = self._pages_wanted(sequence, cached) - len(passed_pages(self._state, cached))
         return self.pool.has_room(needed, self._shared(sequence, cached).held())
 
     def admit(self, sequence: Sequence, cached: int, copies: Copies) -> Holding:
@@ -97,8 +108,11 @@ class AttentionGroup(Group):
         return holding
 
     def grow(self, sequence: Sequence, copies: Copies) -> bool:
+        return self.reserve(sequence, PAGE_TOKENS * self._pages_wanted(sequence, sequence.computed))
+
+    def reserve(self, sequence: Sequence, length: int) -> bool:
         pages = self._holding(sequence).pages
-        while len(pages) < self._pages_wanted(sequence, sequence.computed):
+        while len(pages) * PAGE_TOKENS < length:
             if not self.pool.has_room(1):
                 return False
             pages.append(self.pool.allocate())
@@ -111,7 +125,9 @@ class AttentionGroup(Group):
             holding.published += 1
         if sequence.pending == 0 and not sequence.caught_up_once:
             self._publish_last_page(sequence)
-        if self._state.window is not None and (passed := self._passed(sequence.computed)):
+        if self._state.window is not None and (
+            passed := passed_pages(self._state, sequence.computed)
+        ):
             for index in range(max(holding.gone.stop, passed.start), passed.stop):
                 self.pool.release_early(holding.pages[index], is_expendable=True)
                 holding.pages[index] = 0
@@ -124,12 +140,6 @@ class AttentionGroup(Group):
         if tokens:
             self.pool.publish(holding.pages[holding.published], parent, tokens)
 
-    def _passed(self, computed: int) -> range:
-        """The pages that no token from here on will see."""
-        window, sink_pages = self._state.window, pages_for(self._state.sinks)
-        first_seen = 0 if window is None else (computed + 1 - window) // PAGE_TOKENS
-        return range(sink_pages, first_seen) if first_seen > sink_pages else range(0)
-
     def _pages_wanted(self, sequence: Sequence, computed: int) -> int:
         known = len(sequence.tokens)
         return pages_for(
@@ -137,7 +147,7 @@ class AttentionGroup(Group):
         )
 
     def _shared(self, sequence: Sequence, cached: int) -> Holding:
-        gone, whole = self._passed(cached), cached // PAGE_TOKENS
+        gone, whole = passed_pages(self._state, cached), cached // PAGE_TOKENS
         pages = [0 if i in gone else self._cached_page(sequence, i, cached) for i in range(whole)]
         return Holding(pages, gone, whole)
 
@@ -172,6 +182,9 @@ class RecurrentGroup(Group):
         if (holding := self._holding(sequence)).is_snapshot:
             self._leave_snapshot(holding, copies)
         return True
+
+    def reserve(self, sequence: Sequence, length: int) -> bool:
+        return False
 
     def advance(self, sequence: Sequence) -> None:
         if sequence.computed in sequence.stops:

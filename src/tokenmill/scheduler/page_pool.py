@@ -30,6 +30,11 @@ class PagePool:
         self._idle.pop(page, None)
         self._users[page] = self._users.get(page, 0) + 1
 
+    def refresh(self, page: int) -> None:
+        """If it is idle, it becomes the last to be evicted."""
+        if page in self._idle:
+            self._idle.move_to_end(page)
+
     def allocate(self) -> int:
         # Memory is committed when it is first touched, so pages that were used before go first.
         if not self._free and self._touched < self.capacity:

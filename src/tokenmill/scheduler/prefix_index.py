@@ -52,7 +52,7 @@ class PrefixIndex:
         siblings = self._children.get((parent, wanted[0]), {})
         if wanted in siblings:
             return siblings[wanted], len(wanted)
-        lengths = ((page, _common_length(held, wanted)) for held, page in siblings.items())
+        lengths = ((page, common_length(held, wanted)) for held, page in siblings.items())
         return max(lengths, key=itemgetter(1), default=(0, 0))
 
     def longest_whole(self, parent: bytes, wanted: Tokens) -> tuple[int, int]:
@@ -64,7 +64,7 @@ class PrefixIndex:
         return max(lengths, key=itemgetter(1), default=(0, 0))
 
 
-def _common_length(a: Tokens, b: Tokens) -> int:
+def common_length(a: Tokens, b: Tokens) -> int:
     for index, (left, right) in enumerate(zip(a, b, strict=False)):
         if left != right:
             return index

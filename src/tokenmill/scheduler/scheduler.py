@@ -3,11 +3,14 @@
 The oldest sequence is never pre-empted and fits the pool alone, so every sequence finishes.
 """
 
+from bisect import bisect_left
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, islice
 
 from tokenmill.contracts.backend import Capacity
+from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.scheduler.groups import Copies, GroupLimits, open_group
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan, Work
@@ -29,6 +32,11 @@ class SchedulerLimits:
     """The size of a batch for an encoder, which runs beside the steps."""
 
     @property
+    def takes_snapshots(self) -> bool:
+        """Whether the cache can go on only from where a sequence has stopped."""
+        return any(group.state.kind == "recurrent" for group in self.groups)
+
+    @property
     def capacity(self) -> Capacity:
         rows = self.chunk_tokens + self.sequences
         pages = tuple(group.pages for group in self.groups)
@@ -41,9 +49,14 @@ class _Budget:
     extra_out_rows: int = _EXTRA_OUT_ROWS
 
 
+Delays = Callable[["Scheduler", Sequence, int], bool]
+"""Whether a sequence, with so many tokens cached, waits for more. Later ones pass it meanwhile."""
+
+
 class Scheduler:
-    def __init__(self, limits: SchedulerLimits) -> None:
+    def __init__(self, limits: SchedulerLimits, delays: Delays | None = None) -> None:
         self.limits = limits
+        self._delays = delays
         self.groups = [open_group(*pair, limits.chunk_tokens) for pair in enumerate(limits.groups)]
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []
@@ -51,6 +64,9 @@ class Scheduler:
         self._copies: Copies = []
 
     def add(self, sequence: Sequence) -> None:
+        if self.limits.takes_snapshots:
+            for other in [*self.running, *islice(reversed(self.waiting), 1)]:
+                _stop_where_they_part(other, sequence)
         self.waiting[sequence] = None
 
     def finish(self, sequence: Sequence) -> None:
@@ -77,9 +93,23 @@ class Scheduler:
         if not self.limits.mixes_phases:
             plan.work = [work for work in plan.work if work.sequence.pending > 1] or plan.work
         if plan.work:  # Otherwise no batch runs, and they wait for the next.
-            plan.copies, self._copies = self._copies, []
+            plan.copies = self.take_copies()
+        plan.spare_rows = min(budget.tokens, budget.extra_out_rows)
         self._trim_cache()
         return plan
+
+    def add_draft(self, plan: StepPlan, work: Work, token: int) -> bool:
+        """Returns False where there is no room. A draft pre-empts nobody."""
+        length = work.end + len(work.draft) + 1
+        if not (plan.spare_rows and all(g.reserve(work.sequence, length) for g in self.groups)):
+            return False
+        plan.spare_rows -= 1
+        work.draft.append(token)
+        return True
+
+    def take_copies(self) -> Copies:
+        copies, self._copies = self._copies, []
+        return copies
 
     def commit(self, plan: StepPlan) -> None:
         for work in plan.work:
@@ -127,15 +157,28 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit_next(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self.limits.sequences:
-            return None
-        sequence = next(iter(self.waiting))
-        if not sequence.is_ready:
-            return None
-        cached = self._cached_length(sequence)
-        if not all(group.can_admit(sequence, cached) for group in self.groups):
-            return None
+        for sequence in islice(self.waiting, self.limits.sequences - len(self.running)):
+            if not sequence.is_ready:
+                break
+            cached = self._cached_length(sequence)
+            if not all(group.can_admit(sequence, cached) for group in self.groups):
+                break
+            if self._is_being_computed(sequence, cached):
+                break
+            if self._delays is None or not self._delays(self, sequence, cached):
+                return self._admit(sequence, cached)
+        return None
 
+    def _is_being_computed(self, sequence: Sequence, cached: int) -> bool:
+        """Whether a running sequence is about to compute a further page of this one."""
+        for other in self.running:
+            pages = max(cached, other.computed) // PAGE_TOKENS + 1
+            is_of_use = pages * PAGE_TOKENS <= sequence.wants_logits_from
+            if is_of_use and sequence.shares_pages(other, pages):
+                return True
+        return False
+
+    def _admit(self, sequence: Sequence, cached: int) -> Sequence:
         sequence.holdings = [group.admit(sequence, cached, self._copies) for group in self.groups]
         sequence.computed = cached
         if sequence.barrier is not None:
@@ -167,3 +210,12 @@ class Scheduler:
         if self.limits.kept_sequences is not None and not follower_waits:
             for group in self.groups:
                 group.pool.keep_only_latest(self.limits.kept_sequences)
+
+
+def _stop_where_they_part(earlier: Sequence, later: Sequence) -> None:
+    counts = range(1, later.wants_logits_from // PAGE_TOKENS + 1)
+    shared = PAGE_TOKENS * bisect_left(
+        counts, True, key=lambda n: not later.shares_pages(earlier, n)
+    )
+    if shared > earlier.computed and later.leader is None:
+        earlier.stops = tuple(sorted({*earlier.stops, shared}))

@@ -55,6 +55,12 @@ class Sequence:
     def is_ready(self) -> bool:
         return self.leader is None or self.leader.caught_up_once or self.leader.finished
 
+    def shares_pages(self, other: "Sequence", count: int) -> bool:
+        """Whether so many whole pages begin both."""
+        if count * PAGE_TOKENS > min(len(self.tokens), len(other.tokens)):
+            return False
+        return self.page_content(count, 0)[0] == other.page_content(count, 0)[0]
+
     def page_content(self, index: int, limit: int) -> tuple[bytes, Tokens]:
         """The identity of all before a page, and those of its tokens that lie within `limit`."""
         keys = self._keys

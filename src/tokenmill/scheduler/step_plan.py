@@ -17,12 +17,20 @@ class Work:
     end: int
     outputs: range
     """The positions among them whose logits are wanted."""
+    draft: list[int] = field(default_factory=list)
+    """Guessed tokens from `end` on. Each has logits, and none counts as computed."""
 
 
 @dataclass
 class StepPlan:
     work: list[Work] = field(default_factory=list)
     copies: list[tuple[int, int, int]] = field(default_factory=list)
+    spare_rows: int = 0
+    """How many draft tokens still fit."""
+
+    @property
+    def rows(self) -> int:
+        return sum(work.end - work.start + len(work.draft) for work in self.work)
 
     def batch(self) -> Batch:
         """Its negative tokens count up from the first; the caller adds their features."""
@@ -32,8 +40,10 @@ class StepPlan:
         row_starts = [0]
         for work in self.work:
             tokens += work.sequence.tokens[work.start : work.end]
-            positions += range(work.start, work.end)
-            out_rows += range(len(tokens) - len(work.outputs), len(tokens))
+            first_output = len(tokens) - len(work.outputs)
+            tokens += work.draft
+            positions += range(work.start, work.end + len(work.draft))
+            out_rows += range(first_output, len(tokens))
             row_starts.append(len(tokens))
         if min(tokens) < 0:
             rows = iter(range(len(tokens)))
@@ -49,8 +59,11 @@ class StepPlan:
         )
 
     def _page_table(self, group: int) -> I32:
-        rows = [work.sequence.holdings[group].pages for work in self.work]
-        table = np.zeros((len(rows), max(map(len, rows))), np.int32)
-        for index, pages in enumerate(rows):
-            table[index, : len(pages)] = pages
-        return table
+        return page_table([work.sequence.holdings[group].pages for work in self.work])
+
+
+def page_table(rows: list[list[int]]) -> I32:
+    table = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    for index, pages in enumerate(rows):
+        table[index, : len(pages)] = pages
+    return table

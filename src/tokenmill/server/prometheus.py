@@ -23,6 +23,9 @@ _COUNTERS = {
     "jump_forward_tokens": "Generated tokens that a grammar forced.",
     "prefill_tokens": "Prompt tokens computed.",
     "decode_tokens": "Generated tokens computed.",
+    "draft_tokens": "Guessed tokens that a step has checked.",
+    "accepted_draft_tokens": "Guessed tokens that were right.",
+    "restored_pages": "Pages of the KV cache that came from host memory, disk or Redis.",
     "preemptions": "Sequences paused for want of KV cache.",
 }
 _GAUGES = {

@@ -4,7 +4,6 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from tokenmill.api.config import EngineConfig
@@ -13,12 +12,14 @@ from tokenmill.api.sizing import size_engine
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.cpu.packing import packed_size
 from tokenmill.backends.cpu.state import page_bytes
+from tokenmill.contracts.backend import Footprint
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.request import Request, SamplingParams
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.ir.ops import Branches, Linear, Program
+from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.text.tokenizer import Tokenizer
 
 _WARM_UP_TOKENS = 64
@@ -100,7 +101,10 @@ class _Run:
             max_total_sequence_length=work.streams * (window + PAGE_TOKENS),
             prefill_mode="chunked",
         )
-        measure = partial(backend.footprint, plan, model.weights)
+
+        def measure(limits: SchedulerLimits) -> Footprint:
+            return backend.footprint(plan, model.weights, limits.capacity)
+
         limits = size_engine(config, plan, backend.available_memory(), measure, None).limits
         self._executor = backend.load(plan, model.weights, limits.capacity)
         tokenizer = Tokenizer(model.checkpoint.vocabulary.tokenizer)

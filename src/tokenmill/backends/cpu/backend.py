@@ -2,8 +2,12 @@
 
 import logging
 import os
+import platform
 import time
+from pathlib import Path
 from weakref import WeakValueDictionary
+
+import xxhash
 
 from tokenmill.backends import host
 from tokenmill.backends.cpu.executor import CpuExecutor
@@ -53,6 +57,12 @@ class CpuBackend:
         threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
         return f"cpu ({self.instruction_set}), {threads} ({self._threads_reason})"
 
+    @property
+    def arithmetic(self) -> str:
+        # Sines and cosines come from the C library.
+        build = xxhash.xxh3_128_hexdigest(Path(_native.__file__).read_bytes())
+        return repr((self.instruction_set, build, platform.libc_ver()))
+
     def available_memory(self) -> int:
         return host.available_memory()
 
@@ -64,7 +74,8 @@ class CpuBackend:
             buffers += sum(
                 buffer_bytes(buffer, rows, out_rows) for buffer in set(buffers_of(program))
             )
-            buffers += 4 * rows * max(op.x.width for op in program.ops if isinstance(op, Linear))
+            widths = (op.x.width for op in program.ops if isinstance(op, Linear))
+            buffers += 4 * rows * max(widths, default=0)
         return Footprint(
             WeightLayout(plan.weights, weights).size, buffers, tuple(map(page_bytes, plan.state))
         )

@@ -64,6 +64,17 @@ class CpuExecutor:
             yield
         return loaded.results_of(batch)
 
+    def tapped(self, batch: Batch) -> F32:
+        main = self._programs["main"]
+        rows = len(batch.tokens if main.traced.taps[0].rows == "tokens" else batch.out_rows)
+        return np.hstack([main.lowering.view(tap)[:rows] for tap in main.traced.taps])
+
+    def export_page(self, group: int, page: int) -> memoryview:
+        return self._state[group].page(page).copy().data
+
+    def import_page(self, group: int, page: int, data: memoryview) -> None:
+        self._state[group].page(page)[:] = np.frombuffer(data, np.uint8)
+
     def seconds_by_operation(self) -> dict[str, float]:
         """The time that each kind of operation has taken since loading."""
         seconds: defaultdict[str, float] = defaultdict(float)
@@ -93,7 +104,7 @@ class CpuExecutor:
         then: _native.Sampling | None = None,
     ) -> int:
         for group, source, target in batch.copies.tolist() if first == 0 else ():
-            self._state[group].copy_page(source, target)
+            self._state[group].page(target)[:] = self._state[group].page(source)
         return program.run(
             batch.tokens,
             batch.positions,

@@ -49,8 +49,8 @@ class StatePages:
         start = self._starts[index]
         return self._pages[:, start : start + _layer_bytes(self._group, self._group.layers[index])]
 
-    def copy_page(self, source: int, target: int) -> None:
-        for page in (source, target):
-            if not 0 <= page < len(self._pages):
-                raise ValueError(f"page {page} is outside 0 to {len(self._pages) - 1}")
-        self._pages[target] = self._pages[source]
+    def page(self, number: int) -> NDArray[np.uint8]:
+        if not 0 <= number < len(self._pages):
+            raise ValueError(f"page {number} is outside 0 to {len(self._pages) - 1}")
+        page: NDArray[np.uint8] = self._pages[number]
+        return page

@@ -17,6 +17,7 @@ from tokenmill.quant.formats import in_input_order
 
 class ReferenceBackend:
     description = "reference (NumPy)"
+    arithmetic = f"NumPy {np.__version__}"
 
     def available_memory(self) -> int:
         return host.available_memory()
@@ -51,6 +52,7 @@ def _new_pages(layer: LayerState, pages: int) -> F32:
 class ReferenceExecutor:
     def __init__(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> None:
         self._plan = plan
+        self._taps: list[F32] = []
         self._state = [
             [_new_pages(layer, pages) for layer in group.layers]
             for group, pages in zip(plan.state, capacity.pages, strict=True)
@@ -77,6 +79,17 @@ class ReferenceExecutor:
         yield from ()  # It never pauses.
         return self._run(program, batch)
 
+    def tapped(self, batch: Batch) -> F32:
+        return np.hstack(self._taps)
+
+    def export_page(self, group: int, page: int) -> memoryview:
+        return memoryview(b"".join(layer[page].tobytes() for layer in self._state[group]))
+
+    def import_page(self, group: int, page: int, data: memoryview) -> None:
+        values = np.frombuffer(data, np.float32)
+        for layer in self._state[group]:
+            layer[page].flat, values = values[: layer[page].size], values[layer[page].size :]
+
     def _run(self, program: str, batch: Batch) -> F32:
         for group, source, target in batch.copies:
             for layer in self._state[group]:
@@ -84,4 +97,7 @@ class ReferenceExecutor:
         # Overflow and NaN show in the logits, where the sampler reports them.
         with np.errstate(all="ignore"):
             interpreter = Interpreter(self._weights, self._plan.state, self._state, batch)
-            return interpreter.run(self._plan.programs[program])
+            result = interpreter.run(self._plan.programs[program])
+        if program == "main":
+            self._taps = list(map(interpreter.read, self._plan.programs[program].taps))
+        return result

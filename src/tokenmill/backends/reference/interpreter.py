@@ -23,9 +23,9 @@ class Interpreter:
     def run(self, program: Program) -> F32:
         for op in program.ops:
             self.results[op.out.source] = np.asarray(self._run(op), np.float32)
-        return self._read(program.result)
+        return self.read(program.result)
 
-    def _read(self, value: Value) -> F32:
+    def read(self, value: Value) -> F32:
         return self.results[value.source][:, value.start : value.start + value.width]
 
     def _weight(self, name: str | None) -> F32 | None:
@@ -36,7 +36,7 @@ class Interpreter:
             yield sequence, slice(*self.batch.row_starts[sequence : sequence + 2])
 
     def _run(self, op: Op) -> arithmetic.Floats:
-        read, batch = self._read, self.batch
+        read, batch = self.read, self.batch
         match op:
             case ops.Input():
                 return read(op.out)
@@ -111,7 +111,7 @@ class Interpreter:
             return pages[places // PAGE_TOKENS], places % PAGE_TOKENS
 
         if op.keys is not None and op.values is not None:
-            news = np.stack([self._read(op.keys)[rows], self._read(op.values)[rows]], axis=1)
+            news = np.stack([self.read(op.keys)[rows], self.read(op.values)[rows]], axis=1)
             format = "f16" if op.slot is None else self.groups[op.slot.group].format
             cache[at(np.arange(past, length))] = arithmetic.as_cached(
                 news.reshape(-1, *cache.shape[2:]), format
@@ -119,7 +119,7 @@ class Interpreter:
         out = np.zeros((length - past, op.out.width), np.float32)
         source = 0 if batch.source_lens is None else int(batch.source_lens[sequence])
         table = self._weight(style.distance_bias.weight if style.distance_bias else None)
-        for row, query in enumerate(() if op.queries is None else self._read(op.queries)[rows]):
+        for row, query in enumerate(() if op.queries is None else self.read(op.queries)[rows]):
             places = arithmetic.visible_places(style, past + row, source, length)
             seen, heads = cache[at(places)], query.reshape(-1, style.head_size)
             out[row] = arithmetic.attend(
@@ -137,7 +137,7 @@ class Interpreter:
 
     def _convolve(self, op: ops.Convolve, sequence: int, rows: slice) -> arithmetic.Floats:
         earlier = self._own_state(op.slot, sequence)
-        x = np.vstack([earlier, self._read(op.x)[rows]])
+        x = np.vstack([earlier, self.read(op.x)[rows]])
         earlier[:] = x[-len(earlier) :]
         if op.weight is None:
             return x[:-1]
@@ -147,20 +147,18 @@ class Interpreter:
     def _recurrence(self, op: ops.Recurrence, sequence: int, rows: slice) -> arithmetic.Floats:
         state, out = self._own_state(op.slot, sequence), []
         for row in range(rows.start, rows.stop):
-            inputs = [
-                self._read(value)[row] for value in (op.queries, op.keys, op.values, op.decay)
-            ]
+            inputs = [self.read(value)[row] for value in (op.queries, op.keys, op.values, op.decay)]
             gate = (
-                self.weights[str(op.bonus)] if op.strength is None else self._read(op.strength)[row]
+                self.weights[str(op.bonus)] if op.strength is None else self.read(op.strength)[row]
             )
             out.append(arithmetic.recur(op, state, inputs, gate))
         return np.array(out)
 
     def _branches(self, op: ops.Branches) -> F32:
-        x, batch = self._read(op.x), self.batch
+        x, batch = self.read(op.x), self.batch
         shares = np.zeros((len(x), len(op.programs)), np.float32)
         if op.scores is not None:
-            shares = arithmetic.softmax(self._read(op.scores))
+            shares = arithmetic.softmax(self.read(op.scores))
             others = np.argsort(-shares, axis=1, kind="stable")[:, op.chosen :]
             np.put_along_axis(shares, others, 0, axis=1)
             if op.normalizes:
@@ -171,7 +169,7 @@ class Interpreter:
         out = (
             np.zeros((len(x), op.out.width), np.float32)
             if op.base is None
-            else self._read(op.base).copy()
+            else self.read(op.base).copy()
         )
         for program, share in zip(op.programs, shares.T, strict=True):
             if program is not None and (taken := share != 0).any():

@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.loaders.files import require_inside
+from tokenmill.loaders.files import read_json, require_inside
 from tokenmill.loaders.gguf.parts import part_names, stem_of
+from tokenmill.loaders.huggingface.heads import head_files, is_head
 from tokenmill.loaders.huggingface.safetensors_files import (
     INDEX_FILE,
     QUANTIZATION_FILES,
@@ -55,7 +56,11 @@ def gather(
         return folder
     is_mlc = CONFIG_FILE in names
     fetch_all([CONFIG_FILE, index_name(names)] if is_mlc else ["config.json"])
-    fetch_all(tokenizer_names(names))
+    tokenizer = tokenizer_names(names)
+    if not is_mlc and is_head(read_json(folder / "config.json"), set(tokenizer) <= set(names)):
+        fetch_all(head_files(folder, names))
+        return folder
+    fetch_all(tokenizer)
     fetch_all([name for name in names if any(fnmatchcase(name, p) for p in _OPTIONAL_FILES)])
     if is_mlc:
         fetch_all([shard.name for shard in read_index(folder / index_name(names))])

@@ -60,6 +60,9 @@ class Matcher:
         self._check()
         return tokens
 
+    def copy(self) -> "Matcher":
+        return Matcher(self._open, self._vocabulary_size)
+
     def _check(self) -> None:
         if not self._open:
             raise ConstraintError("The reply has left its grammar.")

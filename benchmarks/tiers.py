@@ -1,0 +1,85 @@
+"""What the prefix cache on disk saves after a restart, and what writing to the tiers costs."""
+
+import argparse
+import os
+import random
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from benchmarks.machine import MODEL, processor, spread
+from tokenmill import Engine, EngineConfig
+
+CONVERSATION_TOKENS = 2000
+
+
+def start(model: str, **config: object) -> Engine:
+    return Engine(model, quantization="q4", engine_config=EngineConfig(verbose=False, **config))
+
+
+def first_token_seconds(model: str, folder: str, question: str) -> float:
+    with start(model, kv_cache_dir=folder) as engine:
+        tokenizer = engine.tokenizer
+        tokens = tokenizer.encode(topics["specialnames"])[:CONVERSATION_TOKENS]
+        parts = [tokenizer.decode(tokens[at : at + 200]) for at in range(0, len(tokens), 200)]
+        turns = [*parts, question]
+        messages = [
+            {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)
+        ]
+        begin = time.perf_counter()
+        engine.chat.completions.create(messages=messages, max_tokens=1)
+        return time.perf_counter() - begin
+
+
+def forget_file_cache(folder: str) -> None:
+    """So that the pages really come from the disk."""
+    for path in Path(folder).rglob("*.page"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def traffic_seconds(engine: Engine, seed: int) -> float:
+    generator = random.Random(seed)
+    prompts = [generator.choices(range(1000, 30000), k=128) for _ in range(4)]
+    begin = time.perf_counter()
+    engine.completions.create(prompt=prompts, max_tokens=32, temperature=0, ignore_eos=True)
+    return time.perf_counter() - begin
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--restarts", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--kv-cache-url", help="Write to this Redis too.")
+    arguments = parser.parse_args()
+
+    print(processor())
+    cold, warm = [], []
+    for _ in range(arguments.restarts):
+        with tempfile.TemporaryDirectory() as folder:
+            cold.append(first_token_seconds(arguments.model, folder, "Sum that up."))
+            forget_file_cache(folder)
+            warm.append(first_token_seconds(arguments.model, folder, "What was said first?"))
+    sooner = spread([a / b for a, b in zip(cold, warm, strict=True)], 1)
+    print(f"Seconds to the first token: cold {spread(cold, 1)}, from disk {spread(warm, 2)}.")
+    print(f"Ratio: {sooner}.")
+
+    with tempfile.TemporaryDirectory() as folder:
+        tiers = {
+            "kv_cache_host_size": "200MB",
+            "kv_cache_dir": folder,
+            "kv_cache_url": arguments.kv_cache_url,
+        }
+        with start(arguments.model) as plain, start(arguments.model, **tiers) as tiered:
+            ratios = [
+                traffic_seconds(plain, seed) / traffic_seconds(tiered, seed)
+                for seed in range(arguments.rounds)
+            ]
+    print(f"Throughput with tiers, as a share of that without: {spread(ratios, 3)}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Guesses tokens ahead, so that one step can check several."""

@@ -1,0 +1,80 @@
+"""Entries as files. They are replaced in one move, so processes share a folder without locks."""
+
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenmill.contracts.errors import ConfigError
+from tokenmill.contracts.storage import remove_abandoned, write_atomically
+
+# Other processes write too, so the folder is measured again after this share of its capacity.
+_SHARE_BETWEEN_SWEEPS = 0.05
+
+
+class DiskStore:
+    def __init__(self, folder: Path, capacity: int) -> None:
+        self.name = str(folder)
+        self._folder = folder / f"pages-{os.getuid()}"
+        self._capacity = capacity
+        self._room = 0
+        try:
+            self._make_private_folder()
+        except OSError as error:
+            raise ConfigError(f"kv_cache_dir {folder} cannot be used: {error}.") from None
+
+    def has(self, keys: Sequence[str]) -> list[bool]:
+        return [os.path.exists(self._path(key)) for key in keys]
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            return self._path(key).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def put(self, key: str, entry: bytes) -> None:
+        if len(entry) > self._capacity:
+            raise OSError(f"a page of {len(entry)} bytes does not fit kv_cache_dir_size")
+        if len(entry) > self._room:
+            self._make_private_folder()  # It may have been deleted meanwhile.
+            self._room = max(len(entry), int(self._capacity * _SHARE_BETWEEN_SWEEPS))
+            self._shrink_to(self._capacity - self._room)
+        self._room -= len(entry)
+        if not self._folder.exists():
+            self._make_private_folder()
+        with write_atomically(self._path(key)) as file:
+            file.write(entry)
+
+    def touch(self, keys: Sequence[str]) -> None:
+        # The system's own times move in ticks, which would lose the order.
+        for moment, key in enumerate(keys, time.time_ns()):
+            with contextlib.suppress(FileNotFoundError):
+                os.utime(self._path(key), ns=(moment, moment))
+
+    def discard(self, key: str) -> None:
+        self._path(key).unlink(missing_ok=True)
+
+    def _path(self, key: str) -> Path:
+        return self._folder / key[:2] / f"{key[2:]}.page"
+
+    def _make_private_folder(self) -> None:
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = self._folder.lstat()
+        if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
+            raise PermissionError(f"{self._folder} is a link, or belongs to another user")
+        if status.st_mode & 0o077:
+            self._folder.chmod(0o700)
+
+    def _shrink_to(self, size: int) -> None:
+        entries = []
+        for part in self._folder.glob("??"):
+            remove_abandoned(part)
+            for path in part.glob("*.page"):
+                with contextlib.suppress(FileNotFoundError):
+                    status = path.stat()
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+        for _, own_size, path in sorted(entries, reverse=True):
+            if (size := size - own_size) < 0:
+                path.unlink(missing_ok=True)

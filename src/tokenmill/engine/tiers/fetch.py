@@ -1,0 +1,60 @@
+"""Reads one sequence's stored pages on a thread of its own, a few ahead of the step loop."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from queue import Empty, Full, Queue
+
+from tokenmill.engine.tiers.ladder import Ladder
+from tokenmill.engine.tiers.search import Page, Search
+
+logger = logging.getLogger(__name__)
+
+_PAGES_AHEAD = 16
+_SILENT_SECONDS = 5
+
+
+class Fetch:
+    def __init__(self, search: Search, ladder: Ladder, news: threading.Event) -> None:
+        self.search = search
+        self.is_over = False
+        self._news = news
+        self._arrived: Queue[tuple[Page, memoryview] | None] = Queue(_PAGES_AHEAD)
+        self._heard = time.monotonic()
+        threading.Thread(
+            target=self._read, args=[ladder], name="tokenmill-fetch", daemon=True
+        ).start()
+
+    def take(self) -> Iterator[tuple[Page, memoryview]]:
+        """The pages that have arrived. It never waits."""
+        for _ in range(_PAGES_AHEAD):
+            try:
+                arrival = self._arrived.get_nowait()
+            except Empty:
+                break
+            self._heard = time.monotonic()
+            if arrival is None:
+                self.is_over = True
+                return
+            yield arrival
+        if time.monotonic() - self._heard > _SILENT_SECONDS:
+            logger.warning("The stored KV cache does not answer, so a prompt is computed again.")
+            self.is_over = True
+
+    def _read(self, ladder: Ladder) -> None:
+        try:
+            for page in self.search.pages(ladder.has):
+                if self.is_over or (data := ladder.get(page)) is None:
+                    break
+                self._hand_over((page, data))
+        finally:
+            self._hand_over(None)
+
+    def _hand_over(self, arrival: tuple[Page, memoryview] | None) -> None:
+        while not self.is_over:
+            with contextlib.suppress(Full):
+                self._arrived.put(arrival, timeout=0.1)
+                self._news.set()
+                return

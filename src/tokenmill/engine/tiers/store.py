@@ -1,0 +1,46 @@
+"""What a tier needs of its storage, and the form of an entry there."""
+
+import struct
+from collections.abc import Sequence
+from typing import Protocol
+
+import xxhash
+
+VERSION = 1
+"""Raise this with any change to the entries or to the layout of a page."""
+_MAGIC = b"TMKVPAGE"
+_HEADER = struct.Struct("<8sQ16s")  # magic, version, checksum of the key and the page
+
+
+class Store(Protocol):
+    """Any thread may call it. It raises OSError where it fails, and forgets what it must."""
+
+    @property
+    def name(self) -> str: ...
+
+    def has(self, keys: Sequence[str]) -> list[bool]: ...
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, entry: bytes) -> None: ...
+
+    def touch(self, keys: Sequence[str]) -> None:
+        """Mark them as just used, the last as the latest."""
+
+    def discard(self, key: str) -> None: ...
+
+
+def seal(key: str, page: memoryview) -> bytes:
+    return _header(key, page) + page
+
+
+def unseal(key: str, entry: bytes) -> memoryview | None:
+    """None if the entry is damaged."""
+    page = memoryview(entry)[_HEADER.size :]
+    return page if entry[: _HEADER.size] == _header(key, page) else None
+
+
+def _header(key: str, page: memoryview) -> bytes:
+    checksum = xxhash.xxh3_128(key.encode())
+    checksum.update(page)
+    return _HEADER.pack(_MAGIC, VERSION, checksum.digest())

@@ -1,0 +1,180 @@
+"""Draft models and heads, against plain torch."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.nn.functional import cross_entropy
+
+from tests.support.checkpoints import edit_json, edit_tensors, make_checkpoint, quiet_engine
+from tests.support.faults import core_of
+from tests.support.heads import KINDS, Eagle, Medusa
+from tokenmill import ConfigError, ModelLoadError
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """Its three layers for EAGLE-3 all differ."""
+    return make_checkpoint(tmp_path_factory.mktemp("deep"), num_hidden_layers=8, spread=0.1)
+
+
+def load(folder):
+    torch.manual_seed(1)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def record_drafts(engine):
+    """Fills a mapping from the tokens so far to the guesses that followed."""
+    drafter, drafts = core_of(engine)._speculator.drafter, {}
+    real_guess = drafter.guess
+
+    def guess(works):
+        guesses = real_guess(works)
+        for work, own in zip(works, guesses, strict=True):
+            if own is not None:
+                drafts.setdefault(tuple(work.sequence.tokens), []).append(own)
+        return guesses
+
+    drafter.guess = guess
+    return drafts
+
+
+def assert_drafts_agree(drafts, expected_draft):
+    """Rounding may flip a near tie, after which the two drafts part."""
+    equal = total = 0
+    for tokens, guesses in drafts.items():
+        with torch.no_grad():
+            expected = expected_draft(list(tokens), len(guesses))
+        for guess, (token, chance) in zip(guesses, expected, strict=True):
+            assert guess.confidence == pytest.approx(chance, rel=0.04)
+            total += 1
+            if guess.token != token:
+                break
+            equal += 1
+    assert total >= 30
+    assert equal >= 0.95 * total
+
+
+def complete_with_shared_prefixes(engine):
+    """The first is too long to catch up with at once, and the others start from its pages."""
+    text = list(range(5, 205))
+    engine.completions.create(prompt=text, max_tokens=10, **GREEDY)
+    engine.completions.create(prompt=[[*text[:70], 9], text[:37]], max_tokens=8, **GREEDY)
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_head_drafts_what_plain_torch_does(deep, tmp_path, kind, device):
+    head = KINDS[kind](load(deep)).scrambled()
+    models = [head.save(tmp_path)]
+    with quiet_engine(deep, device=device, additional_models=models, spec_draft_length=3) as engine:
+        drafts = record_drafts(engine)
+        complete_with_shared_prefixes(engine)
+    assert_drafts_agree(drafts, head.draft)
+
+
+def test_a_small_model_drafts_what_transformers_does(deep, tiny):
+    model = load(tiny)
+
+    def draft(tokens, length):
+        for _ in range(length):
+            chance, token = model(torch.tensor([tokens])).logits[0, -1].softmax(-1).max(-1)
+            tokens.append(token.item())
+            yield token.item(), chance.item()
+
+    with quiet_engine(deep, additional_models=[tiny], spec_draft_length=3) as engine:
+        drafts = record_drafts(engine)
+        complete_with_shared_prefixes(engine)
+    assert_drafts_agree(drafts, lambda tokens, length: list(draft(tokens, length)))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "gpt2"])
+def test_a_model_agrees_with_itself_as_the_draft(family_folder, family):
+    folder = family_folder(family)
+    with quiet_engine(folder, additional_models=[folder], spec_draft_length=4) as engine:
+        engine.completions.create(prompt=list(range(5, 15)), max_tokens=120, **GREEDY)
+        metrics = engine.metrics()
+    assert metrics["draft_tokens_sum"] > 80
+    # Under a window alone, the draft catches up without the pages that were just given back.
+    assert metrics["draft_acceptance_rate"] >= (0.9 if family == "mistral" else 1)
+
+
+def eagle_loss(head, tokens):
+    states = head.states(tokens)
+    return cross_entropy(head(tokens[:, 1:-1], states[:, :-2])[1][0], tokens[0, 2:])
+
+
+def medusa_loss(head, tokens):
+    states = head.target_states(tokens)[-1][0]
+    pairs = enumerate(head.medusa_head, 2)
+    return sum(cross_entropy(own(states[:-ahead]), tokens[0, ahead:]) for ahead, own in pairs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "length"), [(Eagle, eagle_loss, 1), (Medusa, medusa_loss, 3)]
+)
+def test_the_drafts_of_a_fitted_head_are_accepted(tiny, tmp_path, kind, loss, length):
+    target, prompt = load(tiny), [5, 6, 7, 8]
+    tokens = target.generate(
+        torch.tensor([prompt]), max_new_tokens=60, do_sample=False, eos_token_id=None
+    )
+    head = kind(target)
+    optimizer = torch.optim.Adam([p for p in head.parameters() if p.requires_grad], 0.01)
+    for _ in range(60):
+        optimizer.zero_grad()
+        loss(head, tokens).backward()
+        optimizer.step()
+    options = {"additional_models": [head.save(tmp_path)], "spec_draft_length": length}
+    with quiet_engine(tiny, speculative_mode=kind.__name__.lower(), **options) as engine:
+        reply = engine.completions.create(prompt=prompt, max_tokens=60, **GREEDY)
+        assert reply.choices[0].text == engine.tokenizer.decode(tokens[0, 4:].tolist())
+        assert engine.metrics()["draft_acceptance_rate"] > 0.9
+
+
+def test_medusa_as_its_authors_save_it(tiny, tmp_path):
+    Medusa(load(tiny)).save(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    bare = {name.removeprefix("medusa_head."): tensor for name, tensor in tensors.items()}
+    save_file(bare, tmp_path / "medusa_lm_head.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    with quiet_engine(tiny, additional_models=[tmp_path], spec_draft_length=5) as engine:
+        drafts = record_drafts(engine)
+        engine.completions.create(prompt=[5], max_tokens=9, **GREEDY)
+    assert max(map(len, drafts.values())) == 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_head_for_another_width_is_refused(deep, tmp_path, kind):
+    other = make_checkpoint(tmp_path / "other", hidden_size=48)
+    head = KINDS[kind](load(other)).save(tmp_path / "head")
+    with pytest.raises(ModelLoadError, match=r"hidden_size is 48|has the shape \(48, 48\)"):
+        quiet_engine(deep, additional_models=[head])
+
+
+def test_faulty_heads_are_refused(tiny, deep, tmp_path):
+    head = KINDS["eagle3"](load(deep)).save(tmp_path)
+    with pytest.raises(ConfigError, match="is for 'eagle'"):
+        quiet_engine(deep, additional_models=[head], speculative_mode="medusa")
+    with pytest.raises(ModelLoadError, match="reads layer 2"):
+        quiet_engine(tiny, additional_models=[head])
+    edit_tensors(head, lambda tensors: tensors["d2t"].add_(400))
+    with pytest.raises(ModelLoadError, match="d2t leads outside"):
+        quiet_engine(deep, additional_models=[head])
+    edit_json(head / "config.json", vocab_size=500)
+    with pytest.raises(ModelLoadError, match="vocab_size is 500"):
+        quiet_engine(deep, additional_models=[head])
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(tiny, tiny_copy, smol_folder):
+    with pytest.raises(ModelLoadError, match="another vocabulary: it has 49152 tokens"):
+        quiet_engine(tiny, additional_models=[smol_folder])
+    tokenizer = json.loads((tiny_copy / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (tiny_copy / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(ModelLoadError, match="another vocabulary: its token .* is 'b', not 'a'"):
+        quiet_engine(tiny, additional_models=[tiny_copy])

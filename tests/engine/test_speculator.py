@@ -1,0 +1,136 @@
+"""How long drafts get, with made-up step times."""
+
+import math
+from random import Random
+
+import pytest
+
+from tests.support.checkpoints import quiet_engine
+from tests.support.traffic import limits_of
+from tokenmill import ConfigError
+from tokenmill.engine.speculation import speculator as speculator_module
+from tokenmill.engine.speculation.drafter import Guess
+from tokenmill.engine.speculation.estimates import StepCost
+from tokenmill.engine.speculation.lookup import LookupDrafter
+from tokenmill.engine.speculation.speculator import Speculator
+from tokenmill.scheduler.scheduler import Scheduler
+from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.step_plan import StepPlan, Work
+
+
+def step_seconds(rows):
+    return math.hypot(0.060, 0.012 * rows)
+
+
+class Simulation:
+    """The model always says 1. It is its own drafter, and its own clock."""
+
+    def __init__(self, monkeypatch, streams, round_seconds):
+        self.now = 0.0
+        self.honesty = 0.0
+        self._round_seconds = round_seconds
+        self._random = Random(0)
+        self._speculator = Speculator(self)
+        self._scheduler = Scheduler(limits_of(streams, 512, pages=10_000))
+        for stream in range(streams):
+            self._scheduler.add(Sequence([stream + 2] * 30, b"", 29))
+        monkeypatch.setattr(speculator_module, "time", self)
+
+    def perf_counter(self):
+        return self.now
+
+    def guess(self, works):
+        self.now += self._round_seconds
+        return [Guess(int(self._random.random() < self.honesty), 0.8) for _ in works]
+
+    def speedup(self, honesty, steps=300):
+        self.honesty, start, tokens = honesty, self.now, 0
+        for _ in range(steps):
+            plan = self._scheduler.plan()
+            self._speculator.draft(plan, self._scheduler, lambda w: 99 * (w.start >= 30))
+            self.now += step_seconds(plan.rows)
+            self._scheduler.commit(plan)
+            for work in plan.work:
+                right = [*work.draft, 0].index(0)
+                work.sequence.tokens += [1] * (right + 1)
+                self._scheduler.commit(
+                    StepPlan([Work(work.sequence, work.end, work.end + right, range(0))])
+                )
+                tokens += right + 1
+            self._speculator.observe(plan.rows, step_seconds(plan.rows))
+        return tokens / (self.now - start) * step_seconds(len(plan.work)) / len(plan.work)
+
+
+def best_speedup(honesty, round_seconds):
+    return max(
+        sum(honesty**n for n in range(length + 1))
+        * step_seconds(1)
+        / (step_seconds(length + 1) + length * round_seconds)
+        for length in range(17)
+    )
+
+
+@pytest.mark.parametrize("round_seconds", [0, 0.008, 0.05])
+def test_the_length_follows_acceptance_down_and_up_again(monkeypatch, round_seconds):
+    simulation = Simulation(monkeypatch, 1, round_seconds)
+    for honesty in (0.95, 0.0, 0.7):
+        simulation.speedup(honesty, 600)
+        speedup = simulation.speedup(honesty, 500)
+        assert speedup > max(0.97, 0.88 * best_speedup(honesty, round_seconds)), honesty
+
+
+def test_nothing_is_drafted_under_heavy_load(monkeypatch):
+    simulation = Simulation(monkeypatch, 24, 0.008)
+    simulation.speedup(0.6, 20)
+    assert simulation.speedup(0.6, 50) == pytest.approx(1)
+
+
+def test_the_cost_of_a_step_is_learned():
+    cost, random = StepCost(), Random(0)
+    for rows in random.choices([1, 2, 5, 40], k=200):
+        cost.observe(rows, math.hypot(0.2, 0.005 * rows))
+    assert cost.seconds(80) == pytest.approx(math.hypot(0.2, 0.4), rel=0.05)
+    assert cost.seconds(3) == pytest.approx(0.2, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1, 2, 3, 4, 5, 9, 1, 2], [3, 4, 5, 9]),
+        ([7, 8, 1, 2, 3, 1, 2, 4, 7, 8, 1, 2], [3, 1, 2, 4]),
+        ([1, 2, 1, 2], [1, 2, 1, 2]),
+        ([1, 2, 3, -5, 1, 2], [3]),
+        ([1, 2, 3, 2], []),
+    ],
+)
+def test_lookup_continues_the_longest_match(tokens, expected):
+    drafter, work = (
+        LookupDrafter(),
+        Work(Sequence(tokens, b"", 0), len(tokens) - 1, len(tokens), range(0)),
+    )
+    while len(work.draft) < 4 and (guess := drafter.guess([work])[0]):
+        work.draft.append(guess.token)
+    assert work.draft == expected
+
+
+def test_a_recurrent_model_says_that_it_does_not_speculate(family_folder, caplog):
+    with quiet_engine(family_folder("rwkv6"), speculative_mode="ngram") as engine:
+        engine.completions.create(prompt=[5, 6] * 9, max_tokens=9, temperature=0)
+        assert engine.metrics()["draft_tokens_sum"] == 0
+    assert "Speculation is off: recurrent state" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"speculative_mode": "small_draft"}, "needs a model"),
+        ({"speculative_mode": "ngram", "additional_models": ["a/b"]}, "uses no draft model"),
+        ({"additional_models": ["a/b", "c/d"]}, "at most one"),
+        ({"additional_models": "a/b"}, "at most one"),
+        ({"additional_models": [7]}, "name or path"),
+        ({"spec_draft_length": 33}, "from 0 to 32"),
+    ],
+)
+def test_settings_that_do_not_fit_are_refused(tiny, config, message):
+    with pytest.raises(ConfigError, match=message):
+        quiet_engine(tiny, **config)

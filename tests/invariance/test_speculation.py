@@ -1,0 +1,180 @@
+"""No draft, however good or bad, changes a reply."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+import pytest
+import transformers
+
+from tests.api.test_lora import make_adapter
+from tests.invariance.test_replies import random_requests
+from tests.support.checkpoints import VOCABULARY, make_checkpoint, quiet_engine
+from tests.support.faults import core_of
+from tests.support.heads import KINDS
+from tokenmill import Engine, EngineConfig
+from tokenmill.engine.speculation.drafter import Guess
+
+TIGHT = {"max_total_sequence_length": 160, "prefill_chunk_size": 13, "max_num_sequence": 4}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 9},
+        "sizes": {"items": {"enum": [1, 22]}, "type": "array"},
+    },
+    "required": ["name", "sizes"],
+}
+FORMATS = [None, None, {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}]
+
+
+def varied_requests(count):
+    random = Random(0)
+    requests = random_requests(random, count)
+    for request in requests:
+        request["logprobs"] = random.choice([None, 2])
+        if format := random.choice(FORMATS):
+            request |= {"response_format": format, "stop": None}
+        elif random.random() < 0.4:
+            request["min_tokens"] = random.randint(0, request["max_tokens"])
+            request["logit_bias"] = {"2": 6}
+        elif random.random() < 0.7:  # The reply then repeats itself.
+            request["logit_bias"] = dict.fromkeys(("40", "41", "42"), 12)
+    return requests
+
+
+def replies(engine, requests, callers=8):
+    def reply(request):
+        response = engine.completions.create(**request)
+        return response.choices, response.usage.completion_tokens
+
+    with ThreadPoolExecutor(callers) as pool:
+        answers = list(pool.map(reply, requests))
+    core_of(engine).scheduler.check()
+    assert engine.metrics()["kv_cache_used_tokens"] == 0
+    return answers
+
+
+def plain_replies(engine, requests):
+    """Also returns the tokens of each choice, by its seed and its prompt."""
+    core, texts = core_of(engine), {}
+    real_retire = core._retire
+
+    def retire(generation, choice):
+        texts[choice._seed, tuple(choice.prompt.tokens)] = choice.sequence.tokens
+        real_retire(generation, choice)
+
+    core._retire = retire
+    with engine:
+        return replies(engine, requests, 1), texts
+
+
+class Oracle:
+    """A drafter that knows the replies, and tells the truth as often as it is told to."""
+
+    def __init__(self, engine, texts, honesty):
+        self._core, self._texts, self._honesty = core_of(engine), texts, honesty
+        self._random = Random(0)
+        self._core._speculator.drafter = self
+
+    def observe(self, batch):
+        pass
+
+    def guess(self, works):
+        return list(map(self._guess, works))
+
+    def _guess(self, work):
+        choice = self._core._choices[work.sequence]
+        text = self._texts[choice._seed, tuple(choice.prompt.tokens)]
+        token = [*text, *[2] * 40][work.end + len(work.draft)]
+        if self._random.random() >= self._honesty:
+            token = (token + self._random.randint(1, 99)) % VOCABULARY
+        return Guess(token, 0.9)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    @functools.cache
+    def run(folder):
+        requests = varied_requests(24)
+        if "t5" in (folder / "config.json").read_text():
+            requests = [request | {"echo": False} for request in requests]
+        engine = quiet_engine(folder, quantization="q8", speculative_mode="disable")
+        return requests, *plain_replies(engine, requests)
+
+    return run
+
+
+@pytest.mark.parametrize("honesty", [0, 0.7, 1])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "t5"])
+def test_right_and_wrong_drafts_under_pressure(family_folder, plain, family, honesty):
+    folder = family_folder(family)
+    requests, expected, texts = plain(folder)
+    with quiet_engine(folder, quantization="q8", spec_draft_length=5, **TIGHT) as engine:
+        Oracle(engine, texts, honesty)
+        assert replies(engine, requests) == expected
+        metrics = engine.metrics()
+    accepted, drafted = metrics["accepted_draft_tokens_sum"], metrics["draft_tokens_sum"]
+    assert drafted > 100
+    if honesty == 0.7:
+        assert 0.2 * drafted < accepted < 0.8 * drafted
+    else:
+        assert accepted / drafted == pytest.approx(honesty, abs=0.15)
+    assert metrics["preemptions_sum"] > 0 or family == "mistral"
+
+
+@pytest.fixture(scope="module")
+def four_layers(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("four"), num_hidden_layers=4)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("source", ["ngram", "small", "itself", *KINDS])
+def test_every_mode(four_layers, tiny, tmp_path, source, window):
+    options = {
+        "quantization": "q4",
+        "sliding_window_size": window,
+        "attention_sink_size": window and 3,
+    }
+    requests = varied_requests(14)
+    expected, _ = plain_replies(
+        quiet_engine(four_layers, speculative_mode="disable", **options), requests
+    )
+    models = {"ngram": [], "small": [tiny], "itself": [four_layers]}.get(source)
+    if models is None:
+        models = [
+            KINDS[source](transformers.AutoModelForCausalLM.from_pretrained(four_layers)).save(
+                tmp_path
+            )
+        ]
+    with quiet_engine(
+        four_layers, additional_models=models, spec_draft_length=4, **options, **TIGHT
+    ) as engine:
+        assert replies(engine, requests) == expected
+        assert engine.metrics()["draft_tokens_sum"] > 0
+
+
+def test_with_adapters(tiny, tmp_path):
+    make_adapter(tiny, tmp_path)
+    requests = [
+        r | {"model": "tuned" if n % 2 else None} for n, r in enumerate(varied_requests(10))
+    ]
+
+    def engine_with(**config):
+        config = EngineConfig(verbose=False, **config)
+        return Engine(tiny, engine_config=config, lora={"tuned": tmp_path})
+
+    expected, texts = plain_replies(engine_with(speculative_mode="disable"), requests)
+    with engine_with(spec_draft_length=3) as engine:
+        Oracle(engine, texts, 0.8)
+        assert replies(engine, requests) == expected
+        assert engine.metrics()["accepted_draft_tokens_sum"] > 20
+
+
+def test_a_real_model_quotes_with_few_steps(smol, smol_folder):
+    text = "The committee met on Tuesday to weigh the harbour plan, and put off its vote. " * 3
+    request = {"prompt": text, "max_tokens": 40, "temperature": 0, "logprobs": 1}
+    with quiet_engine(smol_folder, speculative_mode="disable") as engine:
+        expected = engine.completions.create(**request).choices
+    smol.reset()
+    assert smol.completions.create(**request).choices == expected
+    assert smol.metrics()["accepted_draft_tokens_sum"] > 20
