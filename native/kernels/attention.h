@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/activations.h"
-#include "simd/elements.h"
+#include "kernels/streaming.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
@@ -16,6 +16,24 @@ template <class Element>
 constexpr bool kHasScales = Element::kBytes == 1;
 
 enum CacheHalf { kKeys, kValues };
+
+// Pages lie scattered, so the processor cannot guess them. The keys of all pages are read, and then
+// their values. While a place in one of those halves is read, the same place in a later one is
+// fetched.
+struct Pages {
+  Pages(const uint8_t* const* own, int count, int half_bytes, const uint8_t* const* next)
+      : own(own) {
+    const int lead = min(count, kPagesAhead);
+    for (int page = 0; page < count; ++page) {
+      const int later = page + lead;
+      ahead[kKeys][page] = later < count ? own[later] : own[later - count] + half_bytes;
+      ahead[kValues][page] = later < count ? own[later] + half_bytes : next[later - count];
+    }
+  }
+
+  const uint8_t* const* own;
+  const uint8_t* ahead[2][kSegmentPages];
+};
 
 // In a head's share of a page of bytes.
 TOKENMILL_INLINE int scales_offset(int dim, CacheHalf half) {
@@ -43,6 +61,10 @@ template <class Element>
 void cache_token(const float* key, const float* value, int head_size, int dim, int slot,
                  uint8_t* page) {
   constexpr int kBytes = Element::kBytes;
+  // A key is a column through many lines, whose stores would each wait for memory in turn.
+  for (int offset = 0; offset < dim * kPageTokens * kBytes; offset += kCacheLine) {
+    __builtin_prefetch(page + offset, 1);
+  }
   const float key_scale = narrow_head<Element>(key, head_size, dim, [&](int i, auto lanes) {
     for (int lane = 0; lane < kLanes; ++lane) {
       store(page + ((i + lane) * kPageTokens + slot) * kBytes, lanes[lane]);
@@ -68,8 +90,8 @@ inline void apply_scales(const AttentionSegment& segment, CacheHalf half, const 
 
 // sums[row][v] += factors[row * stride] * (the elements at vectors[v], from `offset` on)
 template <class Element, int kRows, int kVectors>
-TOKENMILL_INLINE void add_outer_product(const float* factors, int stride,
-                                        const uint8_t* const (&vectors)[kVectors], int offset,
+TOKENMILL_INLINE void add_outer_product(const float* factors, ptrdiff_t stride,
+                                        const uint8_t* const (&vectors)[kVectors], ptrdiff_t offset,
                                         F32 (&sums)[kRows][kVectors]) {
   F32 cached[kVectors];
   TOKENMILL_UNROLL
@@ -85,28 +107,31 @@ TOKENMILL_INLINE void add_outer_product(const float* factors, int stride,
 
 // Scores whole vectors of positions; those outside the range are garbage that nobody reads.
 template <class Element, int kRows>
-void score_keys(const float* queries, int dim, const uint8_t* const* pages, int begin, int count,
+void score_keys(const float* queries, int dim, const Pages& pages, int begin, int count,
                 SegmentScores* scores) {
   constexpr int kStride = kCacheVectors * kLanes;
-  constexpr int kLine = kPageTokens * Element::kBytes;
+  constexpr int kLineDims = kCacheLine / (kPageTokens * Element::kBytes);
+  constexpr int kPageVectors = kPageTokens / kLanes;
   const int last_page = (count - 1) / kPageTokens;
-  const auto keys_at = [&](int position) {
-    return pages[min(position / kPageTokens, last_page)] + position % kPageTokens * Element::kBytes;
-  };
   for (int start = begin / kStride * kStride; start < count; start += kStride) {
     const uint8_t* keys[kCacheVectors];
-    const uint8_t* next_keys[kCacheVectors];
+    const uint8_t* ahead[kCacheVectors];
+    TOKENMILL_UNROLL
     for (int v = 0; v < kCacheVectors; ++v) {
-      keys[v] = keys_at(start + v * kLanes);
-      next_keys[v] = keys_at(start + (kCacheVectors + v) * kLanes);
+      const unsigned position = start + v * kLanes;
+      const int page = min<int>(position / kPageTokens, last_page);
+      keys[v] = pages.own[page] + position % kPageTokens * Element::kBytes;
+      ahead[v] = pages.ahead[kKeys][page];
     }
     F32 sums[kRows][kCacheVectors] = {};
-    for (int i = 0; i < dim; ++i) {
-      add_outer_product<Element>(queries + i, dim, keys, i * kPageTokens, sums);
-      // Pages are scattered, so the processor cannot guess the next keys or these values.
+    for (ptrdiff_t line = 0; line < dim; line += kLineDims) {
       TOKENMILL_UNROLL
-      for (int v = 0; v < kCacheVectors; ++v) {
-        __builtin_prefetch(i % 2 ? keys[v] + (dim + i) * kLine : next_keys[v] + i * kLine);
+      for (int v = 0; v < kCacheVectors; v += kPageVectors) {
+        __builtin_prefetch(ahead[v] + line * kPageTokens * Element::kBytes);
+      }
+      TOKENMILL_UNROLL
+      for (ptrdiff_t i = 0; i < kLineDims; ++i) {
+        add_outer_product<Element>(queries + line + i, dim, keys, (line + i) * kPageTokens, sums);
       }
     }
     TOKENMILL_UNROLL
@@ -134,18 +159,40 @@ inline void adjust_scores(const AttentionSegment& segment, const AttentionRow& v
   }
 }
 
+// e^x for x up to 0, in half the instructions of `exp`. It stops at e^-55, which counts for nothing
+// beside the peak's 1, and keeps the products clear of slow subnormal numbers. NaN stays NaN.
+TOKENMILL_INLINE F32 weight_of(F32 x) {
+  constexpr float kLog2E = 1.44269504f, kBiasedRounder = kRounder + 127;
+  // Of 2^r for r within 0.5 of 0, fitted to a relative error of 1e-7.
+  constexpr float kTerms[] = {0.00132647269f, 0.00967151266f, 0.0555073374f,
+                              0.240222421f,   0.693146978f,   1.0f};
+  const F32 bounded = max(splat(-55.0f), x);
+  const F32 shifted = fma(bounded, splat(kLog2E), splat(kBiasedRounder));
+  const F32 remainder = fma(bounded, splat(kLog2E), kBiasedRounder - shifted);
+  return polynomial(kTerms, remainder) * (F32)((U32)shifted << 23);
+}
+
+// `count` is a multiple of kLanes. Two chains of comparisons take half as long as one.
+TOKENMILL_INLINE float highest(const float* scores, int count) {
+  F32 front = splat(-__FLT_MAX__), back = front;
+  for (int i = 0, j = count - kLanes; i <= j; i += kLanes, j -= kLanes) {
+    front = max(front, load<F32>(scores + i));
+    back = max(back, load<F32>(scores + j));
+  }
+  return max_lane(max(front, back));
+}
+
 // Turns scores into weights, and starts the row's partial result. That of an empty range changes
 // nothing when it is merged.
-inline void weigh_scores(float* scores, const AttentionRow& view, int dim, float* partial) {
-  const int first = view.begin / kLanes * kLanes, count = view.end;
+TOKENMILL_INLINE void weigh_scores(float* scores, const AttentionRow& view, int dim,
+                                   float* partial) {
+  const int first = view.begin / kLanes * kLanes, end = (view.end + kLanes - 1) / kLanes * kLanes;
   for (int i = first; i < view.begin; ++i) scores[i] = -kInfinity;
-  for (int i = count; i % kLanes != 0; ++i) scores[i] = -kInfinity;
-  F32 peaks = splat(-__FLT_MAX__);
-  for (int i = first; i < count; i += kLanes) peaks = max(peaks, load<F32>(scores + i));
-  const float peak = max_lane(peaks);
+  for (int i = view.end; i < end; ++i) scores[i] = -kInfinity;
+  const float peak = highest(scores + first, end - first);
   F32 total{};
-  for (int i = first; i < count; i += kLanes) {
-    const F32 weights = exp(load<F32>(scores + i) - peak);
+  for (int i = first; i < end; i += kLanes) {
+    const F32 weights = weight_of(load<F32>(scores + i) - peak);
     store(scores + i, weights);
     total += weights;
   }
@@ -155,8 +202,8 @@ inline void weigh_scores(float* scores, const AttentionRow& view, int dim, float
 }
 
 template <class Element, int kRows, int kVectors>
-void add_value_columns(const SegmentScores* weights, int dim, const uint8_t* const* pages,
-                       int begin, int end, int column, float* partials) {
+void add_value_columns(const SegmentScores* weights, int dim, const Pages& pages, int begin,
+                       int end, int column, float* partials) {
   const auto sum_at = [&](int row, int v) {
     return partials + row * (dim + kPartialExtra) + column + v * kLanes;
   };
@@ -166,14 +213,23 @@ void add_value_columns(const SegmentScores* weights, int dim, const uint8_t* con
     TOKENMILL_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[row][v] = load<F32>(sum_at(row, v));
   }
-  for (unsigned position = begin; position < static_cast<unsigned>(end); ++position) {
-    const uint8_t* first =
-        pages[position / kPageTokens] +
-        ((kPageTokens + position % kPageTokens) * dim + column) * Element::kBytes;
-    const uint8_t* values[kVectors];
-    TOKENMILL_UNROLL
-    for (int v = 0; v < kVectors; ++v) values[v] = first + v * kLanes * Element::kBytes;
-    add_outer_product<Element>(weights[0] + position, kSegmentTokens, values, 0, sums);
+  constexpr int kVectorBytes = kLanes * Element::kBytes;
+  const ptrdiff_t value_bytes = dim * Element::kBytes;
+  for (ptrdiff_t position = begin; position < end;) {
+    const ptrdiff_t page = position / kPageTokens;
+    const ptrdiff_t stop = min<ptrdiff_t>(end, (page + 1) * kPageTokens);
+    const ptrdiff_t offset = position % kPageTokens * value_bytes + column * Element::kBytes;
+    const uint8_t* value = pages.own[page] + kPageTokens * value_bytes + offset;
+    const uint8_t* ahead = pages.ahead[kValues][page] + offset;
+    for (; position < stop; ++position, value += value_bytes, ahead += value_bytes) {
+      const uint8_t* values[kVectors];
+      TOKENMILL_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        values[v] = value + v * kVectorBytes;
+        if (v * kVectorBytes % kCacheLine == 0) __builtin_prefetch(ahead + v * kVectorBytes);
+      }
+      add_outer_product<Element>(weights[0] + position, kSegmentTokens, values, 0, sums);
+    }
   }
   TOKENMILL_UNROLL
   for (int row = 0; row < kRows; ++row) {
@@ -183,8 +239,8 @@ void add_value_columns(const SegmentScores* weights, int dim, const uint8_t* con
 }
 
 template <class Element, int kRows>
-void add_values(const SegmentScores* weights, int dim, const uint8_t* const* pages, int begin,
-                int end, float* partials) {
+void add_values(const SegmentScores* weights, int dim, const Pages& pages, int begin, int end,
+                float* partials) {
   if (begin >= end) return;
   int column = 0;
   for (; column + kCacheVectors * kLanes <= dim; column += kCacheVectors * kLanes) {
@@ -197,14 +253,14 @@ void add_values(const SegmentScores* weights, int dim, const uint8_t* const* pag
 }
 
 template <class Element, int kRows>
-void attend_tile(const AttentionSegment& segment, int first_row) {
+void attend_tile(const AttentionSegment& segment, const Pages& pages, int first_row) {
   const int dim = segment.dim;
   const int partial_size = dim + kPartialExtra;
   const AttentionRow* views = segment.views + first_row;
   float* partials = segment.partials + first_row * partial_size;
 
   alignas(64) SegmentScores scores[kRows];
-  score_keys<Element, kRows>(segment.queries + first_row * dim, dim, segment.pages, views[0].begin,
+  score_keys<Element, kRows>(segment.queries + first_row * dim, dim, pages, views[0].begin,
                              views[kRows - 1].end, scores);
   for (int row = 0; row < kRows; ++row) {
     if constexpr (kHasScales<Element>) apply_scales(segment, kKeys, views[row], scores[row]);
@@ -216,22 +272,25 @@ void attend_tile(const AttentionSegment& segment, int first_row) {
   // the positions that all rows see are done together, between each row's own earlier and later
   // ones.
   const auto add_own = [&](int row, int begin, int end) {
-    add_values<Element, 1>(scores + row, dim, segment.pages, begin, end,
-                           partials + row * partial_size);
+    add_values<Element, 1>(scores + row, dim, pages, begin, end, partials + row * partial_size);
   };
   const int shared_begin = views[kRows - 1].begin;
   const int shared_end = max(shared_begin, views[0].end);
   for (int row = 0; row < kRows; ++row)
     add_own(row, views[row].begin, min(shared_begin, views[row].end));
-  add_values<Element, kRows>(scores, dim, segment.pages, shared_begin, shared_end, partials);
+  add_values<Element, kRows>(scores, dim, pages, shared_begin, shared_end, partials);
   for (int row = 0; row < kRows; ++row) add_own(row, shared_end, views[row].end);
 }
 
 template <class Element>
 void attend(const AttentionSegment& segment) {
+  const int count = (segment.views[segment.rows - 1].end + kPageTokens - 1) / kPageTokens;
+  const Pages pages(segment.pages, count, kPageTokens * segment.dim * Element::kBytes,
+                    segment.next_pages);
   for (int row = 0; row < segment.rows; row += kQueryTile) {
-    with_constant<kQueryTile>(segment.rows - row,
-                              [&](auto rows) { attend_tile<Element, rows.value>(segment, row); });
+    with_constant<kQueryTile>(segment.rows - row, [&](auto rows) {
+      attend_tile<Element, rows.value>(segment, pages, row);
+    });
   }
 }
 

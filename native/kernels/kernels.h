@@ -70,6 +70,7 @@ constexpr int kHeadPadding = 16;
 // Attention is computed in segments at fixed absolute positions, which are merged in order.
 constexpr int kSegmentPages = 16;
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
+constexpr int kPagesAhead = 4;
 // A partial result is `dim` weighted sums, the largest score, the sum of weights, and padding.
 constexpr int kPartialExtra = 16;
 
@@ -90,7 +91,8 @@ struct AttentionSegment {
   const uint8_t* const* pages;  // this head's share of each page
   float softcap;                // or 0
   int furthest;
-  float* partials;  // [rows][dim + kPartialExtra]
+  const uint8_t* const* next_pages;  // kPagesAhead shares that are likely to be read next
+  float* partials;                   // [rows][dim + kPartialExtra]
 };
 
 struct CacheKernels {

@@ -65,8 +65,10 @@ struct QuantizedMatrix {
 
   static constexpr int kBlockBytes = Codes::kStoredBits * kLineBytes;
   static constexpr int kPreparedBlockBytes = sizeof(InputBlock);
-  // Each token needs a float sum and an integer sum in registers for each of two vectors.
-  static constexpr int kGroupTokens = (kRegisters == 32 ? 12 : 6) / (1 + Dot::kRegistersUsed);
+  // Each token needs its integer sums in registers, for each of two vectors. The float sums are
+  // touched once a step, so unpacking for more tokens at once is worth spilling a few of them.
+  static constexpr int kGroupTokens =
+      kRegisters == 32 ? 8 / Dot::kRegistersUsed : 6 / (1 + Dot::kRegistersUsed);
 
   static TOKENMILL_INLINE void quantize(const float* input, int count, InputBlock& block) {
     constexpr int kVectors = kBlockColumns / kLanes;

@@ -69,15 +69,14 @@ class PowerReader : IntegerReader<8> {
 };
 
 // Expands kLanes rows of both tiles.
+template <int kStep>
 class ScaleExpander {
  public:
-  ScaleExpander(const TileLayout& tile, int index, const uint8_t* const (&starts)[2], int step,
-                int row)
+  ScaleExpander(const TileLayout& tile, int index, const uint8_t* const (&starts)[2], int row)
       : tile_(tile),
         layout_(index + 1 < tile.stretches ? tile.whole : tile.last),
         starts_(starts),
         first_column_(index * kStretchColumns),
-        step_(step),
         row_(row) {}
 
   TOKENMILL_INLINE void expand(float middle, Stretch& out) const {
@@ -138,15 +137,24 @@ class ScaleExpander {
   template <class Reader, class Use>
   TOKENMILL_INLINE void spread_with(FieldRole role, Use use) const {
     const Field field = tile_.fields[role];
-    const int steps = layout_.blocks * kBlockColumns / step_;
+    const int steps = layout_.blocks * kBlockColumns / kStep;
     Reader first(data(role, 0), row_), second(data(role, 1), row_);
+    // The usual case is unrolled, so that the readers' shifts are known when compiling.
+    if (constexpr int kSteps = kStretchColumns / kStep; field.group == kStep && steps == kSteps) {
+      TOKENMILL_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        use(step, 0, first.read());
+        use(step, 1, second.read());
+      }
+      return;
+    }
     int left = field.group - (field.crosses_stretches ? first_column_ % field.group : 0);
     for (int step = 0; step < steps; left = field.group) {
       const F32 values[2] = {first.read(), second.read()};
       do {
         use(step, 0, values[0]);
         use(step, 1, values[1]);
-      } while (++step < steps && (left -= step_) > 0);
+      } while (++step < steps && (left -= kStep) > 0);
     }
   }
 
@@ -154,9 +162,18 @@ class ScaleExpander {
   const StretchLayout& layout_;
   const uint8_t* const (&starts_)[2];
   int first_column_;
-  int step_;
   int row_;
 };
+
+// One copy serves all the codings that have this step.
+template <int kStep>
+__attribute__((noinline)) void expand_scales(const TileLayout& tile, int index,
+                                             const uint8_t* const (&starts)[2], float middle,
+                                             Stretch& out) {
+  for (int row = 0; row < kTileRows; row += kLanes) {
+    ScaleExpander<kStep>(tile, index, starts, row).expand(middle, out);
+  }
+}
 
 // `Matrix` is one of the kernels' structures.
 template <class Matrix>
@@ -174,11 +191,8 @@ TOKENMILL_INLINE void open_stretch(const TileLayout& tile, const uint8_t* first_
   out.levels = tile.levels;
   out.blocks = layout.blocks;
   out.has_offsets = tile.fields[kOffset].group || tile.fields[kZero].group;
-  if constexpr (Matrix::kStep > 0) {
-    for (int row = 0; row < kTileRows; row += kLanes) {
-      ScaleExpander(tile, index, starts, Matrix::kStep, row).expand(Matrix::kMiddle, out);
-    }
-  }
+  if constexpr (Matrix::kStep > 0)
+    expand_scales<Matrix::kStep>(tile, index, starts, Matrix::kMiddle, out);
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -6,15 +6,20 @@
 namespace tokenmill::TOKENMILL_ISA {
 
 constexpr int kCacheLine = 64;
+// What __builtin_prefetch calls the caches.
+constexpr int kFirstLevel = 3, kSecondLevel = 2;
 
-// Asks for the weights that lie ahead, into the second-level cache. A kernel that is bound by
-// memory gains most from a short lead; one with arithmetic to do has time for a longer one.
+// Asks for the weights that lie ahead. A kernel that is bound by memory wants them in the
+// first-level cache. One with more arithmetic has that full of activations, and time for a longer
+// lead.
 template <int kBytes, int kTokens = 1>
 TOKENMILL_INLINE void prefetch_ahead(const uint8_t* position) {
-  constexpr int kDistance = kTokens <= 2 ? 1024 : 4096;
+  constexpr bool kWaitsForMemory = kTokens <= 4;
+  constexpr int kDistance = kWaitsForMemory ? 2048 : 4096;
   TOKENMILL_UNROLL
   for (int offset = 0; offset < kBytes; offset += kCacheLine) {
-    __builtin_prefetch(position + kDistance + offset, 0, 2);
+    __builtin_prefetch(position + kDistance + offset, 0,
+                       kWaitsForMemory ? kFirstLevel : kSecondLevel);
   }
 }
 

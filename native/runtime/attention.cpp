@@ -80,14 +80,20 @@ class HeadWork {
     }
   }
 
-  void attend(int piece, const float* queries, AttentionRow* views, float* partials) const {
-    const bool is_sinks = op_.sinks > 0 && piece == 0;
-    const int segment = is_sinks ? 0 : span_.first_segment + piece - (op_.sinks > 0);
-    const int start = segment * kSegmentTokens;
+  // Fills `pages` with as many as fit of those that a piece reads.
+  void list_pages(int piece, std::span<const uint8_t*> pages) const {
+    const int first = segment(piece) * kSegmentPages;
+    const int count = ceil_div(seen(piece, span_.tokens - 1).end, kPageTokens) - first;
+    for (int page = 0; page < std::min<int>(count, pages.size()); ++page)
+      pages[page] = head_share(first + page);
+  }
+
+  void attend(int piece, const float* queries, const uint8_t* const* next_pages,
+              AttentionRow* views, float* partials) const {
+    const int start = segment(piece) * kSegmentTokens;
     const int distances = static_cast<int>(op_.distance_biases.size()) / op_.heads();
     for (int token = 0, row = 0; token < span_.tokens; ++token) {
-      Range range = visible(op_, span_, token);
-      if (is_sinks) range = {0, std::min(op_.sinks, range.begin)};
+      const Range range = seen(piece, token);
       for (int head = kv_head_ * sharing_; head < (kv_head_ + 1) * sharing_; ++head) {
         views[row++] = {
             .begin = std::clamp(range.begin - start, 0, kSegmentTokens),
@@ -99,11 +105,9 @@ class HeadWork {
       }
     }
     const uint8_t* pages[kSegmentPages];
-    for (int page = 0; page < ceil_div(views[rows() - 1].end, kPageTokens); ++page) {
-      pages[page] = head_share(segment * kSegmentPages + page);
-    }
-    cache_kernels().attend(
-        {rows(), op_.dim(), queries, views, pages, op_.softcap, distances / 2, partials});
+    list_pages(piece, pages);
+    cache_kernels().attend({rows(), op_.dim(), queries, views, pages, op_.softcap, distances / 2,
+                            next_pages, partials});
   }
 
   void merge(const float* partials, float* totals) const {
@@ -123,6 +127,14 @@ class HeadWork {
  private:
   const CacheKernels& cache_kernels() const {
     return kernels_.cache[static_cast<int>(op_.cache_format)];
+  }
+  bool is_sinks(int piece) const { return op_.sinks > 0 && piece == 0; }
+  int segment(int piece) const {
+    return is_sinks(piece) ? 0 : span_.first_segment + piece - (op_.sinks > 0);
+  }
+  Range seen(int piece, int token) const {
+    const Range range = visible(op_, span_, token);
+    return is_sinks(piece) ? Range{0, std::min(op_.sinks, range.begin)} : range;
   }
   int rows() const { return span_.tokens * sharing_; }
   int partial_size() const { return op_.dim() + kPartialExtra; }
@@ -152,17 +164,16 @@ class AttentionRun {
   }
 
   void run() {
-    // A sequence's spans read what its others write, so all writing comes first.
-    if (op_.keys.data && spans_.size() == 1) {
-      for (int item = 0; item < items(); ++item) work(item).cache_tokens();
-    } else if (op_.keys.data) {
-      device_.pool.run(items(), [&](int item, int) { work(item).cache_tokens(); });
-    }
-    if (!op_.queries.data) return;
     const bool few_tasks = items() < kTasksPerThread * device_.pool.size();
     const bool long_context = std::ranges::max(spans_, {}, &Span::pieces).pieces > 1;
-    if (few_tasks && long_context && device_.pool.size() > 1) return run_by_piece();
-    run_by_head();
+    const bool splits = few_tasks && long_context && device_.pool.size() > 1;
+    // A sequence's spans read what its others write. Where each has one, a task writes for itself.
+    const bool are_apart = std::ranges::adjacent_find(spans_, {}, &Span::pages) == spans_.end();
+    const bool tasks_write = op_.keys.data && op_.queries.data && are_apart && !splits;
+    if (op_.keys.data && !tasks_write) {
+      device_.pool.run(items(), [&](int item, int) { work(item).cache_tokens(); });
+    }
+    if (op_.queries.data) splits ? run_by_piece() : run_by_head(tasks_write);
   }
 
  private:
@@ -182,20 +193,29 @@ class AttentionRun {
     return memory_ + (size_t(worker) * kWorkerSlots + index) * slot_size_;
   }
   float* shared_slot(int index) const { return slot(device_.pool.size(), index); }
-  void attend(const HeadWork& head, int piece, int worker, float* partials) const {
+  void attend(int item, int piece, int worker, float* partials) const {
     static_assert(sizeof(AttentionRow) <= kPartialExtra * sizeof(float));
     auto* views = reinterpret_cast<AttentionRow*>(slot(worker, kViews));
-    head.attend(piece, slot(worker, kQueries), views, partials);
+    // A worker mostly takes its tasks in order.
+    const uint8_t* next_pages[kPagesAhead];
+    std::ranges::fill(next_pages, op_.cache.data);
+    if (piece + 1 < span(item).pieces) {
+      work(item).list_pages(piece + 1, next_pages);
+    } else if (item + 1 < items()) {
+      work(item + 1).list_pages(0, next_pages);
+    }
+    work(item).attend(piece, slot(worker, kQueries), next_pages, views, partials);
   }
 
-  void run_by_head() {
+  void run_by_head(bool writes) {
     reserve(0);
     device_.pool.run(items(), [&](int item, int worker) {
       const HeadWork head = work(item);
+      if (writes) head.cache_tokens();
       head.gather_queries(slot(worker, kQueries));
-      attend(head, 0, worker, slot(worker, kTotals));
+      attend(item, 0, worker, slot(worker, kTotals));
       for (int piece = 1; piece < span(item).pieces; ++piece) {
-        attend(head, piece, worker, slot(worker, kPartials));
+        attend(item, piece, worker, slot(worker, kPartials));
         head.merge(slot(worker, kPartials), slot(worker, kTotals));
       }
       head.finish(slot(worker, kTotals));
@@ -213,7 +233,7 @@ class AttentionRun {
           static_cast<int>(std::ranges::upper_bound(first_task, task) - first_task.begin() - 1);
       const HeadWork head = work(item);
       head.gather_queries(slot(worker, kQueries));
-      attend(head, task - first_task[item], worker, shared_slot(task));
+      attend(item, task - first_task[item], worker, shared_slot(task));
     });
     device_.pool.run(items(), [&](int item, int) {
       const HeadWork head = work(item);

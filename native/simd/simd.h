@@ -47,8 +47,12 @@ TOKENMILL_INLINE auto reduce(Vector value, Combine combine) {
     return combine(combine(value[0], value[2]), combine(value[1], value[3]));
   } else {
     typedef decltype(+value[0]) Half __attribute__((vector_size(sizeof(Vector) / 2)));
-    const char* bytes = reinterpret_cast<const char*>(&value);
-    return reduce(combine(load<Half>(bytes), load<Half>(bytes + sizeof(Half))), combine);
+    // Taking the vector's address instead would keep a loop's sum in memory.
+    struct Halves {
+      Half low, high;
+    };
+    const Halves halves = __builtin_bit_cast(Halves, value);
+    return reduce(combine(halves.low, halves.high), combine);
   }
 }
 

@@ -74,7 +74,8 @@ Floats attention(Device& device, CacheFormat format) {
   for (int row = 0; row < kQueries; ++row)
     views.push_back({row, 70 + row, 69 + row, 0.01f, nullptr});
   Floats queries = normal(kQueries * kDim, 6), partials(kQueries * kPartial), out(kQueries * kHead);
-  kernels.attend({kQueries, kDim, queries.data(), views.data(), pages, 5.0f, 0, partials.data()});
+  kernels.attend(
+      {kQueries, kDim, queries.data(), views.data(), pages, 5.0f, 0, pages, partials.data()});
   device.kernels.merge_partial(&partials[kPartial], kDim, partials.data());
   for (int row = 0; row < kQueries; ++row) {
     device.kernels.finish_attention(&partials[row * kPartial], kDim, kHead, &out[row * kHead]);
