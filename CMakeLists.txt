@@ -14,9 +14,15 @@ option(TOKENMILL_COMPARE_KERNELS "Build tests/native/compare_kernels in place of
 find_package(Threads REQUIRED)
 
 set(CORE_SOURCES
+  native/runtime/attention.cpp
   native/runtime/device.cpp
   native/runtime/linear.cpp
   native/runtime/matrix.cpp
+  native/runtime/program.cpp
+  native/runtime/program_matrices.cpp
+  native/runtime/program_rows.cpp
+  native/runtime/program_state.cpp
+  native/runtime/sampler.cpp
   native/runtime/thread_pool.cpp)
 if(TOKENMILL_COMPARE_KERNELS)
   set(PRODUCT compare_kernels)
@@ -27,13 +33,7 @@ else()
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
     ${CORE_SOURCES}
-    native/bindings/module.cpp
-    native/runtime/attention.cpp
-    native/runtime/program.cpp
-    native/runtime/program_matrices.cpp
-    native/runtime/program_rows.cpp
-    native/runtime/program_state.cpp
-    native/runtime/sampler.cpp)
+    native/bindings/module.cpp)
   install(TARGETS _native LIBRARY DESTINATION tokenmill/native)
 endif()
 

@@ -66,6 +66,9 @@ def avx2_environment() -> dict[str, str]:
     build = CACHE / f"build-{VERSION}-avx2"
     if not (build / "bin" / "libggml.so").exists():
         _build("ggml", build, ["-DGGML_NATIVE=OFF", *_AVX2])
+    variable = f"LD_LIBRARY_PATH={build / 'bin'}"
+    libraries = run("env", variable, "ldd", tool("llama-server"))
+    assert str(build / "bin" / "libggml-cpu") in libraries, "the native build would be loaded"
     return {"LD_LIBRARY_PATH": str(build / "bin")}
 
 

@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from benchmarks.machine import MODEL, WITHOUT_DRAFTS, processor, spread
 from tokenmill import Engine
+from tokenmill.backends import topology
 
 TOKENS = 96
 
@@ -32,12 +34,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
 
-    cores = sorted(os.sched_getaffinity(0))[:2]
+    by_core = {topology.read_cores(Path("/"), [cpu]).pop(): cpu for cpu in os.sched_getaffinity(0)}
+    if len(cores := sorted(by_core.values())[:2]) < 2:
+        sys.exit("This needs two physical cores.")
     os.sched_setaffinity(0, cores)
     alone, pair = (
         Engine(MODEL, quantization="q4", threads=threads, engine_config=WITHOUT_DRAFTS)
         for threads in (1, 2)
     )
+    rate(alone), rate(pair)
     rounds = [
         (rate(alone), rate_beside_neighbour(pair, cores[index % 2]))
         for index in range(arguments.rounds)

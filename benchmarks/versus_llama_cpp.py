@@ -8,6 +8,7 @@ import contextlib
 import json
 import random
 import statistics
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,57 +63,58 @@ TRIALS = {
 
 
 def run_trial(trial: Trial, backend: CpuBackend, rounds: int) -> Iterator[dict[str, Any]]:
-    file = llama_cpp.make_gguf(
-        locate(f"HuggingFaceTB/SmolLM2-{trial.size}-Instruct"), trial.file_type
-    )
+    model = locate(f"HuggingFaceTB/SmolLM2-{trial.size}-Instruct")
+    file = llama_cpp.make_gguf(model, trial.file_type, pure=trial.file_type == "Q4_0")
     window = 256 * ((trial.prefill + trial.decode) // 256 + 1)
-    setup, generator = (
-        Setup(file, backend.threads, trial.streams, window, trial.is_avx2),
-        random.Random(0),
-    )
+    setup = Setup(file, backend.threads, trial.streams, window, trial.is_avx2)
+    rates, bandwidth = measure(trial, setup, backend, rounds)
+    for phase, target in trial.targets.items():
+        by_server = {name: [own[phase] for own in results] for name, results in rates.items()}
+        own = by_server.pop("tokenmill")
+        best = max(by_server, key=lambda setting: statistics.median(by_server[setting]))
+        row = {
+            "work": trial.title(phase),
+            "target": target,
+            "tokenmill": own,
+            "llama.cpp": by_server[best],
+            "flash_attention": best,
+            "ratio": [a / b for a, b in zip(own, by_server[best], strict=True)],
+        }
+        if phase == "decode" and trial.streams == 1:
+            read = step_bytes(open_model(str(file)), trial.prefill + trial.decode // 2)
+            row["share_of_limit"] = statistics.median(own) * read / bandwidth
+        yield row
+
+
+def measure(
+    trial: Trial, setup: Setup, backend: CpuBackend, rounds: int
+) -> tuple[dict[str, list[dict[str, float]]], float]:
+    """Each server's rates in each round, and the median bandwidth of memory between them."""
+    generator, bandwidths = random.Random(0), []
     with contextlib.ExitStack() as stack:
         servers = {
-            setting: stack.enter_context(llama_server(setup, setting))
-            for setting in ATTENTION_SETTINGS
+            name: stack.enter_context(llama_server(setup, name)) for name in ATTENTION_SETTINGS
         }
         servers["tokenmill"] = stack.enter_context(tokenmill_server(setup))
         for server in servers.values():
             server.rates(generator, trial.streams, 16, 4)
         rates: dict[str, list[dict[str, float]]] = {name: [] for name in servers}
-        bandwidths = []
+        order = deque(servers)
         for _ in range(rounds):
-            for name, server in servers.items():
+            for name in order:
                 rates[name].append(
-                    server.rates(generator, trial.streams, trial.prefill, trial.decode)
+                    servers[name].rates(generator, trial.streams, trial.prefill, trial.decode)
                 )
+            order.rotate()
             bandwidths.append(backend.measure_bandwidth())
-
-    for phase, target in trial.targets.items():
-        own, peers = (
-            [r[phase] for r in rates["tokenmill"]],
-            {s: [r[phase] for r in rates[s]] for s in ATTENTION_SETTINGS},
-        )
-        best = max(peers, key=lambda setting: statistics.median(peers[setting]))
-        row = {
-            "work": trial.title(phase),
-            "target": target,
-            "tokenmill": own,
-            "llama.cpp": peers[best],
-        }
-        row |= {
-            "flash_attention": best,
-            "ratio": [a / b for a, b in zip(own, peers[best], strict=True)],
-        }
-        if phase == "decode" and trial.streams == 1:
-            read = step_bytes(open_model(str(file)), trial.prefill + trial.decode // 2)
-            row["share_of_limit"] = statistics.median(own) * read / statistics.median(bandwidths)
-        yield row
+    return rates, statistics.median(bandwidths)
 
 
 def as_line(row: dict[str, Any]) -> str:
     rates = [spread(row[name], int(max(row[name]) < 50)) for name in ("tokenmill", "llama.cpp")]
     share = f"{row['share_of_limit']:.0%}" if "share_of_limit" in row else ""
-    cells = [row["work"], *rates, spread(row["ratio"], 2), str(row["target"]), share]
+    target = f"{row['target']}{', missed' * (statistics.median(row['ratio']) < row['target'])}"
+    cells = [row["work"], *rates, spread(row["ratio"], 2), target, share]
     return f"| {' | '.join(cells)} |"
 
 
@@ -134,14 +136,13 @@ def main() -> None:
         + "|---" * 6
         + "|"
     )
-    rows = []
+    report = {"processor": processor(), "device": backend.description, "peer": peer, "rows": []}
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
     for name in arguments.only:
         for row in run_trial(TRIALS[name], backend, arguments.rounds):
             print(as_line(row), flush=True)
-            rows.append(row)
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    report = {"processor": processor(), "device": backend.description, "peer": peer, "rows": rows}
-    arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+            report["rows"].append(row)
+            arguments.json.write_text(json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":

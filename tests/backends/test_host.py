@@ -93,9 +93,11 @@ LOW_POWER = cpu_files("cache/index3/level", dict.fromkeys(range(10), 3))
         (BIG_LITTLE, [8, 9], 2),
         (LOW_POWER, range(12), 6),
         (LOW_POWER, [10, 11], 2),
+        (BIG_LITTLE, [0, 8, 9, 10], 4),
+        (LOW_POWER, [0, 10, 11], 3),
     ],
 )
-def test_much_slower_cores_are_used_only_where_there_are_no_others(tmp_path, files, allowed, count):
+def test_much_slower_cores_are_used_only_where_they_add_much(tmp_path, files, allowed, count):
     assert host.thread_budget(tree(tmp_path, TOPOLOGY | files), allowed).count == count
 
 
@@ -103,16 +105,15 @@ def test_numa_nodes_are_those_of_the_allowed_cores(tmp_path):
     root = tree(
         tmp_path, cpu_files("node0/cpulist", {0: "", 1: ""}) | cpu_files("node12/cpulist", {2: ""})
     )
-    assert [host.memory_nodes(root, allowed) for allowed in ([0, 1], [1, 2], [5])] == [
-        [0],
-        [0, 12],
-        [],
-    ]
+    found = [host.memory_nodes(2, root, allowed) for allowed in ([0, 1], [1, 2], [0, 1, 2], [5])]
+    assert found == [[], [0, 12], [], []]
+    assert host.memory_nodes(2, tree(root, {"proc/self/numa_maps": "7f00 default"}), [1, 2])
+    assert not host.memory_nodes(2, tree(root, {"proc/self/numa_maps": "7f00 bind:0"}), [1, 2])
 
 
 def test_weights_are_spread_over_several_nodes(tiny, monkeypatch, caplog):
     """The system passes over the node that it lacks. A container may forbid the call."""
-    monkeypatch.setattr(host, "memory_nodes", lambda: [0, 1])
+    monkeypatch.setattr(host, "memory_nodes", lambda threads: [0, 1])
     executor = load_executor(tiny)
     assert "NUMA" in caplog.text or "interleave" in Path("/proc/self/numa_maps").read_text()
     del executor

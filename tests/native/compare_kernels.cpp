@@ -58,6 +58,29 @@ Floats product(Device& device, Coding coding, int tokens) {
   return out;
 }
 
+// One stretch of 4-bit codes with these fields, whose gated product is the result.
+Floats scaled_product(Device& device, const MatrixFormat& format, int field_bits) {
+  constexpr int kTokens = 3, kColumns = kStretchColumns;
+  Bytes data(kPanelRows * (field_bits + 4 * kColumns) / 8);
+  std::mt19937 generator(1);
+  for (uint8_t& byte : data) byte = generator();
+  const PackedMatrix matrix(device, format, kPanelRows, kColumns, data.data(), data.size());
+  for (uint8_t* tile : {data.data(), data.data() + matrix.layout.bytes}) {
+    tame(tile, matrix.layout.last.codes_start,
+         format.fields.at(kScale).first == FieldType::e8m0 ? 1 : 2);
+  }
+  Floats input = normal(kTokens * kColumns, 2), out(kTokens * kTileRows);
+  // The larger powers of two would overflow.
+  if (format.fields.at(kScale).first == FieldType::e8m0) {
+    for (float& value : input) value *= 0x1p-40f;
+  }
+  const Rows in_rows{input.data(), kColumns, kTokens, kColumns};
+  const Rows out_rows{out.data(), kTileRows, kTokens, kTileRows};
+  Linear{in_rows, matrix, {}, nullptr, Activation::identity, true, {}, out_rows}.run(device,
+                                                                                     kTokens);
+  return out;
+}
+
 Floats attention(Device& device, CacheFormat format) {
   constexpr int kHead = 72, kDim = padded(kHead), kTokens = 77, kQueries = 7;
   constexpr int kPageBytes = 4 * kPageTokens * kDim, kPartial = kDim + kPartialExtra;
@@ -115,12 +138,28 @@ void recur(const Kernels& kernels, float* a, float* b, float* out) {
 std::vector<std::pair<std::string, Case>> cases() {
   std::vector<std::pair<std::string, Case>> all;
   for (int coding = 0; coding < kCodings; ++coding) {
-    for (int tokens : {1, 2, 3, 4, 5, 6, 11, 37}) {
+    for (int tokens : {1, 2, 3, 4, 5, 6, 7, 8, 37}) {
       const std::string name =
           "coding " + std::to_string(coding) + " for " + std::to_string(tokens);
       all.emplace_back(name,
                        [=](Device& device) { return product(device, Coding(coding), tokens); });
     }
+  }
+  using enum FieldType;
+  const std::pair<decltype(MatrixFormat::fields), int> scalings[] = {
+      {{{kSuperscale, {f16, 256}},
+        {kScale, {u6, 32}},
+        {kSuperoffset, {f16, 256}},
+        {kOffset, {u6, 32}}},
+       128},
+      {{{kSuperscale, {f16, 256}}, {kScale, {i8, 32}}}, 80},
+      {{{kScale, {bf16, 128}}, {kZero, {u4, 128}}}, 48},
+      {{{kScale, {e8m0, 32}}}, 64},
+  };
+  for (const auto& scaling : scalings) {
+    all.emplace_back("fields of " + std::to_string(scaling.second) + " bits", [=](Device& device) {
+      return scaled_product(device, {Coding::u4, scaling.first, {}}, scaling.second);
+    });
   }
   for (CacheFormat format : {CacheFormat::f16, CacheFormat::q8}) {
     all.emplace_back("attention", [=](Device& device) { return attention(device, format); });
@@ -134,6 +173,10 @@ std::vector<std::pair<std::string, Case>> cases() {
   for (bool flag : {false, true}) {
     all.emplace_back("norm", rowwise([=](auto& k, auto a, auto b, auto out) {
                        k.norm(a, b, b, kWidth, 1e-5f, flag, out);
+                     }));
+    all.emplace_back("sums", rowwise([=](auto& k, auto a, auto b, auto out) {
+                       k.combine(Combination::subtract, a, b, flag, kWidth, out);
+                       k.add_product(a, b, flag, kWidth, out);
                      }));
     all.emplace_back("rope", rowwise([=](auto& k, auto a, auto b, auto out) {
                        k.rope(a, b, kWidth, flag, out);

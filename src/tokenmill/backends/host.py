@@ -1,6 +1,8 @@
 """How many cores and how much memory this process can really use."""
 
+import contextlib
 import os
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,10 +42,21 @@ def thread_budget(root: Path = _ROOT, allowed: Collection[int] | None = None) ->
     return budget
 
 
-def memory_nodes(root: Path = _ROOT, allowed: Collection[int] | None = None) -> list[int]:
-    """The NUMA nodes of the cores that this process may use."""
+def memory_nodes(
+    threads: int, root: Path = _ROOT, allowed: Collection[int] | None = None
+) -> list[int]:
+    """The NUMA nodes to spread weights over: none if one node has the cores, or numactl decides."""
     cores = topology.read_cores(root, allowed or _allowed_cpus() or ())
-    return sorted({core.node for core in cores if core.node is not None})
+    sizes = Counter(core.node for core in cores if core.node is not None)
+    if len(sizes) < 2 or threads <= max(sizes.values()) or _has_memory_policy(root):
+        return []
+    return sorted(sizes)
+
+
+def _has_memory_policy(root: Path) -> bool:
+    with contextlib.suppress(OSError), (root / "proc/self/numa_maps").open() as mappings:
+        return mappings.readline().split()[1:2] != ["default"]
+    return False
 
 
 def _allowed_cpus() -> Collection[int] | None:

@@ -4,8 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-# Every barrier waits for the slowest thread's last task, which outweighs what so slow a core adds.
-_LEAST_CAPACITY_SHARE = 0.5
+# A core with less than this share of the best one's capacity is slow.
+_SLOW_SHARE = 0.5
+# Every barrier waits for the slowest thread's last task, so slow cores must add this much together.
+_WORTHWHILE_GAIN = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,12 @@ def read_cores(root: Path, allowed: Collection[int]) -> set[Core]:
 
 
 def worth_using(cores: Collection[Core]) -> list[Core]:
-    """Leaves out Arm's little cores, and Intel's low-power ones, which lie outside the L3 cache."""
+    """May leave out Arm's little cores, and Intel's low-power ones outside the L3 cache."""
     near = [core for core in cores if core.has_shared_cache] or list(cores)
-    best = max(core.capacity for core in near)
-    return [core for core in near if core.capacity >= _LEAST_CAPACITY_SHARE * best]
+    slow_below = _SLOW_SHARE * max(core.capacity for core in near)
+    fast = [core for core in near if core.capacity >= slow_below]
+    gain = sum(min(core.capacity, slow_below) for core in cores if core not in fast)
+    return list(cores) if gain > _WORTHWHILE_GAIN * sum(core.capacity for core in fast) else fast
 
 
 def _read(path: Path) -> str:

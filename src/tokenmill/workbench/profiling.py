@@ -35,6 +35,7 @@ class Workload:
 
 def profile(model: OpenedModel, backend: CpuBackend, work: Workload) -> dict[str, Any]:
     """All the prompts are computed first, and then all the streams decode together."""
+    bandwidth = backend.measure_bandwidth()  # First, while the model takes no memory.
     run = _Run(model, backend, work)
     run.prefill(min(work.input_tokens, _WARM_UP_TOKENS))
     run.core.reset()
@@ -42,10 +43,7 @@ def profile(model: OpenedModel, backend: CpuBackend, work: Workload) -> dict[str
         lambda: run.prefill(work.input_tokens), lambda: run.core.counters.prefill_tokens
     )
     decode = run.timed(run.finish, lambda: run.core.counters.decode_tokens)
-    bandwidth, read = (
-        backend.measure_bandwidth(),
-        step_bytes(model, work.input_tokens + work.output_tokens // 2),
-    )
+    read = step_bytes(model, work.input_tokens + work.output_tokens // 2)
     if work.streams == 1:
         decode["share_of_limit"] = decode["tokens_per_s"] * read / bandwidth
     return {

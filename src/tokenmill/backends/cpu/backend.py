@@ -24,6 +24,7 @@ from tokenmill.native import _native
 logger = logging.getLogger(__name__)
 
 _MAX_THREADS = 1024
+_PROBE_MIB = 1024
 # Engines that ask for the same threads take turns on one pool, instead of fighting for cores.
 # The key holds the process id because a forked child inherits no threads.
 _devices: WeakValueDictionary[tuple[int, str, int], _native.Device] = WeakValueDictionary()
@@ -81,12 +82,14 @@ class CpuBackend:
         )
 
     def load(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> CpuExecutor:
-        return CpuExecutor(self._device(), plan, PackedWeights(plan, weights), capacity)
+        packed = PackedWeights(plan, weights, host.memory_nodes(self.threads))
+        return CpuExecutor(self._device(), plan, packed, capacity)
 
-    def measure_bandwidth(self, size: int = 1 << 30, repeats: int = 5) -> float:
+    def measure_bandwidth(self, repeats: int = 5) -> float:
         """The most bytes a second that these threads read from memory."""
         device = self._device()
-        data = allocate(size)
+        size = max(1, min(_PROBE_MIB, self.available_memory() // 4 >> 20)) << 20
+        data = allocate(size, host.memory_nodes(self.threads))
         data.fill(1)
         seconds = []
         for _ in range(repeats):

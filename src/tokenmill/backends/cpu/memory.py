@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import mmap
 import platform
 import sys
@@ -9,6 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+
+logger = logging.getLogger(__name__)
 
 _HUGE_PAGE = 2 << 20
 # The C library has no wrapper for this system call.
@@ -20,7 +23,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def allocate(size: int) -> NDArray[np.uint8]:
+def allocate(size: int, nodes: Sequence[int] = ()) -> NDArray[np.uint8]:
     """Zeroed bytes, on huge pages where the system gives them: weights stream faster from those."""
     block = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     if sys.platform == "linux" and size >= _HUGE_PAGE:
@@ -28,10 +31,15 @@ def allocate(size: int) -> NDArray[np.uint8]:
             block.madvise(mmap.MADV_HUGEPAGE)
     data = np.frombuffer(block, np.uint8)
     start = -data.ctypes.data % _HUGE_PAGE
-    return data[start : start + size]
+    data = data[start : start + size]
+    if size and nodes and not _interleave(data, nodes):
+        logger.warning(
+            "The system does not let memory be spread over NUMA nodes. That costs speed."
+        )
+    return data
 
 
-def interleave(data: NDArray[np.uint8], nodes: Sequence[int]) -> bool:
+def _interleave(data: NDArray[np.uint8], nodes: Sequence[int]) -> bool:
     """Spread untouched memory over NUMA nodes. Left alone, it would all lie on the loader's."""
     if sys.platform != "linux" or (call := _MBIND.get(platform.machine())) is None:
         return False

@@ -1,25 +1,21 @@
 """All of a model's weights, packed into one block of memory."""
 
 import hashlib
-import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends import host
 from tokenmill.backends.cpu import packed_cache
-from tokenmill.backends.cpu.memory import allocate, interleave, round_up
+from tokenmill.backends.cpu.memory import allocate, round_up
 from tokenmill.backends.cpu.packing import native_format, pack, packed_size
 from tokenmill.contracts.backend import WeightPart, WeightSource
 from tokenmill.contracts.batch import F32, I32
 from tokenmill.contracts.progress import progress_bar
 from tokenmill.ir.plan import ModelPlan, WeightSpec
 from tokenmill.native import _native
-
-logger = logging.getLogger(__name__)
 
 _CACHE_LINE = 64
 
@@ -56,14 +52,14 @@ class WeightLayout:
 class PackedWeights:
     """Adapters lie apart and are not cached, so that any set of them shares the model's entry."""
 
-    def __init__(self, plan: ModelPlan, source: WeightSource) -> None:
+    def __init__(self, plan: ModelPlan, source: WeightSource, nodes: Sequence[int] = ()) -> None:
         adapters = {name: spec for name, spec in plan.weights.items() if spec.role == "adapter"}
         own = {name: spec for name, spec in plan.weights.items() if name not in adapters}
-        model = _Block(own, source, source.digest())
+        model = _Block(own, source, source.digest(), nodes)
         self.entry = model.entry
         """The file in the packed cache, if there is one."""
         self._block_of = dict.fromkeys(own, model) | dict.fromkeys(
-            adapters, _Block(adapters, source, None)
+            adapters, _Block(adapters, source, None, nodes)
         )
 
     def vector(self, name: str) -> F32:
@@ -77,19 +73,15 @@ class _Block:
     """Read from the packed cache, or else packed from the source and saved there."""
 
     def __init__(
-        self, specs: Mapping[str, WeightSpec], source: WeightSource, digest: str | None
+        self,
+        specs: Mapping[str, WeightSpec],
+        source: WeightSource,
+        digest: str | None,
+        nodes: Sequence[int],
     ) -> None:
         self._specs = specs
         self._layout = layout = WeightLayout(specs, source)
-        self._data = allocate(layout.size)
-        if (
-            layout.size
-            and len(nodes := host.memory_nodes()) > 1
-            and not interleave(self._data, nodes)
-        ):
-            logger.warning(
-                "The system does not let the weights be spread over NUMA nodes. That costs speed."
-            )
+        self._data = allocate(layout.size, nodes)
         self.entry: Path | None = None
         if digest is None:
             self._pack(source)
