@@ -12,6 +12,7 @@ from tests.support.checkpoints import edit_json, edit_tensors, make_checkpoint, 
 from tests.support.faults import core_of
 from tests.support.heads import KINDS, Eagle, Medusa
 from tokenmill import ConfigError, ModelLoadError
+from tokenmill.loaders.sources import selection
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -159,6 +160,8 @@ def test_faulty_heads_are_refused(tiny, deep, tmp_path):
     head = KINDS["eagle3"](load(deep)).save(tmp_path)
     with pytest.raises(ConfigError, match="is for 'eagle'"):
         quiet_engine(deep, additional_models=[head], speculative_mode="medusa")
+    with pytest.raises(ModelLoadError, match="is a draft head"):
+        quiet_engine(head)
     with pytest.raises(ModelLoadError, match="reads layer 2"):
         quiet_engine(tiny, additional_models=[head])
     edit_tensors(head, lambda tensors: tensors["d2t"].add_(400))
@@ -178,3 +181,10 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny, tiny_copy, smol_
     (tiny_copy / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(ModelLoadError, match="another vocabulary: its token .* is 'b', not 'a'"):
         quiet_engine(tiny, additional_models=[tiny_copy])
+
+
+def test_a_head_is_downloaded_without_a_tokenizer(tiny, tmp_path):
+    head, fetched = Eagle(load(tiny)).save(tmp_path), []
+    names = ["README.md", "config.json", "model.safetensors", "pytorch_model.bin"]
+    assert selection.gather("org/head", names, None, head, fetched.append) == head
+    assert fetched == ["config.json", "model.safetensors"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,7 +20,7 @@ from tests.support.faults import wait_until
 from tests.support.peers import redis_server
 from tests.support.servers import running_server
 from tokenmill import ConfigError, Engine, EngineConfig
-from tokenmill.engine.tiers import disk_store, fetch
+from tokenmill.engine.tiers import disk_store, tier
 from tokenmill.engine.tiers.disk_store import DiskStore
 from tokenmill.native import _native
 
@@ -73,24 +74,24 @@ def store(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "rwkv6", "qwen3_next", "t5"])
-@pytest.mark.parametrize("tier", ["host", "disk", "redis"])
+@pytest.mark.parametrize("kind", ["host", "disk", "redis"])
 def test_random_traffic_from_a_tier_equals_a_cold_run(
-    family_folder, tmp_path, request, family, tier
+    family_folder, tmp_path, request, family, kind
 ):
     folder = family_folder(family)
     requests = [own | {"echo": False} for own in random_requests(Random(2), 14)]
     with quiet_engine(folder, prefix_cache_mode="disable") as engine:
         expected = [engine.completions.create(**own).choices for own in requests]
     config = {"max_total_sequence_length": 1024 if "rwkv" in family or "next" in family else 160}
-    config |= {"kv_cache_host_size": "1GB"} if tier == "host" else {}
-    config |= {"kv_cache_dir": tmp_path} if tier == "disk" else {}
-    config |= {"kv_cache_url": request.getfixturevalue("store").url} if tier == "redis" else {}
+    config |= {"kv_cache_host_size": "1GB"} if kind == "host" else {}
+    config |= {"kv_cache_dir": tmp_path} if kind == "disk" else {}
+    config |= {"kv_cache_url": request.getfixturevalue("store").url} if kind == "redis" else {}
     with (
         quiet_engine(folder, prefill_chunk_size=21, **config) as engine,
         ThreadPoolExecutor(6) as pool,
     ):
         for _ in range(2):
-            engine.reset() if tier == "host" else engine.reload()
+            engine.reset() if kind == "host" else engine.reload()
             replies = pool.map(lambda own: engine.completions.create(**own).choices, requests)
             assert list(replies) == expected
         assert engine.metrics()["restored_pages_sum"] > 0
@@ -167,14 +168,17 @@ def test_a_full_disk_is_a_log_line(tiny, tmp_path, cold, caplog, monkeypatch):
 def test_a_disk_that_hangs_holds_up_nobody_else(tiny, tmp_path, cold, caplog, monkeypatch):
     freed = threading.Event()
     monkeypatch.setattr(DiskStore, "has", lambda self, keys: freed.wait(60) and [False] * len(keys))
-    monkeypatch.setattr(fetch, "_SILENT_SECONDS", 1000)
-    with quiet_engine(tiny, kv_cache_dir=tmp_path) as engine, ThreadPoolExecutor() as pool:
-        held = pool.submit(complete, engine)
+    monkeypatch.setattr(tier, "SILENT_SECONDS", 1000)
+    engine = quiet_engine(tiny, kv_cache_dir=tmp_path, max_num_sequence=1)
+    with engine, ThreadPoolExecutor() as pool:
+        held = pool.submit(complete, engine, n=2)
         wait_until(lambda: engine.metrics()["waiting_sequences"])
         complete(engine, [5, 6])
         assert not held.done()
-        monkeypatch.setattr(fetch, "_SILENT_SECONDS", 0)
-        assert held.result() == (cold, 0)
+        monkeypatch.setattr(tier, "SILENT_SECONDS", 0)
+        assert held.result()[0][:1] == cold
+        complete(engine, prompt(1))
+        wait_until(lambda: [t.name for t in threading.enumerate()].count("tokenmill-fetch") == 1)
         freed.set()
     assert "does not answer" in caplog.text
 
@@ -189,6 +193,36 @@ def test_the_least_recently_used_entries_leave_a_full_folder(tiny, tmp_path):
         return count
 
     assert [cached(seed) for seed in (1, 0, 2, 0, 2, 1)] == [0, 96, 0, 96, 96, 64]
+
+
+def test_a_folder_keeps_the_start_of_a_longer_conversation(tiny, tmp_path):
+    once(tiny, kv_cache_dir=tmp_path / "probe")
+    size = 12 * entries(tmp_path)[0].stat().st_size
+    options = {"kv_cache_dir": tmp_path / "kv", "kv_cache_dir_size": size}
+    assert [once(tiny, prompt(0, 300), **options)[1] for _ in range(3)] == [0, 160, 160]
+
+
+def test_pages_that_a_tier_has_lost_are_written_again(tiny, tmp_path):
+    with quiet_engine(tiny, kv_cache_dir=tmp_path / "kv") as engine:
+        complete(engine)
+        wait_until(lambda: len(entries(tmp_path)) == 6)
+        shutil.rmtree(tmp_path / "kv")
+        complete(engine, prompt(0, 200))
+    assert once(tiny, prompt(0, 200), kv_cache_dir=tmp_path / "kv")[1] == 192
+
+
+def test_a_snapshot_that_is_read_counts_as_used(family_folder, tmp_path):
+    once(family_folder("rwkv6"), kv_cache_dir=tmp_path)
+    times = {path: path.stat().st_mtime_ns for path in entries(tmp_path)}
+    once(family_folder("rwkv6"), [*prompt(0), 9], kv_cache_dir=tmp_path)
+    assert sum(path.stat().st_mtime_ns > time for path, time in times.items()) == 1
+
+
+def test_the_settings_for_images_are_part_of_the_key(family_folder, tmp_path):
+    folder = shutil.copytree(family_folder("llava"), tmp_path / "model")
+    assert [once(folder, kv_cache_dir=tmp_path / "kv")[1] for _ in range(2)] == [0, 96]
+    edit_json(folder / "preprocessor_config.json", image_mean=[0.1, 0.2, 0.3])
+    assert once(folder, kv_cache_dir=tmp_path / "kv")[1] == 0
 
 
 def test_entries_are_private(tiny, tmp_path):
@@ -251,6 +285,7 @@ def test_concurrent_requests_compute_their_prefix_once(family_folder, tmp_path, 
         ({"kv_cache_dir_size": "1GB"}, "needs kv_cache_dir"),
         ({"kv_cache_host_size": "plenty"}, "must be a size"),
         ({"kv_cache_host_size": 0}, "must be a size"),
+        ({"kv_cache_host_size": "4"}, "no room for a page"),
         ({"kv_cache_dir": ""}, "not empty"),
         ({"kv_cache_dir": "/dev/null/kv"}, "cannot be used"),
         ({"kv_cache_url": "localhost:6379"}, "must be like redis://"),

@@ -1,14 +1,18 @@
 """Opens the stores that the settings name for the prefix cache."""
 
 import importlib.util
+import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from tokenmill.api.config import EngineConfig, size_in_bytes
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.engine.tiers.disk_store import DiskStore
+from tokenmill.engine.tiers.ladder import Ladder
 from tokenmill.engine.tiers.memory_store import MemoryStore
 from tokenmill.engine.tiers.store import Store
-from tokenmill.loaders.sources.downloads import without_secrets
+from tokenmill.ir.state import StateGroup
 
 _DISK_BYTES = 20 * 10**9
 
@@ -20,11 +24,29 @@ def open_stores(config: EngineConfig) -> list[Store]:
         stores.append(MemoryStore(host_bytes))
     if config.kv_cache_dir is not None:
         capacity = size_in_bytes(config, "kv_cache_dir_size") or _DISK_BYTES
-        stores.append(DiskStore(Path(config.kv_cache_dir).expanduser().absolute(), capacity))
+        stores.append(DiskStore(Path(os.path.expanduser(config.kv_cache_dir)).absolute(), capacity))
     if config.kv_cache_url is not None:
         if importlib.util.find_spec("redis") is None:
             raise ConfigError("kv_cache_url needs a client: `pip install 'tokenmill[redis]'`.")
         from tokenmill.engine.tiers.redis_store import RedisStore
 
-        stores.append(RedisStore(config.kv_cache_url, without_secrets(config.kv_cache_url)))
+        without_password = re.sub(r"(?s)(?<=://).*@|\?.*", "", config.kv_cache_url)
+        stores.append(RedisStore(config.kv_cache_url, without_password))
     return stores
+
+
+def open_ladder(
+    stores: Sequence[Store],
+    identity: Sequence[str],
+    states: Sequence[StateGroup],
+    page_bytes: Sequence[int],
+) -> Ladder:
+    for store in stores:
+        if store.capacity <= sum(page_bytes):
+            raise ConfigError(
+                f"The size of the KV cache in {store.name} leaves no room for a page of "
+                f"{sum(page_bytes)} bytes. Give a size such as '4GB'."
+            )
+    pairs = zip(states, page_bytes, strict=True)
+    growing = sum(size for state, size in pairs if state.kind != "recurrent")
+    return Ladder(stores, identity, growing if any(s.kind == "full" for s in states) else 0)

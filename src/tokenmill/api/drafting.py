@@ -1,5 +1,6 @@
 """Chooses and opens the source of drafts that the settings ask for."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable
@@ -53,6 +54,17 @@ def without_drafts(config: EngineConfig, reason: str) -> Drafting:
     if config.speculative_mode not in ("auto", "disable") or config.additional_models:
         logger.warning("Speculation is off: %s.", reason)
     return Drafting("off" if config.speculative_mode == "disable" else f"off ({reason})", None)
+
+
+def refuse_head(path: Path) -> None:
+    """Explains why a model cannot be read, if it is a head."""
+    head = None
+    with contextlib.suppress(ModelLoadError):
+        head = read_head(path)
+    if head is not None:
+        raise ModelLoadError(
+            f"{path} is a draft head. Load its model, and give it as --draft-model."
+        )
 
 
 class DraftRequest:

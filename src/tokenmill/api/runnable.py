@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from tokenmill.api.cache_tiers import open_stores
+from tokenmill.api.cache_tiers import open_ladder, open_stores
 from tokenmill.api.config import EngineConfig, tier_settings
-from tokenmill.api.drafting import DraftRequest, Target, without_drafts
+from tokenmill.api.drafting import DraftRequest, Target, refuse_head, without_drafts
 from tokenmill.api.opening import find_recipe, open_checkpoint
 from tokenmill.backends import host
 from tokenmill.backends.select import open_backend
 from tokenmill.contracts.backend import Executor, Footprint, WeightSource
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.engine.speculation.speculator import Speculator
-from tokenmill.engine.tiers.ladder import Ladder
 from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.loaders.checkpoint import Checkpoint
@@ -73,7 +72,11 @@ def open_runnable(options: LoadOptions) -> Runnable:
         find_recipe(options.quantization)
     stores = open_stores(options.config)
     path = locate(str(options.config.model))
-    checkpoint = read_checkpoint(path)
+    try:
+        checkpoint = read_checkpoint(path)
+    except ModelLoadError:
+        refuse_head(path)
+        raise
     if checkpoint.container == "safetensors" and not is_native(checkpoint.config):
         return _through_transformers(path, checkpoint, options)
 
@@ -109,12 +112,11 @@ def open_runnable(options: LoadOptions) -> Runnable:
         if drafting.start is not None:
             speculator = Speculator(drafting.start(executor, limits), config.spec_draft_length)
         if stores:
-            identity = (
-                str(weights.digest()),
-                repr((plan.programs, plan.state)),
-                backend.arithmetic,
-            )
-            transfers = Transfers(executor, plan.state, Ladder(stores, identity))
+            programs, images = (plan.programs, plan.state), checkpoint.image_settings
+            identity = (str(weights.digest()), repr(programs), repr(images), backend.arithmetic)
+            page_bytes = backend.footprint(plan, weights, limits.capacity).pages
+            ladder = open_ladder(stores, identity, plan.state, page_bytes)
+            transfers = Transfers(executor, plan.state, ladder)
         return Running(executor, speculator, transfers)
 
     return Runnable(

@@ -8,6 +8,7 @@ def chat(
     quantization: flags.Quantization = None,
     kv_cache_dtype: flags.CacheType = "f16",
     kv_cache_dir: flags.CacheDir = None,
+    kv_cache_dir_size: flags.CacheDirSize = None,
     speculative_mode: flags.SpeculativeMode = "auto",
     draft_model: flags.DraftModel = None,
     device: flags.Device = "auto",
@@ -31,6 +32,7 @@ def chat(
         mode="interactive",
         kv_cache_dtype=checked_cache_format(kv_cache_dtype),
         kv_cache_dir=kv_cache_dir,
+        kv_cache_dir_size=kv_cache_dir_size,
         speculative_mode=speculative_mode,
         additional_models=[] if draft_model is None else [draft_model],
     )

@@ -39,3 +39,6 @@ DraftModel = Annotated[
 CacheDir = Annotated[
     str | None, typer.Option(metavar="DIR", help="Keep the prefix cache here across restarts.")
 ]
+CacheDirSize = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="The most that it holds. By default, 20GB.")
+]

@@ -34,9 +34,7 @@ def serve(
         str | None, Option(metavar="SIZE", help="Host memory for the prefix cache, such as 4GB.")
     ] = None,
     kv_cache_dir: flags.CacheDir = None,
-    kv_cache_dir_size: Annotated[
-        str | None, Option(metavar="SIZE", help="The most that it holds. By default, 20GB.")
-    ] = None,
+    kv_cache_dir_size: flags.CacheDirSize = None,
     kv_cache_url: Annotated[
         str | None,
         Option(envvar="TOKENMILL_KV_CACHE_URL", help="A Redis or Valkey that replicas share."),

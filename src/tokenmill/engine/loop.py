@@ -108,6 +108,8 @@ class EngineLoop:
         self._end(EngineClosedError, reason, None)
         if threading.current_thread() is not self._thread and not self._stalled:
             self._thread.join(self._stall_seconds)
+            if self._core is None:  # It only writes to the tiers, which give up if they are stuck.
+                self._thread.join()
 
     def _run(self) -> None:
         try:

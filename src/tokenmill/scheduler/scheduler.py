@@ -17,6 +17,7 @@ from tokenmill.scheduler.step_plan import StepPlan, Work
 
 # Logits are a vocabulary wide, so a step gives only so many beyond one for each sequence.
 _EXTRA_OUT_ROWS = 32
+_MOST_DELAYED = 8
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,12 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit_next(self) -> Sequence | None:
-        for sequence in islice(self.waiting, self.limits.sequences - len(self.running)):
+        delayed: list[Sequence] = []
+        for sequence in self.waiting:
+            if len(self.running) >= self.limits.sequences or len(delayed) >= _MOST_DELAYED:
+                break
+            if sequence.leader in delayed:
+                continue
             if not sequence.is_ready:
                 break
             cached = self._cached_length(sequence)
@@ -167,6 +173,7 @@ class Scheduler:
                 break
             if self._delays is None or not self._delays(self, sequence, cached):
                 return self._admit(sequence, cached)
+            delayed.append(sequence)
         return None
 
     def _is_being_computed(self, sequence: Sequence, cached: int) -> bool:

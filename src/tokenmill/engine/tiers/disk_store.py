@@ -18,7 +18,8 @@ class DiskStore:
     def __init__(self, folder: Path, capacity: int) -> None:
         self.name = str(folder)
         self._folder = folder / f"pages-{os.getuid()}"
-        self._capacity = capacity
+        self._limit = capacity
+        self.capacity = capacity * (1 - 2 * _SHARE_BETWEEN_SWEEPS)
         self._room = 0
         try:
             self._make_private_folder()
@@ -35,15 +36,12 @@ class DiskStore:
             return None
 
     def put(self, key: str, entry: bytes) -> None:
-        if len(entry) > self._capacity:
-            raise OSError(f"a page of {len(entry)} bytes does not fit kv_cache_dir_size")
-        if len(entry) > self._room:
-            self._make_private_folder()  # It may have been deleted meanwhile.
-            self._room = max(len(entry), int(self._capacity * _SHARE_BETWEEN_SWEEPS))
-            self._shrink_to(self._capacity - self._room)
-        self._room -= len(entry)
-        if not self._folder.exists():
+        if not self._folder.exists():  # It may be deleted at any time.
             self._make_private_folder()
+        if len(entry) > self._room:
+            self._room = max(len(entry), int(self._limit * _SHARE_BETWEEN_SWEEPS))
+            self._shrink_to(self._limit - self._room)
+        self._room -= len(entry)
         with write_atomically(self._path(key)) as file:
             file.write(entry)
 

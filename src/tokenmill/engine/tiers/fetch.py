@@ -7,13 +7,16 @@ import time
 from collections.abc import Iterator
 from queue import Empty, Full, Queue
 
+from tokenmill.engine.tiers import tier
 from tokenmill.engine.tiers.ladder import Ladder
 from tokenmill.engine.tiers.search import Page, Search
 
 logger = logging.getLogger(__name__)
 
 _PAGES_AHEAD = 16
-_SILENT_SECONDS = 5
+
+Arrival = tuple[Page, memoryview | None]
+"""Without bytes, it asks for a page that the device has and a tier has lost."""
 
 
 class Fetch:
@@ -21,13 +24,13 @@ class Fetch:
         self.search = search
         self.is_over = False
         self._news = news
-        self._arrived: Queue[tuple[Page, memoryview] | None] = Queue(_PAGES_AHEAD)
+        self._arrived: Queue[Arrival | None] = Queue(_PAGES_AHEAD)
         self._heard = time.monotonic()
         threading.Thread(
             target=self._read, args=[ladder], name="tokenmill-fetch", daemon=True
         ).start()
 
-    def take(self) -> Iterator[tuple[Page, memoryview]]:
+    def take(self) -> Iterator[Arrival]:
         """The pages that have arrived. It never waits."""
         for _ in range(_PAGES_AHEAD):
             try:
@@ -39,20 +42,24 @@ class Fetch:
                 self.is_over = True
                 return
             yield arrival
-        if time.monotonic() - self._heard > _SILENT_SECONDS:
+        if time.monotonic() - self._heard > tier.SILENT_SECONDS:
             logger.warning("The stored KV cache does not answer, so a prompt is computed again.")
             self.is_over = True
 
     def _read(self, ladder: Ladder) -> None:
         try:
-            for page in self.search.pages(ladder.has):
+            held, wanted = self.search.on_device(), self.search.pages(ladder.has)
+            ladder.touch(held + wanted)
+            for page in ladder.lost(held):
+                self._hand_over((page, None))
+            for page in wanted:
                 if self.is_over or (data := ladder.get(page)) is None:
                     break
                 self._hand_over((page, data))
         finally:
             self._hand_over(None)
 
-    def _hand_over(self, arrival: tuple[Page, memoryview] | None) -> None:
+    def _hand_over(self, arrival: Arrival | None) -> None:
         while not self.is_over:
             with contextlib.suppress(Full):
                 self._arrived.put(arrival, timeout=0.1)

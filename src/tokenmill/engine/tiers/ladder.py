@@ -10,8 +10,12 @@ from tokenmill.scheduler.prefix_index import page_key, root_key
 
 
 class Ladder:
-    def __init__(self, stores: Sequence[Store], identity: Sequence[str]) -> None:
-        """`identity` is all that decides a page's bytes, apart from its root and tokens."""
+    def __init__(self, stores: Sequence[Store], identity: Sequence[str], place_bytes: int) -> None:
+        """`identity` is all that decides a page's bytes, apart from its root and tokens.
+
+        `place_bytes` is what each 16 tokens add to the pages that a later one depends on.
+        """
+        self._place_bytes = place_bytes
         self._tiers = [Tier(store) for store in stores]
         self._namespace = root_key(str(VERSION), *identity)
 
@@ -31,22 +35,38 @@ class Ladder:
         for index, tier in enumerate(self._tiers):
             if (data := tier.get(key)) is not None:
                 for nearer in self._tiers[:index]:
-                    nearer.put(key, data)
+                    if self._fits(page, nearer):
+                        nearer.put(key, data)
                 return data
         return None
 
     def put(self, page: Page, data: memoryview) -> None:
         for tier in self._tiers:
-            tier.put(self._key(page), data)
+            if self._fits(page, tier):
+                tier.put(self._key(page), data)
+
+    def lost(self, pages: list[Page]) -> list[Page]:
+        """Those that a tier should have, and has not."""
+        lost: set[Page] = set()
+        for tier in self._tiers:
+            due = [page for page in pages if self._fits(page, tier)]
+            stored = tier.has(list(map(self._key, due)), when_in_doubt=True)
+            lost.update(page for page, is_in in zip(due, stored, strict=True) if not is_in)
+        return [page for page in pages if page in lost]
 
     def touch(self, pages: list[Page]) -> None:
-        keys = list(map(self._key, pages))
+        """The first counts as the latest used: the others are of no use without it."""
+        keys = list(map(self._key, reversed(pages)))
         for tier in self._tiers:
             tier.touch(keys)
 
     def close(self) -> None:
         for tier in self._tiers:
             tier.close()
+
+    def _fits(self, page: Page, tier: Tier) -> bool:
+        """A sequence that is longer than a tier must not push out its own start."""
+        return (page.place + 1) * self._place_bytes < tier.capacity
 
     def _key(self, page: Page) -> str:
         content = page_key(page.parent, page.tokens)

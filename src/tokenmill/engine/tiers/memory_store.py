@@ -9,7 +9,7 @@ class MemoryStore:
     name = "host memory"
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self._size = 0
         self._entries: OrderedDict[str, bytes] = OrderedDict()
         self._lock = threading.RLock()
@@ -25,7 +25,7 @@ class MemoryStore:
             self.discard(key)
             self._entries[key] = entry
             self._size += len(entry)
-            while self._size > self._capacity:
+            while self._size > self.capacity:
                 self.discard(next(iter(self._entries)))
 
     def touch(self, keys: Sequence[str]) -> None:

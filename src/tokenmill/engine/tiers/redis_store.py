@@ -1,6 +1,7 @@
 """Entries in a Redis or Valkey server, which replicas share."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Sequence
 
@@ -18,6 +19,8 @@ _LIFETIME_SECONDS = 7 * 24 * 3600
 
 
 class RedisStore:
+    capacity = math.inf
+
     def __init__(self, url: str, name: str) -> None:
         self.name = name
         self._resting_until = 0.0

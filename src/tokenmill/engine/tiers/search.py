@@ -18,6 +18,7 @@ class Page(NamedTuple):
     """A page by its content, as the prefix index knows it."""
 
     group: int
+    place: int
     parent: bytes
     tokens: Tokens
 
@@ -46,11 +47,18 @@ class Search:
     def limit(self) -> int:
         return (len(self.contents) - 1) * PAGE_TOKENS + len(self.contents[-1][1])
 
+    def on_device(self) -> list[Page]:
+        """The whole pages of full attention that need no fetching, earliest first."""
+        groups = [group for group, state in enumerate(self.states) if state.kind == "full"]
+        absent = list(map(set, self.absent))
+        places = range(self.limit // PAGE_TOKENS)
+        return [Page(g, n, *self.contents[n]) for n in places for g in groups if n not in absent[g]]
+
     def pages(self, has: Callable[[list[Page]], list[bool]]) -> list[Page]:
         """The pages to fetch, earliest first."""
         missing = []
         for group, places in enumerate(self.absent):
-            stored = has([Page(group, *self.contents[place]) for place in places])
+            stored = has([Page(group, place, *self.contents[place]) for place in places])
             missing.append(
                 [place for place, is_in in zip(places, stored, strict=True) if not is_in]
             )
@@ -61,7 +69,7 @@ class Search:
                     for group, places in enumerate(self.absent)
                     for place in self._needed(group, places, length, first_only=False)
                 )
-                return [Page(group, *self.contents[place]) for place, group in needed] + tail
+                return [Page(group, place, *self.contents[place]) for place, group in needed] + tail
         return []
 
     def _needed(
@@ -95,4 +103,4 @@ class Search:
     def _ending_at(self, group: int, length: int) -> Page:
         place = pages_for(length) - 1
         parent, tokens = self.contents[place]
-        return Page(group, parent, tokens[: length - place * PAGE_TOKENS])
+        return Page(group, place, parent, tokens[: length - place * PAGE_TOKENS])

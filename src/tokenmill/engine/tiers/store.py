@@ -18,6 +18,10 @@ class Store(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def capacity(self) -> float:
+        """The bytes that it is sure to keep."""
+
     def has(self, keys: Sequence[str]) -> list[bool]: ...
 
     def get(self, key: str) -> bytes | None: ...

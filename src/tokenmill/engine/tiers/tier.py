@@ -13,6 +13,7 @@ from tokenmill.engine.tiers.store import Store, seal, unseal
 
 logger = logging.getLogger(__name__)
 
+SILENT_SECONDS = 5
 _MOST_WAITING_BYTES = 1 << 30
 _SECONDS_BETWEEN_COMPLAINTS = 60
 _STUCK_SECONDS = 10
@@ -22,7 +23,9 @@ Result = TypeVar("Result")
 
 class Tier:
     def __init__(self, store: Store) -> None:
+        self.capacity = store.capacity
         self._store = store
+        self._read_starts: list[float] = []
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._finished_jobs = 0
         self._lock = threading.Lock()
@@ -32,15 +35,15 @@ class Tier:
         self._writer = threading.Thread(target=self._write, name="tokenmill-tier", daemon=True)
         self._writer.start()
 
-    def has(self, keys: Sequence[str]) -> list[bool]:
+    def has(self, keys: Sequence[str], when_in_doubt: bool = False) -> list[bool]:
         waiting = [key in self._unwritten for key in keys]
-        stored = self._attempt("read", partial(self._store.has, keys)) or waiting
+        stored = self._read(partial(self._store.has, keys)) or [when_in_doubt] * len(keys)
         return [any(pair) for pair in zip(waiting, stored, strict=True)]
 
     def get(self, key: str) -> memoryview | None:
         if (page := self._unwritten.get(key)) is not None:
             return page
-        if (entry := self._attempt("read", partial(self._store.get, key))) is None:
+        if (entry := self._read(partial(self._store.get, key))) is None:
             return None
         if (page := unseal(key, entry)) is None:
             self._complain("read", "an entry is damaged")
@@ -84,6 +87,18 @@ class Tier:
             with self._lock:
                 del self._unwritten[key]
                 self._unwritten_bytes -= len(page)
+
+    def _read(self, action: Callable[[], Result]) -> Result | None:
+        """While one read hangs, no other is begun."""
+        now = time.monotonic()
+        if now - min(self._read_starts.copy(), default=now) > SILENT_SECONDS:
+            self._complain("read", "it hangs")
+            return None
+        self._read_starts.append(now)
+        try:
+            return self._attempt("read", action)
+        finally:
+            self._read_starts.remove(now)
 
     def _attempt(self, verb: str, action: Callable[[], Result]) -> Result | None:
         try:

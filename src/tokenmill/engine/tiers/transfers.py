@@ -58,10 +58,13 @@ class Transfers:
         count = 0
         for fetch in self._fetches.values():
             for page, data in () if fetch.is_over else fetch.take():
-                if not self._place(scheduler, page, data):
+                if data is None:
+                    self._save_again(scheduler, page)
+                elif self._place(scheduler, page, data):
+                    count += 1
+                else:
                     fetch.is_over = True
                     break
-                count += 1
         return count
 
     def wait(self) -> None:
@@ -83,10 +86,12 @@ class Transfers:
         if self._takes_snapshots and sequence.computed:
             self._finish_copies(scheduler)
             self._save_snapshot(sequence, sequence.computed)
-        # The first pages count as the latest used: the others are of no use without them.
-        places = reversed(range(sequence.computed // PAGE_TOKENS))
-        contents = (sequence.page_content(place, sequence.computed) for place in places)
-        self._ladder.touch([Page(group, *own) for own in contents for group in self._attention])
+        pages = [
+            Page(group, place, *sequence.page_content(place, sequence.computed))
+            for place in range(sequence.computed // PAGE_TOKENS)
+            for group in self._attention
+        ]
+        self._ladder.touch(pages)
 
     def close(self) -> None:
         for fetch in self._fetches.values():
@@ -118,6 +123,12 @@ class Transfers:
         pool.release_early(number, is_expendable=False)
         return True
 
+    def _save_again(self, scheduler: Scheduler, page: Page) -> None:
+        index = scheduler.groups[page.group].pool.index
+        number, length = index.longest_common(page.parent, page.tokens)
+        if length == PAGE_TOKENS:
+            self._ladder.put(page, self._executor.export_page(page.group, number))
+
     def _finish_copies(self, scheduler: Scheduler) -> None:
         """Copies that wait for the next batch must come before any other use of their pages."""
         for group, source, target in scheduler.take_copies():
@@ -131,5 +142,5 @@ class Transfers:
         """The page that holds the token before `length`."""
         place, pages = pages_for(length) - 1, sequence.holdings[group].pages
         number = pages[place if group in self._attention else 0]
-        page = Page(group, *sequence.page_content(place, length))
+        page = Page(group, place, *sequence.page_content(place, length))
         self._ladder.put(page, self._executor.export_page(group, number))
