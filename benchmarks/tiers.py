@@ -48,37 +48,41 @@ def traffic_seconds(engine: Engine, seed: int) -> float:
     return time.perf_counter() - begin
 
 
+def compare_restarts(model: str, restarts: int) -> None:
+    cold, warm = [], []
+    for _ in range(restarts):
+        with tempfile.TemporaryDirectory() as folder:
+            cold.append(first_token_seconds(model, folder, "Sum that up."))
+            forget_file_cache(folder)
+            warm.append(first_token_seconds(model, folder, "What was said first?"))
+    print(f"Seconds to the first token: cold {spread(cold, 1)}, from disk {spread(warm, 2)}.")
+    print(f"Ratio: {spread([a / b for a, b in zip(cold, warm, strict=True)], 1)}.")
+
+
+def compare_throughput(model: str, rounds: int, url: str | None) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        tiers = {"kv_cache_host_size": "200MB", "kv_cache_dir": folder, "kv_cache_url": url}
+        with start(model) as plain, start(model, **tiers) as tiered:
+            ratios = []
+            for seed in range(rounds):
+                order = (plain, tiered) if seed % 2 else (tiered, plain)
+                seconds = {engine: traffic_seconds(engine, seed) for engine in order}
+                ratios.append(seconds[plain] / seconds[tiered])
+    print(f"Throughput with tiers, as a share of that without: {spread(ratios, 3)}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--restarts", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--kv-cache-url", help="Write to this Redis too.")
     arguments = parser.parse_args()
 
     print(processor())
-    cold, warm = [], []
-    for _ in range(arguments.restarts):
-        with tempfile.TemporaryDirectory() as folder:
-            cold.append(first_token_seconds(arguments.model, folder, "Sum that up."))
-            forget_file_cache(folder)
-            warm.append(first_token_seconds(arguments.model, folder, "What was said first?"))
-    sooner = spread([a / b for a, b in zip(cold, warm, strict=True)], 1)
-    print(f"Seconds to the first token: cold {spread(cold, 1)}, from disk {spread(warm, 2)}.")
-    print(f"Ratio: {sooner}.")
-
-    with tempfile.TemporaryDirectory() as folder:
-        tiers = {
-            "kv_cache_host_size": "200MB",
-            "kv_cache_dir": folder,
-            "kv_cache_url": arguments.kv_cache_url,
-        }
-        with start(arguments.model) as plain, start(arguments.model, **tiers) as tiered:
-            ratios = [
-                traffic_seconds(plain, seed) / traffic_seconds(tiered, seed)
-                for seed in range(arguments.rounds)
-            ]
-    print(f"Throughput with tiers, as a share of that without: {spread(ratios, 3)}.")
+    if arguments.restarts:
+        compare_restarts(arguments.model, arguments.restarts)
+    compare_throughput(arguments.model, arguments.rounds, arguments.kv_cache_url)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 from tokenmill.engine.tiers.search import Page
-from tokenmill.engine.tiers.store import VERSION, Store
+from tokenmill.engine.tiers.store import VERSION, Entry, Store
 from tokenmill.engine.tiers.tier import Tier
 from tokenmill.scheduler.prefix_index import page_key, root_key
 
@@ -34,16 +34,12 @@ class Ladder:
         key = self._key(page)
         for index, tier in enumerate(self._tiers):
             if (data := tier.get(key)) is not None:
-                for nearer in self._tiers[:index]:
-                    if self._fits(page, nearer):
-                        nearer.put(key, data)
+                self._write(page, data, self._tiers[:index])
                 return data
         return None
 
     def put(self, page: Page, data: memoryview) -> None:
-        for tier in self._tiers:
-            if self._fits(page, tier):
-                tier.put(self._key(page), data)
+        self._write(page, data, self._tiers)
 
     def lost(self, pages: list[Page]) -> list[Page]:
         """Those that a tier should have, and has not."""
@@ -63,6 +59,12 @@ class Ladder:
     def close(self) -> None:
         for tier in self._tiers:
             tier.close()
+
+    def _write(self, page: Page, data: memoryview, tiers: list[Tier]) -> None:
+        entry = Entry(self._key(page), data)
+        for tier in tiers:
+            if self._fits(page, tier):
+                tier.put(entry)
 
     def _fits(self, page: Page, tier: Tier) -> bool:
         """A sequence that is longer than a tier must not push out its own start."""

@@ -1,6 +1,7 @@
 """What a tier needs of its storage, and the form of an entry there."""
 
 import struct
+import threading
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -34,8 +35,20 @@ class Store(Protocol):
     def discard(self, key: str) -> None: ...
 
 
-def seal(key: str, page: memoryview) -> bytes:
-    return _header(key, page) + page
+class Entry:
+    """A page on its way to the tiers, which share one sealed copy of it."""
+
+    def __init__(self, key: str, page: memoryview) -> None:
+        self.key = key
+        self.page = page
+        self._sealed: bytes | None = None
+        self._lock = threading.Lock()
+
+    def sealed(self) -> bytes:
+        with self._lock:
+            if self._sealed is None:
+                self._sealed = _header(self.key, self.page) + self.page
+            return self._sealed
 
 
 def unseal(key: str, entry: bytes) -> memoryview | None:

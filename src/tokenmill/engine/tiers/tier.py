@@ -9,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
-from tokenmill.engine.tiers.store import Store, seal, unseal
+from tokenmill.engine.tiers.store import Entry, Store, unseal
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,8 @@ class Tier:
             self._attempt("written", partial(self._store.discard, key))
         return page
 
-    def put(self, key: str, page: memoryview) -> None:
+    def put(self, entry: Entry) -> None:
+        key, page = entry.key, entry.page
         with self._lock:
             if key in self._unwritten:
                 return
@@ -59,7 +60,7 @@ class Tier:
                 return
             self._unwritten[key] = page
             self._unwritten_bytes += len(page)
-        self._jobs.put(partial(self._put, key, page))
+        self._jobs.put(partial(self._put, entry))
 
     def touch(self, keys: Sequence[str]) -> None:
         self._jobs.put(partial(self._store.touch, keys))
@@ -79,14 +80,14 @@ class Tier:
             self._attempt("written", job)
             self._finished_jobs += 1
 
-    def _put(self, key: str, page: memoryview) -> None:
+    def _put(self, entry: Entry) -> None:
         try:
             # Even over an entry that exists: the page was computed, so that one was of no use.
-            self._store.put(key, seal(key, page))
+            self._store.put(entry.key, entry.sealed())
         finally:
             with self._lock:
-                del self._unwritten[key]
-                self._unwritten_bytes -= len(page)
+                del self._unwritten[entry.key]
+                self._unwritten_bytes -= len(entry.page)
 
     def _read(self, action: Callable[[], Result]) -> Result | None:
         """While one read hangs, no other is begun."""
