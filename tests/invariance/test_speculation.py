@@ -170,11 +170,11 @@ def test_with_adapters(tiny, tmp_path):
         assert engine.metrics()["accepted_draft_tokens_sum"] > 20
 
 
-def test_a_real_model_quotes_with_few_steps(smol, smol_folder):
+def test_a_real_model_quotes_with_few_steps(smol_folder):
     text = "The committee met on Tuesday to weigh the harbour plan, and put off its vote. " * 3
     request = {"prompt": text, "max_tokens": 40, "temperature": 0, "logprobs": 1}
     with quiet_engine(smol_folder, speculative_mode="disable") as engine:
         expected = engine.completions.create(**request).choices
-    smol.reset()
-    assert smol.completions.create(**request).choices == expected
-    assert smol.metrics()["accepted_draft_tokens_sum"] > 20
+    with quiet_engine(smol_folder, spec_draft_length=4) as engine:
+        assert engine.completions.create(**request).choices == expected
+        assert engine.metrics()["accepted_draft_tokens_sum"] > 20

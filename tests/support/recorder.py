@@ -12,19 +12,20 @@ class Recorder:
     """Requests are told apart by their seeds."""
 
     def __init__(self, engine):
-        self.steps = defaultdict(list)
+        self.steps = defaultdict(dict)
         self._executor = core_of(engine)._executor
         self._executor.step = self._step
 
     def logits(self, seed):
-        return np.array([logits for logits, _ in self.steps[seed]])
+        return np.array([logits for logits, _ in self.steps[seed].values()])
 
     def tokens(self, seed):
-        return [token for _, token in self.steps[seed]]
+        return [token for _, token in self.steps[seed].values()]
 
     def _step(self, batch, how):
         logits = self._executor.forward(batch).copy()
         result = sample(logits, how)
         for rule, row, token in zip(how.rules, logits, result["token"][:, 0], strict=True):
-            self.steps[int(rule["seed"])].append((row, int(token)))
+            # The rows after a wrong guess are sampled again, which replaces them.
+            self.steps[int(rule["seed"])][int(rule["position"])] = (row, int(token))
         return result
