@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from tests.support.checkpoints import edit_json, edit_tensors, make_checkpoint, quiet_engine
 from tests.support.faults import core_of
 from tests.support.heads import KINDS, Eagle, Medusa
+from tests.support.servers import running_server
 from tokenmill import ConfigError, ModelLoadError
 from tokenmill.loaders.sources import selection
 
@@ -188,3 +189,11 @@ def test_a_head_is_downloaded_without_a_tokenizer(tiny, tmp_path):
     names = ["README.md", "config.json", "model.safetensors", "pytorch_model.bin"]
     assert selection.gather("org/head", names, None, head, fetched.append) == head
     assert fetched == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize("flag", ["--draft-model", "--additional-models"])
+def test_a_server_takes_a_draft_model(tiny, flag):
+    with running_server(tiny, flag, tiny, "--overrides", "spec_draft_length=3") as server:
+        server.http.post("/v1/completions", json={"prompt": [5], "max_tokens": 9, **GREEDY})
+        assert "speculation small_draft" in server.log
+        assert server.metric("tokenmill_accepted_draft_tokens_total") == 6

@@ -23,18 +23,13 @@ def chat(
     Example:
       tokenmill chat HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
     """
-    from tokenmill.api.config import EngineConfig, checked_cache_format
     from tokenmill.api.sync_engine import Engine
     from tokenmill.cli.chat_input import read_lines
     from tokenmill.cli.chat_session import ChatSession
+    from tokenmill.cli.interactive import interactive_config
 
-    config = EngineConfig(
-        mode="interactive",
-        kv_cache_dtype=checked_cache_format(kv_cache_dtype),
-        kv_cache_dir=kv_cache_dir,
-        kv_cache_dir_size=kv_cache_dir_size,
-        speculative_mode=speculative_mode,
-        additional_models=[] if draft_model is None else [draft_model],
+    config = interactive_config(
+        kv_cache_dtype, kv_cache_dir, kv_cache_dir_size, speculative_mode, draft_model
     )
     with Engine(
         model, device, engine_config=config, quantization=quantization, threads=threads

@@ -51,18 +51,13 @@ def run(
       tokenmill run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"
       tokenmill run HuggingFaceTB/SmolLM2-360M-Instruct "Summarize:" < notes.txt
     """
-    from tokenmill.api.config import EngineConfig, checked_cache_format
     from tokenmill.api.sync_engine import Engine
+    from tokenmill.cli.interactive import interactive_config
 
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages.append({"role": "user", "content": _gather_prompt(prompt, stdin)})
-    config = EngineConfig(
-        mode="interactive",
-        kv_cache_dtype=checked_cache_format(kv_cache_dtype),
-        kv_cache_dir=kv_cache_dir,
-        kv_cache_dir_size=kv_cache_dir_size,
-        speculative_mode=speculative_mode,
-        additional_models=[] if draft_model is None else [draft_model],
+    config = interactive_config(
+        kv_cache_dtype, kv_cache_dir, kv_cache_dir_size, speculative_mode, draft_model
     )
     with Engine(
         model, device, engine_config=config, quantization=quantization, threads=threads

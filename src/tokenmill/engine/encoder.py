@@ -1,5 +1,6 @@
 """Batches passages, without padding, and runs them a slice of time at once."""
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -103,3 +104,14 @@ def passage_batch(passages: Sequence[Passage]) -> Batch:
         features=np.concatenate(features) if features else None,
         token_types=joined(lambda passage: passage.token_types or [0] * len(passage.tokens)),
     )
+
+
+def run_whole(executor: Executor, program: str, batch: Batch) -> F32:
+    """Run a program to its end, with no step in between."""
+    run = executor.encode(program, batch, math.inf)
+    while True:
+        try:
+            next(run)
+        except StopIteration as finished:
+            result: F32 = finished.value
+            return result

@@ -1,6 +1,5 @@
 """Hands a step's plan to the executor, with what the scheduler does not know of its sequences."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain, islice
@@ -12,6 +11,7 @@ from tokenmill.contracts.batch import Batch, indices
 from tokenmill.contracts.constraint import Mask
 from tokenmill.contracts.sampling import ADJUSTMENT, NO_MASKS, RULE, Records, SampleRows
 from tokenmill.engine.choice import Choice, RowRule, Rule, ScoredRow
+from tokenmill.engine.encoder import run_whole
 from tokenmill.engine.speculation.drafter import Drafter
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan, Work
@@ -26,9 +26,7 @@ def run_step(
     main = plan
     sources = [w for w in plan.work if w.start < choices[w.sequence].prompt.source_length]
     if sources:
-        batch = _batch(StepPlan(sources, plan.copies), choices)
-        for _ in executor.encode("source", batch, math.inf):
-            pass
+        run_whole(executor, "source", _batch(StepPlan(sources, plan.copies), choices))
         main = StepPlan([work for work in plan.work if work not in sources])
     if not main.work:
         return []

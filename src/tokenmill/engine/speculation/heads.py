@@ -1,6 +1,5 @@
 """Guesses by heads that read the target's hidden states; models/heads.py has their programs."""
 
-import math
 from collections.abc import Sequence as Items
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from tokenmill.contracts.backend import NativeExecutor
 from tokenmill.contracts.batch import F32, I32, PAGE_TOKENS, Batch, indices, loose_rows
+from tokenmill.engine.encoder import run_whole
 from tokenmill.engine.speculation.drafter import Guess
 from tokenmill.engine.speculation.shadow import Run, ShadowCache, lending_group
 from tokenmill.engine.speculation.small_model import likeliest_tokens
@@ -48,15 +48,6 @@ class HiddenStates:
         return states
 
 
-def _run(executor: NativeExecutor, program: str, batch: Batch) -> F32:
-    try:
-        next(executor.encode(program, batch, math.inf))
-    except StopIteration as finished:
-        result: F32 = finished.value
-        return result
-    raise AssertionError("a program without a time limit has paused")
-
-
 class EagleDrafter:
     """At each place the head takes that token's embedding, and the state of the one before."""
 
@@ -81,13 +72,13 @@ class EagleDrafter:
     def observe(self, batch: Batch) -> None:
         states = self._target.tapped(batch)
         if self._fuses:
-            states = _run(self._executor, "fuse", loose_rows(states))
+            states = run_whole(self._executor, "fuse", loose_rows(states))
         self._states.store(batch, states)
 
     def guess(self, works: Items[Work]) -> list[Guess | None]:
         runs = self._cache.runs(works)
         tokens = indices([max(token, 0) for run in runs for token in run.tokens])
-        embedded = _run(self._executor, "embed", loose_rows(tokens))
+        embedded = run_whole(self._executor, "embed", loose_rows(tokens))
         features = np.hstack([embedded, np.vstack(list(map(self._earlier_states, runs)))])
         batch = self._cache.batch(runs, list(range(-1, -1 - len(tokens), -1)))
         batch = replace(batch, features=features)
