@@ -18,7 +18,9 @@ from tokenmill.contracts.errors import (
 if TYPE_CHECKING:
     from tokenmill.api.async_engine import AsyncEngine, AsyncMLCEngine
     from tokenmill.api.config import EngineConfig
+    from tokenmill.api.json_ffi import JSONFFIEngine
     from tokenmill.api.sync_engine import Engine, MLCEngine
+    from tokenmill.server.child_process import PopenServer
 
 __all__ = [
     "AsyncEngine",
@@ -32,18 +34,22 @@ __all__ = [
     "EngineConfig",
     "EngineDeadError",
     "GenerationError",
+    "JSONFFIEngine",
     "MLCEngine",
     "ModelLoadError",
+    "PopenServer",
     "TokenmillError",
 ]
 
 # Imported on first use, so that `tokenmill --help` does not wait for NumPy and pydantic.
 _LAZY_MODULES = {
-    "AsyncEngine": "async_engine",
-    "AsyncMLCEngine": "async_engine",
-    "Engine": "sync_engine",
-    "MLCEngine": "sync_engine",
-    "EngineConfig": "config",
+    "AsyncEngine": "api.async_engine",
+    "AsyncMLCEngine": "api.async_engine",
+    "Engine": "api.sync_engine",
+    "EngineConfig": "api.config",
+    "JSONFFIEngine": "api.json_ffi",
+    "MLCEngine": "api.sync_engine",
+    "PopenServer": "server.child_process",
 }
 
 if not TYPE_CHECKING:
@@ -51,7 +57,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _LAZY_MODULES:
             raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"tokenmill.api.{_LAZY_MODULES[name]}"), name)
+        return getattr(importlib.import_module(f"tokenmill.{_LAZY_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

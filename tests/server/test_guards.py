@@ -14,6 +14,8 @@ def guarded(tiny):
     flags = [
         "--api-key",
         "sesame",
+        "--admin-key",
+        "root",
         "--allow-origins",
         f'["{PAGE}"]',
         "--allow-hosts",
@@ -32,6 +34,8 @@ def test_the_key_guards_every_route_but_health(guarded):
             status = guarded.http.request(method, path, headers=headers).status_code
             assert status == (200 if path == "/health" else 401)
     assert guarded.client.with_options(api_key="sesame").models.list().data
+    assert guarded.http.get("/v1/models", headers={"x-api-key": "sesame"}).status_code == 200
+    assert guarded.http.post("/admin/load", json={}, headers=KEY).status_code == 401
     assert "sesame" not in guarded.log
 
 
@@ -86,6 +90,8 @@ def test_debugging_routes(guarded):
         (["--overrides", "max_num_sequence=2", "--max-num-sequence", "3"], "given twice"),
         (["--speculative-mode", "unheard-of"], "speculative_mode="),
         (["--api-key", ""], "--api-key is empty"),
+        (["--api-key", "a", "--admin-key", "a"], "must differ"),
+        (["--memory-budget", "20MB"], "without a model"),
         (["--allow-origins", "[1]"], "must be a list of strings"),
         (["--port", "taken"], "Cannot listen on 127.0.0.1 port"),
     ],

@@ -1,22 +1,14 @@
 """Kinds of output that the small real model does not write."""
 
-import asyncio
 import json
 
-import httpx
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.support.puppet import Puppet, tool_model
 from tests.support.tool_templates import WRITERS
-from tokenmill import AsyncEngine
-from tokenmill.server.admission import Load
-from tokenmill.server.app import create_app
 from tokenmill.server.errors import ApiError
 from tokenmill.server.responses.store import ResponseStore
-from tokenmill.server.service import ServedModel, Service
-from tokenmill.server.settings import ServerSettings
 
 TOOLS = [
     {"type": "custom", "name": "shell"},
@@ -32,20 +24,13 @@ REPLY = f"<think>\nHm.</think>\n\nOne moment.\n{CALLS}"
 
 
 @pytest.fixture
-def respond(tiny, tmp_path):
-    with tool_model(tiny, tmp_path / "m", kind=AsyncEngine) as engine:
-        puppet = Puppet(engine)
-        app = create_app(Service([ServedModel("m", engine)], ServerSettings(), Load(1)))
+def respond(theatre):
+    def respond(text, **body):
+        theatre.will_write(text)
+        request = {"model": "puppet", "input": "Hello", "tools": TOOLS} | body
+        return theatre.http.post("/v1/responses", json=request)
 
-        async def post(body):
-            async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
-                return await client.post("http://localhost/v1/responses", json=body)
-
-        def respond(text, **body):
-            puppet.will_write(text)
-            return asyncio.run(post({"input": "Hello", "tools": TOOLS} | body))
-
-        yield respond
+    return respond
 
 
 def test_reasoning_text_and_calls_stream_as_separate_items(respond):

@@ -16,7 +16,7 @@ from tokenmill.contracts.sampling import NOTHING_ALLOWED
 END = 2
 
 
-def tool_model(source, folder, format="hermes", markers="text", **options):
+def tool_folder(source, folder, format="hermes", markers="text"):
     """`markers` says whether they are plain "text", "added" tokens or "control" tokens."""
     shutil.copytree(source, folder)
     tokenizer = byte_level()
@@ -25,6 +25,11 @@ def tool_model(source, folder, format="hermes", markers="text", **options):
         tokenizer.add_tokens([AddedToken(m, special=special, normalized=False) for m in MARKERS])
     tokenizer.save(str(folder / "tokenizer.json"))
     edit_json(folder / "tokenizer_config.json", chat_template=template_for(format))
+    return folder
+
+
+def tool_model(source, folder, format="hermes", markers="text", **options):
+    folder = tool_folder(source, folder, format, markers)
     return quiet_engine(folder, speculative_mode="disable", **options)  # A puppet has one row.
 
 
@@ -35,7 +40,8 @@ class Puppet:
         self._core = core_of(engine)
         self._random = random.Random(0)
         self._text = b""
-        tokenizer = engine.tokenizer
+        self.prompt = None
+        tokenizer = self._tokenizer = engine.tokenizer
         self._bytes = [tokenizer.token_bytes(t) for t in range(tokenizer.backend.get_vocab_size())]
         self._added = set(tokenizer.backend.get_added_tokens_decoder())
         self._real_step = self._core._executor.step
@@ -52,6 +58,8 @@ class Puppet:
 
     def _next(self, mask):
         (choice,) = self._core._choices.values()
+        if not choice.generated:
+            self.prompt = self._tokenizer.decode(choice.prompt.tokens, skip_special_tokens=False)
         written = b"".join(self._bytes[t] for t in choice.sequence.tokens[choice.prompt_length :])
         if not self._text.startswith(written):
             return NOTHING_ALLOWED

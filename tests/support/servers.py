@@ -1,10 +1,14 @@
-"""Real server processes on loopback."""
+"""Real servers on loopback."""
 
+import asyncio
 import contextlib
+import gc
+import queue
 import re
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import httpx
@@ -12,6 +16,12 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.faults import wait_until
+from tokenmill.catalog.reading import entry_of
+from tokenmill.server.app import create_app
+from tokenmill.server.models.local import LocalModels
+from tokenmill.server.runner import HttpServer, bind
+from tokenmill.server.service import Service
+from tokenmill.server.settings import ServerSettings
 
 # The real command, with a model that is slow, and that fails or hangs on a marked prompt.
 DIES_ON, HANGS_ON = [7, 7, 7], [8, 8, 8]
@@ -33,24 +43,49 @@ main()
 """
 
 
-class Server:
-    def __init__(self, process, log_path):
-        self.process = process
-        self._log_path = log_path
-        wait_until(lambda: "listening on" in self.log or process.poll() is not None, 120)
-        assert process.poll() is None, self.log
-        self.url = re.search(r"listening on (\S+)", self.log)[1]
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-
-    @property
-    def log(self):
-        return self._log_path.read_text()
+class Clients:
+    def __init__(self, url):
+        self.url = url
+        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
     def metric(self, name):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         (value,) = (s.value for family in families for s in family.samples if s.name == name)
         return value
+
+
+class Server(Clients):
+    def __init__(self, process, log_path):
+        self.process = process
+        self._log_path = log_path
+        wait_until(lambda: "listening on" in self.log or process.poll() is not None, 120)
+        assert process.poll() is None, self.log
+        super().__init__(re.search(r"listening on (\S+)", self.log)[1])
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+
+@contextlib.contextmanager
+def server_in_thread(entries, **settings):
+    """For tests that reach into an engine, which `engine(name)` gives them."""
+    models, urls = LocalModels(map(entry_of, entries), None), queue.SimpleQueue()
+    http = HttpServer(create_app(Service(models, ServerSettings(**settings))), urls.put)
+    with bind("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=lambda: asyncio.run(http.run_on(listener)))
+        thread.start()
+        try:
+            server = Clients(urls.get(timeout=120))
+            server.engine = lambda name: models._current[name].engine
+            with server.http, server.client:
+                yield server
+        finally:
+            http.drain()
+            http.drain()
+            thread.join()
+            gc.unfreeze()
 
 
 @contextlib.contextmanager

@@ -39,6 +39,7 @@ class AsyncStream(AsyncIterator[Chunk], Generic[Chunk]):
         self._call = call
         self._updates = updates
         self._unread: deque[Chunk] = deque()
+        self.prompt_tokens = call.prompt_tokens
 
     async def __anext__(self) -> Chunk:
         while not self._unread:

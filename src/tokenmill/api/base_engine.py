@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from typing_extensions import Self
 
 from tokenmill.api.config import EngineConfig, Mode, merge_arguments
 from tokenmill.api.model_slot import ModelSlot
+from tokenmill.api.preparation import PreparedModel, prepare_model
 from tokenmill.api.runnable import LoadOptions
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.text.chat_template import ChatTemplate
@@ -49,11 +50,10 @@ class BaseEngine:
             if isinstance(allowed_media_hosts, str)
             else list(allowed_media_hosts)
         )
-        self._slot = ModelSlot(
-            LoadOptions(
-                config, device, quantization, threads, enable_tracing, dict(lora or {}), hosts
-            )
+        options = LoadOptions(
+            config, device, quantization, threads, enable_tracing, dict(lora or {}), hosts
         )
+        self._slot = ModelSlot(prepare_model(options))
 
     @property
     def engine_config(self) -> EngineConfig:
@@ -126,3 +126,13 @@ class BaseEngine:
 
     def __exit__(self, *exception: object) -> None:
         self.terminate()
+
+
+SomeEngine = TypeVar("SomeEngine", bound=BaseEngine)
+
+
+def start_engine(kind: type[SomeEngine], prepared: PreparedModel) -> SomeEngine:
+    """For a server, which makes room between preparing a model and loading it."""
+    engine = kind.__new__(kind)
+    engine._slot = ModelSlot(prepared)
+    return engine

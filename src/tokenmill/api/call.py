@@ -22,6 +22,12 @@ class Call(ABC, Generic[Whole, Chunk]):
         self.model = model
         self.streams = streams
 
+    @property
+    def prompt_tokens(self) -> int:
+        if isinstance(self.request, EncodeRequest):
+            return sum(len(passage.tokens) for passage in self.request.passages)
+        return sum(prompt.given_length for prompt in self.request.prompts)
+
     def chunks(self, update: Update) -> list[Chunk]:
         """For a call that streams."""
         return []

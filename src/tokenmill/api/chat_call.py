@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tokenmill.api.call import check_text_size
@@ -46,7 +47,10 @@ class ChatCall(GenerationCall[ChatCompletion, ChatCompletionChunk]):
             return
         chat = self._prompt(options)
         self._check_prompts("messages", [chat.prompt])
-        self._submit("chatcmpl", [chat.prompt], chat_form(model, options, chat.thinking))
+        form = chat_form(model, options, chat.thinking)
+        if options.get("continue_final_message"):
+            form = replace(form, keeps_leading_space=True)
+        self._submit("chatcmpl", [chat.prompt], form)
 
     def _prompt(self, options: ChatRequest) -> ChatPrompt:
         model, messages = self.model, options["messages"]
@@ -55,7 +59,10 @@ class ChatCall(GenerationCall[ChatCompletion, ChatCompletionChunk]):
                 model.pictures.as_source(images_of(messages), model.plan.source.start_tokens), "off"
             )
         variables, tools = _template_variables(options), offered_tools(options)
-        chat = model.chat_template.prompt(messages, variables, tools, model.context_window)
+        continues = bool(options.get("continue_final_message"))
+        chat = model.chat_template.prompt(
+            messages, variables, tools, model.context_window, continues
+        )
         if not chat.prompt.attachments:
             return ChatPrompt(self._prompt_of(chat.prompt.tokens, "messages"), chat.thinking)
         model.sampling.check_tokens(

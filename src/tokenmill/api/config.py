@@ -120,7 +120,11 @@ def checked_cache_format(name: object) -> CacheFormat:
 
 
 def size_in_bytes(config: EngineConfig, name: str) -> int | None:
-    if (value := getattr(config, name)) is None:
+    return read_size(getattr(config, name), name)
+
+
+def read_size(value: object, name: str) -> int | None:
+    if value is None:
         return None
     try:
         size = TypeAdapter(ByteSize).validate_python(value) if type(value) in (int, str) else 0
@@ -157,9 +161,17 @@ def _check(config: EngineConfig) -> None:
         raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
     _check_speculation(config)
     _check_tiers(config)
+
+
+def warn_of_idle_settings(config: EngineConfig) -> None:
     for name, reason in _WITHOUT_EFFECT.items():
         if getattr(config, name) is not None:
             logger.warning("%s has no effect: %s.", name, reason)
+    for entry in config.additional_models:
+        if isinstance(entry, list | tuple) and any(entry[1:]):
+            logger.warning("A draft model's library has no effect: models need no compiling.")
+    if config.spec_draft_length and config.speculative_mode == "disable":
+        logger.warning("spec_draft_length has no effect: speculative_mode is 'disable'.")
 
 
 def _check_speculation(config: EngineConfig) -> None:
@@ -171,11 +183,9 @@ def _check_speculation(config: EngineConfig) -> None:
     if not isinstance(models, list | tuple) or len(models) > 1:
         raise ConfigError(f"additional_models must list at most one draft model, not {models!r}.")
     for entry in models:
-        name, *library = entry if isinstance(entry, list | tuple) and entry else [entry]
+        name = entry[0] if isinstance(entry, list | tuple) and entry else entry
         if not isinstance(name, str | os.PathLike):
             raise ConfigError(f"additional_models takes a model's name or path, not {entry!r}.")
-        if any(library):
-            logger.warning("A draft model's library has no effect: models need no compiling.")
     if mode in _MODES_WITH_MODEL and not models:
         raise ConfigError(
             f"speculative_mode={mode!r} needs a model: give --draft-model or additional_models."
@@ -184,8 +194,6 @@ def _check_speculation(config: EngineConfig) -> None:
         raise ConfigError(f"speculative_mode={mode!r} uses no draft model. Leave one of them out.")
     if type(length) is not int or not 0 <= length <= _LONGEST_DRAFT:
         raise ConfigError(f"spec_draft_length must be from 0 to {_LONGEST_DRAFT}, not {length!r}.")
-    if length and mode == "disable":
-        logger.warning("spec_draft_length has no effect: speculative_mode is 'disable'.")
 
 
 def _check_tiers(config: EngineConfig) -> None:

@@ -120,7 +120,11 @@ class GenerationCall(Call[Whole, Chunk]):
         return {"id": self.request.id, "created": self._created, "model": name, "usage": usage}
 
     def _choice_fields(self, delta: Delta) -> dict[str, Any]:
-        fields: dict[str, Any] = {"index": delta.index, "finish_reason": delta.finish_reason}
+        fields: dict[str, Any] = {
+            "index": delta.index,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_string,
+        }
         wanted = self._options.get("prompt_logprobs")
         if wanted is not None and delta.prompt_logprobs is not None:
             scored = [self._token_logprob(entry, wanted) for entry in delta.prompt_logprobs]
@@ -151,6 +155,7 @@ def _join(deltas: Sequence[Delta]) -> Delta:
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
         prompt_logprobs=deltas[0].prompt_logprobs,
         finish_reason=deltas[-1].finish_reason,
+        stop_string=deltas[-1].stop_string,
     )
 
 

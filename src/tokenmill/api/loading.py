@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 
 from tokenmill.api.config import EngineConfig
 from tokenmill.api.encoder_inputs import Framing
-from tokenmill.api.runnable import LoadOptions, open_runnable
+from tokenmill.api.preparation import PreparedModel
 from tokenmill.api.sampling_options import SamplingResolver
-from tokenmill.api.sizing import size_engine
 from tokenmill.contracts.errors import BadRequestError, ConfigError
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.engine.loop import EngineLoop
@@ -71,16 +70,14 @@ class LoadedModel:
         return None
 
 
-def load_model(options: LoadOptions) -> LoadedModel:
+def load_model(prepared: PreparedModel) -> LoadedModel:
+    options, model, sizing = prepared.options, prepared.runnable, prepared.sizing
     name = without_secrets(str(options.config.model))
     stall_seconds = _stall_seconds()
-    model = open_runnable(options)
     plan, vocabulary = model.plan, model.checkpoint.vocabulary
     tokenizer = Tokenizer(vocabulary.tokenizer)
-    resolver = SamplingResolver(model.checkpoint, tokenizer.control_ids, plan.vocabulary_size)
-    sizing = size_engine(
-        options.config, plan, model.available_memory, model.footprint, options.quantization
-    )
+    resolver = SamplingResolver(model.checkpoint, tokenizer, plan.vocabulary_size, options.defaults)
+    variables = {**vocabulary.named_tokens, **(options.defaults.get("chat_template_kwargs") or {})}
     heading = f"{name} ({model.formats}) on {model.device}"
     if plan.task == "generate":
         heading += f", speculation {model.speculation}"
@@ -116,7 +113,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
         tokenizer=tokenizer,
         framing=framing,
         chat_template=ChatTemplate(
-            vocabulary.chat_templates, vocabulary.named_tokens, tokenizer, prefix, pictures
+            vocabulary.chat_templates, variables, tokenizer, prefix, pictures
         ),
         pictures=pictures,
         sampling=resolver,

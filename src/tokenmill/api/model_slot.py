@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tokenmill.api.loading import LoadedModel, load_model
+from tokenmill.api.preparation import PreparedModel, prepare_model
 from tokenmill.api.runnable import LoadOptions
 from tokenmill.contracts.errors import BadRequestError, EngineClosedError, TokenmillError
 
@@ -25,13 +26,12 @@ class Arrival:
 class ModelSlot:
     """The model stops when the last engine or stream that refers to its slot is gone."""
 
-    def __init__(self, options: LoadOptions) -> None:
-        self.options = options
+    def __init__(self, prepared: PreparedModel) -> None:
         self._lock = threading.RLock()
         self._terminated = False
         self._model: LoadedModel | None = None
         self._arrivals: set[Arrival] = set()
-        self._load(options)
+        self._load(prepared)
 
     def get(self) -> LoadedModel:
         model = self._model
@@ -77,10 +77,10 @@ class ModelSlot:
             was_loaded = self._model is not None
             self.unload()
             try:
-                self._load(options)
+                self._load(prepare_model(options))
             except TokenmillError:
                 if was_loaded and options != self.options:
-                    self._load(self.options)
+                    self._load(prepare_model(self.options))
                 raise
 
     def terminate(self) -> None:
@@ -88,8 +88,9 @@ class ModelSlot:
             self._terminated = True
             self.unload()
 
-    def _load(self, options: LoadOptions) -> None:
-        model = load_model(options)
+    def _load(self, prepared: PreparedModel) -> None:
+        model = load_model(prepared)
         # Also runs at exit, so that the interpreter never ends in the middle of a native call.
         self._finalizer = weakref.finalize(self, model.loop.close, _TERMINATED)
-        self.options, self.config, self._model = options, model.config, model
+        self.options: LoadOptions = prepared.options
+        self.config, self._model = model.config, model

@@ -100,6 +100,18 @@ class CommonOptions(ModelDefaults, total=False):
     extra_body: Mapping[str, Any] | None
 
 
+@with_config(ConfigDict(extra="forbid"))
+class ServedDefaults(ModelDefaults, total=False):
+    """What a server lays over the model's defaults, and under a request's options."""
+
+    max_tokens: Annotated[Count, Field(ge=1)] | None
+    min_tokens: Count | None
+    seed: Annotated[int, _Numeric] | None
+    stop: Stops | None
+    stop_token_ids: list[Count | list[Count]] | None
+    chat_template_kwargs: dict[str, Any] | None
+
+
 class TextPart(TypedDict):
     type: Literal["text"]
     text: str
@@ -161,6 +173,7 @@ class ChatOptions(CommonOptions, total=False):
     reasoning_effort: ReasoningEffort | None
     parallel_tool_calls: StrictBool | None
     chat_template_kwargs: dict[str, Any] | None
+    continue_final_message: StrictBool | None
 
 
 class ChatRequest(ChatOptions, total=False):

@@ -18,7 +18,7 @@ _OVERLAP = 128
 # The others only shape a random draw, of which there is none.
 _MEANINGLESS = (
     *("logprobs", "top_logprobs", "prompt_logprobs", "logit_bias", "min_tokens", "stop"),
-    *("tools", "response_format", "echo", "suffix"),
+    *("tools", "response_format", "echo", "suffix", "continue_final_message"),
 )
 
 

@@ -29,6 +29,11 @@ def completion_form(model: LoadedModel, options: CommonOptions) -> ReplyForm:
 def chat_form(model: LoadedModel, options: ChatOptions, thinking: Thinking) -> ReplyForm:
     answer = _answer_source(options.get("response_format"))
     calls = _calls(model, options)
+    if answer is not None and options.get("continue_final_message"):
+        raise BadRequestError(
+            "A message cannot be continued under response_format, whose grammar starts the reply.",
+            "continue_final_message",
+        )
     is_free = answer is None and (calls is None or calls.choice != "required")
     if thinking == "optional" and not is_free and not model.chat_template.knows_thinking:
         thinking = "off"

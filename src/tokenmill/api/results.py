@@ -93,6 +93,8 @@ class ChatDelta(Result):
 class _Choice(Result):
     index: int
     finish_reason: FinishReason | None = None
+    stop_reason: Omittable[str] = None
+    """The stop string that ended the choice."""
     prompt_logprobs: Omittable[list[ChatTokenLogprob | None]] = None
     """One for each prompt token. Nothing predicts the first, so it has None."""
 

@@ -4,7 +4,7 @@ import importlib.util
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +12,7 @@ from tokenmill.api.cache_tiers import open_ladder, open_stores
 from tokenmill.api.config import EngineConfig, tier_settings
 from tokenmill.api.drafting import DraftRequest, Target, refuse_head, without_drafts
 from tokenmill.api.opening import find_recipe, open_checkpoint
+from tokenmill.api.options import ServedDefaults
 from tokenmill.backends import host
 from tokenmill.backends.select import open_backend
 from tokenmill.contracts.backend import Executor, Footprint, WeightSource
@@ -42,6 +43,7 @@ class LoadOptions:
     enable_tracing: bool
     lora: Mapping[str, str | os.PathLike[str]]
     allowed_media_hosts: Sequence[str]
+    defaults: ServedDefaults = field(default_factory=ServedDefaults)
 
 
 class Running(NamedTuple):
@@ -65,13 +67,14 @@ class Runnable:
     adapter_digests: tuple[str, ...] = ()
 
 
-def open_runnable(options: LoadOptions) -> Runnable:
-    # Both are checked ahead of a long download.
+def open_runnable(options: LoadOptions, path: Path | None = None) -> Runnable:
+    """`path` is where the model lies, if it has been fetched."""
+    # These are checked ahead of a long download.
     backend = open_backend(options.device, options.threads)
     if options.quantization is not None:
         find_recipe(options.quantization)
     stores = open_stores(options.config)
-    path = locate(str(options.config.model))
+    path = path or locate(str(options.config.model))
     try:
         checkpoint = read_checkpoint(path)
     except ModelLoadError:

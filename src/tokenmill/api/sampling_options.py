@@ -5,11 +5,11 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tokenmill.api.options import CommonOptions, ModelDefaults, parse
-from tokenmill.contracts.errors import BadRequestError, ModelLoadError
+from tokenmill.api.options import CommonOptions, ModelDefaults, ServedDefaults, parse
+from tokenmill.contracts.errors import BadRequestError, ConfigError, ModelLoadError
 from tokenmill.contracts.request import SamplingParams
 from tokenmill.loaders.checkpoint import Checkpoint
-from tokenmill.text.tokenizer import repair
+from tokenmill.text.tokenizer import Tokenizer, repair
 
 logger = logging.getLogger(__name__)
 
@@ -31,16 +31,21 @@ class SamplingResolver:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        control_ids: Mapping[str, int],
+        tokenizer: Tokenizer,
         vocabulary_size: int,
+        served: ServedDefaults,
     ) -> None:
-        self._control_ids = control_ids
+        self._control_ids = tokenizer.control_ids
         self._vocabulary_size = vocabulary_size
         # An end token that the model cannot produce needs no watching.
         ends = checkpoint.vocabulary.end_tokens
         self.end_tokens = frozenset(token for token in ends if 0 <= token < vocabulary_size)
         self._end_strings = checkpoint.vocabulary.end_strings
-        self._defaults = read_defaults(checkpoint.generation_config, checkpoint.generation_origin)
+        own = read_defaults(checkpoint.generation_config, checkpoint.generation_origin)
+        given = {name: value for name, value in served.items() if value is not None}
+        self._defaults: dict[str, Any] = {**own, **given}
+        if spelled := _spell_stops(served.get("stop_token_ids") or [], tokenizer):
+            self._defaults["stop"] = [*(self._defaults.get("stop") or ()), *spelled]
 
     def resolve(
         self,
@@ -60,6 +65,9 @@ class SamplingResolver:
             )
         if max_tokens is None and (default := self._defaults.get("max_tokens")):
             max_tokens = max(default, min_tokens)
+        is_constrained = options.get("response_format") or options.get("tools")
+        if options.get("min_tokens") is None and not is_constrained:
+            min_tokens = self._defaults.get("min_tokens", 0)
         if max(top_logprobs or 0, prompt_top_logprobs or 0) > self._vocabulary_size:
             raise BadRequestError("The vocabulary has fewer tokens than that.", "top_logprobs")
         logit_bias = options.get("logit_bias") or {}
@@ -71,7 +79,7 @@ class SamplingResolver:
         stop_tokens = {self._control_ids[text] for text in stops if text in self._control_ids}
         if not options.get("ignore_eos"):
             stop_tokens |= self.end_tokens
-        seed = options.get("seed")
+        seed = self._defaults.get("seed") if options.get("seed") is None else options["seed"]
         return SamplingParams(
             **values,
             max_tokens=max_tokens,
@@ -114,6 +122,16 @@ def read_defaults(config: Mapping[str, Any], origin: str) -> CommonOptions:
     if config.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults
+
+
+def _spell_stops(stops: Iterable[int | list[int]], tokenizer: Tokenizer) -> list[str]:
+    texts = []
+    for stop in stops:
+        tokens = stop if isinstance(stop, list) else [stop]
+        if not tokens or not all(map(tokenizer.has, tokens)):
+            raise ConfigError(f"stop_token_ids: {stop} is not in the model's vocabulary.")
+        texts.append(tokenizer.decode(tokens, skip_special_tokens=False))
+    return texts
 
 
 def _model_values(values: Mapping[str, Any]) -> dict[str, Any]:

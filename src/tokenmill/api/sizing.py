@@ -35,6 +35,12 @@ class Sizing:
     model_window: int
     footprint: Footprint
 
+    @property
+    def total_bytes(self) -> int:
+        footprint = self.footprint
+        cache = footprint.of_state(self.limits.capacity.pages)
+        return footprint.weights + cache + footprint.buffers
+
     def describe(self) -> str:
         config, footprint = self.config, self.footprint
         cache = footprint.of_state(self.limits.capacity.pages)
@@ -44,7 +50,7 @@ class Sizing:
         return (
             f"mode {config.mode}: batch size {self.limits.sequences}, {window}, "
             f"KV capacity {config.max_total_sequence_length}, chunk {self.limits.chunk_tokens}\n"
-            f"memory up to {readable_size(footprint.weights + cache + footprint.buffers)}: "
+            f"memory up to {readable_size(self.total_bytes)}: "
             f"parameters {readable_size(footprint.weights)}, KV cache {readable_size(cache)}, "
             f"buffers {readable_size(footprint.buffers)}"
         )
@@ -56,7 +62,9 @@ def size_engine(
     available: int,
     measure: Callable[[SchedulerLimits], Footprint],
     quantization: str | None,
+    fair_share: int | None = None,
 ) -> Sizing:
+    """An inferred cache grows beyond one window only within a `fair_share` of bytes."""
     window = config.max_single_sequence_length or plan.context_window
     if window > plan.context_window:
         raise ConfigError(
@@ -92,6 +100,10 @@ def size_engine(
     footprint = measure(limits_for(wanted))
     share = config.gpu_memory_utilization or _MEMORY_SHARE
     spare = int(available * share) - footprint.weights - footprint.buffers
+    if fair_share is not None:
+        fair = fair_share - footprint.weights - footprint.buffers
+        least = max(fewest, parts * min(window, _LOCAL_TOKENS))
+        spare = min(spare, max(fair, state_bytes(least)))
     tokens = bisect_right(range(wanted + 1), spare, key=state_bytes) - 1
     if tokens < fewest:
         raise ModelLoadError(

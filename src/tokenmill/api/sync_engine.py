@@ -56,6 +56,7 @@ class Stream(Iterator[Chunk], Generic[Chunk]):
         self._call = call
         self._updates = updates
         self._unread: deque[Chunk] = deque()
+        self.prompt_tokens = call.prompt_tokens
 
     def __next__(self) -> Chunk:
         while not self._unread:

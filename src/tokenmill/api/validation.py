@@ -1,6 +1,6 @@
 """Checks arguments against their declared types, with errors that name the field."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -35,13 +35,22 @@ def adapter_of(kind: type) -> TypeAdapter[Any]:
 
 
 def _bad_request(error: ValidationError, values: Mapping[str, Any]) -> BadRequestError:
-    problems = error.errors(include_url=False, include_input=False)
+    steps, message = worst_problem(error.errors(include_url=False, include_input=False), values)
+    path = path_text(steps)
+    return BadRequestError(f"{path}: {message}.", path or None)
+
+
+def worst_problem(problems: Sequence[ErrorDetails], values: Any) -> tuple[list[int | str], str]:
+    """Where it lies, and its message."""
     field = problems[0]["loc"][:1]
     located = [(_path(p, values), p["msg"]) for p in problems[:100] if p["loc"][:1] == field]
     # Of a union's branches, the one that got furthest explains the most.
     steps, message = max(located, key=lambda problem: len(problem[0]))
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
-    return BadRequestError(f"{path}: {message.removeprefix('Value error, ')}.", path or None)
+    return steps, message.removeprefix("Value error, ")
+
+
+def path_text(steps: Sequence[int | str]) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
 
 
 def _path(problem: ErrorDetails, value: Any) -> list[int | str]:

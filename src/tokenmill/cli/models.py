@@ -91,3 +91,11 @@ def prune(
         print(f"Removed {name}, {readable_size(size)}.")
         total += size
     print(f"Freed {readable_size(total)}." if total else "There is nothing to remove.")
+
+
+@models.command()
+def schema() -> None:
+    """Print the JSON Schema of model files."""
+    from tokenmill.catalog.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=2))

@@ -1,13 +1,13 @@
 """`tokenmill serve`"""
 
-import json
 import logging
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-from tokenmill.cli import flags
+from tokenmill.cli import flags, server_flags
 from tokenmill.cli.overrides import config_fields
+from tokenmill.cli.server_flags import listed, read_list
 from tokenmill.contracts.errors import ConfigError
 
 
@@ -15,16 +15,20 @@ def _limit(help: str) -> Any:
     return Option(min=1, help=f"{help} By default, inferred from the mode and the memory.")
 
 
-def _listed(help: str) -> Any:
-    return Option(metavar="LIST", help=f"{help} As JSON, or separated by commas.")
-
-
 def serve(
-    model: flags.Model,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
-    api_key: Annotated[
-        str | None, Option(envvar="TOKENMILL_API_KEY", help="Guards every route but /health.")
+    models: Annotated[
+        list[str],
+        Argument(metavar="MODEL...", help="Folders, GGUF files, hub names, URLs or model files."),
+    ],
+    host: server_flags.Host = "127.0.0.1",
+    port: server_flags.Port = 8000,
+    api_key: server_flags.ApiKey = None,
+    admin_key: server_flags.AdminKey = None,
+    memory_budget: Annotated[
+        str | None, Option(metavar="SIZE", help="The most that the server holds, such as 8GB.")
+    ] = None,
+    idle_seconds: Annotated[
+        float | None, Option(min=0, max=1e9, help="Unload a model after so long without a request.")
     ] = None,
     served_model_name: Annotated[str | None, Option(help="By default, MODEL as typed.")] = None,
     mode: Annotated[str, Option(help="interactive, local or server.")] = "local",
@@ -57,18 +61,14 @@ def serve(
     prefix_cache_mode: Annotated[str | None, Option(help="radix (default) or disable.")] = None,
     prefill_mode: Annotated[str | None, Option(help="hybrid (default) or chunked.")] = None,
     overrides: Annotated[str, Option(help="Engine settings as MLC LLM's key=value;...")] = "",
-    max_queue: Annotated[int, Option(min=0, help="Requests that may wait; more get 429.")] = 256,
-    drain_seconds: Annotated[
-        float, Option(min=0, help="How long requests may go on after SIGTERM.")
-    ] = 25,
-    keep_alive_seconds: Annotated[
-        float, Option(min=0.01, help="The longest silence in a stream.")
-    ] = 10,
-    allow_hosts: Annotated[str, _listed("Further names by which clients reach the server.")] = "",
-    allow_media_hosts: Annotated[str, _listed("Hosts from which images may be fetched.")] = "",
-    allow_origins: Annotated[str, _listed("Web origins that may call it.")] = "",
-    allow_methods: Annotated[str, _listed("Methods that those may use.")] = "*",
-    allow_headers: Annotated[str, _listed("Headers that those may send.")] = "*",
+    max_queue: server_flags.MaxQueue = 256,
+    drain_seconds: server_flags.DrainSeconds = 25,
+    keep_alive_seconds: server_flags.KeepAliveSeconds = 10,
+    allow_hosts: server_flags.AllowHosts = "",
+    allow_media_hosts: Annotated[str, listed("Hosts from which images may be fetched.")] = "",
+    allow_origins: server_flags.AllowOrigins = "",
+    allow_methods: Annotated[str, listed("Methods that those may use.")] = "*",
+    allow_headers: Annotated[str, listed("Headers that those may send.")] = "*",
     allow_credentials: Annotated[
         bool, Option("--allow-credentials", help="Let those send credentials.")
     ] = False,
@@ -82,28 +82,26 @@ def serve(
     model_lib: Annotated[str | None, Option(hidden=True)] = None,
     additional_models: Annotated[list[str] | None, Option(hidden=True)] = None,
 ) -> None:
-    """Serve a model behind OpenAI's API.
+    """Serve models behind the APIs of OpenAI, Anthropic and Ollama, with a web page.
 
     \b
-    Example:
+    Examples:
       tokenmill serve HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
+      tokenmill serve models.yaml --memory-budget 8GB
     """
-    from tokenmill.api.async_engine import AsyncEngine
-    from tokenmill.api.config import EngineConfig
-    from tokenmill.loaders.sources.downloads import without_secrets
+    from tokenmill.cli.served_models import served_models
     from tokenmill.server import runner
     from tokenmill.server.settings import ServerSettings
 
-    if api_key is not None and not api_key.strip():
-        raise ConfigError("--api-key is empty. Give a key, or leave the flag out.")
     settings = ServerSettings(
         host=host,
         port=port,
-        api_key=api_key and api_key.strip(),
-        allow_hosts=_read_list(allow_hosts, "--allow-hosts"),
-        allow_origins=[text.rstrip("/") for text in _read_list(allow_origins, "--allow-origins")],
-        allow_methods=_read_list(allow_methods, "--allow-methods"),
-        allow_headers=_read_list(allow_headers, "--allow-headers"),
+        api_key=api_key,
+        admin_key=admin_key,
+        allow_hosts=read_list(allow_hosts, "--allow-hosts"),
+        allow_origins=read_list(allow_origins, "--allow-origins"),
+        allow_methods=read_list(allow_methods, "--allow-methods"),
+        allow_headers=read_list(allow_headers, "--allow-headers"),
         allow_credentials=allow_credentials,
         max_queue=max_queue,
         drain_seconds=drain_seconds,
@@ -134,45 +132,27 @@ def serve(
         kv_cache_url=kv_cache_url,
     )
 
-    name = served_model_name or without_secrets(model)
-    adapters = _read_adapters(lora or [], name)
-    media_hosts = _read_list(allow_media_hosts, "--allow-media-hosts")
-
-    def load_engine() -> AsyncEngine:
-        return AsyncEngine(
-            model,
-            device,
-            engine_config=EngineConfig(**fields),
-            enable_tracing=enable_tracing,
-            quantization=quantization,
-            threads=threads,
-            lora=adapters,
-            allowed_media_hosts=media_hosts,
-        )
-
+    shared = {
+        "name": served_model_name,
+        "device": device,
+        "quantization": quantization,
+        "threads": threads,
+        "lora": _read_adapters(lora or []),
+        "allowed_media_hosts": read_list(allow_media_hosts, "--allow-media-hosts"),
+        "engine": fields,
+    }
     logging.getLogger("tokenmill.server").setLevel(logging.INFO)
-    runner.serve(name, load_engine, settings)
+    directory = served_models(models, shared, memory_budget, idle_seconds, enable_tracing)
+    runner.serve(directory, settings)
 
 
-def _read_adapters(entries: list[str], model_name: str) -> dict[str, str]:
+def _read_adapters(entries: list[str]) -> dict[str, str]:
     adapters: dict[str, str] = {}
     for entry in entries:
         name, _, path = entry.partition("=")
         if not name or not path:
             raise ConfigError(f"--lora takes NAME=PATH, not {entry!r}.")
-        if name in (*adapters, model_name):
+        if name in adapters:
             raise ConfigError(f"--lora: the name {name!r} is taken.")
         adapters[name] = path
     return adapters
-
-
-def _read_list(text: str, flag: str) -> list[str]:
-    if not text.lstrip().startswith("["):
-        return [part.strip() for part in text.split(",") if part.strip()]
-    try:
-        values: list[str] = json.loads(text)
-    except ValueError as error:
-        raise ConfigError(f"{flag} is not valid JSON: {error}.") from None
-    if not all(isinstance(value, str) for value in values):
-        raise ConfigError(f"{flag} must be a list of strings.")
-    return values

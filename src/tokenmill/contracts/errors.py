@@ -34,8 +34,10 @@ class ContextLengthError(BadRequestError):
     ) -> None:
         """A `remedy` is for an input that needs no room for a reply."""
         count = f"more than {prompt_tokens}" if at_least else prompt_tokens
+        # Clients know this error by its first five words, or by "prompt is too long".
         problem = (
-            f"the prompt has {count} tokens and the reply needs at least one. Shorten the prompt."
+            f"the prompt has {count} tokens and the reply needs at least one. "
+            "The prompt is too long; shorten it."
         )
         if remedy is not None:
             problem = f"{param} has {count} tokens. {remedy}"
@@ -64,3 +66,7 @@ class EngineClosedError(TokenmillError, ValueError):
 
 class EngineDeadError(TokenmillError, RuntimeError):
     """The engine's loop failed or stopped advancing. `reload()` starts a new one."""
+
+
+class EngineStalledError(EngineDeadError):
+    """Its step is still running, and so keeps its memory and the threads that others share."""

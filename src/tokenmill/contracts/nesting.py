@@ -4,10 +4,11 @@
 def is_nested_deeper(value: object, depth: int) -> bool:
     level = [value]
     for _ in range(depth + 1):
-        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        # By identity, since YAML can name one value any number of times.
+        containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}
         if not containers:
             return False
         level = []
-        for container in containers:
+        for container in containers.values():
             level += container.values() if isinstance(container, dict) else container
     return True

@@ -83,6 +83,8 @@ class Delta:
     prompt_logprobs: Sequence[TokenLogprob] | None = None
     """For every prompt token but the first. Comes with the choice's first delta."""
     finish_reason: FinishReason | None = None
+    stop_string: str | None = None
+    """The one that ended the choice."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from tokenmill.contracts.errors import (
     BadRequestError,
     EngineClosedError,
     EngineDeadError,
+    EngineStalledError,
     TokenmillError,
 )
 from tokenmill.contracts.request import Deliver, EncodeRequest, Request, Update, Wake
@@ -168,7 +169,7 @@ class EngineLoop:
         self._stalled = True
         message = f"The engine has not finished a step in {self._stall_seconds:g} seconds."
         logger.error(message)
-        self._end(EngineDeadError, message, None)
+        self._end(EngineStalledError, message, None)
 
     def _end(self, kind: type[TokenmillError], message: str, cause: BaseException | None) -> None:
         with self._lock:

@@ -65,5 +65,5 @@ class Reply:
         self._parser.finish()
         delta.text += collector.stops.finish()
         if self.has_met_stop:
-            reason = "stop"
+            reason, delta.stop_string = "stop", collector.stops.matched
         delta.finish_reason = "tool_calls" if reason == "stop" and collector.calls else reason

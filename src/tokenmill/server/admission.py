@@ -1,6 +1,7 @@
 """Bounds the requests in progress, and cancels those whose client has left."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect, Request
@@ -8,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.api import limits
 from tokenmill.server.errors import RETRY_SOON, ApiError, shutting_down
+from tokenmill.server.paths import is_admin_path
 from tokenmill.server.request_log import note
 
 _BODY_SECONDS = 60
@@ -15,40 +17,40 @@ _BODY_SECONDS = 60
 
 @dataclass
 class Load:
-    capacity: int
+    capacity: Callable[[], int]
     in_progress: int = 0
     refused: int = 0
     is_draining: bool = False
 
 
 class Admission:
-    """Applies to POST requests, so that health and metrics answer under any load."""
+    """Applies to requests with a body, so that health and metrics answer under any load."""
 
     def __init__(self, app: ASGIApp, load: Load) -> None:
         self._app = app
         self._load = load
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST":
+        if scope.get("method") not in ("POST", "PUT"):
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
         try:
-            self._admit()
+            self._admit(is_admin_path(scope["path"]))
             try:
                 await self._run(scope, await _read_body(request), receive, send)
             finally:
                 self._load.in_progress -= 1
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope)(scope, receive, send)
         except ClientDisconnect:
             note(request, finish="client_left")
 
-    def _admit(self) -> None:
+    def _admit(self, skips_queue: bool) -> None:
         load = self._load
         if load.is_draining:
             raise shutting_down()
-        if load.in_progress >= load.capacity:
+        if load.in_progress >= load.capacity() and not skips_queue:
             load.refused += 1
             message = f"The queue is full, with {load.in_progress} requests in progress."
             raise ApiError(429, message, code="queue_full", headers=RETRY_SOON)

@@ -11,10 +11,21 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenmill.server import generation_routes, model_routes, operation_routes, pooled_routes
+from tokenmill.server import (
+    admin_routes,
+    generation_routes,
+    model_routes,
+    operation_routes,
+    page,
+    pooled_routes,
+)
 from tokenmill.server.admission import Admission
+from tokenmill.server.anthropic import routes as anthropic_routes
 from tokenmill.server.errors import as_api_error
 from tokenmill.server.guards import BrowserGuard, KeyGuard
+from tokenmill.server.ollama import generation_routes as ollama_generation
+from tokenmill.server.ollama import model_routes as ollama_models
+from tokenmill.server.ollama import pooled_routes as ollama_pooled
 from tokenmill.server.openapi import document
 from tokenmill.server.request_log import RequestLog, note
 from tokenmill.server.responses import routes as responses_routes
@@ -31,7 +42,9 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     routers = [generation_routes.router, responses_routes.router, model_routes.router]
-    routers += [pooled_routes.router, operation_routes.router]
+    routers += [pooled_routes.router, operation_routes.router, admin_routes.router, page.router]
+    routers += [anthropic_routes.router, ollama_generation.router]
+    routers += [ollama_pooled.router, ollama_models.router]
     if service.settings.enable_tracing:
         routers.append(operation_routes.tracing_router)
     if service.settings.enable_debug:
@@ -63,7 +76,7 @@ async def _answer_with_error(request: Request, error: Exception) -> Response:
     failure = as_api_error(error)
     if cause := failure.code or failure.param:
         note(request, error=cause)
-    return failure.response()
+    return failure.response(request.scope)
 
 
 class _ErrorAnswers:

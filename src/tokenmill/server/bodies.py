@@ -60,3 +60,12 @@ def report_ignored(request: Request, names: Sequence[str]) -> dict[str, str]:
 def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
     text = content.model_dump_json() if isinstance(content, BaseModel) else json.dumps(content)
     return Response(text, headers=headers, media_type="application/json")
+
+
+def whole_arguments(text: str) -> Json | None:
+    """A call's arguments as an object, unless the token limit has cut them."""
+    try:
+        arguments: Json = json.loads(text)
+    except ValueError:
+        return None
+    return arguments

@@ -1,20 +1,20 @@
 """Brings the fields that clients of other servers send into the engine's options."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.bodies import Json, split_known
 
 # Each would change the result, so it is refused unless it has the value that switches it off.
-_UNSUPPORTED: dict[str, object] = {
-    "add_generation_prompt": True,
+UNSUPPORTED: dict[str, object] = {
     "allowed_token_ids": [],
     "audio": None,
     "bad_words": [],
     "best_of": 1,
     "chat_template": None,
-    "continue_final_message": False,
     "documents": [],
     "dry_multiplier": 0,
     "function_call": "none",
@@ -58,7 +58,8 @@ _FORMAT_FIELDS = {
 def to_arguments(body: Mapping[str, Any], kind: type) -> tuple[Json, list[str]]:
     """The arguments for a request of this `kind`, and the names of the fields without effect."""
     fields = dict(body)
-    refuse_unsupported(fields, _UNSUPPORTED)
+    refuse_unsupported(fields, UNSUPPORTED)
+    refuse_unsupported(fields, {"add_generation_prompt": not fields.get("continue_final_message")})
     if fields.get("n_predict") == -1:  # llama.cpp's "no limit".
         del fields["n_predict"]
     rename(fields, _RENAMED)
@@ -81,7 +82,7 @@ def rename(fields: Json, own_names: Mapping[str, str]) -> None:
 
 def refuse_chat_fields(fields: Json, chat: type, own: type) -> None:
     """For another kind of request: what shapes a chat's result must not pass as unknown."""
-    refuse_unsupported(fields, _UNSUPPORTED)
+    refuse_unsupported(fields, UNSUPPORTED | {"add_generation_prompt": True})
     shaping = {*chat.__annotations__, *_RENAMED, *_FORMAT_FIELDS, "structured_outputs"}
     for name in fields:
         if name in shaping - own.__annotations__.keys() - {"request_id", "stream_options"}:
@@ -92,6 +93,20 @@ def refuse_unsupported(fields: Json, off_values: Mapping[str, object]) -> None:
     for name, off in off_values.items():
         if fields.pop(name, off) != off:
             raise BadRequestError(f"{name} is not supported.", name)
+
+
+@contextmanager
+def in_own_terms(own_names: Mapping[str, str]) -> Iterator[None]:
+    """Make an error about a chat's field name the client's, by the first pattern that fits."""
+    try:
+        yield
+    except BadRequestError as error:
+        for pattern, own in own_names.items():
+            if match := re.match(pattern, error.param or ""):
+                error.param = str(error.param).replace(match[0], own, 1)
+                error.args = (str(error).replace(match[0], own, 1),)
+                break
+        raise
 
 
 def _gather_format(fields: Json) -> None:

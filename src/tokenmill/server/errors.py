@@ -1,4 +1,4 @@
-"""Every failure as a status and a body in OpenAI's error shape."""
+"""Every failure as a status, and a body in the shape that the route's clients know."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from tokenmill.contracts.errors import (
     BadRequestError,
@@ -15,12 +16,19 @@ from tokenmill.contracts.errors import (
     EngineClosedError,
     EngineDeadError,
     GenerationError,
+    TokenmillError,
 )
+from tokenmill.server.paths import dialect_of
 
 logger = logging.getLogger(__name__)
 
 RETRY_SOON = {"Retry-After": "1"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -45,12 +53,36 @@ class ApiError(Exception):
         fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": fields}
 
-    def response(self) -> Response:
-        return Response(json.dumps(self.body()), self.status, self.headers, "application/json")
+    def anthropic_body(self) -> dict[str, Any]:
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        message, cause = str(self), self.__cause__
+        if isinstance(cause, ContextLengthError):  # Its clients look for these words.
+            counts = f"{cause.prompt_tokens} tokens > {cause.context_window - 1} maximum"
+            message = f"prompt is too long: {counts}. {message}"
+        kind = _ANTHROPIC_TYPES.get(self.status, usual)
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def ollama_body(self) -> dict[str, Any]:
+        return {"error": str(self)}
+
+    def response(self, scope: Scope) -> Response:
+        bodies = {"openai": self.body, "anthropic": self.anthropic_body, "ollama": self.ollama_body}
+        body = bodies[dialect_of(scope["path"])]()
+        return Response(json.dumps(body), self.status, self.headers, "application/json")
 
 
 def shutting_down() -> ApiError:
     return ApiError(503, "The server is shutting down.", code="shutting_down", headers=RETRY_SOON)
+
+
+def load_failed(name: str, error: Exception) -> ApiError:
+    cause = str(error)
+    if not isinstance(error, TokenmillError | OSError):
+        logger.error("Loading %s met an unexpected fault.", name, exc_info=error)
+        cause = "The server's log has the cause."
+    failure = ApiError(503, f"{name} cannot be loaded: {cause}", code="model_load_failed")
+    failure.__cause__ = error
+    return failure
 
 
 def aborted() -> ApiError:
@@ -65,7 +97,9 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(error.status_code, f"{error.detail}.", headers=error.headers)
         case ContextLengthError():
-            return ApiError(400, str(error), param=error.param, code="context_length_exceeded")
+            failure = ApiError(400, str(error), param=error.param, code="context_length_exceeded")
+            failure.__cause__ = error
+            return failure
         case BadRequestError():
             return ApiError(400, str(error), param=error.param)
         case ConstraintError():

@@ -1,34 +1,53 @@
-"""Server-sent events, with keep-alives."""
+"""Streamed responses, with keep-alives."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
+
+from tokenmill.server.errors import ApiError, as_api_error
+from tokenmill.server.request_log import note
 
 
 def event(data: str, name: str | None = None) -> str:
     return f"data: {data}\n\n" if name is None else f"event: {name}\ndata: {data}\n\n"
 
 
-class EventStream(Response):
-    media_type = "text/event-stream"
+async def with_failure(
+    request: Request, events: AsyncGenerator[str], describe: Callable[[ApiError], str]
+) -> AsyncGenerator[str]:
+    """The status has been sent, so a failure must become the last event."""
+    try:
+        async for text in events:
+            yield text
+    except Exception as error:
+        failure = as_api_error(error)
+        note(request, finish="error", error=failure.code)
+        yield describe(failure)
 
+
+class EventStream(Response):
     def __init__(
         self,
         events: AsyncGenerator[str],
         close: Callable[[], Awaitable[None]],
         keep_alive_seconds: float,
         headers: Mapping[str, str],
+        keep_alive: str = ": keep-alive\n\n",
+        media_type: str = "text/event-stream",
     ) -> None:
         """`close` is awaited however the stream ends, even before its first event."""
         self.status_code = 200
         self.background = None
+        self.media_type = media_type
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **headers})
         self._events = events
         self._close = close
+        self._keep_alive_text = keep_alive
         self._keep_alive_seconds = keep_alive_seconds
         self._last_sent = time.monotonic()
 
@@ -49,4 +68,4 @@ class EventStream(Response):
     async def _keep_alive(self, send: Send) -> None:
         while True:
             left = self._last_sent + self._keep_alive_seconds - time.monotonic()
-            await (asyncio.sleep(left) if left > 0 else self._write(send, ": keep-alive\n\n"))
+            await (asyncio.sleep(left) if left > 0 else self._write(send, self._keep_alive_text))

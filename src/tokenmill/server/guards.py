@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.server.errors import ApiError
+from tokenmill.server.paths import is_admin_path, is_page_path
 from tokenmill.server.settings import ServerSettings
 
 
@@ -20,7 +21,7 @@ class _Guard(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope, Headers(scope=scope)) if scope["type"] == "http" else None
-        await (self._app if refusal is None else refusal.response())(scope, receive, send)
+        await (self._app if refusal is None else refusal.response(scope))(scope, receive, send)
 
     @abstractmethod
     def _refusal(self, scope: Scope, headers: Headers) -> ApiError | None: ...
@@ -58,17 +59,33 @@ class BrowserGuard(_Guard):
 
 
 class KeyGuard(_Guard):
+    """The admin key opens every route, and the API key all but the admin's."""
+
     def _refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
-        key = self._settings.api_key
-        if key is None or scope["path"] == "/health":
+        path, settings = scope["path"], self._settings
+        if path == "/health" or is_page_path(path) or _has_key(headers, settings.admin_key):
             return None
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
-        if matches and scheme.lower() == "bearer":
-            return None
-        return ApiError(
-            401,
-            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
-            code="invalid_api_key",
-            headers={"WWW-Authenticate": "Bearer"},
-        )
+        if not is_admin_path(path):
+            is_allowed = settings.api_key is None or _has_key(headers, settings.api_key)
+            return None if is_allowed else _wrong_key("API")
+        if settings.admin_key is None:
+            message = "The admin routes are off. Start the server with --admin-key."
+            return ApiError(403, message, code="admin_off")
+        return _wrong_key("admin")
+
+
+def _has_key(headers: Headers, key: str | None) -> bool:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return key is not None and any(
+        hmac.compare_digest(text.strip().encode("latin-1"), key.encode()) for text in given
+    )
+
+
+def _wrong_key(kind: str) -> ApiError:
+    return ApiError(
+        401,
+        f"The {kind} key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+        code=f"invalid_{kind.lower()}_key",
+        headers={"WWW-Authenticate": "Bearer"},
+    )

@@ -1,121 +1,93 @@
 """The served models, and their tokenizers."""
 
-import asyncio
+from datetime import datetime, timezone
 from typing import Literal
 
 from fastapi import APIRouter
-from pydantic import BaseModel, StrictBool
+from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
-from typing_extensions import Required, TypedDict
 
-from tokenmill.api.async_engine import AsyncEngine
-from tokenmill.api.call import check_text_size
-from tokenmill.api.format_options import Tools
-from tokenmill.api.options import Conversation, TokenId
-from tokenmill.api.validation import validate
-from tokenmill.contracts.errors import BadRequestError
-from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
+from tokenmill.api.facts import ModelFacts
+from tokenmill.server.bodies import json_response, read_object, report_ignored, split_known
+from tokenmill.server.models.directory import Directory, Offer
+from tokenmill.server.models.jobs import Operation
+from tokenmill.server.models.tokenizing import (
+    Detokenized,
+    DetokenizeRequest,
+    Tokenized,
+    TokenizeRequest,
+)
 from tokenmill.server.openapi import described
-from tokenmill.server.service import ServedModel, service_of
-from tokenmill.text.messages import text_length
+from tokenmill.server.service import service_of
 
 router = APIRouter()
 
 
 class Model(BaseModel):
+    """OpenAI's fields, and then Anthropic's."""
+
     id: str
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "tokenmill"
-    max_model_len: int
+    max_model_len: int | None
+    """None until the model has been loaded or described."""
+    type: Literal["model"] = "model"
+    display_name: str
+    created_at: datetime
 
 
 class ModelList(BaseModel):
     object: Literal["list"] = "list"
     data: list[Model]
-
-
-class TokenizeRequest(TypedDict, total=False):
-    model: str | None
-    prompt: str | None
-    add_special_tokens: StrictBool | None
-    messages: Conversation | None
-    tools: Tools | None
-    chat_template_kwargs: Json | None
-
-
-class Tokenized(BaseModel):
-    tokens: list[int]
-    count: int
-    max_model_len: int
-
-
-class DetokenizeRequest(TypedDict, total=False):
-    model: str | None
-    tokens: Required[list[TokenId]]
-
-
-class Detokenized(BaseModel):
-    prompt: str
+    has_more: bool = False
 
 
 @router.get("/v1/models", **described(None, ModelList))
 async def list_models(request: Request) -> Response:
-    return json_response(ModelList(data=[_card(model) for model in service_of(request).offered]))
+    models = service_of(request).models
+    return json_response(ModelList(data=[_card(models, one) for one in models.offers.values()]))
 
 
 @router.get("/v1/models/{name:path}", **described(None, Model))
 async def retrieve_model(request: Request, name: str) -> Response:
     if not name:
         return await list_models(request)
-    return json_response(_card(service_of(request).model(name)))
+    models = service_of(request).models
+    return json_response(_card(models, models.find(name)))
 
 
-def _card(model: ServedModel) -> Model:
-    window = model.engine.max_input_sequence_length
-    return Model(id=model.name, created=model.created, max_model_len=window)
+def _card(models: Directory, offer: Offer) -> Model:
+    facts = models.facts.get(offer.entry.name)
+    return Model(
+        id=offer.name,
+        created=offer.created,
+        max_model_len=None if facts is None else facts.context_window,
+        display_name=offer.name,
+        created_at=datetime.fromtimestamp(offer.created, timezone.utc),
+    )
+
+
+@router.get("/describe/{name:path}", **described(None, ModelFacts))
+async def describe(request: Request, name: str) -> Response:
+    """What a model is for, and its sizes. This may download it."""
+    return json_response(await service_of(request).model(name).describe())
 
 
 @router.post("/tokenize", **described(TokenizeRequest, Tokenized))
 async def tokenize(request: Request) -> Response:
     """The tokens that a completion would make of `prompt`, or a chat of `messages`."""
-    fields, ignored = split_known(await read_object(request), TokenizeRequest.__annotations__)
-    engine = service_of(request).model(fields.get("model")).engine
-    tokens = await asyncio.to_thread(_tokenize, engine, fields)
-    window = engine.max_input_sequence_length
-    result = Tokenized(tokens=tokens, count=len(tokens), max_model_len=window)
-    return json_response(result, report_ignored(request, ignored))
-
-
-def _tokenize(engine: AsyncEngine, fields: Json) -> list[int]:
-    options = validate(TokenizeRequest, fields)
-    prompt, messages = options.get("prompt"), options.get("messages")
-    if prompt is not None and messages is None:
-        check_text_size(len(prompt), "prompt")
-        return engine.tokenizer.encode(prompt, options.get("add_special_tokens") is not False)
-    if prompt is not None or messages is None:
-        raise BadRequestError("Give either prompt or messages.", "prompt")
-    if options.get("add_special_tokens"):
-        message = "In a chat, only the template adds special tokens."
-        raise BadRequestError(message, "add_special_tokens")
-    check_text_size(text_length(messages), "messages")
-    variables = options.get("chat_template_kwargs")
-    return engine.conv_template.encode(messages, variables, options.get("tools") or ())
+    return await _answer(request, "tokenize", TokenizeRequest)
 
 
 @router.post("/detokenize", **described(DetokenizeRequest, Detokenized))
 async def detokenize(request: Request) -> Response:
     """The text of the tokens, with control tokens spelled out."""
-    fields, ignored = split_known(await read_object(request), DetokenizeRequest.__annotations__)
-    engine = service_of(request).model(fields.get("model")).engine
-    text = await asyncio.to_thread(_detokenize, engine, fields)
-    return json_response(Detokenized(prompt=text), report_ignored(request, ignored))
+    return await _answer(request, "detokenize", DetokenizeRequest)
 
 
-def _detokenize(engine: AsyncEngine, fields: Json) -> str:
-    tokens = validate(DetokenizeRequest, fields)["tokens"]
-    for token in set(tokens):
-        if not engine.tokenizer.has(token):
-            raise BadRequestError(f"tokens: the tokenizer has no token {token}.", "tokens")
-    return engine.tokenizer.decode(tokens, skip_special_tokens=False)
+async def _answer(request: Request, operation: Operation, kind: type) -> Response:
+    fields, ignored = split_known(await read_object(request), kind.__annotations__)
+    result = await service_of(request).model(fields.get("model")).call(operation, fields)
+    return json_response(result, report_ignored(request, ignored))

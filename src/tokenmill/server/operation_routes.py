@@ -1,6 +1,4 @@
-"""Health, metrics and MLC LLM's debugging routes."""
-
-import asyncio
+"""Health, status, metrics and MLC LLM's debugging routes."""
 
 from fastapi import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -11,6 +9,7 @@ from typing_extensions import TypedDict
 from tokenmill.api.validation import validate
 from tokenmill.server.bodies import Json, json_response, read_object
 from tokenmill.server.errors import shutting_down
+from tokenmill.server.models.status import Status
 from tokenmill.server.openapi import described
 from tokenmill.server.prometheus import exposition
 from tokenmill.server.service import service_of
@@ -34,16 +33,21 @@ async def health(request: Request) -> Response:
     service = service_of(request)
     if service.load.is_draining:
         raise shutting_down()
-    for model in service.models:
-        model.engine.check()
+    service.models.check()
     return json_response({"status": "ok"})
+
+
+@router.get("/status", **described(None, Status))
+async def status(request: Request) -> Response:
+    """Each model's state and counters, and the memory in use."""
+    return json_response(await service_of(request).models.status())
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """In Prometheus's text format."""
     service = service_of(request)
-    by_model = {model.name: await model.engine.metrics() for model in service.models}
+    by_model = await service.models.metrics()
     return Response(exposition(by_model, service.load), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -51,21 +55,20 @@ async def metrics(request: Request) -> Response:
 async def dump_event_trace(request: Request) -> Response:
     """The events of one recent request, or of all, in Chrome's trace format."""
     options = validate(TraceRequest, await _optional_body(request))
-    engine = service_of(request).model(options.get("model")).engine
-    return json_response(await asyncio.to_thread(engine.trace, options.get("request_id")))
+    model = service_of(request).model(options.get("model"))
+    return json_response(await model.call("trace", {"request_id": options.get("request_id")}))
 
 
 @debug_router.post("/debug/dump_engine_metrics", **described(DebugRequest, Json))
 async def dump_engine_metrics(request: Request) -> Response:
-    engine = service_of(request).model((await _optional_body(request)).get("model")).engine
-    return json_response((await engine.metrics()).metrics)
+    model = service_of(request).model((await _optional_body(request)).get("model"))
+    return json_response((await model.call("metrics")).metrics)
 
 
 @debug_router.post("/debug/reset_engine", **described(DebugRequest, Json))
 async def reset_engine(request: Request) -> Response:
     """Abort every request, empty the prefix cache and zero the metrics."""
-    engine = service_of(request).model((await _optional_body(request)).get("model")).engine
-    await asyncio.to_thread(engine.reset)
+    await service_of(request).model((await _optional_body(request)).get("model")).call("reset")
     return json_response({})
 
 

@@ -6,12 +6,14 @@ import time
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenmill.server.paths import is_page_path
+
 logger = logging.getLogger(__name__)
 
 _NOTES = "tokenmill.notes"
 # nginx's status for a client that left before it was answered.
 _CLIENT_LEFT = 499
-_POLLED_PATHS = ("/health", "/metrics")
+_POLLED_PATHS = ("/health", "/metrics", "/status")
 
 
 def note(request: Request, **facts: object) -> None:
@@ -34,12 +36,13 @@ class RequestLog:
         try:
             await self._app({**scope, _NOTES: notes}, receive, watch)
         finally:
-            is_routine = scope.get("path") in _POLLED_PATHS and status == 200
+            path = scope.get("path", "")
+            is_routine = (path in _POLLED_PATHS or is_page_path(path)) and status in (200, 304)
             logger.log(
                 logging.DEBUG if is_routine else logging.INFO,
                 "%s %s %d %.3fs%s",
                 scope.get("method"),
-                _printable(scope.get("path")),
+                _printable(path),
                 status,
                 time.monotonic() - start,
                 "".join(f" {name}={_printable(value)}" for name, value in notes.items()),

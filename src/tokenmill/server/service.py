@@ -1,56 +1,81 @@
 """What the routes share."""
 
-import time
-from dataclasses import dataclass, field, replace
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
 
 from starlette.requests import Request
 
-from tokenmill.api.async_engine import AsyncEngine
+from tokenmill.api.facts import ModelFacts
 from tokenmill.api.results import Usage
-from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.admission import Load
-from tokenmill.server.errors import ApiError
+from tokenmill.server.bodies import Json
+from tokenmill.server.chunks import ChunkStream
+from tokenmill.server.models.directory import Directory, Offer
+from tokenmill.server.models.jobs import Job, Operation
 from tokenmill.server.request_log import note
 from tokenmill.server.responses.store import ResponseStore
 from tokenmill.server.settings import ServerSettings
 
 
+class Service:
+    def __init__(self, models: Directory, settings: ServerSettings) -> None:
+        self.models = models
+        self.settings = settings
+        self.load = Load(lambda: models.batch_size + settings.max_queue)
+        self.responses = ResponseStore()
+
+    def model(self, name: object, idle_seconds: float | None = None) -> "ServedModel":
+        return ServedModel(self, self.models.find(name), idle_seconds)
+
+
 @dataclass(frozen=True)
 class ServedModel:
-    name: str
-    engine: AsyncEngine
-    created: int = field(default_factory=lambda: int(time.time()))
-    adapter: str | None = None
+    """A model as one request has named it."""
 
-
-@dataclass(frozen=True)
-class Service:
-    models: list[ServedModel]
-    settings: ServerSettings
-    load: Load
-    responses: ResponseStore = field(default_factory=ResponseStore)
+    _service: Service = field(repr=False)
+    offer: Offer
+    idle_seconds: float | None
 
     @property
-    def offered(self) -> list[ServedModel]:
-        """Each adapter counts as a model."""
-        adapted = [
-            replace(model, name=name, adapter=name)
-            for model in self.models
-            for name in model.engine.adapters
-        ]
-        return self.models + adapted
+    def name(self) -> str:
+        return self.offer.name
 
-    def model(self, name: object) -> ServedModel:
-        if name is None or name == "":
-            return self.models[0]
-        if not isinstance(name, str):
-            raise BadRequestError("model: Input should be a valid string.", "model")
-        for model in self.offered:
-            if name.removeprefix("HF://") == model.name.removeprefix("HF://"):
-                return model
-        served = ", ".join(model.name for model in self.offered)
-        message = f"The model {name[:200]!r} does not exist. This server has: {served}."
-        raise ApiError(404, message, param="model", code="model_not_found")
+    async def describe(self) -> ModelFacts:
+        return await self._service.models.describe(self.offer.entry.name)
+
+    async def call(self, operation: Operation, arguments: Json | None = None) -> Any:
+        job = self._job(operation, arguments or {})
+        results = self._service.models.run(self.offer.entry.name, job)
+        async with contextlib.aclosing(results):
+            return await anext(results)
+
+    async def stream(
+        self, operation: Operation, arguments: Json, is_patient: bool = False
+    ) -> ChunkStream[Any]:
+        """The chunks, with the usage last.
+
+        Unless `is_patient`, it returns before a slow load has ended, so that keep-alives can flow.
+        """
+        models, name = self._service.models, self.offer.entry.name
+        waits = is_patient or models.is_ready(name)
+        streamed = {"stream": True, "stream_options": {"include_usage": True}}
+        stream: ChunkStream[Any] = ChunkStream(
+            models.run(name, self._job(operation, arguments | streamed))
+        )
+        try:
+            await stream.wait_for_start(
+                None if waits else self._service.settings.keep_alive_seconds
+            )
+        except BaseException:
+            await stream.aclose()
+            raise
+        return stream
+
+    def _job(self, operation: Operation, arguments: Json) -> Job:
+        generates = operation in ("chat", "complete")
+        named = arguments | {"model": self.offer.adapter if generates else self.name}
+        return Job(operation, named, self.idle_seconds)
 
 
 def service_of(request: Request) -> Service:

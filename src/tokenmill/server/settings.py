@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tokenmill.contracts.errors import ConfigError
 
-@dataclass(frozen=True)
+
+@dataclass
 class ServerSettings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
     allow_hosts: Sequence[str] = ()
     allow_origins: Sequence[str] = ()
     allow_methods: Sequence[str] = ("*",)
@@ -20,3 +23,13 @@ class ServerSettings:
     keep_alive_seconds: float = 10.0
     enable_tracing: bool = False
     enable_debug: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("api_key", "admin_key"):
+            if (key := getattr(self, name)) is not None and not key.strip():
+                flag = "--" + name.replace("_", "-")
+                raise ConfigError(f"{flag} is empty. Give a key, or leave the flag out.")
+            setattr(self, name, key and key.strip())
+        if self.admin_key is not None and self.admin_key == self.api_key:
+            raise ConfigError("--admin-key must differ from --api-key.")
+        self.allow_origins = [origin.rstrip("/") for origin in self.allow_origins]

@@ -1,5 +1,6 @@
 """Turns a conversation into a prompt, with the model's own template."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -21,12 +22,15 @@ from tokenmill.text.messages import (
 )
 from tokenmill.text.sandbox import SandboxedTemplate
 from tokenmill.text.template_traits import TemplateTraits
-from tokenmill.text.thinking import THINK_CLOSE, thinking_after
+from tokenmill.text.thinking import knows_thinking, thinking_after
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tool_formats.base import ToolFormat
 from tokenmill.text.tool_formats.registry import GENERIC
 
 Tools = Sequence[Mapping[str, Any]]
+
+# Marks where a message that is to be continued ends. No message can guess it.
+_OPEN_END = f"<{secrets.token_hex(16)}>"
 
 
 class Images(Protocol):
@@ -48,7 +52,7 @@ class ChatTemplate:
     def __init__(
         self,
         sources: Mapping[str, str],
-        named_tokens: Mapping[str, str],
+        variables: Mapping[str, Any],
         tokenizer: Tokenizer,
         prefix: Sequence[int] = (),
         images: Images | None = None,
@@ -56,7 +60,7 @@ class ChatTemplate:
         self._images = images
         self._prefix = prefix
         self._sources = sources
-        self._named_tokens = named_tokens
+        self._variables = variables
         self._tokenizer = tokenizer
         self._guard = ControlTokenGuard(tokenizer)
         self._compiled: dict[str, SandboxedTemplate] = {}
@@ -68,17 +72,17 @@ class ChatTemplate:
 
     @property
     def knows_thinking(self) -> bool:
-        has_token = self._tokenizer.backend.token_to_id(THINK_CLOSE) is not None
-        return has_token or any(THINK_CLOSE in source for source in self._sources.values())
+        return knows_thinking(self._tokenizer.backend, self._sources.values())
 
     def encode(
         self,
         messages: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any] | None = None,
         tools: Tools = (),
+        continues: bool = False,
     ) -> list[int]:
         """The prompt's tokens. BOS is there only if the template writes it."""
-        tokens = self.prompt(messages, variables or {}, tools, None).prompt.tokens
+        tokens = self.prompt(messages, variables or {}, tools, None, continues).prompt.tokens
         image_token = (self._images and self._images.token) or 0
         return [token if token >= 0 else image_token for token in tokens]
 
@@ -88,24 +92,33 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         tools: Tools,
         window: int | None,
+        continues: bool = False,
     ) -> ChatPrompt:
+        """With `continues`, the prompt ends within the last message."""
         turns, images = normalize(messages), images_of(messages)
+        if continues:
+            turns[-1] = _left_open(turns[-1])
         if self._images is None:
             refuse_images(images)
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
             turns, tools = self._adapt_tools(turns, tools)
         hide = self._guard.hide
         rendered = self._render(hide(self._adapt_system(turns)), hide(tools), hide(variables))
+        if continues:
+            rendered = _up_to_open_end(rendered)
+        thinking = thinking_after(rendered)
+        if continues and turns[-1]["content"] != _OPEN_END and thinking == "optional":
+            thinking = "off"
         if window is not None:
             self._tokenizer.refuse_huge(rendered, window, "messages")
         tokens = self._guard.encode(rendered)
         if self._images is None:
-            return ChatPrompt(Prompt([*self._prefix, *tokens]), thinking_after(rendered))
+            return ChatPrompt(Prompt([*self._prefix, *tokens]), thinking)
         if tokens[: len(self._prefix)] != list(
             self._prefix
         ):  # Processors add BOS where it is missing.
             tokens = [*self._prefix, *tokens]
-        return ChatPrompt(self._images.attach(tokens, images, window), thinking_after(rendered))
+        return ChatPrompt(self._images.attach(tokens, images, window), thinking)
 
     def _adapt_tools(self, turns: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         traits = self._traits
@@ -143,12 +156,30 @@ class ChatTemplate:
             if name not in self._compiled:
                 self._compiled[name] = SandboxedTemplate(self._sources[name])
             return self._compiled[name].render(
-                {**self._named_tokens, **defaults, **variables, "messages": messages}
+                {**self._variables, **defaults, **variables, "messages": messages}
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRequestError(
                 f"The model's chat template cannot render this conversation: {error}", "messages"
             ) from error
+
+
+def _left_open(turn: Message) -> Message:
+    if turn["role"] != "assistant" or "tool_calls" in turn:
+        raise BadRequestError(
+            "Only an assistant's message without tool calls can be continued.", "messages"
+        )
+    return turn | {"content": turn["content"] + _OPEN_END}
+
+
+def _up_to_open_end(rendered: str) -> str:
+    start, found, _ = rendered.partition(_OPEN_END)
+    if not found:
+        raise BadRequestError(
+            "The model's chat template drops the last message, so it cannot be continued.",
+            "messages",
+        )
+    return start
 
 
 def _complete(tool: Mapping[str, Any]) -> Mapping[str, Any]:

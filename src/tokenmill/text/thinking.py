@@ -1,5 +1,9 @@
 """How reasoning models set their thoughts apart."""
 
+from collections.abc import Iterable
+
+from tokenizers import Tokenizer
+
 from tokenmill.contracts.reply_form import Thinking
 
 THINK_OPEN = "<think>"
@@ -13,3 +17,8 @@ def thinking_after(prompt: str) -> Thinking:
     if ending.endswith(THINK_OPEN):
         return "open"
     return "off" if ending.endswith(THINK_CLOSE) else "optional"
+
+
+def knows_thinking(tokenizer: Tokenizer, templates: Iterable[str]) -> bool:
+    has_token = tokenizer.token_to_id(THINK_CLOSE) is not None
+    return has_token or any(THINK_CLOSE in source for source in templates)

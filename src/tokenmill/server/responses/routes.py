@@ -1,28 +1,30 @@
 """Creating, retrieving and deleting responses."""
 
+import contextlib
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import cast
 
 from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenmill.api.async_engine import AsyncStream
 from tokenmill.api.options import ChatRequest
 from tokenmill.api.results import ChatCompletionChunk
 from tokenmill.api.validation import validate
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError
 from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
-from tokenmill.server.dialect import refuse_chat_fields, refuse_unsupported
-from tokenmill.server.errors import as_api_error
-from tokenmill.server.event_stream import EventStream
+from tokenmill.server.chunks import ChunkStream
+from tokenmill.server.dialect import in_own_terms, refuse_chat_fields, refuse_unsupported
+from tokenmill.server.errors import ApiError
+from tokenmill.server.event_stream import EventStream, with_failure
 from tokenmill.server.openapi import described
 from tokenmill.server.request_log import note
 from tokenmill.server.responses.builder import ResponseBuilder
 from tokenmill.server.responses.items import new_id
 from tokenmill.server.responses.options import ResponseRequest, kind_of
 from tokenmill.server.responses.store import ResponseStore
-from tokenmill.server.responses.to_chat import LOGPROBS, chat_arguments, in_own_terms
+from tokenmill.server.responses.to_chat import LOGPROBS, chat_arguments, own_names
 from tokenmill.server.responses.tools import Toolbox, toolbox_of
 from tokenmill.server.service import ServedModel, note_usage, service_of
 
@@ -55,9 +57,9 @@ async def create_response(request: Request) -> Response:
     builder = ResponseBuilder(response_id, model.name, options, toolbox)
     events = _build(request, builder, stream, items)
     if options.get("stream"):
-        events = _with_failure(request, builder, events)
+        events = with_failure(request, events, partial(_failure_events, builder))
         return EventStream(events, stream.aclose, service.settings.keep_alive_seconds, headers)
-    async with stream:
+    async with contextlib.aclosing(stream):
         async for _ in events:
             pass
     return json_response(builder.response, headers)
@@ -103,22 +105,23 @@ async def _start(
     options: ResponseRequest,
     items: list[Json],
     toolbox: Toolbox,
-) -> tuple[AsyncStream[ChatCompletionChunk], int]:
+) -> tuple[ChunkStream[ChatCompletionChunk], int]:
     """Also returns how many items had to go."""
     kept = items
     while True:
         arguments = chat_arguments(options, kept, toolbox)
-        arguments["model"] = model.adapter
+        may_trim = options.get("truncation") == "auto"
         try:
-            stream = await model.engine.chat.completions.create(
-                **arguments, request_id=response_id, stream=True
-            )
-        except BadRequestError as error:
-            may_trim = isinstance(error, ContextLengthError) and options.get("truncation") == "auto"
+            with in_own_terms(own_names(toolbox)):
+                stream = await model.stream(
+                    "chat",
+                    arguments | {"request_id": response_id},
+                    is_patient=may_trim or not options.get("stream"),
+                )
+        except ContextLengthError:
             if may_trim and len(shorter := _without_oldest_turns(kept)) < len(kept):
                 kept = shorter
                 continue
-            in_own_terms(error, toolbox)
             raise
         return stream, len(items) - len(kept)
 
@@ -136,7 +139,7 @@ def _without_oldest_turns(items: list[Json]) -> list[Json]:
 async def _build(
     request: Request,
     builder: ResponseBuilder,
-    stream: AsyncStream[ChatCompletionChunk],
+    stream: ChunkStream[ChatCompletionChunk],
     inputs: list[Json],
 ) -> AsyncGenerator[str]:
     yield builder.take_events()
@@ -154,14 +157,6 @@ async def _build(
     yield builder.take_events()
 
 
-async def _with_failure(
-    request: Request, builder: ResponseBuilder, events: AsyncGenerator[str]
-) -> AsyncGenerator[str]:
-    try:
-        async for text in events:
-            yield text
-    except Exception as error:
-        failure = as_api_error(error)
-        note(request, finish="error", error=failure.code)
-        builder.fail(failure)
-        yield builder.take_events()
+def _failure_events(builder: ResponseBuilder, failure: ApiError) -> str:
+    builder.fail(failure)
+    return builder.take_events()

@@ -1,12 +1,10 @@
 """From a request for a response to the arguments of a chat completion."""
 
 import json
-import re
 from collections.abc import Iterable
 from typing import Any
 
 from tokenmill.api.options import CommonOptions
-from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.bodies import Json
 from tokenmill.server.responses.options import ResponseRequest
 from tokenmill.server.responses.tools import CUSTOM_INPUT, Toolbox, chat_tool_choice, function_name
@@ -34,23 +32,13 @@ def chat_arguments(options: ResponseRequest, items: Iterable[Json], toolbox: Too
         "reasoning_effort": (options.get("reasoning") or {}).get("effort"),
         "logprobs": bool(wants_logprobs),
         "top_logprobs": options.get("top_logprobs"),
-        "stream_options": {"include_usage": True},
     }
 
 
-def in_own_terms(error: BadRequestError, toolbox: Toolbox) -> None:
-    """Make an error about the chat name the field that the client sent."""
-    param = error.param or ""
-    if match := re.match(r"tools\[(\d+)\](\.function)?", param):
-        _rename(error, match[0], toolbox.paths[int(match[1])])
-    for pattern, own in _OWN_NAMES.items():
-        if match := re.match(pattern, param):
-            _rename(error, match[0], own)
-
-
-def _rename(error: BadRequestError, old: str, new: str) -> None:
-    error.param = str(error.param).replace(old, new, 1)
-    error.args = (str(error).replace(old, new, 1),)
+def own_names(toolbox: Toolbox) -> dict[str, str]:
+    """Patterns of a chat's fields, and what the client calls them."""
+    tools = {rf"tools\[{index}\](\.function)?": path for index, path in enumerate(toolbox.paths)}
+    return tools | _OWN_NAMES
 
 
 def _response_format(format: Json | None) -> Json | None:

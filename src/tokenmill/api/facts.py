@@ -1,0 +1,62 @@
+"""What clients may want to know of a model."""
+
+from typing import Literal
+
+from tokenmill.api.preparation import PreparedModel
+from tokenmill.api.results import Result
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.text.thinking import knows_thinking
+
+Use = Literal["chat", "complete", "translate", "embed", "rerank", "classify", "answer", "caption"]
+
+
+class ModelFacts(Result):
+    use: Use
+    """An encoder-decoder model is said to translate, and a base model to complete."""
+    architecture: str
+    container: str
+    formats: str
+    parameters: int
+    weight_bytes: int
+    memory_bytes: int
+    context_window: int
+    batch_size: int
+    embedding_width: int | None
+    takes_images: bool
+    thinks: bool
+    device: str
+    chat_template: str | None
+
+
+def facts_of(prepared: PreparedModel) -> ModelFacts:
+    model, sizing = prepared.runnable, prepared.sizing
+    plan, vocabulary = model.plan, model.checkpoint.vocabulary
+    template = vocabulary.chat_templates.get("default")
+    use = _use_of(plan, template is not None)
+    counted = (spec for spec in plan.weights.values() if spec.role != "adapter")
+    return ModelFacts(
+        use=use,
+        architecture=str(model.checkpoint.config.get("model_type")),
+        container=model.checkpoint.container,
+        formats=model.formats,
+        parameters=sum(spec.rows * (spec.columns or 1) for spec in counted),
+        weight_bytes=sizing.footprint.weights,
+        memory_bytes=prepared.total_bytes,
+        context_window=sizing.context_window,
+        batch_size=sizing.limits.sequences,
+        embedding_width=plan.programs["encoder"].result.width if use == "embed" else None,
+        takes_images=model.cut is not None,
+        thinks=knows_thinking(vocabulary.tokenizer, vocabulary.chat_templates.values()),
+        device=model.device,
+        chat_template=template,
+    )
+
+
+def _use_of(plan: ModelPlan, has_template: bool) -> Use:
+    if plan.task == "generate":
+        if plan.source is not None:
+            return "translate"
+        return "chat" if has_template else "complete"
+    if plan.task == "classify" and plan.programs["encoder"].result.width == 1:
+        return "rerank"
+    return plan.task

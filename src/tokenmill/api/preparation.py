@@ -1,0 +1,52 @@
+"""All that precedes loading: a model is fetched, planned and fitted to the memory."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tokenmill.api.config import size_in_bytes, warn_of_idle_settings
+from tokenmill.api.runnable import LoadOptions, Runnable, open_runnable
+from tokenmill.api.sizing import Sizing, size_engine
+
+# Measured on the tokenizer, its second copy for hidden control tokens, and the grammars' tables.
+_TEXT_BYTES_A_TOKEN = 1200
+# Compiled grammars, templates and the requests in flight.
+_FIXED_TEXT_BYTES = 8_000_000
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """Bytes of a budget that several models share."""
+
+    most: int
+    fair: int
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    options: LoadOptions
+    runnable: Runnable
+    sizing: Sizing
+
+    @property
+    def total_bytes(self) -> int:
+        """The most that the loaded model will hold."""
+        return self.sizing.total_bytes + _bytes_beside(self.options, self.runnable)
+
+
+def prepare_model(
+    options: LoadOptions, allowance: Allowance | None = None, path: Path | None = None
+) -> PreparedModel:
+    warn_of_idle_settings(options.config)
+    model = open_runnable(options, path)
+    config, available, fair = options.config, model.available_memory, None
+    if allowance is not None:
+        beside = _bytes_beside(options, model)
+        available, fair = max(0, allowance.most - beside), allowance.fair - beside
+        config = replace(config, gpu_memory_utilization=config.gpu_memory_utilization or 1.0)
+    sizing = size_engine(config, model.plan, available, model.footprint, options.quantization, fair)
+    return PreparedModel(options, model, sizing)
+
+
+def _bytes_beside(options: LoadOptions, model: Runnable) -> int:
+    text = _FIXED_TEXT_BYTES + _TEXT_BYTES_A_TOKEN * model.plan.vocabulary_size
+    return text + (size_in_bytes(options.config, "kv_cache_host_size") or 0)

@@ -1,0 +1,101 @@
+"""A YAML or JSON file that remembers the line of each value."""
+
+import contextlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokenmill.contracts.errors import ConfigError
+from tokenmill.contracts.nesting import is_nested_deeper
+from tokenmill.loaders.files import read_text
+
+Steps = Sequence[int | str]
+
+_DEEPEST = 40
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Reads 1e-3 as a number, as JSON and newer YAML do."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    content: Any
+    root: yaml.Node
+
+    def error(self, steps: Steps, problem: str) -> ConfigError:
+        return ConfigError(f"{self.path}, line {self._line_of(steps)}: {problem}")
+
+    def _line_of(self, steps: Steps) -> int:
+        """That of the last step that the file has."""
+        node, line = self.root, self.root.start_mark.line
+        for step in steps:
+            if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
+                node = node.value[step]
+                line = node.start_mark.line
+            elif isinstance(node, yaml.MappingNode):
+                for key, value in node.value:
+                    if key.value == str(step):
+                        node, line = value, key.start_mark.line
+        return int(line) + 1
+
+
+def read_document(path: Path) -> Document:
+    if not path.is_file():
+        raise ConfigError(f"The model file {path} does not exist.")
+    text = read_text(path)
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(text)
+        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not.
+    loader = _Loader(text)
+    try:
+        if (root := loader.get_single_node()) is None:
+            raise ConfigError(f"{path} is empty.")
+        _refuse_repeated_keys(path, root, set())
+        content = loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(path, text, error) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        if isinstance(error, ConfigError):
+            raise
+        raise ConfigError(f"{path} is not YAML: {str(error).splitlines()[0]}.") from None
+    if is_nested_deeper(content, _DEEPEST):
+        raise ConfigError(f"{path} is nested over {_DEEPEST} levels deep.")
+    return Document(path, content, root)
+
+
+def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> ConfigError:
+    number = error.problem_mark.line if error.problem_mark else 0
+    line = "".join(text.split("\n")[number : number + 1])
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    if "\t" in line[: len(line) - len(line.lstrip())]:
+        problem = "it is indented with a tab, and YAML needs spaces"
+    return ConfigError(f"{path}, line {number + 1}: {problem}.")
+
+
+def _refuse_repeated_keys(path: Path, node: yaml.Node, visited: set[yaml.Node]) -> None:
+    """A parser would silently keep the last."""
+    if node in visited or isinstance(node, yaml.ScalarNode):
+        return
+    visited.add(node)
+    children = node.value
+    if isinstance(node, yaml.MappingNode):
+        children, keys = [value for _, value in node.value], set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in keys:
+                line = key.start_mark.line + 1
+                raise ConfigError(f"{path}, line {line}: {key.value} is given twice.")
+            keys.add(str(key.value))
+    for child in children:
+        _refuse_repeated_keys(path, child, visited)

@@ -1,0 +1,73 @@
+"""From the arguments of `tokenmill serve` to its models."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tokenmill.api.config import EngineConfig, read_size
+from tokenmill.catalog.mistakes import parse
+from tokenmill.catalog.reading import is_model_file, read_model_file, refuse_repeated_names
+from tokenmill.catalog.schema import IdleTime, ModelEntry
+from tokenmill.contracts.errors import ConfigError
+from tokenmill.server.models.budget import Budget
+from tokenmill.server.models.local import LocalModels
+
+Value = TypeVar("Value")
+
+_IDLE_SECONDS = 300
+
+
+def served_models(
+    arguments: Sequence[str],
+    shared: Mapping[str, Any],
+    memory_budget: str | None,
+    idle_seconds: float | None,
+    enable_tracing: bool,
+) -> LocalModels:
+    """`shared` has the flags that apply to each model that is named on the command line."""
+    names = [argument for argument in arguments if not is_model_file(argument)]
+    files = [read_model_file(Path(name)) for name in arguments if is_model_file(name)]
+    is_alone = len(names) == 1 and not files
+    fields = {name: value for name, value in shared.items() if value is not None}
+    if not names:
+        _refuse_model_flags(fields)
+    if len(names) > 1 and (fields.get("name") or fields["lora"]):
+        raise ConfigError("--served-model-name and --lora need one MODEL. Use a model file.")
+    entries = [_entry({"model": name, "preload": is_alone, **fields}) for name in names]
+    entries += [entry for file in files for entry in file.models]
+    refuse_repeated_names(entries)
+
+    total = read_size(memory_budget, "--memory-budget") or _agreed(
+        [file.memory_budget for file in files], "memory_budget"
+    )
+    idle: IdleTime | None = idle_seconds
+    if idle is None:
+        idle = _agreed([file.idle_seconds for file in files], "idle_seconds")
+    if idle is None:
+        idle = "never" if is_alone else _IDLE_SECONDS
+    budget = None if is_alone and total is None else Budget(total)
+    return LocalModels(entries, budget, idle, enable_tracing, needs_all=is_alone)
+
+
+def _entry(fields: Mapping[str, Any]) -> ModelEntry:
+    def fail(steps: object, problem: str) -> ConfigError:
+        return ConfigError(problem.removeprefix("The file: "))
+
+    return parse(ModelEntry, fields, fail)
+
+
+def _refuse_model_flags(fields: Mapping[str, Any]) -> None:
+    usual = {"device": "auto", **vars(EngineConfig(mode="local"))}
+    flat = {name: value for name, value in fields.items() if name != "engine"} | fields["engine"]
+    for name, value in flat.items():
+        if value and value != usual.get(name):
+            raise ConfigError(
+                f"The flag for {name} does not apply to a model file. Set it in the file."
+            )
+
+
+def _agreed(values: Sequence[Value | None], key: str) -> Value | None:
+    given = {value for value in values if value is not None}
+    if len(given) > 1:
+        raise ConfigError(f"The model files give different values for {key}.")
+    return next(iter(given), None)

@@ -1,0 +1,61 @@
+"""Loading, unloading, adding, replacing and removing models. `guards` asks for the admin key."""
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+from typing_extensions import TypedDict
+
+from tokenmill.catalog.reading import entry_of
+from tokenmill.contracts.errors import BadRequestError
+from tokenmill.server.bodies import Json, json_response, read_object
+from tokenmill.server.models.status import ModelStatus
+from tokenmill.server.openapi import described
+from tokenmill.server.service import service_of
+
+router = APIRouter(prefix="/admin")
+
+
+class NamedModel(TypedDict, total=False):
+    model: str | None
+
+
+@router.post("/load", **described(NamedModel, ModelStatus))
+async def load(request: Request) -> Response:
+    """Answers when the model is ready."""
+    model = service_of(request).model((await read_object(request)).get("model"))
+    await model.call("load")
+    return await _status_of(request, model.offer.entry.name)
+
+
+@router.post("/unload", **described(NamedModel, ModelStatus))
+async def unload(request: Request) -> Response:
+    """Answers when the model's requests have finished and its memory is free."""
+    models = service_of(request).models
+    name = models.find((await read_object(request)).get("model")).entry.name
+    await models.unload(name)
+    return await _status_of(request, name)
+
+
+@router.put("/models/{name:path}", **described(None, ModelStatus))
+async def put_model(request: Request, name: str) -> Response:
+    """Add or replace a model. The body is an entry of a model file."""
+    fields = await read_object(request)
+    if fields.setdefault("name", name) != name or not name:
+        raise BadRequestError("name must be the one in the path.", "name")
+    await service_of(request).models.put(entry_of(fields))
+    return await _status_of(request, name)
+
+
+@router.delete("/models/{name:path}", **described(None, Json))
+async def remove_model(request: Request, name: str) -> Response:
+    """Its running requests finish first."""
+    models = service_of(request).models
+    if models.find(name).entry.name != name:
+        raise BadRequestError(f"Give the model's own name, {models.find(name).entry.name}.")
+    await models.remove(name)
+    return json_response({"name": name, "deleted": True})
+
+
+async def _status_of(request: Request, name: str) -> Response:
+    status = await service_of(request).models.status()
+    return json_response(next((one for one in status.models if one.name == name), {"name": name}))

@@ -1,0 +1,44 @@
+"""The process that `PopenServer` starts. It reads one line of settings, and answers with one."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+
+from tokenmill.catalog.reading import entry_of
+from tokenmill.contracts.errors import TokenmillError
+from tokenmill.server import runner
+from tokenmill.server.models.local import LocalModels
+from tokenmill.server.settings import ServerSettings
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.readline())
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Nothing that a library prints may pass for the answer.
+    logging.basicConfig(format="tokenmill: %(message)s")
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+    def answer(**fields: str) -> None:
+        print(json.dumps(fields), file=answers, flush=True)
+
+    settings = ServerSettings(**order["settings"])
+    try:
+        entry = entry_of(order["entry"] | {"preload": True})
+        models = LocalModels([entry], None, "never", settings.enable_tracing, needs_all=True)
+        runner.serve(models, settings, lambda url: answer(url=url))
+    except (TokenmillError, OSError) as error:
+        answer(error=str(error))
+        sys.exit(1)
+
+
+def _end_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main()

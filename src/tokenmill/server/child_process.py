@@ -1,0 +1,109 @@
+"""A server in a child process, for programs and tests that want one of their own."""
+
+import dataclasses
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+
+from typing_extensions import Self
+
+from tokenmill.api.config import EngineConfig, Mode, merge_arguments
+from tokenmill.contracts.errors import EngineDeadError, ModelLoadError
+from tokenmill.server.settings import ServerSettings
+
+_SECONDS_TO_DRAIN = 5
+
+
+class PopenServer:
+    """The child ends with this process, however that ends."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: str = "auto",
+        *,
+        model_lib: str | None = None,
+        mode: Mode | None = None,
+        engine_config: EngineConfig | None = None,
+        enable_debug: bool = True,
+        enable_tracing: bool = False,
+        host: str = "127.0.0.1",
+        port: int = 8082,
+        quantization: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        """Port 0 takes any free one."""
+        self.model = os.fspath(model)
+        config = merge_arguments(engine_config, model=self.model, model_lib=model_lib, mode=mode)
+        settings = ServerSettings(
+            host,
+            port,
+            drain_seconds=_SECONDS_TO_DRAIN,
+            enable_debug=enable_debug,
+            enable_tracing=enable_tracing,
+        )
+        entry = {
+            "model": self.model,
+            "device": device,
+            "quantization": quantization,
+            "threads": threads,
+            "engine": json.loads(config.asjson()),
+        }
+        self._order = json.dumps({"entry": entry, "settings": dataclasses.asdict(settings)})
+        self._process: subprocess.Popen[str] | None = None
+        self.base_url = f"http://{host}:{port}"
+
+    @property
+    def openai_v1_base_url(self) -> str:
+        return f"{self.base_url}/v1"
+
+    def start(self, timeout: float | None = None) -> None:
+        """Returns when the server answers. Raises ModelLoadError with the cause if it cannot."""
+        if self._process is not None:
+            raise EngineDeadError("The server has been started already.")
+        command = [sys.executable, "-m", "tokenmill.server.child_main"]
+        pipe = subprocess.PIPE
+        process = self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+        try:
+            self.base_url = self._hand_over(process, timeout)
+        except BaseException:
+            process.kill()
+            self.terminate()
+            raise
+
+    def terminate(self) -> None:
+        """Calling it again does nothing."""
+        process, self._process = self._process, None
+        if process is None:
+            return
+        with process:
+            process.terminate()
+            try:
+                process.wait(3 * _SECONDS_TO_DRAIN)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.terminate()
+
+    def _hand_over(self, process: "subprocess.Popen[str]", timeout: float | None) -> str:
+        """Send the settings, and return the server's URL."""
+        output = process.stdout
+        assert output is not None
+        print(self._order, file=process.stdin, flush=True)
+        lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        threading.Thread(target=lambda: lines.put(output.readline()), daemon=True).start()
+        try:
+            answer = json.loads(lines.get(timeout=timeout) or "{}")
+        except queue.Empty:
+            raise ModelLoadError(f"The server was not ready within {timeout:g} seconds.") from None
+        if "url" not in answer:
+            raise ModelLoadError(answer.get("error") or f"The server ended with {process.wait()}.")
+        return str(answer["url"])

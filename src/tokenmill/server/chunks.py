@@ -1,0 +1,34 @@
+"""A streamed reply, as the routes read it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any, Generic
+
+from tokenmill.api.call import Chunk
+
+
+class ChunkStream(AsyncIterator[Chunk], Generic[Chunk]):
+    """It may be handed out while its model still loads. Whoever has it must close it."""
+
+    def __init__(self, results: AsyncGenerator[Any]) -> None:
+        self._results = results
+        self._start: asyncio.Future[int] = asyncio.ensure_future(anext(results))
+
+    async def wait_for_start(self, seconds: float | None) -> None:
+        """Raises what is wrong with the request, if that shows in time."""
+        done, _ = await asyncio.wait([self._start], timeout=seconds)
+        if done:
+            self._start.result()
+
+    async def prompt_tokens(self) -> int:
+        return await self._start
+
+    async def __anext__(self) -> Chunk:
+        await self._start
+        chunk: Chunk = await anext(self._results)
+        return chunk
+
+    async def aclose(self) -> None:
+        self._start.cancel()
+        await asyncio.gather(self._start, return_exceptions=True)
+        await self._results.aclose()

@@ -1,0 +1,1 @@
+"""The models behind the routes, and how one process holds them."""

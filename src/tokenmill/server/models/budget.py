@@ -1,0 +1,95 @@
+"""The memory that the models of one process share."""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import time
+from collections.abc import Collection
+
+import psutil
+
+from tokenmill.api.preparation import Allowance
+from tokenmill.backends import host
+from tokenmill.contracts.errors import ConfigError
+from tokenmill.contracts.progress import readable_size
+from tokenmill.server.errors import RETRY_SOON, ApiError
+from tokenmill.server.models.instance import Instance
+
+_DEFAULT_SHARE = 0.85
+# For the one model that is being read and packed.
+_WORKING_ROOM = 100_000_000
+_MOST_FAIR_SHARES = 4
+# After this long a busy model gets no new requests, or steady traffic would keep it for ever.
+_PATIENCE_SECONDS = 2.0
+_LONGEST_WAIT_SECONDS = 600.0
+
+
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def settle_memory() -> None:
+    """Give what was freed back to the system, and spare the rest from later collections.
+
+    A full collection over all that is loaded would pause every stream.
+    """
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    with contextlib.suppress(AttributeError):  # Only glibc holds on to freed memory so.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Budget:
+    def __init__(self, total: int | None) -> None:
+        own, available = resident_bytes(), host.available_memory()
+        self.total = total or own + int(_DEFAULT_SHARE * available)
+        self._for_models = self.total - own - _WORKING_ROOM
+        self._changed = asyncio.Event()
+        if self._for_models <= 0:
+            raise ConfigError(
+                f"The memory budget is {readable_size(self.total)}, and the server needs "
+                f"{readable_size(own + _WORKING_ROOM)} without a model."
+            )
+        if self.total > own + available:
+            raise ConfigError(
+                f"The memory budget is {readable_size(self.total)}, and only "
+                f"{readable_size(own + available)} are available."
+            )
+
+    def allowance(self, models: int) -> Allowance:
+        shares = min(max(1, models), _MOST_FAIR_SHARES)
+        return Allowance(self._for_models, self._for_models // shares)
+
+    def notice_change(self) -> None:
+        self._changed.set()
+
+    async def make_room(self, size: int, instances: Collection[Instance]) -> None:
+        """Retire the least recently used, and wait until they are gone. One caller at a time."""
+        start = time.monotonic()
+        while sum(instance.size for instance in instances) + size > self._for_models:
+            waited = time.monotonic() - start
+            if waited > _LONGEST_WAIT_SECONDS:
+                message = "The models that fill the memory budget are still busy."
+                raise ApiError(503, message, code="no_room", headers=RETRY_SOON)
+            self._retire_for(size, instances, waited >= _PATIENCE_SECONDS)
+            self._changed.clear()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _PATIENCE_SECONDS)
+
+    def _retire_for(self, size: int, instances: Collection[Instance], busy_too: bool) -> None:
+        """Idle ones go only if that is enough, so that none is unloaded in vain."""
+        holders = sorted(
+            (instance for instance in instances if instance.size),
+            key=lambda one: (one.users > 0, not one.is_retired, one.last_used),
+        )
+        lacking = sum(instance.size for instance in holders) + size - self._for_models
+        leaving = []
+        for instance in holders:
+            if lacking > 0:
+                leaving.append(instance)
+                lacking -= instance.size
+        if busy_too or not any(instance.users for instance in leaving):
+            for instance in leaving:
+                instance.retire()

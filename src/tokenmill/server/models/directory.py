@@ -1,0 +1,125 @@
+"""The models of a server by name, wherever they run."""
+
+import difflib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.api.facts import ModelFacts
+from tokenmill.api.metrics import EngineMetrics
+from tokenmill.catalog.schema import ModelEntry
+from tokenmill.contracts.errors import BadRequestError
+from tokenmill.server.errors import ApiError
+from tokenmill.server.models.jobs import Job
+from tokenmill.server.models.status import Status
+
+_MOST_NAMES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A name that requests may use."""
+
+    name: str
+    entry: ModelEntry
+    created: int
+
+    @property
+    def adapter(self) -> str | None:
+        return self.name if self.name in self.entry.lora else None
+
+
+class Directory(ABC):
+    """Its methods take an entry's own name, and all run on one event loop."""
+
+    def __init__(self, entries: Iterable[ModelEntry]) -> None:
+        self.entries: dict[str, ModelEntry] = {}
+        self.offers: dict[str, Offer] = {}
+        self.facts: dict[str, ModelFacts] = {}
+        """Of the models that have been loaded or described."""
+        for entry in entries:
+            self._list(entry)
+
+    def find(self, name: object) -> Offer:
+        if (name is None or name == "") and len(self.entries) == 1:
+            name = next(iter(self.entries))
+        if name is None or name == "":
+            raise BadRequestError(f"model is needed. {self._choices('')}", "model")
+        if not isinstance(name, str):
+            raise BadRequestError("model: Input should be a valid string.", "model")
+        # MLC LLM's clients put a prefix before a name, and Ollama's a tag after it.
+        bare = name.removeprefix("HF://").removesuffix(":latest")
+        for spelling in (name, bare, f"HF://{bare}"):
+            if spelling in self.offers:
+                return self.offers[spelling]
+        message = f"The model {name[:200]!r} does not exist. {self._choices(name[:200])}"
+        raise ApiError(404, message, param="model", code="model_not_found")
+
+    @property
+    @abstractmethod
+    def batch_size(self) -> int:
+        """How many requests can run at once."""
+
+    @abstractmethod
+    def is_ready(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def run(self, name: str, job: Job) -> AsyncGenerator[Any]:
+        """Yields what `jobs.perform` does, once the model is loaded."""
+
+    @abstractmethod
+    async def describe(self, name: str) -> ModelFacts: ...
+
+    @abstractmethod
+    async def status(self) -> Status: ...
+
+    @abstractmethod
+    async def metrics(self) -> dict[str, EngineMetrics]:
+        """Of the loaded models."""
+
+    @abstractmethod
+    async def put(self, entry: ModelEntry) -> None:
+        """Add a model, or replace the one of that name. If it fails to load, nothing changes."""
+
+    @abstractmethod
+    async def remove(self, name: str) -> None: ...
+
+    @abstractmethod
+    async def unload(self, name: str) -> None:
+        """Returns when the model's requests have finished and its memory is free."""
+
+    @abstractmethod
+    async def start(self) -> None: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise EngineDeadError if the process cannot go on."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Requests that are still open get an error."""
+
+    def _refuse_taken_names(self, entry: ModelEntry) -> None:
+        for name in entry.names():
+            if name in self.offers and self.offers[name].entry.name != entry.name:
+                owner = self.offers[name].entry.name
+                raise ApiError(409, f"The name {name!r} belongs to {owner}.", code="name_taken")
+
+    def _list(self, entry: ModelEntry) -> None:
+        if entry.name in self.entries:
+            self._unlist(entry.name)
+        self.entries[entry.name] = entry
+        self.offers |= {name: Offer(name, entry, int(time.time())) for name in entry.names()}
+
+    def _unlist(self, name: str) -> None:
+        self.facts.pop(name, None)
+        for offered in self.entries.pop(name).names():
+            self.offers.pop(offered, None)
+
+    def _choices(self, wanted: str) -> str:
+        if len(self.offers) <= _MOST_NAMES_SHOWN:
+            return f"This server has: {', '.join(self.offers) or 'no model'}."
+        nearest = difflib.get_close_matches(wanted, self.offers, _MOST_NAMES_SHOWN, 0)
+        return f"This server has {len(self.offers)}, such as: {', '.join(nearest)}."

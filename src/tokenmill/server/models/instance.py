@@ -1,0 +1,85 @@
+"""One stay of a model in memory."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tokenmill.api.async_engine import AsyncEngine
+from tokenmill.api.facts import ModelFacts
+from tokenmill.catalog.schema import ModelEntry
+
+
+class Instance:
+    """Requests hold it from the time that they wait for it. Once retired, it gets no new ones."""
+
+    def __init__(self, entry: ModelEntry, idle_seconds: float, changed: Callable[[], None]) -> None:
+        self.entry = entry
+        self.engine: AsyncEngine | None = None
+        self.error: Exception | None = None
+        self.facts: ModelFacts | None = None
+        """From the time that it has its room."""
+        self.users = 0
+        self.last_used = time.monotonic()
+        self.unloads_at: float | None = None
+        self.is_retired = False
+        self.settled = asyncio.Event()
+        """It has its engine or its error."""
+        self.released = asyncio.Event()
+        """It is retired, and its last request has ended."""
+        self.gone = asyncio.Event()
+        self._idle_seconds = idle_seconds
+        self._changed = changed
+        self._idle_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def size(self) -> int:
+        """The bytes of the budget that it holds."""
+        return 0 if self.facts is None else self.facts.memory_bytes
+
+    @contextmanager
+    def held(self, idle_seconds: float | None = None) -> Iterator[None]:
+        self.users += 1
+        self._stop_timer()
+        try:
+            yield
+        finally:
+            self.users -= 1
+            self.last_used = time.monotonic()
+            self.rest(idle_seconds)
+
+    async def ready_engine(self) -> AsyncEngine:
+        await self.settled.wait()
+        if self.error is not None:
+            raise self.error.with_traceback(None)
+        assert self.engine is not None
+        return self.engine
+
+    def fail(self, error: Exception) -> None:
+        self.error = self.error or error
+        self.settled.set()
+        self.retire()
+
+    def retire(self) -> None:
+        self.is_retired = True
+        self.rest()
+
+    def rest(self, idle_seconds: float | None = None) -> None:
+        """If no request holds it, let it go now or after its idle time."""
+        if self.users:
+            return
+        self._stop_timer()
+        seconds = self._idle_seconds if idle_seconds is None else idle_seconds
+        self.is_retired |= seconds == 0 and self.settled.is_set()
+        if self.is_retired:
+            self.released.set()
+        elif seconds < math.inf and self.settled.is_set():
+            self.unloads_at = time.time() + seconds
+            self._idle_timer = asyncio.get_running_loop().call_later(seconds, self.retire)
+        self._changed()
+
+    def _stop_timer(self) -> None:
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+        self._idle_timer = self.unloads_at = None

@@ -1,0 +1,73 @@
+"""What a route may ask of a model, as plain data that can cross to another process."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokenmill.api.async_engine import AsyncEngine, AsyncStream
+from tokenmill.contracts.errors import BadRequestError, GenerationError
+from tokenmill.server.bodies import Json
+from tokenmill.server.models.tokenizing import detokenize, tokenize
+
+Operation = Literal[
+    "chat",
+    "complete",
+    "embed",
+    "rerank",
+    "classify",
+    "tokenize",
+    "detokenize",
+    "metrics",
+    "trace",
+    "reset",
+    "load",
+]
+
+_OPERATIONS: dict[Operation, Callable[[AsyncEngine, Json], Awaitable[Any]]] = {
+    "chat": lambda engine, given: engine.chat.completions.create(**given),
+    "complete": lambda engine, given: engine.completions.create(**given),
+    "embed": lambda engine, given: engine.embeddings.create(**given),
+    "rerank": lambda engine, given: engine.rerank(**given),
+    "classify": lambda engine, given: engine.classify(**given),
+    "tokenize": lambda engine, given: asyncio.to_thread(tokenize, engine, given),
+    "detokenize": lambda engine, given: asyncio.to_thread(detokenize, engine, given),
+    "metrics": lambda engine, _: engine.metrics(),
+    "trace": lambda engine, given: asyncio.to_thread(engine.trace, given.get("request_id")),
+    "reset": lambda engine, _: asyncio.to_thread(engine.reset),
+    "load": lambda engine, _: asyncio.to_thread(engine.check),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    operation: Operation
+    arguments: Json = field(default_factory=dict)
+    idle_seconds: float | None = None
+    """How long the model is to stay loaded afterwards, in place of its own setting."""
+
+
+async def perform(engine: AsyncEngine, job: Job) -> AsyncGenerator[Any]:
+    """Yields the result. For a stream, that is its prompt's token count, and the chunks follow."""
+    result = await _OPERATIONS[job.operation](engine, job.arguments)
+    if not isinstance(result, AsyncStream):
+        yield result
+        return
+    async with result:
+        yield result.prompt_tokens
+        async for chunk in result:
+            yield chunk
+
+
+async def warm_up(engine: AsyncEngine) -> None:
+    """Build what is built on first use, so that no request has to wait for it."""
+    # A model may lack a chat template, or have a tokenizer that cannot be constrained.
+    with contextlib.suppress(BadRequestError, GenerationError):
+        await engine.completions.create(
+            prompt=[0], max_tokens=1, response_format={"type": "json_object"}
+        )
+    with contextlib.suppress(BadRequestError, GenerationError):
+        messages = [{"role": "user", "content": "Hello"}]
+        await engine.chat.completions.create(messages=messages, max_tokens=1)
+    await asyncio.to_thread(engine.reset)

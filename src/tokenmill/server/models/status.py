@@ -1,0 +1,50 @@
+"""What `GET /status` reports."""
+
+from typing import Literal
+
+from pydantic import Field, SerializeAsAny
+
+from tokenmill.api.facts import ModelFacts
+from tokenmill.api.metrics import EngineMetrics
+from tokenmill.api.results import Result
+
+State = Literal["unloaded", "loading", "ready", "unloading", "failed"]
+
+_TOTALS = ("prompt_tokens", "cached_tokens", "prefill_tokens", "decode_tokens", "finished_requests")
+_LEVELS = (
+    "running_sequences",
+    "waiting_sequences",
+    "kv_cache_used_tokens",
+    "kv_cache_capacity_tokens",
+)
+
+
+class ModelStatus(Result):
+    name: str
+    adapters: list[str]
+    state: State
+    error: str | None = None
+    open_requests: int = 0
+    unloads_at: float | None = None
+    """In seconds since 1970, if it is idle and will be unloaded."""
+    facts: ModelFacts | None = None
+    counters: dict[str, float] = Field(default_factory=dict)
+
+
+class Memory(Result):
+    used: int
+    budget: int | None
+
+
+class Status(Result):
+    models: list[SerializeAsAny[ModelStatus]]
+    memory: Memory
+
+
+def counters_of(metrics: EngineMetrics) -> dict[str, float]:
+    counters = {name: metrics[f"{name}_sum"] for name in _TOTALS}
+    counters |= {name: metrics[name] for name in _LEVELS}
+    for name, histogram in metrics.histograms.items():
+        counters[f"{name}_seconds"] = histogram.seconds
+        counters[f"{name}_count"] = sum(histogram.counts)
+    return counters

@@ -1,0 +1,17 @@
+"""What a path says about its request, ahead of any route."""
+
+from typing import Literal
+
+
+def dialect_of(path: str) -> Literal["openai", "anthropic", "ollama"]:
+    if path.startswith("/v1/messages"):
+        return "anthropic"
+    return "ollama" if path.startswith("/api/") else "openai"
+
+
+def is_page_path(path: str) -> bool:
+    return path == "/" or path.startswith("/assets/")
+
+
+def is_admin_path(path: str) -> bool:
+    return path.startswith("/admin/")

@@ -1,0 +1,97 @@
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from tests.support.commands import tokenmill
+from tokenmill import ConfigError
+from tokenmill.catalog.reading import read_model_file
+
+SCHEMA = Path(__file__).parents[2] / "docs/model-file.schema.json"
+TEXT = """\
+version: 1
+memory_budget: 8GB
+models:
+  - org/plain
+  - name: chat
+    model: ./weights
+    quantization: q8
+    engine:
+      max_num_sequence: 8
+    defaults:
+      min_p: 1e-2
+      stop: END
+"""
+
+
+def read(folder, text, encoding="utf-8"):
+    (folder / "models.yaml").write_bytes(text.encode(encoding))
+    return read_model_file(folder / "models.yaml")
+
+
+def test_values_and_paths(tmp_path):
+    file = read(tmp_path, TEXT)
+    plain, chat = file.models
+    assert (file.memory_budget, plain.name, plain.model) == (8 * 10**9, "org/plain", "org/plain")
+    assert (chat.model, chat.engine.max_num_sequence) == (str(tmp_path / "weights"), 8)
+    assert chat.defaults == {"min_p": 0.01, "stop": ["END"]}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (TEXT, "utf-8-sig"),
+        (TEXT.replace("\n", "\r\n"), "utf-16"),
+        ("\n\n" + TEXT.replace("\n", "  \n\n"), "utf-8"),
+        (json.dumps(yaml.safe_load(TEXT.replace("1e-2", "0.01")), indent="\t"), "utf-8"),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
+    assert read(tmp_path, text, encoding) == read(tmp_path, TEXT)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("quantization", "quantisation", "line 7: models.1..quantisation: .* is quantization."),
+        ("model:", "Model:", "line 6: .* nearest is model."),
+        ("max_num_sequence", "max_num_seqs", "line 9: .* nearest is max_num_sequence."),
+        ("min_p", "temprature", "line 11: .* nearest is temperature."),
+        ("quantization: q8", "temperature: 1", "line 7: .* is temperature, under defaults."),
+        ("memory_budget", "memory", "line 2: .* nearest is memory_budget."),
+        ("q8", "q7", "line 7: .*quantization must be"),
+        ("1e-2", "7", "line 11: models.1..defaults.min_p: Input should be less than"),
+        ("sequence: 8", "sequence: 0", "line 5: .*max_num_sequence must be a whole number"),
+        ("name: chat", "name: org/plain", "line 5: The name 'org/plain' is taken"),
+        ("quantization: q8", "name: again", "line 7: name is given twice"),
+        ("    quantization", "\tquantization", "line 7: it is indented with a tab"),
+        ("version: 1", "version: 2", "line 1: The file has version 2"),
+        ("version: 1", "", "version: Field required"),
+        (TEXT, "", "is empty"),
+        (TEXT, "- a", "line 1: The file: Input should be a mapping"),
+        (TEXT, "a: &a [*a, *a]", "nested over"),
+    ],
+)
+def test_a_mistake_gives_its_line(tmp_path, old, new, message):
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path, TEXT.replace(old, new))
+
+
+def test_the_published_schema_is_current_and_agrees():
+    schema = json.loads(SCHEMA.read_text())
+    assert schema == json.loads(tokenmill("models", "schema"))
+    content = yaml.safe_load(TEXT.replace("1e-2", "0.01"))
+    jsonschema.validate(content, schema)
+    for section in (content, content["models"][1], content["models"][1]["engine"]):
+        section["unknown"] = 1
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(content, schema)
+        del section["unknown"]
+
+
+def test_a_models_flags_do_not_go_with_a_file(tmp_path):
+    read(tmp_path, TEXT)
+    with pytest.raises(ConfigError, match="quantization does not apply to a model file"):
+        tokenmill("serve", tmp_path / "models.yaml", "-q", "q4")
