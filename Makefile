@@ -5,7 +5,10 @@ CHAT_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 DEV := $(VENV)/.dev-packages $(VENV)/.built
 
-.PHONY: chat setup test test-arm lint format bench
+# The tests start many processes, and each would compile every module that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: chat setup test test-arm lint format web bench
 
 chat: $(VENV)/.packages $(VENV)/.built
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
@@ -32,6 +35,10 @@ lint: $(DEV)
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*.cpp
+
+# Needs Node. The result is committed, so that installing does not.
+web:
+	cd web && npm ci --ignore-scripts && npm run --silent build && npm run --silent format
 
 format: $(DEV)
 	$(BIN)/ruff check --select I --fix src tests benchmarks

@@ -1,0 +1,88 @@
+import { call, keys } from "./api.js";
+import { Chat } from "./chat.js";
+import { Compare } from "./compare.js";
+import { useStatus, useStored } from "./hooks.js";
+import { Status } from "./status.js";
+import { Tasks } from "./tasks.js";
+import { html, render, useEffect, useLayoutEffect, useRef, useState } from "./vendor.js";
+import { Dialog, Field, Icon, IconButton, Problem, submitted } from "./widgets.js";
+
+const VIEWS = { chat: Chat, compare: Compare, tasks: Tasks, status: Status };
+
+function useView() {
+  const read = () =>
+    Object.hasOwn(VIEWS, location.hash.slice(1)) ? location.hash.slice(1) : "chat";
+  const [view, setView] = useState(read);
+  useEffect(() => addEventListener("hashchange", () => setView(read())), []);
+  return view;
+}
+
+function ThemeButton() {
+  const [chosen, choose] = useStored("theme", null);
+  useLayoutEffect(() => void (document.documentElement.style.colorScheme = chosen ?? ""), [chosen]);
+  const isDark = () =>
+    chosen ? chosen === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  return html`<${IconButton}
+    icon="theme"
+    label="Switch the theme"
+    onClick=${() => choose(isDark() ? "light" : "dark")}
+  />`;
+}
+
+function KeyDialog({ onAccepted }) {
+  const [key, setKey] = useState("");
+  const [remember, setRemember] = useState(false);
+  const [problem, setProblem] = useState(null);
+  async function check() {
+    try {
+      await call("status", { key: key.trim() });
+    } catch (error) {
+      return setProblem(
+        error.status === 401 ? "The server does not accept this key." : error.message,
+      );
+    }
+    keys.set(key.trim(), remember);
+    onAccepted();
+  }
+  return html`<${Dialog} title="This server needs a key">
+    <form class="stack" onSubmit=${submitted(check)}>
+      <${Field} label="API key" type="password" autofocus required value=${key} onValue=${setKey} />
+      <label class="row">
+        <input type="checkbox" checked=${remember} onChange=${() => setRemember(!remember)} />
+        Remember it in this browser
+      </label>
+      <${Problem}>${problem}<//>
+      <div class="row end"><button class="primary">Connect</button></div>
+    </form>
+  <//>`;
+}
+
+function App() {
+  const view = useView();
+  const { samples, error, refresh } = useStatus();
+  // A view stays mounted once it has been seen, so that its replies go on streaming.
+  const seen = useRef(new Set()).current.add(view);
+  const models = samples.at(-1)?.models;
+  const link = (name) =>
+    html`<a href="#${name}" aria-current=${name === view && "page"}
+      ><${Icon} name=${name} />${name[0].toUpperCase() + name.slice(1)}</a
+    >`;
+  const show = ([name, View]) =>
+    html`<div key=${name} id="view-${name}" class="view" hidden=${name !== view}>
+      ${models && seen.has(name) && html`<${View} models=${models} samples=${samples} />`}
+    </div>`;
+
+  return html`<header class="top">
+      <span class="brand"
+        ><img src="assets/icon.svg" alt="" width="26" height="26" /><b>tokenmill</b></span
+      >
+      <nav aria-label="Views">${Object.keys(VIEWS).map(link)}</nav>
+      <${ThemeButton} />
+    </header>
+    <div class="banner">
+      ${error?.status === 401 ? html`<${KeyDialog} onAccepted=${refresh} />` : html`<${Problem}>${error?.message}<//>`}
+    </div>
+    <main>${Object.entries(VIEWS).map(show)}</main>`;
+}
+
+render(html`<${App} />`, document.getElementById("app"));
