@@ -12,6 +12,7 @@ from tokenmill.contracts.errors import (
     EngineDeadError,
     GenerationError,
     ModelLoadError,
+    ServerError,
     TokenmillError,
 )
 
@@ -20,12 +21,16 @@ if TYPE_CHECKING:
     from tokenmill.api.config import EngineConfig
     from tokenmill.api.json_ffi import JSONFFIEngine
     from tokenmill.api.sync_engine import Engine, MLCEngine
+    from tokenmill.client.async_client import AsyncClient
+    from tokenmill.client.sync_client import Client
     from tokenmill.server.child_process import PopenServer
 
 __all__ = [
+    "AsyncClient",
     "AsyncEngine",
     "AsyncMLCEngine",
     "BadRequestError",
+    "Client",
     "ConfigError",
     "ConstraintError",
     "ContextLengthError",
@@ -38,13 +43,16 @@ __all__ = [
     "MLCEngine",
     "ModelLoadError",
     "PopenServer",
+    "ServerError",
     "TokenmillError",
 ]
 
 # Imported on first use, so that `tokenmill --help` does not wait for NumPy and pydantic.
 _LAZY_MODULES = {
+    "AsyncClient": "client.async_client",
     "AsyncEngine": "api.async_engine",
     "AsyncMLCEngine": "api.async_engine",
+    "Client": "client.sync_client",
     "Engine": "api.sync_engine",
     "EngineConfig": "api.config",
     "JSONFFIEngine": "api.json_ffi",

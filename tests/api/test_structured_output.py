@@ -222,10 +222,16 @@ def test_large_bounds_compile(engine):
     assert answer(engine, schema_format(schema), max_tokens=2).choices[0].message.content[0] == "["
 
 
-def test_a_grammar_is_compiled_once(engine):
-    for _ in range(3):
-        answer(engine, schema_format(PERSON))
-    assert engine._slot.get().grammars._matcher.cache_info().misses == 1
+def test_grammars_are_compiled_once_and_kept_within_a_size(engine, monkeypatch):
+    kept = engine._slot.get().grammars._kept
+    answer(engine, schema_format(PERSON))
+    (first,) = kept.values()
+    answer(engine, schema_format(PERSON))
+    assert list(kept.values()) == [first]
+    monkeypatch.setattr("tokenmill.text.grammar.compiler.KEPT_GRAMMAR_BYTES", 600_000)
+    for number in range(4):
+        answer(engine, schema_format({"const": number}))
+    assert len(kept) == 2
 
 
 def test_forced_text_uses_only_tokens_that_the_model_has(tmp_path):

@@ -22,7 +22,7 @@ models:
       max_num_sequence: 8
     defaults:
       min_p: 1e-2
-      stop: END
+      stop: END😀
 """
 
 
@@ -36,7 +36,7 @@ def test_values_and_paths(tmp_path):
     plain, chat = file.models
     assert (file.memory_budget, plain.name, plain.model) == (8 * 10**9, "org/plain", "org/plain")
     assert (chat.model, chat.engine.max_num_sequence) == (str(tmp_path / "weights"), 8)
-    assert chat.defaults == {"min_p": 0.01, "stop": ["END"]}
+    assert chat.defaults == {"min_p": 0.01, "stop": ["END😀"]}
 
 
 @pytest.mark.parametrize(
@@ -60,10 +60,13 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
         ("max_num_sequence", "max_num_seqs", "line 9: .* nearest is max_num_sequence."),
         ("min_p", "temprature", "line 11: .* nearest is temperature."),
         ("quantization: q8", "temperature: 1", "line 7: .* is temperature, under defaults."),
-        ("memory_budget", "memory", "line 2: .* nearest is memory_budget."),
+        ("memory_budget", "memory-limit", "line 2: .* nearest is memory_budget."),
         ("q8", "q7", "line 7: .*quantization must be"),
         ("1e-2", "7", "line 11: models.1..defaults.min_p: Input should be less than"),
-        ("sequence: 8", "sequence: 0", "line 5: .*max_num_sequence must be a whole number"),
+        ("sequence: 8", "sequence: 0", "line 9: .*max_num_sequence must be a whole number"),
+        ("sequence: 8", "sequence: yes", "line 9: .*should not be true or false"),
+        ("quantization: q8", "device: cdua", "line 7: .*device 'cdua'"),
+        ("quantization: q8", "idle_seconds: 5m", "line 7: .*seconds, or never"),
         ("name: chat", "name: org/plain", "line 5: The name 'org/plain' is taken"),
         ("quantization: q8", "name: again", "line 7: name is given twice"),
         ("    quantization", "\tquantization", "line 7: it is indented with a tab"),

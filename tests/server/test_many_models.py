@@ -150,8 +150,34 @@ def test_a_stream_gets_keep_alives_while_its_model_loads(tiny, monkeypatch, path
         assert "maximum context length" in list(filter(None, lines))[-1]
 
 
+def test_a_wait_for_room_holds_up_nobody_and_ends_with_its_request(tiny, tmp_path):
+    large = {"model": str(tiny), "engine": {"kv_cache_host_size": "400MB"}}
+    models = [{"name": "a", **large}, {"name": "b", **large}, {"name": "small", "model": str(tiny)}]
+    path = write_file(tmp_path, models, memory_budget="900MB")
+    with running_server(path, "--admin-key", "root", slowed=True) as server:
+        with complete(server, "a", max_tokens=1000, stream=True):
+            assert server.http.post("/v1/completions", json={"model": "b"}).status_code == 400
+            with pytest.raises(openai.APITimeoutError):
+                complete(server, "b", timeout=0.5)
+            wait_until(lambda: states(server)["b"] == "unloaded")
+            assert complete(server, "small", max_tokens=1).choices
+            assert states(server) == {"a": "ready", "b": "unloaded", "small": "ready"}
+
+        def traffic():
+            while complete(server, "a", max_tokens=2).usage and not replaced.is_set():
+                pass
+
+        replaced = threading.Event()
+        with ThreadPoolExecutor() as pool:
+            runs = [pool.submit(traffic) for _ in range(2)]
+            server.http.put("/admin/models/a", json=large, headers=ADMIN).raise_for_status()
+            replaced.set()
+            assert [run.exception() for run in runs] == [None, None]
+        assert server.log.count("mode local") == 3
+
+
 def test_three_models_share_a_budget_that_holds_two(smol_folder, tmp_path):
-    budget, engine = 730_000_000, {"max_total_sequence_length": 512, "prefill_chunk_size": 128}
+    budget, engine = 790_000_000, {"max_total_sequence_length": 512, "prefill_chunk_size": 128}
     models = [{"name": n, "model": SMOL, "quantization": "q8", "engine": engine} for n in "abc"]
     path = write_file(tmp_path, models, memory_budget=budget)
     options = {"messages": HELLO, "temperature": 0, "max_tokens": 8}

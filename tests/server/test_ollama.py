@@ -123,6 +123,7 @@ def test_keep_alive(client):
     client.chat("tiny", HELLO, keep_alive=0.1)
     wait_until(lambda: "tiny" not in running())
     client.chat("tiny", HELLO, keep_alive=-1)
+    client.chat("tiny", HELLO)
     assert running()["tiny"].year > 2200
 
 

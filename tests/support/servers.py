@@ -17,7 +17,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.faults import wait_until
 from tokenmill.catalog.reading import entry_of
-from tokenmill.server.app import create_app
 from tokenmill.server.models.local import LocalModels
 from tokenmill.server.runner import HttpServer, bind
 from tokenmill.server.service import Service
@@ -72,7 +71,7 @@ class Server(Clients):
 def server_in_thread(entries, **settings):
     """For tests that reach into an engine, which `engine(name)` gives them."""
     models, urls = LocalModels(map(entry_of, entries), None), queue.SimpleQueue()
-    http = HttpServer(create_app(Service(models, ServerSettings(**settings))), urls.put)
+    http = HttpServer(Service(models, ServerSettings(**settings)), urls.put)
     with bind("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=lambda: asyncio.run(http.run_on(listener)))
         thread.start()

@@ -13,7 +13,7 @@ from typing_extensions import Self, Unpack
 
 from tokenmill.api.config import EngineConfig, Mode
 from tokenmill.api.metrics import EngineMetrics, usage_of
-from tokenmill.api.options import ChatOptions, Messages
+from tokenmill.api.options import ChatOptions, ChatRequest, Messages
 from tokenmill.api.results import ChatCompletionChunk
 from tokenmill.api.sync_engine import Engine, Stream
 from tokenmill.contracts.errors import (
@@ -158,6 +158,8 @@ class JSONFFIEngine:
             raise BadRequestError("The request must be a JSON object.")
         if (debug := request.pop("debug_config", None)) is not None:
             request["extra_body"] = {"debug_config": debug}
+        if unknown := request.keys() - ChatRequest.__annotations__.keys():
+            raise BadRequestError(f"{min(unknown)} is not a known argument.", min(unknown))
         arguments: Any = request | {"request_id": request_id, "stream": True}
         arguments["stream_options"] = {"include_usage": True}
         chunks: Iterator[ChatCompletionChunk] = self._loaded().chat.completions.create(**arguments)

@@ -75,8 +75,7 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
     name = without_secrets(str(options.config.model))
     stall_seconds = _stall_seconds()
     plan, vocabulary = model.plan, model.checkpoint.vocabulary
-    tokenizer = Tokenizer(vocabulary.tokenizer)
-    resolver = SamplingResolver(model.checkpoint, tokenizer, plan.vocabulary_size, options.defaults)
+    tokenizer, resolver = prepared.tokenizer, prepared.sampling
     variables = {**vocabulary.named_tokens, **(options.defaults.get("chat_template_kwargs") or {})}
     heading = f"{name} ({model.formats}) on {model.device}"
     if plan.task == "generate":

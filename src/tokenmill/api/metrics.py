@@ -101,6 +101,7 @@ def read_metrics(core: EngineCore) -> EngineMetrics:
             "preemptions_sum": scheduler.preemptions,
             "running_sequences": len(scheduler.running),
             "waiting_sequences": len(scheduler.waiting),
+            "queued_tokens": sum(len(one.tokens) for one in list(scheduler.waiting)),
             "kv_cache_used_tokens": (pool.in_use if pool else 0) * PAGE_TOKENS,
             "kv_cache_capacity_tokens": (pool.capacity if pool else 0) * PAGE_TOKENS,
             "last_finished_request": {} if last is None else _timings(last),

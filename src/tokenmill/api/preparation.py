@@ -5,11 +5,14 @@ from pathlib import Path
 
 from tokenmill.api.config import size_in_bytes, warn_of_idle_settings
 from tokenmill.api.runnable import LoadOptions, Runnable, open_runnable
+from tokenmill.api.sampling_options import SamplingResolver
 from tokenmill.api.sizing import Sizing, size_engine
+from tokenmill.text.grammar.compiler import KEPT_GRAMMAR_BYTES
+from tokenmill.text.tokenizer import Tokenizer
 
-# Measured on the tokenizer, its second copy for hidden control tokens, and the grammars' tables.
+# An estimate for the tokenizer, its copy for hidden control tokens, and the grammars' index.
 _TEXT_BYTES_A_TOKEN = 1200
-# Compiled grammars, templates and the requests in flight.
+# Templates and the requests in flight.
 _FIXED_TEXT_BYTES = 8_000_000
 
 
@@ -26,6 +29,8 @@ class PreparedModel:
     options: LoadOptions
     runnable: Runnable
     sizing: Sizing
+    tokenizer: Tokenizer
+    sampling: SamplingResolver
 
     @property
     def total_bytes(self) -> int:
@@ -44,9 +49,15 @@ def prepare_model(
         available, fair = max(0, allowance.most - beside), allowance.fair - beside
         config = replace(config, gpu_memory_utilization=config.gpu_memory_utilization or 1.0)
     sizing = size_engine(config, model.plan, available, model.footprint, options.quantization, fair)
-    return PreparedModel(options, model, sizing)
+    tokenizer, vocabulary_size = (
+        Tokenizer(model.checkpoint.vocabulary.tokenizer),
+        model.plan.vocabulary_size,
+    )
+    sampling = SamplingResolver(model.checkpoint, tokenizer, vocabulary_size, options.defaults)
+    return PreparedModel(options, model, sizing, tokenizer, sampling)
 
 
 def _bytes_beside(options: LoadOptions, model: Runnable) -> int:
     text = _FIXED_TEXT_BYTES + _TEXT_BYTES_A_TOKEN * model.plan.vocabulary_size
+    text += KEPT_GRAMMAR_BYTES if model.plan.task == "generate" else 0
     return text + (size_in_bytes(options.config, "kv_cache_host_size") or 0)

@@ -56,6 +56,10 @@ class Sizing:
         )
 
 
+def batch_size_of(config: EngineConfig) -> int:
+    return config.max_num_sequence or _SEQUENCES[config.mode or "local"]
+
+
 def size_engine(
     config: EngineConfig,
     plan: ModelPlan,
@@ -74,7 +78,7 @@ def size_engine(
     state_kind = _state_kind(config, plan)
     # A source and its reply each have a window.
     parts = 1 if plan.source is None else 2
-    sequences = config.max_num_sequence or _SEQUENCES[config.mode or "local"]
+    sequences = batch_size_of(config)
     fewest, wanted = _token_range(config, window, sequences, parts)
     window = min(window, wanted // parts)
     chunk = config.prefill_chunk_size or min(_CHUNK_TOKENS, window)

@@ -17,6 +17,7 @@ from tokenmill.loaders.files import read_text
 Steps = Sequence[int | str]
 
 _DEEPEST = 40
+_ESCAPED = re.compile(r"(\\\\)|\\ud[89ab]..\\ud[c-f]..", re.IGNORECASE)
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -54,10 +55,15 @@ class Document:
 def read_document(path: Path) -> Document:
     if not path.is_file():
         raise ConfigError(f"The model file {path} does not exist.")
-    text = read_text(path)
+    return document_of(read_text(path), path)
+
+
+def document_of(text: str, path: Path) -> Document:
     with contextlib.suppress(ValueError, RecursionError):
         json.loads(text)
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not.
+        # YAML takes neither JSON's tabs nor its pairs of escapes for one character.
+        text = _ESCAPED.sub(lambda pair: pair[1] or json.loads(f'"{pair[0]}"'), text)
+        text = text.replace("\t", " ")
     loader = _Loader(text)
     try:
         if (root := loader.get_single_node()) is None:

@@ -1,7 +1,10 @@
 """Explains what is wrong in a model file or in one entry."""
 
+import contextlib
 import difflib
 from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import getitem
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -14,7 +17,12 @@ Parsed = TypeVar("Parsed", bound=BaseModel)
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 
 
-def parse(kind: type[Parsed], content: Any, fail: Callable[[Steps, str], Exception]) -> Parsed:
+def parse(
+    kind: type[Parsed],
+    content: Any,
+    fail: Callable[[Steps, str], Exception],
+    whole: str = "The file",
+) -> Parsed:
     try:
         return kind.model_validate(content)
     except ValidationError as error:
@@ -24,9 +32,19 @@ def parse(kind: type[Parsed], content: Any, fail: Callable[[Steps, str], Excepti
     steps, message = worst_problem(unknown[:1] or problems, content)
     if unknown:
         message = f"This key is unknown. The nearest is {_nearest_key(kind, steps)}"
+    elif (key := message.split()[0].partition("=")[0]) in _engine_keys(content, steps):
+        steps = [*(step for step in steps if step != "engine"), "engine", key]
     elif message.startswith("Input should be a valid dictionary"):
         message = "Input should be a mapping of keys to values"
-    raise fail(steps, f"{path_text(steps) or 'The file'}: {message.rstrip('.')}.")
+    raise fail(steps, f"{path_text(steps) or whole}: {message.rstrip('.')}.")
+
+
+def _engine_keys(content: Any, steps: Steps) -> Any:
+    """The engine's checks see all of its settings at once, and start with the wrong one's name."""
+    with contextlib.suppress(LookupError, TypeError):
+        entry = reduce(getitem, (step for step in steps if step != "engine"), content)
+        return dict(entry["engine"]) if isinstance(entry["engine"], dict) else ()
+    return ()
 
 
 def _nearest_key(kind: type[BaseModel], steps: Steps) -> str:

@@ -1,13 +1,17 @@
 """From model files to their entries."""
 
+import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from tokenmill.catalog import llm_inference, wde
 from tokenmill.catalog.document import Document, read_document
 from tokenmill.catalog.mistakes import parse
-from tokenmill.catalog.schema import VERSION, ModelEntry, ModelFile, first_repeated
+from tokenmill.catalog.schema import SERVER_KEYS, VERSION, ModelEntry, ModelFile, first_repeated
 from tokenmill.contracts.errors import BadRequestError, ConfigError
+
+logger = logging.getLogger(__name__)
 
 SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -16,27 +20,61 @@ def is_model_file(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) and not os.path.isdir(name)
 
 
-def read_model_file(path: Path) -> ModelFile:
-    document = read_document(path)
-    _check_version(document)
-    file = parse(ModelFile, document.content, document.error)
+def read_entries(paths: Iterable[Path]) -> list[ModelEntry]:
+    """For a cluster, from files and from the folders that hold them."""
+    files = [file for path in paths for file in (_files_in(path) if path.is_dir() else [path])]
+    entries = [entry for file in files for entry in read_model_file(file, SERVER_KEYS).models]
+    refuse_repeated_names(entries)
+    return entries
+
+
+def read_model_file(path: Path, idle_keys: Collection[str] = ()) -> ModelFile:
+    """`idle_keys` have no effect where the models are to run."""
+    file, unused = model_file_of(read_document(path), idle_keys)
+    if unused:
+        logger.warning("%s: these settings have no effect here: %s.", path, ", ".join(unused))
+    for entry in file.models:
+        _resolve_paths(entry, path.absolute().parent)
+    return file
+
+
+def model_file_of(document: Document, idle_keys: Collection[str]) -> tuple[ModelFile, list[str]]:
+    """Ours, llm-inference's or wde's. Also returns the settings without effect."""
+    if llm_inference.is_llm_inference(document.content):
+        entries, unused = llm_inference.convert(document)
+        file = ModelFile(version=1, models=entries)
+    elif wde.is_wde(document.content):
+        entries, unused = wde.convert(document)
+        file = ModelFile(version=1, models=entries)
+    else:
+        _check_version(document)
+        file, unused = parse(ModelFile, document.content, document.error), []
     taken: set[str] = set()
     for index, entry in enumerate(file.models):
         if repeated := taken.intersection(entry.names()):
             raise document.error(("models", index), f"The name {min(repeated)!r} is taken.")
         taken.update(entry.names())
-        _resolve_paths(entry, path.absolute().parent)
-    return file
+    given = file.model_fields_set.union(*(entry.model_fields_set for entry in file.models))
+    return file, unused + [key for key in idle_keys if key in given]
 
 
 def entry_of(fields: object) -> ModelEntry:
     """For an entry that comes in a request."""
-    return parse(ModelEntry, fields, lambda _, problem: BadRequestError(problem))
+    return parse(ModelEntry, fields, lambda _, problem: BadRequestError(problem), "The entry")
 
 
 def refuse_repeated_names(entries: Iterable[ModelEntry]) -> None:
     if repeated := first_repeated([name for entry in entries for name in entry.names()]):
         raise ConfigError(f"Two models have the name {repeated!r}.")
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Hidden ones are editors' and other programs' own."""
+    found = (path for path in folder.rglob("*") if is_model_file(str(path)))
+    files = [p for p in found if not any(n[0] == "." for n in p.relative_to(folder).parts)]
+    if not files:
+        raise ConfigError(f"{folder} holds no file that ends in {', '.join(SUFFIXES)}.")
+    return sorted(files)
 
 
 def _check_version(document: Document) -> None:
@@ -61,7 +99,8 @@ def _resolve_paths(entry: ModelEntry, folder: Path) -> None:
     entry.lora = {name: beside(path) for name, path in entry.lora.items()}
     engine.model = None
     engine.additional_models = [
-        beside(draft) if isinstance(draft, str) else draft for draft in engine.additional_models
+        beside(draft) if isinstance(draft, str) else [beside(draft[0]), *draft[1:]]
+        for draft in engine.additional_models
     ]
     if engine.kv_cache_dir is not None:
         engine.kv_cache_dir = str(folder / os.path.expanduser(engine.kv_cache_dir))

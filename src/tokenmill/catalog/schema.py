@@ -5,13 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ByteSize,
-    ConfigDict,
     Field,
     StrictBool,
-    StrictInt,
     model_validator,
 )
 from typing_extensions import Self
@@ -20,9 +16,29 @@ from tokenmill.api.config import EngineConfig, merge_arguments
 from tokenmill.api.opening import find_recipe
 from tokenmill.api.options import ServedDefaults
 from tokenmill.api.runnable import LoadOptions
+from tokenmill.api.sizing import batch_size_of
+from tokenmill.backends.select import checked_device
+from tokenmill.catalog.sections import (
+    Amount,
+    Autoscaling,
+    IdleTime,
+    Name,
+    Positive,
+    PositiveAmount,
+    Prediction,
+    Section,
+    Size,
+    Text,
+)
 from tokenmill.loaders.sources.downloads import without_secrets
 
 VERSION = 1
+SERVER_KEYS = ("memory_budget", "idle_seconds", "preload")
+CLUSTER_KEYS = (
+    *("replicas", "autoscaling", "max_ongoing_requests", "routing", "num_workers"),
+    *("placement_strategy", "cpus", "gpus", "memory", "resources", "runtime_env"),
+    "start_timeout_s",
+)
 
 
 def _known_quantization(name: str) -> str:
@@ -30,22 +46,11 @@ def _known_quantization(name: str) -> str:
     return name
 
 
-def _printable(name: str) -> str:
-    if not name.isprintable():
-        raise ValueError("A name must be printable")
-    return name
-
-
-Text = Annotated[str, Field(min_length=1)]
-Name = Annotated[Text, AfterValidator(_printable)]
-Positive = Annotated[StrictInt, Field(ge=1)]
-Seconds = Annotated[float, Field(ge=0, le=1e9, strict=True)]
-IdleTime = Seconds | Literal["never"]
-Size = Annotated[ByteSize, Field(gt=0)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True, use_attribute_docstrings=True)
+def _without_booleans(settings: object) -> object:
+    for name, value in settings.items() if isinstance(settings, dict) else ():
+        if isinstance(value, bool) and name != "verbose":
+            raise ValueError(f"{name} should not be true or false")
+    return settings
 
 
 class ModelEntry(Section):
@@ -53,20 +58,42 @@ class ModelEntry(Section):
     """A folder, a GGUF file, org/name[@revision][:tag] or a URL."""
     name: Name = ""
     """What requests call it. By default, `model` as written."""
-    aliases: list[Name] = []
+    aliases: list[Name] = Field(default_factory=list)
     quantization: Annotated[str, AfterValidator(_known_quantization)] | None = None
-    device: Text = "auto"
+    device: Annotated[str, AfterValidator(checked_device)] = "auto"
     threads: Positive | None = None
-    lora: dict[Name, Text] = {}
+    lora: dict[Name, Text] = Field(default_factory=dict)
     """PEFT adapters, by the names that requests call them."""
-    allowed_media_hosts: list[Text] = []
-    engine: EngineConfig = Field(default_factory=EngineConfig)
+    allowed_media_hosts: list[Text] = Field(default_factory=list)
+    engine: Annotated[EngineConfig, BeforeValidator(_without_booleans)] = Field(
+        default_factory=EngineConfig
+    )
     defaults: ServedDefaults = Field(default_factory=ServedDefaults)
     """Sampling values that a request may override."""
     preload: StrictBool = False
     """Load it at the start, not on first use."""
     idle_seconds: IdleTime | None = None
     """How long it stays loaded without a request. By default, as the file says."""
+    predict: Prediction = Field(default_factory=Prediction)
+
+    replicas: Positive | None = None
+    """A fixed number. By default 1, unless there is `autoscaling`."""
+    autoscaling: Autoscaling | None = None
+    max_ongoing_requests: Positive | None = None
+    """The most that a replica is given at once. By default, twice the batch size."""
+    routing: Literal["prefix", "random"] = "prefix"
+    num_workers: Positive = 1
+    """The processes of a replica, over which the model is split."""
+    placement_strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK"
+    cpus: Amount | None = None
+    """Of a worker, as are the next three. By default `threads`, or 1."""
+    gpus: Amount = 0
+    memory: Size | None = None
+    resources: dict[Text, Amount] = Field(default_factory=dict)
+    runtime_env: dict[str, Any] = Field(default_factory=dict)
+    """Ray's, with keys such as `env_vars` and `pip`."""
+    start_timeout_s: PositiveAmount = 600
+    """How long a deployment or a request waits for a replica."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -74,7 +101,48 @@ class ModelEntry(Section):
         merge_arguments(self.engine, model=self.model)
         if repeated := first_repeated(list(self.names())):
             raise ValueError(f"The name {repeated!r} is taken")
+        if self.replicas is not None and self.autoscaling is not None:
+            raise ValueError("Give replicas or autoscaling, not both")
+        if self.threads not in (None, self.worker_threads):
+            raise ValueError("threads must equal the cpus that are reserved")
+        variables = self.runtime_env.get("env_vars", {})
+        if not isinstance(variables, dict) or not all(
+            isinstance(v, str) for v in variables.values()
+        ):
+            raise ValueError("runtime_env.env_vars must map names to text. Put numbers in quotes")
         return self
+
+    @property
+    def batch_size(self) -> int:
+        return batch_size_of(self.engine)
+
+    @property
+    def most_ongoing(self) -> int:
+        return self.max_ongoing_requests or 2 * self.batch_size
+
+    @property
+    def first_replicas(self) -> int:
+        return self.autoscaling.first_replicas if self.autoscaling else self.replicas or 1
+
+    @property
+    def replica_range(self) -> tuple[int, int]:
+        if self.autoscaling is None:
+            return self.first_replicas, self.first_replicas
+        return self.autoscaling.min_replicas, self.autoscaling.max_replicas
+
+    @property
+    def worker_cpus(self) -> float:
+        return (self.threads or 1) if self.cpus is None else self.cpus
+
+    @property
+    def worker_threads(self) -> int:
+        return max(1, int(self.worker_cpus))
+
+    @property
+    def worker_resources(self) -> dict[str, float]:
+        """Under Ray's names."""
+        usual = {"CPU": self.worker_cpus, "GPU": self.gpus, "memory": self.memory or 0}
+        return {name: amount for name, amount in (usual | self.resources).items() if amount}
 
     def names(self) -> Iterator[str]:
         """All that a request may call it or its adapters."""

@@ -42,3 +42,7 @@ CacheDir = Annotated[
 CacheDirSize = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The most that it holds. By default, 20GB.")
 ]
+Address = Annotated[
+    str | None,
+    typer.Option(envvar="RAY_ADDRESS", help="A Ray head's HOST:PORT. By default, a local cluster."),
+]

@@ -10,8 +10,11 @@ import typer
 from tokenmill.cli.bench import bench
 from tokenmill.cli.chat import chat
 from tokenmill.cli.convert import compile, convert
+from tokenmill.cli.deploy import deploy
 from tokenmill.cli.evaluate import evaluate
+from tokenmill.cli.manage import logs, status, stop
 from tokenmill.cli.models import models
+from tokenmill.cli.predict import predict
 from tokenmill.cli.run import run
 from tokenmill.cli.serve import serve
 from tokenmill.contracts.errors import TokenmillError
@@ -26,6 +29,11 @@ app = typer.Typer(
 app.command()(chat)
 app.command()(run)
 app.command()(serve)
+app.command()(deploy)
+app.command()(status)
+app.command()(logs)
+app.command()(stop)
+app.command()(predict)
 app.command()(bench)
 app.command()(convert)
 app.command()(compile)

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from tokenmill.api.config import EngineConfig, read_size
 from tokenmill.catalog.mistakes import parse
 from tokenmill.catalog.reading import is_model_file, read_model_file, refuse_repeated_names
-from tokenmill.catalog.schema import IdleTime, ModelEntry
+from tokenmill.catalog.schema import CLUSTER_KEYS, ModelEntry
+from tokenmill.catalog.sections import IdleTime
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.server.models.budget import Budget
 from tokenmill.server.models.local import LocalModels
@@ -26,7 +27,7 @@ def served_models(
 ) -> LocalModels:
     """`shared` has the flags that apply to each model that is named on the command line."""
     names = [argument for argument in arguments if not is_model_file(argument)]
-    files = [read_model_file(Path(name)) for name in arguments if is_model_file(name)]
+    files = [read_model_file(Path(name), CLUSTER_KEYS) for name in arguments if is_model_file(name)]
     is_alone = len(names) == 1 and not files
     fields = {name: value for name, value in shared.items() if value is not None}
     if not names:

@@ -70,3 +70,15 @@ class EngineDeadError(TokenmillError, RuntimeError):
 
 class EngineStalledError(EngineDeadError):
     """Its step is still running, and so keeps its memory and the threads that others share."""
+
+
+class ClusterError(TokenmillError):
+    """The cluster cannot be reached or started, or cannot hold what is asked of it."""
+
+
+class ServerError(TokenmillError):
+    """A client's call failed. `status` is the HTTP status, or None if no answer came."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status

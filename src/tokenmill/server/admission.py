@@ -31,7 +31,7 @@ class Admission:
         self._load = load
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") not in ("POST", "PUT"):
+        if scope.get("method") not in ("POST", "PUT") and not is_admin_path(scope.get("path", "")):
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)

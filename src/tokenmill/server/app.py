@@ -9,7 +9,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.server import (
     admin_routes,
@@ -23,6 +23,7 @@ from tokenmill.server.admission import Admission
 from tokenmill.server.anthropic import routes as anthropic_routes
 from tokenmill.server.errors import as_api_error
 from tokenmill.server.guards import BrowserGuard, KeyGuard
+from tokenmill.server.llm_inference import prediction_routes, serving_routes
 from tokenmill.server.ollama import generation_routes as ollama_generation
 from tokenmill.server.ollama import model_routes as ollama_models
 from tokenmill.server.ollama import pooled_routes as ollama_pooled
@@ -45,6 +46,7 @@ def create_app(service: Service) -> FastAPI:
     routers += [pooled_routes.router, operation_routes.router, admin_routes.router, page.router]
     routers += [anthropic_routes.router, ollama_generation.router]
     routers += [ollama_pooled.router, ollama_models.router]
+    routers += [prediction_routes.router, serving_routes.router]
     if service.settings.enable_tracing:
         routers.append(operation_routes.tracing_router)
     if service.settings.enable_debug:
@@ -80,14 +82,22 @@ async def _answer_with_error(request: Request, error: Exception) -> Response:
 
 
 class _ErrorAnswers:
-    """Streams report their own failures, so whatever is raised to here has sent nothing yet."""
+    """A stream that cannot report its failure is left unfinished, which breaks the connection."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_started = False
+
+        async def watch(message: Message) -> None:
+            nonlocal has_started
+            has_started = True
+            await send(message)
+
         try:
-            await self._app(scope, receive, send)
+            await self._app(scope, receive, watch)
         except Exception as error:
             response = await _answer_with_error(Request(scope), error)
-            await response(scope, receive, send)
+            if not has_started:
+                await response(scope, receive, send)

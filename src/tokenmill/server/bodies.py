@@ -22,7 +22,14 @@ _MOST_NAMES_SHOWN = 20
 
 
 async def read_object(request: Request) -> Json:
-    """The body, without its null fields. Half a surrogate pair becomes U+FFFD."""
+    """The body, without its null fields."""
+    if not isinstance(body := await read_value(request), dict):
+        raise BadRequestError("The body must be a JSON object.")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+async def read_value(request: Request) -> Any:
+    """Half a surrogate pair becomes U+FFFD."""
     try:
         text = (await request.body()).decode("utf-8-sig")
         body = json.loads(text)
@@ -32,13 +39,11 @@ async def read_object(request: Request) -> Json:
         raise BadRequestError(f"The body is not valid JSON: {error}.") from None
     except RecursionError:
         raise BadRequestError("The body is nested too deeply.") from None
-    if not isinstance(body, dict):
-        raise BadRequestError("The body must be a JSON object.")
     if _ESCAPED_SURROGATE.search(text):
-        for name, value in body.items():
+        for name, value in body.items() if isinstance(body, dict) else [("The body", body)]:
             check_nesting(value, name)
         body = json.loads(repair(json.dumps(body, ensure_ascii=False)))
-    return {name: value for name, value in body.items() if value is not None}
+    return body
 
 
 def split_known(body: Mapping[str, Any], known: Collection[str]) -> tuple[Json, list[str]]:

@@ -11,6 +11,8 @@ from starlette.types import Scope
 
 from tokenmill.contracts.errors import (
     BadRequestError,
+    ClusterError,
+    ConfigError,
     ConstraintError,
     ContextLengthError,
     EngineClosedError,
@@ -102,6 +104,8 @@ def as_api_error(error: Exception) -> ApiError:
             return failure
         case BadRequestError():
             return ApiError(400, str(error), param=error.param)
+        case ClusterError() | ConfigError():
+            return ApiError(409, str(error), code="cannot_deploy")
         case ConstraintError():
             return ApiError(400, str(error), code="constraint_failed")
         case GenerationError():

@@ -29,18 +29,20 @@ _Result = ChatCompletion | ChatCompletionChunk | Completion
 @router.post("/v1/chat/completions", **described(ChatRequest, ChatCompletion, streams=True))
 async def create_chat_completion(request: Request) -> Response:
     """Answer a conversation."""
-    return await _generate(request, ChatRequest, "chat")
+    return await generate(request, ChatRequest, "chat")
 
 
 @router.post("/v1/completions", **described(CompletionRequest, Completion, streams=True))
 async def create_completion(request: Request) -> Response:
     """Continue a text or a list of token ids, or each of several."""
-    return await _generate(request, CompletionRequest, "complete")
+    return await generate(request, CompletionRequest, "complete")
 
 
-async def _generate(request: Request, kind: type, operation: Operation) -> Response:
+async def generate(
+    request: Request, kind: type, operation: Operation, name: str | None = None
+) -> Response:
     service, body = service_of(request), await read_object(request)
-    model = service.model(body.get("model"))
+    model = service.model(name or body.get("model"))
     arguments, ignored = to_arguments(body, kind)
     headers = report_ignored(request, ignored)
     if arguments.get("stream") is not True:

@@ -47,8 +47,8 @@ async def status(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     """In Prometheus's text format."""
     service = service_of(request)
-    by_model = await service.models.metrics()
-    return Response(exposition(by_model, service.load), media_type=CONTENT_TYPE_LATEST)
+    text = exposition(await service.models.metrics(), await service.models.status(), service.load)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 @tracing_router.post("/debug/dump_event_trace", **described(TraceRequest, list[Json]))

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+_SERVING_PATHS = {f"/api/{verb}_serving" for verb in ("start", "list", "update", "stop")}
+
 
 def dialect_of(path: str) -> Literal["openai", "anthropic", "ollama"]:
     if path.startswith("/v1/messages"):
@@ -14,4 +16,4 @@ def is_page_path(path: str) -> bool:
 
 
 def is_admin_path(path: str) -> bool:
-    return path.startswith("/admin/")
+    return path.startswith("/admin/") or path in _SERVING_PATHS

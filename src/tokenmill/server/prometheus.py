@@ -12,8 +12,9 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from tokenmill.api.metrics import EngineMetrics
 from tokenmill.server.admission import Load
+from tokenmill.server.models.directory import LabelledMetrics
+from tokenmill.server.models.status import Status
 
 _COUNTERS = {
     "finished_requests": "Requests that ended without an error.",
@@ -31,6 +32,7 @@ _COUNTERS = {
 _GAUGES = {
     "running_sequences": "Sequences in the batch.",
     "waiting_sequences": "Sequences in the queue.",
+    "queued_tokens": "Tokens of the sequences in the queue.",
     "kv_cache_used_tokens": "KV cache that running sequences hold.",
     "kv_cache_capacity_tokens": "KV capacity.",
 }
@@ -42,38 +44,59 @@ _HISTOGRAMS = {
 
 
 class _Snapshot(Collector):
-    def __init__(self, by_model: Mapping[str, EngineMetrics], load: Load) -> None:
-        self._by_model = by_model
+    def __init__(self, engines: LabelledMetrics, status: Status, load: Load) -> None:
+        self._engines = engines
+        self._labels = list(engines[0][0]) if engines else []
+        self._status = status
         self._load = load
 
     def collect(self) -> Iterator[Metric]:
-        load = self._load
-        yield GaugeMetricFamily("tokenmill_open_requests", "Running or queued.", load.in_progress)
-        yield CounterMetricFamily("tokenmill_refused_requests", "Answered with 429.", load.refused)
+        yield from self._of_server()
         kinds = ((CounterMetricFamily, _COUNTERS, "_sum"), (GaugeMetricFamily, _GAUGES, ""))
         for kind, meanings, suffix in kinds:
             for name, meaning in meanings.items():
-                family = kind(f"tokenmill_{name}", meaning, labels=["model"])
-                for model, metrics in self._by_model.items():
-                    family.add_metric([model], metrics[name + suffix])
+                family = kind(f"tokenmill_{name}", meaning, labels=self._labels)
+                for labels, metrics in self._engines:
+                    family.add_metric(list(labels.values()), metrics[name + suffix])
                 yield family
         for name, meaning in _HISTOGRAMS.items():
             yield self._histogram(name, meaning)
 
+    def _of_server(self) -> Iterator[Metric]:
+        load, status = self._load, self._status
+        yield GaugeMetricFamily("tokenmill_open_requests", "Running or queued.", load.in_progress)
+        yield CounterMetricFamily("tokenmill_refused_requests", "Answered with 429.", load.refused)
+        yield GaugeMetricFamily("tokenmill_memory_bytes", "Resident.", status.memory.used)
+        replicas = {model.name: model.replicas for model in status.models}
+        yield _gauges("replicas", "Running copies.", "model", replicas)
+        if status.nodes:
+            alive = sum(node.is_alive for node in status.nodes)
+            yield GaugeMetricFamily("tokenmill_nodes", "Live nodes of the cluster.", alive)
+            for part in ("used", "total"):
+                amounts = {name: getattr(one, part) for name, one in status.resources.items()}
+                yield _gauges(f"resources_{part}", "As Ray counts them.", "resource", amounts)
+
     def _histogram(self, name: str, meaning: str) -> Metric:
-        family = HistogramMetricFamily(f"tokenmill_{name}_seconds", meaning, labels=["model"])
-        for model, metrics in self._by_model.items():
+        family = HistogramMetricFamily(f"tokenmill_{name}_seconds", meaning, labels=self._labels)
+        for labels, metrics in self._engines:
             histogram = metrics.histograms[name]
             buckets = [
                 (floatToGoString(bound), count)  # type: ignore[no-untyped-call]
                 for bound, count in histogram.buckets().items()
             ]
-            family.add_metric([model], buckets, histogram.seconds)
+            family.add_metric(list(labels.values()), buckets, histogram.seconds)
         return family
 
 
-def exposition(by_model: Mapping[str, EngineMetrics], load: Load) -> bytes:
-    text = generate_latest(_Snapshot(by_model, load))
-    if len(by_model) == 1:  # MLC LLM's names have no label for the model.
-        text += next(iter(by_model.values())).prometheus_text().encode()
+def _gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"tokenmill_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def exposition(engines: LabelledMetrics, status: Status, load: Load) -> bytes:
+    text = generate_latest(_Snapshot(engines, status, load))
+    if len(engines) == 1:  # MLC LLM's names have no label for the model.
+        text += engines[0][1].prometheus_text().encode()
     return text

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import Receive, Scope, Send
 
 from tokenmill.contracts.errors import ConfigError, EngineDeadError
 from tokenmill.server.app import create_app
@@ -34,7 +34,7 @@ def serve(
     """Raises EngineDeadError if that is what ended it."""
     # A taken port shows before a load, and connections are refused until preloads are done.
     with bind(settings.host, settings.port) as listener:
-        server = HttpServer(create_app(Service(models, settings)), on_listening)
+        server = HttpServer(Service(models, settings), on_listening)
         asyncio.run(server.run_on(listener))
     if server.failure is not None:
         raise server.failure
@@ -57,9 +57,10 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: FastAPI, on_listening: Callable[[str], None]) -> None:
+    def __init__(self, service: Service, on_listening: Callable[[str], None]) -> None:
         config = uvicorn.Config(
-            app,
+            self._answer,
+            interface="asgi3",
             lifespan="off",
             ws="none",
             log_config=None,
@@ -70,9 +71,19 @@ class HttpServer(uvicorn.Server):
         )
         super().__init__(config)
         self.failure: EngineDeadError | None = None
-        self._service: Service = app.state.service
+        self._service = service
+        self._app = create_app(service)
         self._on_listening = on_listening
         self._deadline: float | None = None
+
+    def apply(self, settings: ServerSettings) -> None:
+        """From the next request on. The address stays."""
+        if settings != self._service.settings:
+            self._service.settings = settings
+            self._app = create_app(self._service)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
 
     async def run_on(self, listener: socket.socket) -> None:
         try:

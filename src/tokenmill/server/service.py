@@ -22,7 +22,7 @@ class Service:
     def __init__(self, models: Directory, settings: ServerSettings) -> None:
         self.models = models
         self.settings = settings
-        self.load = Load(lambda: models.batch_size + settings.max_queue)
+        self.load = Load(lambda: models.batch_size + self.settings.max_queue)
         self.responses = ResponseStore()
 
     def model(self, name: object, idle_seconds: float | None = None) -> "ServedModel":
@@ -45,24 +45,27 @@ class ServedModel:
         return await self._service.models.describe(self.offer.entry.name)
 
     async def call(self, operation: Operation, arguments: Json | None = None) -> Any:
-        job = self._job(operation, arguments or {})
+        job = self._job(operation, arguments or {}, is_whole=True)
         results = self._service.models.run(self.offer.entry.name, job)
         async with contextlib.aclosing(results):
             return await anext(results)
 
     async def stream(
-        self, operation: Operation, arguments: Json, is_patient: bool = False
+        self,
+        operation: Operation,
+        arguments: Json,
+        is_patient: bool = False,
+        is_whole: bool = False,
     ) -> ChunkStream[Any]:
-        """The chunks, with the usage last.
+        """The chunks, with the usage last. With `is_whole`, the client gets them joined.
 
-        Unless `is_patient`, it returns before a slow load has ended, so that keep-alives can flow.
+        Otherwise, unless `is_patient`, it returns during a slow start, so keep-alives can flow.
         """
         models, name = self._service.models, self.offer.entry.name
-        waits = is_patient or models.is_ready(name)
+        waits = is_patient or is_whole
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
-        stream: ChunkStream[Any] = ChunkStream(
-            models.run(name, self._job(operation, arguments | streamed))
-        )
+        job = self._job(operation, arguments | streamed, is_whole)
+        stream: ChunkStream[Any] = ChunkStream(models.run(name, job))
         try:
             await stream.wait_for_start(
                 None if waits else self._service.settings.keep_alive_seconds
@@ -72,10 +75,10 @@ class ServedModel:
             raise
         return stream
 
-    def _job(self, operation: Operation, arguments: Json) -> Job:
+    def _job(self, operation: Operation, arguments: Json, is_whole: bool) -> Job:
         generates = operation in ("chat", "complete")
         named = arguments | {"model": self.offer.adapter if generates else self.name}
-        return Job(operation, named, self.idle_seconds)
+        return Job(operation, named, self.idle_seconds, is_whole)
 
 
 def service_of(request: Request) -> Service:

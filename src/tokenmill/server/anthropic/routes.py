@@ -45,7 +45,7 @@ async def create_message(request: Request) -> Response:
     note(request, id=message_id)
     arguments = translation.chat_arguments() | {"request_id": message_id}
     with in_own_terms(translation.own_names()):
-        stream = await model.stream("chat", arguments, is_patient=not streams)
+        stream = await model.stream("chat", arguments, is_whole=not streams)
     builder = MessageBuilder(message_id, model.name, options.get("stop_sequences") or ())
     events = _build(request, builder, stream)
     if streams:

@@ -16,6 +16,8 @@ const NEAR_END_PIXELS = 60;
 
 export const canChat = (facts) => !facts || ["chat", "caption"].includes(facts.use);
 
+const hasSaid = ({ role, content }) => role === "user" || content;
+
 function History({ conversations, currentId, isOpen, isBusy, onOpen, onRemove }) {
   return html`<aside class="history ${isOpen ? "open" : ""}" aria-label="Conversations">
     <button type="button" disabled=${isBusy} onClick=${() => onOpen(null)}>
@@ -116,7 +118,7 @@ export function Chat({ models }) {
       setCurrentId(conversation.id);
       save(history);
       setLive({ model, content: "" });
-      const turns = [...openingOf(settings), ...history.map(wireMessage)];
+      const turns = [...openingOf(settings), ...history.filter(hasSaid).map(wireMessage)];
       const reply = await generate(
         { model, messages: turns, ...samplingOf(settings) },
         signal,

@@ -1,4 +1,5 @@
 import { Chart } from "./chart.js";
+import { Cluster } from "./cluster.js";
 import { bytes, compact, count, duration, percent } from "./format.js";
 import { html } from "./vendor.js";
 import { Problem } from "./widgets.js";
@@ -58,7 +59,7 @@ function ModelRow({ model: { name, state, error, facts, open_requests, adapters 
 }
 
 export function Status({ samples }) {
-  const { models } = samples.at(-1);
+  const { models, nodes } = samples.at(-1);
   const activeFirst = models.toSorted(
     (a, b) => (a.state === "unloaded") - (b.state === "unloaded"),
   );
@@ -86,6 +87,7 @@ export function Status({ samples }) {
         </tbody>
       </table>
     </div>
+    ${nodes.length > 0 && html`<${Cluster} status=${samples.at(-1)} />`}
     <${Charts} samples=${samples} />
   </div>`;
 }

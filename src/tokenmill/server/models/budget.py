@@ -6,6 +6,7 @@ import ctypes
 import gc
 import time
 from collections.abc import Collection
+from itertools import takewhile
 
 import psutil
 
@@ -47,6 +48,7 @@ class Budget:
         self.total = total or own + int(_DEFAULT_SHARE * available)
         self._for_models = self.total - own - _WORKING_ROOM
         self._changed = asyncio.Event()
+        self._waiting: dict[Instance, int] = {}
         if self._for_models <= 0:
             raise ConfigError(
                 f"The memory budget is {readable_size(self.total)}, and the server needs "
@@ -64,19 +66,41 @@ class Budget:
 
     def notice_change(self) -> None:
         self._changed.set()
+        self._changed = asyncio.Event()
 
-    async def make_room(self, size: int, instances: Collection[Instance]) -> None:
-        """Retire the least recently used, and wait until they are gone. One caller at a time."""
+    def has_room(self, size: int, instances: Collection[Instance]) -> bool:
+        """Also that it takes none of the room that is being made for those who wait."""
+        return self._has_room(size, instances, sum(self._waiting.values()))
+
+    async def make_room(self, asker: Instance, size: int, instances: Collection[Instance]) -> bool:
+        """Retire the least recently used, and wait until they are gone.
+
+        Returns False as soon as no request wants the asker any more.
+        """
         start = time.monotonic()
-        while sum(instance.size for instance in instances) + size > self._for_models:
-            waited = time.monotonic() - start
-            if waited > _LONGEST_WAIT_SECONDS:
-                message = "The models that fill the memory budget are still busy."
-                raise ApiError(503, message, code="no_room", headers=RETRY_SOON)
-            self._retire_for(size, instances, waited >= _PATIENCE_SECONDS)
-            self._changed.clear()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _PATIENCE_SECONDS)
+        self._waiting[asker] = size
+        try:
+            while asker.users:
+                earlier = list(takewhile(lambda other: other is not asker, self._waiting))
+                if self._has_room(size, instances, sum(map(self._waiting.__getitem__, earlier))):
+                    return True
+                waited = time.monotonic() - start
+                if waited > _LONGEST_WAIT_SECONDS:
+                    message = "The models that fill the memory budget are still busy."
+                    raise ApiError(503, message, code="no_room", headers=RETRY_SOON)
+                if not earlier:
+                    self._retire_for(size, instances, waited >= _PATIENCE_SECONDS)
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), _PATIENCE_SECONDS)
+            return False
+        finally:
+            del self._waiting[asker]
+            self.notice_change()
+
+    def _has_room(self, size: int, instances: Collection[Instance], promised: int) -> bool:
+        held = sum(instance.size for instance in instances)
+        staying = sum(instance.size for instance in instances if not instance.is_retired)
+        return max(held, staying + promised) + size <= self._for_models
 
     def _retire_for(self, size: int, instances: Collection[Instance], busy_too: bool) -> None:
         """Idle ones go only if that is enough, so that none is unloaded in vain."""
@@ -92,4 +116,5 @@ class Budget:
                 lacking -= instance.size
         if busy_too or not any(instance.users for instance in leaving):
             for instance in leaving:
-                instance.retire()
+                if not instance.is_retired:
+                    instance.retire()

@@ -15,6 +15,8 @@ from tokenmill.server.errors import ApiError
 from tokenmill.server.models.jobs import Job
 from tokenmill.server.models.status import Status
 
+LabelledMetrics = list[tuple[dict[str, str], EngineMetrics]]
+
 _MOST_NAMES_SHOWN = 10
 
 
@@ -33,6 +35,8 @@ class Offer:
 
 class Directory(ABC):
     """Its methods take an entry's own name, and all run on one event loop."""
+
+    has_idle_times = True
 
     def __init__(self, entries: Iterable[ModelEntry]) -> None:
         self.entries: dict[str, ModelEntry] = {}
@@ -63,9 +67,6 @@ class Directory(ABC):
         """How many requests can run at once."""
 
     @abstractmethod
-    def is_ready(self, name: str) -> bool: ...
-
-    @abstractmethod
     def run(self, name: str, job: Job) -> AsyncGenerator[Any]:
         """Yields what `jobs.perform` does, once the model is loaded."""
 
@@ -76,8 +77,15 @@ class Directory(ABC):
     async def status(self) -> Status: ...
 
     @abstractmethod
-    async def metrics(self) -> dict[str, EngineMetrics]:
+    async def metrics(self) -> LabelledMetrics:
         """Of the loaded models."""
+
+    @abstractmethod
+    async def logs(self, name: str, lines: int) -> str: ...
+
+    @abstractmethod
+    async def submit(self, entry: ModelEntry) -> None:
+        """As `put`, without waiting to see whether it loads."""
 
     @abstractmethod
     async def put(self, entry: ModelEntry) -> None:

@@ -40,6 +40,9 @@ class Instance:
 
     @contextmanager
     def held(self, idle_seconds: float | None = None) -> Iterator[None]:
+        """`idle_seconds` replaces the entry's for the rest of this stay."""
+        if idle_seconds is not None:
+            self._idle_seconds = idle_seconds
         self.users += 1
         self._stop_timer()
         try:
@@ -47,7 +50,7 @@ class Instance:
         finally:
             self.users -= 1
             self.last_used = time.monotonic()
-            self.rest(idle_seconds)
+            self.rest()
 
     async def ready_engine(self) -> AsyncEngine:
         await self.settled.wait()
@@ -65,12 +68,12 @@ class Instance:
         self.is_retired = True
         self.rest()
 
-    def rest(self, idle_seconds: float | None = None) -> None:
+    def rest(self) -> None:
         """If no request holds it, let it go now or after its idle time."""
         if self.users:
             return
         self._stop_timer()
-        seconds = self._idle_seconds if idle_seconds is None else idle_seconds
+        seconds = self._idle_seconds
         self.is_retired |= seconds == 0 and self.settled.is_set()
         if self.is_retired:
             self.released.set()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokenmill.api.async_engine import AsyncEngine, AsyncStream
+from tokenmill.api.options import ChatRequest, CompletionRequest, parse
 from tokenmill.contracts.errors import BadRequestError, GenerationError
 from tokenmill.server.bodies import Json
 from tokenmill.server.models.tokenizing import detokenize, tokenize
@@ -40,12 +41,23 @@ _OPERATIONS: dict[Operation, Callable[[AsyncEngine, Json], Awaitable[Any]]] = {
 }
 
 
+_GENERATION_REQUESTS: dict[Operation, type] = {"chat": ChatRequest, "complete": CompletionRequest}
+
+
 @dataclass(frozen=True)
 class Job:
     operation: Operation
     arguments: Json = field(default_factory=dict)
     idle_seconds: float | None = None
-    """How long the model is to stay loaded afterwards, in place of its own setting."""
+    """How long the model is to stay loaded when idle, in place of its own setting."""
+    is_whole: bool = False
+    """Whether the client gets nothing before the end, so that the job may always start again."""
+
+
+def check_job(job: Job) -> None:
+    """Raise what is wrong with it for any model, so that none is loaded in vain."""
+    if (kind := _GENERATION_REQUESTS.get(job.operation)) is not None:
+        parse(kind, job.arguments)
 
 
 async def perform(engine: AsyncEngine, job: Job) -> AsyncGenerator[Any]:

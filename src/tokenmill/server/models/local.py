@@ -5,23 +5,29 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.base_engine import start_engine
 from tokenmill.api.facts import ModelFacts, facts_of
-from tokenmill.api.metrics import EngineMetrics
 from tokenmill.api.preparation import PreparedModel, prepare_model
-from tokenmill.catalog.schema import IdleTime, ModelEntry
-from tokenmill.contracts.errors import EngineDeadError, EngineStalledError, TokenmillError
+from tokenmill.catalog.schema import ModelEntry
+from tokenmill.catalog.sections import IdleTime
+from tokenmill.contracts.errors import (
+    BadRequestError,
+    EngineDeadError,
+    EngineStalledError,
+    TokenmillError,
+)
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.server.errors import ApiError, load_failed, shutting_down
 from tokenmill.server.models.budget import Budget, resident_bytes, settle_memory
-from tokenmill.server.models.directory import Directory
+from tokenmill.server.models.directory import Directory, LabelledMetrics
 from tokenmill.server.models.instance import Instance
-from tokenmill.server.models.jobs import Job, perform, warm_up
+from tokenmill.server.models.jobs import Job, check_job, perform, warm_up
 from tokenmill.server.models.status import Memory, ModelStatus, State, Status, counters_of
 from tokenmill.server.models.threads import in_own_thread
 
@@ -49,6 +55,7 @@ class LocalModels(Directory):
         self._current: dict[str, Instance] = {}
         self._lives: dict[Instance, asyncio.Task[None]] = {}
         self._failures: dict[str, tuple[float, Exception]] = {}
+        self._replacements: dict[str, asyncio.Event] = {}
         self._has_started = self._is_closed = False
         self._loading_turn = asyncio.Lock()
         self._editing_turn = asyncio.Lock()
@@ -57,10 +64,12 @@ class LocalModels(Directory):
     def batch_size(self) -> int:
         return max(1, sum(one.facts.batch_size for one in self._lives if one.facts))
 
-    def is_ready(self, name: str) -> bool:
-        return self._state_of(name) == "ready"
-
     async def run(self, name: str, job: Job) -> AsyncGenerator[Any]:
+        if self._state_of(name) != "ready":
+            await asyncio.to_thread(check_job, job)
+        # Loading the old entry again would only be in its replacement's way.
+        while name in self._replacements and self._state_of(name) != "ready":
+            await self._replacements[name].wait()
         instance = self._instance_of(name)
         with instance.held(job.idle_seconds):
             engine = await instance.ready_engine()
@@ -73,7 +82,8 @@ class LocalModels(Directory):
         if name in self.facts:
             return self.facts[name]
         try:
-            async with self._prepared(entry) as prepared:
+            path = await in_own_thread(partial(locate, entry.model))
+            async with self._prepared(entry, path) as prepared:
                 facts = facts_of(prepared)
         except (TokenmillError, OSError) as error:
             failure = load_failed(name, error)
@@ -85,7 +95,7 @@ class LocalModels(Directory):
         return facts
 
     async def status(self) -> Status:
-        metrics = await self.metrics()
+        metrics = {labels["model"]: values for labels, values in await self.metrics()}
         models = []
         for name, entry in self.entries.items():
             current = self._current.get(name)
@@ -98,24 +108,36 @@ class LocalModels(Directory):
                 unloads_at=None if current is None else current.unloads_at,
                 facts=self.facts.get(name),
                 counters=counters_of(metrics[name]) if name in metrics else {},
+                app=entry.predict.app,
+                replicas=int(name in metrics),
             )
             models.append(status)
         budget = None if self._budget is None else self._budget.total
         return Status(models=models, memory=Memory(used=resident_bytes(), budget=budget))
 
-    async def metrics(self) -> dict[str, EngineMetrics]:
+    async def metrics(self) -> LabelledMetrics:
         by_name = {}
         for instance in list(self._lives):
             if instance.engine is not None:
                 with contextlib.suppress(TokenmillError):  # It has died, or is leaving.
                     by_name[instance.entry.name] = await instance.engine.metrics()
-        return by_name
+        return [({"model": name}, metrics) for name, metrics in by_name.items()]
+
+    async def logs(self, name: str, lines: int) -> str:
+        raise BadRequestError("A single server writes its log to standard error.")
+
+    async def submit(self, entry: ModelEntry) -> None:
+        async with self._editing_turn:
+            self._refuse_taken_names(entry)
+            self._retire_all(entry.name)
+            self._failures.pop(entry.name, None)
+            self._list(entry)
 
     async def put(self, entry: ModelEntry) -> None:
         async with self._editing_turn:
             self._refuse_taken_names(entry)
             instance = self._begin(entry)
-            with instance.held():
+            with instance.held(), self._replacing(entry.name):
                 try:
                     await instance.ready_engine()
                 except BaseException:
@@ -140,11 +162,14 @@ class LocalModels(Directory):
 
     async def start(self) -> None:
         wanted = [name for name, entry in self.entries.items() if entry.preload]
-        for instance in [self._instance_of(name) for name in wanted]:
+        for name in wanted:
+            instance = self._instance_of(name)
             with instance.held():
                 await instance.settled.wait()
             if instance.error is not None and self._needs_all:
                 raise instance.error.__cause__ or instance.error
+        if left := [name for name in wanted if self._state_of(name).startswith("unload")]:
+            logger.warning("These were preloaded, and have not stayed: %s.", ", ".join(left))
         self._has_started = True
 
     def check(self) -> None:
@@ -166,6 +191,14 @@ class LocalModels(Directory):
             life.cancel()
             if engine is not None:
                 await asyncio.to_thread(engine.terminate)
+
+    @contextlib.contextmanager
+    def _replacing(self, name: str) -> Iterator[None]:
+        self._replacements[name] = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._replacements.pop(name).set()
 
     def _instances_of(self, name: str) -> list[Instance]:
         return [instance for instance in self._lives if instance.entry.name == name]
@@ -226,16 +259,27 @@ class LocalModels(Directory):
         self._notice_change()
 
     async def _load(self, instance: Instance) -> None:
-        entry = instance.entry
-        async with self._prepared(entry) as prepared:
-            if self._budget is not None:
-                await self._budget.make_room(prepared.total_bytes, self._lives)
-            instance.facts = facts_of(prepared)
-            instance.engine = await in_own_thread(partial(start_engine, AsyncEngine, prepared))
-        del prepared
+        path = await in_own_thread(partial(locate, instance.entry.model))
+        facts = await self._load_if_room(instance, path)
+        if instance.engine is None and self._budget is not None:
+            if not await self._budget.make_room(instance, facts.memory_bytes, self._lives):
+                instance.retire()
+                return
+            instance.facts = facts
+            await self._load_if_room(instance, path)
+        assert instance.engine is not None
         await warm_up(instance.engine)
         self._learn(instance)
         settle_memory()
+
+    async def _load_if_room(self, instance: Instance, path: Path) -> ModelFacts:
+        """A wait for room must neither keep the turn nor hold what was prepared."""
+        async with self._prepared(instance.entry, path) as prepared:
+            facts, budget = facts_of(prepared), self._budget
+            if budget is None or instance.size or budget.has_room(facts.memory_bytes, self._lives):
+                instance.facts = facts
+                instance.engine = await in_own_thread(partial(start_engine, AsyncEngine, prepared))
+        return facts
 
     def _learn(self, instance: Instance) -> None:
         name = instance.entry.name
@@ -243,10 +287,9 @@ class LocalModels(Directory):
             self.facts[name] = instance.facts
 
     @contextlib.asynccontextmanager
-    async def _prepared(self, entry: ModelEntry) -> AsyncGenerator[PreparedModel]:
-        """Downloads go on side by side. The rest takes turns, which bounds the memory it needs."""
+    async def _prepared(self, entry: ModelEntry, path: Path) -> AsyncGenerator[PreparedModel]:
+        """Preparing and loading take turns, which bounds the memory that they need."""
         options = entry.load_options(self._enable_tracing)
-        path = await in_own_thread(partial(locate, entry.model))
         async with self._loading_turn:
             models = len(self.entries.keys() | {entry.name})
             allowance = None if self._budget is None else self._budget.allowance(models)

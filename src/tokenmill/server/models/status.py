@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from pydantic import Field, SerializeAsAny
+from pydantic import Field
 
 from tokenmill.api.facts import ModelFacts
 from tokenmill.api.metrics import EngineMetrics
 from tokenmill.api.results import Result
 
-State = Literal["unloaded", "loading", "ready", "unloading", "failed"]
+State = Literal["unloaded", "loading", "ready", "updating", "unloading", "failed"]
 
 _TOTALS = ("prompt_tokens", "cached_tokens", "prefill_tokens", "decode_tokens", "finished_requests")
 _LEVELS = (
@@ -17,6 +17,12 @@ _LEVELS = (
     "kv_cache_used_tokens",
     "kv_cache_capacity_tokens",
 )
+
+
+class ReplicaStatus(Result):
+    id: str
+    state: str
+    node: str | None
 
 
 class ModelStatus(Result):
@@ -29,6 +35,23 @@ class ModelStatus(Result):
     """In seconds since 1970, if it is idle and will be unloaded."""
     facts: ModelFacts | None = None
     counters: dict[str, float] = Field(default_factory=dict)
+    app: str
+    replicas: int
+    """How many are running."""
+    wanted_replicas: int | None = None
+    replica_details: list[ReplicaStatus] = Field(default_factory=list)
+
+
+class NodeStatus(Result):
+    id: str
+    address: str
+    is_alive: bool
+    resources: dict[str, float]
+
+
+class Resource(Result):
+    used: float
+    total: float
 
 
 class Memory(Result):
@@ -37,8 +60,13 @@ class Memory(Result):
 
 
 class Status(Result):
-    models: list[SerializeAsAny[ModelStatus]]
+    """Only a cluster has nodes, resources and a URL."""
+
+    models: list[ModelStatus]
     memory: Memory
+    nodes: list[NodeStatus] = Field(default_factory=list)
+    resources: dict[str, Resource] = Field(default_factory=dict)
+    url: str | None = None
 
 
 def counters_of(metrics: EngineMetrics) -> dict[str, float]:

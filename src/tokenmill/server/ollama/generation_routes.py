@@ -39,6 +39,8 @@ class Asked:
         self.model: ServedModel = service_of(request).model(
             self.fields.get("model"), self.fields.get("keep_alive")
         )
+        if "keep_alive" in known and not service_of(request).models.has_idle_times:
+            self.ignored.append("keep_alive")
 
     @property
     def seconds(self) -> float:
@@ -86,7 +88,7 @@ async def _generate(
     headers = report_ignored(request, asked.ignored + ignored)
     streams = asked.fields.get("stream") is not False
     with in_own_terms(to_chat.OWN_NAMES):
-        stream = await asked.model.stream(operation, arguments | own, is_patient=not streams)
+        stream = await asked.model.stream(operation, arguments | own, is_whole=not streams)
     if streams:
         lines = _lines(request, asked, reply, stream)
         return EventStream(

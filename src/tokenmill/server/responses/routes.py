@@ -116,7 +116,8 @@ async def _start(
                 stream = await model.stream(
                     "chat",
                     arguments | {"request_id": response_id},
-                    is_patient=may_trim or not options.get("stream"),
+                    is_patient=may_trim,
+                    is_whole=not options.get("stream"),
                 )
         except ContextLengthError:
             if may_trim and len(shorter := _without_oldest_turns(kept)) < len(kept):

@@ -1,9 +1,9 @@
 """Compiles grammars for one model's vocabulary, and keeps the recent ones."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -15,7 +15,10 @@ from tokenmill.text.grammar.matcher import CompiledStage, Matcher
 from tokenmill.text.grammar.vocabulary import index_vocabulary
 from tokenmill.text.tokenizer import Tokenizer
 
-_KEPT_GRAMMARS = 64
+KEPT_GRAMMAR_BYTES = 32_000_000
+# Estimates from grammars of many tools.
+_BYTES_A_GRAMMAR = 250_000
+_BYTES_A_CHARACTER = 60
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._end_tokens = sorted(end_tokens)
         self._vocabulary_size = vocabulary_size
-        self._matcher = lru_cache(_KEPT_GRAMMARS)(self._compile_source)
+        self._kept: OrderedDict[str, LLMatcher] = OrderedDict()
+        self._kept_lock = threading.Lock()
         self._lock = threading.Lock()
         self._index: LLTokenizer | None = None
 
@@ -64,6 +68,16 @@ class GrammarCompiler:
             CompiledStage(self._matcher(stage.source), self._compile_stages(stage.then))
             for stage in stages
         ]
+
+    def _matcher(self, source: str) -> LLMatcher:
+        """The least recently used make room. The latest stays, however large."""
+        matcher = self._kept.get(source) or self._compile_source(source)
+        with self._kept_lock:
+            self._kept[source] = matcher
+            self._kept.move_to_end(source)
+            while len(self._kept) > 1 and sum(map(_size, self._kept)) > KEPT_GRAMMAR_BYTES:
+                self._kept.popitem(last=False)
+        return matcher
 
     def _compile_source(self, source: str) -> LLMatcher:
         index = self._indexed()
@@ -85,3 +99,7 @@ class GrammarCompiler:
                     self._tokenizer, self._end_tokens, self._vocabulary_size
                 )
             return self._index
+
+
+def _size(source: str) -> int:
+    return _BYTES_A_GRAMMAR + _BYTES_A_CHARACTER * len(source)

@@ -33,11 +33,12 @@ def prepare_schema(schema: Mapping[str, Any], param: str, strict: bool = True) -
         source = repair(json.dumps(schema, ensure_ascii=False, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise BadRequestError(f"{param} is not valid JSON: {error}.", param) from None
-    prepared, dropped, fault = _prepare(source, strict)
+    prepared, unreported, fault = _prepare(source, strict)
     if fault is not None:
         can_be_dropped = strict and fault.keyword is not None
         raise SchemaError(f"{param} cannot be enforced: {fault}", param, can_be_dropped)
-    for fault in dropped:
+    faults, unreported[:] = list(unreported), []  # An agent sends the same schema with each turn.
+    for fault in faults:
         logger.warning("%s is not strict, and is enforced only in part: %s", param, fault)
     return prepared
 

@@ -4,6 +4,7 @@ import bisect
 import json
 import time
 from dataclasses import dataclass
+from functools import lru_cache
 
 from llguidance import LLMatcher
 
@@ -14,6 +15,7 @@ from tokenmill.text.grammar.schema_rewrites import LARGEST_INTEGER
 from tokenmill.text.grammar.schema_walk import OPTIONS_KEY, Schema, children, walk
 
 _SEARCH_SECONDS = 2.0
+_KEPT_PATTERNS = 256
 _SKELETON = ("properties", "$defs", "definitions", "anyOf", "allOf", "items", "prefixItems")
 _NUMERIC = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
@@ -35,8 +37,22 @@ def find_fault(schema: Schema) -> Fault | None:
         for keyword in node:
             if reason := _unnoticed_fault(node, keyword):
                 return Fault(path, keyword, reason)
-    error = _compile_error(schema)
-    return None if error is None else _locate(schema, error)
+    if (error := _compile_error(schema)) is None:
+        return None
+    return _faulty_pattern(schema) or _locate(schema, error)
+
+
+def _faulty_pattern(schema: Schema) -> Fault | None:
+    """The commonest fault in agents' tools, found without a search."""
+    for path, node in walk(schema):
+        if isinstance(pattern := node.get("pattern"), str) and (error := _pattern_error(pattern)):
+            return Fault(path, "pattern", error)
+    return None
+
+
+@lru_cache(_KEPT_PATTERNS)
+def _pattern_error(pattern: str) -> str | None:
+    return _compile_error({"type": "string", "pattern": pattern})
 
 
 def _unnoticed_fault(node: Schema, keyword: str) -> str | None:

@@ -1,0 +1,94 @@
+"""The types and the smaller sections of a model file."""
+
+import string
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    StrictInt,
+    model_validator,
+)
+from typing_extensions import Self
+
+
+def _printable(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError("A name must be printable")
+    return name
+
+
+def _refuse_booleans(value: object) -> object:
+    """They would pass for 1 and 0."""
+    if isinstance(value, bool):
+        raise ValueError("Input should not be true or false")
+    return value
+
+
+def _seconds_or_never(value: object) -> object:
+    if isinstance(value, str) and value != "never":
+        raise ValueError("Input should be a number of seconds, or never")
+    return value
+
+
+def _has_instruction(format: str) -> str:
+    fields = {field for _, field, _, _ in string.Formatter().parse(format) if field is not None}
+    if format and fields != {"instruction"}:
+        raise ValueError("It must hold {instruction}, and other braces must be doubled")
+    return format
+
+
+Text = Annotated[str, Field(min_length=1)]
+Name = Annotated[Text, AfterValidator(_printable)]
+Count = Annotated[StrictInt, Field(ge=0)]
+Positive = Annotated[StrictInt, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0, le=1e9, strict=True)]
+PositiveAmount = Annotated[float, Field(gt=0, le=1e9, strict=True)]
+IdleTime = Annotated[Amount | Literal["never"], BeforeValidator(_seconds_or_never)]
+Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_refuse_booleans)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True, use_attribute_docstrings=True)
+
+
+class Autoscaling(Section):
+    """The names are Ray Serve's."""
+
+    min_replicas: Count = 1
+    max_replicas: Positive = 1
+    initial_replicas: Count | None = None
+    """By default at least one, which shows that the model loads."""
+    target_ongoing_requests: PositiveAmount | None = None
+    """For each replica. By default, the batch size."""
+    upscale_delay_s: Amount = 10
+    downscale_delay_s: Amount = 300
+    metrics_interval_s: PositiveAmount = 2
+    look_back_period_s: PositiveAmount = 10
+    smoothing_factor: PositiveAmount = 1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.min_replicas <= self.first_replicas <= self.max_replicas:
+            raise ValueError("min_replicas, initial_replicas and max_replicas must rise in order")
+        return self
+
+    @property
+    def first_replicas(self) -> int:
+        initial = self.initial_replicas
+        return max(1, self.min_replicas) if initial is None else initial
+
+
+class Prediction(Section):
+    """For llm-inference's routes."""
+
+    app: Annotated[Name, Field(pattern="^[^/]+$")] = "default"
+    prompt_format: Annotated[str, AfterValidator(_has_instruction)] | None = None
+    """Text or a JSON list of messages. By default, the prompt is a user's message."""
+    max_input_words: Positive | None = None
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    """What the metadata route shows."""

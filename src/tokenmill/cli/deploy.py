@@ -1,0 +1,107 @@
+"""`tokenmill deploy`"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tokenmill.cli import flags, server_flags
+from tokenmill.cli.server_flags import listed, read_list
+from tokenmill.contracts.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tokenmill.catalog.schema import ModelEntry
+
+
+def deploy(
+    files: Annotated[list[Path], Argument(metavar="FILE_OR_FOLDER...", help="Model files.")],
+    address: flags.Address = None,
+    host: Annotated[str | None, Option(help="Where the head listens. At first, 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(min=0, max=65535, help="At first, 8000.")] = None,
+    api_key: server_flags.ApiKey = None,
+    admin_key: server_flags.AdminKey = None,
+    allow_hosts: Annotated[str | None, listed("Further names of the server.")] = None,
+    allow_origins: Annotated[str | None, listed("Web origins that may call it.")] = None,
+    max_queue: Annotated[int | None, Option(min=0, help="Requests that may wait.")] = None,
+    app: Annotated[
+        str | None, Option("--app", "--appname", help="The APP in llm-inference's routes.")
+    ] = None,
+    cpus: Annotated[
+        int | None, Option(min=1, help="Of a local cluster that this starts. By default, all.")
+    ] = None,
+    kubernetes: Annotated[
+        bool, Option("--kubernetes", help="Print a KubeRay RayService instead.")
+    ] = False,
+    image: Annotated[str, Option(help="The container image in it.")] = "tokenmill:latest",
+) -> None:
+    """Run models on a Ray cluster, or on a new local one, and leave them running.
+
+    Deploying again changes only what differs. Flags that are left out keep their values.
+
+    \b
+    Examples:
+      tokenmill deploy models.yaml
+      tokenmill deploy models/ --address head.example:6379 --host 0.0.0.0 --api-key KEY
+    """
+    from tokenmill.catalog.reading import entry_of, read_entries
+    from tokenmill.server.settings import ServerSettings
+
+    entries = read_entries(files)
+    if app is not None:
+        fields = [entry.model_dump() for entry in entries]
+        entries = [entry_of(one | {"predict": one["predict"] | {"app": app}}) for one in fields]
+    given: dict[str, Any] = {
+        "host": host,
+        "port": port,
+        "api_key": api_key,
+        "admin_key": admin_key,
+        "allow_hosts": None if allow_hosts is None else read_list(allow_hosts, "--allow-hosts"),
+        "allow_origins": None
+        if allow_origins is None
+        else read_list(allow_origins, "--allow-origins"),
+        "max_queue": max_queue,
+    }
+    settings = {name: value for name, value in given.items() if value is not None}
+    ServerSettings(**settings)  # Its checks come ahead of a cluster's slow start.
+    if kubernetes:
+        from tokenmill.cluster.kubernetes import manifest
+
+        print(manifest(entries, settings, image), end="")
+    else:
+        print(_deploy(entries, settings, address, cpus))
+
+
+def _deploy(
+    entries: list["ModelEntry"], settings: dict[str, Any], address: str | None, cpus: int | None
+) -> str:
+    from tokenmill.backends import host
+    from tokenmill.cluster.connection import connect, require_ray
+    from tokenmill.cluster.local_cluster import running_cluster, start_cluster
+
+    require_ray()
+    started = None
+    if address is None and running_cluster() is None:
+        _show("ray", "starting a local cluster")
+        started = start_cluster(cpus or host.thread_budget().count)
+    try:
+        connect(address)
+        from tokenmill.cluster import deploying, resources
+
+        if cpus not in (None, resources.total_cpus()):
+            raise ConfigError(f"--cpus cannot change a running cluster's {resources.total_cpus()}.")
+        rollout = deploying.submit(entries)
+    except BaseException:
+        if started is not None:
+            started.stop()
+        raise
+    ingress = deploying.submit_ingress(settings)
+    try:
+        rollout.finish(_show)
+    finally:
+        url = deploying.finish_ingress(ingress)
+    return url
+
+
+def _show(name: str, news: str) -> None:
+    print(f"{name}: {news}", file=sys.stderr, flush=True)

@@ -1,0 +1,130 @@
+"""`tokenmill status`, `logs` and `stop`"""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from tokenmill.cli import flags
+from tokenmill.cli.output import print_table
+from tokenmill.contracts.errors import ClusterError, ConfigError
+from tokenmill.contracts.progress import readable_size
+
+if TYPE_CHECKING:
+    from tokenmill.server.models.status import Status
+
+
+def status(address: flags.Address = None, as_json: flags.Json = False) -> None:
+    """Show a cluster's models, replicas, nodes, resources and errors.
+
+    \b
+    Example:
+      tokenmill status --json
+    """
+    from tokenmill.cluster.connection import connect
+
+    connect(address)
+    from tokenmill.cluster.overview import status_of
+    from tokenmill.cluster.serve_state import read_models
+
+    found = status_of(read_models())
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        _print_status(found)
+
+
+def logs(
+    model: Annotated[str | None, Argument(help="Without it, the log of requests.")] = None,
+    lines: Annotated[int, Option("--lines", "-n", min=1, help="Of each replica.")] = 100,
+    address: flags.Address = None,
+) -> None:
+    """Show the logs of a deployed model's replicas.
+
+    \b
+    Example:
+      tokenmill logs chat -n 20
+    """
+    from tokenmill.cluster.connection import connect
+
+    connect(address)
+    from tokenmill.cluster.logs import read_logs
+    from tokenmill.cluster.naming import INGRESS_APP, app_of
+
+    text = read_logs(INGRESS_APP if model is None else app_of(model), lines)
+    if not text and model is not None:
+        _require_deployed([model])
+    print(text, end="")
+
+
+def stop(
+    models: Annotated[list[str] | None, Argument(metavar="[MODEL]...")] = None,
+    everything: Annotated[
+        bool, Option("--all", help="The ingress too, and a cluster that deploy has started.")
+    ] = False,
+    address: flags.Address = None,
+) -> None:
+    """Stop deployed models, after their running requests.
+
+    \b
+    Examples:
+      tokenmill stop chat
+      tokenmill stop --all
+    """
+    from tokenmill.cluster.connection import connect
+    from tokenmill.cluster.local_cluster import running_cluster
+
+    if bool(models) == everything:
+        raise ConfigError("Name the models to stop, or give --all.")
+    local = running_cluster()
+    if everything and address is None and local is None:
+        print("No cluster is running.")
+        return
+    try:
+        connect(address)
+        from tokenmill.cluster import deploying
+
+        if models:
+            _require_deployed(models)
+            deploying.stop(models)
+            deploying.tell_ingress()
+        else:
+            deploying.stop_all()
+    finally:
+        if everything and local is not None and address in (None, local.address):
+            local.stop()
+
+
+def _require_deployed(names: list[str]) -> None:
+    from tokenmill.cluster.serve_state import read_models
+
+    deployed = read_models()
+    for name in names:
+        if name not in deployed:
+            raise ClusterError(
+                f"{name} is not deployed. These are: {', '.join(deployed) or 'none'}."
+            )
+
+
+def _print_status(found: "Status") -> None:
+    def amount(name: str, value: float) -> str:
+        return readable_size(int(value)) if name == "memory" else f"{value:g}"
+
+    print(f"Serving at {found.url}\n" if found.url else "No ingress is running.\n")
+    rows = [("MODEL", "STATE", "REPLICAS", "REQUESTS")]
+    for model in found.models:
+        replicas = f"{model.replicas} of {model.wanted_replicas}"
+        rows.append((model.name, model.state, replicas, str(model.open_requests)))
+    print_table(rows)
+    rows = [("NODE", "STATE", "REPLICAS", "RESOURCES")]
+    for node in found.nodes:
+        held = sum(one.node == node.id for model in found.models for one in model.replica_details)
+        owned = ", ".join(f"{name} {amount(name, value)}" for name, value in node.resources.items())
+        rows.append((node.address, "alive" if node.is_alive else "dead", str(held), owned))
+    print()
+    print_table(rows)
+    print()
+    for name, resource in found.resources.items():
+        print(f"{name}: {amount(name, resource.used)} of {amount(name, resource.total)} reserved")
+    for model in found.models:
+        if model.error:
+            print(f"\n{model.name}: {model.error}")

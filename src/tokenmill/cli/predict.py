@@ -1,0 +1,95 @@
+"""`tokenmill predict`"""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from tokenmill.cli import flags, server_flags
+from tokenmill.contracts.errors import ConfigError, ServerError
+
+if TYPE_CHECKING:
+    from tokenmill.client.sync_client import Client
+
+_PROMPTS_AT_ONCE = 8
+
+
+def predict(
+    models: Annotated[list[str], Option("--model", "-m", help="May be repeated.")],
+    prompts: Annotated[list[str] | None, Option("--prompt", "-p", help="May be repeated.")] = None,
+    prompt_file: Annotated[Path | None, Option(help="Prompts, between separator lines.")] = None,
+    separator: Annotated[str, Option(help="The line between two prompts.")] = "----",
+    output_file: Annotated[Path, Option("--output-file", "-o")] = Path("tokenmill-output.json"),
+    print_stats: Annotated[bool, Option("--print-stats", help="Show counts and times.")] = False,
+    url: Annotated[str | None, Option(help="By default, this machine at --port.")] = None,
+    port: server_flags.Port = 8000,
+    api_key: Annotated[str | None, Option(help="By default, TOKENMILL_API_KEY.")] = None,
+    temperature: flags.Temperature = None,
+    max_tokens: flags.MaxTokens = None,
+) -> None:
+    """Send prompts to the models of a server or a cluster, and save the results.
+
+    \b
+    Example:
+      tokenmill predict -m small -m large -p "Why is the sky blue?" -o answers.json
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tokenmill.client.sync_client import Client
+
+    texts = [*(prompts or ()), *(_read_prompts(prompt_file, separator) if prompt_file else ())]
+    if not texts:
+        raise ConfigError("Give --prompt or --prompt-file.")
+    sampling = {"temperature": temperature, "max_tokens": max_tokens}
+    pairs = [(prompt, model) for prompt in texts for model in models]
+    results: dict[str, list[dict[str, Any]]] = {}
+    with Client(url or f"http://127.0.0.1:{port}", api_key) as client:
+        apps = {model.name: model.app for model in client.status().models}
+
+        def ask(pair: tuple[str, str]) -> dict[str, Any]:
+            return _record(client, *pair, apps.get(pair[1], "default"), sampling)
+
+        # The file is opened first, so that a bad path costs no results.
+        with output_file.open("w", encoding="utf-8") as file:
+            pool = ThreadPoolExecutor(_PROMPTS_AT_ONCE)
+            try:
+                for (prompt, _), record in zip(pairs, pool.map(ask, pairs), strict=True):
+                    results.setdefault(prompt, []).append(record)
+                    _show(prompt, record, print_stats)
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
+                print(json.dumps(results, indent=2), file=file)
+    print(f"Saved in {output_file}", file=sys.stderr)
+    if any("error" in record for records in results.values() for record in records):
+        raise Exit(1)
+
+
+def _read_prompts(path: Path, separator: str) -> list[str]:
+    from itertools import groupby
+
+    from tokenmill.workbench.texts import read_corpus
+
+    runs = groupby(read_corpus(path).split("\n"), lambda line: line.strip() == separator.strip())
+    texts = ("\n".join(lines).strip() for is_separator, lines in runs if not is_separator)
+    return list(filter(None, texts))
+
+
+def _record(
+    client: "Client", prompt: str, model: str, app: str, sampling: dict[str, Any]
+) -> dict[str, Any]:
+    try:
+        (result,) = client.predict(model, prompt, app=app, **sampling)
+    except ServerError as error:
+        return {"model": model, "error": str(error)}
+    stats = result.model_dump(exclude={"generated_text"})
+    return {"model": model, "result": result.generated_text, "stats": stats}
+
+
+def _show(prompt: str, record: dict[str, Any], with_stats: bool) -> None:
+    print(f"== {record['model']}: {prompt[:60]!r} ==")
+    print(record["result"] if "result" in record else f"error: {record['error']}")
+    if with_stats and "stats" in record:
+        print(json.dumps(record["stats"]))
+    print(flush=True)

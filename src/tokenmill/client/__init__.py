@@ -1,0 +1,1 @@
+"""A typed client for managing a server or a cluster, and for predicting with its models."""

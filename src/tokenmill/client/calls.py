@@ -1,0 +1,108 @@
+"""Each call as a request and a way to read its answer, for both clients to send."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+import httpx
+
+from tokenmill.catalog.reading import entry_of, read_entries
+from tokenmill.catalog.schema import ModelEntry
+from tokenmill.contracts.errors import ConfigError, ServerError
+from tokenmill.server.llm_inference.results import PredictionResult
+from tokenmill.server.models.status import ModelStatus, Status
+
+Answer = TypeVar("Answer")
+Deployable = str | os.PathLike[str] | Mapping[str, Any]
+"""A model file, a folder of them, or one entry."""
+
+USUAL_URL = "http://127.0.0.1:8000"
+_SECONDS_TO_CONNECT = 10
+
+
+@dataclass(frozen=True)
+class Call(Generic[Answer]):
+    method: str
+    path: str
+    read: Callable[[Any], Answer]
+    body: object = None
+
+
+def connection(url: str, key: str | None, timeout: float | None) -> dict[str, Any]:
+    if not url.startswith(("http://", "https://")):
+        raise ConfigError(f"{url!r} is not a URL such as {USUAL_URL}.")
+    key = key or os.environ.get("TOKENMILL_ADMIN_KEY") or os.environ.get("TOKENMILL_API_KEY")
+    return {
+        "base_url": url.rstrip("/").removesuffix("/v1"),
+        "headers": {"Authorization": f"Bearer {key}"} if key else {},
+        "timeout": httpx.Timeout(timeout, connect=_SECONDS_TO_CONNECT),
+    }
+
+
+@contextmanager
+def reaching(url: httpx.URL) -> Iterator[None]:
+    try:
+        yield
+    except httpx.TransportError as error:
+        cause = str(error) or type(error).__name__
+        raise ServerError(f"The connection to {url} failed: {cause}.", None) from error
+
+
+def check(response: httpx.Response) -> httpx.Response:
+    if response.is_success:
+        return response
+    try:
+        error = response.json()["error"]
+        message = error if isinstance(error, str) else error["message"]
+    except (ValueError, LookupError, TypeError):
+        message = f"The server answered {response.status_code}: {response.text[:200]}"
+    raise ServerError(message, response.status_code)
+
+
+def status() -> Call[Status]:
+    return Call("GET", "/status", Status.model_validate)
+
+
+def deploy(source: Deployable) -> list[Call[ModelStatus]]:
+    def put(entry: ModelEntry) -> Call[ModelStatus]:
+        body = entry.model_dump(mode="json", exclude_defaults=True)
+        return Call("PUT", f"/admin/models/{_quoted(entry.name)}", ModelStatus.model_validate, body)
+
+    if isinstance(source, Mapping):
+        return [put(entry_of(dict(source)))]
+    return [put(entry) for entry in read_entries([Path(source)])]
+
+
+def stop(model: str) -> Call[None]:
+    return Call("DELETE", f"/admin/models/{_quoted(model)}", lambda answer: None)
+
+
+def logs(model: str, lines: int) -> Call[str]:
+    return Call("GET", f"/admin/logs/{_quoted(model)}?lines={lines}", lambda answer: answer["text"])
+
+
+def predict(
+    model: str, prompts: str | Sequence[str], app: str, raw: bool, sampling: Mapping[str, Any]
+) -> Call[list[PredictionResult]]:
+    def read(answer: list[Any]) -> list[PredictionResult]:
+        return list(map(PredictionResult.model_validate, answer))
+
+    texts = [prompts] if isinstance(prompts, str) else prompts
+    body = {
+        **sampling,
+        "prompt": [{"prompt": text, "use_prompt_format": not raw} for text in texts],
+    }
+    return Call("POST", f"/api/v1/{_quoted(app)}/{_quoted(model)}/run/predict", read, body)
+
+
+def stream(model: str, prompt: str, app: str, raw: bool, sampling: Mapping[str, Any]) -> Call[str]:
+    whole = predict(model, prompt, app, raw, sampling)
+    return Call("POST", whole.path.removesuffix("predict") + "stream", str, whole.body)
+
+
+def _quoted(name: str) -> str:
+    return quote(name, safe="")

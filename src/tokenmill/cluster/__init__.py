@@ -1,0 +1,1 @@
+"""Models as Ray Serve applications behind one ingress. Only this package imports Ray."""

@@ -1,0 +1,29 @@
+"""What things are called in Ray Serve."""
+
+import hashlib
+import json
+import re
+from importlib.metadata import version
+
+from tokenmill.catalog.schema import ModelEntry
+
+INGRESS_APP = "tokenmill-ingress"
+MODEL_PREFIX = "tokenmill-model-"
+DEPLOYMENT = "main"
+
+# The keys of an entry that can change while its replicas run.
+_LIGHT_KEYS = {"aliases", "replicas", "autoscaling", "routing", "predict", "start_timeout_s"}
+
+
+def app_of(model: str) -> str:
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", model)[-40:].strip("-")
+    return f"{MODEL_PREFIX}{readable}-{digest(model)[:8]}"
+
+
+def version_of(entry: ModelEntry) -> str:
+    """Replicas are replaced when this changes."""
+    return digest(entry.model_dump(mode="json", exclude=_LIGHT_KEYS), version("tokenmill"))
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,175 @@
+"""A cluster that `deploy` starts. The tests share it, and the last one stops it."""
+
+import asyncio
+import json
+import re
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium, opened
+from tests.support.checkpoints import HELLO, SMOL
+from tests.support.clusters import ADMIN, command, model_status, write_file
+from tests.support.faults import wait_until
+from tests.support.namespaces import isolated
+from tests.support.servers import Clients
+from tokenmill import AsyncClient, Client, ServerError
+from tokenmill.cluster.local_cluster import running_cluster
+
+SCALING = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 2}
+SCALING |= {"target_ongoing_requests": 2, "upscale_delay_s": 0.5, "downscale_delay_s": 3}
+SCALING |= {"metrics_interval_s": 0.3, "look_back_period_s": 1}
+SCALED = {"name": "smol", "model": SMOL, "quantization": "q8", "autoscaling": SCALING}
+SCALED |= {"runtime_env": {"env_vars": {"TOKENMILL_ISA": "avx2"}}}
+DASHBOARD = Path(__file__).parents[2] / "docs/grafana.json"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("cluster")
+
+
+@pytest.fixture(scope="module")
+def cluster(folder, tiny, smol_folder):
+    steady = {"name": "tiny", "model": str(tiny), "defaults": {"max_tokens": 2}}
+    path = write_file(folder, SCALED, steady)
+    with isolated():
+        try:
+            deployed = command("deploy", path, "--cpus", 4, "--admin-key", "root")
+            yield Clients(deployed.stdout.strip())
+        finally:
+            if left := running_cluster():
+                left.stop()
+
+
+def long_stream(server, model):
+    options = {"prompt": "a", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
+    return server.client.completions.create(model=model, stream=True, **options)
+
+
+def test_it_listens_on_loopback_only(cluster):
+    listing = subprocess.run(["ss", "-Hltn"], capture_output=True, text=True, check=True).stdout
+    addresses = [line.split()[3] for line in listing.splitlines()]
+    assert "127.0.0.1:8000" in addresses
+    assert all("127.0.0.1" in address for address in addresses)
+
+
+def test_replicas_follow_the_load_from_zero_and_back(cluster):
+    def replicas():
+        return model_status(cluster, "smol")["replicas"]
+
+    assert replicas() == 0
+    reply = cluster.client.chat.completions.create(model="smol", messages=HELLO, temperature=0)
+    assert reply.choices[0].message.content.startswith("Hello")
+    wait_until(lambda: replicas() == 1)
+    assert model_status(cluster, "smol")["facts"]["device"].startswith("cpu (avx2), 1 thread")
+    streams = [long_stream(cluster, "smol") for _ in range(4)]
+    wait_until(lambda: replicas() == 2, 120)
+    for abandoned in streams:
+        abandoned.close()
+    wait_until(lambda: model_status(cluster, "smol")["state"] == "unloaded", 60)
+    assert cluster.metric("tokenmill_open_requests") == 0
+
+
+def test_an_update_under_load_fails_no_request_and_spares_the_rest(cluster, folder, tiny):
+    def traffic():
+        lengths = set()
+        while not done.is_set() or 3 not in lengths:
+            reply = cluster.client.completions.create(model="tiny", prompt="a", temperature=0)
+            lengths.add(reply.usage.completion_tokens)
+            done.wait(0.1)
+        return lengths
+
+    changed = {"name": "tiny", "model": str(tiny), "defaults": {"max_tokens": 3}}
+    done = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(traffic) for _ in range(2)]
+        try:
+            progress = command("deploy", write_file(folder, SCALED, changed)).stderr
+            with pytest.raises(ServerError, match="nothing.*Its earlier settings stay"):
+                Client(key="root").deploy(changed | {"model": str(tiny / "nothing")})
+        finally:
+            done.set()
+        assert [run.result() for run in runs] == [{2, 3}] * 2
+    assert "smol: unchanged" in progress
+    wait_until(lambda: model_status(cluster, "tiny")["state"] == "ready")
+
+
+def test_routes_errors_and_metrics_cross_ray(cluster):
+    body = {"model": "tiny", "messages": HELLO, "temperature": 0}
+    text = cluster.client.chat.completions.create(**body).choices[0].message.content
+    chunks = cluster.client.chat.completions.create(**body, stream=True)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
+    assert cluster.http.post("/v1/messages", json=body).json()["content"][0]["text"] == text
+    with pytest.raises(openai.BadRequestError) as caught:
+        cluster.client.completions.create(model="tiny", prompt="a b " * 900, stream=True)
+    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "prompt")
+
+    async def predict():
+        async with AsyncClient() as client:
+            (result,) = await client.predict("tiny", "Hello", temperature=0)
+            pieces = [piece async for piece in client.stream("tiny", "Hello", temperature=0)]
+        return result.generated_text, "".join(pieces)
+
+    assert asyncio.run(predict()) == (text, text)
+    wait_until(lambda: cluster.metric("tokenmill_finished_requests_total") >= 5)
+    exposed = cluster.http.get("/metrics").text
+    for name in re.findall(r"tokenmill_\w+", DASHBOARD.read_text()):
+        assert re.search(rf"^{name}\b", exposed, re.MULTILINE)
+
+
+def test_too_many_cpus_are_refused_with_both_numbers(cluster, tiny):
+    entry = {"model": str(tiny), "cpus": 10, "replicas": 2}
+    response = cluster.http.put("/admin/models/large", json=entry, headers=ADMIN)
+    assert "large needs 20 CPUs, and the cluster has 4 CPUs" in response.json()["error"]["message"]
+
+
+def test_the_page_deploys_shows_why_a_model_failed_and_stops_it(cluster, folder):
+    with chromium() as browser, opened(browser, f"{cluster.url}/#status") as page:
+        expect(page.get_by_label("Nodes")).to_contain_text("1 of 4")
+        page.get_by_role("button", name="Deploy").click()
+        page.get_by_label("Model file").fill(
+            f"version: 1\nmodels: [{{name: bad, model: {folder}}}]"
+        )
+        page.get_by_label("Admin key").fill("root")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("dialog")).to_contain_text("config.json")
+        page.keyboard.press("Escape")
+
+        with pytest.raises(openai.InternalServerError, match="config.json"):
+            cluster.client.completions.create(model="bad", prompt="a")
+        listed = {m["name"]: m for m in json.loads(command("status", "--json").stdout)["models"]}
+        assert (listed["bad"]["state"], listed["bad"]["replicas"]) == ("failed", 0)
+        assert (listed["tiny"]["state"], listed["tiny"]["replicas"]) == ("ready", 1)
+
+        page.get_by_label("Logs of bad").click()
+        page.get_by_role("button", name="Fetch").click()
+        log = page.get_by_role("dialog").locator("pre")
+        expect(log).to_contain_text("It cannot start")
+        assert log.inner_text().count("== Replica") == 1
+        page.keyboard.press("Escape")
+        page.get_by_label("Stop bad").click()
+        page.get_by_role("dialog").get_by_role("button", name="Stop").click()
+        expect(page.get_by_text("Stopped: bad")).to_be_visible()
+        expect(page.get_by_label("Models")).not_to_contain_text("bad")
+
+
+def test_stopping_everything_leaves_no_process(cluster):
+    processes = running_cluster().process().children(recursive=True)
+    command("stop", "--all")
+    assert running_cluster() is None
+    wait_until(lambda: not any(map(is_alive, processes)))
+    assert "No cluster is running" in command("status", status=1).stderr
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

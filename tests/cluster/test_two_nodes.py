@@ -1,0 +1,82 @@
+"""A cluster of two nodes, each in its own network namespace."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.checkpoints import SMOL
+from tests.support.clusters import command, model_status, ray_node, write_file
+from tests.support.faults import wait_until
+from tests.support.namespaces import HEAD_ADDRESS, OTHER_ADDRESS, isolated, other_host
+from tests.support.servers import Clients
+
+
+@pytest.fixture(scope="module")
+def cluster(smol_folder, tmp_path_factory):
+    entry = {"name": "smol", "model": SMOL, "quantization": "q8", "replicas": 2}
+    path = write_file(tmp_path_factory.mktemp("nodes"), entry)
+    with (
+        isolated(),
+        other_host() as there,
+        ray_node(HEAD_ADDRESS, 2),
+        ray_node(OTHER_ADDRESS, 1, there) as kill_other,
+    ):
+        server = Clients(command("deploy", path, "--admin-key", "root", joins=True).stdout.strip())
+        server.kill_other = kill_other
+        yield server
+
+
+def running_on(server):
+    replicas = model_status(server, "smol")["replica_details"]
+    return [replica["node"] for replica in replicas if replica["state"] == "running"]
+
+
+def test_a_conversation_returns_to_the_replica_with_its_prefix(cluster):
+    for number in range(3):
+        messages, earlier = [], 0
+        for turn in range(3):
+            messages.append({"role": "user", "content": f"Name a fact about {number}{turn}."})
+            reply = cluster.client.chat.completions.create(
+                model="smol", messages=messages, max_tokens=2
+            )
+            assert reply.usage.prompt_tokens_details.cached_tokens >= earlier
+            messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+            earlier = reply.usage.prompt_tokens - 1
+
+
+def test_the_loss_of_a_node(cluster):
+    def complete(prompt, **options):
+        options |= {"max_tokens": 120, "temperature": 0, "extra_body": {"ignore_eos": True}}
+        return cluster.client.completions.create(model="smol", prompt=prompt, **options)
+
+    def ending(stream):
+        with contextlib.closing(stream):
+            try:
+                return list(stream)[-1].choices[0].finish_reason
+            except openai.APIError as error:
+                return error.code
+
+    def message(prompt):
+        body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 120}
+        body["output_format"] = {
+            "type": "json_schema",
+            "schema": {"type": "string", "minLength": 999},
+        }
+        return cluster.http.post("/v1/messages", json=body, timeout=200).status_code
+
+    assert len(set(running_on(cluster))) == 2
+    with ThreadPoolExecutor(6) as pool:
+        streams = []
+        for prompt in "ab":
+            streams.append(complete(prompt, stream=True))
+            next(streams[-1])
+        wholes = [pool.submit(complete, prompt) for prompt in "cd"]
+        messages = [pool.submit(message, prompt) for prompt in "ef"]
+        wait_until(lambda: model_status(cluster, "smol")["counters"]["running_sequences"] == 6)
+        cluster.kill_other()
+        assert sorted(map(ending, streams)) == ["length", "replica_lost"]
+        assert [whole.result().usage.completion_tokens for whole in wholes] == [120, 120]
+        assert [sent.result() for sent in messages] == [200, 200]
+    wait_until(lambda: len(running_on(cluster)) == 2 and len(set(running_on(cluster))) == 1, 120)

@@ -1,0 +1,101 @@
+"""llm-inference's routes, which a single server has too, and the client that uses them."""
+
+import json
+
+import pytest
+
+from tests.support.clusters import ADMIN
+from tests.support.commands import tokenmill
+from tests.support.puppet import Puppet, tool_folder
+from tests.support.servers import server_in_thread
+from tokenmill import Client, ServerError
+
+BASE = "/api/v1/shop/org--some--name"
+AWKWARD = 'Say "hi" {instruction} \\ }'
+
+
+@pytest.fixture(scope="module")
+def shop(tiny, tmp_path_factory):
+    folder = tool_folder(tiny, tmp_path_factory.mktemp("shop") / "puppet")
+    format = (
+        '[{{"role": "system", "content": "S"}}, {{"role": "user", "content": "{instruction}"}}]'
+    )
+    predict = {"app": "shop", "prompt_format": format, "max_input_words": 8}
+    entry = {"name": "org/some--name", "model": str(folder), "predict": predict, "preload": True}
+    entry["engine"] = {"speculative_mode": "disable", "max_num_sequence": 1}
+    plain = {"name": "plain", "model": str(tiny), "defaults": {"max_tokens": 3, "min_tokens": 3}}
+    with server_in_thread([entry, plain], admin_key="root") as server:
+        server.puppet = Puppet(server.engine("org/some--name"))
+        server.puppet.will_write("One, two.")
+        yield server
+
+
+def test_a_prompt_cannot_break_its_format_and_is_not_echoed(shop):
+    (result,) = shop.http.post(f"{BASE}/run/predict", json={"prompt": {"prompt": AWKWARD}}).json()
+    assert f"system:S<|im_end|><|im_start|>user:{AWKWARD}<|im_end|>" in shop.puppet.prompt
+    assert result["generated_text"] == "One, two."
+    assert result["num_total_tokens"] == result["num_input_tokens"] + result["num_generated_tokens"]
+    assert 0 < result["generation_time"] <= result["total_time"]
+    streamed = shop.http.post(f"{BASE}/run/stream", json={"prompt": AWKWARD, "stop": ","})
+    assert (shop.puppet.prompt, streamed.text) == (AWKWARD, "One")
+
+
+def test_listing_and_refusals(shop):
+    assert shop.http.get("/api/v1/shop/models").json() == ["org/some--name"]
+    assert "org/some--name" in shop.http.get(f"{BASE}/metadata").text
+    for path, body, cause in [
+        (BASE, {"prompt": "a " * 9}, "max_input_words is 8"),
+        (BASE, {"prompt": "a", "n": 2}, "n is not supported"),
+        (BASE, {}, "prompt: Input should"),
+        ("/api/v1/other/plain", {"prompt": "a"}, "has no model 'plain'"),
+    ]:
+        assert cause in shop.http.post(f"{path}/run/predict", json=body).json()["error"]
+
+
+def test_applications_are_managed_behind_the_admin_key(shop):
+    def call(verb, body=None, method="POST", headers=ADMIN):
+        headers = headers | {"user-name": "default"}
+        return shop.http.request(method, f"/api/{verb}_serving", json=body, headers=headers)
+
+    workers = {"num_workers": 1, "num_gpus_per_worker": 0}
+    spec = {"model_id": "facebook/opt-125m", "model_task": "text-generation", "is_oob": False}
+    spec |= {"model_revision": "main", "scaling_config": workers}
+    app = "default-d2b9814399fd"
+    for verb in ("start", "list", "update", "stop"):
+        assert call(verb, spec, headers={}).status_code == 401
+    assert list(call("start", [spec]).json()) == [app]
+    listed = call("list", {"model_id": "facebook/opt-125m"}, "GET").json()
+    assert listed[app]["url"] == {spec["model_id"]: f"/api/v1/{app}/facebook--opt-125m/run/predict"}
+    assert call("stop", spec).json() == {"Stopped Serving": ["facebook/opt-125m"]}
+    assert list(call("list", method="GET").json()) == ["default"]
+
+
+def test_updating_an_application(shop, tiny):
+    spec = {"model_id": str(tiny), "scaling_config": {"num_gpus_per_worker": 0}}
+    url = shop.http.post("/api/update_serving", json={"model": spec}, headers=ADMIN).json()["url"]
+    results = shop.http.post(url, json={"prompt": ["a", "b"], "max_tokens": 2}).json()
+    assert [result["num_generated_tokens_batch"] for result in results] == [4, 4]
+
+
+def test_the_client(shop, tiny):
+    with Client(shop.url, "root") as client:
+        (added,) = client.deploy({"name": "a/b", "model": str(tiny), "defaults": {"seed": 1}})
+        (result,) = client.predict("a/b", "Hello", max_tokens=4)
+        assert (added.state, result.num_generated_tokens) == ("ready", 4)
+        assert "".join(client.stream("a/b", "Hello", max_tokens=4)) == result.generated_text
+        client.stop("a/b")
+        with pytest.raises(ServerError, match="has no model") as caught:
+            list(client.stream("a/b", "Hello"))
+        assert caught.value.status == 404
+
+
+def test_the_predict_command_keeps_results_beside_failures(shop, tmp_path):
+    prompts, output = tmp_path / "prompts.txt", tmp_path / "out.json"
+    prompts.write_bytes("One\r\nline more\r\n ---- \r\n\r\nTwo\r\n----\r\n".encode("utf-16"))
+    flags = ["--url", shop.url, "--prompt-file", prompts, "-p", "Zero", "-o", output]
+    tokenmill("predict", "-m", "plain", "-m", "missing", *flags)
+    saved = json.loads(output.read_text())
+    assert list(saved) == ["Zero", "One\nline more", "Two"]
+    answered, failed = saved["Two"]
+    assert answered["stats"]["num_generated_tokens"] == 3
+    assert "has no model" in failed["error"]

@@ -1,0 +1,74 @@
+"""Real Ray clusters, and the commands that manage them. Use these within `isolated` only."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support.faults import wait_until
+from tests.support.namespaces import HEAD_ADDRESS
+
+ADMIN = {"Authorization": "Bearer root"}
+HEAD = f"{HEAD_ADDRESS}:6379"
+_RAY_VARIABLES = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "t" * 32, "RAY_ADDRESS": HEAD}
+_RAY_VARIABLES |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+
+
+def command(*arguments, status=0, joins=False):
+    """With `joins`, it goes to the cluster of `ray_node`."""
+    result = subprocess.run(
+        [sys.executable, "-m", "tokenmill", *map(str, arguments)],
+        env=os.environ | (_RAY_VARIABLES if joins else {}),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def write_file(folder, *models):
+    path = folder / "models.json"
+    path.write_text(json.dumps({"version": 1, "models": models}))
+    return path
+
+
+def model_status(server, name):
+    (found,) = (m for m in server.http.get("/status").json()["models"] if m["name"] == name)
+    return found
+
+
+@contextlib.contextmanager
+def ray_node(address, cpus, prefix=()):
+    """The head, or else a node that joins it. Yields a function that kills all its processes."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        flags = [f"--node-ip-address={address}", f"--num-cpus={cpus}", "--disable-usage-stats"]
+        flags += ["--object-store-memory=100000000", "--include-log-monitor=false", "--block"]
+        head = ["--head", f"--temp-dir={folder}", "--include-dashboard=false"]
+        flags += head if address == HEAD_ADDRESS else [f"--address={HEAD}"]
+        log = Path(folder, "log")
+        with log.open("w") as output:
+            process = psutil.Popen(
+                [*prefix, sys.executable, "-u", "-m", "ray.scripts.scripts", "start", *flags],
+                env=os.environ | _RAY_VARIABLES,
+                stdout=output,
+                stderr=output,
+            )
+
+        def kill():
+            if process.poll() is None:
+                for one in [process, *process.children(recursive=True)]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        one.kill()
+                process.wait()
+
+        try:
+            wait_until(lambda: "runtime started" in log.read_text() or process.poll(), 120)
+            assert process.poll() is None, log.read_text()
+            yield kill
+        finally:
+            kill()
