@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.cluster import board
-from tokenmill.cluster.logs import log_through_serve
 from tokenmill.cluster.naming import INGRESS_APP
 from tokenmill.cluster.remote_models import RemoteModels
-from tokenmill.cluster.replica import posting_failure
+from tokenmill.cluster.starting import starting
 from tokenmill.contracts.errors import ClusterError
 from tokenmill.server.runner import HttpServer, bind
 from tokenmill.server.service import Service
@@ -29,9 +28,8 @@ class _Server(HttpServer):
 
 class Ingress:
     async def __init__(self, fields: dict[str, Any], version: str) -> None:  # type: ignore[misc]
-        log_through_serve()
         self._models = RemoteModels()
-        with posting_failure(INGRESS_APP, version):
+        with starting(INGRESS_APP, version):
             settings = _settings(fields)
             listener = bind(settings.host, settings.port)
             url: asyncio.Future[str] = asyncio.get_running_loop().create_future()

@@ -123,4 +123,9 @@ def _environment(folder: Path) -> dict[str, str]:
         # Workers that are started ahead lack a model's environment, and would only cost memory.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        # Ray's housekeeping shares the models' cores here, and a paused thread holds up the rest.
+        "RAY_worker_niceness": "0",
+        "RAY_enable_metrics_collection": "0",
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+        "REPORTER_UPDATE_INTERVAL_MS": "60000",
     }

@@ -1,6 +1,5 @@
 """The logs that Ray Serve keeps on each node."""
 
-import logging
 from pathlib import Path
 
 import ray
@@ -9,13 +8,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 _SECONDS_TO_ANSWER = 30
 _MOST_FILES = 20
 _MOST_BYTES = 1 << 20
-
-
-def log_through_serve() -> None:
-    """Within a replica, send our own lines to its file."""
-    ours, serves = logging.getLogger("tokenmill"), logging.getLogger("ray.serve")
-    ours.handlers, ours.propagate = list(serves.handlers), False
-    ours.setLevel(logging.INFO)
 
 
 def read_logs(app: str, lines: int) -> str:

@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import logging
-import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -18,41 +16,24 @@ from tokenmill.api.preparation import Allowance, prepare_model
 from tokenmill.catalog.reading import entry_of
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.cluster import board
-from tokenmill.cluster.logs import log_through_serve
+from tokenmill.cluster.starting import starting
 from tokenmill.contracts.errors import TokenmillError
 from tokenmill.server.models.budget import resident_bytes, settle_memory
 from tokenmill.server.models.jobs import Job, perform, warm_up
 from tokenmill.server.models.threads import in_own_thread
-
-logger = logging.getLogger(__name__)
 
 # A message across Ray costs as much as a small model's token, so later chunks travel together.
 _SECONDS_A_PARCEL = 0.08
 _SECONDS_A_REPORT = 0.5
 
 
-@contextlib.contextmanager
-def posting_failure(app: str, version: str) -> Iterator[None]:
-    """Serve would bury the cause in a traceback."""
-    try:
-        yield
-    except Exception as error:
-        is_plain = isinstance(error, TokenmillError | OSError)
-        message = str(error) if is_plain else repr(error)
-        logger.error("It cannot start: %s", message, exc_info=not is_plain)
-        board.post(app, f"failure/{version}", {"id": secrets.token_hex(8), "message": message})
-        raise
-    board.erase(app, f"failure/{version}")
-
-
 class Replica:
     async def __init__(self, fields: dict[str, Any], version: str) -> None:  # type: ignore[misc]
-        log_through_serve()
         context = serve.get_replica_context()
         self._app, self._id = context.app_name, context.replica_id.unique_id
         self._requests = 0
         self._changed = asyncio.Event()
-        with posting_failure(self._app, version):
+        with starting(self._app, version):
             self._engine = await in_own_thread(lambda: self._load(entry_of(fields), version))
             await warm_up(self._engine)
         settle_memory()
