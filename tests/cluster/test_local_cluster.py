@@ -110,6 +110,13 @@ def test_routes_errors_and_metrics_cross_ray(cluster):
     with pytest.raises(openai.BadRequestError) as caught:
         cluster.client.completions.create(model="tiny", prompt="a b " * 900, stream=True)
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "prompt")
+    broken = {"type": "json_object", "schema": {"$ref": "#/nowhere"}}
+    assert (
+        cluster.http.post(
+            "/v1/chat/completions", json=body | {"response_format": broken}
+        ).status_code
+        == 400
+    )
 
     async def predict():
         async with AsyncClient() as client:

@@ -4,6 +4,14 @@
 class TokenmillError(Exception):
     """The base of them all."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """They cross processes, whatever arguments their constructors take."""
+        return _restored, (type(self), self.args), vars(self)
+
+
+def _restored(kind: type[TokenmillError], args: tuple[object, ...]) -> TokenmillError:
+    return kind.__new__(kind, *args)
+
 
 class ConfigError(TokenmillError, ValueError):
     """An engine option or environment variable has a value that cannot be used."""
@@ -46,10 +54,6 @@ class ContextLengthError(BadRequestError):
         )
         self.prompt_tokens = prompt_tokens
         self.context_window = context_window
-        self._arguments = (prompt_tokens, context_window, param, at_least, remedy)
-
-    def __reduce__(self) -> tuple[type["ContextLengthError"], tuple[object, ...]]:
-        return type(self), self._arguments
 
 
 class GenerationError(TokenmillError, RuntimeError):
