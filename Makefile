@@ -8,7 +8,7 @@ DEV := $(VENV)/.dev-packages $(VENV)/.built
 # The tests start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat setup test test-arm lint format web bench
+.PHONY: chat setup test test-arm lint format web bench gpu
 
 chat: $(VENV)/.packages $(VENV)/.built
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
@@ -47,6 +47,11 @@ format: $(DEV)
 
 bench: $(DEV)
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)
+
+# On a machine with an NVIDIA GPU of 48 GB or more. After `make setup` it needs no network.
+gpu: $(DEV)
+	TOKENMILL_TEST_DEVICE=cuda $(BIN)/pytest --numprocesses=4 tests/conformance
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)

@@ -71,6 +71,7 @@ void Program::check_state(const Batch& batch) const {
 int Program::run(const Batch& batch, int first, double seconds) {
   using Clock = std::chrono::steady_clock;
   const int count = static_cast<int>(instructions_.size());
+  if (count == 0) return 0;  // What follows a rank's last exchange may be only the sampling.
   require(first >= 0 && first < count, "there is no instruction ", first);
   check(batch);
   std::lock_guard turn(device_.pool.turn());

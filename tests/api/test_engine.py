@@ -121,7 +121,7 @@ def test_the_filled_in_config_survives_json(engine):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"device": "cuda"}, "'cuda' is not available"),
+        ({"device": "cuda"}, "cuda:0 is not available"),
         ({"mode": "fast"}, "mode='fast'"),
         ({"quantization": "q3"}, "quantization must be"),
         ({"threads": 0}, "threads must be"),

@@ -81,6 +81,7 @@ def test_every_initializer(tmp_path, initializer, model):
     [
         ("max_new_tokens: 9", "max_new_tokens: many", "line 14: .*max_new_tokens: Input should"),
         ("{instruction}", "{question}", "line 16: .*prompt_format: It must hold"),
+        ("{instruction}", "{instruction:.9}", "line 16: .*prompt_format: It must hold"),
         ("max_replicas: 3", "max_replicas: 0", "line 2: .*max_replicas"),
         ("model_id: org/some", "name: org/some", "line 4: .*model_id is needed"),
         ("INITIALIZER", "[]", "line 11: .*initializer: Input should be a mapping"),

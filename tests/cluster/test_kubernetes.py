@@ -13,7 +13,7 @@ LARGE = {"model": "org/large", "gpus": 1, "memory": "32GiB", "replicas": 2}
 @pytest.fixture
 def printed(tmp_path):
     path = write_file(tmp_path, SMALL, LARGE)
-    return tokenmill("deploy", path, "--kubernetes", "--image", "own:1", "--api-key", "sesame")
+    return tokenmill("deploy", path, "--kubernetes", "--image", "own:1")
 
 
 def test_workers_follow_the_entries(printed):
@@ -26,7 +26,7 @@ def test_workers_follow_the_entries(printed):
     pod = large["template"]["spec"]
     assert pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
     assert pod["volumes"][0]["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
-    assert "sesame" not in printed
+    assert pod["containers"][0]["image"] == "own:1"
 
 
 def test_ray_accepts_the_serve_config_and_builds_its_applications(printed):

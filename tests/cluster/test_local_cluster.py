@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -165,6 +166,28 @@ def test_the_page_deploys_shows_why_a_model_failed_and_stops_it(cluster, folder)
         page.get_by_role("dialog").get_by_role("button", name="Stop").click()
         expect(page.get_by_text("Stopped: bad")).to_be_visible()
         expect(page.get_by_label("Models")).not_to_contain_text("bad")
+
+
+def test_a_taken_port_leaves_the_service_as_it_was(cluster, folder):
+    with socket.create_server(("127.0.0.1", 8001)):
+        refusal = command("deploy", write_file(folder), "--port", 8001, status=1).stderr
+    assert re.search("port 8001: Address already in use.*earlier settings stay", refusal)
+    assert cluster.client.completions.create(model="tiny", prompt="a").choices
+
+
+def test_stopping_a_model_finishes_the_requests_that_wait_for_it(cluster):
+    body = {"model": "tiny", "prompt": "a", "max_tokens": 900, "ignore_eos": True}
+    with ThreadPoolExecutor(24) as pool:
+        sent = [pool.submit(cluster.http.post, "/v1/completions", json=body) for _ in range(24)]
+        wait_until(
+            lambda: (
+                model_status(cluster, "tiny")["open_requests"] + sum(one.done() for one in sent)
+                >= 24
+            )
+        )
+        Client(key="root").stop("tiny")
+        assert {one.result().status_code for one in sent} == {200}
+    assert cluster.http.post("/v1/completions", json=body).status_code == 404
 
 
 def test_stopping_everything_leaves_no_process(cluster):

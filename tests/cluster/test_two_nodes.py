@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.checkpoints import SMOL
-from tests.support.clusters import command, model_status, ray_node, write_file
+from tests.support.checkpoints import SMOL, quiet_engine
+from tests.support.clusters import ADMIN, command, model_status, ray_node, write_file
 from tests.support.faults import wait_until
 from tests.support.namespaces import HEAD_ADDRESS, OTHER_ADDRESS, isolated, other_host
 from tests.support.servers import Clients
@@ -20,8 +20,8 @@ def cluster(smol_folder, tmp_path_factory):
     with (
         isolated(),
         other_host() as there,
-        ray_node(HEAD_ADDRESS, 2),
-        ray_node(OTHER_ADDRESS, 1, there) as kill_other,
+        ray_node(HEAD_ADDRESS, 3),
+        ray_node(OTHER_ADDRESS, 2, there) as kill_other,
     ):
         server = Clients(command("deploy", path, "--admin-key", "root", joins=True).stdout.strip())
         server.kill_other = kill_other
@@ -44,6 +44,17 @@ def test_a_conversation_returns_to_the_replica_with_its_prefix(cluster):
             assert reply.usage.prompt_tokens_details.cached_tokens >= earlier
             messages.append({"role": "assistant", "content": reply.choices[0].message.content})
             earlier = reply.usage.prompt_tokens - 1
+
+
+def test_the_ranks_of_a_replica_span_the_nodes(cluster, tiny):
+    entry = {"model": str(tiny), "num_workers": 2, "placement_strategy": "STRICT_SPREAD"}
+    placed = cluster.http.put("/admin/models/split", json=entry, headers=ADMIN, timeout=200).json()
+    assert placed["facts"]["device"].startswith("2 ranks of cpu")
+    options = {"prompt": "a b", "temperature": 0, "max_tokens": 8}
+    text = cluster.client.completions.create(model="split", **options).choices[0].text
+    with quiet_engine(tiny) as engine:
+        assert text == engine.completions.create(**options).choices[0].text
+    cluster.http.delete("/admin/models/split", headers=ADMIN).raise_for_status()
 
 
 def test_the_loss_of_a_node(cluster):

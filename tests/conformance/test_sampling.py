@@ -28,9 +28,9 @@ def sample(device, logits, rows, records=(), masks=NO_MASKS, **fields):
     return executor.step(one_sequence(rows), how)
 
 
-def test_native_and_reference_choose_alike(isa):
+def test_native_and_reference_choose_alike(device):
     random = np.random.default_rng(0)
-    rows = 400
+    rows = 60 if device == "triton" else 400
     logits = (random.normal(size=(rows, 1003)) * random.uniform(0.1, 8, (rows, 1))).round(1)
     tokens = random.integers(0, 1003, 30 * rows)
     adjustments = [(t, random.uniform(0.5, 2), random.normal() * 4) for t in tokens]
@@ -48,8 +48,8 @@ def test_native_and_reference_choose_alike(isa):
     masks = random.integers(0, 2**32, (rows // 2, 32), np.uint32)
     masks[random.random(masks.shape) < 0.5] = 0
     native, reference = (
-        sample(device, logits, range(rows), adjustments, masks, **fields)
-        for device in ("cpu", "reference")
+        sample(name, logits, range(rows), adjustments, masks, **fields)
+        for name in (device, "reference")
     )
     np.testing.assert_array_equal(native["token"], reference["token"])
     np.testing.assert_allclose(native["logprob"], reference["logprob"], atol=1e-5)
@@ -86,8 +86,9 @@ def test_draws_follow_the_distribution_that_transformers_gives(fields, warpers):
     np.testing.assert_allclose(shares, expected, atol=0.015)
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference"])
-def test_rows_without_a_token_say_why(isa, device):
+@pytest.mark.parametrize("is_reference", [False, True])
+def test_rows_without_a_token_say_why(device, is_reference):
+    device = "reference" if is_reference else device
     logits = [[0, np.nan, 1], [0, np.inf, 1], [-np.inf] * 3, [0, 2, 1], [0, 2, 1]]
     bans = [(token, 1, -np.inf) for token in range(3)]
     result = sample(device, logits, range(5), bans, temperature=0, adjustments=[0, 0, 0, 3, 0])

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from tests.support.devices import open_device
 from tokenmill.api.opening import open_model
-from tokenmill.backends.select import open_backend
 from tokenmill.contracts.backend import Capacity, WeightPart
 from tokenmill.contracts.batch import Batch, pages_for
 from tokenmill.ir.plan import ModelPlan
@@ -25,7 +25,7 @@ def roomy(plan):
 def load_executor(path, device="cpu", quantization=None, threads=None, capacity=None, cache="f16"):
     model = open_model(str(path), quantization)
     plan = model.plan.with_cache_format(cache)
-    return open_backend(device, threads).load(plan, model.weights, capacity or roomy(plan))
+    return open_device(device, threads).load(plan, model.weights, capacity or roomy(plan))
 
 
 def one_sequence(tokens, start=0):
@@ -97,7 +97,7 @@ class ArrayModel:
         plan = ModelPlan(
             self._programs, self.tracer.weights, tuple(self.tracer.state), 1024, result.width
         )
-        return open_backend(device, None).load(plan.with_cache_format(cache), self, roomy(plan))
+        return open_device(device, None).load(plan.with_cache_format(cache), self, roomy(plan))
 
     def digest(self):
         return None

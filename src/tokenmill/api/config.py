@@ -52,6 +52,8 @@ class EngineConfig:
     kv_cache_dir: str | os.PathLike[str] | None = None
     kv_cache_dir_size: int | str | None = None
     kv_cache_url: str | None = field(default=None, repr=False)
+    tensor_parallel_address: str | None = None
+    shard_draft_model: bool = False
 
     def asjson(self) -> str:
         return json.dumps(dataclasses.asdict(self), default=os.fspath)
@@ -66,10 +68,11 @@ class EngineConfig:
 
 _MODES_WITH_MODEL = ("small_draft", "eagle", "medusa")
 _LONGEST_DRAFT = 32
+_MOST_RANKS = 64
 _TIERS = ("kv_cache_host_size", "kv_cache_dir", "kv_cache_url")
 _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "mode": get_args(Mode),
-    "tensor_parallel_shards": (None, 1),
+    "shard_draft_model": (False, True),
     "pipeline_parallel_stages": (None, 1),
     "kv_cache_page_size": (PAGE_TOKENS,),
     "kv_state_kind": (None, "kv_cache", "rnn_state"),
@@ -79,6 +82,7 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "prefill_mode": ("hybrid", "chunked"),
 }
 _SMALLEST_VALUES = {
+    "tensor_parallel_shards": 1,
     "max_num_sequence": 1,
     "max_total_sequence_length": 2,
     "max_single_sequence_length": 2,
@@ -161,6 +165,7 @@ def _check(config: EngineConfig) -> None:
         raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
     _check_speculation(config)
     _check_tiers(config)
+    _check_ranks(config)
 
 
 def warn_of_idle_settings(config: EngineConfig) -> None:
@@ -194,6 +199,17 @@ def _check_speculation(config: EngineConfig) -> None:
         raise ConfigError(f"speculative_mode={mode!r} uses no draft model. Leave one of them out.")
     if type(length) is not int or not 0 <= length <= _LONGEST_DRAFT:
         raise ConfigError(f"spec_draft_length must be from 0 to {_LONGEST_DRAFT}, not {length!r}.")
+
+
+def _check_ranks(config: EngineConfig) -> None:
+    ranks = config.tensor_parallel_shards or 1
+    if ranks > _MOST_RANKS:
+        raise ConfigError(f"tensor_parallel_shards may be at most {_MOST_RANKS}.")
+    for name in ("tensor_parallel_address", "shard_draft_model"):
+        if getattr(config, name) and ranks == 1:
+            raise ConfigError(f"{name} needs tensor_parallel_shards above 1.")
+    if config.shard_draft_model and not config.additional_models:
+        raise ConfigError("shard_draft_model needs a draft model.")
 
 
 def _check_tiers(config: EngineConfig) -> None:

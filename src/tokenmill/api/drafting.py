@@ -39,6 +39,7 @@ class Drafting:
     start: Callable[[NativeExecutor, SchedulerLimits], Drafter] | None
     """Given the loaded target. None where there is no speculation."""
     add_footprint: Callable[[Footprint, SchedulerLimits], Footprint] = lambda own, limits: own
+    model: tuple[ModelPlan, WeightSource] | None = None
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def _small_model(path: Path, target: Target, config: EngineConfig) -> Drafting:
         return SmallModelDrafter(own, plan, target.plan, limits)
 
     add_footprint = _footprint_adder(target.backend, plan, model.weights, 0)
-    return Drafting(f"small_draft ({model.formats})", start, add_footprint)
+    return Drafting(f"small_draft ({model.formats})", start, add_footprint, (plan, model.weights))
 
 
 def _check_vocabulary(path: Path, draft: Vocabulary, target: Vocabulary) -> None:
@@ -161,7 +162,8 @@ def _head(stored: StoredHead, target: Target, config: EngineConfig) -> Drafting:
         return EagleDrafter(loaded, plan, executor, limits, tokens)
 
     states = state_page_bytes(target.plan.programs["main"].taps[0].width)
-    return Drafting(stored.kind, start, _footprint_adder(target.backend, plan, weights, states))
+    add_footprint = _footprint_adder(target.backend, plan, weights, states)
+    return Drafting(stored.kind, start, add_footprint, (plan, weights))
 
 
 def _footprint_adder(

@@ -19,6 +19,7 @@ class ModelFacts(Result):
     parameters: int
     weight_bytes: int
     memory_bytes: int
+    gpu_memory_bytes: int
     context_window: int
     batch_size: int
     embedding_width: int | None
@@ -42,6 +43,7 @@ def facts_of(prepared: PreparedModel) -> ModelFacts:
         parameters=sum(spec.rows * (spec.columns or 1) for spec in counted),
         weight_bytes=sizing.footprint.weights,
         memory_bytes=prepared.total_bytes,
+        gpu_memory_bytes=sizing.total_bytes if model.has_own_memory else 0,
         context_window=sizing.context_window,
         batch_size=sizing.limits.sequences,
         embedding_width=plan.programs["encoder"].result.width if use == "embed" else None,

@@ -100,8 +100,12 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
         tracing=options.enable_tracing,
         adapter_digests=model.adapter_digests,
     )
-    executor, speculator, transfers = model.load(sizing.limits)
-    core = EngineCore(executor, tokenizer, settings, speculator, transfers)
+    executor, speculator, transfers, ranks = model.load(sizing.limits)
+    on_close = (lambda: None) if ranks is None else ranks.close
+    core = EngineCore(executor, tokenizer, settings, speculator, transfers, on_close)
+    loop = EngineLoop(core, stall_seconds)
+    if ranks is not None:
+        ranks.watch(loop.fail)
     return LoadedModel(
         name=name,
         config=sizing.config,
@@ -117,7 +121,7 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
         pictures=pictures,
         sampling=resolver,
         grammars=GrammarCompiler(tokenizer, resolver.end_tokens, plan.vocabulary_size),
-        loop=EngineLoop(core, stall_seconds),
+        loop=loop,
     )
 
 

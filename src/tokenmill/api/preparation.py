@@ -34,8 +34,9 @@ class PreparedModel:
 
     @property
     def total_bytes(self) -> int:
-        """The most that the loaded model will hold."""
-        return self.sizing.total_bytes + _bytes_beside(self.options, self.runnable)
+        """The most of the host's memory that the loaded model will hold."""
+        own = 0 if self.runnable.has_own_memory else self.sizing.total_bytes
+        return own + _bytes_beside(self.options, self.runnable)
 
 
 def prepare_model(
@@ -44,7 +45,7 @@ def prepare_model(
     warn_of_idle_settings(options.config)
     model = open_runnable(options, path)
     config, available, fair = options.config, model.available_memory, None
-    if allowance is not None:
+    if allowance is not None and not model.has_own_memory:
         beside = _bytes_beside(options, model)
         available, fair = max(0, allowance.most - beside), allowance.fair - beside
         config = replace(config, gpu_memory_utilization=config.gpu_memory_utilization or 1.0)

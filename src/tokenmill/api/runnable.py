@@ -13,6 +13,7 @@ from tokenmill.api.config import EngineConfig, tier_settings
 from tokenmill.api.drafting import DraftRequest, Target, refuse_head, without_drafts
 from tokenmill.api.opening import find_recipe, open_checkpoint
 from tokenmill.api.options import ServedDefaults
+from tokenmill.api.placement import place
 from tokenmill.backends import host
 from tokenmill.backends.select import open_backend
 from tokenmill.contracts.backend import Executor, Footprint, WeightSource
@@ -30,6 +31,8 @@ from tokenmill.scheduler.scheduler import SchedulerLimits
 
 if TYPE_CHECKING:
     from tokenmill.media.tiling import Cut
+    from tokenmill.parallel.launch import Launcher
+    from tokenmill.parallel.leader import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +47,14 @@ class LoadOptions:
     lora: Mapping[str, str | os.PathLike[str]]
     allowed_media_hosts: Sequence[str]
     defaults: ServedDefaults = field(default_factory=ServedDefaults)
+    rank_launcher: "Launcher | None" = None
 
 
 class Running(NamedTuple):
     executor: Executor
     speculator: Speculator | None = None
     transfers: Transfers | None = None
+    ranks: "Ranks | None" = None
 
 
 @dataclass(frozen=True)
@@ -65,12 +70,15 @@ class Runnable:
     cut: "Cut | None"
     can_share_prefixes: bool = True
     adapter_digests: tuple[str, ...] = ()
+    has_own_memory: bool = False
+    models: Mapping[str, tuple[ModelPlan, WeightSource]] = field(default_factory=dict)
+    """The target and any draft, for a rank to take its shards of."""
 
 
 def open_runnable(options: LoadOptions, path: Path | None = None) -> Runnable:
     """`path` is where the model lies, if it has been fetched."""
     # These are checked ahead of a long download.
-    backend = open_backend(options.device, options.threads)
+    open_backend(options.device, options.threads)
     if options.quantization is not None:
         find_recipe(options.quantization)
     stores = open_stores(options.config)
@@ -102,14 +110,23 @@ def open_runnable(options: LoadOptions, path: Path | None = None) -> Runnable:
                 "lora needs a decoder that generates text. Merge the adapter with PEFT."
             )
         plan, weights = attach_adapters(plan, weights, adapters)
+    backend, draft_backend, ranks = place(options, plan)
     drafting = draft_request.open(
-        Target(backend, plan, weights, checkpoint.vocabulary, options.quantization)
+        Target(draft_backend, plan, weights, checkpoint.vocabulary, options.quantization)
     )
 
     def footprint(limits: SchedulerLimits) -> Footprint:
         return drafting.add_footprint(backend.footprint(plan, weights, limits.capacity), limits)
 
     def load(limits: SchedulerLimits) -> Running:
+        try:
+            return start(limits)
+        except BaseException:
+            if ranks is not None:
+                ranks.close()
+            raise
+
+    def start(limits: SchedulerLimits) -> Running:
         executor = backend.load(plan, weights, limits.capacity)
         speculator = transfers = None
         if drafting.start is not None:
@@ -117,10 +134,10 @@ def open_runnable(options: LoadOptions, path: Path | None = None) -> Runnable:
         if stores:
             programs, images = (plan.programs, plan.state), checkpoint.image_settings
             identity = (str(weights.digest()), repr(programs), repr(images), backend.arithmetic)
-            page_bytes = backend.footprint(plan, weights, limits.capacity).pages
+            page_bytes = [executor.export_page(group, 0).nbytes for group in range(len(plan.state))]
             ladder = open_ladder(stores, identity, plan.state, page_bytes)
             transfers = Transfers(executor, plan.state, ladder)
-        return Running(executor, speculator, transfers)
+        return Running(executor, speculator, transfers, ranks)
 
     return Runnable(
         checkpoint=checkpoint,
@@ -133,6 +150,8 @@ def open_runnable(options: LoadOptions, path: Path | None = None) -> Runnable:
         speculation=drafting.description,
         cut=_image_cut(plan, checkpoint, path),
         adapter_digests=tuple(map(adapter_digest, adapters)),
+        has_own_memory=backend.has_own_memory,
+        models={"target": (plan, weights), **({"draft": drafting.model} if drafting.model else {})},
     )
 
 
@@ -176,7 +195,8 @@ def _through_transformers(path: Path, checkpoint: Checkpoint, options: LoadOptio
     native_only = {
         "quantization": options.quantization,
         "lora": options.lora,
-        "device": options.device == "reference",
+        "device": options.device not in ("auto", "cpu", "cpu:0", "torch-cpu"),
+        "tensor_parallel_shards": (config.tensor_parallel_shards or 1) > 1,
         "kv_cache_dtype": config.kv_cache_dtype != "f16",
         "sliding_window_size": _positive(config.sliding_window_size),
         "attention_sink_size": _positive(config.attention_sink_size),

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,6 +51,31 @@ def memory_nodes(
     if len(sizes) < 2 or threads <= max(sizes.values()) or _has_memory_policy(root):
         return []
     return sorted(sizes)
+
+
+def cpus_of_rank(
+    rank: int, root: Path = _ROOT, allowed: Collection[int] | None = None
+) -> set[int] | None:
+    """The ranks of one host take its NUMA nodes in turn. None where it has only one."""
+    nodes: defaultdict[int | None, set[int]] = defaultdict(set)
+    for cpu in sorted(allowed or _allowed_cpus() or ()):
+        (core,) = topology.read_cores(root, [cpu])
+        nodes[core.node].add(cpu)
+    return list(nodes.values())[rank % len(nodes)] if len(nodes) > 1 else None
+
+
+@contextlib.contextmanager
+def pinned(cpus: Collection[int] | None) -> Iterator[None]:
+    """Of this thread, and of the threads that it starts meanwhile."""
+    if cpus is None:
+        yield
+        return
+    usual = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, usual)
 
 
 def _has_memory_policy(root: Path) -> bool:

@@ -1,25 +1,71 @@
 """Finds the back end for a device name."""
 
+import logging
+import re
+from functools import cache
+
+from tokenmill.backends import hardware
 from tokenmill.contracts.backend import Backend
 from tokenmill.contracts.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_NAMES = re.compile(r"auto|reference|torch-cpu|mps|cpu(:0)?|(cuda|rocm|vulkan|metal)(:\d{1,3})?")
 
 
 def checked_device(device: str) -> str:
     """Whether this machine has it shows only when it is opened."""
-    if device not in ("auto", "cpu", "cpu:0", "reference"):
-        raise ConfigError(f"The device {device!r} is not available. Use auto, cpu or reference.")
+    if not isinstance(device, str) or not _NAMES.fullmatch(device):
+        raise ConfigError(
+            f"The device {device!r} is not available. "
+            "Use auto, cpu, cuda[:N], rocm, mps, vulkan, metal, torch-cpu or reference."
+        )
     return device
 
 
+def chosen_device(device: str, threads: int | None) -> str:
+    """With `auto`, giving threads chooses the CPU."""
+    if checked_device(device) != "auto":
+        return device
+    return "cpu" if threads is not None else best_device()
+
+
 def open_backend(device: str, threads: int | None) -> Backend:
-    if device in ("auto", "cpu", "cpu:0"):
+    kind, _, index = chosen_device(device, threads).partition(":")
+    if kind == "cpu":
         from tokenmill.backends.cpu.backend import CpuBackend
 
         return CpuBackend(threads)
-    if device == "reference":
+    if threads is not None and kind != "torch-cpu":
+        raise ConfigError(f"threads has no effect on the {kind} device. Leave it out.")
+    if kind == "reference":
         from tokenmill.backends.reference.backend import ReferenceBackend
 
-        if threads is not None:
-            raise ConfigError("threads has no effect on the reference device. Leave it out.")
         return ReferenceBackend()
-    raise ConfigError(f"The device {device!r} is not available. Use auto, cpu or reference.")
+    if not hardware.has_extra(extra := hardware.extra_of(kind)):
+        raise ConfigError(f"The device {kind} needs `{hardware.install_command(extra)}`.")
+    if extra == "webgpu":
+        from tokenmill.backends.wgpu.backend import WgpuBackend
+
+        return WgpuBackend(kind, int(index or 0))
+    from tokenmill.backends.torch.backend import open_torch
+
+    return open_torch(kind, int(index or 0), threads)
+
+
+@cache
+def best_device() -> str:
+    """A real GPU whose extra is installed, or else the CPU, with a word on any that goes unused."""
+    for sighting in hardware.sightings():
+        reasons = []
+        for device in sighting.devices:
+            try:
+                if not open_backend(device, None).is_software:
+                    return device
+                reasons.append(f"The device {device} has only a software adapter.")
+            except ConfigError as error:
+                reasons.append(str(error))
+        logger.warning(
+            "This machine has %s, which is not used. %s", sighting.description, reasons[0]
+        )
+    return "cpu"

@@ -48,7 +48,7 @@ def _known_quantization(name: str) -> str:
 
 def _without_booleans(settings: object) -> object:
     for name, value in settings.items() if isinstance(settings, dict) else ():
-        if isinstance(value, bool) and name != "verbose":
+        if isinstance(value, bool) and name not in ("verbose", "shard_draft_model"):
             raise ValueError(f"{name} should not be true or false")
     return settings
 
@@ -105,6 +105,11 @@ class ModelEntry(Section):
             raise ValueError("Give replicas or autoscaling, not both")
         if self.threads not in (None, self.worker_threads):
             raise ValueError("threads must equal the cpus that are reserved")
+        if self.num_workers > 1 and self.engine.tensor_parallel_shards not in (
+            None,
+            self.num_workers,
+        ):
+            raise ValueError("tensor_parallel_shards must equal num_workers")
         variables = self.runtime_env.get("env_vars", {})
         if not isinstance(variables, dict) or not all(
             isinstance(v, str) for v in variables.values()
@@ -137,6 +142,12 @@ class ModelEntry(Section):
     @property
     def worker_threads(self) -> int:
         return max(1, int(self.worker_cpus))
+
+    @property
+    def uses_gpu(self) -> bool:
+        if self.device == "auto":
+            return self.gpus > 0
+        return self.device.partition(":")[0] not in ("cpu", "torch-cpu")
 
     @property
     def worker_resources(self) -> dict[str, float]:

@@ -36,8 +36,8 @@ def _seconds_or_never(value: object) -> object:
 
 
 def _has_instruction(format: str) -> str:
-    fields = {field for _, field, _, _ in string.Formatter().parse(format) if field is not None}
-    if format and fields != {"instruction"}:
+    fields = {piece[1:] for piece in string.Formatter().parse(format) if piece[1] is not None}
+    if format and fields != {("instruction", "", None)}:
         raise ValueError("It must hold {instruction}, and other braces must be doubled")
     return format
 

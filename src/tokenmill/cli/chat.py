@@ -13,6 +13,7 @@ def chat(
     draft_model: flags.DraftModel = None,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
+    tensor_parallel: flags.TensorParallel = None,
     system: flags.System = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
@@ -29,7 +30,12 @@ def chat(
     from tokenmill.cli.interactive import interactive_config
 
     config = interactive_config(
-        kv_cache_dtype, kv_cache_dir, kv_cache_dir_size, speculative_mode, draft_model
+        kv_cache_dtype,
+        kv_cache_dir,
+        kv_cache_dir_size,
+        speculative_mode,
+        draft_model,
+        tensor_parallel,
     )
     with Engine(
         model, device, engine_config=config, quantization=quantization, threads=threads

@@ -33,7 +33,7 @@ def deploy(
     kubernetes: Annotated[
         bool, Option("--kubernetes", help="Print a KubeRay RayService instead.")
     ] = False,
-    image: Annotated[str, Option(help="The container image in it.")] = "tokenmill:latest",
+    image: Annotated[str | None, Option(help="Its image. By default, tokenmill:latest.")] = None,
 ) -> None:
     """Run models on a Ray cluster, or on a new local one, and leave them running.
 
@@ -64,10 +64,16 @@ def deploy(
     }
     settings = {name: value for name, value in given.items() if value is not None}
     ServerSettings(**settings)  # Its checks come ahead of a cluster's slow start.
+    if kubernetes and (api_key or admin_key):
+        raise ConfigError(
+            "On Kubernetes the keys come from the secret named tokenmill. Unset them."
+        )
+    if (cpus is not None and kubernetes) or (image is not None and not kubernetes):
+        raise ConfigError("--image needs --kubernetes, and --cpus does not go with it.")
     if kubernetes:
         from tokenmill.cluster.kubernetes import manifest
 
-        print(manifest(entries, settings, image), end="")
+        print(manifest(entries, settings, image or "tokenmill:latest"), end="")
     else:
         print(_deploy(entries, settings, address, cpus))
 
@@ -77,29 +83,32 @@ def _deploy(
 ) -> str:
     from tokenmill.backends import host
     from tokenmill.cluster.connection import connect, require_ray
-    from tokenmill.cluster.local_cluster import running_cluster, start_cluster
+    from tokenmill.cluster.local_cluster import running_cluster, start_cluster, starting_turn
 
     require_ray()
     started = None
-    if address is None and running_cluster() is None:
-        _show("ray", "starting a local cluster")
-        started = start_cluster(cpus or host.thread_budget().count)
+    if address is None:
+        with starting_turn():
+            if running_cluster() is None:
+                _show("ray", "starting a local cluster")
+                started = start_cluster(cpus or host.thread_budget().count)
     try:
         connect(address)
         from tokenmill.cluster import deploying, resources
 
         if cpus not in (None, resources.total_cpus()):
             raise ConfigError(f"--cpus cannot change a running cluster's {resources.total_cpus()}.")
+        ingress = deploying.IngressRollout(settings)
         rollout = deploying.submit(entries)
     except BaseException:
         if started is not None:
             started.stop()
         raise
-    ingress = deploying.submit_ingress(settings)
+    ingress.submit()
     try:
         rollout.finish(_show)
     finally:
-        url = deploying.finish_ingress(ingress)
+        url = ingress.finish()
     return url
 
 

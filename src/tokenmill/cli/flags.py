@@ -18,7 +18,9 @@ Quantization = Annotated[
 ]
 CacheType = Annotated[str, typer.Option(help="f16, or q8 for about half the memory.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
-Device = Annotated[str, typer.Option(help="auto, cpu or reference.")]
+Device = Annotated[
+    str, typer.Option(help="auto, cpu, cuda[:N], rocm, mps, vulkan, metal or torch-cpu.")
+]
 Threads = Annotated[
     int | None, typer.Option(help="By default, one for each core that the process may use.")
 ]
@@ -45,4 +47,7 @@ CacheDirSize = Annotated[
 Address = Annotated[
     str | None,
     typer.Option(envvar="RAY_ADDRESS", help="A Ray head's HOST:PORT. By default, a local cluster."),
+]
+TensorParallel = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Split the model over so many processes.")
 ]

@@ -9,9 +9,11 @@ def interactive_config(
     kv_cache_dir_size: str | None,
     speculative_mode: str,
     draft_model: str | None,
+    tensor_parallel: int | None,
 ) -> EngineConfig:
     return EngineConfig(
         mode="interactive",
+        tensor_parallel_shards=tensor_parallel,
         kv_cache_dtype=checked_cache_format(kv_cache_dtype),
         kv_cache_dir=kv_cache_dir,
         kv_cache_dir_size=kv_cache_dir_size,

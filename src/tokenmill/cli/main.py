@@ -11,10 +11,12 @@ from tokenmill.cli.bench import bench
 from tokenmill.cli.chat import chat
 from tokenmill.cli.convert import compile, convert
 from tokenmill.cli.deploy import deploy
+from tokenmill.cli.doctor import doctor
 from tokenmill.cli.evaluate import evaluate
 from tokenmill.cli.manage import logs, status, stop
 from tokenmill.cli.models import models
 from tokenmill.cli.predict import predict
+from tokenmill.cli.rank import rank
 from tokenmill.cli.run import run
 from tokenmill.cli.serve import serve
 from tokenmill.contracts.errors import TokenmillError
@@ -34,6 +36,8 @@ app.command()(status)
 app.command()(logs)
 app.command()(stop)
 app.command()(predict)
+app.command()(rank)
+app.command()(doctor)
 app.command()(bench)
 app.command()(convert)
 app.command()(compile)

@@ -23,10 +23,12 @@ def status(address: flags.Address = None, as_json: flags.Json = False) -> None:
     from tokenmill.cluster.connection import connect
 
     connect(address)
+    from tokenmill.cluster.naming import INGRESS_APP
     from tokenmill.cluster.overview import status_of
-    from tokenmill.cluster.serve_state import read_models
+    from tokenmill.cluster.serve_state import read_apps, read_models
 
-    found = status_of(read_models())
+    ingress = read_apps().get(INGRESS_APP)
+    found = status_of(read_models(), is_served=ingress is not None and ingress.running > 0)
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
@@ -85,8 +87,8 @@ def stop(
 
         if models:
             _require_deployed(models)
-            deploying.stop(models)
-            deploying.tell_ingress()
+            for model in models:
+                deploying.stop(model)
         else:
             deploying.stop_all()
     finally:

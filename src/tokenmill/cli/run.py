@@ -37,6 +37,7 @@ def run(
     draft_model: flags.DraftModel = None,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
+    tensor_parallel: flags.TensorParallel = None,
     system: flags.System = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
@@ -57,7 +58,12 @@ def run(
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages.append({"role": "user", "content": _gather_prompt(prompt, stdin)})
     config = interactive_config(
-        kv_cache_dtype, kv_cache_dir, kv_cache_dir_size, speculative_mode, draft_model
+        kv_cache_dtype,
+        kv_cache_dir,
+        kv_cache_dir_size,
+        speculative_mode,
+        draft_model,
+        tensor_parallel,
     )
     with Engine(
         model, device, engine_config=config, quantization=quantization, threads=threads

@@ -51,6 +51,14 @@ def serve(
     ] = None,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
+    tensor_parallel: flags.TensorParallel = None,
+    tensor_parallel_address: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Wait here for `tokenmill rank` on other hosts."),
+    ] = None,
+    shard_draft_model: Annotated[
+        bool, Option("--shard-draft-model", help="Split the draft model too.")
+    ] = False,
     max_num_sequence: Annotated[int | None, _limit("The batch size.")] = None,
     max_total_sequence_length: Annotated[int | None, _limit("The KV capacity.")] = None,
     max_single_sequence_length: Annotated[int | None, _limit("The context window.")] = None,
@@ -112,6 +120,9 @@ def serve(
     fields = config_fields(
         overrides,
         mode=mode,
+        tensor_parallel_shards=tensor_parallel,
+        tensor_parallel_address=tensor_parallel_address,
+        shard_draft_model=shard_draft_model,
         max_num_sequence=max_num_sequence,
         max_total_sequence_length=max_total_sequence_length,
         max_single_sequence_length=max_single_sequence_length,

@@ -30,7 +30,10 @@ _COMMON = {
 
 
 def model_app(arguments: dict[str, Any]) -> Any:
-    """With "surges", old replicas serve until new ones are ready. Without, requests wait."""
+    """With "surges", old replicas serve until new ones are ready. Without, requests wait.
+
+    With "waits", a model that may have no replica gets its first only for a request.
+    """
     from tokenmill.cluster.replica import Replica
 
     entry = entry_of(arguments["entry"])
@@ -45,16 +48,18 @@ def model_app(arguments: dict[str, Any]) -> Any:
         max_surge_percent=50 if arguments.get("surges", True) else 0,
         request_router_config=router,
         ray_actor_options=_actor_options(entry),
-        **_scale(entry),
+        **_scale(entry, arguments.get("waits", False)),
+        **_placement_group(entry),
     )
 
 
-def ingress_app(settings: dict[str, Any]) -> Any:
+def ingress_app(settings: dict[str, Any], surges: bool = False) -> Any:
     from tokenmill.cluster.ingress import Ingress
 
     on_head = {"node:__internal_head__": 0.001}
     actor = {"num_cpus": 0, "resources": on_head, "runtime_env": {"env_vars": _VARIABLES}}
-    return _bound(Ingress, settings, ingress_version(settings), ray_actor_options=actor)
+    options = {"ray_actor_options": actor, "max_surge_percent": 100 if surges else 0}
+    return _bound(Ingress, settings, ingress_version(settings), **options)
 
 
 def ingress_version(settings: dict[str, Any]) -> str:
@@ -81,12 +86,22 @@ def _actor_options(entry: ModelEntry) -> dict[str, Any]:
     return options if entry.memory is None else options | {"memory": int(entry.memory)}
 
 
-def _scale(entry: ModelEntry) -> dict[str, Any]:
+def _placement_group(entry: ModelEntry) -> dict[str, Any]:
+    if entry.num_workers == 1:
+        return {}
+    bundles = [entry.worker_resources] * entry.num_workers
+    return {
+        "placement_group_bundles": bundles,
+        "placement_group_strategy": entry.placement_strategy,
+    }
+
+
+def _scale(entry: ModelEntry, waits: bool) -> dict[str, Any]:
     if (scaling := entry.autoscaling) is None:
         return {"num_replicas": entry.first_replicas}
     factor = scaling.smoothing_factor
     fields = scaling.model_dump(exclude={"smoothing_factor"}) | {
-        "initial_replicas": scaling.first_replicas,
+        "initial_replicas": scaling.min_replicas if waits else scaling.first_replicas,
         "target_ongoing_requests": scaling.target_ongoing_requests or entry.batch_size,
         "look_back_period_s": max(scaling.look_back_period_s, 1.5 * scaling.metrics_interval_s),
         "upscaling_factor": factor,

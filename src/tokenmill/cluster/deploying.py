@@ -1,7 +1,7 @@
 """Brings the cluster to what the entries say, changing only what differs."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from tokenmill.catalog.schema import ModelEntry
 from tokenmill.cluster import board
 from tokenmill.cluster.apps import SECONDS_TO_DRAIN, ingress_app, ingress_version, model_app
 from tokenmill.cluster.naming import DEPLOYMENT, INGRESS_APP, app_of, version_of
-from tokenmill.cluster.resources import has_room_for_copy, refuse_what_cannot_fit
+from tokenmill.cluster.resources import Room, refuse_what_cannot_fit
 from tokenmill.cluster.serve_state import App, read_apps, read_models
 from tokenmill.contracts.errors import ClusterError, ConfigError, ModelLoadError
 from tokenmill.server.settings import ServerSettings
@@ -58,14 +58,16 @@ class Rollout:
             return "submitted"
         if _is_settled(self.earlier.get(entry.name), entry.model_dump(mode="json")):
             return "unchanged"
-        return f"{app.state}, {app.running} of {app.wanted_replicas} replicas"
+        is_unplaced = any(replica.node is None for replica in app.replicas)
+        news = f"{app.state}, {app.running} of {app.wanted_replicas} replicas"
+        return f"{news}, waiting for a worker" if is_unplaced else news
 
     def _give_up(self, entry: ModelEntry, app: App | None) -> str:
         if app is not None and app.error:
             problem = f"{entry.name} cannot be loaded: {app.error}"
         else:
             problem = f"{entry.name} was not ready in {entry.start_timeout_s:g} seconds."
-            problem += "" if app is None else f" {app.message}"
+            problem += f" It is {self._news(entry, app)}. {'' if app is None else app.message}"
         earlier = self.earlier.get(entry.name)
         if earlier is None or earlier.state == "failed" or earlier.entry == entry:
             return problem
@@ -83,64 +85,82 @@ def submit(entries: Sequence[ModelEntry]) -> Rollout:
     for entry in entries:
         _check_environment(entry)
     _start_serve()
-    changed = {}
+    changed, room = {}, Room()
     for entry in entries:
         fields, app = entry.model_dump(mode="json"), earlier.get(entry.name)
         if _is_settled(app, fields):
             continue
         if app is not None and app.state == "failed" and not app.running:
-            stop([entry.name])  # Serve does not try again what it has given up.
+            delete_model(entry.name)  # Serve does not try again what it has given up.
         board.erase(app_of(entry.name), f"failure/{version_of(entry)}")
-        arguments = {"entry": fields, "surges": has_room_for_copy(entry)}
+        fits, is_running = room.take(entry), app is not None and app.running > 0
+        arguments = {
+            "entry": fields,
+            "surges": fits,
+            "waits": not (fits or is_running or room.can_grow),
+        }
         changed[app_of(entry.name)] = model_app(arguments)
     _run(changed)
     return Rollout(entries, earlier)
 
 
-def submit_ingress(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings that are not given stay as they are, so that a later call drops no key."""
-    _start_serve()
-    app = read_apps().get(INGRESS_APP)
-    if app is not None and app.state == "failed":
-        serve.delete(INGRESS_APP)
-    settings = {**({} if app is None else app.config), **given}
-    ServerSettings(**settings)
-    if not _is_settled(app, settings):
-        board.erase(INGRESS_APP, f"failure/{ingress_version(settings)}")
-        _run({INGRESS_APP: ingress_app(settings)})
-    return settings
+class IngressRollout:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        """Settings that are not given stay as they are, so that a later call drops no key."""
+        self._earlier = app = read_apps().get(INGRESS_APP)
+        self._settings = {**({} if app is None else app.config), **given}
+        self._port = ServerSettings(**self._settings).port
+
+    def submit(self) -> None:
+        _start_serve()
+        app, settings = self._earlier, self._settings
+        if app is not None and app.state == "failed" and not app.running:
+            _delete([INGRESS_APP])
+        if not _is_settled(app, settings):
+            board.erase(INGRESS_APP, f"failure/{ingress_version(settings)}")
+            has_moved = app is not None and ServerSettings(**app.config).port != self._port
+            _run({INGRESS_APP: ingress_app(settings, surges=has_moved)})
+
+    def finish(self) -> str:
+        """Wait until it knows the models, and return its URL."""
+        deadline = time.monotonic() + _SECONDS_FOR_INGRESS
+        while time.monotonic() < deadline:
+            app = _as_submitted(read_apps().get(INGRESS_APP), self._settings)
+            if app is not None and (app.has_given_up or app.failure):
+                raise ClusterError(f"The ingress cannot start: {app.error}{self._roll_back()}")
+            if app is not None and app.status == "RUNNING":
+                _ingress().refresh.remote().result(timeout_s=_SECONDS_FOR_INGRESS)
+                return str(board.read(INGRESS_APP, "url"))
+            time.sleep(_SECONDS_A_LOOK)
+        raise ClusterError(f"The ingress was not ready in {_SECONDS_FOR_INGRESS} seconds.")
+
+    def _roll_back(self) -> str:
+        if self._earlier is None or not self._earlier.running:
+            return ""
+        _run({INGRESS_APP: ingress_app(self._earlier.config)})
+        return " Its earlier settings stay."
 
 
-def finish_ingress(settings: dict[str, Any]) -> str:
-    """Wait until it knows the models, and return its URL."""
-    deadline = time.monotonic() + _SECONDS_FOR_INGRESS
-    while time.monotonic() < deadline:
-        app = _as_submitted(read_apps().get(INGRESS_APP), settings)
-        if app is not None and app.state == "failed":
-            raise ClusterError(f"The ingress cannot start: {app.error}")
-        if app is not None and app.status == "RUNNING":
-            tell_ingress()
-            return str(board.read(INGRESS_APP, "url"))
-        time.sleep(_SECONDS_A_LOOK)
-    raise ClusterError(f"The ingress was not ready in {_SECONDS_FOR_INGRESS} seconds.")
-
-
-def tell_ingress() -> None:
-    """It would notice within a second by itself."""
+def stop(name: str) -> None:
+    """Through the ingress if there is one, since that knows when the requests have finished."""
     if (app := read_apps().get(INGRESS_APP)) is not None and app.running:
-        handle = serve.get_deployment_handle(DEPLOYMENT, INGRESS_APP)
-        handle.refresh.remote().result(timeout_s=_SECONDS_FOR_INGRESS)
+        _ingress().remove.remote(name).result(timeout_s=3 * SECONDS_TO_DRAIN)
+    else:
+        delete_model(name)
 
 
-def stop(names: Iterable[str]) -> None:
-    """Their running requests finish first."""
-    _delete([app_of(name) for name in names])
+def delete_model(name: str) -> None:
+    _delete([app_of(name)])
 
 
 def stop_all() -> None:
     """Other programs' applications stay."""
     _delete([INGRESS_APP])
-    stop(read_models())
+    _delete([app.name for app in read_models().values()])
+
+
+def _ingress() -> Any:
+    return serve.get_deployment_handle(DEPLOYMENT, INGRESS_APP)
 
 
 def _delete(apps: list[str]) -> None:
@@ -185,3 +205,6 @@ def _run(apps: Mapping[str, Any]) -> None:
         serve.run_many(
             targets, wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
         )
+    deadline = time.monotonic() + _SECONDS_FOR_INGRESS
+    while apps.keys() - read_apps().keys() and time.monotonic() < deadline:
+        time.sleep(_SECONDS_A_LOOK)  # A new one shows only after the controller's next round.

@@ -46,6 +46,9 @@ class Ingress:
     async def refresh(self) -> None:
         await self._models.refresh()
 
+    async def remove(self, name: str) -> None:
+        await self._models.remove(name)
+
     async def check_health(self) -> None:
         if self._serving.done():
             raise ClusterError(f"The server has ended: {self._serving.exception()!r}")

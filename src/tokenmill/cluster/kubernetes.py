@@ -31,10 +31,9 @@ class _Dumper(yaml.SafeDumper):
 
 
 def manifest(entries: Sequence[ModelEntry], settings: Mapping[str, Any], image: str) -> str:
-    """The keys are left out: the pods take them from the secret of this name."""
+    """The head takes its keys from the secret of this name."""
     hosts = [f"{NAME}-head-svc", *settings.get("allow_hosts", ())]
-    public = {name: value for name, value in settings.items() if not name.endswith("_key")}
-    ingress = {"host": "0.0.0.0", "port": PORT, **public, "allow_hosts": hosts}
+    ingress = {"host": "0.0.0.0", "port": PORT, **settings, "allow_hosts": hosts}
     cluster = {
         "enableInTreeAutoscaling": True,
         "headGroupSpec": _head(image, ingress["port"]),

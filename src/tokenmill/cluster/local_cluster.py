@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
+from filelock import FileLock
 
 from tokenmill.contracts.errors import ClusterError
 from tokenmill.contracts.storage import home, write_atomically
@@ -58,12 +59,21 @@ class LocalCluster:
         _record().unlink(missing_ok=True)
 
 
+def starting_turn() -> FileLock:
+    home().mkdir(parents=True, exist_ok=True)
+    return FileLock(home() / "cluster.lock")
+
+
 def running_cluster() -> LocalCluster | None:
+    """What a dead one has left is cleared away."""
     try:
         cluster = LocalCluster(**json.loads(_record().read_text()))
     except (FileNotFoundError, ValueError, TypeError):
         return None
-    return None if cluster.process() is None else cluster
+    if cluster.process() is None:
+        cluster.stop()
+        return None
+    return cluster
 
 
 def start_cluster(cpus: int) -> LocalCluster:

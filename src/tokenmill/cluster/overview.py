@@ -35,7 +35,7 @@ def metrics_of(report: Mapping[str, Any]) -> EngineMetrics:
     return EngineMetrics(report["metrics"], histograms)
 
 
-def status_of(apps: Mapping[str, App]) -> Status:
+def status_of(apps: Mapping[str, App], is_served: bool = True) -> Status:
     models, memory = [], 0
     for app in apps.values():
         reports = reports_of(app).values()
@@ -67,7 +67,7 @@ def status_of(apps: Mapping[str, App]) -> Status:
         memory=Memory(used=memory, budget=None),
         nodes=list(map(_node, ray.nodes())),
         resources=resources,
-        url=board.read(INGRESS_APP, "url"),
+        url=board.read(INGRESS_APP, "url") if is_served else None,
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
-from ray.serve.exceptions import RayServeException
+from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 
 from tokenmill.api.facts import ModelFacts
 from tokenmill.catalog.schema import ModelEntry
@@ -35,6 +35,7 @@ from tokenmill.server.models.threads import in_own_thread
 logger = logging.getLogger(__name__)
 
 _SECONDS_A_LOOK = 1.0
+_SECONDS_TO_ROLL_BACK = 10
 # A request that kills its replica must not go on to kill them all, again and again.
 _MOST_ATTEMPTS = 3
 _LOSSES = (RayError, RayServeException, EngineDeadError, EngineClosedError)
@@ -48,6 +49,8 @@ class RemoteModels(Directory):
         self._apps: dict[str, App] = {}
         self._handles: dict[str, Any] = {}
         self._open: Counter[str] = Counter()
+        self._withdrawn: set[str] = set()
+        self._served_versions: dict[str, str] = {}
         self._is_closed = False
         self._looking = asyncio.Lock()
         self._editing = asyncio.Lock()
@@ -59,29 +62,26 @@ class RemoteModels(Directory):
 
     async def run(self, name: str, job: Job) -> AsyncGenerator[Any]:
         """If its replica is lost, the job starts again, unless some of its output has gone out."""
-        if name in self._apps and not self._apps[name].running:
-            await asyncio.to_thread(check_job, job)
+        app = self._apps[self.find(name).entry.name]
+        wait, given, losses = _Wait(app, self._served_versions.get(name)), 0, 0
         self._open[name] += 1
-        given = 0
         try:
-            for attempt in range(1, _MOST_ATTEMPTS + 1):
+            if not app.running:
+                await asyncio.to_thread(check_job, job)
+            while True:
                 try:
-                    async with contextlib.aclosing(self._attempt(name, job)) as results:
+                    async with contextlib.aclosing(self._attempt(name, job, wait)) as results:
                         if given:
                             await anext(results)  # The prompt's count, once more.
                         async for result in results:
                             given += 1
                             yield result
                     return
+                except DeploymentUnavailableError:  # Its earlier settings may be about to return.
+                    await asyncio.sleep(_SECONDS_A_LOOK / 2)
                 except _LOSSES as error:
-                    if isinstance(error, RayTaskError):  # A fault of ours, and no loss.
-                        raise
-                    logger.warning("A replica of %s was lost (%s).", name, type(error).__name__)
-                    if given > 1 or attempt == _MOST_ATTEMPTS:
-                        message = "The replica that had this request was lost."
-                        raise ApiError(
-                            503, message, code="replica_lost", headers=RETRY_SOON
-                        ) from None
+                    losses += 1
+                    _refuse_retry(name, error, given > 1 or losses == _MOST_ATTEMPTS)
         finally:
             self._open[name] -= 1
 
@@ -124,7 +124,16 @@ class RemoteModels(Directory):
             await self.refresh()
 
     async def remove(self, name: str) -> None:
-        await in_own_thread(lambda: deploying.stop([name]))
+        """Serve would strand the requests that no replica has yet, so those finish first."""
+        self._withdrawn.add(name)
+        try:
+            await self.refresh()
+            deadline = time.monotonic() + SECONDS_TO_DRAIN
+            while self._open[name] and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+            await in_own_thread(lambda: deploying.delete_model(name))
+        finally:
+            self._withdrawn.discard(name)
         await self.refresh()
 
     async def unload(self, name: str) -> None:
@@ -142,20 +151,25 @@ class RemoteModels(Directory):
 
     async def refresh(self) -> None:
         async with self._looking:
-            found = await asyncio.to_thread(read_models)
-        apps = {name: app for name, app in found.items() if app.state != "unloading"}
-        for name in self.entries.keys() - apps.keys():
-            self._unlist(name)
-            await self._handles.pop(name).shutdown_async()
-        for name, app in apps.items():
-            if name not in self._apps or app.config != self._apps[name].config:
-                self._list(app.entry)
-            if name not in self._handles:
-                handle = serve.get_deployment_handle(DEPLOYMENT, app.name, _check_exists=False)
-                self._handles[name] = handle.options(stream=True, method_name="run")
-            if app.facts is not None:
-                self.facts[name] = app.facts
-        self._apps = apps
+            apps = await asyncio.to_thread(read_models)
+            leaving = self._withdrawn | {n for n, app in apps.items() if app.state == "unloading"}
+            for name in self.entries.keys() - (apps.keys() - leaving):
+                self._unlist(name)
+            for name in (name for name in apps if name not in leaving):
+                self._follow(name, apps[name])
+            self._apps = apps
+            for name in self._handles.keys() - apps.keys():
+                self._served_versions.pop(name, None)
+                await self._handles.pop(name).shutdown_async()
+
+    def _follow(self, name: str, app: App) -> None:
+        if name not in self.entries or app.config != self._apps[name].config:
+            self._list(app.entry)
+        if name not in self._handles:
+            handle = serve.get_deployment_handle(DEPLOYMENT, app.name, _check_exists=False)
+            self._handles[name] = handle.options(stream=True, method_name="run")
+        if app.facts is not None:
+            self.facts[name], self._served_versions[name] = app.facts, app.version
 
     async def _watch(self) -> None:
         while not self._is_closed:
@@ -165,10 +179,10 @@ class RemoteModels(Directory):
             except Exception:  # Requests go on with what is known, while the controller restarts.
                 logger.exception("The state of the cluster cannot be read.")
 
-    async def _attempt(self, name: str, job: Job) -> AsyncGenerator[Any]:
-        routing = self.find(name).entry.routing
-        wait = _Wait(name, self._apps[name])
-        wait.check(self._apps[name])
+    async def _attempt(self, name: str, job: Job, wait: "_Wait") -> AsyncGenerator[Any]:
+        wait.is_over = False
+        wait.check(self._apps.get(name))
+        routing = self._apps[name].entry.routing
         parcels = self._handles[name].remote(job, prefix_keys(job) if routing == "prefix" else None)
         arrival: asyncio.Future[list[Any] | None] | None = None
         try:
@@ -191,23 +205,37 @@ class RemoteModels(Directory):
             parcels.cancel()
 
 
+def _refuse_retry(name: str, loss: Exception, is_too_late: bool) -> None:
+    if isinstance(loss, RayTaskError):  # A fault of ours, and no loss.
+        raise loss
+    logger.warning("A replica of %s was lost (%s).", name, type(loss).__name__)
+    if is_too_late:
+        message = "The replica that had this request was lost."
+        raise ApiError(503, message, code="replica_lost", headers=RETRY_SOON) from None
+
+
 class _Wait:
     """A request's wait for a replica. Serve itself would hold it for ever."""
 
-    def __init__(self, name: str, app: App) -> None:
+    def __init__(self, app: App, served_version: str | None) -> None:
         self.is_over = False
-        self._name = name
+        self._name = app.entry.name
+        self._served_version = served_version
         self._earlier_failure = app.failure
-        self._last_served = time.monotonic()
+        self._last_served = self._last_hope = time.monotonic()
 
     def check(self, app: App | None) -> None:
+        now = time.monotonic()
         if self.is_over or (app is not None and app.running):
-            self._last_served = time.monotonic()
+            self._last_served = self._last_hope = now
         elif app is None:
-            if time.monotonic() > self._last_served + SECONDS_TO_DRAIN:
-                raise ApiError(404, f"{self._name} was stopped.", code="model_not_found")
+            raise ApiError(404, f"{self._name} was stopped.", code="model_not_found")
         elif app.has_given_up or app.failure not in (None, self._earlier_failure):
-            raise load_failed(self._name, ModelLoadError(app.error))
-        elif time.monotonic() > self._last_served + app.entry.start_timeout_s:
+            may_roll_back = self._served_version not in (None, app.version)
+            if not may_roll_back or now > self._last_hope + _SECONDS_TO_ROLL_BACK:
+                raise load_failed(self._name, ModelLoadError(app.error))
+        elif now > self._last_served + app.entry.start_timeout_s:
             message = f"No replica of {self._name} has started in time. {app.message}"
             raise ApiError(503, message, code="no_replica", headers=RETRY_SOON)
+        else:
+            self._last_hope = now

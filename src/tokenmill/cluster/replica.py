@@ -16,8 +16,10 @@ from tokenmill.api.preparation import Allowance, prepare_model
 from tokenmill.catalog.reading import entry_of
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.cluster import board
+from tokenmill.cluster.ranks import ray_launcher
 from tokenmill.cluster.starting import starting
 from tokenmill.contracts.errors import TokenmillError
+from tokenmill.parallel.launch import Launcher
 from tokenmill.server.models.budget import resident_bytes, settle_memory
 from tokenmill.server.models.jobs import Job, perform, warm_up
 from tokenmill.server.models.threads import in_own_thread
@@ -34,7 +36,9 @@ class Replica:
         self._requests = 0
         self._changed = asyncio.Event()
         with starting(self._app, version):
-            self._engine = await in_own_thread(lambda: self._load(entry_of(fields), version))
+            entry = entry_of(fields)
+            launcher = ray_launcher(entry)
+            self._engine = await in_own_thread(lambda: self._load(entry, launcher, version))
             await warm_up(self._engine)
         settle_memory()
         self._changed.set()
@@ -73,15 +77,18 @@ class Replica:
             await asyncio.to_thread(self._engine.terminate)
             board.erase(self._app, f"report/{self._id}")
 
-    def _load(self, entry: ModelEntry, version: str) -> AsyncEngine:
+    def _load(self, entry: ModelEntry, launcher: Launcher, version: str) -> AsyncEngine:
         options = entry.load_options()
         options = replace(
             options,
             config=replace(options.config, verbose=False),
-            device="cpu" if entry.device == "auto" and not entry.gpus else entry.device,
-            threads=entry.worker_threads,
+            threads=None if entry.uses_gpu else entry.worker_threads,
         )
-        allowance = None if entry.memory is None else Allowance(entry.memory, entry.memory)
+        if entry.num_workers > 1:
+            options.config.tensor_parallel_shards = entry.num_workers
+            options = replace(options, rank_launcher=launcher)
+        memory = entry.num_workers * (entry.memory or 0)
+        allowance = Allowance(memory, memory) if memory else None
         prepared = prepare_model(options, allowance)
         engine = start_engine(AsyncEngine, prepared)
         board.post(self._app, f"facts/{version}", facts_of(prepared).model_dump())

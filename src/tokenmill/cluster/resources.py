@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 
 import ray
 from ray._private.state import state
@@ -38,10 +39,24 @@ def total_cpus() -> int:
     return int(ray.cluster_resources().get("CPU", 0))
 
 
-def has_room_for_copy(entry: ModelEntry) -> bool:
-    """Whether a new replica can start while the old ones still run."""
-    free = ray.available_resources()
-    return all(free.get(name, 0) >= amount for name, amount in _needs(entry, 1).items())
+class Room:
+    """What is free now, node by node."""
+
+    def __init__(self) -> None:
+        self.can_grow = bool(_limits_of_growth())
+        self._nodes = list(state.available_resources_per_node().values())
+
+    def take(self, entry: ModelEntry) -> bool:
+        """Whether one more replica fits, which then counts as placed."""
+        nodes, needs = deepcopy(self._nodes), entry.worker_resources.items()
+        for _ in range(entry.num_workers):
+            fitting = (n for n in nodes if all(n.get(name, 0) >= amount for name, amount in needs))
+            if (node := next(fitting, None)) is None:
+                return False
+            for name, amount in needs:
+                node[name] -= amount
+        self._nodes = nodes
+        return True
 
 
 def _require_node(entry: ModelEntry, nodes: Sequence[Mapping[str, float]]) -> None:

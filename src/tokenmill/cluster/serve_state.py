@@ -85,7 +85,7 @@ def _app(name: str, app: dict[str, Any], deployment: dict[str, Any]) -> App:
     return App(
         name=name,
         status=_text(app["status"]),
-        message=" ".join((deployment["message"] or app["message"]).split()),
+        message=_without_traceback(deployment["message"] or app["message"]),
         config=posted["config"],
         version=posted["version"],
         wanted_replicas=deployment["target_num_replicas"],
@@ -93,6 +93,14 @@ def _app(name: str, app: dict[str, Any], deployment: dict[str, Any]) -> App:
         failure=board.read(name, f"failure/{posted['version']}"),
         facts=facts and ModelFacts.model_validate(facts),
     )
+
+
+def _without_traceback(message: str) -> str:
+    """As when pip fails. Serve's own log keeps the whole."""
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    if "Traceback" not in message:
+        return " ".join(lines)
+    return next((line for line in reversed(lines) if line.startswith("ERROR")), lines[-1])
 
 
 def _text(value: Any) -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from tokenmill.contracts.batch import F32, I32, Batch
 from tokenmill.contracts.sampling import Records, SampleRows
+from tokenmill.ir.ops import Exchange
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.quant.formats import Format, Matrix
 
@@ -22,6 +23,8 @@ class WeightPart:
     """The rows, top to bottom. All slabs but the last have a multiple of 32."""
     order: I32 | None = field(default=None, repr=False)
     """The input that each column multiplies, if they are not in order."""
+    section: Callable[[int, int], Iterator[Matrix]] | None = field(default=None, repr=False)
+    """Reads only the rows from a start up to a stop, if the source can."""
 
 
 class WeightSource(Protocol):
@@ -93,21 +96,52 @@ class NativeExecutor(Executor, Protocol):
     def import_page(self, group: int, page: int, data: memoryview) -> None: ...
 
 
+class Peers(Protocol):
+    """The ranks over which a model is split, as one of them sees them."""
+
+    rank: int
+    size: int
+    host: str
+    """The address at which the others reach this one."""
+    share_host: bool
+
+    def announce(self, value: Any) -> Any:
+        """Every rank gets rank 0's value, which must be JSON."""
+
+    def exchange(self, op: Exchange, x: F32, out: F32) -> None: ...
+
+
 class Backend(Protocol):
     @property
     def description(self) -> str:
         """The device as the start-up message shows it."""
 
     @property
+    def kernels(self) -> str:
+        """Must be equal on all ranks."""
+
+    @property
     def arithmetic(self) -> str:
         """Back ends for which this is equal fill a page with the same bytes."""
 
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether models lie outside the host's."""
+
+    @property
+    def is_software(self) -> bool:
+        """Whether it only stands in for a GPU."""
+
     def available_memory(self) -> int: ...
+
+    def refusal(self, plan: ModelPlan) -> str | None:
+        """What the plan has that it cannot run."""
 
     def footprint(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
     ) -> Footprint: ...
 
     def load(
-        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
-    ) -> NativeExecutor: ...
+        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
+    ) -> NativeExecutor:
+        """A plan with exchanges needs `peers`."""

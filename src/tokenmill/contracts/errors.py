@@ -64,6 +64,10 @@ class ConstraintError(GenerationError):
     """In the middle of a reply, the request's grammar proved too complex or allowed no token."""
 
 
+class StepError(GenerationError):
+    """A step could not run, as for want of memory. It fails its requests, and not the engine."""
+
+
 class EngineClosedError(TokenmillError, ValueError):
     """The engine was terminated or unloaded."""
 

@@ -1,10 +1,11 @@
 """Steps the engine. It has no thread of its own; `loop` gives it one."""
 
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tokenmill.contracts.backend import Executor
-from tokenmill.contracts.errors import GenerationError
+from tokenmill.contracts.errors import GenerationError, StepError
 from tokenmill.contracts.request import Delta, EncodeRequest, Request, Update
 from tokenmill.engine.choice import Choice, ScoredRow
 from tokenmill.engine.counters import Counters
@@ -41,7 +42,9 @@ class EngineCore:
         settings: CoreSettings,
         speculator: Speculator | None = None,
         transfers: Transfers | None = None,
+        on_close: Callable[[], None] = lambda: None,
     ) -> None:
+        self._on_close = on_close
         self._transfers = transfers
         self._delays = None if transfers is None else transfers.delays
         self.scheduler = Scheduler(settings.limits, self._delays)
@@ -108,9 +111,10 @@ class EngineCore:
         self.counters = Counters()
 
     def close(self) -> None:
-        """Finish writing to the cache tiers."""
+        """Finish writing to the cache tiers, and end any other ranks."""
         if self._transfers is not None:
             self._transfers.close()
+        self._on_close()
 
     def take_updates(self) -> list[Update]:
         updates, self._updates = self._updates, []
@@ -124,10 +128,17 @@ class EngineCore:
             self.counters.restored_pages += self._transfers.restore(self.scheduler)
         plan = self.scheduler.plan(self._pacer.chunk_tokens(streams))
         if plan.work:
-            self._run(plan, start)
+            try:
+                self._run(plan, start)
+            except StepError as error:
+                ids = {self._choices[work.sequence].request_id for work in plan.work}
+                self._fail_all([self._generations[one] for one in ids], error)
         can_go_on = self._move_barriers()
         if self._encoder.has_work:
-            self._encoder.advance(step_seconds(streams))
+            try:
+                self._encoder.advance(step_seconds(streams))
+            except StepError as error:
+                self._fail_all(self._encoder.owners_at_work, error)
             self._move_barriers()
         elif not (plan.work or can_go_on):
             if self._transfers is None or not self._transfers.is_fetching:
@@ -223,6 +234,14 @@ class EngineCore:
             if not choice.sequence.finished:
                 self._retire(generation, choice)
         self._updates.append(Update(generation.request.id, error=_as_generation_error(error)))
+
+    def _fail_all(self, owners: Iterable[object], error: StepError) -> None:
+        """Each gets its own error, without the traceback, which would hold the step's memory."""
+        for owner in owners:
+            if isinstance(owner, Generation):
+                self._fail(owner, GenerationError(str(error)))
+            elif isinstance(owner, Encoding):
+                self._finish_encoding(Update(owner.request_id, error=GenerationError(str(error))))
 
     def _retire(self, generation: Generation, choice: Choice) -> None:
         if self._transfers is not None:

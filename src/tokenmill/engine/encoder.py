@@ -35,6 +35,10 @@ class Encoder:
     def has_work(self) -> bool:
         return bool(self._queues or self._awaited)
 
+    @property
+    def owners_at_work(self) -> list[object]:
+        return list(self._awaited)
+
     def add(self, owner: object, passage: Passage, take: Callable[[F32], None]) -> None:
         self._queues.setdefault(owner, deque()).append(_Job(owner, passage, take))
 

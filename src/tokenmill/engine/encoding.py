@@ -20,6 +20,7 @@ class Encoding:
         encoder: Encoder,
         finish: Callable[[Update], None],
     ) -> None:
+        self.request_id = request.id
         self._request = request
         self._arrived = arrived
         self._finish = finish

@@ -103,6 +103,11 @@ class EngineLoop:
         while not done.wait(0.05):
             self.check()
 
+    def fail(self, message: str) -> None:
+        """For a fault that shows outside a step."""
+        logger.error(message)
+        self._end(EngineDeadError, message, None)
+
     def close(self, reason: str) -> None:
         if os.getpid() != self._process:
             return
@@ -126,7 +131,8 @@ class EngineLoop:
                     self._deliver(self.core.take_updates())
         except BaseException as error:
             logger.error("The engine's loop died.", exc_info=error)
-            self._end(EngineDeadError, f"The engine's loop died: {error!r}", error)
+            cause = str(error) if isinstance(error, EngineDeadError) else repr(error)
+            self._end(EngineDeadError, f"The engine's loop died: {cause}", error)
         finally:
             self._watchdog.stop()
             core, self._core = self.core, None  # Frees the model, whoever refers to this loop.

@@ -270,6 +270,19 @@ class MeanRows(_Op):
     x: Value
 
 
+@dataclass(frozen=True)
+class Exchange(_Op):
+    """The sum of every rank's x, or with `edges` their x side by side."""
+
+    x: Value
+    edges: tuple[int, ...] | None = None
+    is_last: bool = False
+    """Whether only rank 0 needs the result."""
+
+    def own_columns(self, rank: int) -> slice:
+        return slice(None) if self.edges is None else slice(*self.edges[rank : rank + 2])
+
+
 Op = (
     Embed
     | Constant
@@ -287,4 +300,5 @@ Op = (
     | Branches
     | OutputRows
     | MeanRows
+    | Exchange
 )

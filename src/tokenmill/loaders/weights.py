@@ -67,7 +67,7 @@ class CheckpointWeights:
             tensors = list(group)
             rows, first = sum(tensor.rows for tensor in tensors), tensors[0]
             read = partial(slabs, tensors, self._plan.weights[name].columns or 1)
-            parts.append(WeightPart(rows, first.format, read, first.order))
+            parts.append(WeightPart(rows, first.format, read, first.order, section=read))
         return parts
 
     def target(self, name: str) -> Format | None:
@@ -120,11 +120,14 @@ class CheckpointWeights:
             )
 
 
-def slabs(tensors: Sequence[Tensor], columns: int) -> Iterator[Matrix]:
+def slabs(
+    tensors: Sequence[Tensor], columns: int, first: int = 0, end: int | None = None
+) -> Iterator[Matrix]:
     """Tensors of one format, top to bottom, in slabs of a multiple of 32 rows."""
     slab_rows = max(1, _SLAB_VALUES // (SLAB_ROW_MULTIPLE * columns)) * SLAB_ROW_MULTIPLE
-    for start in range(0, sum(tensor.rows for tensor in tensors), slab_rows):
-        stop, pieces = start + slab_rows, []
+    end = sum(tensor.rows for tensor in tensors) if end is None else end
+    for start in range(first, end, slab_rows):
+        stop, pieces = min(end, start + slab_rows), []
         for tensor in tensors:
             if start < tensor.rows and stop > 0:
                 pieces.append(_read_checked(tensor, max(start, 0), min(stop, tensor.rows)))

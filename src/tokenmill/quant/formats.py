@@ -101,6 +101,10 @@ class Matrix:
     def __len__(self) -> int:
         return len(self.codes)
 
+    def take(self, rows: slice | NDArray[np.intp]) -> "Matrix":
+        fields = {role: numbers[rows] for role, numbers in self.fields.items()}
+        return Matrix(self.format, self.codes[rows], fields)
+
     def dequantize(self) -> NDArray[np.float32]:
         format = self.format
         values: NDArray[np.float32]
@@ -121,12 +125,12 @@ class Matrix:
 
     def is_finite(self) -> bool:
         """Of a quantized matrix. The kernels would turn some of its NaNs into numbers."""
-        arrays = [self._numbers(role) for role in self.fields]
+        arrays = [self.numbers(role) for role in self.fields]
         if not self.format.is_integer:
             arrays.append(self.codes)
         return all(np.isfinite(array).all() for array in arrays)
 
-    def _numbers(self, role: str) -> NDArray[np.float32]:
+    def numbers(self, role: str) -> NDArray[np.float32]:
         if self.format.fields[role].type == "e8m0":
             powers: NDArray[np.float32] = np.ldexp(np.float32(1), self.fields[role] - np.int32(128))
             return powers
@@ -137,7 +141,7 @@ class Matrix:
             return np.float32(1)
         columns = self.codes.shape[1]
         group = self.format.fields[role].group
-        spread: NDArray[np.float32] = self._numbers(role).repeat(group, axis=1)[:, :columns]
+        spread: NDArray[np.float32] = self.numbers(role).repeat(group, axis=1)[:, :columns]
         return spread
 
 

@@ -15,7 +15,7 @@ from tokenmill.backends.cpu.lowering import buffer_bytes, buffers_of, optimize
 from tokenmill.backends.cpu.memory import allocate
 from tokenmill.backends.cpu.state import page_bytes
 from tokenmill.backends.cpu.weights import PackedWeights, WeightLayout
-from tokenmill.contracts.backend import Capacity, Footprint, WeightSource
+from tokenmill.contracts.backend import Capacity, Footprint, Peers, WeightSource
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.ir.ops import Linear
 from tokenmill.ir.plan import ModelPlan
@@ -41,8 +41,10 @@ def choose_instruction_set() -> str:
 
 
 class CpuBackend:
+    has_own_memory = is_software = False
+
     def __init__(self, threads: int | None = None) -> None:
-        self.instruction_set = choose_instruction_set()
+        self.kernels = self.instruction_set = choose_instruction_set()
         budget = host.thread_budget()
         if threads is not None and (type(threads) is not int or not 1 <= threads <= _MAX_THREADS):
             raise ConfigError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}.")
@@ -67,6 +69,9 @@ class CpuBackend:
     def available_memory(self) -> int:
         return host.available_memory()
 
+    def refusal(self, plan: ModelPlan) -> str | None:
+        return None
+
     def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:
         buffers = 12 * self.threads * plan.vocabulary_size
         for name, traced in plan.programs.items():
@@ -81,9 +86,11 @@ class CpuBackend:
             WeightLayout(plan.weights, weights).size, buffers, tuple(map(page_bytes, plan.state))
         )
 
-    def load(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> CpuExecutor:
+    def load(
+        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
+    ) -> CpuExecutor:
         packed = PackedWeights(plan, weights, host.memory_nodes(self.threads))
-        return CpuExecutor(self._device(), plan, packed, capacity)
+        return CpuExecutor(self._device(), plan, packed, capacity, peers)
 
     def measure_bandwidth(self, repeats: int = 5) -> float:
         """The most bytes a second that these threads read from memory."""

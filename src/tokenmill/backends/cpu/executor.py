@@ -1,17 +1,17 @@
 """Runs batches on a model's native programs."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 
 from tokenmill.backends.cpu.lowering import Lowering, optimize
+from tokenmill.backends.cpu.running import run, sampling
 from tokenmill.backends.cpu.state import StatePages
 from tokenmill.backends.cpu.weights import PackedWeights
-from tokenmill.contracts.backend import Capacity
+from tokenmill.contracts.backend import Capacity, Peers
 from tokenmill.contracts.batch import F32, Batch
 from tokenmill.contracts.sampling import Records, SampleRows
 from tokenmill.ir import ops
@@ -25,6 +25,8 @@ class _Loaded:
     traced: ops.Program
     lowering: Lowering
     native: _native.Program
+    """What follows the last exchange."""
+    earlier: list[tuple[_native.Program, ops.Exchange]]
     result: F32
 
     def results_of(self, batch: Batch) -> F32:
@@ -33,34 +35,43 @@ class _Loaded:
 
 class CpuExecutor:
     def __init__(
-        self, device: _native.Device, plan: ModelPlan, weights: PackedWeights, capacity: Capacity
+        self,
+        device: _native.Device,
+        plan: ModelPlan,
+        weights: PackedWeights,
+        capacity: Capacity,
+        peers: Peers | None = None,
     ) -> None:
         self._state = [StatePages(*pair) for pair in zip(plan.state, capacity.pages, strict=True)]
+        self._peers = peers
         self._sampler = _native.Sampler(device)
         self._programs: dict[str, _Loaded] = {}
         for name, traced in plan.programs.items():
             program = optimize(traced, weights.parts)
             arrays = Lowering.allocate_buffers(program, *capacity.rows_of(name))
             lowering = Lowering(device, weights, self._state, assign_buffers(program), arrays)
-            native = lowering.lower(program.ops)
-            self._programs[name] = _Loaded(program, lowering, native, lowering.view(program.result))
+            earlier, start = [], 0
+            for index, op in enumerate(program.ops):
+                if isinstance(op, ops.Exchange):
+                    earlier.append((lowering.lower(program.ops[start:index]), op))
+                    start = index + 1
+            native, result = lowering.lower(program.ops[start:]), lowering.view(program.result)
+            self._programs[name] = _Loaded(program, lowering, native, earlier, result)
 
     def forward(self, batch: Batch) -> F32:
         main = self._programs["main"]
-        self._run(main.native, batch)
+        self._run_main(batch)
         return main.results_of(batch)
 
     def step(self, batch: Batch, how: SampleRows) -> Records:
         main, result = self._programs["main"], how.empty_result()
-        rules, adjustments = how.rules.view(np.uint8), how.adjustments.view(np.uint8)
-        out = result.view(np.uint8)
-        sampling = _native.Sampling(self._sampler, main.result, rules, adjustments, how.masks, out)
-        self._run(main.native, batch, then=sampling)
+        self._run_main(batch, sampling(self._sampler, main.result, how, result))
         return result
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
         loaded, instruction = self._programs[program], 0
-        while instruction := self._run(loaded.native, batch, instruction, seconds):
+        self._copy_pages(batch)
+        while instruction := run(loaded.native, batch, instruction, seconds):
             yield
         return loaded.results_of(batch)
 
@@ -93,30 +104,22 @@ class CpuExecutor:
             if isinstance(op, ops.Linear):
                 rows = len(batch.tokens if op.x.rows == "tokens" else batch.out_rows)
                 observe(op.weight, main.lowering.view(op.x)[:rows])
-            self._run(main.lowering.lower([op]), batch)
+            run(main.lowering.lower([op]), batch)
 
-    def _run(
-        self,
-        program: _native.Program,
-        batch: Batch,
-        first: int = 0,
-        seconds: float = math.inf,
-        then: _native.Sampling | None = None,
-    ) -> int:
-        for group, source, target in batch.copies.tolist() if first == 0 else ():
+    def _run_main(self, batch: Batch, then: _native.Sampling | None = None) -> None:
+        main = self._programs["main"]
+        self._copy_pages(batch)
+        for program, op in main.earlier:
+            assert self._peers is not None
+            run(program, batch)
+            if batch.features is not None:  # Only the embedding, which comes first, takes them.
+                batch = replace(batch, tokens=batch.tokens.clip(0), features=None)
+            rows = len(batch.tokens if op.x.rows == "tokens" else batch.out_rows)
+            self._peers.exchange(
+                op, main.lowering.view(op.x)[:rows], main.lowering.view(op.out)[:rows]
+            )
+        run(main.native, batch, then=then)
+
+    def _copy_pages(self, batch: Batch) -> None:
+        for group, source, target in batch.copies.tolist():
             self._state[group].page(target)[:] = self._state[group].page(source)
-        return program.run(
-            batch.tokens,
-            batch.positions,
-            batch.row_starts,
-            batch.past_lens,
-            batch.page_tables,
-            batch.out_rows,
-            batch.features,
-            batch.token_types,
-            batch.adapters,
-            batch.source_lens,
-            first,
-            seconds,
-            then,
-        )

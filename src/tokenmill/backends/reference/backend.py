@@ -17,10 +17,14 @@ from tokenmill.quant.formats import in_input_order
 
 class ReferenceBackend:
     description = "reference (NumPy)"
-    arithmetic = f"NumPy {np.__version__}"
+    kernels = arithmetic = f"NumPy {np.__version__}"
+    has_own_memory = is_software = False
 
     def available_memory(self) -> int:
         return host.available_memory()
+
+    def refusal(self, plan: ModelPlan) -> str | None:
+        return None
 
     def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:
         buffers = 0
@@ -34,7 +38,7 @@ class ReferenceBackend:
         )
 
     def load(
-        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
+        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: object = None
     ) -> "ReferenceExecutor":
         return ReferenceExecutor(plan, weights, capacity)
 

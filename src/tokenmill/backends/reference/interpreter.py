@@ -85,6 +85,8 @@ class Interpreter:
             case ops.MeanRows():
                 spans = zip(batch.out_rows, batch.row_starts[1:], strict=True)
                 return np.array([read(op.x)[first:end].mean(axis=0) for first, end in spans])
+            case ops.Exchange():
+                raise NotImplementedError("the reference runs whole models")
 
     def _embed(self, op: ops.Embed) -> F32:
         given = getattr(self.batch, op.index)

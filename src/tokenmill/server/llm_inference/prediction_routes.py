@@ -131,6 +131,8 @@ async def _read_jobs(
     if not sampling.get("echo"):
         sampling.pop("echo", None)
     use = (await model.describe()).use
+    if use in ("embed", "classify", "rerank"):
+        sampling, ignored = {}, [*ignored, *sampling]
     if use == "answer" and len(prompts) == 2:
         prompts = ["\n".join(map(text_of, prompts))]  # A context and its question.
     jobs = [job_of(prompt, model.offer.entry.predict, use) for prompt in prompts]

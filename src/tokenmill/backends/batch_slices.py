@@ -1,0 +1,40 @@
+"""Cuts a batch into smaller ones that give the same results when they run in order."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tokenmill.contracts.batch import I32, NO_COPIES, Batch
+
+
+def rows_of(batch: Batch, start: int, stop: int) -> Batch:
+    """For a program that keeps its keys and values. The copies are left to the caller."""
+    starts = batch.row_starts
+    first = int(np.searchsorted(starts, start, "right")) - 1
+    own = slice(first, int(np.searchsorted(starts, stop, "left")))
+
+    def part(values: I32 | None, cut: slice) -> I32 | None:
+        return None if values is None else values[cut]
+
+    rows = slice(start, stop)
+    return replace(
+        batch,
+        tokens=batch.tokens[rows],
+        positions=batch.positions[rows],
+        row_starts=(starts[own.start : own.stop + 1].clip(start, stop) - start).astype(np.int32),
+        past_lens=(batch.past_lens[own] + np.maximum(0, start - starts[own])).astype(np.int32),
+        page_tables=tuple(table[own] for table in batch.page_tables),
+        out_rows=batch.out_rows[(batch.out_rows >= start) & (batch.out_rows < stop)] - start,
+        copies=NO_COPIES,
+        token_types=part(batch.token_types, rows),
+        adapters=part(batch.adapters, rows),
+        source_lens=part(batch.source_lens, own),
+    )
+
+
+def sequences_and_places(batch: Batch) -> tuple[I32, I32]:
+    """For each row, its sequence and its place in that sequence's pages."""
+    counts = np.diff(batch.row_starts)
+    sequences = np.arange(len(counts), dtype=np.int32).repeat(counts)
+    places = np.arange(len(sequences)) + (batch.past_lens - batch.row_starts[:-1])[sequences]
+    return sequences, places.astype(np.int32)

@@ -1,0 +1,1 @@
+"""Every operation in plain torch, and Triton kernels that take over on CUDA."""

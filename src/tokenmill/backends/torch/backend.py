@@ -1,0 +1,139 @@
+"""Opens a torch device, finds what a model needs on it, and loads it."""
+
+import importlib.util
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from tokenmill.backends import hardware, host
+from tokenmill.backends.gpu_layout import weight_bytes
+from tokenmill.backends.torch import replay, sampling
+from tokenmill.backends.torch.executor import TorchExecutor
+from tokenmill.backends.torch.state import page_bytes
+from tokenmill.backends.torch.target import Target
+from tokenmill.backends.torch.weights import DeviceWeights
+from tokenmill.contracts.backend import Capacity, Footprint, Peers, WeightSource
+from tokenmill.contracts.batch import Batch, indices, pages_for
+from tokenmill.contracts.errors import ConfigError, ModelLoadError, StepError
+from tokenmill.ir import ops
+from tokenmill.ir.passes import assign_buffers
+from tokenmill.ir.plan import ModelPlan
+
+# A slab of converted weights, and plain attention's scores.
+_WORKING_BYTES = 256_000_000
+_OLDEST_FOR_TRITON = (8, 0)
+
+
+def open_torch(kind: str, index: int, threads: int | None) -> "TorchBackend":
+    if kind == "torch-cpu":
+        torch.set_num_threads(threads or host.thread_budget().count)
+        return TorchBackend(Target(torch.device("cpu"), torch.float32, False, False), kind)
+    if kind == "mps":
+        if not torch.backends.mps.is_available():
+            raise ConfigError("The device mps is not available: torch finds no Apple GPU.")
+        return TorchBackend(Target(torch.device("mps"), torch.bfloat16, False, False), kind)
+    is_built = torch.version.hip if kind == "rocm" else torch.version.cuda
+    if not is_built or index >= torch.cuda.device_count():
+        cause = f"finds {torch.cuda.device_count()} GPUs" if is_built else f"has no {kind} support"
+        raise ConfigError(
+            f"The device {kind}:{index} is not available: torch {torch.__version__} {cause}."
+        )
+    is_recent = kind == "rocm" or torch.cuda.get_device_capability(index) >= _OLDEST_FOR_TRITON
+    uses_triton = kind == "cuda" and is_recent
+    if uses_triton and importlib.util.find_spec("triton") is None:
+        raise ConfigError(f"The device cuda needs `{hardware.install_command('gpu')}`.")
+    half = torch.bfloat16 if is_recent else torch.float16
+    target = Target(torch.device("cuda", index), half, uses_triton, uses_triton)
+    return TorchBackend(target, f"{kind}:{index} ({torch.cuda.get_device_name(index)})")
+
+
+class TorchBackend:
+    def __init__(self, target: Target, name: str) -> None:
+        self._target = target
+        self.description = f"{name}, {'Triton kernels' if target.uses_triton else 'plain torch'}"
+        self.kernels = f"{self.description.partition(' ')[2]} {target.half} {torch.__version__}"
+        self.arithmetic = self.kernels
+        self.is_software = target.device.type == "cpu"
+        self.has_own_memory = target.is_cuda
+
+    def available_memory(self) -> int:
+        if not self._target.is_cuda:
+            return host.available_memory()
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info(self._target.device)[0])
+
+    def refusal(self, plan: ModelPlan) -> str | None:
+        return None
+
+    def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:
+        target, pages = self._target, tuple(map(page_bytes, plan.state))
+        buffers = _WORKING_BYTES + sampling.BYTES_A_LOGIT * plan.vocabulary_size
+        for name, program in plan.programs.items():
+            counts = dict(zip(("tokens", "outputs"), capacity.rows_of(name), strict=True))
+            live = set(assign_buffers(program).values())
+            buffers += sum(4 * counts[buffer.rows] * buffer.width for buffer in live)
+        if target.is_cuda and "main" in plan.programs:
+            buffers = max(buffers, self._profiled(plan, weights, capacity))
+        if target.replays:
+            # The graphs keep their own logits, for sizes that double.
+            graphs = 4 * 4 * min(replay.MOST_ROWS, capacity.out_rows) * plan.vocabulary_size
+            buffers += graphs + sum(pages) * replay.spare_pages(capacity.out_rows)
+        return Footprint(weight_bytes(plan.weights, weights), buffers, pages)
+
+    def load(
+        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
+    ) -> TorchExecutor:
+        target, exchange = self._target, None
+        try:
+            with target.current():
+                if peers is not None:
+                    from tokenmill.backends.torch.distributed import Exchange
+
+                    exchange = Exchange(peers, target)
+                loaded = DeviceWeights(plan.weights, weights, target)
+                return TorchExecutor(target, plan, loaded, capacity, exchange)
+        except torch.OutOfMemoryError:
+            raise ModelLoadError(
+                f"{self.description} ran out of memory while the model was loaded. "
+                "Try a lower gpu_memory_utilization."
+            ) from None
+
+    def rehearsal(
+        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
+    ) -> tuple[TorchExecutor, Batch]:
+        """The largest step, on blank weights and one page, which take almost no memory."""
+        target, rows = replace(self._target, replays=False), capacity.rows
+        blank = DeviceWeights(plan.weights, weights, target, is_blank=True)
+        one_page = replace(capacity, pages=(1,) * len(plan.state))
+        executor = TorchExecutor(target, plan, blank, one_page, _without_peers)
+        first, zeros = plan.programs["main"].ops[0], np.zeros(rows, np.int32)
+        batch = Batch(
+            tokens=zeros - 1,
+            positions=zeros,
+            row_starts=indices([0, rows]),
+            past_lens=indices([1]),
+            page_tables=(np.zeros((1, pages_for(rows + 1)), np.int32),) * len(plan.state),
+            out_rows=np.arange(min(rows, capacity.out_rows), dtype=np.int32),
+            features=np.zeros((1, first.out.width), np.float32),
+            source_lens=indices([1]),
+        )
+        return executor, batch
+
+    def _profiled(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> int:
+        with self._target.current():
+            try:
+                executor, batch = self.rehearsal(plan, weights, capacity)
+                before = torch.cuda.memory_allocated()
+                torch.cuda.reset_peak_memory_stats()
+                executor.forward(batch)
+            except (torch.OutOfMemoryError, StepError):
+                raise ModelLoadError(
+                    f"{self.description} has no room for even one layer."
+                ) from None
+            peak = int(torch.cuda.max_memory_allocated() - before)
+        return peak + sampling.BYTES_A_LOGIT * plan.vocabulary_size
+
+
+def _without_peers(op: ops.Exchange, x: torch.Tensor) -> torch.Tensor:
+    return x.new_zeros((len(x), op.out.width))

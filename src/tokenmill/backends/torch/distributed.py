@@ -1,0 +1,56 @@
+"""The exchanges between ranks, over NCCL on GPUs and over gloo otherwise."""
+
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as distributed
+
+from tokenmill.backends.torch.target import Target
+from tokenmill.contracts.backend import Peers
+from tokenmill.ir import ops
+
+_PATIENCE = timedelta(seconds=120)
+
+
+class Exchange:
+    """The group is private, so that several models and the host program can each have theirs."""
+
+    def __init__(self, peers: Peers, target: Target) -> None:
+        self._rank = peers.rank
+        self._folder = tempfile.TemporaryDirectory(prefix="tokenmill-ranks-")
+        store = self._store(peers)
+        if target.is_cuda:
+            options = distributed.ProcessGroupNCCL.Options()
+            options._timeout = _PATIENCE
+            self._group = distributed.ProcessGroupNCCL(store, peers.rank, peers.size, options)
+        else:
+            gloo = distributed.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices, options._timeout = (
+                [gloo.create_device(hostname=peers.host)],
+                _PATIENCE,
+            )
+            self._group = gloo(store, peers.rank, peers.size, options)
+
+    def __call__(self, op: ops.Exchange, x: torch.Tensor) -> torch.Tensor:
+        out = x.new_zeros((len(x), op.out.width))
+        out[:, op.own_columns(self._rank)] = x
+        if len(out):
+            self._group.allreduce([out]).wait()
+        return out
+
+    def _store(self, peers: Peers) -> "distributed.Store":
+        """Ranks on one host meet in a file, since torch's server would listen to anyone."""
+        if peers.share_host:
+            return distributed.FileStore(
+                peers.announce(str(Path(self._folder.name, "store"))), peers.size
+            )
+        if peers.rank == 0:
+            store = distributed.TCPStore(
+                peers.host, 0, peers.size, True, _PATIENCE, wait_for_workers=False
+            )
+            peers.announce([peers.host, store.port])
+            return store
+        return distributed.TCPStore(*peers.announce(None), peers.size, False, _PATIENCE)

@@ -1,0 +1,184 @@
+"""Runs batches on a torch device."""
+
+import time
+from collections.abc import Generator
+from functools import partial
+
+import numpy as np
+import torch
+
+from tokenmill.backends.batch_slices import rows_of
+from tokenmill.backends.torch import replay
+from tokenmill.backends.torch.fusion import fusions_of, gated_experts
+from tokenmill.backends.torch.inputs import Inputs
+from tokenmill.backends.torch.plain import Exchanger, Model, PlainRun
+from tokenmill.backends.torch.sampling import sample
+from tokenmill.backends.torch.state import StatePages
+from tokenmill.backends.torch.target import Target
+from tokenmill.backends.torch.weights import DeviceWeights
+from tokenmill.contracts.backend import Capacity
+from tokenmill.contracts.batch import F32, Batch
+from tokenmill.contracts.errors import StepError
+from tokenmill.contracts.sampling import Records, SampleRows
+from tokenmill.ir import ops
+from tokenmill.ir.plan import ModelPlan
+
+# Running ahead wastes a step when a prompt or a draft comes next, so it waits for a calm spell.
+_CALM_STEPS = 3
+_NO_MEMORY = "The device ran out of memory. A lower gpu_memory_utilization leaves more for steps."
+
+
+class TorchExecutor:
+    def __init__(
+        self,
+        target: Target,
+        plan: ModelPlan,
+        weights: DeviceWeights,
+        capacity: Capacity,
+        exchange: Exchanger | None = None,
+    ) -> None:
+        spares = replay.spare_pages(capacity.out_rows) if target.replays else 0
+        state = [
+            StatePages(group, pages + spares, target.device)
+            for group, pages in zip(plan.state, capacity.pages, strict=True)
+        ]
+        self._plan = plan
+        self._target = target
+        self._model = Model(target, weights, state, exchange)
+        self._fusions = {name: fusions_of(own, plan.state) for name, own in plan.programs.items()}
+        self._outputs: list[torch.Tensor] = []
+        self._calm_steps = 0
+        self._replayer: replay.Replayer | None = None
+        if target.uses_triton:
+            self._stack_experts()
+            if target.replays and "main" in plan.programs and self._has_fixed_shapes():
+                run = partial(self._finish, "main")
+                self._replayer = replay.Replayer(self._model, run, capacity.pages)
+
+    def forward(self, batch: Batch) -> F32:
+        with self._target.current():
+            return _to_host(self._logits(batch))
+
+    def step(self, batch: Batch, how: SampleRows) -> Records:
+        with self._target.current():
+            logits = self._logits(batch)
+            if not len(how.rules):
+                _to_host(logits.sum())  # The engine sizes its chunks by the time that a step takes.
+                return how.empty_result()
+            try:
+                sampled = sample(logits, how, self._target)
+            except torch.OutOfMemoryError:
+                raise StepError(_NO_MEMORY) from None
+            self._run_ahead(batch, sampled.tokens)
+            records = sampled.records()
+        if self._replayer is not None:
+            self._replayer.note_tokens(records["token"][:, 0].copy())
+        return records
+
+    def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
+        self._forget()
+        run = self._run(program, Inputs.of(batch, self._target))
+        steps, is_done = run.steps(), False
+        while not is_done:
+            deadline = time.monotonic() + seconds
+            try:
+                with self._target.current():
+                    is_done = all(time.monotonic() < deadline for _ in steps)
+            except torch.OutOfMemoryError:
+                raise StepError(_NO_MEMORY) from None
+            if not is_done:
+                yield
+        return _to_host(run.read(run.program.result))
+
+    def tapped(self, batch: Batch) -> F32:
+        return _to_host(torch.cat(self._outputs[1:], dim=1))
+
+    def export_page(self, group: int, page: int) -> memoryview:
+        return memoryview(self._model.state[group].pages[page].to("cpu", copy=True).numpy())
+
+    def import_page(self, group: int, page: int, data: memoryview) -> None:
+        self._forget()
+        self._model.state[group].pages[page] = self._target.upload(np.frombuffer(data, np.uint8))
+
+    def _logits(self, batch: Batch) -> torch.Tensor:
+        for group, source, target in batch.copies.tolist():
+            pages = self._model.state[group].pages
+            pages[target] = pages[source]
+        self._outputs = []
+        self._outputs = self._within_memory(batch)
+        return self._outputs[0]
+
+    def _within_memory(self, batch: Batch) -> list[torch.Tensor]:
+        """A batch that does not fit is run in halves. Storing keys twice does no harm."""
+        try:
+            return self._outputs_of(batch)
+        except torch.OutOfMemoryError:
+            if self._model.exchange is not None:  # The other ranks are in the middle of it.
+                raise
+        rows = len(batch.tokens)
+        if rows == 1 or any(group.kind == "recurrent" for group in self._plan.state):
+            raise StepError(_NO_MEMORY)
+        halves = [
+            [output.clone() for output in self._within_memory(rows_of(batch, *span))]
+            for span in ((0, rows // 2), (rows // 2, rows))
+        ]
+        return [torch.cat(pair) for pair in zip(*halves, strict=True)]
+
+    def _outputs_of(self, batch: Batch) -> list[torch.Tensor]:
+        if self._replayer is None or not replay.is_replayable(batch):
+            self._forget()
+            return self._finish("main", Inputs.of(batch, self._target))
+        rows = replay.by_row(batch)
+        logits = self._replayer.take_ahead(rows)
+        return self._replayer.run(rows) if logits is None else [logits]
+
+    def _run_ahead(self, batch: Batch, tokens: torch.Tensor) -> None:
+        decodes = replay.is_replayable(batch) and len(batch.tokens) == len(batch.past_lens)
+        self._calm_steps = self._calm_steps + 1 if decodes else 0
+        if self._replayer is None or self._calm_steps < _CALM_STEPS:
+            return
+        has_room = batch.positions.max() + 1 < self._plan.context_window
+        if has_room and not self._plan.programs["main"].taps:
+            try:
+                self._replayer.run_ahead(batch, tokens)
+            except torch.OutOfMemoryError:
+                self._calm_steps = 0
+
+    def _forget(self) -> None:
+        if self._replayer is not None:
+            self._replayer.forget()
+
+    def _finish(self, program: str, inputs: Inputs) -> list[torch.Tensor]:
+        return self._run(program, inputs).finish()
+
+    def _run(self, program: str, inputs: Inputs) -> PlainRun:
+        traced = self._plan.programs[program]
+        if not self._target.uses_triton:
+            return PlainRun(self._model, inputs, traced)
+        from tokenmill.backends.torch.fast import FastRun
+
+        return FastRun(self._model, inputs, traced, fusions=self._fusions[program])
+
+    def _stack_experts(self) -> None:
+        for op in (op for program in self._plan.programs.values() for op in program.ops):
+            if isinstance(op, ops.Branches) and (experts := gated_experts(op)):
+                up, down = map(self._model.weights.stacked, experts[:2])
+                if up is not None and down is not None:
+                    self._model.experts[id(op)] = up, down
+
+    def _has_fixed_shapes(self) -> bool:
+        """Whether no operation of the main program looks at the batch on the host."""
+
+        def is_fixed(op: ops.Op) -> bool:
+            if isinstance(op, ops.Attention):
+                return op.out.source in self._fusions["main"].attentions
+            if isinstance(op, ops.Branches):
+                return id(op) in self._model.experts
+            return not isinstance(op, ops.Convolve | ops.Recurrence | ops.MeanRows | ops.Exchange)
+
+        return bool(self._plan.state) and all(map(is_fixed, self._plan.programs["main"].ops))
+
+
+def _to_host(tensor: torch.Tensor) -> F32:
+    values: F32 = tensor.contiguous().cpu().numpy()
+    return values

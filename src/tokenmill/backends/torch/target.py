@@ -1,0 +1,40 @@
+"""A torch device, and how to compute on it."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Target:
+    device: torch.device
+    half: torch.dtype
+    """In which quantized weights are multiplied. With float32, so are all others."""
+    uses_triton: bool
+    replays: bool
+    """Whether small steps have fixed shapes and run ahead. On CUDA they are then graphs."""
+
+    @property
+    def is_cuda(self) -> bool:
+        """Also on ROCm, which torch calls by that name."""
+        return bool(self.device.type == "cuda")
+
+    @property
+    def widest(self) -> torch.dtype:
+        return torch.float32 if self.device.type == "mps" else torch.float64
+
+    def staged(self, array: NDArray[Any]) -> torch.Tensor:
+        """A copy from which an upload need not wait for the work that is queued."""
+        tensor = torch.from_numpy(np.array(array))
+        return tensor.pin_memory() if self.is_cuda else tensor
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return self.staged(array).to(self.device, non_blocking=self.is_cuda)
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        """Triton launches on the calling thread's device."""
+        return torch.cuda.device(self.device) if self.is_cuda else contextlib.nullcontext()

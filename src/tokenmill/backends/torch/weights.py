@@ -1,0 +1,144 @@
+"""A model's weights on the device, in the layouts of `gpu_layout`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from tokenmill.backends.gpu_layout import BLOCK, Layout
+from tokenmill.backends.torch.target import Target
+from tokenmill.contracts.backend import WeightPart, WeightSource
+from tokenmill.contracts.progress import progress_bar
+from tokenmill.ir.plan import WeightSpec
+
+FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# Bounds the memory that a plain product needs for weights that it must first convert.
+_SLAB_VALUES = 1 << 22
+
+
+@dataclass(frozen=True)
+class DeviceMatrix:
+    layout: Layout
+    arrays: Mapping[str, torch.Tensor]
+    order: torch.Tensor | None
+    input_type: torch.dtype
+
+    @property
+    def rows(self) -> int:
+        return int(self.arrays["codes"].shape[-2])
+
+    @property
+    def is_native(self) -> bool:
+        """Whether torch multiplies it as it lies."""
+        return not self.layout.group and FLOAT_TYPES.get(self.layout.coding) == self.input_type
+
+    def values(self, rows: torch.Tensor | slice) -> torch.Tensor:
+        layout, codes = self.layout, self.arrays["codes"][rows]
+        values = _decoded(codes, layout.coding)[:, : layout.columns]
+        if not layout.group:
+            return values
+
+        def spread(name: str) -> torch.Tensor:
+            own = self.arrays[name][rows].float()
+            return own.repeat_interleave(min(layout.group, layout.columns), 1)[:, : layout.columns]
+
+        values = (values.float() - layout.middle) * spread("scales")
+        return values + spread("offsets") if layout.has_offsets else values
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        """`x` is in the order of the columns."""
+        x = x.to(self.input_type)
+        step = self.rows if self.is_native else max(1, _SLAB_VALUES // self.layout.columns)
+        slabs = (self.values(slice(start, start + step)) for start in range(0, self.rows, step))
+        return joined([x @ slab.to(x.dtype).T for slab in slabs])
+
+
+def joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat([part.float() for part in parts], dim=1)
+
+
+def _decoded(codes: torch.Tensor, coding: str) -> torch.Tensor:
+    """8-bit floats go through half floats, which every device has."""
+    if coding in FLOAT_TYPES:
+        return codes.view(FLOAT_TYPES[coding])
+    if coding == "u8":
+        return codes
+    if coding == "u4":
+        blocks = codes.reshape(len(codes), codes.shape[1] * 2 // BLOCK, 1, BLOCK // 2)
+        return torch.cat([blocks & 15, blocks >> 4], dim=2).flatten(1)
+    bits = codes.to(torch.int16)
+    if coding == "e5m2":
+        return (bits << 8).view(torch.float16)
+    return ((bits & 127) << 7 | (bits & 128) << 8).view(torch.float16) * 256
+
+
+class DeviceWeights:
+    def __init__(
+        self,
+        specs: Mapping[str, WeightSpec],
+        source: WeightSource,
+        target: Target,
+        is_blank: bool = False,
+    ) -> None:
+        """Blank weights are zeros, of which all of one shape share their memory."""
+        self._target = target
+        self._blanks: dict[object, DeviceMatrix] | None = {} if is_blank else None
+        self.vectors: dict[str, torch.Tensor] = {}
+        self.matrices: dict[str, list[DeviceMatrix]] = {}
+        with progress_bar("Loading weights", len(specs), "tensor", shown=not is_blank) as progress:
+            for name, spec in specs.items():
+                if spec.columns is None:
+                    values = np.zeros(spec.rows, np.float32) if is_blank else source.vector(name)
+                    self.vectors[name] = target.upload(values)
+                else:
+                    self.matrices[name] = [
+                        self._matrix(p, spec.columns) for p in source.parts(name)
+                    ]
+                progress.update()
+
+    def stacked(self, names: Sequence[str]) -> DeviceMatrix | None:
+        """Matrices of one layout along a new first axis, of which each then becomes a view."""
+        every = [self.matrices[name] for name in names]
+        first = every[0][0]
+        if any(
+            len(own) > 1 or own[0].layout != first.layout or own[0].order is not None
+            for own in every
+        ):
+            return None
+        if self._blanks is not None:
+            arrays = {key: one.expand(len(names), -1, -1) for key, one in first.arrays.items()}
+            return replace(first, arrays=arrays)
+        arrays = {key: torch.stack([own[0].arrays[key] for own in every]) for key in first.arrays}
+        for index, name in enumerate(names):
+            self.matrices[name] = [replace(first, arrays={k: a[index] for k, a in arrays.items()})]
+        return replace(first, arrays=arrays)
+
+    def _matrix(self, part: WeightPart, columns: int) -> DeviceMatrix:
+        layout = Layout.of(part.format, columns)
+        if self._blanks is not None:
+            if (key := (layout, part.rows, part.order is None)) not in self._blanks:
+                self._blanks[key] = self._zeros(layout, part)
+            return self._blanks[key]
+        matrix, start = self._zeros(layout, part), 0
+        for slab in part.slabs():
+            for name, packed in layout.pack(slab).items():
+                matrix.arrays[name][start : start + len(slab)] = torch.from_numpy(packed)
+            start += len(slab)
+        return matrix
+
+    def _zeros(self, layout: Layout, part: WeightPart) -> DeviceMatrix:
+        target = self._target
+        shapes = {"codes": (layout.code_bytes, torch.uint8)}
+        if layout.group:
+            shapes["scales"] = (layout.groups, FLOAT_TYPES[layout.scale_type])
+        if layout.has_offsets:
+            shapes["offsets"] = (layout.groups, torch.float32)
+        arrays = {
+            name: torch.zeros((part.rows, width), dtype=kind, device=target.device)
+            for name, (width, kind) in shapes.items()
+        }
+        keeps_type = target.half != torch.float32 and layout.coding in ("f32", "f16")
+        input_type = FLOAT_TYPES[layout.coding] if keeps_type else target.half
+        order = None if part.order is None else target.upload(part.order)
+        return DeviceMatrix(layout, arrays, order, input_type)

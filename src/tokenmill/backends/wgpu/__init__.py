@@ -1,0 +1,1 @@
+"""Dense decoders in WGSL, on Vulkan and Metal."""

@@ -1,0 +1,57 @@
+// Reads a piece of a matrix; gpu_layout.py describes how it lies.
+
+fn bytes_of(word: u32) -> vec4u {
+    return (vec4u(word) >> vec4u(0, 8, 16, 24)) & vec4u(255);
+}
+
+fn halves_of(bits: vec4u) -> vec4f {
+    return vec4f(unpack2x16float(bits.x | bits.y << 16), unpack2x16float(bits.z | bits.w << 16));
+}
+
+fn four_codes(start: u32, column: u32) -> vec4f {
+    if CODING == U4 {
+        let word = codes[start + column / 128 * 16 + column % 64 / 4];
+        return vec4f(bytes_of(word >> (column % 128 / 64 * 4)) & vec4u(15));
+    }
+    if CODING == F32 {
+        let at = start + column;
+        return bitcast<vec4f>(vec4u(codes[at], codes[at + 1], codes[at + 2], codes[at + 3]));
+    }
+    if CODING == F16 || CODING == BF16 {
+        let a = codes[start + column / 2];
+        let b = codes[start + column / 2 + 1];
+        if CODING == F16 {
+            return vec4f(unpack2x16float(a), unpack2x16float(b));
+        }
+        return bitcast<vec4f>(vec4u(a << 16, a & 0xffff0000, b << 16, b & 0xffff0000));
+    }
+    let bytes = bytes_of(codes[start + column / 4]);
+    if CODING == E5M2 {
+        return halves_of(bytes << vec4u(8));
+    }
+    if CODING == E4M3 {
+        return 256.0 * halves_of((bytes & vec4u(127)) << vec4u(7) | (bytes & vec4u(128)) << vec4u(8));
+    }
+    return vec4f(bytes);
+}
+
+// `column` is a multiple of 4, as is every group.
+fn four_weights(row: u32, column: u32) -> vec4f {
+    let values = four_codes(row * own.words, column);
+    if !HAS_SCALES {
+        return values;
+    }
+    let scale_words = select(own.groups, own.groups / 2, HALF_SCALES);
+    let start = row * (scale_words + select(0, own.groups, HAS_OFFSETS));
+    let group = column / own.group;
+    var scale: f32;
+    if HALF_SCALES {
+        scale = unpack2x16float(numbers[start + group / 2] >> (group % 2 * 16)).x;
+    } else {
+        scale = bitcast<f32>(numbers[start + group]);
+    }
+    if HAS_OFFSETS {
+        return values * scale + bitcast<f32>(numbers[start + scale_words + group]);
+    }
+    return (values - own.middle) * scale;
+}

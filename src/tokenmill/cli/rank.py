@@ -1,0 +1,27 @@
+"""`tokenmill rank`"""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tokenmill.cli import flags
+
+
+def rank(
+    leader: Annotated[str, Argument(metavar="HOST:PORT", help="Its --tensor-parallel-address.")],
+    model: Annotated[
+        str | None, Option(help="Where this host has it, if not as the leader.")
+    ] = None,
+    device: Annotated[str | None, Option(help="By default, the leader's.")] = None,
+    threads: flags.Threads = None,
+) -> None:
+    """Hold a shard of a model that another host serves, until that ends.
+
+    \b
+    Example:
+      TOKENMILL_RANK_TOKEN=SECRET tokenmill rank 10.0.0.1:7000
+    """
+    from tokenmill.api.rank_main import join
+    from tokenmill.parallel.launch import given_token
+
+    join(leader, given_token(), model, device, threads)

@@ -1,0 +1,29 @@
+"""Starts a replica's other ranks in its placement group. Ray never carries their tensors."""
+
+import secrets
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tokenmill.api.rank_main import join
+from tokenmill.catalog.schema import ModelEntry
+from tokenmill.parallel.launch import Launcher, Started
+
+
+def ray_launcher(entry: ModelEntry) -> Launcher:
+    """The replica has the first bundle. A rank ends by itself when its leader is gone."""
+    group = ray.util.get_current_placement_group()
+
+    def start(address: str, token: str, count: int) -> Started:
+        lives = []
+        for bundle in range(1, count + 1):
+            task = ray.remote(max_calls=1)(join).options(
+                num_cpus=entry.worker_cpus,
+                num_gpus=entry.gpus,
+                max_retries=0,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
+            )
+            lives.append(task.remote(address, token))
+        return Started(has_failed=lambda: bool(ray.wait(lives, timeout=0)[0]))
+
+    return Launcher(f"{ray.util.get_node_ip_address()}:0", secrets.token_hex(32), start)

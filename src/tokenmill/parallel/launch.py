@@ -1,0 +1,153 @@
+"""Gets the other ranks connected: by starting them, or by waiting for them to join."""
+
+import json
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.parallel.link import Link, prove
+
+logger = logging.getLogger(__name__)
+
+TOKEN_VARIABLE = "TOKENMILL_RANK_TOKEN"
+SECONDS_TO_JOIN = 600
+_SHORTEST_TOKEN = 16
+
+
+@dataclass(frozen=True)
+class Started:
+    has_failed: Callable[[], bool] = lambda: False
+    stop: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Launcher:
+    address: str
+    """HOST:PORT, at which the leader listens."""
+    token: str
+    start: Callable[[str, str, int], Started]
+    """Given the address, the token and how many ranks to start."""
+    is_local: bool = False
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port is not None:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise ConfigError(f"The address of the ranks' leader must be HOST:PORT, not {address!r}.")
+
+
+def given_token() -> str:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if len(token) < _SHORTEST_TOKEN:
+        raise ConfigError(
+            f"Set {TOKEN_VARIABLE} to the same secret of {_SHORTEST_TOKEN} or more characters "
+            "on every host."
+        )
+    return token
+
+
+def waiting_launcher(address: str) -> Launcher:
+    def start(address: str, token: str, count: int) -> Started:
+        logger.warning("Waiting for %d to join with `tokenmill rank %s`.", count, address)
+        return Started()
+
+    host_and_port(address)
+    return Launcher(address, given_token(), start)
+
+
+def local_launcher(module: str) -> Launcher:
+    """`module` is run with the address and the token on its standard input."""
+
+    def start(address: str, token: str, count: int) -> Started:
+        processes = []
+        for _ in range(count):
+            # In its own session, so that Ctrl-C reaches the leader alone, which may want to go on.
+            process = subprocess.Popen(
+                [sys.executable, "-m", module], stdin=subprocess.PIPE, start_new_session=True
+            )
+            assert process.stdin is not None
+            with process.stdin:
+                process.stdin.write(json.dumps([address, token]).encode())
+            processes.append(process)
+        return Started(
+            lambda: any(one.poll() is not None for one in processes), lambda: _end(processes)
+        )
+
+    return Launcher("127.0.0.1:0", secrets.token_hex(32), start, is_local=True)
+
+
+def _end(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def connect_ranks(launcher: Launcher, count: int) -> tuple[list[Link], Started]:
+    host, port = host_and_port(launcher.address)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen for ranks on {launcher.address}: {error.strerror}."
+        ) from None
+    links: list[Link] = []
+    with listener:
+        address = f"{launcher.address.rpartition(':')[0]}:{listener.getsockname()[1]}"
+        started, deadline = (
+            launcher.start(address, launcher.token, count),
+            time.monotonic() + SECONDS_TO_JOIN,
+        )
+        listener.settimeout(0.2)
+        try:
+            while len(links) < count:
+                if started.has_failed() or time.monotonic() > deadline:
+                    raise ModelLoadError(f"Only {len(links)} of {count} other ranks have joined.")
+                if (connection := _accept(listener, launcher.token)) is not None:
+                    links.append(Link(connection, f"Rank {len(links) + 1}"))
+        except BaseException:
+            for link in links:
+                link.close()
+            started.stop()
+            raise
+    return links, started
+
+
+def _accept(listener: socket.socket, token: str) -> socket.socket | None:
+    try:
+        connection, (host, *_) = listener.accept()
+    except TimeoutError:
+        return None
+    if prove(connection, token, is_leader=True):
+        return connection
+    logger.warning("%s does not have the ranks' token, and was turned away.", host)
+    connection.close()
+    return None
+
+
+def connect_to_leader(address: str, token: str) -> Link:
+    deadline = time.monotonic() + SECONDS_TO_JOIN
+    while True:
+        try:
+            connection = socket.create_connection(host_and_port(address), timeout=10)
+            break
+        except (ConnectionRefusedError, TimeoutError):  # It may still be downloading the model.
+            if time.monotonic() > deadline:
+                raise ConfigError(f"No leader has answered at {address}.") from None
+            time.sleep(0.2)
+    if not prove(connection, token, is_leader=False):
+        connection.close()
+        raise ConfigError(f"The leader at {address} has another {TOKEN_VARIABLE}, or is none.")
+    return Link(connection, "The leader")

@@ -1,0 +1,127 @@
+"""Choosing a device, compiling for CUDA, and what keeps WebGPU from hanging."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from wgpu.backends.wgpu_native import lib
+
+from tests.support.checkpoints import quiet_engine
+from tests.support.commands import tokenmill
+from tests.support.executors import load_executor, logits_in_chunks, relative_error
+from tests.support.faults import core_of
+from tokenmill import ConfigError, EngineDeadError, ModelLoadError
+from tokenmill.backends import hardware, select
+from tokenmill.backends.torch import kernels
+from tokenmill.backends.wgpu.gpu import SECONDS_A_SUBMISSION, Gpu
+
+# What every card from Ampere on gives a program.
+SHARED_MEMORY = 99 * 1024
+
+
+@pytest.fixture
+def with_an_nvidia_gpu(tmp_path, monkeypatch):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/nvidia0").touch()
+    seen = hardware.sightings(tmp_path)
+    monkeypatch.setattr(hardware, "sightings", lambda: seen)
+    select.best_device.cache_clear()
+    yield
+    select.best_device.cache_clear()
+
+
+def test_auto_takes_no_software_adapter_and_names_a_missing_extra(
+    with_an_nvidia_gpu, monkeypatch, caplog
+):
+    monkeypatch.setitem(hardware.EXTRAS, "gpu", ("not_installed",))
+    assert select.open_backend("auto", None).description.startswith("cpu")
+    assert re.search(r"an NVIDIA GPU, which is not used.*tokenmill\[gpu\]", caplog.text)
+
+
+def test_auto_says_when_a_model_must_stay_on_the_cpu(family_folder, monkeypatch, caplog):
+    monkeypatch.setattr(select, "best_device", lambda: "vulkan")
+    with quiet_engine(family_folder("mixtral")) as engine:
+        assert engine.device.startswith("cpu")
+    assert "cannot run mixtures of experts" in caplog.text
+
+
+@pytest.mark.parametrize("device", ["cuda:63", "rocm:63", "vulkan:63", "metal:63", "tpu"])
+def test_a_named_device_must_be_there(tiny, device):
+    with pytest.raises(ConfigError, match="is not available"):
+        quiet_engine(tiny, device=device)
+
+
+def test_doctor():
+    report = json.loads(tokenmill("doctor", "--json"))
+    assert report["extras"]["webgpu"]
+    assert report["devices"]["vulkan"]["description"].startswith("vulkan (")
+    assert "portable" in tokenmill("doctor")
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--all"], marks=pytest.mark.slow)])
+def test_every_triton_kernel_compiles_for_ampere_and_hopper(tmp_path, flags):
+    variables = {
+        "TOKENMILL_TEST_DEVICE": "cuda",
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(tmp_path),
+    }
+    command = [sys.executable, "-m", "tests.backends.compile_kernels", *flags]
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    built = [line.split() for line in result.stdout.splitlines()]
+    sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    launched = set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))
+    assert {(name, arch) for name, arch, *_ in built} == {
+        (n, a) for n in launched for a in ("80", "90")
+    }
+    assert max(int(shared) for _, arch, _, shared in built if arch == "80") <= SHARED_MEMORY
+
+
+def test_weights_are_split_to_fit_a_buffer(tiny, monkeypatch):
+    monkeypatch.setattr("tokenmill.backends.wgpu.weights.LARGEST_PIECE", 50_000)
+    executor, tokens = load_executor(tiny, "vulkan"), [5, 200, 419]
+    assert max(map(len, executor._resources.matrices.values())) > 3
+    assert (
+        relative_error(
+            logits_in_chunks(executor, tokens), logits_in_chunks(load_executor(tiny), tokens)
+        )
+        < 2e-3
+    )
+
+
+def test_submissions_follow_the_measured_speed(tiny, monkeypatch):
+    """The clock is simulated: the device is quick at first, and then twenty times slower."""
+
+    def observe(gpu, work, seconds, real=Gpu.observe):
+        durations.append(work / speed)
+        real(gpu, work, durations[-1])
+
+    monkeypatch.setattr(Gpu, "observe", observe)
+    executor = load_executor(tiny, "vulkan")
+    for speed in (1e9, 5e7):  # noqa: B007 - `observe` reads it
+        durations = []
+        logits_in_chunks(executor, list(range(200)))
+        assert max(durations[1:]) <= 1.01 * SECONDS_A_SUBMISSION
+    assert np.sum(durations) > 20 * SECONDS_A_SUBMISSION
+
+
+def test_a_cache_beyond_the_limit_of_a_buffer_is_refused(tiny):
+    with pytest.raises(ModelLoadError, match="Set max_total_sequence_length"):
+        quiet_engine(tiny, device="vulkan", max_total_sequence_length=12_000_000)
+
+
+def test_a_lost_device_fails_every_caller(tiny):
+    with quiet_engine(tiny, device="vulkan") as engine:
+        streams = [
+            engine.completions.create(prompt="a", ignore_eos=True, stream=True) for _ in range(6)
+        ]
+        next(streams[0])
+        lib.wgpuDeviceDestroy(core_of(engine)._executor.gpu.device._internal)
+        for stream in streams:
+            with pytest.raises(EngineDeadError, match="The GPU was lost"):
+                list(stream)

@@ -1,0 +1,37 @@
+import pytest
+
+from tests.support.devices import OTHER_DEVICES, REAL, is_webgpu
+from tokenmill.native import _native
+
+INSTRUCTION_SETS = [] if REAL else _native.supported_instruction_sets()
+# One for each of the GPUs' layouts and kinds of group. Emulators are too slow for all.
+EMULATED_FORMATS = {"f32", "bf16", "f16", "Q4_0", "Q4_K", "Q6_K", "IQ4_NL", "e4m3", "e5m2"}
+EMULATED_FORMATS |= {"zero points", "three bits", "q4", "q8"}
+
+
+@pytest.fixture(params=INSTRUCTION_SETS + OTHER_DEVICES)
+def device(request, monkeypatch):
+    """Every instruction set of the CPU, and every other back end."""
+    if request.param not in INSTRUCTION_SETS:
+        return request.param
+    monkeypatch.setenv("TOKENMILL_ISA", request.param)
+    return "cpu"
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = filter(_applies, items)
+
+
+def _applies(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    device = parameters.get("device")
+    if item.path.parent.name != "conformance" or device not in OTHER_DEVICES:
+        return True
+    if item.get_closest_marker("cpu_only"):
+        return False
+    if is_webgpu(device) and (
+        item.get_closest_marker("beyond_webgpu") or parameters.get("cache") == "q8"
+    ):
+        return False
+    is_emulated = not REAL and device != "torch-cpu"
+    return not is_emulated or parameters.get("format", "f32") in EMULATED_FORMATS

@@ -1,0 +1,167 @@
+"""Whole tiny models on the other back ends, against the CPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.checkpoints import quiet_engine
+from tests.support.devices import (
+    KERNEL_DEVICE,
+    OTHER_DEVICES,
+    is_webgpu,
+    open_device,
+    rounding_of,
+)
+from tests.support.executors import load_executor, logits_in_chunks, relative_error, roomy
+from tests.support.faults import core_of
+from tests.support.images import about, noise
+from tokenmill import GenerationError, ModelLoadError
+from tokenmill.api.opening import open_model
+from tokenmill.backends.torch.executor import TorchExecutor
+from tokenmill.backends.torch.replay import Replayer
+
+DENSE = ["llama", "gemma2", "gpt2", "bloom", "glm4", "olmo2"]
+OTHERS = ["qwen2_moe", "qwen3_next", "rwkv6"]
+SCORED = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
+TORCH_DEVICES = [device for device in OTHER_DEVICES if not is_webgpu(device)]
+
+
+@pytest.fixture(autouse=True)
+def engines_know_triton(monkeypatch):
+    for module in ("runnable", "placement"):
+        monkeypatch.setattr(f"tokenmill.api.{module}.open_backend", open_device)
+    monkeypatch.setattr("tokenmill.api.placement.chosen_device", lambda device, threads: device)
+
+
+def tolerance(device):
+    """Keys and values that differ in the last bit may round to other half floats."""
+    return max(2e-3, 8 * rounding_of(device))
+
+
+@pytest.mark.parametrize("other", OTHER_DEVICES)
+@pytest.mark.parametrize("name", DENSE + OTHERS)
+def test_logits(family_folder, other, name):
+    folder, tokens = family_folder(name), list(range(5, 35))
+    if is_webgpu(other) and name in OTHERS:
+        with pytest.raises(ModelLoadError, match="cannot run (mixtures of experts|recurrent)"):
+            quiet_engine(folder, device=other)
+        return
+    expected = logits_in_chunks(load_executor(folder), tokens)
+    actual = logits_in_chunks(load_executor(folder, other), tokens, [28, 29])
+    assert relative_error(actual, expected) < tolerance(other)
+
+
+@pytest.mark.parametrize(
+    ("name", "ask"),
+    [
+        ("bert", lambda e: [row.embedding for row in e.embeddings.create(input=["a b", "c"]).data]),
+        (
+            "t5",
+            lambda e: [
+                e.completions.create(prompt="a b", max_tokens=4, **SCORED)
+                .choices[0]
+                .logprobs.token_logprobs
+            ],
+        ),
+        (
+            "llava",
+            lambda e: [
+                [
+                    t.logprob
+                    for t in e.chat.completions.create(
+                        messages=about(noise(0), "a"), max_tokens=3, temperature=0, logprobs=True
+                    )
+                    .choices[0]
+                    .logprobs.content
+                ]
+            ],
+        ),
+    ],
+)
+def test_encoders_on_torch(family_folder, name, ask):
+    results = []
+    for device in (*TORCH_DEVICES[:1], "cpu"):
+        with quiet_engine(family_folder(name), device=device) as engine:
+            results.append(np.array(ask(engine)))
+    assert relative_error(results[0], results[-1]) < tolerance(OTHER_DEVICES[0])
+
+
+def traffic(engine):
+    """The prompts share a start, and the replies open new pages at different steps."""
+
+    def reply(length):
+        prompt = list(range(5, 5 + length))
+        choice = engine.completions.create(prompt=prompt, max_tokens=length // 2, **SCORED).choices[
+            0
+        ]
+        return choice.logprobs.tokens, choice.logprobs.token_logprobs
+
+    with ThreadPoolExecutor() as pool:
+        return [reply(11), *pool.map(reply, (13, 27, 24))]
+
+
+def assert_alike(actual, expected, device):
+    """Rounding to a half type may flip a near tie, after which two replies part."""
+    for (tokens, scores), (wanted, wanted_scores) in zip(actual, expected, strict=True):
+        same = next(
+            (n for n, pair in enumerate(zip(tokens, wanted, strict=True)) if len(set(pair)) > 1),
+            len(tokens),
+        )
+        assert same == len(tokens) or rounding_of(device)
+        np.testing.assert_allclose(scores[:same], wanted_scores[:same], atol=5 * tolerance(device))
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    with quiet_engine(tiny, device="cpu") as engine:
+        return traffic(engine)
+
+
+@pytest.mark.parametrize("other", OTHER_DEVICES)
+def test_mixed_batches_and_pages_from_a_tier(tiny, expected, other, monkeypatch):
+    taken, take = [], Replayer.take_ahead
+    monkeypatch.setattr(
+        Replayer, "take_ahead", lambda *given: taken.append(take(*given)) or taken[-1]
+    )
+    options = {"prefill_chunk_size": 19, "kv_cache_host_size": "8MB", "speculative_mode": "disable"}
+    with quiet_engine(tiny, device=other, **options) as engine:
+        assert_alike(traffic(engine), expected, other)
+        engine.reset()
+        again = engine.completions.create(prompt=list(range(5, 32)), max_tokens=1, **SCORED)
+        assert again.usage.prompt_tokens_details.cached_tokens >= 16
+        assert again.choices[0].logprobs.token_logprobs[0] == pytest.approx(
+            expected[2][1][0], abs=5 * tolerance(other)
+        )
+        if getattr(core_of(engine)._executor, "_replayer", None):
+            assert sum(logits is not None for logits in taken) >= 6
+
+
+@pytest.mark.parametrize("other", TORCH_DEVICES[:1])
+def test_want_of_memory_shrinks_a_step_or_fails_it_and_spares_the_engine(
+    tiny, expected, other, monkeypatch
+):
+    def outputs_of(executor, batch, real=TorchExecutor._outputs_of):
+        if len(batch.tokens) > most_rows:
+            raise torch.OutOfMemoryError
+        return real(executor, batch)
+
+    with quiet_engine(tiny, device=other) as engine:
+        monkeypatch.setattr(TorchExecutor, "_outputs_of", outputs_of)
+        most_rows = 0
+        with pytest.raises(GenerationError, match="ran out of memory"):
+            engine.completions.create(prompt="a b c")
+        most_rows = 2
+        assert_alike(traffic(engine), expected, other)
+        assert engine.metrics()["kv_cache_used_tokens"] == 0
+
+
+@pytest.mark.parametrize("name", ["qwen2_moe"] if KERNEL_DEVICE in TORCH_DEVICES else [])
+def test_the_profiling_run_needs_no_weights(family_folder, name):
+    model = open_model(str(family_folder(name)))
+    capacity = replace(roomy(model.plan), rows=20, out_rows=4)
+    executor, batch = open_device(KERNEL_DEVICE).rehearsal(model.plan, model.weights, capacity)
+    assert not executor.forward(batch).any()
+    assert executor.forward(batch).shape == (4, model.plan.vocabulary_size)

@@ -1,0 +1,159 @@
+"""Engines whose ranks are real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import transformers
+
+from tests.invariance.test_speculation import TIGHT, replies, varied_requests
+from tests.support.checkpoints import quiet_engine
+from tests.support.faults import wait_until
+from tests.support.heads import KINDS
+from tests.support.images import about, noise
+from tests.support.namespaces import HEAD_ADDRESS, ip, isolated, other_host
+from tests.support.servers import running_server
+from tokenmill import ConfigError, EngineDeadError, ModelLoadError
+
+TWO = {"tensor_parallel_shards": 2}
+GREEDY = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 4}
+LEADER, TOKEN = f"{HEAD_ADDRESS}:7000", "a secret of some length"
+
+
+def ranks_of(pid=None):
+    children = psutil.Process(pid).children()
+    return [child for child in children if "rank_main" in " ".join(child.cmdline())]
+
+
+def text_of(engine):
+    return engine.completions.create(**GREEDY).choices[0].text
+
+
+@pytest.fixture(scope="module")
+def smol_text(smol_folder):
+    with quiet_engine(smol_folder, device="cpu") as engine:
+        text = text_of(engine)
+    assert text.startswith(" Paris")
+    return text
+
+
+@pytest.mark.parametrize(
+    ("device", "config"),
+    [
+        ("cpu", TWO),
+        ("torch-cpu", {}),
+        pytest.param("torch-cpu", TWO, id="gloo"),
+        pytest.param("vulkan", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_real_model_gives_the_cpus_text(smol_folder, smol_text, device, config):
+    with quiet_engine(smol_folder, device=device, **config) as engine:
+        assert text_of(engine) == smol_text
+    assert not ranks_of()
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    with quiet_engine(tiny, speculative_mode="disable", **TWO) as engine:
+        return replies(engine, varied_requests(8), 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_sharded"), [("small", False), ("small", True), ("eagle", False), ("eagle", True)]
+)
+def test_load_drafts_and_tiers_change_no_reply(tiny, plain, tmp_path, kind, is_sharded):
+    draft = tiny
+    if kind != "small":
+        target = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+        draft = KINDS[kind](target).save(tmp_path / "head")
+    options = {
+        "additional_models": [draft],
+        "spec_draft_length": 3,
+        "shard_draft_model": is_sharded,
+    }
+    with quiet_engine(tiny, kv_cache_host_size="8MB", **options, **TWO, **TIGHT) as engine:
+        assert replies(engine, varied_requests(8)) == plain
+        assert engine.metrics()["draft_tokens_sum"] > 0
+        engine.reset()
+        assert replies(engine, varied_requests(8)) == plain
+        assert engine.metrics()["restored_pages_sum"] > 0
+
+
+def test_an_image_reaches_every_rank(family_folder):
+    scores = []
+    for config in ({}, TWO):
+        with quiet_engine(family_folder("llava"), **config) as engine:
+            reply = engine.chat.completions.create(
+                messages=about(noise(0), "this"), temperature=0, max_tokens=4, logprobs=True
+            )
+        scores.append([entry.logprob for entry in reply.choices[0].logprobs.content])
+    assert scores[1] == pytest.approx(scores[0], abs=0.01)
+
+
+def test_an_encoder_is_refused(family_folder):
+    with pytest.raises(ConfigError, match="needs a decoder"):
+        quiet_engine(family_folder("bert"), **TWO)
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_dead_rank_fails_the_engine_and_takes_the_others_along(tiny, is_busy):
+    def is_dead():
+        try:
+            engine.check()
+        except EngineDeadError as error:
+            return "is lost" in str(error)
+
+    with quiet_engine(tiny, tensor_parallel_shards=3) as engine:
+        stream = is_busy and engine.completions.create(
+            prompt="a", n=32, ignore_eos=True, stream=True
+        )
+        ranks_of()[0].kill()
+        wait_until(is_dead, 10)
+        if stream:
+            with pytest.raises(EngineDeadError):
+                list(stream)
+        wait_until(lambda: not ranks_of(), 10)
+
+
+def test_a_killed_server_leaves_no_orphan(tiny):
+    with running_server(tiny, "--tensor-parallel", 2) as server:
+        (rank,) = ranks_of(server.process.pid)
+        server.process.send_signal(signal.SIGKILL)
+        wait_until(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE, 10)
+
+
+def join(there, token=TOKEN, *flags):
+    command = [*there, sys.executable, "-m", "tokenmill", "rank", LEADER, *map(str, flags)]
+    variables = os.environ | {"TOKENMILL_RANK_TOKEN": token}
+    return subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True)
+
+
+def test_ranks_on_two_hosts_and_a_cut_wire(smol_folder, smol_text, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_RANK_TOKEN", TOKEN)
+    with isolated(), other_host() as there, ThreadPoolExecutor() as pool:
+        loading = pool.submit(
+            quiet_engine, smol_folder, threads=1, tensor_parallel_address=LEADER, **TWO
+        )
+        assert "has another TOKENMILL_RANK_TOKEN" in join(there, TOKEN[::-1]).communicate()[1]
+        with join(there) as rank, loading.result() as engine:
+            assert text_of(engine) == smol_text
+            stream = engine.completions.create(prompt="a", ignore_eos=True, stream=True)
+            next(stream)
+            ip("link set far down", there)
+            with pytest.raises(EngineDeadError, match="Rank 1 is lost"):
+                pool.submit(list, stream).result(20)
+            rank.wait(20)
+
+
+def test_a_rank_with_another_model_is_refused(tiny, checkpoint_of, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_RANK_TOKEN", TOKEN)
+    with (
+        isolated(),
+        join([], TOKEN, "--model", checkpoint_of("qwen2")),
+        pytest.raises(ModelLoadError, match="differs from the leader in its model"),
+    ):
+        quiet_engine(tiny, tensor_parallel_address=LEADER, **TWO)

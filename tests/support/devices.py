@@ -1,0 +1,40 @@
+"""The devices that stand in for GPUs, or the real one that TOKENMILL_TEST_DEVICE names."""
+
+import os
+
+import torch
+from triton.runtime import interpreter
+
+from tokenmill.backends import select
+from tokenmill.backends.torch.backend import TorchBackend
+from tokenmill.backends.torch.target import Target
+
+REAL = os.environ.get("TOKENMILL_TEST_DEVICE")
+OTHER_DEVICES = [REAL] if REAL else ["torch-cpu", "triton", "vulkan"]
+KERNEL_DEVICE = REAL or "triton"
+HALF_ROUNDING = 1e-2
+
+
+def _patch_lang_tensor(tensor, scope, usual=interpreter._patch_lang_tensor):
+    """Triton 3.6's interpreter calls int() on arrays of one number, which NumPy now refuses."""
+    usual(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+interpreter._patch_lang_tensor = _patch_lang_tensor
+
+
+def is_webgpu(device):
+    return device.startswith(("vulkan", "metal"))
+
+
+def rounding_of(device):
+    """Real GPUs multiply in half types."""
+    return HALF_ROUNDING if device == REAL and not is_webgpu(device) else 0
+
+
+def open_device(device, threads=None):
+    """ "triton" is what runs on CUDA, in Triton's interpreter and without the graphs."""
+    if device != "triton":
+        return select.open_backend(device, threads)
+    return TorchBackend(Target(torch.device("cpu"), torch.float32, True, True), "triton")
