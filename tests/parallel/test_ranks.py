@@ -26,7 +26,8 @@ LEADER, TOKEN = f"{HEAD_ADDRESS}:7000", "a secret of some length"
 
 def ranks_of(pid=None):
     children = psutil.Process(pid).children()
-    return [child for child in children if "rank_main" in " ".join(child.cmdline())]
+    commands = {child: child.as_dict(["cmdline"])["cmdline"] or [] for child in children}
+    return [child for child, command in commands.items() if "rank_main" in " ".join(command)]
 
 
 def text_of(engine):
