@@ -10,10 +10,19 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-option(TOKENMILL_COMPARE_KERNELS "Build tests/native/compare_kernels in place of the extension" OFF)
+option(TOKENMILL_COMPARE_KERNELS "Build tests/native/compare_kernels" OFF)
+set(TOKENMILL_SANITIZE "" CACHE STRING "As for -fsanitize, such as address,undefined")
 find_package(Threads REQUIRED)
 
-set(CORE_SOURCES
+if(TOKENMILL_SANITIZE)
+  add_compile_options(-fsanitize=${TOKENMILL_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${TOKENMILL_SANITIZE})
+endif()
+
+# Exactness needs every fused multiply-add to be one that the source asks for.
+set(COMMON_FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+add_library(runtime STATIC
   native/runtime/attention.cpp
   native/runtime/device.cpp
   native/runtime/linear.cpp
@@ -24,24 +33,9 @@ set(CORE_SOURCES
   native/runtime/program_state.cpp
   native/runtime/sampler.cpp
   native/runtime/thread_pool.cpp)
-if(TOKENMILL_COMPARE_KERNELS)
-  set(PRODUCT compare_kernels)
-  add_executable(compare_kernels tests/native/compare_kernels.cpp ${CORE_SOURCES})
-else()
-  set(PRODUCT _native)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-  find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-    ${CORE_SOURCES}
-    native/bindings/module.cpp)
-  install(TARGETS _native LIBRARY DESTINATION tokenmill/native)
-endif()
-
-# Exactness needs every fused multiply-add to be one that the source asks for.
-set(COMMON_FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra)
-target_compile_options(${PRODUCT} PRIVATE ${COMMON_FLAGS})
-target_include_directories(${PRODUCT} PRIVATE native)
-target_link_libraries(${PRODUCT} PRIVATE Threads::Threads)
+target_compile_options(runtime PUBLIC ${COMMON_FLAGS})
+target_include_directories(runtime PUBLIC native)
+target_link_libraries(runtime PUBLIC Threads::Threads)
 
 function(add_kernels isa vector_bytes)
   add_library(kernels_${isa} OBJECT native/kernels/kernels.cpp)
@@ -51,7 +45,7 @@ function(add_kernels isa vector_bytes)
   # GCC 12 warns about the undefined vectors inside its own intrinsics.
   target_compile_options(kernels_${isa} PRIVATE ${COMMON_FLAGS} ${ARGN}
     "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
-  target_link_libraries(${PRODUCT} PRIVATE kernels_${isa})
+  target_sources(runtime PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 
 add_kernels(portable 16)
@@ -64,4 +58,17 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(avx512_vnni 64 ${AVX512_FLAGS} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon_dot 16 -march=armv8.2-a+dotprod -DTOKENMILL_NEON)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/bindings/module.cpp)
+  target_link_libraries(_native PRIVATE runtime)
+  install(TARGETS _native LIBRARY DESTINATION tokenmill/native)
+endif()
+
+if(TOKENMILL_COMPARE_KERNELS)
+  add_executable(compare_kernels tests/native/compare_kernels.cpp)
+  target_link_libraries(compare_kernels PRIVATE runtime)
 endif()
