@@ -67,5 +67,5 @@ $(VENV)/.packages: pyproject.toml | $(VENV)/.pip
 	touch $@
 
 $(VENV)/.dev-packages: pyproject.toml | $(VENV)/.pip
-	$(BIN)/pip install --only-deps --no-compile '.[dev]'
+	$(BIN)/pip install --only-deps --no-compile '.[dev]' $(PINS)
 	touch $@ $(VENV)/.packages

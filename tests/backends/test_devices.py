@@ -1,15 +1,16 @@
 """Choosing a device, compiling for CUDA, and what keeps WebGPU from hanging."""
 
+import gc
 import json
 import os
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
-from wgpu.backends.wgpu_native import lib
 
 from tests.support.checkpoints import quiet_engine
 from tests.support.commands import tokenmill
@@ -18,6 +19,7 @@ from tests.support.faults import core_of
 from tokenmill import ConfigError, EngineDeadError, ModelLoadError
 from tokenmill.backends import hardware, select
 from tokenmill.backends.torch import kernels
+from tokenmill.backends.wgpu import isolation
 from tokenmill.backends.wgpu.gpu import SECONDS_A_SUBMISSION, Gpu
 
 # What every card from Ampere on gives a program.
@@ -115,13 +117,57 @@ def test_a_cache_beyond_the_limit_of_a_buffer_is_refused(tiny):
         quiet_engine(tiny, device="vulkan", max_total_sequence_length=12_000_000)
 
 
-def test_a_lost_device_fails_every_caller(tiny):
+# In the child, this loses the device just ahead of a submission, upon which wgpu aborts.
+LOSING = """
+import os, runpy
+from wgpu.backends.wgpu_native import lib
+from tokenmill.backends.wgpu.gpu import Gpu
+
+def submit(gpu, *given, usual=Gpu._submit):
+    if os.path.exists({signal!r}):
+        real = gpu.device.queue.submit
+        gpu.device.queue.submit = lambda commands: (
+            lib.wgpuDeviceDestroy(gpu.device._internal), real(commands)
+        )
+    usual(gpu, *given)
+
+Gpu._submit = submit
+runpy.run_module("tokenmill.backends.wgpu.child_main", run_name="__main__")
+"""
+
+
+def test_a_lost_device_fails_every_caller_and_spares_the_process(tiny, tmp_path, monkeypatch):
+    command = [sys.executable, "-c", LOSING.format(signal=str(tmp_path / "lose"))]
+    monkeypatch.setattr(isolation, "module_command", lambda module: command)
     with quiet_engine(tiny, device="vulkan") as engine:
         streams = [
             engine.completions.create(prompt="a", ignore_eos=True, stream=True) for _ in range(6)
         ]
         next(streams[0])
-        lib.wgpuDeviceDestroy(core_of(engine)._executor.gpu.device._internal)
+        (tmp_path / "lose").touch()
         for stream in streams:
             with pytest.raises(EngineDeadError, match="The GPU was lost"):
                 list(stream)
+
+
+def test_the_process_of_a_device_gives_the_cpus_text_and_ends_with_its_engine(tiny):
+    texts = []
+    for device in ("cpu", "vulkan"):
+        with quiet_engine(tiny, device=device, kv_cache_host_size="8MB") as engine:
+            for _ in range(2):
+                reply = engine.completions.create(prompt=[*range(20)], temperature=0, max_tokens=4)
+                texts.append(reply.choices[0].text)
+                engine.reset()
+            assert reply.usage.prompt_tokens_details.cached_tokens >= 16
+            process = getattr(core_of(engine)._executor, "process", None)
+    assert len(set(texts)) == 1
+    assert process.poll() is not None
+
+
+def test_an_executor_frees_its_memory_without_a_collection(tiny):
+    gc.disable()
+    try:
+        model = weakref.ref(load_executor(tiny, "triton")._model)
+        assert model() is None
+    finally:
+        gc.enable()

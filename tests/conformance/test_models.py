@@ -25,6 +25,7 @@ from tokenmill.backends.torch.replay import Replayer
 
 DENSE = ["llama", "gemma2", "gpt2", "bloom", "glm4", "olmo2"]
 OTHERS = ["qwen2_moe", "qwen3_next", "rwkv6"]
+MPS_IS_FULL = "MPS backend out of memory"
 SCORED = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
 TORCH_DEVICES = [device for device in OTHER_DEVICES if not is_webgpu(device)]
 
@@ -140,12 +141,13 @@ def test_mixed_batches_and_pages_from_a_tier(tiny, expected, other, monkeypatch)
 
 
 @pytest.mark.parametrize("other", TORCH_DEVICES[:1])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, lambda: RuntimeError(MPS_IS_FULL)])
 def test_want_of_memory_shrinks_a_step_or_fails_it_and_spares_the_engine(
-    tiny, expected, other, monkeypatch
+    tiny, expected, other, error, monkeypatch
 ):
     def outputs_of(executor, batch, real=TorchExecutor._outputs_of):
         if len(batch.tokens) > most_rows:
-            raise torch.OutOfMemoryError
+            raise error()
         return real(executor, batch)
 
     with quiet_engine(tiny, device=other) as engine:

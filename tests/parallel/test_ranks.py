@@ -2,10 +2,13 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 import transformers
@@ -18,6 +21,8 @@ from tests.support.images import about, noise
 from tests.support.namespaces import HEAD_ADDRESS, ip, isolated, other_host
 from tests.support.servers import running_server
 from tokenmill import ConfigError, EngineDeadError, ModelLoadError
+from tokenmill.api import rank_main
+from tokenmill.parallel import link
 
 TWO = {"tensor_parallel_shards": 2}
 GREEDY = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 4}
@@ -158,3 +163,32 @@ def test_a_rank_with_another_model_is_refused(tiny, checkpoint_of, monkeypatch):
         pytest.raises(ModelLoadError, match="differs from the leader in its model"),
     ):
         quiet_engine(tiny, tensor_parallel_address=LEADER, **TWO)
+
+
+def test_a_busy_reader_is_not_taken_for_lost(monkeypatch):
+    monkeypatch.setitem(link._TCP_OPTIONS, "TCP_USER_TIMEOUT", 300)
+    array = np.arange(4_000_000, dtype=np.float32)
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        writer = link.Link(socket.create_connection(listener.getsockname()), "The reader")
+        reader = link.Link(listener.accept()[0], "The writer")
+        sending = pool.submit(writer.send_array, array)
+        time.sleep(1.5)
+        assert not sending.done()
+        np.testing.assert_array_equal(reader.receive_array(np.float32), array)
+    writer.close()
+    reader.close()
+
+
+def test_ranks_import_nothing_from_the_working_folder(tiny, tmp_path, monkeypatch):
+    (tmp_path / "secrets.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
+    with quiet_engine(tiny, **TWO) as engine:
+        assert engine.completions.create(**GREEDY).usage.completion_tokens
+
+
+def test_a_started_rank_does_not_wait_for_a_leader_that_is_gone():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+    with pytest.raises(ConfigError, match="No leader has answered"):
+        rank_main.join(address, TOKEN)

@@ -3,11 +3,13 @@
 import os
 
 import torch
+import triton
 from triton.runtime import interpreter
 
 from tokenmill.backends import select
 from tokenmill.backends.torch.backend import TorchBackend
 from tokenmill.backends.torch.target import Target
+from tokenmill.backends.wgpu.backend import WgpuBackend
 
 REAL = os.environ.get("TOKENMILL_TEST_DEVICE")
 OTHER_DEVICES = [REAL] if REAL else ["torch-cpu", "triton", "vulkan"]
@@ -21,7 +23,8 @@ def _patch_lang_tensor(tensor, scope, usual=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
-interpreter._patch_lang_tensor = _patch_lang_tensor
+if triton.__version__.startswith("3.6."):
+    interpreter._patch_lang_tensor = _patch_lang_tensor
 
 
 def is_webgpu(device):
@@ -35,6 +38,9 @@ def rounding_of(device):
 
 def open_device(device, threads=None):
     """ "triton" is what runs on CUDA, in Triton's interpreter and without the graphs."""
+    if is_webgpu(device):  # Without a process for each executor.
+        kind, _, index = device.partition(":")
+        return WgpuBackend(kind, int(index or 0))
     if device != "triton":
         return select.open_backend(device, threads)
     return TorchBackend(Target(torch.device("cpu"), torch.float32, True, True), "triton")

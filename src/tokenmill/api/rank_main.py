@@ -23,8 +23,9 @@ def join(
     model: str | None = None,
     device: str | None = None,
     threads: int | None = None,
+    seconds: float = 0,
 ) -> None:
-    """What is not given here is as the leader has it."""
+    """What is not given is as the leader has it. One that does not listen gets `seconds` to."""
 
     def open_models(order: dict[str, Any]) -> tuple[Backend, Models]:
         config, own_device = EngineConfig(**order["config"]), device or order["device"]
@@ -38,7 +39,7 @@ def join(
         options = LoadOptions(config, own_device, order["quantization"], own_threads, False, {}, ())
         return open_backend(own_device, own_threads), open_runnable(options).models
 
-    work(connect_to_leader(address, token), open_models)
+    work(connect_to_leader(address, token, seconds), open_models)
 
 
 if __name__ == "__main__":

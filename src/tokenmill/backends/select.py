@@ -45,9 +45,9 @@ def open_backend(device: str, threads: int | None) -> Backend:
     if not hardware.has_extra(extra := hardware.extra_of(kind)):
         raise ConfigError(f"The device {kind} needs `{hardware.install_command(extra)}`.")
     if extra == "webgpu":
-        from tokenmill.backends.wgpu.backend import WgpuBackend
+        from tokenmill.backends.wgpu.isolation import IsolatedBackend
 
-        return WgpuBackend(kind, int(index or 0))
+        return IsolatedBackend(kind, int(index or 0))
     from tokenmill.backends.torch.backend import open_torch
 
     return open_torch(kind, int(index or 0), threads)

@@ -19,9 +19,10 @@ def rank(
 
     \b
     Example:
-      TOKENMILL_RANK_TOKEN=SECRET tokenmill rank 10.0.0.1:7000
+      export TOKENMILL_RANK_TOKEN=A_SECRET_OF_THE_LEADER
+      tokenmill rank 10.0.0.1:7000
     """
     from tokenmill.api.rank_main import join
-    from tokenmill.parallel.launch import given_token
+    from tokenmill.parallel.launch import SECONDS_TO_JOIN, given_token
 
-    join(leader, given_token(), model, device, threads)
+    join(leader, given_token(), model, device, threads, SECONDS_TO_JOIN)

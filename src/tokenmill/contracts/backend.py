@@ -110,6 +110,9 @@ class Peers(Protocol):
 
     def exchange(self, op: Exchange, x: F32, out: F32) -> None: ...
 
+    def on_close(self, action: Callable[[], None]) -> None:
+        """Any thread may call it, once, when the ranks part."""
+
 
 class Backend(Protocol):
     @property

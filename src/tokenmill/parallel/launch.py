@@ -6,13 +6,13 @@ import os
 import secrets
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.contracts.processes import module_command
 from tokenmill.parallel.link import Link, prove
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def local_launcher(module: str) -> Launcher:
         for _ in range(count):
             # In its own session, so that Ctrl-C reaches the leader alone, which may want to go on.
             process = subprocess.Popen(
-                [sys.executable, "-m", module], stdin=subprocess.PIPE, start_new_session=True
+                module_command(module), stdin=subprocess.PIPE, start_new_session=True
             )
             assert process.stdin is not None
             with process.stdin:
@@ -106,10 +106,8 @@ def connect_ranks(launcher: Launcher, count: int) -> tuple[list[Link], Started]:
     links: list[Link] = []
     with listener:
         address = f"{launcher.address.rpartition(':')[0]}:{listener.getsockname()[1]}"
-        started, deadline = (
-            launcher.start(address, launcher.token, count),
-            time.monotonic() + SECONDS_TO_JOIN,
-        )
+        started = launcher.start(address, launcher.token, count)
+        deadline = time.monotonic() + SECONDS_TO_JOIN
         listener.settimeout(0.2)
         try:
             while len(links) < count:
@@ -137,8 +135,8 @@ def _accept(listener: socket.socket, token: str) -> socket.socket | None:
     return None
 
 
-def connect_to_leader(address: str, token: str) -> Link:
-    deadline = time.monotonic() + SECONDS_TO_JOIN
+def connect_to_leader(address: str, token: str, seconds: float) -> Link:
+    deadline = time.monotonic() + seconds
     while True:
         try:
             connection = socket.create_connection(host_and_port(address), timeout=10)

@@ -1,6 +1,7 @@
 """Rank 0, which has the engine, and makes all the ranks look like one back end."""
 
 import contextlib
+import logging
 import os
 import tempfile
 import threading
@@ -22,6 +23,8 @@ from tokenmill.parallel.link import SHARED_BYTES, Link, RankError
 from tokenmill.parallel.sharding import Shard, shard_of
 from tokenmill.parallel.star import Star
 from tokenmill.parallel.worker import SECONDS_A_LOOK, identity_of, own_batch
+
+logger = logging.getLogger(__name__)
 
 
 class Ranks:
@@ -64,8 +67,8 @@ class Ranks:
 
     def close(self) -> None:
         self._is_closed.set()
-        for link in () if self._star is None else self._star.links:
-            link.close()
+        if self._star is not None:
+            self._star.close()
         self._started.stop()
 
     def _greet(self, link: Link, order: dict[str, Any]) -> None:
@@ -132,6 +135,12 @@ class ShardedBackend:
                     raise ModelLoadError(f"{link.peer} differs from the leader in {differing[0]}.")
             star.announce("All are alike.")
             shard = shard_of(plan, weights, 0, ranks.size)
+            if shard.plan.state == plan.state:
+                logger.warning(
+                    "The heads of this model do not divide among %d ranks, so each rank holds "
+                    "the whole KV cache. Fewer ranks may be faster.",
+                    ranks.size,
+                )
             with host.pinned(ranks.cpus):
                 own = ranks.local.load(shard.plan, shard.weights, capacity, star)
             for link in star.links:

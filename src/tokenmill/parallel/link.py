@@ -22,7 +22,9 @@ SHARED_BYTES = 64 << 20
 """For each direction. Larger arrays go through the socket."""
 
 _HEADER = struct.Struct("<cQ")
-_MESSAGE, _BYTES, _SHARED, _FAILURE = b"M", b"B", b"S", b"F"
+_MESSAGE, _BYTES, _SHARED, _FAILURE, _READY = b"M", b"B", b"S", b"F", b"R"
+# More waits until the reader is ready. Left unread, it would make a busy rank look lost.
+_LARGEST_UNASKED = 1 << 15
 _LARGEST_MESSAGE = 1 << 24
 _SECRET_BYTES = 32
 _SECONDS_TO_PROVE = 5
@@ -78,9 +80,8 @@ class Link:
     def share_memory(self, path: str, is_leader: bool) -> None:
         """From now on the socket only says when an array is there, which also orders the writes."""
         with open(path, "r+b") as file:
-            halves = np.frombuffer(mmap.mmap(file.fileno(), 2 * SHARED_BYTES), np.uint8).reshape(
-                2, -1
-            )
+            memory = mmap.mmap(file.fileno(), 2 * SHARED_BYTES)
+        halves = np.frombuffer(memory, np.uint8).reshape(2, -1)
         self._outbox, self._inbox = halves[::-1] if is_leader else halves
 
     @property
@@ -102,7 +103,7 @@ class Link:
 
     def send_failure(self, cause: str) -> None:
         with contextlib.suppress(RankError):
-            self._send(_FAILURE, cause.encode(errors="replace"))
+            self._send(_FAILURE, cause.encode(errors="replace")[:_LARGEST_UNASKED])
 
     def send_array(self, array: NDArray[Any], may_share: bool = False) -> None:
         """With `may_share`, the other side must have answered the last shared array."""
@@ -125,13 +126,23 @@ class Link:
 
     def _header(self, seconds: float | None) -> tuple[bytes, int]:
         kind, size = _HEADER.unpack(self._read(_HEADER.size, seconds))
+        if kind != _SHARED and size > _LARGEST_UNASKED:
+            self._write(_HEADER.pack(_READY, 0))
         if kind == _FAILURE:
-            cause = self._read(min(size, _LARGEST_MESSAGE), PATIENCE_SECONDS).decode()
+            cause = self._read(min(size, _LARGEST_MESSAGE), PATIENCE_SECONDS).decode(
+                errors="replace"
+            )
             raise RankError(f"{self.peer} has failed: {cause}")
         return kind, size
 
     def _send(self, kind: bytes, data: bytes) -> None:
-        self._write(_HEADER.pack(kind, len(data)) + data)
+        header = _HEADER.pack(kind, len(data))
+        if len(data) <= _LARGEST_UNASKED:
+            self._write(header + data)
+            return
+        self._write(header)
+        self._header(PATIENCE_SECONDS)
+        self._write(data)
 
     def _write(self, data: bytes) -> None:
         unsent = memoryview(data)

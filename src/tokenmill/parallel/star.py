@@ -1,6 +1,6 @@
 """The exchanges between ranks. All go through the leader, which adds in the order of the ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,17 @@ class Star:
         self.size = size
         self.share_host = share_host
         self.host = links[0].own_host
+        self._on_close: list[Callable[[], None]] = []
+
+    def on_close(self, action: Callable[[], None]) -> None:
+        self._on_close.append(action)
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()
+        actions, self._on_close = self._on_close, []
+        for action in actions:
+            action()
 
     def announce(self, value: Any) -> Any:
         if self.rank > 0:

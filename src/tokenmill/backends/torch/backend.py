@@ -11,11 +11,11 @@ from tokenmill.backends.gpu_layout import weight_bytes
 from tokenmill.backends.torch import replay, sampling
 from tokenmill.backends.torch.executor import TorchExecutor
 from tokenmill.backends.torch.state import page_bytes
-from tokenmill.backends.torch.target import Target
+from tokenmill.backends.torch.target import Target, capture_lock, out_of_memory_as
 from tokenmill.backends.torch.weights import DeviceWeights
 from tokenmill.contracts.backend import Capacity, Footprint, Peers, WeightSource
 from tokenmill.contracts.batch import Batch, indices, pages_for
-from tokenmill.contracts.errors import ConfigError, ModelLoadError, StepError
+from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.ir import ops
 from tokenmill.ir.passes import assign_buffers
 from tokenmill.ir.plan import ModelPlan
@@ -58,9 +58,12 @@ class TorchBackend:
         self.has_own_memory = target.is_cuda
 
     def available_memory(self) -> int:
+        if self._target.device.type == "mps":
+            return min(host.available_memory(), int(torch.mps.recommended_max_memory()))
         if not self._target.is_cuda:
             return host.available_memory()
-        torch.cuda.empty_cache()
+        with capture_lock:
+            torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info(self._target.device)[0])
 
     def refusal(self, plan: ModelPlan) -> str | None:
@@ -76,8 +79,8 @@ class TorchBackend:
         if target.is_cuda and "main" in plan.programs:
             buffers = max(buffers, self._profiled(plan, weights, capacity))
         if target.replays:
-            # The graphs keep their own logits, for sizes that double.
-            graphs = 4 * 4 * min(replay.MOST_ROWS, capacity.out_rows) * plan.vocabulary_size
+            # The logits that the graphs share, and up to three copies in their working memory.
+            graphs = 4 * 4 * replay.most_rows(capacity) * plan.vocabulary_size
             buffers += graphs + sum(pages) * replay.spare_pages(capacity.out_rows)
         return Footprint(weight_bytes(plan.weights, weights), buffers, pages)
 
@@ -85,19 +88,17 @@ class TorchBackend:
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
     ) -> TorchExecutor:
         target, exchange = self._target, None
-        try:
-            with target.current():
-                if peers is not None:
-                    from tokenmill.backends.torch.distributed import Exchange
+        message = (
+            f"{self.description} ran out of memory while the model was loaded. "
+            "Try a lower gpu_memory_utilization."
+        )
+        with target.current(), out_of_memory_as(ModelLoadError, message):
+            if peers is not None:
+                from tokenmill.backends.torch.distributed import Exchange
 
-                    exchange = Exchange(peers, target)
-                loaded = DeviceWeights(plan.weights, weights, target)
-                return TorchExecutor(target, plan, loaded, capacity, exchange)
-        except torch.OutOfMemoryError:
-            raise ModelLoadError(
-                f"{self.description} ran out of memory while the model was loaded. "
-                "Try a lower gpu_memory_utilization."
-            ) from None
+                exchange = Exchange(peers, target)
+            loaded = DeviceWeights(plan.weights, weights, target)
+            return TorchExecutor(target, plan, loaded, capacity, exchange)
 
     def rehearsal(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
@@ -121,16 +122,12 @@ class TorchBackend:
         return executor, batch
 
     def _profiled(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> int:
-        with self._target.current():
-            try:
-                executor, batch = self.rehearsal(plan, weights, capacity)
-                before = torch.cuda.memory_allocated()
-                torch.cuda.reset_peak_memory_stats()
-                executor.forward(batch)
-            except (torch.OutOfMemoryError, StepError):
-                raise ModelLoadError(
-                    f"{self.description} has no room for even one layer."
-                ) from None
+        message = f"{self.description} has no room for even one layer."
+        with self._target.current(), out_of_memory_as(ModelLoadError, message):
+            executor, batch = self.rehearsal(plan, weights, capacity)
+            before = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            executor.forward(batch)
             peak = int(torch.cuda.max_memory_allocated() - before)
         return peak + sampling.BYTES_A_LOGIT * plan.vocabulary_size
 

@@ -1,5 +1,6 @@
 """The exchanges between ranks, over NCCL on GPUs and over gloo otherwise."""
 
+import os
 import tempfile
 from datetime import timedelta
 from pathlib import Path
@@ -22,17 +23,19 @@ class Exchange:
         self._folder = tempfile.TemporaryDirectory(prefix="tokenmill-ranks-")
         store = self._store(peers)
         if target.is_cuda:
+            # By default, a failure would end the process, and its other models.
+            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
             options = distributed.ProcessGroupNCCL.Options()
             options._timeout = _PATIENCE
             self._group = distributed.ProcessGroupNCCL(store, peers.rank, peers.size, options)
         else:
             gloo = distributed.ProcessGroupGloo
             options = gloo._Options()
-            options._devices, options._timeout = (
-                [gloo.create_device(hostname=peers.host)],
-                _PATIENCE,
-            )
+            options._devices = [gloo.create_device(hostname=peers.host)]
+            options._timeout = _PATIENCE
             self._group = gloo(store, peers.rank, peers.size, options)
+        # The card would go on waiting for a rank that is dead.
+        peers.on_close(self._group.abort)
 
     def __call__(self, op: ops.Exchange, x: torch.Tensor) -> torch.Tensor:
         out = x.new_zeros((len(x), op.out.width))

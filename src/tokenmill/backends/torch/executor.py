@@ -1,7 +1,9 @@
 """Runs batches on a torch device."""
 
+import contextlib
 import time
 from collections.abc import Generator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -9,16 +11,16 @@ import torch
 
 from tokenmill.backends.batch_slices import rows_of
 from tokenmill.backends.torch import replay
-from tokenmill.backends.torch.fusion import fusions_of, gated_experts
+from tokenmill.backends.torch.fusion import Fusions, fusions_of, gated_experts
 from tokenmill.backends.torch.inputs import Inputs
 from tokenmill.backends.torch.plain import Exchanger, Model, PlainRun
 from tokenmill.backends.torch.sampling import sample
 from tokenmill.backends.torch.state import StatePages
-from tokenmill.backends.torch.target import Target
+from tokenmill.backends.torch.target import Target, out_of_memory_as
 from tokenmill.backends.torch.weights import DeviceWeights
 from tokenmill.contracts.backend import Capacity
 from tokenmill.contracts.batch import F32, Batch
-from tokenmill.contracts.errors import StepError
+from tokenmill.contracts.errors import EngineDeadError, StepError
 from tokenmill.contracts.sampling import Records, SampleRows
 from tokenmill.ir import ops
 from tokenmill.ir.plan import ModelPlan
@@ -26,6 +28,26 @@ from tokenmill.ir.plan import ModelPlan
 # Running ahead wastes a step when a prompt or a draft comes next, so it waits for a calm spell.
 _CALM_STEPS = 3
 _NO_MEMORY = "The device ran out of memory. A lower gpu_memory_utilization leaves more for steps."
+
+
+@dataclass(frozen=True)
+class _Programs:
+    """Apart from the executor, since a cycle through its replayer would keep the memory taken."""
+
+    model: Model
+    plan: ModelPlan
+    fusions: dict[str, Fusions]
+
+    def start(self, program: str, inputs: Inputs) -> PlainRun:
+        traced = self.plan.programs[program]
+        if not self.model.target.uses_triton:
+            return PlainRun(self.model, inputs, traced)
+        from tokenmill.backends.torch.fast import FastRun
+
+        return FastRun(self.model, inputs, traced, fusions=self.fusions[program])
+
+    def finish(self, program: str, inputs: Inputs) -> list[torch.Tensor]:
+        return self.start(program, inputs).finish()
 
 
 class TorchExecutor:
@@ -45,15 +67,16 @@ class TorchExecutor:
         self._plan = plan
         self._target = target
         self._model = Model(target, weights, state, exchange)
-        self._fusions = {name: fusions_of(own, plan.state) for name, own in plan.programs.items()}
+        fusions = {name: fusions_of(own, plan.state) for name, own in plan.programs.items()}
+        self._programs = _Programs(self._model, plan, fusions)
         self._outputs: list[torch.Tensor] = []
         self._calm_steps = 0
         self._replayer: replay.Replayer | None = None
         if target.uses_triton:
             self._stack_experts()
             if target.replays and "main" in plan.programs and self._has_fixed_shapes():
-                run = partial(self._finish, "main")
-                self._replayer = replay.Replayer(self._model, run, capacity.pages)
+                run = partial(self._programs.finish, "main")
+                self._replayer = replay.Replayer(self._model, run, capacity)
 
     def forward(self, batch: Batch) -> F32:
         with self._target.current():
@@ -65,10 +88,8 @@ class TorchExecutor:
             if not len(how.rules):
                 _to_host(logits.sum())  # The engine sizes its chunks by the time that a step takes.
                 return how.empty_result()
-            try:
+            with out_of_memory_as(StepError, _NO_MEMORY):
                 sampled = sample(logits, how, self._target)
-            except torch.OutOfMemoryError:
-                raise StepError(_NO_MEMORY) from None
             self._run_ahead(batch, sampled.tokens)
             records = sampled.records()
         if self._replayer is not None:
@@ -77,15 +98,12 @@ class TorchExecutor:
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
         self._forget()
-        run = self._run(program, Inputs.of(batch, self._target))
+        run = self._programs.start(program, Inputs.of(batch, self._target))
         steps, is_done = run.steps(), False
         while not is_done:
             deadline = time.monotonic() + seconds
-            try:
-                with self._target.current():
-                    is_done = all(time.monotonic() < deadline for _ in steps)
-            except torch.OutOfMemoryError:
-                raise StepError(_NO_MEMORY) from None
+            with self._target.current(), out_of_memory_as(StepError, _NO_MEMORY):
+                is_done = all(time.monotonic() < deadline for _ in steps)
             if not is_done:
                 yield
         return _to_host(run.read(run.program.result))
@@ -110,11 +128,10 @@ class TorchExecutor:
 
     def _within_memory(self, batch: Batch) -> list[torch.Tensor]:
         """A batch that does not fit is run in halves. Storing keys twice does no harm."""
-        try:
+        # Other ranks would be left in the middle of it.
+        failure = StepError if self._model.exchange is None else EngineDeadError
+        with contextlib.suppress(StepError), out_of_memory_as(failure, _NO_MEMORY):
             return self._outputs_of(batch)
-        except torch.OutOfMemoryError:
-            if self._model.exchange is not None:  # The other ranks are in the middle of it.
-                raise
         rows = len(batch.tokens)
         if rows == 1 or any(group.kind == "recurrent" for group in self._plan.state):
             raise StepError(_NO_MEMORY)
@@ -127,7 +144,7 @@ class TorchExecutor:
     def _outputs_of(self, batch: Batch) -> list[torch.Tensor]:
         if self._replayer is None or not replay.is_replayable(batch):
             self._forget()
-            return self._finish("main", Inputs.of(batch, self._target))
+            return self._programs.finish("main", Inputs.of(batch, self._target))
         rows = replay.by_row(batch)
         logits = self._replayer.take_ahead(rows)
         return self._replayer.run(rows) if logits is None else [logits]
@@ -148,17 +165,6 @@ class TorchExecutor:
         if self._replayer is not None:
             self._replayer.forget()
 
-    def _finish(self, program: str, inputs: Inputs) -> list[torch.Tensor]:
-        return self._run(program, inputs).finish()
-
-    def _run(self, program: str, inputs: Inputs) -> PlainRun:
-        traced = self._plan.programs[program]
-        if not self._target.uses_triton:
-            return PlainRun(self._model, inputs, traced)
-        from tokenmill.backends.torch.fast import FastRun
-
-        return FastRun(self._model, inputs, traced, fusions=self._fusions[program])
-
     def _stack_experts(self) -> None:
         for op in (op for program in self._plan.programs.values() for op in program.ops):
             if isinstance(op, ops.Branches) and (experts := gated_experts(op)):
@@ -171,7 +177,7 @@ class TorchExecutor:
 
         def is_fixed(op: ops.Op) -> bool:
             if isinstance(op, ops.Attention):
-                return op.out.source in self._fusions["main"].attentions
+                return op.out.source in self._programs.fusions["main"].attentions
             if isinstance(op, ops.Branches):
                 return id(op) in self._model.experts
             return not isinstance(op, ops.Convolve | ops.Recurrence | ops.MeanRows | ops.Exchange)

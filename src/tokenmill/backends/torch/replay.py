@@ -13,6 +13,8 @@ import torch
 from tokenmill.backends.batch_slices import sequences_and_places
 from tokenmill.backends.torch.inputs import Inputs, arrays_of, flattened, views_of
 from tokenmill.backends.torch.plain import Model
+from tokenmill.backends.torch.target import capture_lock
+from tokenmill.contracts.backend import Capacity
 from tokenmill.contracts.batch import I32, PAGE_TOKENS, Batch, indices
 
 MOST_ROWS = 128
@@ -25,6 +27,10 @@ Run = Callable[[Inputs], list[torch.Tensor]]
 def spare_pages(out_rows: int) -> int:
     """One for each row that runs ahead onto a new page, and one for the rows that only pad."""
     return min(MOST_ROWS, out_rows) + 1
+
+
+def most_rows(capacity: Capacity) -> int:
+    return _bucket(min(MOST_ROWS, capacity.out_rows))
 
 
 def is_replayable(batch: Batch) -> bool:
@@ -52,15 +58,18 @@ class _Shape:
     flat: torch.Tensor
     inputs: Inputs
     graph: "torch.cuda.CUDAGraph | None" = None
-    outputs: list[torch.Tensor] | None = None
 
 
 class Replayer:
-    def __init__(self, model: Model, run: Run, first_spares: tuple[int, ...]) -> None:
+    def __init__(self, model: Model, run: Run, capacity: Capacity) -> None:
         self._model = model
         self._run = run
-        self._first_spares = first_spares
+        self._first_spares = capacity.pages
+        self._most_rows = most_rows(capacity)
         self._shapes: dict[tuple[int, int], _Shape] = {}
+        self._outputs: list[torch.Tensor] = []
+        # Graphs share their working memory only if they are captured on one stream.
+        self._stream = torch.cuda.Stream() if model.target.is_cuda else None
         self._pool = torch.cuda.graph_pool_handle() if model.target.is_cuda else None
         self._ahead: tuple[Batch, torch.Tensor] | None = None
 
@@ -80,7 +89,8 @@ class Replayer:
         shape.flat.copy_(target.staged(flattened(arrays)), non_blocking=True)
         if tokens is not None:
             shape.inputs.arrays["tokens"][:rows] = tokens.clamp(min=0)
-        return [output[:rows] for output in self._replay(shape)]
+        self._replay(shape)
+        return [output[:rows] for output in self._outputs]
 
     def run_ahead(self, batch: Batch, tokens: torch.Tensor) -> None:
         """Start the step in which each sequence takes its token, while the engine plans it.
@@ -115,10 +125,8 @@ class Replayer:
         rows = indices([known.get(key, -1) for key in _keys(batch)])
         if (rows < 0).any():
             return None
-        upload, opens = (
-            self._model.target.upload,
-            np.flatnonzero(batch.past_lens % PAGE_TOKENS == 0),
-        )
+        upload = self._model.target.upload
+        opens = np.flatnonzero(batch.past_lens % PAGE_TOKENS == 0)
         groups = zip(self._model.state, batch.page_tables, self._first_spares, strict=False)
         for state, table, spare in groups if len(opens) else ():
             real = table[opens, batch.past_lens[opens] // PAGE_TOKENS]
@@ -145,19 +153,33 @@ class Replayer:
             source_lens=None if batch.source_lens is None else longer(batch.source_lens),
         )
 
-    def _replay(self, shape: _Shape) -> list[torch.Tensor]:
-        if not self._model.target.is_cuda:
-            return self._run(shape.inputs)
-        if shape.graph is None or shape.outputs is None:
-            self._run(shape.inputs)  # Compiles the kernels, which a capture cannot.
-            graph = torch.cuda.CUDAGraph()
-            # Other models' threads may use the device meanwhile.
-            stream = torch.cuda.Stream()
-            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
-                shape.outputs = self._run(shape.inputs)
-            shape.graph = graph
-        shape.graph.replay()
-        return shape.outputs
+    def _replay(self, shape: _Shape) -> None:
+        if shape.graph is not None:
+            shape.graph.replay()
+            return
+        self._compute(shape.inputs)  # This also compiles the kernels, which a capture cannot.
+        if self._model.target.is_cuda:
+            shape.graph = self._capture(shape.inputs)
+
+    def _compute(self, inputs: Inputs) -> None:
+        """Into buffers that all shapes share, so that no graph keeps logits of its own."""
+        results = self._run(inputs)
+        if not self._outputs:
+            self._outputs = [one.new_empty((self._most_rows, one.shape[1])) for one in results]
+        for output, result in zip(self._outputs, results, strict=True):
+            output[: len(result)] = result
+
+    def _capture(self, inputs: Inputs) -> "torch.cuda.CUDAGraph":
+        graph = torch.cuda.CUDAGraph()
+        # Other models' threads may launch work meanwhile.
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
+        try:
+            with capture_lock, capturing:
+                self._compute(inputs)
+        except RuntimeError:
+            self._pool = torch.cuda.graph_pool_handle()  # One without a graph cannot be used again.
+            raise
+        return graph
 
 
 def _keys(batch: Batch) -> list[tuple[int, ...]]:

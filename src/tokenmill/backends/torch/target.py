@@ -1,12 +1,28 @@
 """A torch device, and how to compute on it."""
 
 import contextlib
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+capture_lock = threading.Lock()
+"""While a CUDA graph is captured, no thread may wait for the whole device or empty its cache."""
+
+
+@contextlib.contextmanager
+def out_of_memory_as(kind: type[Exception], message: str) -> Iterator[None]:
+    """On MPS, only the text of the error tells."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+            raise kind(message) from None
+        raise
 
 
 @dataclass(frozen=True)

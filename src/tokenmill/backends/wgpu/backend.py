@@ -1,5 +1,8 @@
 """Finds a WebGPU adapter, says what it can run, and loads models onto it."""
 
+from functools import cache
+from typing import Any
+
 import wgpu
 
 from tokenmill.backends import host
@@ -7,7 +10,7 @@ from tokenmill.backends.gpu_layout import weight_bytes
 from tokenmill.backends.wgpu.executor import WgpuExecutor, layer_page_bytes
 from tokenmill.backends.wgpu.gpu import Gpu
 from tokenmill.backends.wgpu.lowering import MOST_ROWS, SUPPORTED
-from tokenmill.contracts.backend import Capacity, Footprint, Peers, WeightSource
+from tokenmill.contracts.backend import Capacity, Footprint, NativeExecutor, Peers, WeightSource
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.ir import ops
@@ -25,13 +28,19 @@ _NAMES: dict[type, str] = {
 }
 
 
+@cache
+def _adapters() -> list[Any]:
+    """Drivers print their complaints at each search."""
+    return list(wgpu.gpu.enumerate_adapters_sync())
+
+
 class WgpuBackend:
     # WebGPU does not tell how much a card has, so models are sized by the host's.
     has_own_memory = False
 
     def __init__(self, kind: str, index: int) -> None:
-        every = wgpu.gpu.enumerate_adapters_sync()
-        fitting = [one for one in every if one.info["backend_type"] in _INTERFACES[kind]]
+        self.kind, self.index = kind, index
+        fitting = [one for one in _adapters() if one.info["backend_type"] in _INTERFACES[kind]]
         fitting.sort(key=lambda one: _KINDS.index(one.info["adapter_type"]))
         if index >= len(fitting):
             raise ConfigError(
@@ -73,7 +82,7 @@ class WgpuBackend:
 
     def load(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
-    ) -> WgpuExecutor:
+    ) -> NativeExecutor:
         if (refused := self.refusal(plan)) is not None:
             raise ModelLoadError(f"{self.description} cannot run {refused}.")
         gpu = Gpu(self._adapter)

@@ -72,6 +72,9 @@ class WgpuExecutor:
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
         yield from ()  # Only a draft head has other programs, and they are short.
+        return self.run_program(program, batch)
+
+    def run_program(self, program: str, batch: Batch) -> F32:
         with _alive():
             return self._run(program, batch)[0]
 

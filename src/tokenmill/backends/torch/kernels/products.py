@@ -22,7 +22,8 @@ def multiply(
     scales, x = arrays.get("scales"), x.to(matrix.input_type).contiguous()
     members = 1 if starts is None else len(codes)
     tile_rows = _FEW_ROWS if len(x) <= _FEW_ROWS * members else 64
-    tile_outputs = 32 if tile_rows == _FEW_ROWS else 64
+    # In a narrower tile, two warps would decode each weight.
+    tile_outputs = 32 if tile_rows == _FEW_ROWS and scales is None else 64
     row_tiles, output_tiles = triton.cdiv(len(x), tile_rows), triton.cdiv(outputs, tile_outputs)
     blocks, splits = layout.padded // BLOCK, 1
     if starts is None and row_tiles == 1:
@@ -82,6 +83,9 @@ def _decode(codes: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
     elif CODING == "e4m3":
         bits = ((codes & 127).to(tl.uint16) << 7) | ((codes & 128).to(tl.uint16) << 8)
         values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    elif CODING == "u4" or CODING == "u8":
+        # As the low bits of 2**23, which is much quicker than the instruction that converts.
+        values = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
     else:
         values = codes.to(tl.float32)
     return values
@@ -134,7 +138,7 @@ def _product(
             for half in tl.static_range(2):
                 first = (2 * block + half) * HALF
                 if CODING == "u4":
-                    weights = ((packed >> (4 * half)) & 15).to(tl.float32)
+                    weights = _decode((packed.to(tl.int32) >> (4 * half)) & 15, CODING)
                 else:
                     weights = _decode(tl.load(row_codes[:, None] + first + lanes[None, :]), CODING)
                 if scales is not None:

@@ -1,0 +1,62 @@
+"""The process that holds a WebGPU device. Its standard input is the link to `isolation`."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from tokenmill.backends.wgpu.backend import WgpuBackend
+from tokenmill.contracts.backend import WeightPart
+from tokenmill.contracts.batch import F32
+from tokenmill.contracts.errors import TokenmillError
+from tokenmill.quant.formats import Matrix
+
+
+class _ParentsWeights:
+    description = "the parent's weights"
+
+    def __init__(self, parent: Connection) -> None:
+        self._parent = parent
+
+    def digest(self) -> None:
+        return None
+
+    def vector(self, name: str) -> F32:
+        values: F32 = self._ask(("vector", name, 0))
+        return values
+
+    def parts(self, name: str) -> Sequence[WeightPart]:
+        return [
+            WeightPart(rows, format, partial(self._slabs, name, index), order)
+            for index, (rows, format, order) in enumerate(self._ask(("parts", name, 0)))
+        ]
+
+    def _slabs(self, name: str, index: int) -> Iterator[Matrix]:
+        slab = self._ask(("slabs", name, index))
+        while slab is not None:
+            yield slab
+            slab = self._ask("the next")
+
+    def _ask(self, wish: object) -> Any:
+        self._parent.send(wish)
+        return self._parent.recv()
+
+
+def serve(parent: Connection) -> None:
+    """Any failure ends it, since the device is then in doubt."""
+    try:
+        kind, index, plan, capacity = parent.recv()
+        executor = WgpuBackend(kind, index).load(plan, _ParentsWeights(parent), capacity)
+        parent.send(None)
+        while True:
+            method, *arguments = parent.recv()
+            result = getattr(executor, method)(*arguments)
+            parent.send(bytes(result) if isinstance(result, memoryview) else result)
+    except TokenmillError as error:
+        parent.send(error)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, ConnectionError):  # The parent has ended.
+        serve(Connection(0))

@@ -1,0 +1,100 @@
+"""Runs a WebGPU executor in a child process, because wgpu aborts the one that loses its device.
+
+The two talk over a socket pair that no other process can reach.
+"""
+
+import socket
+import subprocess
+import weakref
+from collections.abc import Generator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from tokenmill.backends.wgpu.backend import WgpuBackend
+from tokenmill.contracts.backend import Capacity, NativeExecutor, Peers, WeightSource
+from tokenmill.contracts.batch import F32, Batch
+from tokenmill.contracts.errors import EngineDeadError, ModelLoadError
+from tokenmill.contracts.processes import module_command
+from tokenmill.contracts.sampling import Records, SampleRows
+from tokenmill.ir.plan import ModelPlan
+
+
+class IsolatedBackend(WgpuBackend):
+    def load(
+        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
+    ) -> NativeExecutor:
+        executor = _IsolatedExecutor()
+        try:
+            executor.load((self.kind, self.index, plan, capacity), weights)
+        except BaseException as error:
+            executor.end()
+            if isinstance(error, EngineDeadError):
+                raise ModelLoadError(f"{self.description} cannot load the model. {error}") from None
+            raise
+        return executor
+
+
+class _IsolatedExecutor:
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = module_command("tokenmill.backends.wgpu.child_main")
+            # In its own session, so that Ctrl-C does not end it.
+            self.process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+        self._connection = Connection(ours.detach())
+        self.end = weakref.finalize(self, _end, self.process, self._connection)
+
+    def load(self, order: tuple[str, int, ModelPlan, Capacity], weights: WeightSource) -> None:
+        """The child asks for each weight, and for None when it has all."""
+        wish = self._ask(order)
+        while wish is not None:
+            what, name, index = wish
+            if what == "vector":
+                wish = self._ask(weights.vector(name))
+            elif what == "parts":
+                wish = self._ask([(one.rows, one.format, one.order) for one in weights.parts(name)])
+            else:
+                for slab in weights.parts(name)[index].slabs():
+                    self._ask(slab)
+                wish = self._ask(None)
+
+    def forward(self, batch: Batch) -> F32:
+        logits: F32 = self._ask(("forward", batch))
+        return logits
+
+    def step(self, batch: Batch, how: SampleRows) -> Records:
+        records: Records = self._ask(("step", batch, how))
+        return records
+
+    def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
+        yield from ()
+        result: F32 = self._ask(("run_program", program, batch))
+        return result
+
+    def tapped(self, batch: Batch) -> F32:
+        taps: F32 = self._ask(("tapped", batch))
+        return taps
+
+    def export_page(self, group: int, page: int) -> memoryview:
+        return memoryview(self._ask(("export_page", group, page)))
+
+    def import_page(self, group: int, page: int, data: memoryview) -> None:
+        self._ask(("import_page", group, page, bytes(data)))
+
+    def _ask(self, message: object) -> Any:
+        try:
+            self._connection.send(message)
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            raise EngineDeadError(
+                f"The GPU was lost: its process ended with the status {self.process.wait()}."
+            ) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+def _end(process: "subprocess.Popen[bytes]", connection: Connection) -> None:
+    process.kill()
+    process.wait()
+    connection.close()
