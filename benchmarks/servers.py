@@ -32,6 +32,7 @@ class Setup:
 class Server:
     def __init__(self, client: httpx.Client) -> None:
         self._client = client
+        self.url = client.base_url
 
     def rates(
         self, generator: random.Random, streams: int, prefill: int, decode: int
@@ -68,7 +69,7 @@ def tokenmill_server(setup: Setup) -> contextlib.AbstractContextManager[Server]:
     command = [sys.executable, "-m", "tokenmill", "serve", setup.file, "--threads", setup.threads]
     command += ["--mode", "server", "--max-num-sequence", setup.streams]
     command += ["--max-single-sequence-length", setup.window, "--speculative-mode", "disable"]
-    return _serving(command, {"TOKENMILL_ISA": "avx2"} if setup.is_avx2 else {})
+    return serving(command, {"TOKENMILL_ISA": "avx2"} if setup.is_avx2 else {})
 
 
 def llama_server(setup: Setup, flash_attention: str) -> contextlib.AbstractContextManager[Server]:
@@ -76,11 +77,11 @@ def llama_server(setup: Setup, flash_attention: str) -> contextlib.AbstractConte
     command += ["--parallel", setup.streams, "--ctx-size", setup.streams * setup.window]
     # Saving a slot's earlier prompt to memory would be timed with the next one.
     command += ["--flash-attn", flash_attention, "--cache-ram", 0, "--host", "127.0.0.1"]
-    return _serving(command, llama_cpp.avx2_environment() if setup.is_avx2 else {})
+    return serving(command, llama_cpp.avx2_environment() if setup.is_avx2 else {})
 
 
 @contextlib.contextmanager
-def _serving(command: Sequence[object], variables: Mapping[str, str]) -> Iterator[Server]:
+def serving(command: Sequence[object], variables: Mapping[str, str]) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = list(map(str, [*command, "--port", port]))

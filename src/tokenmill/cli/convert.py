@@ -50,9 +50,8 @@ def convert(
     text = None if calibration is None else read_corpus(calibration)
     opened = open_model(model, quantization)
     conversion.check_convertible(opened)
-    signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # Removes the partial file.
+    # As an exception, it removes the partial file.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     output.parent.mkdir(parents=True, exist_ok=True)
     if text is not None:
         opened.weights.importance = calibrate(opened, text, backend)

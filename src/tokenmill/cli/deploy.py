@@ -56,10 +56,8 @@ def deploy(
         "port": port,
         "api_key": api_key,
         "admin_key": admin_key,
-        "allow_hosts": None if allow_hosts is None else read_list(allow_hosts, "--allow-hosts"),
-        "allow_origins": None
-        if allow_origins is None
-        else read_list(allow_origins, "--allow-origins"),
+        "allow_hosts": _given_list(allow_hosts, "--allow-hosts"),
+        "allow_origins": _given_list(allow_origins, "--allow-origins"),
         "max_queue": max_queue,
     }
     settings = {name: value for name, value in given.items() if value is not None}
@@ -76,6 +74,10 @@ def deploy(
         print(manifest(entries, settings, image or "tokenmill:latest"), end="")
     else:
         print(_deploy(entries, settings, address, cpus))
+
+
+def _given_list(text: str | None, flag: str) -> list[str] | None:
+    return None if text is None else read_list(text, flag)
 
 
 def _deploy(

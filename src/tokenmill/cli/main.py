@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -22,12 +23,38 @@ from tokenmill.cli.serve import serve
 from tokenmill.contracts.errors import TokenmillError
 
 app = typer.Typer(
-    help="Run language models, fast, on the machine that you have.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"tokenmill {version('tokenmill')}")
+        raise typer.Exit
+
+
+@app.callback()
+def tokenmill(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run language models, fast, on the machine that you have.
+
+    \b
+    Examples:
+      tokenmill chat HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
+      tokenmill serve model.gguf
+      tokenmill serve --help
+    """
+
+
 app.command()(chat)
 app.command()(run)
 app.command()(serve)

@@ -9,15 +9,20 @@ from tokenmill.cli import flags
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.contracts.progress import readable_size
 
-models = typer.Typer(
-    help="List the models on this machine, inspect one, or prune the cache.", rich_markup_mode=None
-)
+models = typer.Typer(rich_markup_mode=None)
 
 _UNUSED_DAYS = 30
 
 
 @models.callback(invoke_without_command=True)
 def list_by_default(context: typer.Context, as_json: flags.Json = False) -> None:
+    """List the models on this machine, inspect one, or prune the cache.
+
+    \b
+    Examples:
+      tokenmill models
+      tokenmill models inspect model.gguf
+    """
     if context.invoked_subcommand is None:
         list_models(as_json)
     elif as_json:
@@ -26,7 +31,12 @@ def list_by_default(context: typer.Context, as_json: flags.Json = False) -> None
 
 @models.command("list")
 def list_models(as_json: flags.Json = False) -> None:
-    """List local models, with the sizes of their files and of their packed weights."""
+    """List local models, with the sizes of their files and of their packed weights.
+
+    \b
+    Example:
+      tokenmill models list --json
+    """
     from dataclasses import asdict
 
     from tokenmill.workbench import inventory
@@ -48,7 +58,12 @@ def list_models(as_json: flags.Json = False) -> None:
 def inspect(
     model: flags.Model, quantization: flags.Quantization = None, as_json: flags.Json = False
 ) -> None:
-    """Show a model's family, formats and sizes, without loading it."""
+    """Show a model's family, formats and sizes, without loading it.
+
+    \b
+    Example:
+      tokenmill models inspect HuggingFaceTB/SmolLM2-360M-Instruct -q q4
+    """
     from tokenmill.api.opening import open_model
     from tokenmill.workbench import inventory
 
@@ -80,7 +95,12 @@ def prune(
         bool, typer.Option("--all", help="Remove all packed weights, and downloads from URLs.")
     ] = False,
 ) -> None:
-    """Remove packed weights that are old, outdated, or of a model that is gone."""
+    """Remove packed weights that are old, outdated, or of a model that is gone.
+
+    \b
+    Example:
+      tokenmill models prune --unused-days 7
+    """
     from tokenmill.workbench import inventory
 
     if everything and unused_days is not None:
@@ -95,7 +115,12 @@ def prune(
 
 @models.command()
 def schema() -> None:
-    """Print the JSON Schema of model files."""
+    """Print the JSON Schema of model files.
+
+    \b
+    Example:
+      tokenmill models schema > model-file.schema.json
+    """
     from tokenmill.catalog.schema import json_schema
 
     print(json.dumps(json_schema(), indent=2))

@@ -1,0 +1,24 @@
+# Builds the wheels that [tool.cibuildwheel] in pyproject.toml describes, and the source package.
+name: Wheels
+on:
+  workflow_dispatch:
+  push:
+    tags: ["v*"]
+permissions:
+  contents: read
+jobs:
+  wheels:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run 'cibuildwheel>=3,<4' --output-dir dist
+      - if: matrix.os == 'ubuntu-24.04'
+        run: pipx run build --sdist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-${{ matrix.os }}
+          path: dist/*

@@ -1,0 +1,49 @@
+"""Draws the results of `versus_llama_cpp` as an SVG."""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+OURS, THEIRS, LIMIT = "#2563eb", "#9ca3af", "#dc2626"
+
+
+def draw(report: dict) -> Figure:
+    """Each row has its own scale, on which llama.cpp is 1."""
+    rows = report["rows"]
+    figure = Figure(figsize=(9, 1.2 + 0.5 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for place, row in enumerate(rows):
+        ours, theirs = (statistics.median(row[name]) for name in ("tokenmill", "llama.cpp"))
+        for offset, rate, color, name in (
+            (-0.2, ours, OURS, "tokenmill"),
+            (0.2, theirs, THEIRS, "llama.cpp"),
+        ):
+            bar = axes.barh(place + offset, rate / theirs, 0.38, color=color, label=name)
+            axes.bar_label(bar, [f"{rate:.3g}"], padding=3, fontsize=8)
+        if "share_of_limit" in row:
+            limit = ours / theirs / row["share_of_limit"]
+            label = "the limit of memory bandwidth"
+            axes.vlines(limit, place - 0.4, place + 0.4, color=LIMIT, label=label)
+    axes.set_yticks(range(len(rows)), [row["work"] for row in rows])
+    axes.invert_yaxis()
+    axes.set_xlabel("Times llama.cpp's rate. The labels are tokens a second.")
+    axes.spines[["top", "right"]].set_visible(False)
+    handles, labels = axes.get_legend_handles_labels()
+    unique = dict(zip(labels, handles, strict=True))
+    figure.legend(unique.values(), unique, loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, default=Path("build/versus_llama_cpp.json"))
+    parser.add_argument("--output", type=Path, default=Path("docs/performance.svg"))
+    arguments = parser.parse_args()
+    draw(json.loads(arguments.json.read_text())).savefig(arguments.output)
+
+
+if __name__ == "__main__":
+    main()

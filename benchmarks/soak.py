@@ -1,0 +1,117 @@
+"""Mixed traffic on a small KV pool. Fails on a 5xx, a hang, a leak or a changed reply."""
+
+import argparse
+import asyncio
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from random import Random
+
+import httpx
+
+from benchmarks.machine import processor
+from benchmarks.servers import serving
+from benchmarks.soak_traffic import CHAT, EMBEDDER, KINDS, POOL_TOKENS, complete
+
+CLIENTS = 8
+LONGEST_REQUEST_SECONDS = 300
+WARM_UP_SHARE = 0.25
+MOST_GROWTH_MB = 5
+_SECONDS_A_SAMPLE = 5
+
+
+def model_file(threads: int | None) -> dict:
+    engine = {"max_num_sequence": CLIENTS, "max_total_sequence_length": POOL_TOKENS}
+    shared = {"quantization": "q8", "threads": threads, "preload": True}
+    models = [
+        {"name": CHAT, "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "engine": engine, **shared},
+        {"name": EMBEDDER, "model": "sentence-transformers/all-MiniLM-L6-v2", **shared},
+    ]
+    return {"version": 1, "idle_seconds": "never", "models": models}
+
+
+class Soak:
+    def __init__(self, client: httpx.AsyncClient, seconds: float) -> None:
+        self._client, self._end = client, time.monotonic() + seconds
+        self.requests: Counter[str] = Counter()
+        self.faults: list[str] = []
+        self.megabytes: list[float] = []
+        self.longest = 0.0
+
+    async def run(self) -> None:
+        await asyncio.gather(self._watch_memory(), *map(self._send, range(CLIENTS)))
+        await self._check_pages()
+
+    async def status(self) -> dict:
+        return (await self._client.get("/status")).raise_for_status().json()
+
+    async def _send(self, seed: int) -> None:
+        random = Random(seed)
+        while (start := time.monotonic()) < self._end:
+            (kind,) = random.choices(list(KINDS), list(KINDS.values()))
+            try:
+                await asyncio.wait_for(kind(self._client, random), LONGEST_REQUEST_SECONDS)
+            except Exception as error:
+                self.faults.append(f"{kind.__name__}: {error!r}")
+                await asyncio.sleep(1)
+            self.requests[kind.__name__] += 1
+            self.longest = max(self.longest, time.monotonic() - start)
+
+    async def _watch_memory(self) -> None:
+        while time.monotonic() < self._end:
+            self.megabytes.append((await self.status())["memory"]["used"] / 1e6)
+            await asyncio.sleep(_SECONDS_A_SAMPLE)
+
+    async def _check_pages(self) -> None:
+        await asyncio.sleep(_SECONDS_A_SAMPLE)  # For the last disconnect to be noticed.
+        for model in (await self.status())["models"]:
+            held = model["open_requests"], model["counters"]["kv_cache_used_tokens"]
+            if any(held):
+                self.faults.append(f"{model['name']} still has (requests, tokens) {held}")
+        # This can end only if every page is to be had.
+        whole_pool = complete(self._client, [1000] * (POOL_TOKENS - 8), max_tokens=8)
+        await asyncio.wait_for(whole_pool, LONGEST_REQUEST_SECONDS)
+
+    def settled_megabytes(self) -> list[float]:
+        """The medians of the thirds of the time after the warm-up."""
+        samples = self.megabytes[int(WARM_UP_SHARE * len(self.megabytes)) :]
+        third = len(samples) // 3
+        return [statistics.median(samples[n * third : (n + 1) * third]) for n in range(3)]
+
+
+async def soak_and_report(url: httpx.URL, minutes: float) -> list[str]:
+    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as client:
+        soak = Soak(client, 60 * minutes)
+        await soak.run()
+        metrics = (await client.get("/metrics")).text.splitlines()
+    first, middle, last = soak.settled_megabytes()
+    if last - first > MOST_GROWTH_MB:
+        soak.faults.append(f"Memory grew by {last - first:.1f} MB after the warm-up.")
+    print(f"{processor()}; {minutes:g} minutes of {CLIENTS} clients on {POOL_TOKENS} tokens")
+    print(f"{soak.requests.total()} requests: {dict(soak.requests)}")
+    print(f"The longest took {soak.longest:.0f} s.")
+    print(*(line for line in metrics if line.startswith("tokenmill_preemptions")), sep="\n")
+    print(f"Resident after the warm-up, by thirds: {first:.1f}, {middle:.1f}, {last:.1f} MB")
+    return soak.faults
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--threads", type=int)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "models.json")
+        path.write_text(json.dumps(model_file(arguments.threads)))
+        with serving([sys.executable, "-m", "tokenmill", "serve", path], {}) as server:
+            faults = asyncio.run(soak_and_report(server.url, arguments.minutes))
+    print(*faults, f"{len(faults)} faults", sep="\n")
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()

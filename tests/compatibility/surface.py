@@ -1,0 +1,156 @@
+"""The public surface as the code has it. Running this module prints the blocks for the docs."""
+
+import dataclasses
+import inspect
+import re
+import textwrap
+import typing
+from pathlib import Path
+
+import typer
+from fastapi.routing import iter_route_contexts
+from pydantic import BaseModel
+
+import tokenmill
+from tokenmill.api import options, pooled_options, pooled_results, results
+from tokenmill.catalog.schema import json_schema
+from tokenmill.cli.main import app
+from tokenmill.server.app import create_app
+from tokenmill.server.llm_inference.results import PredictionResult
+from tokenmill.server.models.local import LocalModels
+from tokenmill.server.models.status import Status
+from tokenmill.server.service import Service
+from tokenmill.server.settings import ServerSettings
+
+OPTIONS = {
+    "chat.completions": options.ChatOptions,
+    "completions": options.CompletionOptions,
+    "embeddings": pooled_options.EmbeddingOptions,
+    "rerank": pooled_options.RerankOptions,
+    "classify": pooled_options.ClassifyOptions,
+}
+RESULTS = [results.ChatCompletion, results.ChatCompletionChunk, results.Completion]
+RESULTS += [pooled_results.Embeddings, pooled_results.Ranking, pooled_results.Classifications]
+RESULTS += [Status, PredictionResult]
+
+
+def _signature(function):
+    signature = inspect.signature(function)
+    parameters = [
+        one.replace(annotation=one.empty)
+        for one in signature.parameters.values()
+        if one.name != "self"
+    ]
+    return str(inspect.Signature(parameters)).replace("<factory>", "[]")
+
+
+def _members(kind):
+    for name in dir(kind):
+        if name.startswith("_") or hasattr(Exception, name):
+            continue
+        member = getattr(kind, name)
+        if inspect.isfunction(member):
+            yield "await:" * inspect.iscoroutinefunction(member) + name + _signature(member)
+        elif not dataclasses.is_dataclass(kind):
+            yield name
+
+
+def python_names():
+    entries = {}
+    for name in tokenmill.__all__:
+        kind = getattr(tokenmill, name)
+        if kind.__name__ != name:
+            entries[name] = ["=", kind.__name__]
+        elif issubclass(kind, Exception):
+            entries[name] = [base.__name__ for base in kind.__bases__]
+        else:
+            entries[name] = [_signature(kind), *_members(kind)]
+    return entries
+
+
+def request_options():
+    shared = set(options.CommonOptions.__annotations__)
+    entries = {"both kinds of completions": sorted(shared)}
+    for call, kind in OPTIONS.items():
+        own = set(kind.__annotations__)
+        entries[call] = sorted(own - shared if "completions" in call else own)
+    return entries
+
+
+def result_fields():
+    entries, waiting = {}, list(RESULTS)
+    while waiting:
+        kind = waiting.pop(0)
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            entries[kind.__name__] = list(kind.model_fields)
+            waiting += [field.annotation for field in kind.model_fields.values()]
+        else:
+            waiting += typing.get_args(kind)
+    return entries
+
+
+def commands(command=None, name="tokenmill"):
+    command = command or typer.main.get_command(app)
+    found = {name: command}
+    for word, inner in getattr(command, "commands", {}).items():
+        found |= commands(inner, f"{name} {word}")
+    return found
+
+
+def flags():
+    def spelled(parameter):
+        if parameter.param_type_name == "argument":
+            return parameter.metavar or parameter.name.upper()
+        return "|".join(parameter.opts)
+
+    return {name: list(map(spelled, command.params)) for name, command in commands().items()}
+
+
+def variables():
+    sources = Path(tokenmill.__file__).parent.rglob("*.py")
+    text = "".join(path.read_text("utf-8") for path in sources)
+    found = sorted(set(re.findall(r'"((?:TOKENMILL|MLC)_[A-Z_]+)"', text)))
+    return {
+        owner: [name for name in found if name.startswith(prefix)]
+        for owner, prefix in (("ours", "TOKENMILL"), ("MLC LLM's", "MLC"))
+    }
+
+
+def routes():
+    settings = ServerSettings(enable_tracing=True, enable_debug=True)
+    server = create_app(Service(LocalModels([], None), settings))
+    found = list(iter_route_contexts(server.routes))
+    return {
+        method: sorted(route.path_format for route in found if method in route.methods)
+        for method in ("GET", "POST", "PUT", "DELETE")
+    }
+
+
+def model_file_keys():
+    schema = json_schema()
+    sections = {"the file": schema} | schema["$defs"]
+    return {name: list(one["properties"]) for name, one in sections.items() if "properties" in one}
+
+
+BLOCKS = {
+    "Python names": python_names,
+    "Options of requests": request_options,
+    "Fields of results": result_fields,
+    "Commands and flags": flags,
+    "Variables": variables,
+    "Routes": routes,
+    "The model file": model_file_keys,
+}
+
+
+def block(title):
+    lines = [f"{name}: {' '.join(parts)}" for name, parts in BLOCKS[title]().items()]
+    wrap = textwrap.TextWrapper(
+        110, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(map(wrap.fill, lines))
+
+
+if __name__ == "__main__":
+    for title in BLOCKS:
+        print(f"### {title}\n\n```text\n{block(title)}\n```\n")
