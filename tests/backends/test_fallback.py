@@ -1,17 +1,20 @@
 """Architectures that run through transformers."""
 
 import importlib.util
+import json
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
-from tests.support.checkpoints import edit_tensors, quiet_engine
+from tests.support.checkpoints import edit_json, edit_tensors, quiet_engine
 from tests.support.executors import relative_error
 from tests.support.families import TEXT, Known
 from tests.support.faults import core_of
 from tests.support.images import about, noise
 from tests.support.recorder import Recorder
+from tests.support.stored import answer, assert_refused
 from tests.support.tokenizers import CORPUS
 from tokenmill import BadRequestError, ConfigError, GenerationError, ModelLoadError
 
@@ -134,3 +137,39 @@ def test_refusals(tmp_path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ModelLoadError, match=r"GPTJForCausalLM.*tokenmill\[transformers\]"):
         quiet_engine(folder)
+
+
+def test_only_the_listed_safetensors_are_read(tmp_path):
+    folder = OTHERS["gptj"].make(tmp_path)
+    expected, tensors = answer(folder), load_file(folder / "model.safetensors")
+    torch.save({name: 2 * t for name, t in tensors.items()}, folder / "adapter_model.bin")
+    edit_json(folder / "config.json", transformers_weights="adapter_model.bin")
+    assert answer(folder) == expected
+
+    edit_json(folder / "config.json", transformers_weights=None)
+    (folder / "model.safetensors").rename(folder / "shard.safetensors")
+    (folder / "model.safetensors").write_text("stray")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "shard.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert answer(folder) == expected
+
+    (folder / "adapter_config.json").write_text("{}")
+    assert_refused(folder, "would also load the adapter")
+
+
+def test_a_models_own_code_is_never_imported(tmp_path):
+    folder = OTHERS["gptj"].make(tmp_path)
+    expected = answer(folder)
+    (folder / "own.py").write_text("raise SystemExit('imported')")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_json(folder / "config.json", auto_map=classes)
+    assert answer(folder) == expected
+    edit_json(folder / "config.json", model_type="own")
+    assert_refused(folder, "custom code")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_encoding_that_transformers_cannot_read_is_named(tmp_path, encoding):
+    path = OTHERS["gptj"].make(tmp_path) / "config.json"
+    path.write_text(path.read_text(), encoding)
+    assert_refused(tmp_path, "config.json.*UTF-8 without a byte-order mark")

@@ -1,6 +1,8 @@
 """Finds what transformers can make of a folder, and loads it."""
 
 import contextlib
+import copy
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTMode
 _WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "context_length", "n_positions")
 _USUAL_WINDOW = 2048
 _QUESTION_WINDOW = 384
+_WHOLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 
 class FallbackBackend:
@@ -34,21 +37,17 @@ class FallbackBackend:
         self._threads = threads or host.thread_budget().count
         self.description = f"cpu (transformers), {self._threads} threads"
         with self._explained():
-            self._config = config = transformers.AutoConfig.from_pretrained(folder, **_SAFE)
+            self._config = config = _read_config(folder)
             task, self._kind = _task_of(config)
-            self._text = (
-                config.decoder if config.model_type == _CAPTIONERS[0] else config.get_text_config()
-            )
+            has_decoder = config.model_type == "vision-encoder-decoder"
+            self._text = config.decoder if has_decoder else config.get_text_config()
             with torch.device("meta"):
-                self._parameters = self._kind.from_config(
-                    config, trust_remote_code=False
-                ).num_parameters()
+                outline = self._kind.from_config(copy.deepcopy(config), trust_remote_code=False)
+            self._parameters = outline.num_parameters()
             if task == "caption":
                 self._processor = transformers.AutoImageProcessor.from_pretrained(folder, **_SAFE)
-            stated = next(
-                filter(None, (getattr(self._text, key, None) for key in _WINDOW_KEYS)), None
-            )
-            window = stated or window or _USUAL_WINDOW
+            stated = (getattr(self._text, key, None) for key in _WINDOW_KEYS)
+            window = next(filter(None, stated), window or _USUAL_WINDOW)
             if task == "answer":
                 window = min(_QUESTION_WINDOW, window - 2)  # RoBERTa skips two positions.
             has_source = task == "caption" or (task == "generate" and config.is_encoder_decoder)
@@ -60,11 +59,8 @@ class FallbackBackend:
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        ends = getattr(
-            self._text,
-            "sep_token_id" if self._config.model_type == "blip" else "eos_token_id",
-            None,
-        )
+        key = "sep_token_id" if self._config.model_type == "blip" else "eos_token_id"
+        ends = getattr(self._text, key, None)
         return frozenset(ends if isinstance(ends, list) else [] if ends is None else [ends])
 
     def pixel_values(self, image: Any) -> F32:
@@ -86,6 +82,7 @@ class FallbackBackend:
         with self._explained():
             model, report = self._kind.from_pretrained(
                 self._folder,
+                config=self._config,
                 dtype=torch.float32,
                 use_safetensors=True,
                 output_loading_info=True,
@@ -117,10 +114,21 @@ class FallbackBackend:
             yield
         except Exception as error:  # The library's errors share no base.
             reason = " ".join(str(error).split())[:300]
+            if isinstance(error.__context__ or error, json.JSONDecodeError | UnicodeError):
+                reason += " Save the JSON files as UTF-8 without a byte-order mark."
             raise ModelLoadError(
                 f"{self._folder}: {self._architecture} has no native kernels, "
                 f"and transformers cannot run it: {reason}"
             ) from error
+
+
+def _read_config(folder: Path) -> Any:
+    if (folder / "adapter_config.json").exists():
+        raise ValueError("it would also load the adapter in this folder. Move that elsewhere")
+    config = transformers.AutoConfig.from_pretrained(folder, **_SAFE)
+    # Left to itself, the library prefers a stray whole file, or a pickle that the config names.
+    config.transformers_weights = _INDEX_FILE if (folder / _INDEX_FILE).exists() else _WHOLE_FILE
+    return config
 
 
 def _task_of(config: Any) -> tuple[Task, Any]:
@@ -133,9 +141,6 @@ def _task_of(config: Any) -> tuple[Task, Any]:
         raise ValueError(
             "only text generation, question answering and image-to-text take this path"
         )
-    return (
-        "generate",
-        transformers.AutoModelForSeq2SeqLM
-        if config.is_encoder_decoder
-        else transformers.AutoModelForCausalLM,
-    )
+    if config.is_encoder_decoder:
+        return "generate", transformers.AutoModelForSeq2SeqLM
+    return "generate", transformers.AutoModelForCausalLM
