@@ -5,9 +5,10 @@ from PIL import ExifTags, Image
 
 from tests.support.images import file_of, noise
 from tokenmill.ir.plan import ImageInput
+from tokenmill.media import tiling
 from tokenmill.media.decoding import decode_image
 from tokenmill.media.tiling import Tile, Tiler
-from tokenmill.media.urls import ImageError
+from tokenmill.media.urls import ImageError, read_url
 
 
 def test_exif_rotation():
@@ -78,3 +79,25 @@ def test_tiles_equal_those_of_transformers(size, layout, kind, settings):
         [piece.passage.features() for piece in pieces if isinstance(piece, Tile)]
     )
     np.testing.assert_allclose(tiles, expected, atol=1e-5)
+
+
+def test_padding_a_strip_stays_within_the_limit_of_pixels(monkeypatch):
+    settings = {"image_mean": [0] * 3, "image_std": [1] * 3, "size": 28, "do_pad": True}
+    tiler, strip = (
+        Tiler(ImageInput("llava", 0, 28, 28), settings, ""),
+        Image.new("RGB", (560, 80), "red"),
+    )
+    (expected,) = tiler.cut(strip, False)
+    sizes, new = [], Image.new
+    monkeypatch.setattr(Image, "new", lambda *given: sizes.append(given[1]) or new(*given))
+    monkeypatch.setattr(tiling, "MAX_IMAGE_PIXELS", 280**2)
+    (tile,) = tiler.cut(strip, False)
+    assert sizes == [(280, 280)]
+    np.testing.assert_allclose(tile.passage.features(), expected.passage.features(), atol=0.02)
+
+
+@pytest.mark.parametrize("port", [0, 2**16, 10**30])
+def test_an_impossible_port_is_refused_before_connecting(monkeypatch, port):
+    monkeypatch.delattr("httpx.stream")
+    with pytest.raises(ImageError, match="port outside"):
+        read_url(f"http://127.0.0.1:{port}/a.png", ["127.0.0.1"])

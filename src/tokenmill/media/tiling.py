@@ -15,6 +15,7 @@ from tokenmill.contracts.batch import F32
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.contracts.prompt import Passage
 from tokenmill.ir.plan import ImageInput
+from tokenmill.media.decoding import MAX_IMAGE_PIXELS
 
 _Side = Annotated[int, Field(gt=0, le=4096)]
 _Spread = Annotated[FiniteFloat, Field(gt=0)]
@@ -82,18 +83,22 @@ class Tiler:
 
     def _middle_square(self, image: Image.Image) -> Image.Image:
         if self._settings.do_pad:
-            side, colour = (
-                max(image.size),
-                tuple(int(255 * mean) for mean in self._settings.image_mean),
-            )
-            padded = Image.new("RGB", (side, side), colour)
-            padded.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
-            image = padded
+            image = self._padded(image)
         if not (shortest := self._size.get("shortest_edge")):
             return self._resized(image, self._side, self._side)
         image = self._resized(image, *(shortest * side // min(image.size) for side in image.size))
         left, top = ((side - self._side) // 2 for side in image.size)
         return image.crop((left, top, left + self._side, top + self._side))
+
+    def _padded(self, image: Image.Image) -> Image.Image:
+        # The square around a narrow strip has up to 200 times its pixels.
+        if max(image.size) > (longest := math.isqrt(MAX_IMAGE_PIXELS)):
+            image = self._resized(image, *_with_longest(image, longest))
+        side = max(image.size)
+        colour = tuple(int(255 * mean) for mean in self._settings.image_mean)
+        padded = Image.new("RGB", (side, side), colour)
+        padded.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+        return padded
 
     def _resized(self, image: Image.Image, width: int, height: int) -> Image.Image:
         return image.resize((width, height), self._settings.resample)

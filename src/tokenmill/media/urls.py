@@ -59,6 +59,8 @@ def _fetch(url: httpx.URL, allowed_hosts: Collection[str]) -> bytes:
 def _require_allowed(url: httpx.URL, allowed_hosts: Collection[str]) -> None:
     if url.scheme not in ("http", "https"):
         raise ImageError("must be a data, http or https URL")
+    if url.port is not None and not 0 < url.port < 2**16:
+        raise ImageError("has a port outside 1 to 65535")
     if not any(name in allowed_hosts for name in ("*", url.host, url.netloc.decode())):
         raise ImageError(
             f"is on the host {url.host!r}, which is not among the allowed media hosts. "
