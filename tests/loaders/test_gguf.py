@@ -199,6 +199,7 @@ def change(name, edit):
     ("metadata", "edit", "message"),
     [
         ({"general.architecture": "mamba"}, None, "architecture 'mamba'"),
+        ({"tokenmill.format_version": 2}, None, "format_version 2, and this tokenmill reads 1"),
         ({"llama.attention.causal": False}, None, "sets attention.causal"),
         ({"llama.block_count": None}, None, "it has no llama.block_count"),
         ({"llama.block_count": 10**9}, None, "the limit is"),

@@ -7,7 +7,7 @@ from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.gguf.header import read_header
 from tokenmill.loaders.gguf.parts import part_names
-from tokenmill.loaders.gguf.settings import read_config, read_generation_config
+from tokenmill.loaders.gguf.settings import check_version, read_config, read_generation_config
 from tokenmill.loaders.gguf.store import GgufStore
 from tokenmill.loaders.gguf.vocabulary import read_vocabulary
 
@@ -22,6 +22,7 @@ def read_gguf(path: Path) -> Checkpoint:
                 "Give the parts their names back, such as NAME-00001-of-00002.gguf."
             )
     metadata = headers[0][0]
+    check_version(metadata)
     stored = (array for _, arrays in headers for array in arrays)
     arrays = ArrayCatalog(metadata.path, "the file's metadata", stored)
     config = read_config(metadata, arrays)

@@ -11,6 +11,9 @@ from tokenmill.loaders.gguf.families import ARCHITECTURES, FileFacts
 from tokenmill.loaders.gguf.header import Metadata
 from tokenmill.quant.formats import FLOATS
 
+VERSION_KEY = "tokenmill.format_version"
+FORMAT_VERSION = 1
+"""Of the keys that start with `tokenmill.`, which other programs pass over."""
 ROPE_DIVISORS = "rope_freqs.weight"
 GENERATION_KEY = "tokenmill.generation_config"
 """All of generation_config.json, of which GGUF has keys for a part."""
@@ -62,6 +65,14 @@ _SAMPLING_KEYS = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
+
+
+def check_version(metadata: Metadata) -> None:
+    if (version := metadata.get(VERSION_KEY, int) or 0) > FORMAT_VERSION:
+        raise ModelLoadError(
+            f"{metadata.path} has the {VERSION_KEY} {version}, and this tokenmill reads "
+            f"{FORMAT_VERSION}. Upgrade it."
+        )
 
 
 def read_config(metadata: Metadata, arrays: ArrayCatalog) -> dict[str, Any]:

@@ -13,12 +13,10 @@ from numpy.typing import NDArray
 
 from tokenmill.contracts.progress import progress_bar
 from tokenmill.loaders.gguf.blocks import BLOCK_TYPES
+from tokenmill.loaders.gguf.settings import FORMAT_VERSION, VERSION_KEY
 from tokenmill.quant.bits import Bytes
 from tokenmill.quant.formats import FLOATS, Format, Matrix
 from tokenmill.quant.recipes import Q8
-
-FORMAT_VERSION = 1
-"""Of the keys that start with `tokenmill.`, which other programs pass over."""
 
 _TYPES = {
     kind.format: GGMLQuantizationType[name] for name, kind in BLOCK_TYPES.items() if kind.encode
@@ -70,7 +68,7 @@ def write_gguf(
         "general.name": path.stem,
         "general.file_type": int(LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]),
         "general.quantization_version": _QUANTIZATION_VERSION,
-        "tokenmill.format_version": FORMAT_VERSION,
+        VERSION_KEY: FORMAT_VERSION,
     }
     for key, value in (general | dict(metadata)).items():
         is_signed = key == "general.sampling.top_k"
