@@ -1,6 +1,7 @@
 """GPTQ, AWQ, compressed-tensors and FP8."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -126,3 +127,15 @@ def test_quantizing_again_is_announced(wide_copy, caplog):
     again = loaded_weights(wide_copy, "q8")[f"{LAYER}.weight"]
     assert again == pytest.approx(expected, abs=0.003)
     assert "already quantized (GPTQ 4-bit)" in caplog.text
+
+
+@pytest.mark.parametrize(("method", "leftover"), [("gptq", "bias"), ("fp8", "input_scale")])
+def test_leftovers_are_passed_over_under_a_familys_own_names(
+    family_folder, tmp_path, method, leftover
+):
+    source = family_folder("mixtral")
+    folder = shutil.copytree(source, tmp_path / "model")
+    name = f"model.layers.0.block_sparse_moe.experts.0.w1.{leftover}"
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.zeros(1)}))
+    edit_json(folder / "config.json", quantization_config={"quant_method": method})
+    assert answer(folder) == answer(source)

@@ -41,9 +41,7 @@ class Fp8Store(LayerStore):
         yield self._settings.get("weight_block_size")
 
     def finish(self) -> None:
-        self.arrays.skip(
-            *(a.name for a in self.arrays.untaken if a.name.endswith(_ACTIVATION_TENSORS))
-        )
+        self.arrays.skip_all(lambda name: name.endswith(_ACTIVATION_TENSORS))
 
 
 class CompressedStore(Fp8Store):

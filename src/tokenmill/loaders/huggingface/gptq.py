@@ -63,8 +63,9 @@ class GptqStore(LayerStore):
         return False
 
     def finish(self) -> None:
-        # Old versions of AutoGPTQ gave every layer a bias, which they left at zero.
-        for array in self.arrays.untaken:
-            is_bias = array.name.endswith(".bias") and array.dtype in FLOATS
-            if is_bias and not array.read().any():
-                self.arrays.skip(array.name)
+        self.arrays.skip_all(self._is_zero_bias)
+
+    def _is_zero_bias(self, name: str) -> bool:
+        """Old versions of AutoGPTQ gave every layer a bias, which they left at zero."""
+        array = self.arrays.look(name)
+        return name.endswith(".bias") and array.dtype in FLOATS and not array.read().any()
