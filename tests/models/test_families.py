@@ -1,13 +1,14 @@
 """Logits of tiny random checkpoints agree with transformers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import VOCABULARY, WINDOW, edit_json, make_checkpoint
+from tests.support.checkpoints import VOCABULARY, WINDOW, edit_json, edit_tensors, make_checkpoint
 from tests.support.executors import load_executor, logits_in_chunks, relative_error
 from tokenmill import ModelLoadError
 from tokenmill.models.registry import plan_model
@@ -74,6 +75,20 @@ def test_rope_settings_by_layer_type(tiny):
     assert flat != plan_model(config)
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+def test_rope_settings_by_layer_type_at_long_positions(tmp_path, is_old):
+    scaled, local = SCALINGS["linear"], {"rope_type": "default", "rope_theta": 300.0}
+    by_type = {"full_attention": scaled | {"rope_theta": 5000.0}, "sliding_attention": local}
+    layers = {"layer_types": list(by_type), "sliding_window": 100, "query_pre_attn_scalar": 400}
+    make_checkpoint(tmp_path, "gemma3_text", rope_parameters=by_type, **layers)
+    if is_old:
+        config = json.loads((tmp_path / "config.json").read_text())
+        del config["rope_parameters"]
+        config |= {"rope_scaling": scaled, "rope_theta": 5000.0, "rope_local_base_freq": 300.0}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_agrees(tmp_path, WINDOW)
+
+
 @pytest.mark.parametrize("quantization", ["q8", "q4"])
 def test_quantized_models_agree_with_the_reference(tiny, quantization):
     native, reference = (
@@ -91,6 +106,13 @@ def test_quantized_models_agree_with_the_reference(tiny, quantization):
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling: factor is missing"),
         ({"hidden_act": "mish"}, "hidden_act 'mish'"),
         ({"hidden_size": "72"}, "hidden_size must be a positive whole number"),
+        ({"rms_norm_eps": 10**400}, "rms_norm_eps must be a positive number"),
+        (
+            {"model_type": "mixtral", "num_experts_per_tok": 2}
+            | {"num_hidden_layers": 4096, "num_local_experts": 4096},
+            "16777216 experts; the limit is",
+        ),
+        ({"model_type": "rwkv5"}, "head_size 64 does not divide hidden_size 72"),
         ({"vocab_size": None}, "vocab_size is missing"),
         ({"num_key_value_heads": 4}, "multiple of num_key_value_heads"),
         ({"partial_rotary_factor": 0.3}, "7 values of a head of 24"),
@@ -100,3 +122,11 @@ def test_what_would_run_wrongly_is_refused(tiny_copy, changes, message):
     edit_json(tiny_copy / "config.json", **changes)
     with pytest.raises(ModelLoadError, match=message):
         load_executor(tiny_copy)
+
+
+def test_an_untied_t5_needs_its_head(family_folder, tmp_path):
+    folder = shutil.copytree(family_folder("t5"), tmp_path / "model")
+    edit_tensors(folder, lambda tensors: tensors.pop("lm_head.weight", None))
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    with pytest.raises(ModelLoadError, match="lacks the tensor lm_head.weight"):
+        load_executor(folder)

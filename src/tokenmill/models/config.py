@@ -1,6 +1,6 @@
 """Typed access to a checkpoint's config.json."""
 
-import math
+import sys
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -76,7 +76,7 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not 0 < value < sys.float_info.max:
             raise self.error(f"{key} must be a positive number, not {value!r}")
         return float(value)
 

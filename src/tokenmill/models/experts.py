@@ -6,6 +6,9 @@ from tokenmill.ir.ops import Value
 from tokenmill.models.builder import read_count
 from tokenmill.models.decoder import Decoder
 
+# Each is traced before the tensors are looked for. The largest models have a quarter of this.
+_MOST_EXPERTS = 2**17
+
 
 class ExpertDecoder(Decoder):
     """The config has Qwen2-MoE's keys."""
@@ -20,6 +23,8 @@ class ExpertDecoder(Decoder):
         count, chosen = read_count(config, "num_experts"), config.size("num_experts_per_tok")
         if chosen > count:
             raise config.error(f"num_experts_per_tok is {chosen}, but there are {count} experts")
+        if (total := count * self.shape.layers) > _MOST_EXPERTS:
+            raise config.error(f"the layers have {total} experts; the limit is {_MOST_EXPERTS}")
         expert = partial(self.gated_mlp, function=self.activation, has_bias=False)
         width = config.size("moe_intermediate_size")
         experts = [

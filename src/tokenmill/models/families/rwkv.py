@@ -3,7 +3,7 @@
 from tokenmill.ir.naming import Naming
 from tokenmill.ir.ops import Value
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.models.builder import Builder, NormStyle, head_size_of, read_count
+from tokenmill.models.builder import Builder, NormStyle, read_count
 from tokenmill.models.config import Config
 from tokenmill.models.pooling import pooling_of
 
@@ -17,7 +17,10 @@ class _Eagle(Builder):
         super().__init__(config, NormStyle(config.number("layer_norm_epsilon", 1e-5), centers=True))
         self.hidden = config.size("hidden_size")
         self.head_size = config.size("head_size", 64)
-        head_size_of(config, self.hidden, self.head_size)
+        if self.hidden % self.head_size:
+            raise config.error(
+                f"head_size {self.head_size} does not divide hidden_size {self.hidden}"
+            )
 
     def plan(self) -> ModelPlan:
         trace, config = self.trace, self.config

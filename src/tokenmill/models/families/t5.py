@@ -56,9 +56,10 @@ class _T5(Translator):
             )
             x = self._feed(x, "decoder", index)
         x = self.norm(trace.output_rows(x), "decoder.final_layer_norm")
-        if config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True)):
+        is_tied = config.flag("tie_word_embeddings", True)
+        if config.flag("scale_decoder_outputs", is_tied):
             x = trace.scale(x, self.hidden**-0.5)
-        if "lm_head.weight" in config.wishes.stored_tensors:
+        if not is_tied or "lm_head.weight" in config.wishes.stored_tensors:
             return self.linear(x, "lm_head", self.vocabulary_size, role="vocabulary")
         return trace.linear(x, self.embedding)
 
