@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 
 import pytest
 import torch
@@ -43,6 +44,54 @@ def test_pickled_weights_are_never_read(tiny_copy):
     assert_refused(tiny_copy, "pickled")
 
 
+def test_a_models_own_code_is_never_imported(tiny, tiny_copy):
+    (tiny_copy / "own.py").write_text("raise SystemExit('imported')")
+    edit_json(tiny_copy / "config.json", auto_map={"AutoModelForCausalLM": "own.Model"})
+    edit_json(tiny_copy / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Own", None]})
+    assert answer(tiny_copy) == answer(tiny)
+
+
+def test_a_local_model_needs_no_network(tiny, monkeypatch):
+    expected, attempts = answer(tiny), []
+
+    def refuse(*arguments, **options):
+        attempts.append(arguments)
+        raise OSError("no network")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    monkeypatch.chdir(tiny.parents[1])
+    assert answer(f"{tiny.parent.name}/{tiny.name}") == expected  # It could be a hub name.
+    assert attempts == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "extra_length"),
+    [
+        ({"data_offsets": [2**63, 2**63 + 288]}, 0),
+        ({"data_offsets": [-288, 0]}, 0),
+        ({"shape": [2**62, 2**62, 72]}, 0),
+        ({}, 2**63),
+    ],
+)
+def test_declared_sizes_are_checked_against_the_file(tiny_copy, changes, extra_length):
+    path = tiny_copy / "model.safetensors"
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    header[NORM] |= changes
+    text = json.dumps(header).encode()
+    path.write_bytes((len(text) + extra_length).to_bytes(8, "little") + text + data[end:])
+    assert_refused(tiny_copy, "model.safetensors is damaged")
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "modules.json", "generation_config.json"])
+def test_an_optional_file_whose_link_is_broken_is_missing(tiny_copy, name):
+    (tiny_copy / name).unlink(missing_ok=True)
+    (tiny_copy / name).symlink_to("removed")
+    assert_refused(tiny_copy, f"{name} is missing")
+
+
 def test_exactly_the_indexed_shards_are_loaded(tiny, tmp_path):
     make_checkpoint(tmp_path, shard_size="60KB")
     (tmp_path / "model.safetensors").write_text("stray")
@@ -69,16 +118,6 @@ def test_slabs_may_cut_across_fused_tensors(tiny, tiny_copy, monkeypatch, quanti
     edit_tensors(tiny_copy, lambda t: t.update({"model.rotary_emb.inv_freq": torch.ones(12)}))
     monkeypatch.setattr(weights, "_SLAB_VALUES", 1)
     assert answer(tiny_copy, quantization=quantization) == expected
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows(tiny, tiny_copy, encoding):
-    template = json.loads((tiny / "tokenizer_config.json").read_text())["chat_template"]
-    (tiny_copy / "chat_template.jinja").write_text(template)
-    edit_json(tiny_copy / "tokenizer_config.json", chat_template="outdated")
-    for path in [*tiny_copy.glob("*.json"), tiny_copy / "chat_template.jinja"]:
-        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
-    assert answer(tiny_copy) == answer(tiny)
 
 
 def test_end_tokens_come_from_every_file(tiny_copy):

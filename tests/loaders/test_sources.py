@@ -168,6 +168,8 @@ def test_other_file_systems(tiny, tmp_path):
     assert answer(f"zip://{tiny.name}::file://{archive}") == answer(tiny)
     with pytest.raises(ModelLoadError, match="Protocol not known"):
         locate("nothing://a/b")
+    with pytest.raises(ModelLoadError, match="is one file, so :Q8_0"):
+        locate("memory://a/b.gguf:Q8_0")
 
 
 def test_git(repository, tiny):

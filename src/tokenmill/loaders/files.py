@@ -3,7 +3,7 @@
 import json
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -30,6 +30,13 @@ def token_ids(settings: Mapping[str, Any], key: str, path: Path) -> frozenset[in
     if not all(type(token) is int for token in ids):
         raise ModelLoadError(f"{path}: {key} must be token ids, not {stored!r}.")
     return frozenset(ids)
+
+
+def require_flags(settings: Mapping[str, Any], keys: Iterable[str], path: Path) -> None:
+    """The text "false" would count as true."""
+    for key in keys:
+        if not isinstance(settings.get(key), bool | None):
+            raise ModelLoadError(f"{path}: {key} must be true or false, not {settings[key]!r}.")
 
 
 def require_real_file(path: Path) -> None:

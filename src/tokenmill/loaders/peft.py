@@ -16,7 +16,7 @@ from tokenmill.ir.naming import Source
 from tokenmill.ir.plan import ModelPlan, WeightSpec
 from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.digest import digest_files
-from tokenmill.loaders.files import damaged, read_json
+from tokenmill.loaders.files import damaged, read_json, require_flags
 from tokenmill.loaders.huggingface.safetensors_files import list_arrays
 from tokenmill.quant.formats import FLOATS, Matrix
 
@@ -53,6 +53,11 @@ class _Adapter:
         self._config_path, weights_path = (folder / name for name in ADAPTER_FILES)
         self._config = read_json(self._config_path)
         self._check_config()
+        if not weights_path.exists() and (pickled := weights_path.with_suffix(".bin")).exists():
+            raise ModelLoadError(
+                f"{pickled} is pickled, and could run code when it is read. "
+                "Save the adapter as safetensors."
+            )
         self._arrays = ArrayCatalog(folder, "the base model", list_arrays(weights_path))
         self._arrays.rename(lambda name: plan.naming.usual_name(name.removeprefix(_PREFIX)))
 
@@ -112,7 +117,9 @@ class _Adapter:
                 if re.fullmatch(rf"(.*\.)?({pattern})", module)
             )
             alpha = float(next(own, config.get("lora_alpha", 8)))
-        except (AttributeError, TypeError, ValueError, re.error) as error:
+            if not math.isfinite(alpha):
+                raise ValueError(f"{alpha} is not finite")
+        except (AttributeError, OverflowError, TypeError, ValueError, re.error) as error:
             raise damaged(
                 self._config_path, f"lora_alpha or alpha_pattern is malformed: {error}"
             ) from None
@@ -120,6 +127,7 @@ class _Adapter:
 
     def _check_config(self) -> None:
         config = self._config
+        require_flags(config, ["use_rslora"], self._config_path)
         refused = [key for key in _UNSUPPORTED if config.get(key)]
         refused += [
             key

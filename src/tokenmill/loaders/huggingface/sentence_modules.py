@@ -1,5 +1,6 @@
 """The files in which sentence-transformers says how a text's rows become one vector."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -32,7 +33,7 @@ _FUNCTIONS: dict[str, Activation] = {
 def read_pooling(folder: Path) -> tuple[Pooling | None, list[StoredArray]]:
     """Also returns the arrays of the dense layers."""
     path = folder / MODULES_FILE
-    if not path.exists():
+    if not os.path.lexists(path):
         return None, []
     try:
         modules = [

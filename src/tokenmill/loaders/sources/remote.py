@@ -12,6 +12,11 @@ from tokenmill.loaders.sources.downloads import downloaded, without_secrets
 
 
 def download(url: str, tag: str | None) -> Path:
+    source = without_secrets(url)
+    if tag is not None and source.lower().endswith(".gguf"):
+        raise ModelLoadError(
+            f"{source} is one file, so :{tag} has no choice to make. Leave it out."
+        )
     return downloaded(url, tag, partial(_download, url, tag))
 
 

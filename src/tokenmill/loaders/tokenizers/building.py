@@ -58,7 +58,11 @@ def byte_level(
     tokens: Sequence[str], kinds: Sequence[int], merges: Sequence[str], splitting: Splitting
 ) -> Tokenizer:
     """Each merge is its two halves with a space between."""
-    pairs = [(merge[:cut], merge[cut + 1 :]) for merge in merges if (cut := merge.index(" ", 1))]
+    pairs = []
+    for merge in merges:
+        if (cut := merge.find(" ", 1)) < 0:
+            raise ValueError(f"the merge {merge!r} has no two halves")
+        pairs.append((merge[:cut], merge[cut + 1 :]))
     model = _checked_model(
         token_ids(tokens, kinds), pairs, ignore_merges=splitting.prefers_whole_words
     )

@@ -1,5 +1,6 @@
 """The tokenizer and the chat templates in a model's folder."""
 
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.checkpoint import Vocabulary
-from tokenmill.loaders.files import damaged, read_json, read_text
+from tokenmill.loaders.files import damaged, read_json, read_text, require_flags
 from tokenmill.loaders.tokenizers.building import TokenKind, TokenList, frame_texts
 from tokenmill.loaders.tokenizers.older_files import (
     ADD_WHOLE_FILE,
@@ -26,6 +27,7 @@ _BERT_OPTIONS = {
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
+_FLAGS = (*_BERT_OPTIONS, "add_bos_token", "add_eos_token", "add_prefix_space")
 _WHOLE_FILE, _ADDED_FILE = "tokenizer.json", "added_tokens.json"
 
 
@@ -40,19 +42,18 @@ def tokenizer_names(names: Collection[str]) -> list[str]:
 
 def read_vocabulary(folder: Path) -> Vocabulary:
     settings = read_json(folder / "special_tokens_map.json", optional=True)
-    settings |= read_json(folder / "tokenizer_config.json", optional=True)
+    settings_path = folder / "tokenizer_config.json"
+    settings |= read_json(settings_path, optional=True)
+    require_flags(settings, _FLAGS, settings_path)
     names = [path.name for path in folder.iterdir()]
-    if _WHOLE_FILE not in names and (
-        unigram := next((name for name in _UNIGRAM_FILES if name in names), None)
-    ):
-        raise ModelLoadError(f"{folder / unigram} cannot be read here. {ADD_WHOLE_FILE}")
+    unigrams = [name for name in _UNIGRAM_FILES if name in names]
+    if unigrams and _WHOLE_FILE not in names:
+        raise ModelLoadError(f"{folder / unigrams[0]} cannot be read here. {ADD_WHOLE_FILE}")
     try:
         named = {role: _text(settings[role]) for role in _TOKEN_ROLES if settings.get(role)}
         if _WHOLE_FILE in names or (older := find_reader(names)) is None:
-            tokenizer, habits = (
-                parse_tokenizer(read_text(folder / _WHOLE_FILE), folder / _WHOLE_FILE),
-                Habits(),
-            )
+            tokenizer = parse_tokenizer(read_text(folder / _WHOLE_FILE), folder / _WHOLE_FILE)
+            habits = Habits()
             _apply_text_settings(tokenizer, settings)
             _add_declared_tokens(tokenizer, settings, named)
         else:
@@ -63,7 +64,7 @@ def read_vocabulary(folder: Path) -> Vocabulary:
             tokenizer = _from_list(folder, listed, habits, settings, named)
         templates = _read_chat_templates(folder, settings)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged(folder / "tokenizer_config.json", f"it is malformed: {error!r}") from None
+        raise damaged(settings_path, f"it is malformed: {error!r}") from None
     if not templates and habits.chat_template is not None:
         templates["default"] = habits.chat_template
     ends = map(tokenizer.token_to_id, (named.get("eos_token", ""), *habits.end_tokens))
@@ -158,15 +159,21 @@ def _add_declared_tokens(
 def _read_chat_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
     # A processor's template knows of images, where its tokenizer's may not.
     stored = read_json(folder / "chat_template.json", optional=True).get("chat_template")
-    stored = stored or settings.get("chat_template")
+    stored = stored or settings.get("chat_template") or ()
     if isinstance(stored, str):
         templates = {"default": stored}
     else:
-        templates = {entry["name"]: entry["template"] for entry in stored or ()}
-    if (folder / "chat_template.jinja").exists():
-        templates["default"] = read_text(folder / "chat_template.jinja")
+        templates = {entry["name"]: entry["template"] for entry in stored}
+    if os.path.lexists(path := folder / "chat_template.jinja"):
+        templates["default"] = _read_template(path)
     for path in sorted(folder.glob("additional_chat_templates/*.jinja")):
-        templates[path.stem] = read_text(path)
+        templates[path.stem] = _read_template(path)
     if not all(isinstance(source, str) for source in templates.values()):
         raise TypeError("a chat template is not text")
     return templates
+
+
+def _read_template(path: Path) -> str:
+    if not (source := read_text(path)).strip():
+        raise damaged(path, "it is empty")
+    return source

@@ -99,13 +99,19 @@ def _world(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
 def _pairs(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
     _require_class(folder / _PAIRS[0], settings, (*BYTE_PAIR_CLASSES, "qwen2"))
     lines = read_text(folder / _PAIRS[1]).split("\n")
-    merges = [line for line in lines if line and not line.startswith("#version")]
+    # A byte-level token holds no white space.
+    merges = [
+        " ".join(line.split()) for line in lines if line.strip() and not line.startswith("#version")
+    ]
     splitting = SPLITTINGS["qwen2" if class_of(settings) == "qwen2" else "gpt-2"]
     splitting = replace(splitting, adds_space=settings.get("add_prefix_space") is True)
     is_roberta = class_of(settings) in _ROBERTA_CLASSES
 
     def build(tokens: Sequence[str], kinds: Sequence[int]) -> Tokenizer:
-        tokenizer = building.byte_level(tokens, kinds, merges, splitting)
+        try:
+            tokenizer = building.byte_level(tokens, kinds, merges, splitting)
+        except ValueError as error:
+            raise damaged(folder / _PAIRS[1], str(error)) from None
         if is_roberta:
             last, first = ((text, tokens.index(text)) for text in ("</s>", "<s>"))
             tokenizer.post_processor = processors.RobertaProcessing(last, first)
