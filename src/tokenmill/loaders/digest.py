@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tokenmill.contracts.storage import home, write_atomically
+from tokenmill.loaders.files import read_blocks
 
-_READ_BYTES = 1 << 20
 # A file's times move in ticks of up to two seconds, so a younger file could change unseen.
 _SETTLED_AFTER_SECONDS = 2
 
@@ -28,9 +28,8 @@ def _digest_file(path: Path) -> str:
 
     settled = time.time() - status.st_ctime > _SETTLED_AFTER_SECONDS
     content = hashlib.sha256()
-    with path.open("rb") as source:
-        while block := source.read(_READ_BYTES):
-            content.update(block)
+    for block in read_blocks(path):
+        content.update(block)
     if settled:
         # Without the memo the next launch is only slower; the packed cache reports the cause.
         with contextlib.suppress(OSError), write_atomically(memo) as file:

@@ -3,12 +3,13 @@
 import json
 import os
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tokenmill.contracts.errors import ModelLoadError
 
+_BLOCK_BYTES = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -56,6 +57,12 @@ def is_lfs_pointer(path: Path) -> bool:
         raise ModelLoadError(f"{path} is missing. Download or copy the model again.") from None
     except OSError as error:
         raise ModelLoadError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def read_blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            yield block
 
 
 def read_text(path: Path) -> str:

@@ -80,12 +80,7 @@ def shape_of(rows: int, columns: int | None) -> Shape:
     return (rows,) if columns is None else (rows, columns)
 
 
-def float_tensor(arrays: ArrayCatalog, name: str, shape: Shape) -> Tensor:
-    return tensor_of(arrays.take(name, FLOATS, shape))
-
-
-def tensor_of(array: StoredArray, is_transposed: bool = False) -> Tensor:
-    """The array holds floats."""
+def float_tensor(array: StoredArray, is_transposed: bool = False) -> Tensor:
     format = FLOATS[array.dtype]
 
     def read(start: int, stop: int) -> Matrix:

@@ -80,7 +80,9 @@ class CheckpointWeights:
     def segments(self, name: str, format: Format | None) -> list[Tensor]:
         """The tensors of a fused weight, in `format` or as they are stored."""
         return [
-            tensor if format in (None, tensor.format) else self._converted(name, tensor, format)
+            tensor
+            if format is None or format == tensor.format
+            else self._converted(name, tensor, format)
             for tensor in self._stored[name]
         ]
 
@@ -92,9 +94,7 @@ class CheckpointWeights:
                 tensors = [tensor.checked_against(copy) for tensor in tensors]
         return tensors
 
-    def _converted(self, name: str, tensor: Tensor, format: Format | None) -> Tensor:
-        assert format is not None
-
+    def _converted(self, name: str, tensor: Tensor, format: Format) -> Tensor:
         def read(start: int, stop: int) -> Matrix:
             values = in_input_order(_read_checked(tensor, start, stop).dequantize(), tensor.order)
             importance = (self.importance or {}).get(name)

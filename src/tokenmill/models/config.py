@@ -59,7 +59,7 @@ class Config:
         names = self.values.get("architectures")
         return isinstance(names, list) and any(str(name).endswith(ending) for name in names)
 
-    def refuse(self, key: str, unless: object) -> None:
+    def refuse(self, key: str, *, unless: object) -> None:
         if self.values.get(key, unless) != unless:
             raise self.error(f"{key} {self.values[key]!r} is not supported")
 

@@ -10,7 +10,7 @@ from tokenmill.models.builder import Builder
 from tokenmill.models.config import Config
 
 _HEADLESS_DECODERS = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
-Head = Callable[[Value, int], Value]
+Classifier = Callable[[Value, int], Value]
 """From the pooled row and the number of classes to their scores."""
 
 
@@ -29,7 +29,7 @@ def pooled_plan(
     window: int,
     vocabulary_size: int,
     naming: Naming,
-    head: Head | None = None,
+    classifier: Classifier | None = None,
 ) -> ModelPlan:
     trace, config, classes = builder.trace, builder.config, None
     if trace.state:
@@ -42,7 +42,7 @@ def pooled_plan(
     if config.is_architecture("ForSequenceClassification"):
         classes = _read_classes(config)
         count = len(classes.labels)
-        x = head(x, count) if head else builder.linear(x, "score", count, role="exact")
+        x = classifier(x, count) if classifier else builder.linear(x, "score", count, role="exact")
     if pooling.longest is not None:  # The length that it was trained for, unless more is asked for.
         window = min(window, max(pooling.longest, config.wishes.context_window or 0))
     programs = {"encoder": trace.program(x)}

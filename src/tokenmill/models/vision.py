@@ -19,7 +19,7 @@ class VisionTower(Builder):
     def __init__(self, config: Config, is_clip: bool) -> None:
         epsilon = config.number("layer_norm_eps", 1e-5 if is_clip else 1e-6)
         super().__init__(config, NormStyle(epsilon, centers=True))
-        config.refuse("num_channels", 3)
+        config.refuse("num_channels", unless=3)
         self.is_clip = is_clip
         self.hidden = config.size("hidden_size")
         self.layers = read_count(config, "num_hidden_layers", 12)

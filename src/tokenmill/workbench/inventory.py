@@ -15,7 +15,7 @@ from tokenmill.backends.cpu.weights import WeightLayout
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.storage import home, remove_abandoned
 from tokenmill.loaders.gguf.parts import part_names, stem_of
-from tokenmill.loaders.mlc.shards import CONFIG_FILE
+from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
 from tokenmill.loaders.sources import downloads, selection
 from tokenmill.loaders.sources.hub import whole_model_in
 from tokenmill.loaders.sources.mlc_cache import list_mlc_cache
@@ -72,7 +72,7 @@ def _hub_models() -> Iterator[tuple[str, Path]]:
 def _container(path: Path) -> str:
     if not path.is_dir():
         return "GGUF"
-    return "MLC" if (path / CONFIG_FILE).exists() else "safetensors"
+    return "MLC" if (path / MLC_CONFIG_FILE).exists() else "safetensors"
 
 
 def _model_size(path: Path) -> int:

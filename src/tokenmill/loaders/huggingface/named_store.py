@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 
 from tokenmill.ir.naming import Naming, Pick, Source
-from tokenmill.loaders.tensors import Shape, Tensor, TensorStore, tensor_of
+from tokenmill.loaders.tensors import Shape, Tensor, TensorStore, float_tensor
 from tokenmill.quant.formats import FLOATS
 
 _EXPERT = re.compile(
@@ -47,7 +47,7 @@ class NamedStore(TensorStore):
         if source.member is not None:
             array = self.arrays.member(array, source.member)
         stored_shape = shape[::-1] if source.is_transposed else shape
-        return tensor_of(self.arrays.flattened(array, stored_shape), source.is_transposed)
+        return float_tensor(self.arrays.flattened(array, stored_shape), source.is_transposed)
 
     def _in_stack(self, source: Source, rows: int) -> Source:
         """Newer checkpoints keep all the experts of a layer in two tensors."""

@@ -11,7 +11,7 @@ from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.checkpoint import Checkpoint, Vocabulary
 from tokenmill.loaders.files import read_json
 from tokenmill.loaders.mlc.conversation import Conversation
-from tokenmill.loaders.mlc.shards import CONFIG_FILE, index_name, read_index
+from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE, index_name, read_index
 from tokenmill.loaders.mlc.store import SCHEMES, MlcStore
 from tokenmill.loaders.tokenizers.folder import read_vocabulary
 
@@ -26,7 +26,7 @@ _REMEDY = "Make it again with a current `mlc_llm gen_config`, or use the model's
 
 
 def read_mlc(folder: Path) -> Checkpoint:
-    path = folder / CONFIG_FILE
+    path = folder / MLC_CONFIG_FILE
     settings = read_json(path)
     scheme = str(settings.get("quantization"))
     if scheme not in SCHEMES:
@@ -44,7 +44,7 @@ def read_mlc(folder: Path) -> Checkpoint:
     for shard in shards:
         shard.check_size()
     arrays = ArrayCatalog(
-        folder, CONFIG_FILE, (array for shard in shards for array in shard.arrays)
+        folder, MLC_CONFIG_FILE, (array for shard in shards for array in shard.arrays)
     )
     block = config.get("weight_block_size") or [128, 128]
     return Checkpoint(
@@ -82,7 +82,7 @@ def _model_config(settings: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _vocabulary(folder: Path, template: object, rows: Any) -> Vocabulary:
-    path = folder / CONFIG_FILE
+    path = folder / MLC_CONFIG_FILE
     try:
         conversation = Conversation.model_validate(template)
     except ValidationError as error:

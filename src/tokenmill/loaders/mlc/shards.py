@@ -8,9 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.loaders.arrays import ITEM_BYTES, StoredArray
-from tokenmill.loaders.files import damaged, read_json, require_inside, require_real_file
+from tokenmill.loaders.files import (
+    damaged,
+    read_blocks,
+    read_json,
+    require_inside,
+    require_real_file,
+)
 
-CONFIG_FILE = "mlc-chat-config.json"
+MLC_CONFIG_FILE = "mlc-chat-config.json"
 INDEX_FILES = ("tensor-cache.json", "ndarray-cache.json")
 
 _DTYPES = {
@@ -22,7 +28,6 @@ _DTYPES = {
     **dict.fromkeys(("float8_e4m3fn", "e4m3_float8"), "e4m3"),
     **dict.fromkeys(("float8_e5m2", "e5m2_float8"), "e5m2"),
 }
-_READ_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,12 @@ class Shard:
             raise damaged(self.path, f"it has {actual} bytes, and the index says {self.size}")
 
     def check_content(self) -> None:
+        if self.md5 is None:
+            return
         checksum = hashlib.md5(usedforsecurity=False)
-        with self.path.open("rb") as file:
-            while block := file.read(_READ_BYTES):
-                checksum.update(block)
-        if self.md5 is not None and checksum.hexdigest() != self.md5.lower():
+        for block in read_blocks(self.path):
+            checksum.update(block)
+        if checksum.hexdigest() != self.md5.lower():
             raise damaged(self.path, "its checksum is not the one in the index")
 
 
@@ -73,11 +79,8 @@ def _array(path: Path, entry: dict[str, Any]) -> StoredArray:
     # Every tensor has this label, but only float32 ones were halved.
     if dtype == "f32" and entry.get("format") == "f32-to-bf16":
         dtype = "bf16"
-    name, shape, size = (
-        str(entry["name"]),
-        tuple(map(_count, entry["shape"])),
-        _count(entry["nbytes"]),
-    )
+    name, size = str(entry["name"]), _count(entry["nbytes"])
+    shape = tuple(map(_count, entry["shape"]))
     if dtype in ITEM_BYTES and size != math.prod(shape) * ITEM_BYTES[dtype]:
         raise ValueError(f"{name} has {size} bytes, which do not fit its shape")
     return StoredArray(name, path, _count(entry["byteOffset"]), size, shape, dtype)

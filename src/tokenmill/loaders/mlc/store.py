@@ -91,7 +91,7 @@ class MlcStore(TensorStore):
         arrays, layer = self.arrays, name.removesuffix(".weight")
         arrays.skip(f"{layer}.q_calibration_scale", f"{layer}.activation_scale")
         if len(shape) == 1 or not (f"{layer}.q_weight" in arrays or f"{name}_scale_inv" in arrays):
-            return float_tensor(arrays, name, shape)
+            return float_tensor(arrays.take(name, FLOATS, shape))
         if (grouping := SCHEMES[self._scheme]) is not None:
             return self._grouped(layer, *shape, grouping)
         by_block = f"{layer}.q_weight" not in arrays

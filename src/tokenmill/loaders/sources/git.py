@@ -23,6 +23,8 @@ _ENVIRONMENT = {
     "GIT_HTTP_LOW_SPEED_LIMIT": "1",
     "GIT_HTTP_LOW_SPEED_TIME": "60",
 }
+# Within a git hook these are set, and would turn our commands on the user's repository.
+_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 def is_git_url(name: str) -> bool:
@@ -63,10 +65,6 @@ def _clone(name: str, tag: str | None, folder: Path) -> Path:
     model = selection.gather(source, selection.list_files(folder), tag, folder, fetch)
     shutil.rmtree(folder / ".git")  # It holds a second copy of everything.
     return model
-
-
-# Within a git hook these are set, and would turn our commands on the user's repository.
-_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 def _require(program: str, source: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenmill.contracts.storage import user_caches
-from tokenmill.loaders.mlc.shards import CONFIG_FILE
+from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
 from tokenmill.loaders.sources.policy import Policy, download_policy
 
 
@@ -14,12 +14,12 @@ def find_in_mlc_cache(repository: str) -> Path | None:
     if download_policy() is not Policy.REDO:
         roots.append(_own_root())
     folders = (root / "hf" / repository for root in roots)
-    return next((folder for folder in folders if os.path.isfile(folder / CONFIG_FILE)), None)
+    return next((folder for folder in folders if os.path.isfile(folder / MLC_CONFIG_FILE)), None)
 
 
 def list_mlc_cache() -> Iterator[tuple[str, Path]]:
     for root in (*_read_only_roots(), _own_root()):
-        for config in sorted(root.glob(f"hf/*/*/{CONFIG_FILE}")):
+        for config in sorted(root.glob(f"hf/*/*/{MLC_CONFIG_FILE}")):
             yield config.parent.relative_to(root / "hf").as_posix(), config.parent
 
 

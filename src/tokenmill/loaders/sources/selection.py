@@ -15,7 +15,7 @@ from tokenmill.loaders.huggingface.safetensors_files import (
     weight_names,
 )
 from tokenmill.loaders.huggingface.sentence_modules import MODULE_FILES
-from tokenmill.loaders.mlc.shards import CONFIG_FILE, index_name, read_index
+from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE, index_name, read_index
 from tokenmill.loaders.peft import ADAPTER_FILES
 from tokenmill.loaders.tokenizers.folder import tokenizer_names
 
@@ -54,8 +54,8 @@ def gather(
     if ADAPTER_FILES[0] in names and "config.json" not in names:
         fetch_all(ADAPTER_FILES)
         return folder
-    is_mlc = CONFIG_FILE in names
-    fetch_all([CONFIG_FILE, index_name(names)] if is_mlc else ["config.json"])
+    is_mlc = MLC_CONFIG_FILE in names
+    fetch_all([MLC_CONFIG_FILE, index_name(names)] if is_mlc else ["config.json"])
     tokenizer = tokenizer_names(names)
     if not is_mlc and is_head(read_json(folder / "config.json"), set(tokenizer) <= set(names)):
         fetch_all(head_files(folder, names))
@@ -73,7 +73,7 @@ def is_gguf(names: Collection[str], tag: str | None) -> bool:
     has_safetensors = "config.json" in names and any(
         name.endswith(".safetensors") for name in names
     )
-    has_others = has_safetensors or CONFIG_FILE in names
+    has_others = has_safetensors or MLC_CONFIG_FILE in names
     return tag is not None or (bool(gguf_models(names)) and not has_others)
 
 

@@ -10,6 +10,8 @@ from tokenmill.contracts.byte_symbols import SYMBOL_OF_BYTE
 from tokenmill.loaders.tokenizers.splitting import Splitting
 
 SPACE = "▁"
+ADD_WHOLE_FILE = "Add the tokenizer.json that transformers saves."
+"""The remedy for a tokenizer that cannot be built."""
 _MOST_TOKENS = 1 << 21
 
 

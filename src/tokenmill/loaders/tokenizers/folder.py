@@ -10,9 +10,8 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.checkpoint import Vocabulary
 from tokenmill.loaders.files import damaged, read_json, read_text, require_flags
-from tokenmill.loaders.tokenizers.building import TokenKind, TokenList, frame_texts
+from tokenmill.loaders.tokenizers.building import ADD_WHOLE_FILE, TokenKind, TokenList, frame_texts
 from tokenmill.loaders.tokenizers.older_files import (
-    ADD_WHOLE_FILE,
     BYTE_PAIR_CLASSES,
     Habits,
     class_of,

@@ -10,13 +10,13 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import damaged, read_json, read_text
 from tokenmill.loaders.tokenizers import building, world_file
-from tokenmill.loaders.tokenizers.building import TokenKind, TokenList
+from tokenmill.loaders.tokenizers.building import ADD_WHOLE_FILE, TokenKind, TokenList
 from tokenmill.loaders.tokenizers.rank_file import read_ranks
 from tokenmill.loaders.tokenizers.sentence_piece_file import read_sentence_piece
 from tokenmill.loaders.tokenizers.splitting import SPLITTINGS
 
 Settings = Mapping[str, Any]
-ADD_WHOLE_FILE = "Add the tokenizer.json that transformers saves."
+
 _ROBERTA_CLASSES = ("roberta", "bart", "led", "longformer")
 BYTE_PAIR_CLASSES = (*_ROBERTA_CLASSES, "gpt2", "gptj", "gpt_neo", "opt", "codegen")
 _PIECES, _RANKS, _WORDS = "tokenizer.model", "qwen.tiktoken", "vocab.txt"

@@ -7,7 +7,12 @@ from typing import Any
 
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import damaged, require_real_file
-from tokenmill.loaders.tokenizers.building import TokenKind, TokenList, sentence_piece
+from tokenmill.loaders.tokenizers.building import (
+    ADD_WHOLE_FILE,
+    TokenKind,
+    TokenList,
+    sentence_piece,
+)
 
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _KIND = 1, 2, 3
@@ -29,9 +34,7 @@ def read_sentence_piece(path: Path) -> TokenList:
         raise damaged(path, f"it is no SentencePiece model: {error!r}") from None
     changes_text = normalizer.get(_CHARACTER_MAP) or normalizer.get(_TRIMS_SPACES, True)
     if trainer.get(_MODEL_TYPE) != _BPE or changes_text:
-        raise ModelLoadError(
-            f"{path} is not a plain BPE model. Add the tokenizer.json that transformers saves."
-        )
+        raise ModelLoadError(f"{path} is not a plain BPE model. {ADD_WHOLE_FILE}")
     adds_space = bool(normalizer.get(_ADDS_SPACE, True))
     return TokenList(tokens, kinds, partial(sentence_piece, scores=scores, adds_space=adds_space))
 

@@ -73,7 +73,7 @@ class _Bart(Translator):
 
 
 def plan(config: Config) -> ModelPlan:
-    config.refuse("tie_word_embeddings", True)
+    config.refuse("tie_word_embeddings", unless=True)
     size = head_size_of(config, config.size("d_model"), config.size("decoder_attention_heads"))
     model = _Bart(
         config, NormStyle(1e-5, centers=True), AttentionStyle(size, size**-0.5), has_bias=True

@@ -70,7 +70,7 @@ def plan_distilled(config: Config) -> ModelPlan:
 
 def _plan(config: Config, variant: _Variant) -> ModelPlan:
     config.choice("position_embedding_type", ("absolute",), "absolute")
-    config.refuse("is_decoder", False)
+    config.refuse("is_decoder", unless=False)
     model = Builder(config, NormStyle(config.number("layer_norm_eps", 1e-12), centers=True))
     trace, hidden, heads = (
         model.trace,

@@ -24,7 +24,7 @@ class _Bloom(Decoder):
 
 
 def plan(config: Config) -> ModelPlan:
-    config.refuse("apply_residual_connection_post_layernorm", False)
+    config.refuse("apply_residual_connection_post_layernorm", unless=False)
     config = config.with_aliases(
         hidden_size="n_embed",
         num_hidden_layers="n_layer",

@@ -67,7 +67,7 @@ def plan_third(config: Config) -> ModelPlan:
         rope_theta=1e6,
         rope_local_base_freq=1e4,
     )
-    config.refuse("use_bidirectional_attention", False)
+    config.refuse("use_bidirectional_attention", unless=False)
     period = min(config.size("sliding_window_pattern", 6), config.size("num_hidden_layers") + 1)
     config, options = _later(config, (True,) * (period - 1) + (False,))
     return Decoder(config, replace(options, norms_heads=True)).plan()

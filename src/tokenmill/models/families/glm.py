@@ -25,9 +25,9 @@ def plan(config: Config) -> ModelPlan:
 
 
 def plan_chat(config: Config) -> ModelPlan:
-    config.refuse("apply_residual_connection_post_layernorm", False)
-    config.refuse("rmsnorm", True)
-    config.refuse("quantization_bit", 0)
+    config.refuse("apply_residual_connection_post_layernorm", unless=False)
+    config.refuse("rmsnorm", unless=True)
+    config.refuse("quantization_bit", unless=0)
     config = config.with_aliases(
         num_hidden_layers="num_layers",
         intermediate_size="ffn_hidden_size",

@@ -51,8 +51,8 @@ def plan_bigcode(config: Config) -> ModelPlan:
 
 
 def _plan(config: Config, naming: Naming) -> ModelPlan:
-    config.refuse("scale_attn_by_inverse_layer_idx", False)
-    config.refuse("scale_attn_weights", True)
+    config.refuse("scale_attn_by_inverse_layer_idx", unless=False)
+    config.refuse("scale_attn_weights", unless=True)
     config = config.with_defaults(
         intermediate_size=4 * config.size("hidden_size"),
         hidden_act="gelu_new",
