@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import damaged
 from tokenmill.quant.bits import Bytes
-from tokenmill.quant.formats import numpy_type
+from tokenmill.quant.formats import FLOATS, numpy_type
 
 ITEM_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "e4m3": 1, "e5m2": 1, "i8": 1, "i32": 4, "u32": 4}
 
@@ -110,6 +110,10 @@ class ArrayCatalog:
             )
         self._untaken.pop(name, None)
         return array
+
+    def take_numbers(self, name: str) -> list[float]:
+        numbers: list[float] = self.take(name, FLOATS).read().astype(float).tolist()
+        return numbers
 
     def skip(self, *names: str) -> None:
         for name in names:

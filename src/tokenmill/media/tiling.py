@@ -105,9 +105,8 @@ class Tiler:
 
     def _tile(self, image: Image.Image) -> Tile:
         images, pixels = self._images, np.asarray(image)
-        positions = [0] * images.has_class_row + (
-            self._patch_order() + images.has_class_row
-        ).tolist()
+        patch_positions = self._patch_order() + images.has_class_row
+        positions = [0] * images.has_class_row + patch_positions.tolist()
         first = int(images.has_class_row and not images.keeps_class_row)
         outputs = range(first, images.rows, images.fold**2)
         passage = Passage(
@@ -118,23 +117,18 @@ class Tiler:
     def _patch_order(self) -> NDArray[np.intp]:
         """The patches that fold into one token follow each other."""
         count, fold = self._side // self._images.patch_size, self._images.fold
-        return (
-            np.arange(count**2).reshape(-1, fold, count // fold, fold).transpose(0, 2, 1, 3).ravel()
-        )
+        squares = np.arange(count**2).reshape(-1, fold, count // fold, fold)
+        return squares.transpose(0, 2, 1, 3).ravel()
 
     def _rows(self, pixels: NDArray[np.uint8]) -> F32:
         settings, size = self._settings, self._images.patch_size
         count = self._side // size
-        values = pixels[: count * size, : count * size] * (
-            settings.rescale_factor if settings.do_rescale else 1.0
-        )
+        factor = settings.rescale_factor if settings.do_rescale else 1.0
+        values = pixels[: count * size, : count * size] * factor
         if settings.do_normalize:
             values = (values - settings.image_mean) / settings.image_std
-        patches = (
-            values.reshape(count, size, count, size, 3)
-            .transpose(0, 2, 4, 1, 3)
-            .reshape(count**2, -1)
-        )
+        grid = values.reshape(count, size, count, size, 3)
+        patches = grid.transpose(0, 2, 4, 1, 3).reshape(count**2, -1)
         rows = patches[self._patch_order()].astype(np.float32)
         if self._images.has_class_row:
             rows = np.pad(rows, [(1, 0), (0, 1)])

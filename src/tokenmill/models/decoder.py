@@ -177,16 +177,13 @@ class Decoder(Builder):
         trace, options, head_size = self.trace, self.options, self.shape.head_size
         queries, keys, values = projected
         if options.norms_heads:
-            queries, keys = (
-                self.norm_heads(queries, f"{name}.q_norm"),
-                self.norm_heads(keys, f"{name}.k_norm"),
-            )
+            queries = self.norm_heads(queries, f"{name}.q_norm")
+            keys = self.norm_heads(keys, f"{name}.k_norm")
         slides = options.slides[index % len(options.slides)]
         if options.positions in ("halves", "neighbours"):
             rotation, neighbours = self.rotation(slides), options.positions == "neighbours"
-            queries, keys = (
-                trace.rope(x, rotation, head_size, neighbours) for x in (queries, keys)
-            )
+            queries = trace.rope(queries, rotation, head_size, neighbours)
+            keys = trace.rope(keys, rotation, head_size, neighbours)
         style = self.attention_style(slides)
         slot = None if self.pooling else trace.cache_slot(self.shape.kv_heads, style)
         return trace.attention(queries, (keys, values), style, slot)

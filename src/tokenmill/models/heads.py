@@ -31,9 +31,8 @@ def taps_of(kind: str, config: Config) -> tuple[Tap, ...]:
     layers = config.section("eagle_config").values.get(key)
     if layers is None:
         return (2, "middle", -3)
-    if not (isinstance(layers, list) and layers) or not all(
-        type(n) is int and n >= 0 for n in layers
-    ):
+    is_listed = isinstance(layers, list) and layers
+    if not is_listed or not all(type(layer) is int and layer >= 0 for layer in layers):
         raise config.error(f"{key} must be a list of layers, not {layers!r}")
     return tuple(layer + 1 for layer in layers)  # It names layers by their outputs.
 

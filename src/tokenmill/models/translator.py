@@ -45,10 +45,10 @@ class Translator(Builder, ABC):
         programs["source"] = trace.program(last)
         programs["main"] = trace.program(self.decode(slots))
 
-        keys = [key for key in ("decoder_start_token_id", "forced_bos_token_id") if key in config]
+        keys = ["decoder_start_token_id"]
+        if "forced_bos_token_id" in config:
+            keys.append("forced_bos_token_id")
         start = tuple(config.token(key, self.vocabulary_size) for key in keys)
-        if "decoder_start_token_id" not in keys:
-            raise config.error("decoder_start_token_id is missing")
         state, size = tuple(trace.state), self.vocabulary_size
         return ModelPlan(
             programs, trace.weights, state, window, size, naming, source=SourceInput(start)

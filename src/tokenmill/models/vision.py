@@ -34,17 +34,13 @@ class VisionTower(Builder):
         function = read_activation(
             config, "hidden_act", "quick_gelu" if self.is_clip else "gelu_pytorch_tanh"
         )
+        width = config.size("intermediate_size", 3072)
         for index in range(layers):
             name = f"vision.encoder.layers.{index}"
             normed = self.norm(x, f"{name}.layer_norm1")
             x = trace.add(x, self.self_attention(normed, f"{name}.self_attn", heads, style, True))
             normed = self.norm(x, f"{name}.layer_norm2")
-            x = trace.add(
-                x,
-                self.plain_mlp(
-                    normed, f"{name}.mlp", config.size("intermediate_size", 3072), function, True
-                ),
-            )
+            x = trace.add(x, self.plain_mlp(normed, f"{name}.mlp", width, function, has_bias=True))
         return x
 
     def join(
@@ -75,10 +71,6 @@ class VisionTower(Builder):
         if self.is_clip:
             class_row = trace.constant(self.vector(f"{name}.class_embedding", self.hidden))
             x = trace.add(x, trace.multiply(class_row, is_class))
-        x = trace.add(
-            x,
-            trace.embed(
-                self.lookup(f"{name}.position_embedding", images.rows, self.hidden), "positions"
-            ),
-        )
+        table = self.lookup(f"{name}.position_embedding", images.rows, self.hidden)
+        x = trace.add(x, trace.embed(table, "positions"))
         return self.norm(x, "vision.pre_layrnorm") if self.is_clip else x  # Spelled so in CLIP.

@@ -122,6 +122,6 @@ def _windows(models: Sequence[OpenedModel], text: str, context: int) -> list[lis
     opening = framed[: framed.index(tokenizers[-1].anchor[0])]
     length = context - len(opening)
     windows = [opening + tokens[start : start + length] for start in range(0, len(tokens), length)]
-    if len(windows[0]) < 2:
+    if not windows or len(windows[0]) < 2:
         raise ConfigError("The text has only one token, so there is nothing to predict.")
     return [window for window in windows if len(window) > 1]

@@ -92,6 +92,7 @@ def describe(model: OpenedModel) -> dict[str, Any]:
             weights[part.format.name] += part.rows * (spec.columns or 1)
     parameters = sum(spec.rows * (spec.columns or 1) for spec in plan.weights.values())
     memory = WeightLayout(plan.weights, model.weights).size
+    page = sum(page_bytes(group) for group in plan.state if group.kind != "recurrent")
     return {
         "path": str(model.path),
         "container": checkpoint.container,
@@ -103,10 +104,7 @@ def describe(model: OpenedModel) -> dict[str, Any]:
         "file_bytes": sum(map(size_of, checkpoint.tensors.arrays.paths)),
         "memory_bytes": memory,
         "bits_a_weight": round(8 * memory / parameters, 2),
-        "cache_bytes_a_token": sum(
-            page_bytes(group) for group in plan.state if group.kind != "recurrent"
-        )
-        // PAGE_TOKENS,
+        "cache_bytes_a_token": page // PAGE_TOKENS,
         "context_window": plan.context_window,
         "vocabulary_size": plan.vocabulary_size,
         "has_chat_template": bool(checkpoint.vocabulary.chat_templates),

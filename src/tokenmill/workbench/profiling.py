@@ -126,11 +126,8 @@ class _Run:
             self._step()
 
     def timed(self, phase: Callable[[], None], counted: Callable[[], int]) -> dict[str, Any]:
-        before, tokens, start = (
-            self._executor.seconds_by_operation(),
-            counted(),
-            time.perf_counter(),
-        )
+        before, tokens = self._executor.seconds_by_operation(), counted()
+        start = time.perf_counter()
         phase()
         total, tokens = time.perf_counter() - start, counted() - tokens
         seconds = {

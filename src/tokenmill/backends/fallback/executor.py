@@ -58,11 +58,9 @@ class FallbackExecutor:
         if program == "source":
             return self.forward(batch)
         if self._plan.task != "answer":
-            return (
-                batch.tokens[:, None].astype(np.float32)
-                if batch.features is None
-                else batch.features
-            )
+            if batch.features is not None:
+                return batch.features
+            return batch.tokens[:, None].astype(np.float32)
         outputs = []
         for start, stop in zip(batch.row_starts, batch.row_starts[1:], strict=False):
             try:
@@ -96,9 +94,8 @@ class FallbackExecutor:
         tokens = [item for item in seen if isinstance(item, int)]
         try:
             with torch.inference_mode():
-                session = self._take_session(seen[:-new]) or self._start_session(
-                    seen[: -len(tokens)]
-                )
+                source = seen[: -len(tokens)]
+                session = self._take_session(seen[:-new]) or self._start_session(source)
                 # Not every architecture can go on from its cache with several tokens at once.
                 ends = (
                     range(session.length + 1, len(tokens) + 1) if session.length else [len(tokens)]

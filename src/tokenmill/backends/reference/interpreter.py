@@ -77,11 +77,8 @@ class Interpreter:
                 return self._branches(op)
             case ops.OutputRows():
                 span = np.arange(op.out.width // op.x.width)
-                return (
-                    read(op.x)
-                    .take(batch.out_rows[:, None] + span, axis=0)
-                    .reshape(-1, op.out.width)
-                )
+                taken = read(op.x).take(batch.out_rows[:, None] + span, axis=0)
+                return taken.reshape(-1, op.out.width)
             case ops.MeanRows():
                 spans = zip(batch.out_rows, batch.row_starts[1:], strict=True)
                 return np.array([read(op.x)[first:end].mean(axis=0) for first, end in spans])
@@ -130,9 +127,8 @@ class Interpreter:
         return out
 
     def _own_state(self, slot: Slot, sequence: int) -> F32:
-        state: F32 = self.state[slot.group][slot.layer][
-            self.batch.page_tables[slot.group][sequence, 0]
-        ]
+        page = self.batch.page_tables[slot.group][sequence, 0]
+        state: F32 = self.state[slot.group][slot.layer][page]
         if self.batch.past_lens[sequence] == 0:
             state[:] = 0
         return state
@@ -168,11 +164,9 @@ class Interpreter:
         elif batch.adapters is not None:
             adapters = batch.adapters if op.x.rows == "tokens" else batch.adapters[batch.out_rows]
             shares[:] = adapters[:, None] == np.arange(len(op.programs))
-        out = (
-            np.zeros((len(x), op.out.width), np.float32)
-            if op.base is None
-            else self.read(op.base).copy()
-        )
+        out = np.zeros((len(x), op.out.width), np.float32)
+        if op.base is not None:
+            out[:] = self.read(op.base)
         for program, share in zip(op.programs, shares.T, strict=True):
             if program is not None and (taken := share != 0).any():
                 inner = replace(self, results={program.ops[0].out.source: x[taken]})

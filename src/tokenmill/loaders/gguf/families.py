@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.loaders.arrays import ArrayCatalog
-from tokenmill.quant.formats import FLOATS
 
 Settings = dict[str, Any]
 # The 27B models scale their queries by the width of the model, which the files do not say.
@@ -50,11 +49,8 @@ def _gemma(facts: FileFacts) -> Settings:
         "rope_local_base_freq": own.get("rope.freq_base_swa"),
     }
     if isinstance(pattern, list):
-        return settings | {
-            "layer_types": [
-                "sliding_attention" if slides else "full_attention" for slides in pattern
-            ]
-        }
+        kinds = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+        return settings | {"layer_types": kinds}
     if facts.architecture == "gemma3" and not config.get("sliding_window"):
         return settings | {"layer_types": ["full_attention"]}
     return settings | {"sliding_window_pattern": pattern}
@@ -63,18 +59,14 @@ def _gemma(facts: FileFacts) -> Settings:
 def _phi3(facts: FileFacts) -> Settings:
     if "rope_factors_long.weight" not in facts.arrays:
         return {}
-    scaling: Settings = {
-        f"{reach}_factor": facts.arrays.take(f"rope_factors_{reach}.weight", FLOATS)
-        .read()
-        .astype(float)
-        .tolist()
-        for reach in ("long", "short")
+    scaling = {
+        "rope_type": "longrope",
+        "long_factor": facts.arrays.take_numbers("rope_factors_long.weight"),
+        "short_factor": facts.arrays.take_numbers("rope_factors_short.weight"),
+        "original_max_position_embeddings": facts.own.get("rope.scaling.original_context_length"),
+        "attention_factor": facts.own.get("rope.scaling.attn_factor"),
     }
-    scaling["original_max_position_embeddings"] = facts.own.get(
-        "rope.scaling.original_context_length"
-    )
-    scaling["attention_factor"] = facts.own.get("rope.scaling.attn_factor")
-    return {"rope_scaling": scaling | {"rope_type": "longrope"}}
+    return {"rope_scaling": scaling}
 
 
 def _stablelm(facts: FileFacts) -> Settings:

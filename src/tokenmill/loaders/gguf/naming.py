@@ -42,9 +42,8 @@ def stored_name(name: str) -> tuple[str, int | None]:
     if (layer := _LAYER.fullmatch(module)) is None:
         return f"{_OUTER.get(module, module)}.{kind}", None
     member, part = _MEMBER.search(layer["part"]), _MEMBER.sub("", layer["part"])
-    return f"blk.{layer['index']}.{_IN_LAYER.get(part, part)}.{kind}", int(
-        member[1]
-    ) if member else None
+    tensor = f"blk.{layer['index']}.{_IN_LAYER.get(part, part)}.{kind}"
+    return tensor, int(member[1]) if member else None
 
 
 def stored_rows(config: Mapping[str, Any], tensor: str, rows: int) -> NDArray[np.intp]:

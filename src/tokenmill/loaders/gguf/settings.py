@@ -9,7 +9,6 @@ from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.files import damaged
 from tokenmill.loaders.gguf.families import ARCHITECTURES, FileFacts
 from tokenmill.loaders.gguf.header import Metadata
-from tokenmill.quant.formats import FLOATS
 
 VERSION_KEY = "tokenmill.format_version"
 FORMAT_VERSION = 1
@@ -121,7 +120,7 @@ def _rope_scaling(own: Mapping[str, Any], arrays: ArrayCatalog) -> dict[str, Any
     else:
         scaling.setdefault("rope_type", "linear")
     if ROPE_DIVISORS in arrays:
-        scaling["divisors"] = arrays.take(ROPE_DIVISORS, FLOATS).read().astype(float).tolist()
+        scaling["divisors"] = arrays.take_numbers(ROPE_DIVISORS)
     return scaling or None
 
 

@@ -64,10 +64,9 @@ class GgufStore(TensorStore):
             )
 
     def _decoder(self, array: StoredArray) -> tuple[Format, Callable[[Bytes], Matrix]]:
-        if format := FLOATS.get(array.dtype):
-            return format, lambda data: Matrix(
-                FLOATS[array.dtype], data.view(numpy_type(array.dtype))
-            )
+        if array.dtype in FLOATS:
+            format = FLOATS[array.dtype]
+            return format, lambda data: Matrix(format, data.view(numpy_type(array.dtype)))
         if kind := BLOCK_TYPES.get(array.dtype):
             return kind.format, kind.read
         self._widened.add(array.dtype)

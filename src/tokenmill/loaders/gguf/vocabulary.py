@@ -87,9 +87,8 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
 
     def framing(name: str, default: bool) -> int | None:
         stated = metadata.get(f"{PREFIX}add_{name}_token", bool)
-        token = (
-            _token(metadata, f"{name}_token_id") if stated or (stated is None and default) else None
-        )
+        is_added = default if stated is None else stated
+        token = _token(metadata, f"{name}_token_id") if is_added else None
         if token is not None and tokenizer.id_to_token(token) is None:
             raise damaged(metadata.path, f"its {name} token is marked as unused")
         return token
@@ -116,8 +115,5 @@ def _splitting(metadata: Metadata) -> Splitting:
 def _token(metadata: Metadata, key: str) -> int | None:
     token = metadata.get(PREFIX + key, int)
     # Converters write -1, as an unsigned number too, where there is none.
-    return (
-        token
-        if token is not None and 0 <= token < len(metadata.values[PREFIX + "tokens"])
-        else None
-    )
+    count = len(metadata.values[PREFIX + "tokens"])
+    return token if token is not None and 0 <= token < count else None

@@ -26,9 +26,8 @@ _UNMERGED_SCORE = -1e9
 def write_vocabulary(vocabulary: Vocabulary, rows: int) -> dict[str, Any]:
     tokenizer = vocabulary.tokenizer
     source = tokenizer.to_str()
-    own = _tokenizer_keys(tokenizer, json.loads(source)["model"], rows) | _role_keys(
-        vocabulary, rows
-    )
+    own = _tokenizer_keys(tokenizer, json.loads(source)["model"], rows)
+    own |= _role_keys(vocabulary, rows)
     metadata = {keys.PREFIX + key: value for key, value in own.items()}
     rebuilt = keys.build_tokenizer(Metadata(Path("The converted model"), metadata))
     if not _agree(tokenizer, rebuilt, [_PROBE]):

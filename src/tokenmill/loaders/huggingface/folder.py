@@ -48,11 +48,11 @@ def read_huggingface(folder: Path) -> Checkpoint:
     # The files often disagree, and a model that meets any of these has ended its turn.
     end_tokens = vocabulary.end_tokens | token_ids(config, "eos_token_id", config_path)
     end_tokens |= token_ids(generation_config, "eos_token_id", generation_path)
+    starts = {key: generation_config[key] for key in _START_TOKENS if key in generation_config}
     return Checkpoint(
         container="safetensors",
         scheme=scheme,
-        config=config
-        | {key: generation_config[key] for key in _START_TOKENS if key in generation_config},
+        config=config | starts,
         generation_config=generation_config,
         config_origin=str(config_path),
         generation_origin=str(generation_path),
@@ -65,11 +65,9 @@ def read_huggingface(folder: Path) -> Checkpoint:
 
 def _image_settings(folder: Path) -> dict[str, Any]:
     inner = read_json(folder / "processor_config.json", optional=True).get("image_processor")
-    return (
-        inner
-        if isinstance(inner, dict)
-        else read_json(folder / "preprocessor_config.json", optional=True)
-    )
+    if isinstance(inner, dict):
+        return inner
+    return read_json(folder / "preprocessor_config.json", optional=True)
 
 
 def _quantization_settings(folder: Path, config: dict[str, Any]) -> tuple[dict[str, Any], Path]:

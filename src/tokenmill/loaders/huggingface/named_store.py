@@ -38,10 +38,8 @@ class NamedStore(TensorStore):
         """None for a layer that was left as it was."""
 
     def _stored(self, source: Source, name: str, shape: Shape) -> Tensor:
-        is_layer = len(shape) == 2 and source.member is None
-        if is_layer and (
-            found := self._quantized(name.removesuffix(".weight"), shape[0], shape[-1])
-        ):
+        layer, is_layer = name.removesuffix(".weight"), len(shape) == 2 and source.member is None
+        if is_layer and (found := self._quantized(layer, shape[0], shape[-1])):
             return found
         array = self.arrays.take(name, FLOATS)
         if source.member is not None:

@@ -13,8 +13,9 @@ from tokenmill.loaders.files import damaged, read_json, read_json_value, require
 from tokenmill.loaders.huggingface.safetensors_files import WHOLE_FILE, list_arrays
 
 MODULES_FILE = "modules.json"
+_TEXT_FILE, _PROMPTS_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
 MODULE_FILES = (
-    *(MODULES_FILE, "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *(MODULES_FILE, _TEXT_FILE, _PROMPTS_FILE),
     *("[0-9]_*/config.json", f"[0-9]_*/{WHOLE_FILE}"),
 )
 _MODES: dict[str, Literal["first", "last", "mean"]] = {
@@ -95,10 +96,7 @@ def _dense_layer(path: Path, name: str) -> DenseLayer:
 
 
 def _with_text_settings(pooling: Pooling, folder: Path) -> Pooling:
-    text_path, prompts_path = (
-        folder / "sentence_bert_config.json",
-        folder / "config_sentence_transformers.json",
-    )
+    text_path, prompts_path = folder / _TEXT_FILE, folder / _PROMPTS_FILE
     text, prompting = read_json(text_path, optional=True), read_json(prompts_path, optional=True)
     prompts, default = prompting.get("prompts") or {}, prompting.get("default_prompt_name")
     if not isinstance(prompts, dict) or default not in (None, *prompts):

@@ -104,7 +104,9 @@ class MlcStore(TensorStore):
     def _grouped(self, layer: str, rows: int, columns: int, grouping: Grouping) -> Tensor:
         bits, group = grouping.bits, _GROUP_WORDS * grouping.word_codes
         groups = -(-columns // group)
-        direction = -1 if grouping.is_transposed and layer != _EMBEDDING else 1
+        is_transposed = grouping.is_transposed and layer != _EMBEDDING
+        direction = -1 if is_transposed else 1
+        mask = np.uint32((1 << bits) - 1)
         words = self.arrays.take(
             f"{layer}.q_weight", ["u32"], (rows, _GROUP_WORDS * groups)[::direction]
         )
@@ -113,9 +115,8 @@ class MlcStore(TensorStore):
         format = Format(self._scheme, cast(CodeType, f"u{bits}"), scale)
 
         def read_rows(array: StoredArray, start: int, stop: int) -> NDArray[Any]:
-            return array.read((slice(start, stop), slice(None))[::direction]).transpose(
-                (0, 1)[::direction]
-            )
+            own = slice(start, stop)
+            return array.read((slice(None), own)).T if is_transposed else array.read(own)
 
         def read(start: int, stop: int) -> Matrix:
             # MLC counts from one below the middle code. Mirrored codes and negated scales count
@@ -123,9 +124,7 @@ class MlcStore(TensorStore):
             mirrored = ~read_rows(words, start, stop)
             codes = np.empty((*mirrored.shape, grouping.word_codes), np.uint8)
             for place in range(grouping.word_codes):
-                codes[:, :, place] = mirrored >> np.uint32(place * bits) & np.uint32(
-                    (1 << bits) - 1
-                )
+                codes[:, :, place] = mirrored >> np.uint32(place * bits) & mask
             fields = {"scale": -read_rows(scales, start, stop)}
             return Matrix(format, codes.reshape(stop - start, -1)[:, :columns], fields)
 

@@ -23,13 +23,10 @@ def locate(model: str) -> Path:
     """docs/models.md lists the forms of a name."""
     if model.startswith("file://"):
         model = unquote(model.removeprefix("file://"))
-    if local := _local(model, None) or _local(*model.rpartition(":")[::2]):
+    before_colon, _, after_colon = model.rpartition(":")
+    if local := _local(model, None) or _local(before_colon, after_colon):
         return local
-    name, tag = model, None
-    if (tagged := _TAGGED.fullmatch(model)) and not tagged["name"].rpartition("/")[0].endswith(
-        ":/"
-    ):
-        name, tag = tagged["name"] + (tagged["revision"] or ""), tagged["tag"]
+    name, tag = _without_tag(model)
 
     prefix = _HUB_PREFIX.match(name)
     if match := _HUB_NAME.fullmatch(name[prefix.end() :] if prefix else name):
@@ -46,6 +43,14 @@ def locate(model: str) -> Path:
         f"{model!r} is neither a folder nor a hub name of the form org/name[@revision], "
         "nor a file or a URL."
     )
+
+
+def _without_tag(model: str) -> tuple[str, str | None]:
+    tagged = _TAGGED.fullmatch(model)
+    # Straight after a URL's host, the colon starts a port.
+    if tagged is None or tagged["name"].rpartition("/")[0].endswith(":/"):
+        return model, None
+    return tagged["name"] + (tagged["revision"] or ""), tagged["tag"]
 
 
 def _local(name: str, tag: str | None) -> Path | None:

@@ -29,7 +29,5 @@ def _read_only_roots() -> list[Path]:
 
 
 def _own_root() -> Path:
-    return (
-        Path(os.environ.get("MLC_LLM_HOME") or user_caches() / "mlc_llm").absolute()
-        / "model_weights"
-    )
+    mlc_home = Path(os.environ.get("MLC_LLM_HOME") or user_caches() / "mlc_llm")
+    return mlc_home.absolute() / "model_weights"

@@ -32,6 +32,9 @@ _WORLD_CHAT = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 _GLM_TURNS = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
+_ROBERTA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"} | {
+    f"{role}_token": f"<{role}>" for role in ("pad", "unk", "mask")
+}
 _BERT_TOKENS = {
     f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")
 }
@@ -69,9 +72,8 @@ def _require_class(path: Path, settings: Settings, known: Collection[str]) -> No
 def _pieces(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
     kind, glm_ends = class_of(settings), ("<|user|>", "<|observation|>")
     if kind == "chatglm4":
-        return read_ranks(folder / _PIECES, SPLITTINGS["glm4"]), Habits(
-            opening=("[gMASK]", "<sop>"), end_tokens=glm_ends
-        )
+        listed = read_ranks(folder / _PIECES, SPLITTINGS["glm4"])
+        return listed, Habits(opening=("[gMASK]", "<sop>"), end_tokens=glm_ends)
     listed, named = read_sentence_piece(folder / _PIECES), {"bos_token": "<s>", "eos_token": "</s>"}
     if kind != "chatglm":
         return listed, Habits(named, adds_bos=True)
@@ -121,15 +123,7 @@ def _pairs(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
     for text, token in read_json(folder / _PAIRS[0]).items():
         listed.place(token, text, TokenKind.NORMAL)
     if is_roberta:
-        return listed, Habits(
-            {
-                "bos_token": "<s>",
-                "eos_token": "</s>",
-                "pad_token": "<pad>",
-                "unk_token": "<unk>",
-                "mask_token": "<mask>",
-            }
-        )
+        return listed, Habits(_ROBERTA_TOKENS)
     return listed, Habits(
         {"eos_token": "<|endoftext|>"} if "<|endoftext|>" in listed.tokens else {}
     )

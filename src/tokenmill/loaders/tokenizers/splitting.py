@@ -35,9 +35,8 @@ class Splitting:
 
     def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
         cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
-        if (
-            self.adds_space
-        ):  # Only GPT-2's pattern comes with this, and the library has it built in.
+        if self.adds_space:
+            # Only GPT-2's pattern comes with this, and the library has it built in.
             return pre_tokenizers.ByteLevel(add_prefix_space=True)
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         return pre_tokenizers.Sequence([*cuts, to_bytes])

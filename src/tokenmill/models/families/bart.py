@@ -29,11 +29,8 @@ class _Bart(Translator):
         x = self._embed("encoder")
         for index in range(read_count(self.config, "encoder_layers")):
             name = f"encoder.layers.{index}"
-            x = self._add(
-                x,
-                self.self_attention(x, f"{name}.self_attn", heads, style, True),
-                f"{name}.self_attn",
-            )
+            attended = self.self_attention(x, f"{name}.self_attn", heads, style, has_bias=True)
+            x = self._add(x, attended, f"{name}.self_attn")
             x = self._feed(x, name, "encoder_ffn_dim")
         return x
 
@@ -45,9 +42,8 @@ class _Bart(Translator):
                 x, f"{name}.self_attn", self.heads, self.style, True, slot
             )
             x = self._add(x, attended, f"{name}.self_attn")
-            x = self._add(
-                x, self.cross_attention(x, f"{name}.cross_attn", slot), f"{name}.cross_attn"
-            )
+            attended = self.cross_attention(x, f"{name}.cross_attn", slot)
+            x = self._add(x, attended, f"{name}.cross_attn")
             x = self._feed(x, name, "decoder_ffn_dim")
         has_bias = "final_logits_bias" in self.config.wishes.stored_tensors
         bias = self.vector("final_logits_bias", self.vocabulary_size) if has_bias else None

@@ -72,11 +72,8 @@ def _plan(config: Config, variant: _Variant) -> ModelPlan:
     config.choice("position_embedding_type", ("absolute",), "absolute")
     config.refuse("is_decoder", unless=False)
     model = Builder(config, NormStyle(config.number("layer_norm_eps", 1e-12), centers=True))
-    trace, hidden, heads = (
-        model.trace,
-        config.size("hidden_size"),
-        config.size("num_attention_heads"),
-    )
+    trace = model.trace
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     size, positions = config.size("vocab_size"), config.size("max_position_embeddings", 512)
     if positions <= variant.position_offset:
         raise config.error("max_position_embeddings leaves no position for a token")
@@ -88,15 +85,11 @@ def _plan(config: Config, variant: _Variant) -> ModelPlan:
         )
         x = trace.add(x, trace.embed(table, "token_types"))
     table = model.lookup("embeddings.position_embeddings", positions, hidden)
-    x = model.norm(
-        trace.add(x, trace.embed(table, "positions", variant.position_offset)),
-        "embeddings.LayerNorm",
-    )
+    x = trace.add(x, trace.embed(table, "positions", variant.position_offset))
+    x = model.norm(x, "embeddings.LayerNorm")
 
-    head_size, function = (
-        head_size_of(config, hidden, heads),
-        read_activation(config, "hidden_act", "gelu"),
-    )
+    head_size = head_size_of(config, hidden, heads)
+    function = read_activation(config, "hidden_act", "gelu")
     style = AttentionStyle(head_size, head_size**-0.5, "whole")
     for index in range(read_count(config, "num_hidden_layers")):
         name = f"layers.{index}"

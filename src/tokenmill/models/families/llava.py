@@ -23,22 +23,20 @@ _LLAMA_7B = {
 
 
 def plan(config: Config, plan_text: Callable[[Config], ModelPlan]) -> ModelPlan:
+    config = config.with_aliases(image_token_index="image_token_id")
     text = config.text_part().with_defaults(model_type="llama", vocab_size=32000, **_LLAMA_7B)
     text_plan, vision = plan_text(text), config.section("vision_config")
     kind = vision.choice(
         "model_type", ("clip_vision_model", "siglip_vision_model"), "clip_vision_model"
     )
     tower = VisionTower(vision, is_clip=kind == "clip_vision_model")
-    keeps_all = (
-        config.choice("vision_feature_select_strategy", ("default", "full"), "default") == "full"
-    )
+    strategy = config.choice("vision_feature_select_strategy", ("default", "full"), "default")
+    keeps_all = strategy == "full"
     if not (tower.is_clip or keeps_all):
         raise config.error("a SigLIP tower needs vision_feature_select_strategy 'full'")
     images = ImageInput(
         layout="llava",
-        token=config.with_aliases(image_token_index="image_token_id").token(
-            "image_token_index", text_plan.vocabulary_size
-        ),
+        token=config.token("image_token_index", text_plan.vocabulary_size),
         tile_size=vision.size("image_size", 224),
         patch_size=vision.size("patch_size", 32 if tower.is_clip else 16),
         has_class_row=tower.is_clip,

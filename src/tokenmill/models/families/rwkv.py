@@ -56,11 +56,8 @@ class _Eagle(Builder):
         epsilon = 1e-5 * self.config.number("head_size_divisor", 8) ** 2
         weight, bias = (self.vector(f"{name}.ln_x.{kind}", hidden) for kind in ("weight", "bias"))
         normed = trace.norm(read, self.head_size, epsilon, True, weight, bias)
-        return self.linear(
-            trace.multiply(normed, trace.activate(projected["gate"], "silu")),
-            f"{name}.output",
-            hidden,
-        )
+        gated = trace.multiply(normed, trace.activate(projected["gate"], "silu"))
+        return self.linear(gated, f"{name}.output", hidden)
 
     def channel_mix(self, x: Value, name: str) -> Value:
         trace, previous = self.trace, self.trace.previous_rows(x)

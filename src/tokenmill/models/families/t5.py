@@ -37,9 +37,8 @@ class _T5(Translator):
     def encode(self) -> Value:
         x, style = self.trace.embed(self.embedding), self._style("encoder")
         for index in range(read_count(self.config, "num_layers")):
-            x = self._feed(
-                self._attend(x, f"encoder.layers.{index}", style, None), "encoder", index
-            )
+            x = self._attend(x, f"encoder.layers.{index}", style, None)
+            x = self._feed(x, "encoder", index)
         return self.norm(x, "encoder.final_layer_norm")
 
     def decode(self, slots: list[Slot]) -> Value:
@@ -48,12 +47,8 @@ class _T5(Translator):
         for index, slot in enumerate(slots):
             name = f"decoder.layers.{index}"
             x = self._attend(x, name, style, slot)
-            x = trace.add(
-                x,
-                self.cross_attention(
-                    self.norm(x, f"{name}.cross_norm"), f"{name}.cross_attn", slot
-                ),
-            )
+            normed = self.norm(x, f"{name}.cross_norm")
+            x = trace.add(x, self.cross_attention(normed, f"{name}.cross_attn", slot))
             x = self._feed(x, "decoder", index)
         x = self.norm(trace.output_rows(x), "decoder.final_layer_norm")
         is_tied = config.flag("tie_word_embeddings", True)
@@ -121,10 +116,8 @@ def plan(config: Config) -> ModelPlan:
     config = config.with_aliases(decoder_layers="num_layers").with_defaults(
         decoder_start_token_id=0
     )
-    norms, style = (
-        NormStyle(config.number("layer_norm_epsilon", 1e-6)),
-        AttentionStyle(config.size("d_kv"), 1.0),
-    )
+    norms = NormStyle(config.number("layer_norm_epsilon", 1e-6))
+    style = AttentionStyle(config.size("d_kv"), scale=1.0)
     # Positions are relative, so a longer window than the trained one works where it is asked for.
     window = max(config.size("n_positions", 512), config.wishes.context_window or 0)
     return _T5(config, norms, style, has_bias=False).plan(window, _NAMING)
