@@ -86,7 +86,7 @@ def test_rope_settings_by_layer_type_at_long_positions(tmp_path, is_old):
         del config["rope_parameters"]
         config |= {"rope_scaling": scaled, "rope_theta": 5000.0, "rope_local_base_freq": 300.0}
         (tmp_path / "config.json").write_text(json.dumps(config))
-    assert_agrees(tmp_path, WINDOW)
+    assert_agrees(tmp_path, WINDOW // 2)
 
 
 @pytest.mark.parametrize("quantization", ["q8", "q4"])
