@@ -15,6 +15,7 @@ from tokenmill.contracts.batch import F32
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.contracts.prompt import Passage
 from tokenmill.ir.plan import ImageInput
+from tokenmill.media.decoding import MAX_IMAGE_PIXELS
 
 _Side = Annotated[int, Field(gt=0, le=4096)]
 _Spread = Annotated[FiniteFloat, Field(gt=0)]
@@ -82,27 +83,30 @@ class Tiler:
 
     def _middle_square(self, image: Image.Image) -> Image.Image:
         if self._settings.do_pad:
-            side, colour = (
-                max(image.size),
-                tuple(int(255 * mean) for mean in self._settings.image_mean),
-            )
-            padded = Image.new("RGB", (side, side), colour)
-            padded.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
-            image = padded
+            image = self._padded(image)
         if not (shortest := self._size.get("shortest_edge")):
             return self._resized(image, self._side, self._side)
         image = self._resized(image, *(shortest * side // min(image.size) for side in image.size))
         left, top = ((side - self._side) // 2 for side in image.size)
         return image.crop((left, top, left + self._side, top + self._side))
 
+    def _padded(self, image: Image.Image) -> Image.Image:
+        # The square around a narrow strip has up to 200 times its pixels.
+        if max(image.size) > (longest := math.isqrt(MAX_IMAGE_PIXELS)):
+            image = self._resized(image, *_with_longest(image, longest))
+        side = max(image.size)
+        colour = tuple(int(255 * mean) for mean in self._settings.image_mean)
+        padded = Image.new("RGB", (side, side), colour)
+        padded.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+        return padded
+
     def _resized(self, image: Image.Image, width: int, height: int) -> Image.Image:
         return image.resize((width, height), self._settings.resample)
 
     def _tile(self, image: Image.Image) -> Tile:
         images, pixels = self._images, np.asarray(image)
-        positions = [0] * images.has_class_row + (
-            self._patch_order() + images.has_class_row
-        ).tolist()
+        patch_positions = self._patch_order() + images.has_class_row
+        positions = [0] * images.has_class_row + patch_positions.tolist()
         first = int(images.has_class_row and not images.keeps_class_row)
         outputs = range(first, images.rows, images.fold**2)
         passage = Passage(
@@ -113,23 +117,18 @@ class Tiler:
     def _patch_order(self) -> NDArray[np.intp]:
         """The patches that fold into one token follow each other."""
         count, fold = self._side // self._images.patch_size, self._images.fold
-        return (
-            np.arange(count**2).reshape(-1, fold, count // fold, fold).transpose(0, 2, 1, 3).ravel()
-        )
+        squares = np.arange(count**2).reshape(-1, fold, count // fold, fold)
+        return squares.transpose(0, 2, 1, 3).ravel()
 
     def _rows(self, pixels: NDArray[np.uint8]) -> F32:
         settings, size = self._settings, self._images.patch_size
         count = self._side // size
-        values = pixels[: count * size, : count * size] * (
-            settings.rescale_factor if settings.do_rescale else 1.0
-        )
+        factor = settings.rescale_factor if settings.do_rescale else 1.0
+        values = pixels[: count * size, : count * size] * factor
         if settings.do_normalize:
             values = (values - settings.image_mean) / settings.image_std
-        patches = (
-            values.reshape(count, size, count, size, 3)
-            .transpose(0, 2, 4, 1, 3)
-            .reshape(count**2, -1)
-        )
+        grid = values.reshape(count, size, count, size, 3)
+        patches = grid.transpose(0, 2, 4, 1, 3).reshape(count**2, -1)
         rows = patches[self._patch_order()].astype(np.float32)
         if self._images.has_class_row:
             rows = np.pad(rows, [(1, 0), (0, 1)])

@@ -15,7 +15,7 @@ from tokenmill.backends.cpu.weights import WeightLayout
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.storage import home, remove_abandoned
 from tokenmill.loaders.gguf.parts import part_names, stem_of
-from tokenmill.loaders.mlc.shards import CONFIG_FILE
+from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
 from tokenmill.loaders.sources import downloads, selection
 from tokenmill.loaders.sources.hub import whole_model_in
 from tokenmill.loaders.sources.mlc_cache import list_mlc_cache
@@ -72,7 +72,7 @@ def _hub_models() -> Iterator[tuple[str, Path]]:
 def _container(path: Path) -> str:
     if not path.is_dir():
         return "GGUF"
-    return "MLC" if (path / CONFIG_FILE).exists() else "safetensors"
+    return "MLC" if (path / MLC_CONFIG_FILE).exists() else "safetensors"
 
 
 def _model_size(path: Path) -> int:
@@ -92,6 +92,7 @@ def describe(model: OpenedModel) -> dict[str, Any]:
             weights[part.format.name] += part.rows * (spec.columns or 1)
     parameters = sum(spec.rows * (spec.columns or 1) for spec in plan.weights.values())
     memory = WeightLayout(plan.weights, model.weights).size
+    page = sum(page_bytes(group) for group in plan.state if group.kind != "recurrent")
     return {
         "path": str(model.path),
         "container": checkpoint.container,
@@ -103,10 +104,7 @@ def describe(model: OpenedModel) -> dict[str, Any]:
         "file_bytes": sum(map(size_of, checkpoint.tensors.arrays.paths)),
         "memory_bytes": memory,
         "bits_a_weight": round(8 * memory / parameters, 2),
-        "cache_bytes_a_token": sum(
-            page_bytes(group) for group in plan.state if group.kind != "recurrent"
-        )
-        // PAGE_TOKENS,
+        "cache_bytes_a_token": page // PAGE_TOKENS,
         "context_window": plan.context_window,
         "vocabulary_size": plan.vocabulary_size,
         "has_chat_template": bool(checkpoint.vocabulary.chat_templates),

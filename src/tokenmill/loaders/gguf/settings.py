@@ -9,8 +9,10 @@ from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.files import damaged
 from tokenmill.loaders.gguf.families import ARCHITECTURES, FileFacts
 from tokenmill.loaders.gguf.header import Metadata
-from tokenmill.quant.formats import FLOATS
 
+VERSION_KEY = "tokenmill.format_version"
+FORMAT_VERSION = 1
+"""Of the keys that start with `tokenmill.`, which other programs pass over."""
 ROPE_DIVISORS = "rope_freqs.weight"
 GENERATION_KEY = "tokenmill.generation_config"
 """All of generation_config.json, of which GGUF has keys for a part."""
@@ -64,6 +66,14 @@ _SAMPLING_KEYS = {
 }
 
 
+def check_version(metadata: Metadata) -> None:
+    if (version := metadata.get(VERSION_KEY, int) or 0) > FORMAT_VERSION:
+        raise ModelLoadError(
+            f"{metadata.path} has the {VERSION_KEY} {version}, and this tokenmill reads "
+            f"{FORMAT_VERSION}. Upgrade it."
+        )
+
+
 def read_config(metadata: Metadata, arrays: ArrayCatalog) -> dict[str, Any]:
     architecture = metadata.require("general.architecture", str)
     if architecture not in ARCHITECTURES:
@@ -110,7 +120,7 @@ def _rope_scaling(own: Mapping[str, Any], arrays: ArrayCatalog) -> dict[str, Any
     else:
         scaling.setdefault("rope_type", "linear")
     if ROPE_DIVISORS in arrays:
-        scaling["divisors"] = arrays.take(ROPE_DIVISORS, FLOATS).read().astype(float).tolist()
+        scaling["divisors"] = arrays.take_numbers(ROPE_DIVISORS)
     return scaling or None
 
 

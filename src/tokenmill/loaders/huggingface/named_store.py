@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 
 from tokenmill.ir.naming import Naming, Pick, Source
-from tokenmill.loaders.tensors import Shape, Tensor, TensorStore, tensor_of
+from tokenmill.loaders.tensors import Shape, Tensor, TensorStore, float_tensor
 from tokenmill.quant.formats import FLOATS
 
 _EXPERT = re.compile(
@@ -38,16 +38,14 @@ class NamedStore(TensorStore):
         """None for a layer that was left as it was."""
 
     def _stored(self, source: Source, name: str, shape: Shape) -> Tensor:
-        is_layer = len(shape) == 2 and source.member is None
-        if is_layer and (
-            found := self._quantized(name.removesuffix(".weight"), shape[0], shape[-1])
-        ):
+        layer, is_layer = name.removesuffix(".weight"), len(shape) == 2 and source.member is None
+        if is_layer and (found := self._quantized(layer, shape[0], shape[-1])):
             return found
         array = self.arrays.take(name, FLOATS)
         if source.member is not None:
             array = self.arrays.member(array, source.member)
         stored_shape = shape[::-1] if source.is_transposed else shape
-        return tensor_of(self.arrays.flattened(array, stored_shape), source.is_transposed)
+        return float_tensor(self.arrays.flattened(array, stored_shape), source.is_transposed)
 
     def _in_stack(self, source: Source, rows: int) -> Source:
         """Newer checkpoints keep all the experts of a layer in two tensors."""

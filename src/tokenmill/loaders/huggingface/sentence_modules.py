@@ -1,5 +1,6 @@
 """The files in which sentence-transformers says how a text's rows become one vector."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -12,8 +13,9 @@ from tokenmill.loaders.files import damaged, read_json, read_json_value, require
 from tokenmill.loaders.huggingface.safetensors_files import WHOLE_FILE, list_arrays
 
 MODULES_FILE = "modules.json"
+_TEXT_FILE, _PROMPTS_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
 MODULE_FILES = (
-    *(MODULES_FILE, "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *(MODULES_FILE, _TEXT_FILE, _PROMPTS_FILE),
     *("[0-9]_*/config.json", f"[0-9]_*/{WHOLE_FILE}"),
 )
 _MODES: dict[str, Literal["first", "last", "mean"]] = {
@@ -32,7 +34,7 @@ _FUNCTIONS: dict[str, Activation] = {
 def read_pooling(folder: Path) -> tuple[Pooling | None, list[StoredArray]]:
     """Also returns the arrays of the dense layers."""
     path = folder / MODULES_FILE
-    if not path.exists():
+    if not os.path.lexists(path):
         return None, []
     try:
         modules = [
@@ -94,10 +96,7 @@ def _dense_layer(path: Path, name: str) -> DenseLayer:
 
 
 def _with_text_settings(pooling: Pooling, folder: Path) -> Pooling:
-    text_path, prompts_path = (
-        folder / "sentence_bert_config.json",
-        folder / "config_sentence_transformers.json",
-    )
+    text_path, prompts_path = folder / _TEXT_FILE, folder / _PROMPTS_FILE
     text, prompting = read_json(text_path, optional=True), read_json(prompts_path, optional=True)
     prompts, default = prompting.get("prompts") or {}, prompting.get("default_prompt_name")
     if not isinstance(prompts, dict) or default not in (None, *prompts):

@@ -10,6 +10,8 @@ from tokenmill.contracts.byte_symbols import SYMBOL_OF_BYTE
 from tokenmill.loaders.tokenizers.splitting import Splitting
 
 SPACE = "▁"
+ADD_WHOLE_FILE = "Add the tokenizer.json that transformers saves."
+"""The remedy for a tokenizer that cannot be built."""
 _MOST_TOKENS = 1 << 21
 
 
@@ -58,7 +60,11 @@ def byte_level(
     tokens: Sequence[str], kinds: Sequence[int], merges: Sequence[str], splitting: Splitting
 ) -> Tokenizer:
     """Each merge is its two halves with a space between."""
-    pairs = [(merge[:cut], merge[cut + 1 :]) for merge in merges if (cut := merge.index(" ", 1))]
+    pairs = []
+    for merge in merges:
+        if (cut := merge.find(" ", 1)) < 0:
+            raise ValueError(f"the merge {merge!r} has no two halves")
+        pairs.append((merge[:cut], merge[cut + 1 :]))
     model = _checked_model(
         token_ids(tokens, kinds), pairs, ignore_merges=splitting.prefers_whole_words
     )

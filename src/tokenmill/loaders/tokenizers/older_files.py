@@ -10,13 +10,13 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import damaged, read_json, read_text
 from tokenmill.loaders.tokenizers import building, world_file
-from tokenmill.loaders.tokenizers.building import TokenKind, TokenList
+from tokenmill.loaders.tokenizers.building import ADD_WHOLE_FILE, TokenKind, TokenList
 from tokenmill.loaders.tokenizers.rank_file import read_ranks
 from tokenmill.loaders.tokenizers.sentence_piece_file import read_sentence_piece
 from tokenmill.loaders.tokenizers.splitting import SPLITTINGS
 
 Settings = Mapping[str, Any]
-ADD_WHOLE_FILE = "Add the tokenizer.json that transformers saves."
+
 _ROBERTA_CLASSES = ("roberta", "bart", "led", "longformer")
 BYTE_PAIR_CLASSES = (*_ROBERTA_CLASSES, "gpt2", "gptj", "gpt_neo", "opt", "codegen")
 _PIECES, _RANKS, _WORDS = "tokenizer.model", "qwen.tiktoken", "vocab.txt"
@@ -32,6 +32,9 @@ _WORLD_CHAT = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 _GLM_TURNS = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
+_ROBERTA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"} | {
+    f"{role}_token": f"<{role}>" for role in ("pad", "unk", "mask")
+}
 _BERT_TOKENS = {
     f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")
 }
@@ -69,9 +72,8 @@ def _require_class(path: Path, settings: Settings, known: Collection[str]) -> No
 def _pieces(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
     kind, glm_ends = class_of(settings), ("<|user|>", "<|observation|>")
     if kind == "chatglm4":
-        return read_ranks(folder / _PIECES, SPLITTINGS["glm4"]), Habits(
-            opening=("[gMASK]", "<sop>"), end_tokens=glm_ends
-        )
+        listed = read_ranks(folder / _PIECES, SPLITTINGS["glm4"])
+        return listed, Habits(opening=("[gMASK]", "<sop>"), end_tokens=glm_ends)
     listed, named = read_sentence_piece(folder / _PIECES), {"bos_token": "<s>", "eos_token": "</s>"}
     if kind != "chatglm":
         return listed, Habits(named, adds_bos=True)
@@ -99,13 +101,19 @@ def _world(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
 def _pairs(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
     _require_class(folder / _PAIRS[0], settings, (*BYTE_PAIR_CLASSES, "qwen2"))
     lines = read_text(folder / _PAIRS[1]).split("\n")
-    merges = [line for line in lines if line and not line.startswith("#version")]
+    # A byte-level token holds no white space.
+    merges = [
+        " ".join(line.split()) for line in lines if line.strip() and not line.startswith("#version")
+    ]
     splitting = SPLITTINGS["qwen2" if class_of(settings) == "qwen2" else "gpt-2"]
     splitting = replace(splitting, adds_space=settings.get("add_prefix_space") is True)
     is_roberta = class_of(settings) in _ROBERTA_CLASSES
 
     def build(tokens: Sequence[str], kinds: Sequence[int]) -> Tokenizer:
-        tokenizer = building.byte_level(tokens, kinds, merges, splitting)
+        try:
+            tokenizer = building.byte_level(tokens, kinds, merges, splitting)
+        except ValueError as error:
+            raise damaged(folder / _PAIRS[1], str(error)) from None
         if is_roberta:
             last, first = ((text, tokens.index(text)) for text in ("</s>", "<s>"))
             tokenizer.post_processor = processors.RobertaProcessing(last, first)
@@ -115,15 +123,7 @@ def _pairs(folder: Path, settings: Settings) -> tuple[TokenList, Habits]:
     for text, token in read_json(folder / _PAIRS[0]).items():
         listed.place(token, text, TokenKind.NORMAL)
     if is_roberta:
-        return listed, Habits(
-            {
-                "bos_token": "<s>",
-                "eos_token": "</s>",
-                "pad_token": "<pad>",
-                "unk_token": "<unk>",
-                "mask_token": "<mask>",
-            }
-        )
+        return listed, Habits(_ROBERTA_TOKENS)
     return listed, Habits(
         {"eos_token": "<|endoftext|>"} if "<|endoftext|>" in listed.tokens else {}
     )
