@@ -187,7 +187,7 @@ def test_settings_that_contradict_the_tokenizer_and_a_stored_width(tmp_path):
 
 def test_a_decoder_is_classified_before_its_padding(family_folder):
     with quiet_engine(family_folder("qwen2 classes")) as engine:
-        engine.tokenizer.backend.post_processor = None
+        engine._slot.get().tokenizer.backend.post_processor = None
         plain, padded = engine.classify(["Hello", "Hello<unk><unk>"]).data
     assert plain.probs == padded.probs
 

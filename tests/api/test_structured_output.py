@@ -135,7 +135,7 @@ def test_forced_tokens_have_their_true_logprobs(engine):
     scored = answer(engine, schema_format(PERSON), logprobs=True).choices[0]
     assert scored.message == plain.message
     entries = scored.logprobs.content
-    token_of = {engine.tokenizer.token_bytes(token): token for token in range(400)}
+    token_of = {core_of(engine)._tokenizer.token_bytes(token): token for token in range(400)}
     tokens = engine.conv_template.encode(HELLO) + [token_of[bytes(e.bytes)] for e in entries]
     again = engine.completions.create(prompt=tokens, prompt_logprobs=0, max_tokens=0).choices[0]
     assert [e.logprob for e in again.prompt_logprobs[-len(entries) :]] == [

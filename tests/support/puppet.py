@@ -41,7 +41,7 @@ class Puppet:
         self._random = random.Random(0)
         self._text = b""
         self.prompt = None
-        tokenizer = self._tokenizer = engine.tokenizer
+        tokenizer = self._tokenizer = self._core._tokenizer
         self._bytes = [tokenizer.token_bytes(t) for t in range(tokenizer.backend.get_vocab_size())]
         self._added = set(tokenizer.backend.get_added_tokens_decoder())
         self._real_step = self._core._executor.step

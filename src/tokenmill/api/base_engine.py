@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,9 +12,8 @@ from tokenmill.api.config import EngineConfig, Mode, merge_arguments
 from tokenmill.api.model_slot import ModelSlot
 from tokenmill.api.preparation import PreparedModel, prepare_model
 from tokenmill.api.runnable import LoadOptions
+from tokenmill.api.token_ids import ConvTemplate, EngineTokenizer
 from tokenmill.contracts.errors import ConfigError
-from tokenmill.text.chat_template import ChatTemplate
-from tokenmill.text.tokenizer import Tokenizer
 
 
 class BaseEngine:
@@ -39,26 +39,19 @@ class BaseEngine:
         """
         name = os.fspath(model)
         config = merge_arguments(engine_config, model=name, model_lib=model_lib, mode=mode)
-        if not isinstance(lora, Mapping | None) or not all(
-            isinstance(key, str) and key for key in lora or ()
-        ):
-            raise ConfigError("lora must map names to the folders of adapters.")
-        if name in (lora or ()):
-            raise ConfigError(f"The adapter {name!r} has the name of its model. Give it another.")
-        hosts = (
-            [allowed_media_hosts]
-            if isinstance(allowed_media_hosts, str)
-            else list(allowed_media_hosts)
-        )
+        adapters = _checked_adapters(lora, name)
+        if isinstance(allowed_media_hosts, str):
+            allowed_media_hosts = [allowed_media_hosts]
+        hosts = list(allowed_media_hosts)
         options = LoadOptions(
-            config, device, quantization, threads, enable_tracing, dict(lora or {}), hosts
+            config, device, quantization, threads, enable_tracing, adapters, hosts
         )
         self._slot = ModelSlot(prepare_model(options))
 
     @property
     def engine_config(self) -> EngineConfig:
         """The settings, with the inferred values filled in."""
-        return replace(self._slot.config)
+        return deepcopy(self._slot.config)
 
     @property
     def device(self) -> str:
@@ -71,12 +64,12 @@ class BaseEngine:
         return list(self._slot.options.lora)
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        return self._slot.get().tokenizer
+    def tokenizer(self) -> EngineTokenizer:
+        return EngineTokenizer(self._slot.get())
 
     @property
-    def conv_template(self) -> ChatTemplate:
-        return self._slot.get().chat_template
+    def conv_template(self) -> ConvTemplate:
+        return ConvTemplate(self._slot.get())
 
     @property
     def max_input_sequence_length(self) -> int:
@@ -126,6 +119,16 @@ class BaseEngine:
 
     def __exit__(self, *exception: object) -> None:
         self.terminate()
+
+
+def _checked_adapters(lora: object, model: str) -> dict[str, str | os.PathLike[str]]:
+    if lora is None:
+        return {}
+    if not isinstance(lora, Mapping) or not all(isinstance(name, str) and name for name in lora):
+        raise ConfigError("lora must map names to the folders of adapters.")
+    if model in lora:
+        raise ConfigError(f"The adapter {model!r} has the name of its model. Give it another.")
+    return dict(lora)
 
 
 SomeEngine = TypeVar("SomeEngine", bound=BaseEngine)

@@ -12,6 +12,7 @@ from tokenmill.engine.counters import Counters
 from tokenmill.engine.encoder import Encoder
 from tokenmill.engine.encoding import Encoding
 from tokenmill.engine.generation import Generation
+from tokenmill.engine.histogram import observe
 from tokenmill.engine.pacer import Pacer, step_seconds
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.steps import run_step
@@ -212,11 +213,11 @@ class EngineCore:
         now = time.monotonic()
         if generation.first_token is None:
             generation.first_token = now
-            self.counters.to_first_token.observe(now - generation.arrived)
+            observe(self.counters.to_first_token, now - generation.arrived)
         for index in {delta.index for delta in deltas}:
             choice = generation.choices[index]
             if choice.last_token_time is not None:
-                self.counters.between_tokens.observe(now - choice.last_token_time)
+                observe(self.counters.between_tokens, now - choice.last_token_time)
             choice.last_token_time = now
 
     def _report(self, generation: Generation, deltas: list[Delta]) -> None:

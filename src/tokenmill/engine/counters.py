@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tokenmill.contracts.request import RequestStats
-from tokenmill.engine.histogram import Histogram
+from tokenmill.engine.histogram import Histogram, observe
 
 
 @dataclass
@@ -48,7 +48,6 @@ class Counters:
         self.completion_tokens += stats.completion_tokens
         self.forced_tokens += stats.forced_tokens
         self.finished_requests += 1
-        self.request_time.observe(
-            stats.queue_seconds + stats.prefill_seconds + stats.decode_seconds
-        )
+        seconds = stats.queue_seconds + stats.prefill_seconds + stats.decode_seconds
+        observe(self.request_time, seconds)
         self.last_request = stats

@@ -15,10 +15,12 @@ class Histogram:
     counts: list[int] = field(default_factory=lambda: [0] * len(BOUNDS))
     seconds: float = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect.bisect_left(BOUNDS, seconds)] += 1
-        self.seconds += seconds
-
     def buckets(self) -> dict[float, int]:
         """For each bound, the number of durations up to it."""
         return dict(zip(BOUNDS, itertools.accumulate(self.counts.copy()), strict=True))
+
+
+def observe(histogram: Histogram, seconds: float) -> None:
+    """No method, since users are handed histograms only to read them."""
+    histogram.counts[bisect.bisect_left(BOUNDS, seconds)] += 1
+    histogram.seconds += seconds
