@@ -250,3 +250,16 @@ def test_an_id_is_free_as_soon_as_its_stream_is_closed(engine):
         stream.close()
         assert list(stream) == []
         assert complete(engine, request_id="a").choices[0].finish_reason != "abort"
+
+
+@pytest.mark.parametrize("options", [{"stream": True}, {"request_id": "a"}])
+def test_a_batch_takes_no_stream_and_no_id(engine, options):
+    for given in (options, {"extra_body": options}):
+        with pytest.raises(BadRequestError, match=f"does not take {next(iter(options))}"):
+            engine.completions.batch(["a"], **given)
+
+
+def test_a_default_min_tokens_holds_for_the_format_text(engine):
+    engine._slot.get().sampling._defaults["min_tokens"] = 3
+    reply = complete(engine, logit_bias={END: 100}, response_format={"type": "text"})
+    assert reply.usage.completion_tokens == 4

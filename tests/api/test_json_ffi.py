@@ -64,3 +64,12 @@ def test_a_request_that_is_ended_still_gets_its_usage(embedded, ending, reason):
     engine.chat_completion(json.dumps(long), "long")
     engine.abort("long") if ending == "abort" else engine.unload()
     assert reply()[-2]["choices"][0]["finish_reason"] == reason
+
+
+def test_extra_body_counts_beside_debug_config_but_keeps_the_id_and_the_stream(embedded):
+    engine, reply = embedded
+    extra = {"max_tokens": 2, "logit_bias": {2: 100}, "stream": False, "request_id": "other"}
+    request = REQUEST | {"extra_body": extra, "debug_config": {"ignore_eos": True}}
+    assert engine.chat_completion(json.dumps(request), "one")
+    last = reply()[-1]
+    assert (last["id"], last["usage"]["completion_tokens"]) == ("one", 2)

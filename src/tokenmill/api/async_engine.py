@@ -16,7 +16,7 @@ from tokenmill.api.chat_call import ChatCall
 from tokenmill.api.completion_call import CompletionCall
 from tokenmill.api.metrics import EngineMetrics, read_metrics
 from tokenmill.api.model_slot import ModelSlot
-from tokenmill.api.options import ChatOptions, CompletionOptions, Messages, Prompt
+from tokenmill.api.options import ChatOptions, CompletionOptions, Messages, Prompt, with_extra_body
 from tokenmill.api.pooled_calls import ClassifyCall, EmbeddingCall, RerankCall
 from tokenmill.api.pooled_options import (
     ClassifyInput,
@@ -62,7 +62,7 @@ class AsyncStream(AsyncIterator[Chunk], Generic[Chunk]):
 async def _create(
     slot: ModelSlot, make_call: MakeCall[Whole, Chunk], arguments: Mapping[str, Any]
 ) -> Whole | AsyncStream[Chunk]:
-    with slot.arrival(arguments.get("request_id")) as arrival:
+    with slot.arrival(with_extra_body(arguments).get("request_id")) as arrival:
         call = await asyncio.to_thread(make_call, slot.get(), arguments)
         updates = AsyncUpdates(slot, [call])
     if arrival.is_aborted:

@@ -5,6 +5,7 @@ from typing import Any, Generic
 
 from tokenmill.api.call import Call, Chunk, Whole
 from tokenmill.api.loading import LoadedModel
+from tokenmill.api.options import with_extra_body
 from tokenmill.contracts.errors import BadRequestError, GenerationError
 from tokenmill.contracts.request import Update
 
@@ -22,7 +23,7 @@ def prepare_batch(
     if isinstance(inputs, str):
         raise BadRequestError("A batch takes a list of inputs, not one string.", field)
     for name in ("stream", "request_id"):
-        if options.get(name):
+        if with_extra_body(options).get(name):
             raise BadRequestError(f"A batch does not take {name}.", name)
     calls = []
     for index, value in enumerate(inputs):

@@ -156,13 +156,15 @@ class JSONFFIEngine:
             raise BadRequestError(f"The request is not valid JSON: {error}.") from None
         if not isinstance(request, dict):
             raise BadRequestError("The request must be a JSON object.")
-        if (debug := request.pop("debug_config", None)) is not None:
-            request["extra_body"] = {"debug_config": debug}
+        debug = request.pop("debug_config", None)
+        if not isinstance(extra := request.get("extra_body") or {}, dict):
+            raise BadRequestError("extra_body must be an object.", "extra_body")
+        # The id and the streaming are this engine's to set, also against extra_body.
+        own = {"request_id": request_id, "stream": True, "stream_options": {"include_usage": True}}
+        request["extra_body"] = {"debug_config": debug} | extra | own
         if unknown := request.keys() - ChatRequest.__annotations__.keys():
             raise BadRequestError(f"{min(unknown)} is not a known argument.", min(unknown))
-        arguments: Any = request | {"request_id": request_id, "stream": True}
-        arguments["stream_options"] = {"include_usage": True}
-        chunks: Iterator[ChatCompletionChunk] = self._loaded().chat.completions.create(**arguments)
+        chunks: Iterator[ChatCompletionChunk] = self._loaded().chat.completions.create(**request)
         return chunks
 
     def _relay(self, request_id: str, chunks: Iterator[ChatCompletionChunk]) -> None:

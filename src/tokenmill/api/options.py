@@ -201,14 +201,14 @@ Options = TypeVar("Options")
 
 def parse(kind: type[Options], values: Mapping[str, Any]) -> Options:
     """Check and convert. Keys in `extra_body` count as arguments, and unknown ones are errors."""
-    values = _with_extra_body(values)
+    values = with_extra_body(values)
     for name in values:
         if name not in kind.__annotations__:
             raise BadRequestError(f"{name} is not a known argument.", name)
     return validate(kind, values)
 
 
-def _with_extra_body(values: Mapping[str, Any]) -> Mapping[str, Any]:
+def with_extra_body(values: Mapping[str, Any]) -> Mapping[str, Any]:
     extra = values.get("extra_body")
     if not isinstance(extra, Mapping):
         return values

@@ -65,7 +65,8 @@ class SamplingResolver:
             )
         if max_tokens is None and (default := self._defaults.get("max_tokens")):
             max_tokens = max(default, min_tokens)
-        is_constrained = options.get("response_format") or options.get("tools")
+        format = options.get("response_format")
+        is_constrained = (format is not None and format["type"] != "text") or options.get("tools")
         if options.get("min_tokens") is None and not is_constrained:
             min_tokens = self._defaults.get("min_tokens", 0)
         if max(top_logprobs or 0, prompt_top_logprobs or 0) > self._vocabulary_size:
