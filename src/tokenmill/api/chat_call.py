@@ -50,7 +50,7 @@ class ChatCall(GenerationCall[ChatCompletion, ChatCompletionChunk]):
         form = chat_form(model, options, chat.thinking)
         if options.get("continue_final_message"):
             form = replace(form, keeps_leading_space=True)
-        self._submit("chatcmpl", [chat.prompt], form)
+        self._set_request("chatcmpl", [chat.prompt], form)
 
     def _prompt(self, options: ChatRequest) -> ChatPrompt:
         model, messages = self.model, options["messages"]

@@ -46,12 +46,11 @@ class CompletionCall(GenerationCall[Completion, Completion]):
         prompts = [self._prompt_of(tokens, "prompt") for tokens in self._prompts]
         self._check_prompts("prompt", prompts)
         form = completion_form(model, options)
-        if (
-            model.plan.source is not None and form.grammar is None
-        ):  # The reply is a text of its own.
+        # A reply to a source is a text of its own.
+        if model.plan.source is not None and form.grammar is None:
             form = replace(form, keeps_leading_space=False)
         self._keeps_leading_space = form.keeps_leading_space
-        self._submit("cmpl", prompts, form)
+        self._set_request("cmpl", prompts, form)
 
     def _ask_last_line(self) -> None:
         if len(self._given) != 1 or not isinstance(self._given[0], str):

@@ -180,11 +180,8 @@ def warn_of_idle_settings(config: EngineConfig) -> None:
 
 
 def _check_speculation(config: EngineConfig) -> None:
-    mode, models, length = (
-        config.speculative_mode,
-        config.additional_models,
-        config.spec_draft_length,
-    )
+    mode, models = config.speculative_mode, config.additional_models
+    length = config.spec_draft_length
     if not isinstance(models, list | tuple) or len(models) > 1:
         raise ConfigError(f"additional_models must list at most one draft model, not {models!r}.")
     for entry in models:

@@ -92,7 +92,7 @@ class GenerationCall(Call[Whole, Chunk]):
                     "prompt_logprobs",
                 )
 
-    def _submit(self, id_prefix: str, prompts: Sequence[Prompt], form: ReplyForm) -> None:
+    def _set_request(self, id_prefix: str, prompts: Sequence[Prompt], form: ReplyForm) -> None:
         self.request = Request(
             id=self._request_id(id_prefix),
             prompts=prompts,

@@ -64,7 +64,7 @@ class _PooledCall(Call[Whole, Any]):
             [text.lower() for text in texts] if self._pooling.lowers_case else texts
         )
 
-    def _submit(
+    def _set_request(
         self, id_prefix: str, inputs: Sequence[Sequence[Tokens]], param: str, skipped: int = 0
     ) -> None:
         """Each input is one text or two. `skipped` rows are left out of the pooling."""
@@ -110,19 +110,17 @@ class EmbeddingCall(_PooledCall[Embeddings]):
             [given] if isinstance(given, str) or isinstance(given[0], int) else given
         )
         if not isinstance(listed[0], str):
-            self._submit("embd", [[self._own_tokens(tokens)] for tokens in listed], "input")
+            self._set_request("embd", [[self._own_tokens(tokens)] for tokens in listed], "input")
             return
         prompt, skipped = self._prompt(), 0
         if prompt and self._pooling.skips_prompt:
             skipped = len(model.framing.opening()) + len(self._tokenize([prompt], "input")[0])
         texts = self._tokenize([prompt + text for text in listed], "input")
-        self._submit("embd", [[tokens] for tokens in texts], "input", skipped)
+        self._set_request("embd", [[tokens] for tokens in texts], "input", skipped)
 
     def _prompt(self) -> str:
-        prompts, name = (
-            self._pooling.prompts,
-            self._options.get("prompt_name") or self._pooling.default_prompt,
-        )
+        prompts = self._pooling.prompts
+        name = self._options.get("prompt_name") or self._pooling.default_prompt
         if name is not None and name not in prompts:
             raise BadRequestError(
                 f"prompt_name must be one of the model's: {', '.join(prompts) or 'it has none'}.",
@@ -173,7 +171,7 @@ class RerankCall(_PooledCall[Ranking]):
         ]
         (query,) = self._tokenize([options["query"]], "query")
         most = options.get("max_tokens_per_doc")
-        self._submit(
+        self._set_request(
             "rerank",
             [(query, tokens[:most]) for tokens in self._tokenize(self._texts, "documents")],
             "documents",
@@ -203,7 +201,7 @@ class ClassifyCall(_PooledCall[Classifications]):
         given = [options["input"]] if isinstance(options["input"], str) else options["input"]
         inputs = [(texts,) if isinstance(texts, str) else texts for texts in given]
         tokens = iter(self._tokenize([text for texts in inputs for text in texts], "input"))
-        self._submit("classify", [[next(tokens) for _ in texts] for texts in inputs], "input")
+        self._set_request("classify", [[next(tokens) for _ in texts] for texts in inputs], "input")
 
     def _result(self, rows: F32, envelope: dict[str, Any]) -> Classifications:
         classes = self.model.plan.classes

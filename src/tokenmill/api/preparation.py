@@ -50,10 +50,8 @@ def prepare_model(
         available, fair = max(0, allowance.most - beside), allowance.fair - beside
         config = replace(config, gpu_memory_utilization=config.gpu_memory_utilization or 1.0)
     sizing = size_engine(config, model.plan, available, model.footprint, options.quantization, fair)
-    tokenizer, vocabulary_size = (
-        Tokenizer(model.checkpoint.vocabulary.tokenizer),
-        model.plan.vocabulary_size,
-    )
+    tokenizer = Tokenizer(model.checkpoint.vocabulary.tokenizer)
+    vocabulary_size = model.plan.vocabulary_size
     sampling = SamplingResolver(model.checkpoint, tokenizer, vocabulary_size, options.defaults)
     return PreparedModel(options, model, sizing, tokenizer, sampling)
 

@@ -104,17 +104,14 @@ class SamplingResolver:
 
 
 def read_defaults(config: Mapping[str, Any], origin: str) -> CommonOptions:
-    if unused := [
+    unused = [
         name
         for name, off in _UNSUPPORTED_DEFAULTS.items()
         if config.get(name) and config[name] != off
-    ]:
-        logger.warning(
-            "%s sets %s, which %s not applied.",
-            origin,
-            ", ".join(unused),
-            "is" if len(unused) == 1 else "are",
-        )
+    ]
+    if unused:
+        verb = "is" if len(unused) == 1 else "are"
+        logger.warning("%s sets %s, which %s not applied.", origin, ", ".join(unused), verb)
     renamed = {"max_tokens": config.get("max_new_tokens"), "stop": config.get("stop_strings")}
     try:
         defaults = parse(CommonOptions, _model_values(config) | renamed)

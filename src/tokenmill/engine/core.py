@@ -172,11 +172,9 @@ class EngineCore:
         has_moved = False
         for sequence in self.scheduler.running:
             if (attached := self._choices[sequence].attached) is not None:
-                earlier, sequence.barrier = (
-                    sequence.barrier,
-                    attached.barrier(sequence.computed, self._encoder),
-                )
-                has_moved |= sequence.barrier != earlier
+                barrier = attached.barrier(sequence.computed, self._encoder)
+                has_moved |= barrier != sequence.barrier
+                sequence.barrier = barrier
         return has_moved
 
     def _finish_encoding(self, update: Update) -> None:

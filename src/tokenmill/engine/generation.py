@@ -28,10 +28,9 @@ class Generation:
         self.choices: list[Choice] = []
         for prompt in request.prompts:
             last, first = len(prompt.tokens) - 1, len(self.choices)
-            stops = {
-                prompt.source_length,
-                *(_likely_forks(prompt, tokenizer) if saves_state else ()),
-            }
+            stops = {prompt.source_length}
+            if saves_state:
+                stops.update(_likely_forks(prompt, tokenizer))
             attached = AttachedRows(prompt.attachments, self) if prompt.attachments else None
             for index in range(first, first + request.n):
                 leader = self.choices[first].sequence if index > first else None
@@ -44,9 +43,10 @@ class Generation:
                     tuple(sorted(stops - {0})),
                 )
                 sequence.barrier = None if attached is None else 0
-                self.choices.append(Choice(request, index, sequence, tokenizer, window))
-                self.choices[index].prompt_logprobs = self.choices[first].prompt_logprobs
-                self.choices[index].attached = attached
+                choice = Choice(request, index, sequence, tokenizer, window)
+                self.choices.append(choice)
+                choice.prompt_logprobs = self.choices[first].prompt_logprobs
+                choice.attached = attached
         self.unfinished = len(self.choices)
 
     def stats(self) -> RequestStats:

@@ -114,9 +114,8 @@ class ChatTemplate:
         tokens = self._guard.encode(rendered)
         if self._images is None:
             return ChatPrompt(Prompt([*self._prefix, *tokens]), thinking)
-        if tokens[: len(self._prefix)] != list(
-            self._prefix
-        ):  # Processors add BOS where it is missing.
+        # Processors add BOS only where it is missing.
+        if tokens[: len(self._prefix)] != list(self._prefix):
             tokens = [*self._prefix, *tokens]
         return ChatPrompt(self._images.attach(tokens, images, window), thinking)
 

@@ -32,15 +32,11 @@ def images_of(messages: Sequence[Mapping[str, Any]]) -> list[ImagePart]:
     images = []
     for number, message in enumerate(messages):
         content = message.get("content")
-        for index, part in enumerate(
-            () if content is None or isinstance(content, str) else content
-        ):
+        parts = () if content is None or isinstance(content, str) else content
+        for index, part in enumerate(parts):
             if part["type"] == "image_url":
-                image = (
-                    {"url": part["image_url"]}
-                    if isinstance(part["image_url"], str)
-                    else part["image_url"]
-                )
+                given = part["image_url"]
+                image = {"url": given} if isinstance(given, str) else given
                 param = f"messages[{number}].content[{index}].image_url"
                 images.append(ImagePart(image["url"], image.get("detail") == "low", param))
     return images
@@ -69,9 +65,9 @@ def in_parts(turn: Message) -> Message:
     """As the templates of vision models take a turn."""
     parts: list[Message] = []
     for text in turn["content"].split(_IMAGE_MARK):
-        parts += (
-            [{"type": "text", "text": text}, {"type": "image"}] if text else [{"type": "image"}]
-        )
+        if text:
+            parts.append({"type": "text", "text": text})
+        parts.append({"type": "image"})
     return turn | {"content": parts[:-1] or [{"type": "text", "text": ""}]}
 
 

@@ -150,6 +150,7 @@ class Lowering:
 
     def _attention(self, program: _native.Program, op: ops.Attention) -> None:
         style, slot = op.style, op.slot
+        pages = None if slot is None else self._state[slot.group]
         rule = _native.AttentionRule(
             head_size=style.head_size,
             kv_heads=op.kv_heads,
@@ -159,15 +160,12 @@ class Lowering:
             sinks=style.sinks,
             softcap=style.softcap or 0,
             state_group=_NO_SLOT if slot is None else slot.group,
-            cache_format=_native.CacheFormat.f16
-            if slot is None
-            else self._state[slot.group].format,
+            cache_format=_native.CacheFormat.f16 if pages is None else pages.format,
         )
         biases = None
         if (by_distance := style.distance_bias) is not None:
-            table = self._weights.vector(by_distance.weight).reshape(
-                -1, op.out.width // style.head_size
-            )
+            heads = op.out.width // style.head_size
+            table = self._weights.vector(by_distance.weight).reshape(-1, heads)
             biases = table[list(by_distance.buckets)].T.ravel()
         cache = None if slot is None else self._state[slot.group].layer(slot.layer)
         queries, keys, values = map(self._optional, (op.queries, op.keys, op.values))

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 logger = logging.getLogger(__name__)
 
+CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 # The C library has no wrapper for this system call.
 _MBIND = {"x86_64": 237, "aarch64": 235}

@@ -5,13 +5,12 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.cpu.memory import allocate, round_up
+from tokenmill.backends.cpu.memory import CACHE_LINE, allocate, round_up
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.ir.state import HeadMatrices, KeysAndValues, LatestRows, LayerState, StateGroup
 from tokenmill.native import _native
 
 _HEAD_PADDING = 16
-_CACHE_LINE = 64
 
 
 def _layer_bytes(group: StateGroup, layer: LayerState) -> int:
@@ -26,7 +25,7 @@ def _layer_bytes(group: StateGroup, layer: LayerState) -> int:
 
 
 def _layer_starts(group: StateGroup) -> list[int]:
-    sizes = (round_up(_layer_bytes(group, layer), _CACHE_LINE) for layer in group.layers)
+    sizes = (round_up(_layer_bytes(group, layer), CACHE_LINE) for layer in group.layers)
     return [0, *accumulate(sizes)]
 
 

@@ -9,15 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.cpu import packed_cache
-from tokenmill.backends.cpu.memory import allocate, round_up
+from tokenmill.backends.cpu.memory import CACHE_LINE, allocate, round_up
 from tokenmill.backends.cpu.packing import native_format, pack, packed_size
 from tokenmill.contracts.backend import WeightPart, WeightSource
 from tokenmill.contracts.batch import F32, I32
 from tokenmill.contracts.progress import progress_bar
 from tokenmill.ir.plan import ModelPlan, WeightSpec
 from tokenmill.native import _native
-
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class WeightLayout:
 
     def _reserve(self, size: int) -> slice:
         place = slice(self.size, self.size + size)
-        self.size += round_up(size, _CACHE_LINE)
+        self.size += round_up(size, CACHE_LINE)
         return place
 
 
@@ -58,9 +56,8 @@ class PackedWeights:
         model = _Block(own, source, source.digest(), nodes)
         self.entry = model.entry
         """The file in the packed cache, if there is one."""
-        self._block_of = dict.fromkeys(own, model) | dict.fromkeys(
-            adapters, _Block(adapters, source, None, nodes)
-        )
+        adapter_block = _Block(adapters, source, None, nodes)
+        self._block_of = dict.fromkeys(own, model) | dict.fromkeys(adapters, adapter_block)
 
     def vector(self, name: str) -> F32:
         return self._block_of[name].vector(name)
@@ -86,9 +83,8 @@ class _Block:
         if digest is None:
             self._pack(source)
             return
-        key = hashlib.sha256(
-            repr((digest, specs, layout.vectors, layout.matrices)).encode()
-        ).hexdigest()
+        identity = repr((digest, specs, layout.vectors, layout.matrices))
+        key = hashlib.sha256(identity.encode()).hexdigest()
         if not packed_cache.read(key, self._data, source.description):
             self._pack(source)
             if not packed_cache.write(key, self._data, source.description):

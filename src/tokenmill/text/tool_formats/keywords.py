@@ -14,6 +14,8 @@ from tokenmill.text.grammar.schema_walk import OPTIONS_KEY, Schema, walk
 logger = logging.getLogger(__name__)
 
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+"""With their spellings in JSON."""
 # These relate the arguments to one another, which a list of separate ones cannot do.
 _JOINT_KEYWORDS = {
     *("$ref", "allOf", "anyOf", "oneOf", "const", "enum"),

@@ -7,10 +7,15 @@ from tokenmill.contracts.reply_form import Tool
 from tokenmill.text.grammar.lark import Lark, either, literal, repeated
 from tokenmill.text.scanner import EndOfText, Reading, Scanner
 from tokenmill.text.tool_formats.base import CallSink, ToolFormat
-from tokenmill.text.tool_formats.keywords import Argument, arguments_grammar, json_key, plain_types
+from tokenmill.text.tool_formats.keywords import (
+    PYTHON_CONSTANTS,
+    Argument,
+    arguments_grammar,
+    json_key,
+    plain_types,
+)
 
 _COMMA = literal(", ")
-_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CONSTANTS_OF_TYPE = {"boolean": ("True", "False"), "null": ("None",)}
 
 
@@ -52,8 +57,8 @@ def _read_call(scanner: Scanner, sink: CallSink) -> Reading[None]:
     while not (yield from scanner.take(")")):
         yield from scanner.take(", ")
         sink.arguments(json_key((yield from scanner.read_until("=")), is_first))
-        if constant := (yield from scanner.take(*_CONSTANTS)):
-            sink.arguments(_CONSTANTS[constant])
+        if constant := (yield from scanner.take(*PYTHON_CONSTANTS)):
+            sink.arguments(PYTHON_CONSTANTS[constant])
         elif scanner.has_ended:
             raise EndOfText
         else:

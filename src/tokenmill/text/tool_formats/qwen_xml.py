@@ -15,6 +15,7 @@ from tokenmill.text.tool_formats.base import CallSink, ToolFormat
 from tokenmill.text.tool_formats.hermes import CLOSE, OPEN
 from tokenmill.text.tool_formats.keywords import (
     ANNOTATIONS,
+    PYTHON_CONSTANTS,
     Argument,
     arguments_grammar,
     arguments_of,
@@ -114,7 +115,7 @@ def _copy_string(scanner: Scanner, sink: CallSink) -> Reading[None]:
 def _typed(text: str, types: set[str]) -> str:
     """The JSON for a value of a union: another of its types if the text spells one."""
     try:
-        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        value = json.loads(PYTHON_CONSTANTS.get(text, text))
         if any(type(value) in _PYTHON_TYPES.get(kind, ()) for kind in types):
             return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (ValueError, RecursionError):
