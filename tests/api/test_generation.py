@@ -4,8 +4,10 @@ from collections import Counter
 import openai.types
 import openai.types.chat
 import pytest
+from tokenizers import processors
 
 from tests.support.checkpoints import HELLO, VOCABULARY, WINDOW, edit_json, quiet_engine
+from tests.support.tokenizers import byte_level
 from tokenmill import BadRequestError, ContextLengthError
 
 END = 2
@@ -263,3 +265,24 @@ def test_a_default_min_tokens_holds_for_the_format_text(engine):
     engine._slot.get().sampling._defaults["min_tokens"] = 3
     reply = complete(engine, logit_bias={END: 100}, response_format={"type": "text"})
     assert reply.usage.completion_tokens == 4
+
+
+def test_any_files_end_token_stops_a_reply(tiny_copy):
+    edit_json(tiny_copy / "config.json", eos_token_id=7)
+    edit_json(tiny_copy / "generation_config.json", eos_token_id=[8, 9])
+    with quiet_engine(tiny_copy) as engine:
+        replies = [complete(engine, logit_bias={token: 100}) for token in (END, 7, 8, 9, 10)]
+    assert [reply.usage.completion_tokens for reply in replies] == [1, 1, 1, 1, 12]
+
+
+def test_a_raw_prompt_gets_bos_once_and_its_ids_get_none(tiny_copy):
+    tokenizer = byte_level()
+    bos = ("<|im_start|>", 1)
+    tokenizer.post_processor = processors.TemplateProcessing(f"{bos[0]} $A", special_tokens=[bos])
+    tokenizer.save(str(tiny_copy / "tokenizer.json"))
+    expected = tokenizer.encode("Hello").ids
+    with quiet_engine(tiny_copy) as engine:
+        assert engine.tokenizer.encode("Hello") == expected
+        for prompt in ("Hello", expected):
+            assert complete(engine, prompt=prompt).usage.prompt_tokens == len(expected)
+        assert engine.conv_template.encode(HELLO)[:2].count(1) == 1

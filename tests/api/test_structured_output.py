@@ -1,5 +1,6 @@
 import json
 import re
+import threading
 from typing import Annotated, Literal
 
 import jsonschema
@@ -263,3 +264,14 @@ def test_length_controls_are_refused_beside_a_grammar(engine):
 def test_what_the_library_would_enforce_wrongly_is_refused(engine, schema, keyword):
     with pytest.raises(BadRequestError, match=f"at #, keyword '{keyword}'"):
         answer(engine, schema_format(schema))
+
+
+def test_a_grammar_that_does_not_compile_in_time_is_refused(engine, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr("tokenmill.text.grammar.library._COMPILE_SECONDS", 0)
+    monkeypatch.setattr(
+        "tokenmill.text.grammar.compiler.LLMatcher", lambda *_, **__: released.wait()
+    )
+    with pytest.raises(BadRequestError, match="does not compile in 0 seconds"):
+        answer(engine, {"type": "regex", "regex": "a"})
+    released.set()
