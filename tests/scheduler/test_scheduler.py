@@ -1,13 +1,15 @@
 from collections import defaultdict
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 
 from tests.support.traffic import FULL, branching_texts, drive, limits_of, random_limits
 from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.ir.state import StateGroup
+from tokenmill.scheduler import prefix_index
 from tokenmill.scheduler.groups import most_pages_held
-from tokenmill.scheduler.prefix_index import root_key
+from tokenmill.scheduler.prefix_index import PrefixIndex, common_length, root_key
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Sequence
 
@@ -139,3 +141,34 @@ def test_recurrent_state_is_resumed_only_where_it_was_saved():
     assert run(scheduler, prompt(range(55))) == 5
     assert run(scheduler, prompt([*range(41), 0])) == 12
     assert run(scheduler, prompt(range(20))) == 20
+
+
+def test_the_best_partial_page_is_found_without_a_look_at_every_sibling(monkeypatch):
+    random, index, held = Random(0), PrefixIndex(), {}
+    for _ in range(600):
+        page, tokens = random.randrange(300), (1, *random.choices(range(3), k=random.randrange(9)))
+        held[page] = tokens
+        held.pop(index.publish(page, b"root", tokens), None)
+    monkeypatch.setattr(prefix_index, "common_length", compared := Mock(wraps=common_length))
+    for _ in range(100):
+        wanted = (1, *random.choices(range(4), k=7))
+        page, length = index.longest_common(b"root", wanted)
+        assert length == common_length(held[page], wanted)
+        assert length == max(common_length(tokens, wanted) for tokens in held.values())
+        whole = [len(tokens) for tokens in held.values() if tokens == wanted[: len(tokens)]]
+        assert index.longest_whole(b"root", wanted)[1] == max(whole, default=0)
+    assert compared.call_count <= 2 * 100
+
+
+def test_a_prompt_that_lacks_room_is_looked_up_again_only_after_a_release():
+    scheduler = Scheduler(limits_of(4, 512, pages=20))
+    scheduler.add(first := prompt(range(170)))
+    scheduler.add(second := prompt([*range(100), *[0] * 210]))
+    group = scheduler.groups[0]
+    group.cached_length = Mock(wraps=group.cached_length)
+    for _ in range(30):
+        scheduler.commit(scheduler.plan())
+        first.tokens.append(1)
+    assert group.cached_length.call_count == 3
+    scheduler.finish(first)
+    assert [(work.sequence, work.start) for work in scheduler.plan().work] == [(second, 100)]

@@ -117,3 +117,15 @@ def test_untyped_text_is_converted_by_the_schema(schema, text, expected):
 def test_a_malformed_call_is_an_error_and_not_a_call():
     with pytest.raises(GenerationError, match="malformed tool call"):
         parse(form_of("hermes"), ["<tool_call>weather"])
+
+
+@pytest.mark.parametrize(("ending", "kept"), [("</think>", 0), ("b", 500), ("", 500)])
+def test_a_run_of_blank_lines_is_not_searched_again_with_each(ending, kept):
+    record = Record()
+    parser = ReplyParser(ReplyForm("open"), record)
+    for piece in "a" + "\n" * 500:
+        parser.add(piece)
+    assert (record.thoughts, parser._scanner.text) == ("a", "")
+    parser.add(ending)
+    parser.finish()
+    assert record.thoughts.rstrip("b") == "a" + "\n" * kept

@@ -72,3 +72,22 @@ def test_stop_strings_cut_alike_however_the_text_arrives():
 def test_only_a_possible_match_is_held_back():
     matcher = StopStrings(["END"])
     assert [matcher.add(piece) for piece in ("an E", "N", "Try")] == ["an ", "", "ENTry"]
+
+
+@pytest.mark.parametrize("family", [byte_level, byte_fallback])
+def test_long_runs_of_broken_characters_join_into_the_reference_decoding(family):
+    backend = family()
+    backend.add_tokens(["\ufffd"])
+    tokenizer, random = Tokenizer(backend), Random(0)
+    parts = backend.encode("龘🙂𝄞é\ufffd\ufffc").ids
+    for _ in range(300):
+        tokens = random.choices(parts, k=60)
+        assert "".join(stream(tokenizer, tokens)) == backend.decode(tokens)
+
+
+def test_tokens_that_keep_ending_within_a_character_are_decoded_in_a_short_window(monkeypatch):
+    tokenizer, lengths = Tokenizer(byte_level()), []
+    tokens, decode = tokenizer.encode("\ufffd" * 200), tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda own: lengths.append(len(own)) or decode(own))
+    assert "".join(stream(tokenizer, tokens)) == "\ufffd" * 200
+    assert max(lengths) < 16

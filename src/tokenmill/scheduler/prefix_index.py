@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from operator import itemgetter
 
@@ -21,8 +22,9 @@ def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
 class PrefixIndex:
     def __init__(self) -> None:
         self._contents: dict[int, tuple[bytes, Tokens]] = {}
-        # Grouped by first token too, so that a partial match looks at few siblings.
-        self._children: dict[tuple[bytes, int], dict[Tokens, int]] = {}
+        self._pages: dict[tuple[bytes, Tokens], int] = {}
+        # Sorted, so that the best partial match is a neighbour. All chats may have one parent.
+        self._children: dict[bytes, list[Tokens]] = {}
 
     def __contains__(self, page: int) -> bool:
         return page in self._contents
@@ -30,38 +32,43 @@ class PrefixIndex:
     def publish(self, page: int, parent: bytes, tokens: Tokens) -> int | None:
         """Record what a page holds so far. Returns the page with equal content that it replaces."""
         self.forget(page)
-        siblings = self._children.setdefault((parent, tokens[0]), {})
-        replaced = siblings.get(tokens)
-        if replaced is not None:
+        content = parent, tokens
+        if (replaced := self._pages.get(content)) is None:
+            insort(self._children.setdefault(parent, []), tokens)
+        else:
             del self._contents[replaced]
-        siblings[tokens] = page
-        self._contents[page] = (parent, tokens)
+        self._pages[content], self._contents[page] = page, content
         return replaced
 
     def forget(self, page: int) -> None:
         if page not in self._contents:
             return
         parent, tokens = self._contents.pop(page)
-        siblings = self._children[parent, tokens[0]]
-        del siblings[tokens]
+        del self._pages[parent, tokens]
+        siblings = self._children[parent]
+        del siblings[bisect_left(siblings, tokens)]
         if not siblings:
-            del self._children[parent, tokens[0]]
+            del self._children[parent]
 
     def longest_common(self, parent: bytes, wanted: Tokens) -> tuple[int, int]:
         """The page that starts with the most of these tokens, and their number, which may be 0."""
-        siblings = self._children.get((parent, wanted[0]), {})
-        if wanted in siblings:
-            return siblings[wanted], len(wanted)
-        lengths = ((page, common_length(held, wanted)) for held, page in siblings.items())
+        if (page := self._pages.get((parent, wanted))) is not None:
+            return page, len(wanted)
+        siblings = self._children.get(parent, [])
+        place = bisect_left(siblings, wanted)
+        lengths = (
+            (self._pages[parent, held], common_length(held, wanted))
+            for held in siblings[max(0, place - 1) : place + 1]
+        )
         return max(lengths, key=itemgetter(1), default=(0, 0))
 
     def longest_whole(self, parent: bytes, wanted: Tokens) -> tuple[int, int]:
         """The same, of the pages that hold nothing beyond those tokens."""
-        siblings = self._children.get((parent, wanted[0]), {})
-        lengths = (
-            (page, len(held)) for held, page in siblings.items() if held == wanted[: len(held)]
-        )
-        return max(lengths, key=itemgetter(1), default=(0, 0))
+        if parent in self._children:
+            for length in range(len(wanted), 0, -1):
+                if (page := self._pages.get((parent, wanted[:length]))) is not None:
+                    return page, length
+        return 0, 0
 
 
 def common_length(a: Tokens, b: Tokens) -> int:

@@ -63,6 +63,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._copies: Copies = []
+        self._lacks_room: Sequence | None = None
 
     def add(self, sequence: Sequence) -> None:
         if self.limits.takes_snapshots:
@@ -164,10 +165,13 @@ class Scheduler:
                 break
             if sequence.leader in delayed:
                 continue
-            if not sequence.is_ready:
+            if not sequence.is_ready or sequence is self._lacks_room:
                 break
             cached = self._cached_length(sequence)
             if not all(group.can_admit(sequence, cached) for group in self.groups):
+                # Decoding frees nothing, so its pages are not looked up again until a release.
+                if all(other.pending <= 1 for other in self.running):
+                    self._lacks_room = sequence
                 break
             if self._is_being_computed(sequence, cached):
                 break
@@ -210,6 +214,7 @@ class Scheduler:
         for group in self.groups:
             group.release(sequence)
         sequence.holdings, sequence.computed = [], 0
+        self._lacks_room = None
 
     def _trim_cache(self) -> None:
         # A choice that waits for a place in the batch still needs its leader's pages.

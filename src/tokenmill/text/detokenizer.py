@@ -5,6 +5,8 @@ from collections.abc import Container
 from tokenmill.text.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
+# A character has at most so many bytes, and so lies within so many tokens.
+_CHARACTER_TOKENS = 4
 
 
 class Detokenizer:
@@ -16,7 +18,11 @@ class Detokenizer:
         """Control tokens have no text, unless they are `visible`."""
         self._tokenizer = tokenizer
         self._visible = visible
-        self._settle(tokenizer.anchor if continues_text else [])
+        self._context: list[int] = []
+        self._unsettled: list[int] = []
+        self._sent = 0
+        if continues_text:
+            self._settle(tokenizer.anchor)
 
     def add(self, token: int) -> str:
         if token in self._visible:
@@ -34,6 +40,8 @@ class Detokenizer:
             # The last character may still be completed.
             piece = text[self._sent : -1]
             self._sent += len(piece)
+            if len(self._unsettled) > 2 * _CHARACTER_TOKENS:
+                self._keep_last_character()
             return piece
         piece = text[self._sent :]
         self._settle(self._unsettled)
@@ -42,7 +50,11 @@ class Detokenizer:
     def finish(self) -> str:
         return self._tokenizer.decode(self._context + self._unsettled)[self._sent :]
 
+    def _keep_last_character(self) -> None:
+        """Token after token may end within a character, and the window must not grow with them."""
+        self._context, self._unsettled = [], self._unsettled[-_CHARACTER_TOKENS:]
+        self._sent = len(self._tokenizer.decode(self._unsettled)) - 1
+
     def _settle(self, context: list[int]) -> None:
-        self._context = context
-        self._unsettled: list[int] = []
+        self._context, self._unsettled = context, []
         self._sent = len(self._tokenizer.decode(context))

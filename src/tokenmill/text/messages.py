@@ -111,16 +111,17 @@ def _normalize_call(call: Mapping[str, Any]) -> Message:
 def fold_system_messages(messages: Sequence[Message], keep_first: bool) -> list[Message]:
     """Move system text into user turns. With `keep_first`, the opening ones stay, as one."""
     folded: list[Message] = []
-    joins_previous = False
+    texts: list[list[str]] = []
+    is_opening, follows_system = keep_first, False
     for message in messages:
-        role = message["role"]
-        is_opening = keep_first and all(turn["role"] == "system" for turn in folded)
-        if role == "system" and not is_opening:
-            role = "user"
-        moved = message["role"] == "system"
-        if folded and folded[-1]["role"] == role and (moved or joins_previous):
-            folded[-1]["content"] += PARAGRAPH + message["content"]
-        else:
+        is_system = message["role"] == "system"
+        is_opening &= is_system
+        role = "user" if is_system and not is_opening else message["role"]
+        if not (folded and folded[-1]["role"] == role and (is_system or follows_system)):
             folded.append({**message, "role": role})
-        joins_previous = moved
-    return folded
+            texts.append([])
+        texts[-1].append(message["content"])
+        follows_system = is_system
+    return [
+        turn | {"content": PARAGRAPH.join(own)} for turn, own in zip(folded, texts, strict=True)
+    ]

@@ -62,16 +62,21 @@ class Scanner:
 
         Characters of `trim` straight before the marker are dropped.
         """
+        held: list[str] = []  # Characters of `trim`, set aside so that they are searched only once.
         while True:
             if found := [(self.text.find(m), m) for m in markers if m in self.text]:
                 start, marker = min(found)
-                sink(self._read(start).rstrip(trim))
+                sink("".join([*held, self._read(start)]).rstrip(trim))
                 return self._read(len(marker))
             if self.has_ended:
-                sink(self._read(len(self.text)))
+                sink("".join([*held, self._read(len(self.text))]))
                 return None
-            certain = self.text[: unfinished_match(self.text, markers)].rstrip(trim)
-            sink(self._read(len(certain)))
+            piece = self._read(unfinished_match(self.text, markers))
+            if certain := piece.rstrip(trim):
+                sink("".join([*held, certain]))
+                held.clear()
+            if rest := piece[len(certain) :]:
+                held.append(rest)
             yield
 
     def read_until(self, marker: str) -> Reading[str]:

@@ -32,22 +32,23 @@ def with_text_apart_from_calls(messages: Sequence[Message]) -> list[Message]:
 def with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Each call then comes straight before its result."""
     turns: list[Message] = []
-    waiting: list[Message] = []
+    waiting: dict[object, list[Message]] = {}
 
-    def release(calls: list[Message]) -> None:
-        for call in calls:
-            waiting.remove(call)
-            turns.append({"role": "assistant", "content": "", "tool_calls": [call]})
+    def release(*ids: object) -> None:
+        for call_id in ids:
+            for call in waiting.pop(call_id, ()):
+                turns.append({"role": "assistant", "content": "", "tool_calls": [call]})
 
     for message in messages:
         if message["role"] == "tool":
-            release([call for call in waiting if call.get("id") == message.get("tool_call_id")])
+            release(message.get("tool_call_id"))
         else:
-            release(waiting.copy())
+            release(*waiting)
         if "tool_calls" in message:
             first, *others = message["tool_calls"]
-            waiting += others
+            for call in others:
+                waiting.setdefault(call.get("id"), []).append(call)
             message = message | {"tool_calls": [first]}
         turns.append(message)
-    release(waiting.copy())
+    release(*waiting)
     return turns
