@@ -166,7 +166,7 @@ def test_other_layouts_of_llama_3(tiny, tmp_path):
 def test_a_tool_that_is_not_strict_is_enforced_in_part(hermes, caplog):
     properties = {"a": {"type": "array", "uniqueItems": True}, "b": {"pattern": "^(?!x)"}}
     function = {"name": "f", "parameters": {"properties": properties}}
-    with pytest.raises(BadRequestError, match="#/properties/a, keyword 'uniqueItems'"):
+    with pytest.raises(BadRequestError, match="#/properties/b, keyword 'pattern'"):
         hermes.says("", tools=[{"type": "function", "function": function}])
     lax = [{"type": "function", "function": function | {"strict": False}}]
     assert hermes.says(hermes.write_calls([("f", {"a": [1, 1]})]), tools=lax)[3] == "tool_calls"
