@@ -32,15 +32,11 @@ def images_of(messages: Sequence[Mapping[str, Any]]) -> list[ImagePart]:
     images = []
     for number, message in enumerate(messages):
         content = message.get("content")
-        for index, part in enumerate(
-            () if content is None or isinstance(content, str) else content
-        ):
+        parts = () if content is None or isinstance(content, str) else content
+        for index, part in enumerate(parts):
             if part["type"] == "image_url":
-                image = (
-                    {"url": part["image_url"]}
-                    if isinstance(part["image_url"], str)
-                    else part["image_url"]
-                )
+                given = part["image_url"]
+                image = {"url": given} if isinstance(given, str) else given
                 param = f"messages[{number}].content[{index}].image_url"
                 images.append(ImagePart(image["url"], image.get("detail") == "low", param))
     return images
@@ -69,9 +65,9 @@ def in_parts(turn: Message) -> Message:
     """As the templates of vision models take a turn."""
     parts: list[Message] = []
     for text in turn["content"].split(_IMAGE_MARK):
-        parts += (
-            [{"type": "text", "text": text}, {"type": "image"}] if text else [{"type": "image"}]
-        )
+        if text:
+            parts.append({"type": "text", "text": text})
+        parts.append({"type": "image"})
     return turn | {"content": parts[:-1] or [{"type": "text", "text": ""}]}
 
 
@@ -115,16 +111,17 @@ def _normalize_call(call: Mapping[str, Any]) -> Message:
 def fold_system_messages(messages: Sequence[Message], keep_first: bool) -> list[Message]:
     """Move system text into user turns. With `keep_first`, the opening ones stay, as one."""
     folded: list[Message] = []
-    joins_previous = False
+    texts: list[list[str]] = []
+    is_opening, follows_system = keep_first, False
     for message in messages:
-        role = message["role"]
-        is_opening = keep_first and all(turn["role"] == "system" for turn in folded)
-        if role == "system" and not is_opening:
-            role = "user"
-        moved = message["role"] == "system"
-        if folded and folded[-1]["role"] == role and (moved or joins_previous):
-            folded[-1]["content"] += PARAGRAPH + message["content"]
-        else:
+        is_system = message["role"] == "system"
+        is_opening &= is_system
+        role = "user" if is_system and not is_opening else message["role"]
+        if not (folded and folded[-1]["role"] == role and (is_system or follows_system)):
             folded.append({**message, "role": role})
-        joins_previous = moved
-    return folded
+            texts.append([])
+        texts[-1].append(message["content"])
+        follows_system = is_system
+    return [
+        turn | {"content": PARAGRAPH.join(own)} for turn, own in zip(folded, texts, strict=True)
+    ]
