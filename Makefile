@@ -3,12 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CHAT_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
+SOURCES := src tests benchmarks examples
 DEV := $(VENV)/.dev-packages $(VENV)/.built
 
 # The tests start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat setup test test-arm lint format web bench gpu
+.PHONY: chat setup test test-arm test-sanitizers lint format web bench gpu
 
 chat: $(VENV)/.packages $(VENV)/.built
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
@@ -29,9 +30,13 @@ test-arm:
 	qemu-aarch64 -cpu neoverse-n1 build/arm/compare_kernels neon_dot
 	qemu-aarch64 -cpu cortex-a53 build/arm/compare_kernels portable
 
+test-sanitizers: $(DEV)
+	tests/native/sanitize.sh $(BIN)/python address,undefined
+	tests/native/sanitize.sh $(BIN)/python thread
+
 lint: $(DEV)
-	$(BIN)/ruff check src tests benchmarks
-	$(BIN)/ruff format --check src tests benchmarks
+	$(BIN)/ruff check $(SOURCES)
+	$(BIN)/ruff format --check $(SOURCES)
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*.cpp
@@ -41,8 +46,8 @@ web:
 	cd web && npm ci --ignore-scripts && npm run --silent build && npm run --silent format
 
 format: $(DEV)
-	$(BIN)/ruff check --select I --fix src tests benchmarks
-	$(BIN)/ruff format src tests benchmarks
+	$(BIN)/ruff check --select I --fix $(SOURCES)
+	$(BIN)/ruff format $(SOURCES)
 	$(BIN)/clang-format -i $(NATIVE) tests/native/*.cpp
 
 bench: $(DEV)

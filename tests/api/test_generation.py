@@ -8,7 +8,7 @@ from tokenizers import processors
 
 from tests.support.checkpoints import HELLO, VOCABULARY, WINDOW, edit_json, quiet_engine
 from tests.support.tokenizers import byte_level
-from tokenmill import BadRequestError, ContextLengthError
+from tokenmill import BadRequestError, ContextLengthError, ModelLoadError
 
 END = 2
 
@@ -137,6 +137,9 @@ def test_defaults_come_from_the_generation_config(engine, tiny_copy):
     edit_json(tiny_copy / "generation_config.json", do_sample=False, repetition_penalty=None)
     with quiet_engine(tiny_copy) as greedy:
         assert text(greedy, temperature=None) == text(engine)
+    edit_json(tiny_copy / "generation_config.json", do_sample="false")
+    with pytest.raises(ModelLoadError, match="do_sample must be true or false"):
+        quiet_engine(tiny_copy)
 
 
 def test_the_context_window(engine):

@@ -112,6 +112,11 @@ def test_submissions_follow_the_measured_speed(tiny, monkeypatch):
     assert np.sum(durations) > 20 * SECONDS_A_SUBMISSION
 
 
+def test_an_inferred_cache_stays_within_the_limit_of_a_buffer(tiny):
+    with quiet_engine(tiny, device="vulkan", mode="server", max_num_sequence=20_000) as engine:
+        assert 1024 < engine.engine_config.max_total_sequence_length < 12_000_000
+
+
 def test_a_cache_beyond_the_limit_of_a_buffer_is_refused(tiny):
     with pytest.raises(ModelLoadError, match="Set max_total_sequence_length"):
         quiet_engine(tiny, device="vulkan", max_total_sequence_length=12_000_000)

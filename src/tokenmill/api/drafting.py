@@ -173,6 +173,11 @@ def _footprint_adder(
         own = backend.footprint(plan, weights, shadow_capacity(limits, len(plan.state)))
         pages = list(target.pages)
         pages[lending_group(limits)] += sum(own.pages) + page_bytes
-        return Footprint(target.weights + own.weights, target.buffers + own.buffers, tuple(pages))
+        return replace(
+            target,
+            weights=target.weights + own.weights,
+            buffers=target.buffers + own.buffers,
+            pages=tuple(pages),
+        )
 
     return add

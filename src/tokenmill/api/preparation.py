@@ -49,6 +49,8 @@ def prepare_model(
         beside = _bytes_beside(options, model)
         available, fair = max(0, allowance.most - beside), allowance.fair - beside
         config = replace(config, gpu_memory_utilization=config.gpu_memory_utilization or 1.0)
+    elif allowance is not None:
+        fair = available * allowance.fair // allowance.most  # Leaves a card room for the others.
     sizing = size_engine(config, model.plan, available, model.footprint, options.quantization, fair)
     tokenizer = Tokenizer(model.checkpoint.vocabulary.tokenizer)
     vocabulary_size = model.plan.vocabulary_size

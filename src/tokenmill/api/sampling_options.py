@@ -117,7 +117,9 @@ def read_defaults(config: Mapping[str, Any], origin: str) -> CommonOptions:
         defaults = parse(CommonOptions, _model_values(config) | renamed)
     except BadRequestError as error:
         raise ModelLoadError(f"{origin}: {error}") from None
-    if config.get("do_sample") is False:
+    if not isinstance(samples := config.get("do_sample"), bool | None):
+        raise ModelLoadError(f"{origin}: do_sample must be true or false, not {samples!r}.")
+    if samples is False:
         defaults["temperature"] = 0.0
     return defaults
 

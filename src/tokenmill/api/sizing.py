@@ -108,7 +108,8 @@ def size_engine(
         fair = fair_share - footprint.weights - footprint.buffers
         least = max(fewest, parts * min(window, _LOCAL_TOKENS))
         spare = min(spare, max(fair, state_bytes(least)))
-    tokens = bisect_right(range(wanted + 1), spare, key=state_bytes) - 1
+    room = min(spare, max(footprint.most_inferred_state, state_bytes(fewest)))
+    tokens = bisect_right(range(wanted + 1), room, key=state_bytes) - 1
     if tokens < fewest:
         raise ModelLoadError(
             _refusal(footprint, fewest, state_bytes(fewest), available, share, quantization)

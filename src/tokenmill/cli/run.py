@@ -1,6 +1,5 @@
 """`tokenmill run`"""
 
-import codecs
 import select
 import sys
 from typing import Annotated
@@ -12,11 +11,6 @@ from tokenmill.cli.output import explain_length_stop, notice, write_answer
 from tokenmill.contracts.errors import BadRequestError
 
 _PIPE_WAIT_SECONDS = 1.0
-# UTF-32's marks start with UTF-16's, so they come first.
-_MARKED_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def run(
@@ -108,10 +102,10 @@ def _is_redirected() -> bool:
 
 
 def _read_standard_input() -> str:
-    data = sys.stdin.buffer.read() if sys.stdin is not None else b""
-    marked = (name for marks, name in _MARKED_ENCODINGS if data.startswith(marks))
+    from tokenmill.loaders.files import decode_text
+
     try:
-        text = data.decode(next(marked, "utf-8-sig"))
+        text = decode_text(sys.stdin.buffer.read() if sys.stdin is not None else b"")
     except UnicodeDecodeError as error:
         raise BadRequestError(
             f"Standard input is not valid {error.encoding.upper()} at byte {error.start}. "
@@ -119,4 +113,4 @@ def _read_standard_input() -> str:
         ) from None
     if "\0" in text:
         raise BadRequestError("Standard input holds NUL bytes. Convert it to UTF-8 text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+    return text.rstrip("\n")

@@ -1,5 +1,6 @@
 """What the engine needs from a back end, and what a back end needs from a loader."""
 
+import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -66,6 +67,8 @@ class Footprint:
     buffers: int
     pages: tuple[int, ...]
     """Of one page of each state group."""
+    most_inferred_state: float = math.inf
+    """Where the available memory says nothing of what the device can hold."""
 
     def of_state(self, pages: Sequence[int]) -> int:
         return sum(size * count for size, count in zip(self.pages, pages, strict=True))

@@ -130,9 +130,10 @@ class EngineLoop:
                     self.core.step()
                     self._deliver(self.core.take_updates())
         except BaseException as error:
-            logger.error("The engine's loop died.", exc_info=error)
-            cause = str(error) if isinstance(error, EngineDeadError) else repr(error)
-            self._end(EngineDeadError, f"The engine's loop died: {cause}", error)
+            is_explained = isinstance(error, EngineDeadError)
+            message = f"The engine's loop died: {error if is_explained else repr(error)}"
+            logger.error(message, exc_info=not is_explained)
+            self._end(EngineDeadError, message, error)
         finally:
             self._watchdog.stop()
             core, self._core = self.core, None  # Frees the model, whoever refers to this loop.

@@ -1,5 +1,6 @@
 """Reading a model's files, with errors that name the file and the remedy."""
 
+import io
 import json
 import os
 import stat
@@ -65,13 +66,15 @@ def read_blocks(path: Path) -> Iterator[bytes]:
             yield block
 
 
+def decode_text(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ends."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+
+
 def read_text(path: Path) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ends."""
     require_real_file(path)
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
     try:
-        return path.read_text(encoding)
+        return decode_text(path.read_bytes())
     except UnicodeError as error:
         raise ModelLoadError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
 

@@ -1,26 +1,16 @@
-"""The models on this machine, and what tokenmill's cache holds."""
+"""The models on this machine."""
 
-import shutil
-import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from tokenmill.api.opening import OpenedModel
 from tokenmill.backends.cpu import packed_cache
-from tokenmill.backends.cpu.state import page_bytes
-from tokenmill.backends.cpu.weights import WeightLayout
-from tokenmill.contracts.batch import PAGE_TOKENS
-from tokenmill.contracts.storage import home, remove_abandoned
 from tokenmill.loaders.gguf.parts import part_names, stem_of
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
 from tokenmill.loaders.sources import downloads, selection
 from tokenmill.loaders.sources.hub import whole_model_in
 from tokenmill.loaders.sources.mlc_cache import list_mlc_cache
-
-_DAY_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -82,45 +72,3 @@ def _model_size(path: Path) -> int:
 def size_of(path: Path) -> int:
     files = path.rglob("*") if path.is_dir() else [path]
     return sum(file.stat().st_size for file in files if file.is_file())
-
-
-def describe(model: OpenedModel) -> dict[str, Any]:
-    plan, checkpoint = model.plan, model.checkpoint
-    weights: Counter[str] = Counter()
-    for name, spec in plan.weights.items():
-        for part in model.weights.parts(name) if spec.columns else ():
-            weights[part.format.name] += part.rows * (spec.columns or 1)
-    parameters = sum(spec.rows * (spec.columns or 1) for spec in plan.weights.values())
-    memory = WeightLayout(plan.weights, model.weights).size
-    page = sum(page_bytes(group) for group in plan.state if group.kind != "recurrent")
-    return {
-        "path": str(model.path),
-        "container": checkpoint.container,
-        "scheme": checkpoint.scheme,
-        "family": checkpoint.config["model_type"],
-        "task": plan.task,
-        "parameters": parameters,
-        "weights_by_format": dict(weights.most_common()),
-        "file_bytes": sum(map(size_of, checkpoint.tensors.arrays.paths)),
-        "memory_bytes": memory,
-        "bits_a_weight": round(8 * memory / parameters, 2),
-        "cache_bytes_a_token": page // PAGE_TOKENS,
-        "context_window": plan.context_window,
-        "vocabulary_size": plan.vocabulary_size,
-        "has_chat_template": bool(checkpoint.vocabulary.chat_templates),
-    }
-
-
-def prune(unused_days: float, downloads_too: bool) -> Iterator[tuple[str, int]]:
-    """Yields the name and the size of all that it removes. Other programs' caches stay."""
-    remove_abandoned(packed_cache.folder())
-    for entry in packed_cache.list_entries():
-        status = entry.path.stat()
-        is_useless = entry.model is None or not Path(entry.model).exists()
-        if is_useless or time.time() - status.st_mtime >= unused_days * _DAY_SECONDS:
-            entry.path.unlink()
-            yield f"packed weights of {entry.model or 'another version'}", status.st_size
-    if not packed_cache.list_entries():
-        shutil.rmtree(home() / "digests", ignore_errors=True)
-    for folder in downloads.remove_downloads(downloads_too):
-        yield f"download {folder.name}", size_of(folder)

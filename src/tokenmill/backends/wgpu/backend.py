@@ -8,7 +8,7 @@ import wgpu
 from tokenmill.backends import host
 from tokenmill.backends.gpu_layout import weight_bytes
 from tokenmill.backends.wgpu.executor import WgpuExecutor, layer_page_bytes
-from tokenmill.backends.wgpu.gpu import Gpu
+from tokenmill.backends.wgpu.gpu import Gpu, buffer_limits
 from tokenmill.backends.wgpu.lowering import MOST_ROWS, SUPPORTED
 from tokenmill.contracts.backend import Capacity, Footprint, NativeExecutor, Peers, WeightSource
 from tokenmill.contracts.batch import PAGE_TOKENS
@@ -18,6 +18,7 @@ from tokenmill.ir.passes import assign_buffers
 from tokenmill.ir.plan import ModelPlan
 
 _LARGEST_HEAD = 256
+_MOST_INFERRED_CACHE = 1_200_000_000
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _INTERFACES = {"vulkan": ("Vulkan", "D3D12"), "metal": ("Metal",)}
 _NAMES: dict[type, str] = {
@@ -78,7 +79,13 @@ class WgpuBackend:
         buffers = 4 * MOST_ROWS * sum(buffer.width for buffer in live)
         pages = tuple(sum(map(layer_page_bytes, group.layers)) for group in plan.state)
         logits = 2 * 4 * capacity.out_rows * plan.vocabulary_size
-        return Footprint(weight_bytes(plan.weights, weights), buffers + logits, pages)
+        own = weight_bytes(plan.weights, weights)
+        return Footprint(own, buffers + logits, pages, self._most_inferred_cache(plan))
+
+    def _most_inferred_cache(self, plan: ModelPlan) -> int:
+        """Each layer's part must also fit one buffer."""
+        layers = min((len(group.layers) for group in plan.state), default=1)
+        return min(_MOST_INFERRED_CACHE, layers * min(buffer_limits(self._adapter).values()))
 
     def load(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None

@@ -34,12 +34,14 @@ class Dispatch:
     """In multiplications, or what takes as long."""
 
 
+def buffer_limits(adapter: Any) -> dict[str, int]:
+    names = ("max-storage-buffer-binding-size", "max-buffer-size")
+    return {name: adapter.limits[name] for name in names}
+
+
 class Gpu:
     def __init__(self, adapter: Any) -> None:
-        limits = {
-            name: adapter.limits[name]
-            for name in ("max-storage-buffer-binding-size", "max-buffer-size")
-        }
+        limits = buffer_limits(adapter)
         self.device = adapter.request_device_sync(required_limits=limits)
         self.largest_buffer: int = min(limits.values())
         self.rate = _FIRST_RATE
