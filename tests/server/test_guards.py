@@ -29,7 +29,7 @@ def test_the_key_guards_every_route_but_health(guarded):
     paths = guarded.http.get("/openapi.json", headers=KEY).json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
     assert len(routes) > 12
-    for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json")]:
+    for method, path in [*routes, ("get", "/openapi.json")]:
         for headers in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": b"Bearer \xe9"}):
             status = guarded.http.request(method, path, headers=headers).status_code
             assert status == (200 if path == "/health" else 401)

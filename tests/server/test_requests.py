@@ -104,7 +104,8 @@ def test_a_body_over_the_limit(server):
 
 
 def test_unknown_routes_and_methods_have_the_error_shape(server):
-    assert server.http.get("/v1/nothing").json()["error"]["message"] == "Not Found."
+    for path in ("/v1/nothing", "/docs", "/redoc"):
+        assert server.http.get(path).json()["error"]["message"] == "Not Found."
     response = server.http.get(CHAT)
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
 

@@ -39,6 +39,7 @@ def create_app(service: Service) -> FastAPI:
         version=version("tokenmill"),
         middleware=_middleware(service),
         exception_handlers={HTTPException: _answer_with_error},
+        docs_url=None,  # These two pages would load their scripts from another host.
         redoc_url=None,
     )
     app.state.service = service
