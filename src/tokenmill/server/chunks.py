@@ -5,6 +5,13 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, Generic
 
 from tokenmill.api.call import Chunk
+from tokenmill.server.errors import ApiError
+
+
+def refuse_aborted(result: Any) -> None:
+    """No dialect's clients know this finish reason, and they would take the reply for whole."""
+    if any(choice.finish_reason == "abort" for choice in result.choices):
+        raise ApiError(503, "The request was aborted by a reset of the engine.", code="aborted")
 
 
 class ChunkStream(AsyncIterator[Chunk], Generic[Chunk]):
@@ -26,6 +33,7 @@ class ChunkStream(AsyncIterator[Chunk], Generic[Chunk]):
     async def __anext__(self) -> Chunk:
         await self._start
         chunk: Chunk = await anext(self._results)
+        refuse_aborted(chunk)
         return chunk
 
     async def aclose(self) -> None:

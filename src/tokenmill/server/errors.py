@@ -87,11 +87,6 @@ def load_failed(name: str, error: Exception) -> ApiError:
     return failure
 
 
-def aborted() -> ApiError:
-    """OpenAI's clients know no such finish reason, and would take the reply for whole."""
-    return ApiError(503, "The request was aborted by a reset of the engine.", code="aborted")
-
-
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():

@@ -14,7 +14,6 @@ from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.bodies import json_response, read_object, report_ignored
 from tokenmill.server.chunks import ChunkStream
 from tokenmill.server.dialect import to_arguments
-from tokenmill.server.errors import aborted
 from tokenmill.server.event_stream import EventStream, event, with_failure
 from tokenmill.server.models.jobs import Operation
 from tokenmill.server.openapi import described
@@ -87,8 +86,6 @@ def _finish(request: Request, result: _Result, name: str) -> None:
     """Log how a result or a chunk ends, and fit it for the wire."""
     result.model = name
     for choice in result.choices:
-        if choice.finish_reason == "abort":
-            raise aborted()
         if choice.finish_reason is not None:
             note(request, id=result.id, finish=choice.finish_reason)
     if result.usage is not None:

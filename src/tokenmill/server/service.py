@@ -10,9 +10,9 @@ from tokenmill.api.facts import ModelFacts
 from tokenmill.api.results import Usage
 from tokenmill.server.admission import Load
 from tokenmill.server.bodies import Json
-from tokenmill.server.chunks import ChunkStream
+from tokenmill.server.chunks import ChunkStream, refuse_aborted
 from tokenmill.server.models.directory import Directory, Offer
-from tokenmill.server.models.jobs import Job, Operation
+from tokenmill.server.models.jobs import GENERATION_REQUESTS, Job, Operation
 from tokenmill.server.request_log import note
 from tokenmill.server.responses.store import ResponseStore
 from tokenmill.server.settings import ServerSettings
@@ -48,7 +48,10 @@ class ServedModel:
         job = self._job(operation, arguments or {}, is_whole=True)
         results = self._service.models.run(self.offer.entry.name, job)
         async with contextlib.aclosing(results):
-            return await anext(results)
+            result = await anext(results)
+        if operation in GENERATION_REQUESTS:
+            refuse_aborted(result)
+        return result
 
     async def stream(
         self,
@@ -76,7 +79,7 @@ class ServedModel:
         return stream
 
     def _job(self, operation: Operation, arguments: Json, is_whole: bool) -> Job:
-        generates = operation in ("chat", "complete")
+        generates = operation in GENERATION_REQUESTS
         named = arguments | {"model": self.offer.adapter if generates else self.name}
         return Job(operation, named, self.idle_seconds, is_whole)
 

@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 from tokenmill.api.results import ChatChunkChoice, ChatCompletionChunk, ToolCallDelta
 from tokenmill.server.bodies import Json, whole_arguments
-from tokenmill.server.errors import aborted
 from tokenmill.server.event_stream import event
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -57,8 +56,6 @@ class MessageBuilder:
         if delta.content:
             events += self._write({"type": "text", "text": ""}) + self._extend(delta.content)
         events += "".join(map(self._add_call, delta.tool_calls or ()))
-        if choice.finish_reason == "abort":
-            raise aborted()
         if choice.finish_reason == "stop" and choice.stop_reason in self._stop_sequences:
             self.message |= {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
         elif choice.finish_reason is not None:

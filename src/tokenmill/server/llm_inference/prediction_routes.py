@@ -19,12 +19,12 @@ from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.bodies import Json, json_response, read_object, report_ignored
 from tokenmill.server.chunks import ChunkStream
 from tokenmill.server.dialect import refuse_unsupported, to_arguments
-from tokenmill.server.errors import ApiError, aborted
+from tokenmill.server.errors import ApiError
 from tokenmill.server.event_stream import EventStream
 from tokenmill.server.generation_routes import generate
 from tokenmill.server.llm_inference.prompts import Prompt, job_of, text_of
 from tokenmill.server.llm_inference.results import PredictionResult, results_of
-from tokenmill.server.models.jobs import Operation
+from tokenmill.server.models.jobs import GENERATION_REQUESTS, Operation
 from tokenmill.server.openapi import described
 from tokenmill.server.service import ServedModel, service_of
 
@@ -87,8 +87,6 @@ async def predict(request: Request, app: str, model: str) -> Response:
     finally:
         for task in tasks:
             task.cancel()
-    if any(result.finish_reason == "abort" for result in results):
-        raise aborted()
     return json_response([result.model_dump() for result in results], headers)
 
 
@@ -97,7 +95,7 @@ async def stream_text(request: Request, app: str, model: str) -> Response:
     """Plain text, without framing. A failure breaks the connection."""
     served = _find(request, app, model)
     (job, *others), headers = await _read_jobs(request, served)
-    if others or job[0] not in ("chat", "complete"):
+    if others or job[0] not in GENERATION_REQUESTS:
         raise BadRequestError("A stream takes one prompt, for a model that writes.", "prompt")
     stream = await served.stream(*job, is_patient=True)
     seconds = service_of(request).settings.keep_alive_seconds
@@ -142,6 +140,4 @@ async def _read_jobs(
 async def _texts(stream: ChunkStream[Any]) -> AsyncGenerator[str]:
     async for chunk in stream:
         for choice in chunk.choices:
-            if choice.finish_reason == "abort":
-                raise aborted()
             yield choice.delta.content if isinstance(choice, ChatChunkChoice) else choice.text

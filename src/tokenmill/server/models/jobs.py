@@ -40,8 +40,7 @@ _OPERATIONS: dict[Operation, Callable[[AsyncEngine, Json], Awaitable[Any]]] = {
     "load": lambda engine, _: asyncio.to_thread(engine.check),
 }
 
-
-_GENERATION_REQUESTS: dict[Operation, type] = {"chat": ChatRequest, "complete": CompletionRequest}
+GENERATION_REQUESTS: dict[Operation, type] = {"chat": ChatRequest, "complete": CompletionRequest}
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Job:
 
 def check_job(job: Job) -> None:
     """Raise what is wrong with it for any model, so that none is loaded in vain."""
-    if (kind := _GENERATION_REQUESTS.get(job.operation)) is not None:
+    if (kind := GENERATION_REQUESTS.get(job.operation)) is not None:
         parse(kind, job.arguments)
 
 

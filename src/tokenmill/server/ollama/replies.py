@@ -11,7 +11,6 @@ from tokenmill.api.results import (
     Usage,
 )
 from tokenmill.server.bodies import Json, whole_arguments
-from tokenmill.server.errors import aborted
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -50,8 +49,6 @@ class Reply:
     def add(self, chunk: ChatCompletionChunk | Completion) -> None:
         self.usage = chunk.usage or self.usage
         for choice in chunk.choices:
-            if choice.finish_reason == "abort":
-                raise aborted()
             if choice.finish_reason == "length":
                 self.done_reason = "length"
             if isinstance(choice, CompletionChoice):

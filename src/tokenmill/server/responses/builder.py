@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tokenmill.api.results import ChatChunkChoice, ChatCompletionChunk, ToolCallDelta, Usage
 from tokenmill.server.bodies import Json
-from tokenmill.server.errors import ApiError, aborted
+from tokenmill.server.errors import ApiError
 from tokenmill.server.event_stream import event
 from tokenmill.server.responses import items
 from tokenmill.server.responses.options import ResponseRequest
@@ -86,8 +86,6 @@ class ResponseBuilder:
 
     def _add_choice(self, choice: ChatChunkChoice) -> None:
         delta = choice.delta
-        if choice.finish_reason == "abort":
-            raise aborted()
         self._is_cut_off = choice.finish_reason == "length"
         if choice.logprobs is not None:
             self._logprobs += [entry.model_dump() for entry in choice.logprobs.content]
