@@ -52,6 +52,12 @@ def test_listing_and_refusals(shop):
         assert cause in shop.http.post(f"{path}/run/predict", json=body).json()["error"]
 
 
+def test_an_applications_chat_has_openais_errors(shop):
+    body = {"messages": [{"role": "user", "content": "a b " * 900}], "stream": True}
+    error = shop.http.post(f"{BASE}/chat/completions", json=body).json()["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "messages")
+
+
 def test_applications_are_managed_behind_the_admin_key(shop):
     def call(verb, body=None, method="POST", headers=ADMIN):
         headers = headers | {"user-name": "default"}

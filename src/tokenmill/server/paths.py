@@ -8,6 +8,8 @@ _SERVING_PATHS = {f"/api/{verb}_serving" for verb in ("start", "list", "update",
 def dialect_of(path: str) -> Literal["openai", "anthropic", "ollama"]:
     if path.startswith("/v1/messages"):
         return "anthropic"
+    if path.endswith("/chat/completions"):  # llm-inference has this route under /api too.
+        return "openai"
     return "ollama" if path.startswith("/api/") else "openai"
 
 
