@@ -6,8 +6,9 @@ import pytest
 import yaml
 
 from tests.support.commands import tokenmill
-from tokenmill import ConfigError
-from tokenmill.catalog.reading import read_model_file
+from tokenmill import ConfigError, TokenmillError
+from tokenmill.catalog.document import document_of
+from tokenmill.catalog.reading import read_entries, read_model_file
 
 SCHEMA = Path(__file__).parents[2] / "docs/model-file.schema.json"
 TEXT = """\
@@ -44,6 +45,8 @@ def test_values_and_paths(tmp_path):
     [
         (TEXT, "utf-8-sig"),
         (TEXT.replace("\n", "\r\n"), "utf-16"),
+        (TEXT.replace("\n", "\r"), "utf-16-be"),
+        (TEXT.replace(": ", ":\t").replace("8GB", "8gb"), "utf-8"),
         ("\n\n" + TEXT.replace("\n", "  \n\n"), "utf-8"),
         (json.dumps(yaml.safe_load(TEXT.replace("1e-2", "0.01")), indent="\t"), "utf-8"),
     ],
@@ -61,6 +64,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
         ("min_p", "temprature", "line 11: .* nearest is temperature."),
         ("quantization: q8", "temperature: 1", "line 7: .* is temperature, under defaults."),
         ("memory_budget", "memory-limit", "line 2: .* nearest is memory_budget."),
+        ("quantization: q8", "routing: Prefix", "line 7: .*should be 'prefix' or 'random'"),
+        ("quantization: q8", "idle_seconds: Never", "line 7: .*seconds, or never"),
         ("q8", "q7", "line 7: .*quantization must be"),
         ("1e-2", "7", "line 11: models.1..defaults.min_p: Input should be less than"),
         ("sequence: 8", "sequence: 0", "line 9: .*max_num_sequence must be a whole number"),
@@ -80,6 +85,21 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
 def test_a_mistake_gives_its_line(tmp_path, old, new, message):
     with pytest.raises(ConfigError, match=message):
         read(tmp_path, TEXT.replace(old, new))
+
+
+def test_a_file_in_a_code_page_is_refused_with_the_remedy(tmp_path):
+    with pytest.raises(TokenmillError, match="models.yaml is not valid .*Save it as UTF-8"):
+        read(tmp_path, TEXT.replace("😀", "é"), "cp1252")
+
+
+def test_a_folders_files_count_in_any_letter_case(tmp_path):
+    (tmp_path / "MODELS.YML").write_text("version: 1\nmodels: [org/plain]")
+    assert [entry.name for entry in read_entries([tmp_path])] == ["org/plain"]
+
+
+def test_a_text_may_keep_its_files_byte_order_mark():
+    text = '\ufeff{\r\n\t"stop": "\\ud83d\\ude00"\r\n}'
+    assert document_of(text, Path("The file")).content == {"stop": "😀"}
 
 
 def test_the_published_schema_is_current_and_agrees():

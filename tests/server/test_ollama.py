@@ -134,6 +134,7 @@ def test_keep_alive(client):
         ({"model": "broken"}, 503, "broken cannot be loaded"),
         ({"options": {"mirostat": 2}}, 400, "mirostat is not supported"),
         ({"options": {"repeat_penalty": -1}}, 400, "options.repeat_penalty"),
+        ({"options": {"Seed": 1}}, 400, "Seed must be in lower case"),
         ({"keep_alive": "soon"}, 400, "keep_alive: Input should be seconds"),
         ({"suffix": "a"}, 400, "suffix is not supported"),
         ({"prompt": "a b " * 900}, 400, "maximum context length"),

@@ -29,6 +29,9 @@ def nested(depth):
     [
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"model": 5}, "model"),
+        (CHAT, {"Temperature": 0}, "Temperature"),
+        (RESPONSES, {"Instructions": "Be brief."}, "Instructions"),
+        (CHAT, {"messages": [{"role": "User", "content": "a"}]}, "messages[0].role"),
         (CHAT, {"temperature": float("nan")}, "temperature"),
         (CHAT, {"stream": "maybe"}, "stream"),
         (
@@ -134,9 +137,37 @@ def test_other_servers_names_for_constraints(server, fields):
     assert post(server, TEXT, **fields).json()["choices"][0]["text"] == "7"
 
 
-def test_half_a_surrogate_pair_is_repaired(server):
-    choice = post(server, TEXT, prompt="a\ud83d", echo=True, max_tokens=0).json()["choices"][0]
-    assert choice["text"] == "a\ufffd"
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("is_escaped", [True, False])
+def test_half_a_surrogate_pair_is_repaired(server, encoding, is_escaped):
+    fields = {"prompt": "a\ud83d", "echo": True, "max_tokens": 0, "b\ud83d": 1}
+    content = json.dumps(fields, ensure_ascii=is_escaped).encode(encoding, "surrogatepass")
+    response = server.http.post(TEXT, content=content)
+    assert response.json()["choices"][0]["text"] == "a\ufffd"
+    assert response.headers["x-tokenmill-ignored"] == "b%EF%BF%BD"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_body_and_its_schema_read_the_same_however_they_were_saved(server, encoding):
+    def saved(value):
+        text = json.dumps(value, indent="\t", ensure_ascii=False)
+        return f"\n{text}\n\n".replace("\n", "\r\n")
+
+    fields = {"prompt": "a", "guided_json": "\ufeff" + saved({"const": "é😀"})}
+    response = server.http.post(TEXT, content=saved(fields).encode(encoding))
+    assert response.json()["choices"][0]["text"] == '"é😀"'
+
+
+def test_a_body_in_a_code_page_is_refused_with_the_place(server):
+    response = server.http.post(TEXT, content='{"prompt": "é"}'.encode("cp1252"))
+    assert response.json()["error"]["message"] == "The body is not valid UTF-8 at byte 12."
+
+
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens"])
+def test_either_limit_applies_and_null_is_the_default(server, limit):
+    nulls = dict.fromkeys(["max_tokens", "max_completion_tokens", "n", "stop", "stream", "tools"])
+    reply = post(server, CHAT, **nulls | {limit: 2, "ignore_eos": True}).json()
+    assert reply["usage"]["completion_tokens"] == 2
 
 
 def test_the_wire_format_of_a_stream(server):

@@ -59,6 +59,7 @@ def read_document(path: Path) -> Document:
 
 
 def document_of(text: str, path: Path) -> Document:
+    text = text.removeprefix("\ufeff")  # A client may have kept a file's byte-order mark.
     with contextlib.suppress(ValueError, RecursionError):
         json.loads(text)
         # YAML takes neither JSON's tabs nor its pairs of escapes for one character.

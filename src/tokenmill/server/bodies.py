@@ -17,7 +17,10 @@ from tokenmill.text.tokenizer import repair
 
 Json = dict[str, Any]
 
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+# Without one of these a body holds no surrogate: an escaped one, a raw one, or wider code units.
+_SIGNS_OF_SURROGATES = [
+    re.compile(sign) for sign in (rb"\\u[dD][89a-fA-F]", rb"\xed[\xa0-\xbf]", rb"\0")
+]
 _MOST_NAMES_SHOWN = 20
 
 
@@ -25,31 +28,40 @@ async def read_object(request: Request) -> Json:
     """The body, without its null fields."""
     if not isinstance(body := await read_value(request), dict):
         raise BadRequestError("The body must be a JSON object.")
-    return {name: value for name, value in body.items() if value is not None}
+    return without_nulls(body)
 
 
 async def read_value(request: Request) -> Any:
     """Half a surrogate pair becomes U+FFFD."""
+    content = await request.body()
     try:
-        text = (await request.body()).decode("utf-8-sig")
-        body = json.loads(text)
+        body = json.loads(content)
     except UnicodeDecodeError as error:
-        raise BadRequestError(f"The body is not valid UTF-8 at byte {error.start}.") from None
+        problem = f"The body is not valid {error.encoding.upper()} at byte {error.start}."
+        raise BadRequestError(problem) from None
     except ValueError as error:
         raise BadRequestError(f"The body is not valid JSON: {error}.") from None
     except RecursionError:
         raise BadRequestError("The body is nested too deeply.") from None
-    if _ESCAPED_SURROGATE.search(text):
+    if any(sign.search(content) for sign in _SIGNS_OF_SURROGATES):
         for name, value in body.items() if isinstance(body, dict) else [("The body", body)]:
             check_nesting(value, name)
         body = json.loads(repair(json.dumps(body, ensure_ascii=False)))
     return body
 
 
+def without_nulls(fields: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def split_known(body: Mapping[str, Any], known: Collection[str]) -> tuple[Json, list[str]]:
     """The known fields, and the names of the others."""
     kept = {name: value for name, value in body.items() if name in known}
-    return kept, [name for name in body if name not in known]
+    others = [name for name in body if name not in known]
+    for name in others:
+        if name.lower() in known:  # It was meant to have an effect.
+            raise BadRequestError(f"{name} must be in lower case: {name.lower()}.", name)
+    return kept, others
 
 
 def report_ignored(request: Request, names: Sequence[str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenmill.api.options import CommonOptions
 from tokenmill.contracts.errors import BadRequestError
-from tokenmill.server.bodies import Json, split_known
+from tokenmill.server.bodies import Json, split_known, without_nulls
 from tokenmill.server.dialect import UNSUPPORTED, refuse_unsupported, rename
 
 # Ollama's names, beside the engine's own, which wde's clients send.
@@ -23,7 +23,7 @@ OWN_NAMES = {
 
 def common_arguments(request: Mapping[str, Any]) -> tuple[Json, list[str]]:
     """Also returns the names of the options without effect."""
-    options = _without_nulls(request.get("options") or {})
+    options = without_nulls(request.get("options") or {})
     refuse_unsupported(options, UNSUPPORTED | {"n": 1})
     for name in ("num_predict", "seed"):  # Below zero they are switched off.
         if isinstance(options.get(name), int) and options[name] < 0:
@@ -104,9 +104,5 @@ def _content(turn: Mapping[str, Any]) -> list[Json] | str:
 def _tool(tool: Json) -> Json:
     function = tool.get("function")
     if isinstance(function, dict):
-        function = {"strict": False, **_without_nulls(function)}
+        function = {"strict": False, **without_nulls(function)}
     return {"type": tool.get("type") or "function", "function": function}
-
-
-def _without_nulls(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
