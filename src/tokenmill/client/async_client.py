@@ -26,11 +26,11 @@ class AsyncClient:
     async def deploy(self, source: Deployable) -> list[ModelStatus]:
         return [await self._send(call) for call in calls.deploy(source)]
 
-    async def stop(self, model: str) -> None:
-        await self._send(calls.stop(model))
+    async def stop(self, name: str) -> None:
+        await self._send(calls.stop(name))
 
-    async def logs(self, model: str, lines: int = 100) -> str:
-        return await self._send(calls.logs(model, lines))
+    async def logs(self, name: str, lines: int = 100) -> str:
+        return await self._send(calls.logs(name, lines))
 
     async def predict(
         self,
@@ -72,4 +72,4 @@ class AsyncClient:
     async def _send(self, call: Call[Answer]) -> Answer:
         with calls.reaching(self._http.base_url):
             response = await self._http.request(call.method, call.path, json=call.body)
-        return call.read(calls.check(response).json())
+        return call.answer_in(response)

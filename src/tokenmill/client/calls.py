@@ -31,14 +31,27 @@ class Call(Generic[Answer]):
     read: Callable[[Any], Answer]
     body: object = None
 
+    def answer_in(self, response: httpx.Response) -> Answer:
+        check(response)
+        try:
+            return self.read(response.json())
+        except (ValueError, LookupError, TypeError) as error:
+            problem = (
+                f"The answer to {self.path} is not a tokenmill server's: {response.text[:200]}"
+            )
+            raise ServerError(problem, response.status_code) from error
+
 
 def connection(url: str, key: str | None, timeout: float | None) -> dict[str, Any]:
     if not url.startswith(("http://", "https://")):
         raise ConfigError(f"{url!r} is not a URL such as {USUAL_URL}.")
-    key = key or os.environ.get("TOKENMILL_ADMIN_KEY") or os.environ.get("TOKENMILL_API_KEY")
+    key = key or os.environ.get("TOKENMILL_ADMIN_KEY") or os.environ.get("TOKENMILL_API_KEY", "")
+    key = key.strip()  # As the server does, since a key from a file keeps its line's end.
+    if not key.isprintable():  # httpx would put the key in its error.
+        raise ConfigError("The key must be one line of printable text.")
     return {
         "base_url": url.rstrip("/").removesuffix("/v1"),
-        "headers": {"Authorization": f"Bearer {key}"} if key else {},
+        "headers": {"Authorization": f"Bearer {key}".encode()} if key else {},
         "timeout": httpx.Timeout(timeout, connect=_SECONDS_TO_CONNECT),
     }
 
@@ -77,16 +90,16 @@ def deploy(source: Deployable) -> list[Call[ModelStatus]]:
     return [put(entry) for entry in read_entries([Path(source)])]
 
 
-def stop(model: str) -> Call[None]:
-    return Call("DELETE", f"/admin/models/{_quoted(model)}", lambda answer: None)
+def stop(name: str) -> Call[None]:
+    return Call("DELETE", f"/admin/models/{_quoted(name)}", lambda answer: None)
 
 
-def logs(model: str, lines: int) -> Call[str]:
-    return Call("GET", f"/admin/logs/{_quoted(model)}?lines={lines}", lambda answer: answer["text"])
+def logs(name: str, lines: int) -> Call[str]:
+    return Call("GET", f"/admin/logs/{_quoted(name)}?lines={lines}", lambda answer: answer["text"])
 
 
 def predict(
-    model: str, prompts: str | Sequence[str], app: str, raw: bool, sampling: Mapping[str, Any]
+    name: str, prompts: str | Sequence[str], app: str, raw: bool, sampling: Mapping[str, Any]
 ) -> Call[list[PredictionResult]]:
     def read(answer: list[Any]) -> list[PredictionResult]:
         return list(map(PredictionResult.model_validate, answer))
@@ -96,11 +109,11 @@ def predict(
         **sampling,
         "prompt": [{"prompt": text, "use_prompt_format": not raw} for text in texts],
     }
-    return Call("POST", f"/api/v1/{_quoted(app)}/{_quoted(model)}/run/predict", read, body)
+    return Call("POST", f"/api/v1/{_quoted(app)}/{_quoted(name)}/run/predict", read, body)
 
 
-def stream(model: str, prompt: str, app: str, raw: bool, sampling: Mapping[str, Any]) -> Call[str]:
-    whole = predict(model, prompt, app, raw, sampling)
+def stream(name: str, prompt: str, app: str, raw: bool, sampling: Mapping[str, Any]) -> Call[str]:
+    whole = predict(name, prompt, app, raw, sampling)
     return Call("POST", whole.path.removesuffix("predict") + "stream", str, whole.body)
 
 

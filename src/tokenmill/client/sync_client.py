@@ -28,11 +28,11 @@ class Client:
         """Add or replace the models of a file, a folder or an entry, and wait for them."""
         return [self._send(call) for call in calls.deploy(source)]
 
-    def stop(self, model: str) -> None:
-        self._send(calls.stop(model))
+    def stop(self, name: str) -> None:
+        self._send(calls.stop(name))
 
-    def logs(self, model: str, lines: int = 100) -> str:
-        return self._send(calls.logs(model, lines))
+    def logs(self, name: str, lines: int = 100) -> str:
+        return self._send(calls.logs(name, lines))
 
     def predict(
         self,
@@ -76,4 +76,4 @@ class Client:
     def _send(self, call: Call[Answer]) -> Answer:
         with calls.reaching(self._http.base_url):
             response = self._http.request(call.method, call.path, json=call.body)
-        return call.read(calls.check(response).json())
+        return call.answer_in(response)
