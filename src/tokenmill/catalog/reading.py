@@ -13,11 +13,11 @@ from tokenmill.contracts.errors import BadRequestError, ConfigError
 
 logger = logging.getLogger(__name__)
 
-SUFFIXES = (".yaml", ".yml", ".json")
+_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def is_model_file(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES) and not os.path.isdir(name)
+    return name.lower().endswith(_SUFFIXES) and not os.path.isdir(name)
 
 
 def read_entries(paths: Iterable[Path]) -> list[ModelEntry]:
@@ -64,16 +64,19 @@ def entry_of(fields: object) -> ModelEntry:
 
 
 def refuse_repeated_names(entries: Iterable[ModelEntry]) -> None:
-    if repeated := first_repeated([name for entry in entries for name in entry.names()]):
+    if repeated := first_repeated(name for entry in entries for name in entry.names()):
         raise ConfigError(f"Two models have the name {repeated!r}.")
 
 
 def _files_in(folder: Path) -> list[Path]:
     """Hidden ones are editors' and other programs' own."""
-    found = (path for path in folder.rglob("*") if is_model_file(str(path)))
-    files = [p for p in found if not any(n[0] == "." for n in p.relative_to(folder).parts)]
+
+    def is_hidden(path: Path) -> bool:
+        return any(part.startswith(".") for part in path.relative_to(folder).parts)
+
+    files = [path for path in folder.rglob("*") if is_model_file(str(path)) and not is_hidden(path)]
     if not files:
-        raise ConfigError(f"{folder} holds no file that ends in {', '.join(SUFFIXES)}.")
+        raise ConfigError(f"{folder} holds no file that ends in {', '.join(_SUFFIXES)}.")
     return sorted(files)
 
 

@@ -1,6 +1,6 @@
 """What a model file may say. docs/model-file.md describes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -53,6 +53,10 @@ def _without_booleans(settings: object) -> object:
     return settings
 
 
+def _maps_to_text(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(text, str) for text in value.values())
+
+
 class ModelEntry(Section):
     model: Text
     """A folder, a GGUF file, org/name[@revision][:tag] or a URL."""
@@ -99,21 +103,16 @@ class ModelEntry(Section):
     def _complete(self) -> Self:
         self.name = self.name or without_secrets(self.model)
         merge_arguments(self.engine, model=self.model)
-        if repeated := first_repeated(list(self.names())):
+        if repeated := first_repeated(self.names()):
             raise ValueError(f"The name {repeated!r} is taken")
         if self.replicas is not None and self.autoscaling is not None:
             raise ValueError("Give replicas or autoscaling, not both")
         if self.threads not in (None, self.worker_threads):
             raise ValueError("threads must equal the cpus that are reserved")
-        if self.num_workers > 1 and self.engine.tensor_parallel_shards not in (
-            None,
-            self.num_workers,
-        ):
+        shards = self.engine.tensor_parallel_shards
+        if self.num_workers > 1 and shards not in (None, self.num_workers):
             raise ValueError("tensor_parallel_shards must equal num_workers")
-        variables = self.runtime_env.get("env_vars", {})
-        if not isinstance(variables, dict) or not all(
-            isinstance(v, str) for v in variables.values()
-        ):
+        if not _maps_to_text(self.runtime_env.get("env_vars", {})):
             raise ValueError("runtime_env.env_vars must map names to text. Put numbers in quotes")
         return self
 
@@ -189,7 +188,7 @@ class ModelFile(Section):
     """How long a model stays loaded without a request. By default, 300."""
 
 
-def first_repeated(names: list[str]) -> str | None:
+def first_repeated(names: Iterable[str]) -> str | None:
     seen = set()
     for name in names:
         if name in seen:

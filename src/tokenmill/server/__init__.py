@@ -1,1 +1,1 @@
-"""The HTTP server: OpenAI's routes on top of `AsyncEngine`."""
+"""The HTTP server: each dialect's routes on top of a directory of models."""

@@ -84,8 +84,8 @@ async def logs(request: Request, name: str) -> Response:
 async def remove_model(request: Request, name: str) -> Response:
     """Its running requests finish first."""
     models = service_of(request).models
-    if models.find(name).entry.name != name:
-        raise BadRequestError(f"Give the model's own name, {models.find(name).entry.name}.")
+    if (own_name := models.find(name).entry.name) != name:
+        raise BadRequestError(f"Give the model's own name, {own_name}.")
     await models.remove(name)
     return json_response({"name": name, "deleted": True})
 

@@ -54,6 +54,8 @@ class LocalModels(Directory):
         self._needs_all = needs_all
         self._current: dict[str, Instance] = {}
         self._lives: dict[Instance, asyncio.Task[None]] = {}
+        self._stays: dict[str, list[Instance]] = {}
+        """Those of `_lives` by name, or a listing would scan them all for each entry."""
         self._failures: dict[str, tuple[float, Exception]] = {}
         self._replacements: dict[str, asyncio.Event] = {}
         self._has_started = self._is_closed = False
@@ -201,7 +203,7 @@ class LocalModels(Directory):
             self._replacements.pop(name).set()
 
     def _instances_of(self, name: str) -> list[Instance]:
-        return [instance for instance in self._lives if instance.entry.name == name]
+        return self._stays.get(name, [])
 
     def _retire_all(self, name: str, but: Instance | None = None) -> list[Instance]:
         leaving = [instance for instance in self._instances_of(name) if instance is not but]
@@ -235,6 +237,7 @@ class LocalModels(Directory):
         idle = self._idle_seconds if entry.idle_seconds is None else entry.idle_seconds
         instance = Instance(entry, math.inf if idle == "never" else idle, self._notice_change)
         self._lives[instance] = asyncio.create_task(self._live(instance))
+        self._stays.setdefault(entry.name, []).append(instance)
         return instance
 
     def _notice_change(self) -> None:
@@ -255,6 +258,7 @@ class LocalModels(Directory):
         instance.engine = None
         settle_memory()
         del self._lives[instance]
+        self._stays[instance.entry.name].remove(instance)
         instance.gone.set()
         self._notice_change()
 

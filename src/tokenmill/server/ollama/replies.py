@@ -1,5 +1,6 @@
 """Ollama's records for a reply, whole or in pieces."""
 
+import time
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
@@ -13,11 +14,8 @@ from tokenmill.api.results import (
 from tokenmill.server.bodies import Json, whole_arguments
 
 
-def timestamp(seconds: float | None = None) -> str:
-    utc = timezone.utc
-    return (
-        datetime.now(utc) if seconds is None else datetime.fromtimestamp(seconds, utc)
-    ).isoformat()
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat()
 
 
 def nanoseconds(seconds: float) -> int:
@@ -62,7 +60,7 @@ class Reply:
         text = "".join(unsent.text)
         parts = {"thinking": "".join(unsent.thinking), "tool_calls": with_calls and self._whole()}
         present = {name: part for name, part in parts.items() if part}
-        record: Json = {"model": self._model, "created_at": timestamp(), "done": False}
+        record: Json = {"model": self._model, "created_at": timestamp(time.time()), "done": False}
         if unsent.logprobs:
             record["logprobs"] = unsent.logprobs
         if self._is_chat:

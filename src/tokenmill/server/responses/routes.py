@@ -107,10 +107,9 @@ async def _start(
     toolbox: Toolbox,
 ) -> tuple[ChunkStream[ChatCompletionChunk], int]:
     """Also returns how many items had to go."""
-    kept = items
+    kept, may_trim = items, options.get("truncation") == "auto"
     while True:
         arguments = chat_arguments(options, kept, toolbox)
-        may_trim = options.get("truncation") == "auto"
         try:
             with in_own_terms(own_names(toolbox)):
                 stream = await model.stream(
