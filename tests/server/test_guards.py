@@ -1,9 +1,13 @@
+import hmac
 import subprocess
 import sys
 
+import psutil
 import pytest
+from starlette.datastructures import Headers
 
 from tests.support.servers import running_server
+from tokenmill.server import guards
 
 KEY = {"Authorization": "Bearer sesame"}
 PAGE = "https://app.example"
@@ -57,9 +61,28 @@ def test_host_and_origin_by_default(server, headers, status):
     response = server.http.get("/v1/models", headers=headers)
     assert response.status_code == status
     assert "access-control-allow-origin" not in response.headers
-    assert (
-        server.http.post("/tokenize", json={"prompt": "a"}, headers=headers).status_code == status
-    )
+    for method in ("HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"):
+        answered = server.http.request(method, "/tokenize", json={"prompt": "a"}, headers=headers)
+        usual = 200 if method == "POST" else 405
+        assert answered.status_code == (403 if status == 403 else usual)
+
+
+def test_it_listens_on_loopback_by_default(server):
+    sockets = psutil.Process(server.process.pid).net_connections()
+    assert [one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
+
+
+def test_a_key_is_compared_in_constant_time(monkeypatch):
+    monkeypatch.setattr(hmac, "compare_digest", lambda given, key: (given, key) == (b"a", b"b"))
+    assert guards._has_key(Headers({"x-api-key": "a"}), "b")
+    assert not guards._has_key(Headers({"x-api-key": "b"}), "b")
+
+
+def test_a_request_cannot_name_a_file(server, tiny):
+    for path in ("/v1/completions", "/api/generate", "/api/show", "/tokenize"):
+        assert server.http.post(path, json={"model": str(tiny), "prompt": "a"}).status_code == 404
+    for path in (f"/describe/{tiny}", "/assets/..%2Fpage.py", "/assets/%2E%2E/page.py"):
+        assert server.http.get(path).status_code == 404
 
 
 def test_configured_origins_and_hosts(guarded):
