@@ -1,6 +1,8 @@
 """The web page, in Chromium."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -14,6 +16,20 @@ HOSTILE = (
     "<script>window.hit = 1</script> <img src=x onerror='window.hit = 1'>\n\n"
     "[link](javascript:window.hit=1) ![secret](http://127.0.0.1:9/a.png)"
 )
+SAMPLE = Path(__file__).parents[1] / "compatibility/samples/conversation-1.json"
+# Through the browser's own interface, so that the names of the database and the store are pinned.
+STORE_AND_LIST = """async (records) => {
+  const done = (request) => new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
+  const opening = indexedDB.open("tokenmill");
+  opening.onupgradeneeded = () => opening.result.createObjectStore("conversations");
+  const database = await done(opening);
+  const store = database.transaction("conversations", "readwrite").objectStore("conversations");
+  for (const record of records) store.put(record, record.id);
+  return done(store.getAll());
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +102,26 @@ def test_settings_retry_edit_and_a_reload(theatre, page):
     page.on("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name="Delete").click()
     expect(page.locator(".history li")).to_have_count(0)
+
+
+def test_a_stored_conversation_opens_whole_and_a_later_version_is_left_alone(page):
+    sample, later = json.loads(SAMPLE.read_text()), {"version": 2, "id": "0-0-0-0"}
+    page.evaluate(STORE_AND_LIST, [sample, later])
+    page.reload()
+    expect(page.locator(".history .title")).to_have_text(["What is this?"])
+    page.locator(".history .title").click()
+    expect(page.locator(".user p")).to_have_text(["What is this?", "And now?"])
+    expect(page.get_by_alt_text("Attached image")).to_have_js_property("naturalWidth", 2)
+    answered, failed = page.locator(".assistant").all()
+    expect(answered.locator(".markdown")).to_have_text(["Red, then blue.", "Two dots."])
+    speed = r"^20.* tokens/s · 9 tokens · first after 500 ms · 16 of 30 .* · cut off"
+    expect(answered.locator(".speed")).to_have_text(re.compile(speed))
+    expect(failed.get_by_role("alert")).to_have_text("The server cannot be reached.")
+    expect(page.get_by_label("Model")).to_have_value("seeing")
+    page.get_by_role("button", name="Settings").click()
+    expect(page.get_by_label("System prompt")).to_have_value("Be brief.")
+    expect(page.get_by_label("Seed")).to_have_value("7")
+    assert page.evaluate(STORE_AND_LIST, []) == [later, sample]
 
 
 def test_stop_keeps_the_text_and_frees_the_engine(theatre, page):
