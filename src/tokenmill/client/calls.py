@@ -36,9 +36,8 @@ class Call(Generic[Answer]):
         try:
             return self.read(response.json())
         except (ValueError, LookupError, TypeError) as error:
-            problem = (
-                f"The answer to {self.path} is not a tokenmill server's: {response.text[:200]}"
-            )
+            start = response.text[:200]
+            problem = f"The answer to {self.path} is not a tokenmill server's: {start}"
             raise ServerError(problem, response.status_code) from error
 
 

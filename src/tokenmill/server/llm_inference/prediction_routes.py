@@ -50,8 +50,12 @@ def id_of(entry: ModelEntry) -> str:
     return entry.name.removeprefix(f"{entry.predict.app}/")
 
 
+def encoded_id_of(entry: ModelEntry) -> str:
+    return id_of(entry).replace("/", "--")
+
+
 def path_of(entry: ModelEntry) -> str:
-    return f"/api/v1/{entry.predict.app}/{id_of(entry).replace('/', '--')}"
+    return f"/api/v1/{entry.predict.app}/{encoded_id_of(entry)}"
 
 
 def entries_in(request: Request, app: str) -> list[ModelEntry]:
@@ -109,13 +113,16 @@ async def application_chat(request: Request, app: str, model: str) -> Response:
 
 def _find(request: Request, app: str, wanted: str) -> ServedModel:
     """An id may hold "--" itself, so the ids are encoded to match, and the path is not decoded."""
-    entries = entries_in(request, app)
-    exact = (entry for entry in entries if wanted in (id_of(entry), *entry.names()))
-    encoded = (entry for entry in entries if id_of(entry).replace("/", "--") == wanted)
-    if (entry := next(exact, None) or next(encoded, None)) is None:
-        message = f"The application {app[:200]!r} has no model {wanted[:200]!r}."
-        raise ApiError(404, message, code="model_not_found")
-    return service_of(request).model(wanted if wanted in entry.lora else entry.name)
+    service = service_of(request)
+    for name in (wanted, f"{app}/{wanted}"):
+        offer = service.models.offers.get(name)
+        if offer is not None and offer.entry.predict.app == app:
+            return service.model(offer.adapter or offer.entry.name)
+    for entry in entries_in(request, app):
+        if encoded_id_of(entry) == wanted:
+            return service.model(entry.name)
+    message = f"The application {app[:200]!r} has no model {wanted[:200]!r}."
+    raise ApiError(404, message, code="model_not_found")
 
 
 async def _read_jobs(

@@ -13,7 +13,12 @@ from tokenmill.catalog.schema import ModelEntry
 from tokenmill.catalog.sections import Amount, Positive, Section, Text
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.bodies import Json, json_response, read_value
-from tokenmill.server.llm_inference.prediction_routes import entries_in, id_of, path_of
+from tokenmill.server.llm_inference.prediction_routes import (
+    encoded_id_of,
+    entries_in,
+    id_of,
+    path_of,
+)
 from tokenmill.server.models.status import State
 from tokenmill.server.service import service_of
 
@@ -97,7 +102,7 @@ async def list_serving(request: Request) -> Response:
             whole, own = _RAY_STATES[status.state]
             if whole != "RUNNING":
                 record["status"][app]["application_status"] = whole
-            record["status"][app]["deployments_status"][id_of(entry).replace("/", "--")] = own
+            record["status"][app]["deployments_status"][encoded_id_of(entry)] = own
             record["url"][id_of(entry)] = f"{path_of(entry)}/run/predict"
     return json_response(listing)
 

@@ -257,10 +257,16 @@ class LocalModels(Directory):
             logger.info("%s is unloaded.", instance.entry.name)
         instance.engine = None
         settle_memory()
-        del self._lives[instance]
-        self._stays[instance.entry.name].remove(instance)
+        self._forget(instance)
         instance.gone.set()
         self._notice_change()
+
+    def _forget(self, instance: Instance) -> None:
+        name = instance.entry.name
+        del self._lives[instance]
+        self._stays[name].remove(instance)
+        if not self._stays[name]:
+            del self._stays[name]
 
     async def _load(self, instance: Instance) -> None:
         path = await in_own_thread(partial(locate, instance.entry.model))
