@@ -112,13 +112,12 @@ async def application_chat(request: Request, app: str, model: str) -> Response:
 
 
 def _find(request: Request, app: str, wanted: str) -> ServedModel:
-    """An id may hold "--" itself, so the ids are encoded to match, and the path is not decoded."""
-    service = service_of(request)
-    for name in (wanted, f"{app}/{wanted}"):
+    service, decoded = service_of(request), wanted.replace("--", "/")
+    for name in (wanted, f"{app}/{wanted}", decoded, f"{app}/{decoded}"):
         offer = service.models.offers.get(name)
         if offer is not None and offer.entry.predict.app == app:
             return service.model(offer.adapter or offer.entry.name)
-    for entry in entries_in(request, app):
+    for entry in entries_in(request, app):  # An id may hold both "/" and "--".
         if encoded_id_of(entry) == wanted:
             return service.model(entry.name)
     message = f"The application {app[:200]!r} has no model {wanted[:200]!r}."
