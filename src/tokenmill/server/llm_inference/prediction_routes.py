@@ -19,12 +19,12 @@ from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.bodies import Json, json_response, read_object, report_ignored
 from tokenmill.server.chunks import ChunkStream
 from tokenmill.server.dialect import refuse_unsupported, to_arguments
-from tokenmill.server.errors import ApiError, aborted
+from tokenmill.server.errors import ApiError
 from tokenmill.server.event_stream import EventStream
 from tokenmill.server.generation_routes import generate
 from tokenmill.server.llm_inference.prompts import Prompt, job_of, text_of
 from tokenmill.server.llm_inference.results import PredictionResult, results_of
-from tokenmill.server.models.jobs import Operation
+from tokenmill.server.models.jobs import GENERATION_REQUESTS, Operation
 from tokenmill.server.openapi import described
 from tokenmill.server.service import ServedModel, service_of
 
@@ -50,8 +50,12 @@ def id_of(entry: ModelEntry) -> str:
     return entry.name.removeprefix(f"{entry.predict.app}/")
 
 
+def encoded_id_of(entry: ModelEntry) -> str:
+    return id_of(entry).replace("/", "--")
+
+
 def path_of(entry: ModelEntry) -> str:
-    return f"/api/v1/{entry.predict.app}/{id_of(entry).replace('/', '--')}"
+    return f"/api/v1/{entry.predict.app}/{encoded_id_of(entry)}"
 
 
 def entries_in(request: Request, app: str) -> list[ModelEntry]:
@@ -87,8 +91,6 @@ async def predict(request: Request, app: str, model: str) -> Response:
     finally:
         for task in tasks:
             task.cancel()
-    if any(result.finish_reason == "abort" for result in results):
-        raise aborted()
     return json_response([result.model_dump() for result in results], headers)
 
 
@@ -97,7 +99,7 @@ async def stream_text(request: Request, app: str, model: str) -> Response:
     """Plain text, without framing. A failure breaks the connection."""
     served = _find(request, app, model)
     (job, *others), headers = await _read_jobs(request, served)
-    if others or job[0] not in ("chat", "complete"):
+    if others or job[0] not in GENERATION_REQUESTS:
         raise BadRequestError("A stream takes one prompt, for a model that writes.", "prompt")
     stream = await served.stream(*job, is_patient=True)
     seconds = service_of(request).settings.keep_alive_seconds
@@ -110,14 +112,16 @@ async def application_chat(request: Request, app: str, model: str) -> Response:
 
 
 def _find(request: Request, app: str, wanted: str) -> ServedModel:
-    """An id may hold "--" itself, so the ids are encoded to match, and the path is not decoded."""
-    entries = entries_in(request, app)
-    exact = (entry for entry in entries if wanted in (id_of(entry), *entry.names()))
-    encoded = (entry for entry in entries if id_of(entry).replace("/", "--") == wanted)
-    if (entry := next(exact, None) or next(encoded, None)) is None:
-        message = f"The application {app[:200]!r} has no model {wanted[:200]!r}."
-        raise ApiError(404, message, code="model_not_found")
-    return service_of(request).model(wanted if wanted in entry.lora else entry.name)
+    service, decoded = service_of(request), wanted.replace("--", "/")
+    for name in (wanted, f"{app}/{wanted}", decoded, f"{app}/{decoded}"):
+        offer = service.models.offers.get(name)
+        if offer is not None and offer.entry.predict.app == app:
+            return service.model(offer.adapter or offer.entry.name)
+    for entry in entries_in(request, app):  # An id may hold both "/" and "--".
+        if encoded_id_of(entry) == wanted:
+            return service.model(entry.name)
+    message = f"The application {app[:200]!r} has no model {wanted[:200]!r}."
+    raise ApiError(404, message, code="model_not_found")
 
 
 async def _read_jobs(
@@ -142,6 +146,4 @@ async def _read_jobs(
 async def _texts(stream: ChunkStream[Any]) -> AsyncGenerator[str]:
     async for chunk in stream:
         for choice in chunk.choices:
-            if choice.finish_reason == "abort":
-                raise aborted()
             yield choice.delta.content if isinstance(choice, ChatChunkChoice) else choice.text

@@ -1,5 +1,6 @@
 """Ollama's records for a reply, whole or in pieces."""
 
+import time
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
@@ -11,14 +12,10 @@ from tokenmill.api.results import (
     Usage,
 )
 from tokenmill.server.bodies import Json, whole_arguments
-from tokenmill.server.errors import aborted
 
 
-def timestamp(seconds: float | None = None) -> str:
-    utc = timezone.utc
-    return (
-        datetime.now(utc) if seconds is None else datetime.fromtimestamp(seconds, utc)
-    ).isoformat()
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat()
 
 
 def nanoseconds(seconds: float) -> int:
@@ -50,8 +47,6 @@ class Reply:
     def add(self, chunk: ChatCompletionChunk | Completion) -> None:
         self.usage = chunk.usage or self.usage
         for choice in chunk.choices:
-            if choice.finish_reason == "abort":
-                raise aborted()
             if choice.finish_reason == "length":
                 self.done_reason = "length"
             if isinstance(choice, CompletionChoice):
@@ -65,7 +60,7 @@ class Reply:
         text = "".join(unsent.text)
         parts = {"thinking": "".join(unsent.thinking), "tool_calls": with_calls and self._whole()}
         present = {name: part for name, part in parts.items() if part}
-        record: Json = {"model": self._model, "created_at": timestamp(), "done": False}
+        record: Json = {"model": self._model, "created_at": timestamp(time.time()), "done": False}
         if unsent.logprobs:
             record["logprobs"] = unsent.logprobs
         if self._is_chat:
