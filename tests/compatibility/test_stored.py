@@ -1,11 +1,21 @@
-"""What a release has stored. The samples are never changed or made again.
+"""What a release has stored. The samples are never changed, and their weights are random."""
 
-The converted model has random weights, and its files' facts are in `converted-v1.json`.
-"""
-
+import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import yaml
+
+from tests.support.checkpoints import HELLO, quiet_engine
+from tests.support.commands import tokenmill
+from tokenmill.backends.cpu import packed_cache
+from tokenmill.catalog.reading import read_model_file
+from tokenmill.cli.chat_input import _history
+from tokenmill.engine.tiers import store
+from tokenmill.loaders.sources import downloads
+from tokenmill.loaders.sources.hub_record import HubRecord
 
 SAMPLES = Path(__file__).parent / "samples"
 CONVERTED = SAMPLES / "converted-v1.gguf"
@@ -15,3 +25,64 @@ CONVERTED = SAMPLES / "converted-v1.gguf"
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path))
     return tmp_path
+
+
+def test_a_converted_model_gives_its_reply_with_its_own_defaults():
+    expected = json.loads((SAMPLES / "converted-v1.json").read_text())
+    with quiet_engine(CONVERTED, device="cpu") as engine:
+        assert engine.conv_template.encode(HELLO) == expected["prompt"]
+        (choice,) = engine.chat.completions.create(messages=HELLO, logprobs=True).choices
+    assert choice.message.content == expected["reply"]
+    logprobs = [token.logprob for token in choice.logprobs.content]
+    np.testing.assert_allclose(logprobs, expected["logprobs"], atol=0.05)
+
+
+def assert_holds(read, written):
+    for key, value in written.items():
+        if isinstance(value, dict):
+            assert_holds(read[key], value)
+        else:
+            assert read[key] == value, key
+
+
+def test_a_model_file_keeps_every_value():
+    path = SAMPLES / "models-v1.yaml"
+    file, (_, chat, large) = read_model_file(path, ()), yaml.safe_load(path.read_text())["models"]
+    assert (file.memory_budget, file.idle_seconds) == (8 * 10**9, "never")
+    assert (file.models[0].name, file.models[0].model) == ("org/short", "org/short")
+    assert_holds(file.models[1].model_dump(mode="json"), chat | {"model": str(CONVERTED)})
+    assert_holds(file.models[2].model_dump(mode="json"), large | {"memory": 16 * 10**9})
+
+
+def test_the_history_of_the_terminal(home):
+    shutil.copy(SAMPLES / "chat_history", home)
+    assert list(_history().load_history_strings()) == ["Two\nlines, 你好", "Hello"]
+
+
+def test_packed_weights_change_only_with_their_version(home):
+    tokenmill("compile", CONVERTED)
+    (entry,) = home.glob("packed/*")
+    sample = SAMPLES / f"packed-v{packed_cache.VERSION}.bin"
+    assert entry.read_bytes() == sample.read_bytes() + str(CONVERTED).encode()
+
+
+def test_a_page_of_a_tier():
+    entry = (SAMPLES / f"page-v{store.VERSION}.bin").read_bytes()
+    assert store.unseal("key", entry) == bytes(range(64))
+
+
+def test_the_record_of_a_download(home):
+    folder = home / "downloads" / "model"
+    (folder / "files").mkdir(parents=True)
+    (folder / "files" / "model.gguf").touch()
+    shutil.copy(SAMPLES / f"source-v{downloads.VERSION}.json", folder / "source.json")
+    (found,) = downloads.list_downloads()
+    assert (found.source, found.model) == ("s3://bucket/model.gguf", folder / "files/model.gguf")
+
+
+def test_a_listing_of_the_hub(home):
+    HubRecord(home).add(None, "other", [])
+    (path,) = home.glob("listings/*")
+    shutil.copy(SAMPLES / f"listing-{path.name.partition('-')[0]}.json", path)
+    assert HubRecord(home).snapshots_of(None) == [home / "0123abcd"]
+    assert HubRecord(home).files_of("0123abcd") == ["config.json", "model.safetensors"]

@@ -7,6 +7,14 @@ INSTRUCTION_SETS = [] if REAL else _native.supported_instruction_sets()
 # One for each of the GPUs' layouts and kinds of group. Emulators are too slow for all.
 EMULATED_FORMATS = {"f32", "bf16", "f16", "Q4_0", "Q4_K", "Q6_K", "IQ4_NL", "e4m3", "e5m2"}
 EMULATED_FORMATS |= {"zero points", "three bits", "q4", "q8"}
+# Triton's interpreter takes minutes over these. The cases that always run reach every kernel.
+SLOW_IN_TRITON = {"test_attention", "test_styles_of_attention", "test_logits"}
+SLOW_IN_TRITON |= {"test_mixed_batches_and_pages_from_a_tier"}
+ALWAYS_RUN = {
+    "test_attention[triton-f16-1-1-6]",
+    "test_styles_of_attention[triton-{'window': 37}]",
+    "test_logits[llama-triton]",
+}
 
 
 @pytest.fixture(params=INSTRUCTION_SETS + OTHER_DEVICES)
@@ -18,8 +26,16 @@ def device(request, monkeypatch):
     return "cpu"
 
 
+@pytest.hookimpl(tryfirst=True)  # Ahead of -m.
 def pytest_collection_modifyitems(items):
     items[:] = filter(_applies, items)
+    for item in filter(_is_slow_when_emulated, items):
+        item.add_marker(pytest.mark.slow)
+
+
+def _is_slow_when_emulated(item):
+    is_triton = "triton" in item.name and item.path.parent.name == "conformance"
+    return is_triton and item.originalname in SLOW_IN_TRITON and item.name not in ALWAYS_RUN
 
 
 def _applies(item):

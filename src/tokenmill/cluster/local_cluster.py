@@ -7,7 +7,6 @@ import secrets
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import asdict, dataclass
@@ -17,6 +16,7 @@ import psutil
 from filelock import FileLock
 
 from tokenmill.contracts.errors import ClusterError
+from tokenmill.contracts.processes import module_command
 from tokenmill.contracts.storage import home, write_atomically
 
 _SECONDS_TO_START = 120
@@ -81,7 +81,7 @@ def start_cluster(cpus: int) -> LocalCluster:
     folder = Path(tempfile.mkdtemp(prefix="tokenmill-", dir="/tmp"))
     (folder / "token").write_text(secrets.token_hex(32))
     port, client_port = _free_ports(2)
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
+    command = [*module_command("ray.scripts.scripts"), "start", "--head", "--block"]
     command += [f"--port={port}", f"--num-cpus={cpus}", f"--temp-dir={folder}"]
     command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--disable-usage-stats"]
     command += [f"--object-store-memory={_OBJECT_STORE_BYTES}", "--include-log-monitor=false"]

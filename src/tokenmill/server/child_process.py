@@ -5,13 +5,13 @@ import json
 import os
 import queue
 import subprocess
-import sys
 import threading
 
 from typing_extensions import Self
 
 from tokenmill.api.config import EngineConfig, Mode, merge_arguments
 from tokenmill.contracts.errors import EngineDeadError, ModelLoadError
+from tokenmill.contracts.processes import module_command
 from tokenmill.server.settings import ServerSettings
 
 _SECONDS_TO_DRAIN = 5
@@ -64,7 +64,7 @@ class PopenServer:
         """Returns when the server answers. Raises ModelLoadError with the cause if it cannot."""
         if self._process is not None:
             raise EngineDeadError("The server has been started already.")
-        command = [sys.executable, "-m", "tokenmill.server.child_main"]
+        command = module_command("tokenmill.server.child_main")
         pipe = subprocess.PIPE
         process = self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
         try:
