@@ -138,6 +138,7 @@ def test_too_many_cpus_are_refused_with_both_numbers(cluster, tiny):
     assert "large needs 20 CPUs, and the cluster has 4 CPUs" in response.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_the_page_deploys_shows_why_a_model_failed_and_stops_it(cluster, folder):
     with chromium() as browser, opened(browser, f"{cluster.url}/#status") as page:
         expect(page.get_by_label("Nodes")).to_contain_text("1 of 4")
@@ -168,6 +169,7 @@ def test_the_page_deploys_shows_why_a_model_failed_and_stops_it(cluster, folder)
         expect(page.get_by_label("Models")).not_to_contain_text("bad")
 
 
+@pytest.mark.slow
 def test_a_taken_port_leaves_the_service_as_it_was(cluster, folder):
     with socket.create_server(("127.0.0.1", 8001)):
         refusal = command("deploy", write_file(folder), "--port", 8001, status=1).stderr
@@ -175,6 +177,7 @@ def test_a_taken_port_leaves_the_service_as_it_was(cluster, folder):
     assert cluster.client.completions.create(model="tiny", prompt="a").choices
 
 
+@pytest.mark.slow
 def test_stopping_a_model_finishes_the_requests_that_wait_for_it(cluster):
     body = {"model": "tiny", "prompt": "a", "max_tokens": 900, "ignore_eos": True}
     with ThreadPoolExecutor(24) as pool:

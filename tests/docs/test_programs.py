@@ -16,7 +16,7 @@ OUTPUTS = {
     "retrieval.py": r"Passage: Visitors park behind.*\nAnswer: \w",
     "streaming.py": r"(?s)sky.*\n\d+ tokens a second",
     "structured_output.py": r"Person\(name='Ada Lovelace', age=36\)",
-    "tool_loop.py": r'get_temperature\({"city": "Cairo"}\) -> It is 31 .*\n(.*\n)*.*31',
+    "tool_loop.py": r'get_temperature\({"city": "\w+"}\) -> It is (-?\d+) .*\n.* \1 degrees',
 }
 
 

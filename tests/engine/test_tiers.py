@@ -73,8 +73,14 @@ def store(tmp_path):
             process.kill()
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "rwkv6", "qwen3_next", "t5"])
-@pytest.mark.parametrize("kind", ["host", "disk", "redis"])
+# The kind of state and the kind of store know nothing of each other.
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        *[("llama", kind) for kind in ("host", "disk", "redis")],
+        *[(family, "disk") for family in ("mistral", "gemma3", "rwkv6", "qwen3_next", "t5")],
+    ],
+)
 def test_random_traffic_from_a_tier_equals_a_cold_run(
     family_folder, tmp_path, request, family, kind
 ):

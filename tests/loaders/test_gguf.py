@@ -157,6 +157,7 @@ def test_smol_equals_its_source(smol_gguf, smol, smol_folder):
     assert own[0].finish_reason == "stop"
 
 
+@pytest.mark.slow
 def test_smol_as_q4_k_m(smol_gguf, smol_folder, tmp_path):
     path = tmp_path / "model.gguf"
     llama_tool("llama-quantize", smol_gguf, path, "Q4_K_M")

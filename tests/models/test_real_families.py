@@ -30,7 +30,7 @@ GREEDY = {
     [
         ("openai-community/gpt2", "The history of the bicycle begins"),
         ("google-t5/t5-small", "translate English to German: The house is wonderful."),
-        ("google/flan-t5-small", f"Summarize: {ARTICLE}"),
+        pytest.param("google/flan-t5-small", f"Summarize: {ARTICLE}", marks=pytest.mark.slow),
         pytest.param("facebook/bart-large-cnn", ARTICLE, marks=pytest.mark.slow),
     ],
     ids=lambda value: value[:24],
@@ -90,7 +90,8 @@ def test_classification():
     )
 
 
-@pytest.mark.parametrize("detail", ["low", pytest.param("high", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("detail", ["low", "high"])
 def test_smolvlm(detail):
     name, picture = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.new("RGB", (900, 200), "white")
     ImageDraw.Draw(picture).ellipse((380, 30, 520, 170), "red")

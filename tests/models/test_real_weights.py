@@ -15,7 +15,11 @@ def oracle(smol_folder):
 
 @pytest.mark.parametrize(
     "question",
-    ["What is the meaning of life?", "请用中文介绍一下北京。", "Write a Python function to add."],
+    [
+        "What is the meaning of life?",
+        pytest.param("请用中文介绍一下北京。", marks=pytest.mark.slow),
+        pytest.param("Write a Python function to add.", marks=pytest.mark.slow),
+    ],
 )
 def test_greedy_text_equals_float32(smol, oracle, question):
     model, tokenizer = oracle
@@ -38,6 +42,7 @@ def test_greedy_text_equals_float32(smol, oracle, question):
     assert "".join(chunk.choices[0].delta.content for chunk in stream) == expected
 
 
+@pytest.mark.slow
 def test_repetition_penalty_equals_transformers(smol, oracle):
     model, tokenizer = oracle
     inputs = tokenizer("one two one two one", return_tensors="pt")

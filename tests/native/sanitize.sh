@@ -17,7 +17,9 @@ setarch --addr-no-randomize "$build/compare_kernels" "$best"
 # Python is built without them, so their library has to come first, and it must see C++'s exceptions.
 preload="$(g++ -print-file-name="lib${sanitizers:0:1}san.so") $(g++ -print-file-name=libstdc++.so)"
 executable=$("$python" -c 'import sys; print(sys.executable)')
-setarch --addr-no-randomize env LD_PRELOAD="$preload" OMP_NUM_THREADS=1 \
+# Other libraries get no threads, since ThreadSanitizer cannot see how they take turns.
+setarch --addr-no-randomize env LD_PRELOAD="$preload" \
+  OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false \
   ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 \
   TOKENMILL_TEST_EXTENSION="$(echo "$build"/_native.*.so)" \
   "$executable" -m pytest -p tests.native.sanitized --capture=sys --timeout=3000 \

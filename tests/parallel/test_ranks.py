@@ -69,7 +69,13 @@ def plain(tiny):
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_sharded"), [("small", False), ("small", True), ("eagle", False), ("eagle", True)]
+    ("kind", "is_sharded"),
+    [
+        ("small", False),
+        ("eagle", True),
+        pytest.param("small", True, marks=pytest.mark.slow),
+        pytest.param("eagle", False, marks=pytest.mark.slow),
+    ],
 )
 def test_load_drafts_and_tiers_change_no_reply(tiny, plain, tmp_path, kind, is_sharded):
     draft = tiny

@@ -32,7 +32,9 @@ def check_recurrent(state, memory, work, pages, text):
     memory[pages[0]]["state"] = text[: work.end]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 10)) for seed in range(40)]
+)
 @pytest.mark.parametrize(
     "states",
     [[FULL], [WINDOW], [SINKS, FULL], [RECURRENT], [RECURRENT, FULL], [FULL, WINDOW, RECURRENT]],

@@ -2,10 +2,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.servers import running_server
 
 
-def test_schemathesis_finds_no_server_error(tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("phases", "examples"),
+    [("fuzzing", 10), pytest.param("coverage,fuzzing,stateful", 40, marks=pytest.mark.slow)],
+)
+def test_schemathesis_finds_no_server_error(tiny, tmp_path, phases, examples):
     flags = ["--max-single-sequence-length", 64, "--enable-debug", "--enable-tracing"]
     # Made-up model names would end nearly every request at the 404.
     (tmp_path / "hooks.py").write_text(
@@ -18,12 +24,10 @@ def test_schemathesis_finds_no_server_error(tiny, tmp_path):
     )
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks.py"\n')
     with running_server(tiny, *flags) as server:
-        command = [
-            Path(sys.executable).with_name("schemathesis"),
-            "run",
-            f"{server.url}/openapi.json",
-        ]
-        options = ["--checks", "not_a_server_error", "--max-examples", "40", "--seed", "1"]
+        program = Path(sys.executable).with_name("schemathesis")
+        command = [program, "run", f"{server.url}/openapi.json"]
+        options = ["--checks", "not_a_server_error", "--seed", "1", "--phases", phases]
+        options += ["--max-examples", str(examples), "--suppress-health-check", "filter_too_much"]
         result = subprocess.run([*command, *options], capture_output=True, text=True, cwd=tmp_path)
         assert result.returncode == 0, result.stdout[-6000:]
         for path in ("chat/completions", "completions", "responses"):

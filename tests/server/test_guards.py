@@ -1,12 +1,13 @@
 import hmac
-import subprocess
-import sys
+import re
 
 import psutil
 import pytest
 from starlette.datastructures import Headers
 
+from tests.support.commands import tokenmill
 from tests.support.servers import running_server
+from tokenmill import TokenmillError
 from tokenmill.server import guards
 
 KEY = {"Authorization": "Bearer sesame"}
@@ -121,8 +122,6 @@ def test_debugging_routes(guarded):
 )
 def test_bad_flags_take_one_line(tiny, server, flags, message):
     flags = [server.url.rpartition(":")[2] if flag == "taken" else flag for flag in flags]
-    command = [sys.executable, "-m", "tokenmill", "serve", tiny, "--port", "0", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    assert message in line
+    with pytest.raises(TokenmillError, match=re.escape(message)) as caught:
+        tokenmill("serve", tiny, "--port", "0", *flags)
+    assert "\n" not in str(caught.value)
