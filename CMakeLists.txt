@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18...3.31)
 project(tokenmill LANGUAGES CXX)
 
 if(MSVC)
-  message(FATAL_ERROR "tokenmill's kernels need GCC 11 or Clang 15, or later. On Windows, use WSL.")
+  message(FATAL_ERROR "tokenmill's kernels need GCC or Clang. On Windows, use WSL.")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)

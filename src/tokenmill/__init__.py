@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from tokenmill.client.sync_client import Client
     from tokenmill.server.child_process import PopenServer
 
+    __version__: str
+
 __all__ = [
     "AsyncClient",
     "AsyncEngine",
@@ -63,6 +65,8 @@ _LAZY_MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("tokenmill")
         if name not in _LAZY_MODULES:
             raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
         return getattr(importlib.import_module(f"tokenmill.{_LAZY_MODULES[name]}"), name)

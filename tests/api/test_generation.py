@@ -142,6 +142,15 @@ def test_defaults_come_from_the_generation_config(engine, tiny_copy):
         quiet_engine(tiny_copy)
 
 
+def test_stop_token_ids_are_further_end_tokens(engine):
+    options = {"logit_bias": {70: 100}, "ignore_eos": True, "max_tokens": 5}
+    assert complete(engine, **options, stop_token_ids=[71]).usage.completion_tokens == 5
+    reply = complete(engine, **options, stop_token_ids=[70])
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("", "stop")
+    with pytest.raises(BadRequestError, match="stop_token_ids: the token id 9999"):
+        complete(engine, stop_token_ids=[9999])
+
+
 def test_the_context_window(engine):
     with pytest.raises(ContextLengthError, match=f"{WINDOW} tokens.* 2000 tokens"):
         complete(engine, prompt=[5] * 2000, stream=True)

@@ -19,7 +19,7 @@ OPTIONS = {"temperature": 0, "max_tokens": 4, "logprobs": True}
 def seeing(family_folder):
     config = EngineConfig(verbose=False)
     with Engine(
-        family_folder("idefics3"), engine_config=config, allowed_media_hosts=["127.0.0.1"]
+        family_folder("idefics3"), engine_config=config, allow_media_hosts=["127.0.0.1"]
     ) as engine:
         yield engine
 

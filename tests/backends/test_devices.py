@@ -4,6 +4,8 @@ import gc
 import json
 import os
 import re
+import signal
+import socket
 import subprocess
 import sys
 import weakref
@@ -176,3 +178,18 @@ def test_an_executor_frees_its_memory_without_a_collection(tiny):
         assert model() is None
     finally:
         gc.enable()
+
+
+def test_the_process_of_a_hung_device_is_ended(tiny):
+    socket.setdefaulttimeout(30)  # As a host program might.
+    try:
+        engine = quiet_engine(tiny, device="vulkan")
+    finally:
+        socket.setdefaulttimeout(None)
+    with engine:
+        executor = core_of(engine)._executor
+        executor._patience = 0.2
+        executor.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(EngineDeadError, match="The GPU was silent"):
+            engine.completions.create(prompt="a")
+        assert executor.process.poll() is not None

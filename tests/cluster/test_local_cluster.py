@@ -94,7 +94,7 @@ def test_an_update_under_load_fails_no_request_and_spares_the_rest(cluster, fold
         try:
             progress = command("deploy", write_file(folder, SCALED, changed)).stderr
             with pytest.raises(ServerError, match="nothing.*Its earlier settings stay"):
-                Client(key="root").deploy(changed | {"model": str(tiny / "nothing")})
+                Client(api_key="root").deploy(changed | {"model": str(tiny / "nothing")})
         finally:
             done.set()
         assert [run.result() for run in runs] == [{2, 3}] * 2
@@ -188,7 +188,7 @@ def test_stopping_a_model_finishes_the_requests_that_wait_for_it(cluster):
                 >= 24
             )
         )
-        Client(key="root").stop("tiny")
+        Client(api_key="root").stop("tiny")
         assert {one.result().status_code for one in sent} == {200}
     assert cluster.http.post("/v1/completions", json=body).status_code == 404
 

@@ -5,6 +5,7 @@ import inspect
 import re
 import textwrap
 import typing
+from importlib import metadata
 from pathlib import Path
 
 import typer
@@ -12,9 +13,14 @@ from fastapi.routing import iter_route_contexts
 from pydantic import BaseModel
 
 import tokenmill
-from tokenmill.api import options, pooled_options, pooled_results, results
+from tokenmill import types
+from tokenmill.api import options, pooled_options, pooled_results, results, sync_engine, token_ids
+from tokenmill.api.config import Mode
+from tokenmill.api.metrics import EngineMetrics
 from tokenmill.catalog.schema import json_schema
 from tokenmill.cli.main import app
+from tokenmill.ir.state import CacheFormat
+from tokenmill.quant.recipes import RECIPES
 from tokenmill.server.app import create_app
 from tokenmill.server.llm_inference.results import PredictionResult
 from tokenmill.server.models.local import LocalModels
@@ -23,11 +29,20 @@ from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
 
 OPTIONS = {
-    "chat.completions": options.ChatOptions,
-    "completions": options.CompletionOptions,
+    "chat.completions": options.ChatRequest,
+    "completions": options.CompletionRequest,
     "embeddings": pooled_options.EmbeddingOptions,
     "rerank": pooled_options.RerankOptions,
     "classify": pooled_options.ClassifyOptions,
+}
+HANDED_OUT = {
+    "chat.completions": sync_engine.ChatCompletions,
+    "completions": sync_engine.Completions,
+    "embeddings": sync_engine.Embedder,
+    "a stream": sync_engine.Stream,
+    "tokenizer": token_ids.EngineTokenizer,
+    "conv_template": token_ids.ConvTemplate,
+    "metrics()": EngineMetrics,
 }
 RESULTS = [results.ChatCompletion, results.ChatCompletionChunk, results.Completion]
 RESULTS += [pooled_results.Embeddings, pooled_results.Ranking, pooled_results.Classifications]
@@ -44,7 +59,13 @@ def _signature(function):
     return str(inspect.Signature(parameters)).replace("<factory>", "[]")
 
 
+def _attributes(kind):
+    sources = (inspect.getsource(one) for one in kind.__mro__ if "tokenmill" in one.__module__)
+    return sorted(set(re.findall(r"\bself\.([a-z]\w*) = ", "".join(sources))))
+
+
 def _members(kind):
+    yield from _attributes(kind)
     for name in dir(kind):
         if name.startswith("_") or hasattr(Exception, name):
             continue
@@ -53,6 +74,8 @@ def _members(kind):
             yield "await:" * inspect.iscoroutinefunction(member) + name + _signature(member)
         elif not dataclasses.is_dataclass(kind):
             yield name
+    if kind is EngineMetrics:
+        yield from (field.name for field in dataclasses.fields(kind))
 
 
 def python_names():
@@ -62,10 +85,25 @@ def python_names():
         if kind.__name__ != name:
             entries[name] = ["=", kind.__name__]
         elif issubclass(kind, Exception):
-            entries[name] = [base.__name__ for base in kind.__bases__]
+            entries[name] = [*(base.__name__ for base in kind.__bases__), *_attributes(kind)]
         else:
             entries[name] = [_signature(kind), *_members(kind)]
+    entries["types"] = types.__all__
     return entries
+
+
+def handed_out():
+    return {name: list(_members(kind)) for name, kind in HANDED_OUT.items()}
+
+
+def values():
+    extras = metadata.metadata("tokenmill").get_all("Provides-Extra")
+    return {
+        "extras": sorted(set(extras) - {"dev"}),
+        "quantization": list(RECIPES),
+        "mode": typing.get_args(Mode),
+        "kv_cache_dtype": typing.get_args(CacheFormat),
+    }
 
 
 def request_options():
@@ -119,7 +157,7 @@ def variables():
 def routes():
     settings = ServerSettings(enable_tracing=True, enable_debug=True)
     server = create_app(Service(LocalModels([], None), settings))
-    found = list(iter_route_contexts(server.routes))
+    found = [one for one in iter_route_contexts(server.routes) if "/assets" not in one.path_format]
     return {
         method: sorted(route.path_format for route in found if method in route.methods)
         for method in ("GET", "POST", "PUT", "DELETE")
@@ -134,6 +172,8 @@ def model_file_keys():
 
 BLOCKS = {
     "Python names": python_names,
+    "What an engine hands out": handed_out,
+    "Named values": values,
     "Options of requests": request_options,
     "Fields of results": result_fields,
     "Commands and flags": flags,

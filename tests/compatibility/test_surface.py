@@ -1,6 +1,7 @@
 """docs/compatibility.md is the promise. The code may not drop from it, or add to it unnoticed."""
 
 import re
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -19,3 +20,7 @@ def test_the_code_has_exactly_what_the_page_lists(title):
 
 def test_the_package_shows_nothing_else():
     assert dir(tokenmill) == sorted(tokenmill.__all__)
+
+
+def test_the_version():
+    assert tokenmill.__version__ == metadata.version("tokenmill")

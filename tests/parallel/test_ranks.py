@@ -1,5 +1,6 @@
 """Engines whose ranks are real processes."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -171,18 +172,33 @@ def test_a_rank_with_another_model_is_refused(tiny, checkpoint_of, monkeypatch):
         quiet_engine(tiny, tensor_parallel_address=LEADER, **TWO)
 
 
+@contextlib.contextmanager
+def linked():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        writer = link.Link(socket.create_connection(listener.getsockname()), "The reader")
+        reader = link.Link(listener.accept()[0], "The writer")
+    with contextlib.closing(writer), contextlib.closing(reader):
+        yield writer, reader
+
+
 def test_a_busy_reader_is_not_taken_for_lost(monkeypatch):
     monkeypatch.setitem(link._TCP_OPTIONS, "TCP_USER_TIMEOUT", 300)
     array = np.arange(4_000_000, dtype=np.float32)
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
-        writer = link.Link(socket.create_connection(listener.getsockname()), "The reader")
-        reader = link.Link(listener.accept()[0], "The writer")
+    with linked() as (writer, reader), ThreadPoolExecutor() as pool:
         sending = pool.submit(writer.send_array, array)
         time.sleep(1.5)
         assert not sending.done()
         np.testing.assert_array_equal(reader.receive_array(np.float32), array)
-    writer.close()
-    reader.close()
+
+
+def test_a_rank_that_has_reported_a_failure_does_not_look_alive():
+    with linked() as (writer, reader):
+        writer.send_failure("no memory")
+        assert reader.is_open
+        writer.close()
+        wait_until(lambda: not reader.is_open, 5)
+        with pytest.raises(EngineDeadError, match="no memory"):
+            reader.receive()
 
 
 def test_ranks_import_nothing_from_the_working_folder(tiny, tmp_path, monkeypatch):

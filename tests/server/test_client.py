@@ -17,7 +17,7 @@ def test_a_key_is_read_as_the_server_reads_it(monkeypatch):
 
 def test_a_key_that_no_header_can_hold_is_not_shown():
     with pytest.raises(ConfigError, match="^The key must be one line of printable text.$"):
-        Client(key="open\nsesame")
+        Client(api_key="open\nsesame")
 
 
 @pytest.mark.parametrize("text", ["<html>", "{}", "[]"])

@@ -29,7 +29,7 @@ class BaseEngine:
         quantization: str | None = None,
         threads: int | None = None,
         lora: Mapping[str, str | os.PathLike[str]] | None = None,
-        allowed_media_hosts: Sequence[str] = (),
+        allow_media_hosts: Sequence[str] = (),
     ) -> None:
         """Load `model`: a folder, a GGUF file, `org/name[@revision][:tag]` or a URL.
 
@@ -40,9 +40,9 @@ class BaseEngine:
         name = os.fspath(model)
         config = merge_arguments(engine_config, model=name, model_lib=model_lib, mode=mode)
         adapters = _checked_adapters(lora, name)
-        if isinstance(allowed_media_hosts, str):
-            allowed_media_hosts = [allowed_media_hosts]
-        hosts = list(allowed_media_hosts)
+        if isinstance(allow_media_hosts, str):
+            allow_media_hosts = [allow_media_hosts]
+        hosts = list(allow_media_hosts)
         options = LoadOptions(
             config, device, quantization, threads, enable_tracing, adapters, hosts
         )

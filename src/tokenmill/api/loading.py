@@ -1,8 +1,6 @@
 """Assembles a running model from a name and settings."""
 
 import logging
-import math
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +10,8 @@ from tokenmill.api.config import EngineConfig
 from tokenmill.api.encoder_inputs import Framing
 from tokenmill.api.preparation import PreparedModel
 from tokenmill.api.sampling_options import SamplingResolver
-from tokenmill.contracts.errors import BadRequestError, ConfigError
+from tokenmill.contracts.errors import BadRequestError
+from tokenmill.contracts.patience import stall_seconds
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.engine.loop import EngineLoop
 from tokenmill.ir.plan import ModelPlan, Task
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
     from tokenmill.api.pictures import Pictures
 
 logger = logging.getLogger(__name__)
-
-_STALL_SECONDS = 120
 
 
 _USES: dict[Task, str] = {
@@ -73,7 +70,7 @@ class LoadedModel:
 def load_model(prepared: PreparedModel) -> LoadedModel:
     options, model, sizing = prepared.options, prepared.runnable, prepared.sizing
     name = without_secrets(str(options.config.model))
-    stall_seconds = _stall_seconds()
+    patience = stall_seconds()
     plan, vocabulary = model.plan, model.checkpoint.vocabulary
     tokenizer, resolver = prepared.tokenizer, prepared.sampling
     variables = {**vocabulary.named_tokens, **(options.defaults.get("chat_template_kwargs") or {})}
@@ -89,7 +86,7 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
         pictures = Pictures(
             model.cut,
             tokenizer,
-            options.allowed_media_hosts,
+            options.allow_media_hosts,
             plan.images.token if plan.images else None,
         )
         prefix = tuple(framing.opening())
@@ -103,7 +100,7 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
     executor, speculator, transfers, ranks = model.load(sizing.limits)
     on_close = (lambda: None) if ranks is None else ranks.close
     core = EngineCore(executor, tokenizer, settings, speculator, transfers, on_close)
-    loop = EngineLoop(core, stall_seconds)
+    loop = EngineLoop(core, patience)
     if ranks is not None:
         ranks.watch(loop.fail)
     return LoadedModel(
@@ -130,14 +127,3 @@ def _announce(message: str, verbose: bool) -> None:
         print("tokenmill: " + message.replace("\n", "\n  "), file=sys.stderr, flush=True)
     else:
         logger.info(message)
-
-
-def _stall_seconds() -> float:
-    text = os.environ.get("TOKENMILL_STALL_SECONDS") or str(_STALL_SECONDS)
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 1e6:
-        raise ConfigError(f"TOKENMILL_STALL_SECONDS must be above 0 and up to 1e6, not {text!r}.")
-    return seconds

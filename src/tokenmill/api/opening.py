@@ -50,6 +50,6 @@ def find_recipe(quantization: str) -> Recipe:
     if (recipe := RECIPES.get(str(quantization).lower())) is None:
         raise ConfigError(
             f"quantization must be {', '.join(OWN_RECIPES)} or a scheme of MLC LLM such as "
-            f"q4f16_1, not {quantization!r}."
+            f"q4f16_1, not {quantization!r}. To choose among GGUF files, write MODEL:Q4_K_M."
         )
     return recipe

@@ -89,6 +89,7 @@ class CommonOptions(ModelDefaults, total=False):
     n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES), _Numeric] | None
     seed: Annotated[int, _Numeric] | None
     stop: Stops | None
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=limits.MAX_STOPS)] | None
     logit_bias: Annotated[Mapping[int, Bias], Field(max_length=limits.MAX_LOGIT_BIASES)] | None
     ignore_eos: StrictBool | None
     prompt_logprobs: TopLogprobs | None

@@ -45,7 +45,7 @@ class LoadOptions:
     threads: int | None
     enable_tracing: bool
     lora: Mapping[str, str | os.PathLike[str]]
-    allowed_media_hosts: Sequence[str]
+    allow_media_hosts: Sequence[str]
     defaults: ServedDefaults = field(default_factory=ServedDefaults)
     rank_launcher: "Launcher | None" = None
 

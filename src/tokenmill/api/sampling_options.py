@@ -78,6 +78,8 @@ class SamplingResolver:
         stops = tuple(map(repair, (*(stop or ()), *end_strings)))
         # A control token has no text, so a stop that spells one must match the token itself.
         stop_tokens = {self._control_ids[text] for text in stops if text in self._control_ids}
+        self.check_tokens(asked := options.get("stop_token_ids") or (), "stop_token_ids")
+        stop_tokens.update(asked)
         if not options.get("ignore_eos"):
             stop_tokens |= self.end_tokens
         seed = self._defaults.get("seed") if options.get("seed") is None else options["seed"]

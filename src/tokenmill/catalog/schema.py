@@ -68,7 +68,7 @@ class ModelEntry(Section):
     threads: Positive | None = None
     lora: dict[Name, Text] = Field(default_factory=dict)
     """PEFT adapters, by the names that requests call them."""
-    allowed_media_hosts: list[Text] = Field(default_factory=list)
+    allow_media_hosts: list[Text] = Field(default_factory=list)
     engine: Annotated[EngineConfig, BeforeValidator(_without_booleans)] = Field(
         default_factory=EngineConfig
     )
@@ -166,7 +166,7 @@ class ModelEntry(Section):
             self.threads,
             enable_tracing,
             self.lora,
-            self.allowed_media_hosts,
+            self.allow_media_hosts,
             self.defaults,
         )
 

@@ -14,6 +14,7 @@ def chat(
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     tensor_parallel: flags.TensorParallel = None,
+    overrides: flags.Overrides = "",
     system: flags.System = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
@@ -36,6 +37,7 @@ def chat(
         speculative_mode,
         draft_model,
         tensor_parallel,
+        overrides,
     )
     with Engine(
         model, device, engine_config=config, quantization=quantization, threads=threads

@@ -44,6 +44,10 @@ CacheDir = Annotated[
 CacheDirSize = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The most that it holds. By default, 20GB.")
 ]
+Overrides = Annotated[
+    str,
+    typer.Option(help="Engine settings in MLC LLM's form, such as 'context_window_size=2048'."),
+]
 Address = Annotated[
     str | None,
     typer.Option(envvar="RAY_ADDRESS", help="A Ray head's HOST:PORT. By default, a local cluster."),

@@ -1,6 +1,7 @@
 """The engine's settings that `chat` and `run` share."""
 
 from tokenmill.api.config import EngineConfig, checked_cache_format
+from tokenmill.cli.overrides import config_fields
 
 
 def interactive_config(
@@ -10,8 +11,10 @@ def interactive_config(
     speculative_mode: str,
     draft_model: str | None,
     tensor_parallel: int | None,
+    overrides: str,
 ) -> EngineConfig:
-    return EngineConfig(
+    fields = config_fields(
+        overrides,
         mode="interactive",
         tensor_parallel_shards=tensor_parallel,
         kv_cache_dtype=checked_cache_format(kv_cache_dtype),
@@ -20,3 +23,4 @@ def interactive_config(
         speculative_mode=speculative_mode,
         additional_models=[] if draft_model is None else [draft_model],
     )
+    return EngineConfig(**fields)

@@ -32,9 +32,9 @@ app = typer.Typer(
 
 def _show_version(is_asked: bool) -> None:
     if is_asked:
-        from importlib.metadata import version
+        from tokenmill import __version__
 
-        print(f"tokenmill {version('tokenmill')}")
+        print(f"tokenmill {__version__}")
         raise typer.Exit
 
 

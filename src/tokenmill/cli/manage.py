@@ -36,7 +36,9 @@ def status(address: flags.Address = None, as_json: flags.Json = False) -> None:
 
 
 def logs(
-    model: Annotated[str | None, Argument(help="Without it, the log of requests.")] = None,
+    model: Annotated[
+        str | None, Argument(metavar="[MODEL]", help="Without it, the log of requests.")
+    ] = None,
     lines: Annotated[int, Option("--lines", "-n", min=1, help="Of each replica.")] = 100,
     address: flags.Address = None,
 ) -> None:

@@ -21,7 +21,9 @@ def predict(
     prompts: Annotated[list[str] | None, Option("--prompt", "-p", help="May be repeated.")] = None,
     prompt_file: Annotated[Path | None, Option(help="Prompts, between separator lines.")] = None,
     separator: Annotated[str, Option(help="The line between two prompts.")] = "----",
-    output_file: Annotated[Path, Option("--output-file", "-o")] = Path("tokenmill-output.json"),
+    output_file: Annotated[Path, Option("--output", "--output-file", "-o")] = Path(
+        "tokenmill-output.json"
+    ),
     print_stats: Annotated[bool, Option("--print-stats", help="Show counts and times.")] = False,
     url: Annotated[str | None, Option(help="By default, this machine at --port.")] = None,
     port: server_flags.Port = 8000,

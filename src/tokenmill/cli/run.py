@@ -32,6 +32,7 @@ def run(
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     tensor_parallel: flags.TensorParallel = None,
+    overrides: flags.Overrides = "",
     system: flags.System = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
@@ -58,6 +59,7 @@ def run(
         speculative_mode,
         draft_model,
         tensor_parallel,
+        overrides,
     )
     with Engine(
         model, device, engine_config=config, quantization=quantization, threads=threads

@@ -68,7 +68,7 @@ def serve(
     ] = None,
     prefix_cache_mode: Annotated[str | None, Option(help="radix (default) or disable.")] = None,
     prefill_mode: Annotated[str | None, Option(help="hybrid (default) or chunked.")] = None,
-    overrides: Annotated[str, Option(help="Engine settings as MLC LLM's key=value;...")] = "",
+    overrides: flags.Overrides = "",
     max_queue: server_flags.MaxQueue = 256,
     drain_seconds: server_flags.DrainSeconds = 25,
     keep_alive_seconds: server_flags.KeepAliveSeconds = 10,
@@ -149,7 +149,7 @@ def serve(
         "quantization": quantization,
         "threads": threads,
         "lora": _read_adapters(lora or []),
-        "allowed_media_hosts": read_list(allow_media_hosts, "--allow-media-hosts"),
+        "allow_media_hosts": read_list(allow_media_hosts, "--allow-media-hosts"),
         "engine": fields,
     }
     logging.getLogger("tokenmill.server").setLevel(logging.INFO)

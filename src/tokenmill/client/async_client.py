@@ -16,9 +16,9 @@ class AsyncClient:
     """`Client`'s methods as coroutines."""
 
     def __init__(
-        self, url: str = calls.USUAL_URL, key: str | None = None, *, timeout: float | None = 900
+        self, url: str = calls.USUAL_URL, api_key: str | None = None, *, timeout: float | None = 900
     ) -> None:
-        self._http = httpx.AsyncClient(**calls.connection(url, key, timeout))
+        self._http = httpx.AsyncClient(**calls.connection(url, api_key, timeout))
 
     async def status(self) -> Status:
         return await self._send(calls.status())

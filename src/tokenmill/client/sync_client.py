@@ -16,10 +16,10 @@ class Client:
     """A failure raises ServerError. `deploy`, `stop` and `logs` need the admin key."""
 
     def __init__(
-        self, url: str = calls.USUAL_URL, key: str | None = None, *, timeout: float | None = 900
+        self, url: str = calls.USUAL_URL, api_key: str | None = None, *, timeout: float | None = 900
     ) -> None:
         """`timeout` is the longest silence, in seconds."""
-        self._http = httpx.Client(**calls.connection(url, key, timeout))
+        self._http = httpx.Client(**calls.connection(url, api_key, timeout))
 
     def status(self) -> Status:
         return self._send(calls.status())

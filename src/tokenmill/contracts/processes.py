@@ -9,4 +9,5 @@ def module_command(module: str) -> list[str]:
         f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
         f"import runpy; runpy.run_module({module!r}, run_name='__main__')"
     )
-    return [sys.executable, "-c", program]
+    safe_path = ["-P"] if sys.version_info >= (3, 11) else []
+    return [sys.executable, *safe_path, "-c", program]

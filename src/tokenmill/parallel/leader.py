@@ -130,7 +130,9 @@ class ShardedBackend:
             star.announce({"do": "load", "role": self._role, "capacity": asdict(capacity)})
             for link in star.links:
                 if differing := [
-                    key for key, value in link.receive(None).items() if identity[key] != value
+                    key
+                    for key, value in link.receive(may_take_long=True).items()
+                    if identity[key] != value
                 ]:
                     raise ModelLoadError(f"{link.peer} differs from the leader in {differing[0]}.")
             star.announce("All are alike.")
@@ -144,7 +146,7 @@ class ShardedBackend:
             with host.pinned(ranks.cpus):
                 own = ranks.local.load(shard.plan, shard.weights, capacity, star)
             for link in star.links:
-                link.receive(None)
+                link.receive(may_take_long=True)
         except RankError as error:
             raise ModelLoadError(str(error)) from None
         return _ShardedExecutor(ranks, self._role, shard, own, len(plan.state))

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.contracts.errors import EngineDeadError
+from tokenmill.contracts.patience import stall_seconds
 
-PATIENCE_SECONDS = 120.0
 SHARED_BYTES = 64 << 20
 """For each direction. Larger arrays go through the socket."""
 
@@ -52,7 +52,8 @@ def prove(connection: socket.socket, token: str, is_leader: bool) -> bool:
             received += piece
         return received
 
-    connection.settimeout(_SECONDS_TO_PROVE)
+    # The leader hears one at a time, so a rank may have to wait for others.
+    connection.settimeout(_SECONDS_TO_PROVE if is_leader else stall_seconds())
     try:
         theirs = swap(ours := secrets.token_bytes(_SECRET_BYTES))
         given = swap(proof(is_leader, ours, theirs))
@@ -69,6 +70,7 @@ class Link:
         self.own_host: str = connection.getsockname()[0]
         self.is_local = connection.getpeername()[0] == self.own_host
         self._socket = connection
+        self._patience = stall_seconds()
         self._outbox: NDArray[np.uint8] = np.zeros(0, np.uint8)
         self._inbox = self._outbox
         connection.setblocking(False)
@@ -86,11 +88,16 @@ class Link:
 
     @property
     def is_open(self) -> bool:
+        """Where the system tells of a hang-up, unread data does not hide it."""
+        hang_up = select.poll()
         try:
+            hang_up.register(self._socket, getattr(select, "POLLRDHUP", 0))
+            if hang_up.poll(0):
+                return False
             return bool(self._socket.recv(1, socket.MSG_PEEK))
         except BlockingIOError:
             return True
-        except OSError:
+        except (OSError, ValueError):  # The latter if this side has closed it.
             return False
 
     def close(self) -> None:
@@ -113,25 +120,23 @@ class Link:
         else:
             self._send(_BYTES, array.tobytes())
 
-    def receive(self, seconds: float | None = PATIENCE_SECONDS) -> Any:
-        _, size = self._header(seconds)
-        return json.loads(bytes(self._read(min(size, _LARGEST_MESSAGE), PATIENCE_SECONDS)))
+    def receive(self, may_take_long: bool = False) -> Any:
+        _, size = self._header(None if may_take_long else self._patience)
+        return json.loads(bytes(self._read(min(size, _LARGEST_MESSAGE), self._patience)))
 
     def receive_array(self, dtype: Any) -> NDArray[Any]:
         """Flat, and valid until this side next sends."""
-        kind, size = self._header(PATIENCE_SECONDS)
+        kind, size = self._header(self._patience)
         if kind == _SHARED:
             return np.frombuffer(self._inbox[:size].data, dtype)
-        return np.frombuffer(self._read(size, PATIENCE_SECONDS), dtype)
+        return np.frombuffer(self._read(size, self._patience), dtype)
 
     def _header(self, seconds: float | None) -> tuple[bytes, int]:
         kind, size = _HEADER.unpack(self._read(_HEADER.size, seconds))
         if kind != _SHARED and size > _LARGEST_UNASKED:
             self._write(_HEADER.pack(_READY, 0))
         if kind == _FAILURE:
-            cause = self._read(min(size, _LARGEST_MESSAGE), PATIENCE_SECONDS).decode(
-                errors="replace"
-            )
+            cause = self._read(min(size, _LARGEST_MESSAGE), self._patience).decode(errors="replace")
             raise RankError(f"{self.peer} has failed: {cause}")
         return kind, size
 
@@ -141,7 +146,7 @@ class Link:
             self._write(header + data)
             return
         self._write(header)
-        self._header(PATIENCE_SECONDS)
+        self._header(self._patience)
         self._write(data)
 
     def _write(self, data: bytes) -> None:
@@ -150,7 +155,7 @@ class Link:
             try:
                 unsent = unsent[self._socket.send(unsent) :]
             except BlockingIOError:
-                self._wait(select.POLLOUT, PATIENCE_SECONDS)
+                self._wait(select.POLLOUT, self._patience)
             except OSError as error:
                 raise self._lost(error.strerror) from None
 

@@ -33,7 +33,7 @@ class Star:
 
     def announce(self, value: Any) -> Any:
         if self.rank > 0:
-            return self.links[0].receive(None)
+            return self.links[0].receive(may_take_long=True)
         for link in self.links:
             link.send(value)
         return value

@@ -56,7 +56,7 @@ def work(link: Link, open_models: Opener) -> None:
     """Returns when the leader has ended. In the middle of a long load, that ends the process."""
     is_done = threading.Event()
     try:
-        order = link.receive(None)
+        order = link.receive(may_take_long=True)
         shares = order["shared"] is not None and os.access(order["shared"], os.W_OK)
         if shares:
             link.share_memory(order["shared"], is_leader=False)
@@ -91,7 +91,7 @@ class _Worker:
     def obey(self) -> None:
         link = self._link
         while True:
-            command = link.receive(None)
+            command = link.receive(may_take_long=True)
             if command["do"] == "load":
                 self._load(command["role"], Capacity(**command["capacity"]))
                 continue

@@ -26,7 +26,6 @@ UNSUPPORTED: dict[str, object] = {
     "mirostat": 0,
     "modalities": ["text"],
     "skip_special_tokens": True,
-    "stop_token_ids": [],
     "tfs_z": 1,
     "top_a": 0,
     "truncate_prompt_tokens": None,

@@ -10,7 +10,7 @@ models:
     device: cpu
     threads: 2
     lora: {sql: org/sql-adapter}
-    allowed_media_hosts: [images.example]
+    allow_media_hosts: [images.example]
     preload: true
     idle_seconds: 60
     engine: {mode: server, max_num_sequence: 8, kv_cache_dtype: q8, kv_cache_host_size: 1GB}

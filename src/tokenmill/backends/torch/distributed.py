@@ -10,9 +10,8 @@ import torch.distributed as distributed
 
 from tokenmill.backends.torch.target import Target
 from tokenmill.contracts.backend import Peers
+from tokenmill.contracts.patience import stall_seconds
 from tokenmill.ir import ops
-
-_PATIENCE = timedelta(seconds=120)
 
 
 class Exchange:
@@ -20,19 +19,20 @@ class Exchange:
 
     def __init__(self, peers: Peers, target: Target) -> None:
         self._rank = peers.rank
+        self._patience = timedelta(seconds=stall_seconds())
         self._folder = tempfile.TemporaryDirectory(prefix="tokenmill-ranks-")
         store = self._store(peers)
         if target.is_cuda:
             # By default, a failure would end the process, and its other models.
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
             options = distributed.ProcessGroupNCCL.Options()
-            options._timeout = _PATIENCE
+            options._timeout = self._patience
             self._group = distributed.ProcessGroupNCCL(store, peers.rank, peers.size, options)
         else:
             gloo = distributed.ProcessGroupGloo
             options = gloo._Options()
             options._devices = [gloo.create_device(hostname=peers.host)]
-            options._timeout = _PATIENCE
+            options._timeout = self._patience
             self._group = gloo(store, peers.rank, peers.size, options)
         # The card would go on waiting for a rank that is dead.
         peers.on_close(self._group.abort)
@@ -52,8 +52,8 @@ class Exchange:
             )
         if peers.rank == 0:
             store = distributed.TCPStore(
-                peers.host, 0, peers.size, True, _PATIENCE, wait_for_workers=False
+                peers.host, 0, peers.size, True, self._patience, wait_for_workers=False
             )
             peers.announce([peers.host, store.port])
             return store
-        return distributed.TCPStore(*peers.announce(None), peers.size, False, _PATIENCE)
+        return distributed.TCPStore(*peers.announce(None), peers.size, False, self._patience)

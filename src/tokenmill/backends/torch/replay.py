@@ -4,6 +4,7 @@ Each row becomes a sequence of its own. That gives the same result, since all ke
 stored before any row attends.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,8 @@ from tokenmill.backends.torch.plain import Model
 from tokenmill.backends.torch.target import capture_lock
 from tokenmill.contracts.backend import Capacity
 from tokenmill.contracts.batch import I32, PAGE_TOKENS, Batch, indices
+
+logger = logging.getLogger(__name__)
 
 MOST_ROWS = 128
 _FEWEST_PAGES = 32
@@ -58,6 +61,7 @@ class _Shape:
     flat: torch.Tensor
     inputs: Inputs
     graph: "torch.cuda.CUDAGraph | None" = None
+    is_tried: bool = False
 
 
 class Replayer:
@@ -158,8 +162,8 @@ class Replayer:
             shape.graph.replay()
             return
         self._compute(shape.inputs)  # This also compiles the kernels, which a capture cannot.
-        if self._model.target.is_cuda:
-            shape.graph = self._capture(shape.inputs)
+        if self._model.target.is_cuda and not shape.is_tried:
+            shape.graph, shape.is_tried = self._capture(shape.inputs), True
 
     def _compute(self, inputs: Inputs) -> None:
         """Into buffers that all shapes share, so that no graph keeps logits of its own."""
@@ -169,16 +173,17 @@ class Replayer:
         for output, result in zip(self._outputs, results, strict=True):
             output[: len(result)] = result
 
-    def _capture(self, inputs: Inputs) -> "torch.cuda.CUDAGraph":
+    def _capture(self, inputs: Inputs) -> "torch.cuda.CUDAGraph | None":
         graph = torch.cuda.CUDAGraph()
         # Other models' threads may launch work meanwhile.
         capturing = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
         try:
             with capture_lock, capturing:
                 self._compute(inputs)
-        except RuntimeError:
+        except RuntimeError as error:
             self._pool = torch.cuda.graph_pool_handle()  # One without a graph cannot be used again.
-            raise
+            logger.warning("Steps of one size will run slower, without a CUDA graph: %s", error)
+            return None
         return graph
 
 

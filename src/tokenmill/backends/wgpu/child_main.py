@@ -1,6 +1,9 @@
 """The process that holds a WebGPU device. Its standard input is the link to `isolation`."""
 
 import contextlib
+import os
+import threading
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
@@ -57,6 +60,15 @@ def serve(parent: Connection) -> None:
         parent.send(error)
 
 
+def _end_with_parent() -> None:
+    """The main thread may hang in a driver, and never see that the link has closed."""
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):  # The parent has ended.
         serve(Connection(0))

@@ -14,6 +14,7 @@ from tokenmill.backends.wgpu.backend import WgpuBackend
 from tokenmill.contracts.backend import Capacity, NativeExecutor, Peers, WeightSource
 from tokenmill.contracts.batch import F32, Batch
 from tokenmill.contracts.errors import EngineDeadError, ModelLoadError
+from tokenmill.contracts.patience import stall_seconds
 from tokenmill.contracts.processes import module_command
 from tokenmill.contracts.sampling import Records, SampleRows
 from tokenmill.ir.plan import ModelPlan
@@ -36,7 +37,10 @@ class IsolatedBackend(WgpuBackend):
 
 class _IsolatedExecutor:
     def __init__(self) -> None:
+        self._patience = stall_seconds()
         ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            end.setblocking(True)  # Whatever default timeout the host program has set.
         with theirs:
             command = module_command("tokenmill.backends.wgpu.child_main")
             # In its own session, so that Ctrl-C does not end it.
@@ -84,10 +88,14 @@ class _IsolatedExecutor:
     def _ask(self, message: object) -> Any:
         try:
             self._connection.send(message)
+            if not self._connection.poll(self._patience):
+                self.end()
+                raise EngineDeadError(f"The GPU was silent for {self._patience:g} seconds.")
             answer = self._connection.recv()
         except (EOFError, OSError):
+            self.end()
             raise EngineDeadError(
-                f"The GPU was lost: its process ended with the status {self.process.wait()}."
+                f"The GPU was lost: its process ended with the status {self.process.returncode}."
             ) from None
         if isinstance(answer, Exception):
             raise answer

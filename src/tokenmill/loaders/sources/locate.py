@@ -40,8 +40,8 @@ def locate(model: str) -> Path:
         refuse_under(Policy.OFF, without_secrets(model))
         return (git.clone if git.is_git_url(name) else remote.download)(name, tag)
     raise ModelLoadError(
-        f"{model!r} is neither a folder nor a hub name of the form org/name[@revision], "
-        "nor a file or a URL."
+        f"No file or folder {model!r} exists, and it is neither a URL nor a hub name, "
+        "such as org/name, org/name@revision or org/name:Q4_K_M."
     )
 
 
