@@ -20,9 +20,9 @@ from tokenmill.cluster.ranks import ray_launcher
 from tokenmill.cluster.starting import starting
 from tokenmill.contracts.errors import TokenmillError
 from tokenmill.parallel.launch import Launcher
-from tokenmill.server.models.budget import resident_bytes, settle_memory
 from tokenmill.server.models.jobs import Job, perform, warm_up
 from tokenmill.server.models.threads import in_own_thread
+from tokenmill.server.process_memory import resident_bytes, settle_memory
 
 # A message across Ray costs as much as a small model's token, so later chunks travel together.
 _SECONDS_A_PARCEL = 0.08

@@ -12,14 +12,15 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.contracts.errors import ConfigError, EngineDeadError
 from tokenmill.server.app import create_app
-from tokenmill.server.models.budget import settle_memory
 from tokenmill.server.models.directory import Directory
+from tokenmill.server.process_memory import limit_arenas, return_freed_memory, settle_memory
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
 # Long enough for callers to get their errors, and for a health check to see the failure.
+_TICKS_A_TRIM = 100  # Ten seconds.
 _SECONDS_AFTER_FAILURE = 2
 _SECONDS_FOR_LAST_WRITES = 3
 # Longer than clients and proxies keep an idle connection, so that they close it and not we.
@@ -33,6 +34,7 @@ def serve(
 ) -> None:
     """Raises EngineDeadError if that is what ended it."""
     # A taken port shows before a load, and connections are refused until preloads are done.
+    limit_arenas()
     with bind(settings.host, settings.port) as listener:
         server = HttpServer(Service(models, settings), on_listening)
         asyncio.run(server.run_on(listener))
@@ -113,6 +115,8 @@ class HttpServer(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)
         self._notice_failure()
+        if counter % _TICKS_A_TRIM == 0:
+            return_freed_memory()
         if self._deadline is None:
             return False
         is_drained = self._service.load.in_progress == 0 and self.failure is None

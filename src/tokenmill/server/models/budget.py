@@ -2,13 +2,9 @@
 
 import asyncio
 import contextlib
-import ctypes
-import gc
 import time
 from collections.abc import Collection
 from itertools import takewhile
-
-import psutil
 
 from tokenmill.api.preparation import Allowance
 from tokenmill.backends import host
@@ -16,6 +12,7 @@ from tokenmill.contracts.errors import ConfigError
 from tokenmill.contracts.progress import readable_size
 from tokenmill.server.errors import RETRY_SOON, ApiError
 from tokenmill.server.models.instance import Instance
+from tokenmill.server.process_memory import resident_bytes
 
 _DEFAULT_SHARE = 0.85
 # For the one model that is being read and packed.
@@ -24,22 +21,6 @@ _MOST_FAIR_SHARES = 4
 # After this long a busy model gets no new requests, or steady traffic would keep it for ever.
 _PATIENCE_SECONDS = 2.0
 _LONGEST_WAIT_SECONDS = 600.0
-
-
-def resident_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
-
-
-def settle_memory() -> None:
-    """Give what was freed back to the system, and spare the rest from later collections.
-
-    A full collection over all that is loaded would pause every stream.
-    """
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()
-    with contextlib.suppress(AttributeError):  # Only glibc holds on to freed memory so.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Budget:

@@ -24,12 +24,13 @@ from tokenmill.contracts.errors import (
 )
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.server.errors import ApiError, load_failed, shutting_down
-from tokenmill.server.models.budget import Budget, resident_bytes, settle_memory
+from tokenmill.server.models.budget import Budget
 from tokenmill.server.models.directory import Directory, LabelledMetrics
 from tokenmill.server.models.instance import Instance
 from tokenmill.server.models.jobs import Job, check_job, perform, warm_up
 from tokenmill.server.models.status import Memory, ModelStatus, State, Status, counters_of
 from tokenmill.server.models.threads import in_own_thread
+from tokenmill.server.process_memory import resident_bytes, settle_memory
 
 logger = logging.getLogger(__name__)
 
