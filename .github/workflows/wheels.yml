@@ -15,7 +15,7 @@ jobs:
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run 'cibuildwheel>=3,<4' --output-dir dist
+      - run: pipx run 'cibuildwheel>=4,<5' --output-dir dist
       - if: matrix.os == 'ubuntu-24.04'
         run: pipx run build --sdist
       - uses: actions/upload-artifact@v4

@@ -51,6 +51,8 @@ def multiply(
             TILE_ROWS=tile_rows,
             TILE_OUTPUTS=tile_outputs,
             HALF=BLOCK // 2,
+            # With three stages, wide floats would need more shared memory than some cards have.
+            num_stages=2 if x.dtype == torch.float32 else 3,
         )
     return out[0] if splits == 1 else out.sum(dim=0)
 
