@@ -72,5 +72,5 @@ $(VENV)/.packages: pyproject.toml | $(VENV)/.pip
 	touch $@
 
 $(VENV)/.dev-packages: pyproject.toml | $(VENV)/.pip
-	$(BIN)/pip install --only-deps --no-compile '.[dev]'
+	$(BIN)/pip install --only-deps --no-compile '.[dev]' $(PIP_OPTIONS)
 	touch $@ $(VENV)/.packages
