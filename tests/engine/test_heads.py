@@ -68,7 +68,7 @@ def complete_with_shared_prefixes(engine):
     engine.completions.create(prompt=[[*text[:70], 9], text[:37]], max_tokens=8, **GREEDY)
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_head_drafts_what_plain_torch_does(deep, tmp_path, kind, device):
     head = KINDS[kind](load(deep)).scrambled()

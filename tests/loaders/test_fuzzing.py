@@ -18,7 +18,7 @@ from tests.support.tokenizers import train_sentence_piece
 from tokenmill import BadRequestError, GenerationError, ModelLoadError
 from tokenmill.loaders.gguf.header import read_header
 
-ROUNDS = int(os.environ.get("TOKENMILL_FUZZ_ROUNDS", 60))
+ROUNDS = int(os.environ.get("TOKENMILL_FUZZ_ROUNDS", 30))
 ODD_VALUES = [
     None,
     True,

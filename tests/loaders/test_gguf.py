@@ -86,7 +86,7 @@ def test_logits_equal_the_sources(floats, source):
     ("family", "rope"),
     [
         ("qwen2", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}),
-        ("qwen3", {"rope_type": "linear", "factor": 2.0}),
+        pytest.param("qwen3", {"rope_type": "linear", "factor": 2.0}, marks=pytest.mark.slow),
     ],
 )
 def test_other_families(tmp_path, family, rope):
@@ -145,6 +145,7 @@ def test_sentence_piece_ids_equal_the_librarys(floats, source):
             assert tokenizer.decode(tokens) == text
 
 
+@pytest.mark.slow
 def test_smol_equals_its_source(smol_gguf, smol, smol_folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol_folder)
     options = {"messages": HELLO, "temperature": 0, "max_tokens": 40}

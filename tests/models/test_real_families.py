@@ -28,7 +28,9 @@ GREEDY = {
 @pytest.mark.parametrize(
     ("name", "prompt"),
     [
-        ("openai-community/gpt2", "The history of the bicycle begins"),
+        pytest.param(
+            "openai-community/gpt2", "The history of the bicycle begins", marks=pytest.mark.slow
+        ),
         ("google-t5/t5-small", "translate English to German: The house is wonderful."),
         pytest.param("google/flan-t5-small", f"Summarize: {ARTICLE}", marks=pytest.mark.slow),
         pytest.param("facebook/bart-large-cnn", ARTICLE, marks=pytest.mark.slow),

@@ -30,6 +30,17 @@ STORE_AND_LIST = """async (records) => {
   for (const record of records) store.put(record, record.id);
   return done(store.getAll());
 }"""
+# The page learns what is stored only when `answerLate` is called.
+SLOW_STORAGE = """
+const getAll = IDBObjectStore.prototype.getAll;
+IDBObjectStore.prototype.getAll = function () {
+  const [request, late] = [getAll.call(this), {}];
+  request.onsuccess = () => {
+    late.result = request.result;
+    window.answerLate = () => late.onsuccess();
+  };
+  return late;
+};"""
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +133,18 @@ def test_a_stored_conversation_opens_whole_and_a_later_version_is_left_alone(pag
     expect(page.get_by_label("System prompt")).to_have_value("Be brief.")
     expect(page.get_by_label("Seed")).to_have_value("7")
     assert page.evaluate(STORE_AND_LIST, []) == [later, sample]
+
+
+def test_a_chat_begun_before_the_stored_ones_are_read_stays(theatre, page):
+    page.evaluate(STORE_AND_LIST, [json.loads(SAMPLE.read_text())])
+    page.add_init_script(SLOW_STORAGE)
+    page.reload()
+    wait_until(lambda: page.evaluate("'answerLate' in window"), 60)
+    theatre.will_write("Early")
+    say(page, "Hello")
+    page.evaluate("window.answerLate()")
+    expect(page.locator(".history .title")).to_have_text(["Hello", "What is this?"])
+    expect(page.locator(".assistant .markdown")).to_have_text(["Early"])
 
 
 def test_stop_keeps_the_text_and_frees_the_engine(theatre, page):

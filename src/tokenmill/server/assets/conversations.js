@@ -15,6 +15,13 @@ export function titleOf({ messages }) {
 
 const newestFirst = (all) => all.toSorted((a, b) => b.updated - a.updated);
 
+/** A chat may begin before the store answers. A later release's records stay as they are. */
+function joined(begun, stored) {
+  const ids = new Set(begun.map(({ id }) => id));
+  const earlier = stored.filter(({ id, version }) => version === VERSION && !ids.has(id));
+  return newestFirst([...begun, ...earlier]);
+}
+
 export function useConversations() {
   const [all, setAll] = useState([]);
   const [problem, setProblem] = useState(null);
@@ -22,9 +29,7 @@ export function useConversations() {
   const others = (id) => (kept) => kept.filter((conversation) => conversation.id !== id);
 
   useEffect(() => {
-    // A later release's records stay as they are.
-    const readable = (kept) => kept.filter(({ version }) => version === VERSION);
-    idb.values(store).then((kept) => setAll(newestFirst(readable(kept))), report);
+    idb.values(store).then((stored) => setAll((begun) => joined(begun, stored)), report);
   }, []);
   function save(conversation) {
     setAll((kept) => newestFirst([conversation, ...others(conversation.id)(kept)]));
