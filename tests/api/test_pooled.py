@@ -36,6 +36,7 @@ def vectors(engine, input, **options):
 @pytest.mark.parametrize(
     ("mode", "includes_prompt"), [("cls", True), ("lasttoken", True), ("mean", False)]
 )
+@pytest.mark.slow
 def test_modules_saved_by_sentence_transformers(tmp_path, mode, includes_prompt):
     torch.manual_seed(0)
     modules = [

@@ -1,7 +1,5 @@
 """Compiles what a few models would launch on CUDA, for two architectures, without a GPU."""
 
-import sys
-
 import numpy as np
 import torch
 import triton
@@ -62,9 +60,8 @@ def launch_a_layer(formats, rows):
 if __name__ == "__main__":
     JITFunction.run = record
     launch_a_layer(["Q4_0", "e4m3", "bf16"], 1)
-    if "--all" in sys.argv:
-        launch_a_layer(["Q8_0", "e5m2", "Q4_K"], 1)
-        launch_a_layer(["zero points", "three bits", "f32"], 40)
+    launch_a_layer(["Q8_0", "e5m2", "Q4_K"], 1)
+    launch_a_layer(["zero points", "three bits", "f32"], 40)
     sampling.draw(torch.zeros(1, 128256), torch.zeros(1), torch.zeros(1, dtype=torch.float64))
     for kernel, signature, constants, options in launches.values():
         for architecture in (80, 90):

@@ -67,14 +67,14 @@ def test_doctor():
     assert "portable" in tokenmill("doctor")
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--all"], marks=pytest.mark.slow)])
-def test_every_triton_kernel_compiles_for_ampere_and_hopper(tmp_path, flags):
+@pytest.mark.slow
+def test_every_triton_kernel_compiles_for_ampere_and_hopper(tmp_path):
     variables = {
         "TOKENMILL_TEST_DEVICE": "cuda",
         "TRITON_INTERPRET": "0",
         "TRITON_CACHE_DIR": str(tmp_path),
     }
-    command = [sys.executable, "-m", "tests.backends.compile_kernels", *flags]
+    command = [sys.executable, "-m", "tests.backends.compile_kernels"]
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     built = [line.split() for line in result.stdout.splitlines()]

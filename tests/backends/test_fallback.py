@@ -94,6 +94,7 @@ def test_image_to_text(tmp_path, name):
     assert relative_error(recorder.logits(0), torch.cat(output.logits).numpy()) < 1e-4
 
 
+@pytest.mark.slow
 def test_question_answering_over_several_windows():
     with quiet_engine("distilbert/distilbert-base-cased-distilled-squad") as engine:
         messages = [

@@ -61,6 +61,7 @@ def test_it_listens_on_loopback_only(cluster):
     assert all("127.0.0.1" in address for address in addresses)
 
 
+@pytest.mark.slow
 def test_replicas_follow_the_load_from_zero_and_back(cluster):
     def replicas():
         return model_status(cluster, "smol")["replicas"]
@@ -78,6 +79,7 @@ def test_replicas_follow_the_load_from_zero_and_back(cluster):
     assert cluster.metric("tokenmill_open_requests") == 0
 
 
+@pytest.mark.slow
 def test_an_update_under_load_fails_no_request_and_spares_the_rest(cluster, folder, tiny):
     def traffic():
         lengths = set()

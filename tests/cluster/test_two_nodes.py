@@ -12,6 +12,8 @@ from tests.support.faults import wait_until
 from tests.support.namespaces import HEAD_ADDRESS, OTHER_ADDRESS, isolated, other_host
 from tests.support.servers import Clients
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(smol_folder, tmp_path_factory):

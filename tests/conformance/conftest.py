@@ -12,7 +12,6 @@ SLOW_IN_TRITON = {"test_attention", "test_styles_of_attention", "test_logits"}
 SLOW_IN_TRITON |= {"test_mixed_batches_and_pages_from_a_tier"}
 ALWAYS_RUN = {
     "test_attention[triton-f16-1-1-6]",
-    "test_styles_of_attention[triton-{'window': 37}]",
     "test_logits[llama-triton]",
 }
 

@@ -119,6 +119,7 @@ def medusa_loss(head, tokens):
 @pytest.mark.parametrize(
     ("kind", "loss", "length"), [(Eagle, eagle_loss, 1), (Medusa, medusa_loss, 3)]
 )
+@pytest.mark.slow
 def test_the_drafts_of_a_fitted_head_are_accepted(tiny, tmp_path, kind, loss, length):
     target, prompt = load(tiny), [5, 6, 7, 8]
     tokens = target.generate(

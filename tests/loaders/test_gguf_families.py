@@ -12,6 +12,8 @@ from tests.support.executors import load_executor, logits_in_chunks, relative_er
 from tests.support.gguf_files import rewrite
 from tests.support.peers import run
 
+pytestmark = pytest.mark.slow
+
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 # What real checkpoints have and the converter needs, where the tiny ones lack it.
 _EPSILON = {"rms_norm_eps": 1e-6}

@@ -112,6 +112,7 @@ def test_a_broken_download_is_finished_later(hub):
     assert hub.run("org/name").returncode == 0
 
 
+@pytest.mark.slow
 def test_files_that_another_program_left_out_are_fetched(hub, tmp_path):
     assert hub.run("org/name").returncode == 0
     (settings,) = tmp_path.glob("cache/hub/*/snapshots/*/tokenizer_config.json")
@@ -143,6 +144,7 @@ def test_a_tag_picks_a_gguf_file(hub, tiny, tmp_path):
     assert "one of: a-Q4_K_M, a-F16" in hub.run("org/name:Q2_K").stderr
 
 
+@pytest.mark.slow
 def test_a_cached_gguf_file_does_not_stand_in_for_the_safetensors(hub, tiny, tmp_path):
     tokenmill("convert", tiny, "-q", "q8", "-o", tmp_path / "a.gguf")
     hub.files["a-Q8_0.gguf"] = (tmp_path / "a.gguf").read_bytes()
@@ -152,6 +154,7 @@ def test_a_cached_gguf_file_does_not_stand_in_for_the_safetensors(hub, tiny, tmp
     assert "(f32)" in hub.run("https://huggingface.co/org/name/tree/main").stderr
 
 
+@pytest.mark.slow
 def test_a_branch_that_moves_hides_no_cached_file(hub, tiny, tmp_path):
     tokenmill("convert", tiny, "-q", "q8", "-o", tmp_path / "a.gguf")
     hub.files = dict.fromkeys(["a-Q4_K_M.gguf", "a-Q8_0.gguf"], (tmp_path / "a.gguf").read_bytes())
@@ -161,6 +164,7 @@ def test_a_branch_that_moves_hides_no_cached_file(hub, tiny, tmp_path):
     assert hub.run("org/name:Q4_K_M", HF_HUB_OFFLINE="1").returncode == 0
 
 
+@pytest.mark.slow
 def test_an_mlc_repository_and_mlcs_policies(hub, tiny, tmp_path):
     to_mlc(tiny, tmp_path / "mlc", "q4f16_1")
     needed = {path.name: path.read_bytes() for path in (tmp_path / "mlc").iterdir()}

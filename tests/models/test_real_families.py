@@ -28,15 +28,14 @@ GREEDY = {
 @pytest.mark.parametrize(
     ("name", "prompt"),
     [
-        pytest.param(
-            "openai-community/gpt2", "The history of the bicycle begins", marks=pytest.mark.slow
-        ),
+        ("openai-community/gpt2", "The history of the bicycle begins"),
         ("google-t5/t5-small", "translate English to German: The house is wonderful."),
-        pytest.param("google/flan-t5-small", f"Summarize: {ARTICLE}", marks=pytest.mark.slow),
-        pytest.param("facebook/bart-large-cnn", ARTICLE, marks=pytest.mark.slow),
+        ("google/flan-t5-small", f"Summarize: {ARTICLE}"),
+        ("facebook/bart-large-cnn", ARTICLE),
     ],
     ids=lambda value: value[:24],
 )
+@pytest.mark.slow
 def test_greedy_completions(name, prompt):
     has_source = "gpt2" not in name
     kind = transformers.AutoModelForSeq2SeqLM if has_source else transformers.AutoModelForCausalLM
@@ -78,6 +77,7 @@ def test_reranking():
     )
 
 
+@pytest.mark.slow
 def test_classification():
     name, texts = (
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",

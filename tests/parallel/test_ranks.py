@@ -52,8 +52,8 @@ def smol_text(smol_folder):
     ("device", "config"),
     [
         ("cpu", TWO),
-        ("torch-cpu", {}),
-        pytest.param("torch-cpu", TWO, id="gloo"),
+        pytest.param("torch-cpu", {}, marks=pytest.mark.slow),
+        pytest.param("torch-cpu", TWO, id="gloo", marks=pytest.mark.slow),
         pytest.param("vulkan", {}, marks=pytest.mark.slow),
     ],
 )
@@ -145,6 +145,7 @@ def join(there, token=TOKEN, *flags):
     return subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_ranks_on_two_hosts_and_a_cut_wire(smol_folder, smol_text, monkeypatch):
     monkeypatch.setenv("TOKENMILL_RANK_TOKEN", TOKEN)
     with isolated(), other_host() as there, ThreadPoolExecutor() as pool:

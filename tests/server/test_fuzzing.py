@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,19 +6,9 @@ import pytest
 
 from tests.support.servers import running_server
 
-GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
-BRIEF = ["--phases=fuzzing", "--max-examples=10", *(f"--include-path={p}" for p in GENERATING)]
-WHOLE = ["--phases=coverage,fuzzing,stateful", "--max-examples=40"]
 
-
-@pytest.mark.parametrize(
-    ("extent", "reached"),
-    [
-        pytest.param(BRIEF, "(200|400)", id="brief"),  # Ten random bodies may all be invalid.
-        pytest.param(WHOLE, "200", id="whole", marks=pytest.mark.slow),
-    ],
-)
-def test_schemathesis_finds_no_server_error(tiny, tmp_path, extent, reached):
+@pytest.mark.slow
+def test_schemathesis_finds_no_server_error(tiny, tmp_path):
     flags = ["--max-single-sequence-length", 64, "--enable-debug", "--enable-tracing"]
     # Made-up model names would end nearly every request at the 404.
     (tmp_path / "hooks.py").write_text(
@@ -32,12 +21,15 @@ def test_schemathesis_finds_no_server_error(tiny, tmp_path, extent, reached):
     )
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks.py"\n')
     with running_server(tiny, *flags) as server:
-        program = Path(sys.executable).with_name("schemathesis")
-        command = [program, "run", f"{server.url}/openapi.json"]
-        options = ["--checks", "not_a_server_error", "--seed", "1", *extent]
+        command = [
+            Path(sys.executable).with_name("schemathesis"),
+            "run",
+            f"{server.url}/openapi.json",
+        ]
+        options = ["--checks", "not_a_server_error", "--max-examples", "40", "--seed", "1"]
         options += ["--suppress-health-check", "filter_too_much"]
         result = subprocess.run([*command, *options], capture_output=True, text=True, cwd=tmp_path)
         assert result.returncode == 0, result.stdout[-6000:]
-        for path in GENERATING:
-            assert re.search(f"POST {path} {reached}", server.log)
+        for path in ("chat/completions", "completions", "responses"):
+            assert f"POST /v1/{path} 200" in server.log
         assert "Traceback" not in server.log

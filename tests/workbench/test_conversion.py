@@ -134,6 +134,7 @@ def test_calibration_spares_the_inputs_that_are_large(tmp_path, prose):
     )
 
 
+@pytest.mark.slow
 def test_llama_cpp_reads_a_converted_model_as_we_do(smol_folder, tmp_path, prose):
     path = convert(smol_folder, tmp_path, "q5")
     output = llama_tool("llama-perplexity", "-m", path, "-f", prose, "-c", 256, "--chunks", 2)
