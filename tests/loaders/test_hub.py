@@ -100,8 +100,11 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub):
     assert any(path.endswith("/revision/v2") for _, path, _ in hub.requests)
 
     hub.requests.clear()
-    assert hub.run("org/name@v2").returncode == 0
-    assert hub.run("org/name@v2", HF_HUB_OFFLINE="1").returncode == 0
+    cached = hub.run("org/name@v2", PYTHONPROFILEIMPORTTIME="1")
+    assert cached.returncode == 0
+    assert "huggingface_hub.constants" in cached.stderr
+    assert "huggingface_hub.file_download" not in cached.stderr
+    assert hub.run(f"org/name@{hub.commit}", HF_HUB_OFFLINE="1").returncode == 0
     assert hub.requests == []
 
 

@@ -77,12 +77,26 @@ def _never_asked_for(repository: str, model: Path) -> list[str]:
 
 def _cached(repository: str, revision: str | None, tag: str | None) -> Path | None:
     try:
-        latest = _snapshot(repository, revision, local_files_only=True)
+        latest = _recorded_snapshot(repository, revision)
+        latest = latest or _snapshot(repository, revision, local_files_only=True)
     except (OSError, ValueError):
         return None
     # Fetching one file of a branch that has moved must not hide those fetched before.
     snapshots = [latest, *HubRecord(latest.parent).snapshots_of(revision)]
     return next(filter(None, (whole_model_in(snapshot, tag) for snapshot in snapshots)), None)
+
+
+def _recorded_snapshot(repository: str, revision: str | None) -> Path | None:
+    """One that we fetched. Importing the hub's client to find it costs a fifth of a start."""
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    folder = cache / f"models--{repository.replace('/', '--')}"
+    name = revision or "main"
+    reference = folder / "refs" / name
+    commit = reference.read_text() if reference.is_file() else name
+    snapshots = folder / "snapshots"
+    return None if HubRecord(snapshots).files_of(commit) is None else snapshots / commit
 
 
 def _snapshot(repository: str, revision: str | None, local_files_only: bool = False) -> Path:
