@@ -15,6 +15,12 @@ struct FloatMatrix {
   static constexpr int kPreparedBlockBytes = kBlockColumns * sizeof(float);
   static constexpr int kGroupTokens = kRegisters == 32 ? 12 : kScaled ? 5 : 6;
 
+  // Only the first walk reads from memory, which then idles. With few tokens, the two sums of each
+  // would also wait on the latency of their additions.
+  static constexpr int vectors_a_walk(int tokens) {
+    return kLanes < kTileRows && tokens <= 2 ? 2 : 1;
+  }
+
   // Laid out [column][token]: rows a power of two apart would evict each other from the cache.
   static void prepare(const float* input, ptrdiff_t stride, int tokens, int columns, void* out) {
     float* prepared = static_cast<float*>(out);
@@ -37,25 +43,33 @@ struct FloatMatrix {
     return kScaled ? values * scale : values;
   }
 
-  // Adds the products of kLanes rows of each tile, starting at `row`.
-  template <int kTokens>
+  // Adds the products of a walk's rows of each tile, starting at `row`.
+  template <int kTokens, int kSums>
   static TOKENMILL_INLINE void multiply_lanes(const Stretch& stretch, int row, const void* prepared,
-                                              F32 (&sums)[kTokens][2]) {
+                                              F32 (&sums)[kTokens][kSums]) {
     const float* inputs = static_cast<const float*>(prepared);
     const uint8_t* codes[2] = {stretch.codes[0], stretch.codes[1]};
     constexpr int kLineColumns = kCacheLine / kColumnBytes;
+    constexpr int kVectors = kSums / 2;
     for (int block = 0; block < stretch.blocks; ++block) {
-      const F32 scales[2] = {scale(stretch, block, 0, row), scale(stretch, block, 1, row)};
+      F32 scales[kSums];
+      TOKENMILL_UNROLL
+      for (int sum = 0; sum < kSums; ++sum) {
+        scales[sum] = scale(stretch, block, sum / kVectors, row + sum % kVectors * kLanes);
+      }
       for (int line = 0; line < kBlockBytes / kCacheLine; ++line) {
         prefetch_ahead<kCacheLine, kTokens>(codes[0]);
         prefetch_ahead<kCacheLine, kTokens>(codes[1]);
         for (int column = 0; column < kLineColumns; ++column, inputs += kTokens) {
-          const F32 first = weights(codes[0], row, scales[0]);
-          const F32 second = weights(codes[1], row, scales[1]);
           TOKENMILL_UNROLL
-          for (int t = 0; t < kTokens; ++t) {
-            sums[t][0] = fma(first, splat(inputs[t]), sums[t][0]);
-            sums[t][1] = fma(second, splat(inputs[t]), sums[t][1]);
+          for (int v = 0; v < kVectors; ++v) {
+            const F32 first = weights(codes[0], row + v * kLanes, scales[v]);
+            const F32 second = weights(codes[1], row + v * kLanes, scales[kVectors + v]);
+            TOKENMILL_UNROLL
+            for (int t = 0; t < kTokens; ++t) {
+              sums[t][v] = fma(first, splat(inputs[t]), sums[t][v]);
+              sums[t][kVectors + v] = fma(second, splat(inputs[t]), sums[t][kVectors + v]);
+            }
           }
           codes[0] += kColumnBytes;
           codes[1] += kColumnBytes;

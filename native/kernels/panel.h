@@ -6,22 +6,25 @@
 
 namespace tokenmill::TOKENMILL_ISA {
 
+// A walk along the stretch takes one or two vectors of rows from each tile, with a sum for each.
 template <class Matrix, int kTokens>
 void multiply_group(const Stretch& stretch, const void* prepared, bool is_first, float* products) {
-  for (int row = 0; row < kTileRows; row += kLanes) {
-    const auto at = [&](int token, int side) {
-      return products + token * kPanelRows + side * kTileRows + row;
+  constexpr int kVectors = Matrix::vectors_a_walk(kTokens);
+  for (int row = 0; row < kTileRows; row += kVectors * kLanes) {
+    const auto at = [&](int token, int sum) {
+      return products + token * kPanelRows + sum / kVectors * kTileRows + row +
+             sum % kVectors * kLanes;
     };
-    F32 sums[kTokens][2];
+    F32 sums[kTokens][2 * kVectors];
     TOKENMILL_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      for (int side = 0; side < 2; ++side)
-        sums[t][side] = is_first ? F32{} : load<F32>(at(t, side));
+      for (int sum = 0; sum < 2 * kVectors; ++sum)
+        sums[t][sum] = is_first ? F32{} : load<F32>(at(t, sum));
     }
     Matrix::template multiply_lanes<kTokens>(stretch, row, prepared, sums);
     TOKENMILL_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      for (int side = 0; side < 2; ++side) store(at(t, side), sums[t][side]);
+      for (int sum = 0; sum < 2 * kVectors; ++sum) store(at(t, sum), sums[t][sum]);
     }
   }
 }

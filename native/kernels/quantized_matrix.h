@@ -70,6 +70,8 @@ struct QuantizedMatrix {
   static constexpr int kGroupTokens =
       kRegisters == 32 ? 8 / Dot::kRegistersUsed : 6 / (1 + Dot::kRegistersUsed);
 
+  static constexpr int vectors_a_walk(int) { return 1; }
+
   static TOKENMILL_INLINE void quantize(const float* input, int count, InputBlock& block) {
     constexpr int kVectors = kBlockColumns / kLanes;
     F32 values[kVectors];
