@@ -8,7 +8,9 @@
 namespace tokenmill::TOKENMILL_ISA {
 
 constexpr int kQueryTile = 6;
-constexpr int kCacheVectors = kRegisters == 32 ? 4 : 2;
+
+// As many as leave the sums of `rows` queries in registers.
+constexpr int cache_vectors(int rows) { return kRegisters == 32 || rows <= 3 ? 4 : 2; }
 
 using SegmentScores = float[kSegmentTokens];
 
@@ -93,15 +95,28 @@ template <class Element, int kRows, int kVectors>
 TOKENMILL_INLINE void add_outer_product(const float* factors, ptrdiff_t stride,
                                         const uint8_t* const (&vectors)[kVectors], ptrdiff_t offset,
                                         F32 (&sums)[kRows][kVectors]) {
-  F32 cached[kVectors];
-  TOKENMILL_UNROLL
-  for (int v = 0; v < kVectors; ++v)
-    cached[v] = Element::widen(vectors[v] + offset * Element::kBytes);
-  TOKENMILL_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    const F32 factor = splat(factors[row * stride]);
+  const auto cached = [&](int v) { return Element::widen(vectors[v] + offset * Element::kBytes); };
+  // Beside the sums, the registers hold only the shorter side.
+  if constexpr (kRows < kVectors) {
+    F32 held[kRows];
     TOKENMILL_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[row][v] = fma(factor, cached[v], sums[row][v]);
+    for (int row = 0; row < kRows; ++row) held[row] = splat(factors[row * stride]);
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const F32 elements = cached(v);
+      TOKENMILL_UNROLL
+      for (int row = 0; row < kRows; ++row) sums[row][v] = fma(held[row], elements, sums[row][v]);
+    }
+  } else {
+    F32 held[kVectors];
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kVectors; ++v) held[v] = cached(v);
+    TOKENMILL_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const F32 factor = splat(factors[row * stride]);
+      TOKENMILL_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = fma(factor, held[v], sums[row][v]);
+    }
   }
 }
 
@@ -109,6 +124,7 @@ TOKENMILL_INLINE void add_outer_product(const float* factors, ptrdiff_t stride,
 template <class Element, int kRows>
 void score_keys(const float* queries, int dim, const Pages& pages, int begin, int count,
                 SegmentScores* scores) {
+  constexpr int kCacheVectors = cache_vectors(kRows);
   constexpr int kStride = kCacheVectors * kLanes;
   constexpr int kLineDims = kCacheLine / (kPageTokens * Element::kBytes);
   constexpr int kPageVectors = kPageTokens / kLanes;
@@ -241,6 +257,7 @@ void add_value_columns(const SegmentScores* weights, int dim, const Pages& pages
 template <class Element, int kRows>
 void add_values(const SegmentScores* weights, int dim, const Pages& pages, int begin, int end,
                 float* partials) {
+  constexpr int kCacheVectors = cache_vectors(kRows);
   if (begin >= end) return;
   int column = 0;
   for (; column + kCacheVectors * kLanes <= dim; column += kCacheVectors * kLanes) {
