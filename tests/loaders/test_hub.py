@@ -104,6 +104,7 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub):
     assert cached.returncode == 0
     assert "huggingface_hub.constants" in cached.stderr
     assert "huggingface_hub.file_download" not in cached.stderr
+    assert hub.run("org/name@v2", HF_HUB_OFFLINE="1").returncode == 0
     assert hub.run(f"org/name@{hub.commit}", HF_HUB_OFFLINE="1").returncode == 0
     assert hub.requests == []
 
