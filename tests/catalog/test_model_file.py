@@ -8,7 +8,8 @@ import yaml
 from tests.support.commands import tokenmill
 from tokenmill import ConfigError, TokenmillError
 from tokenmill.catalog.document import document_of
-from tokenmill.catalog.reading import read_entries, read_model_file
+from tokenmill.catalog.reading import entry_of, read_entries, read_model_file
+from tokenmill.catalog.schema import CLUSTER_KEYS
 
 SCHEMA = Path(__file__).parents[2] / "docs/model-file.schema.json"
 TEXT = """\
@@ -66,6 +67,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
         ("memory_budget", "memory-limit", "line 2: .* nearest is memory_budget."),
         ("quantization: q8", "routing: Prefix", "line 7: .*should be 'prefix' or 'random'"),
         ("quantization: q8", "idle_seconds: Never", "line 7: .*seconds, or never"),
+        ("quantization: q8", "prefill: {replica: 2}", "line 7: .* nearest is replicas."),
+        ("quantization: q8", "prefill: {replicas: 2, autoscaling: {}}", "line 7: .*not both"),
+        ("quantization: q8", "prefill: {gpus: 1}", "both pools have gpus"),
         ("q8", "q7", "line 7: .*quantization must be"),
         ("1e-2", "7", "line 11: models.1..defaults.min_p: Input should be less than"),
         ("sequence: 8", "sequence: 0", "line 9: .*max_num_sequence must be a whole number"),
@@ -118,3 +122,19 @@ def test_a_models_flags_do_not_go_with_a_file(tmp_path):
     read(tmp_path, TEXT)
     with pytest.raises(ConfigError, match="quantization does not apply to a model file"):
         tokenmill("serve", tmp_path / "models.yaml", "-q", "q4")
+
+
+def test_a_prefill_pool_inherits_a_workers_resources_but_not_the_scale():
+    fields = {"model": "org/a", "threads": 2, "memory": 1000, "autoscaling": {"max_replicas": 9}}
+    pools = entry_of(fields | {"prefill": {"cpus": 8}}).pools
+    assert pools["decode"].worker_resources == {"CPU": 2, "memory": 1000}
+    assert pools["prefill"].worker_resources == {"CPU": 8, "memory": 1000}
+    assert (pools["decode"].replica_range, pools["prefill"].replica_range) == ((1, 9), (1, 1))
+    assert entry_of(pools["prefill"].model_dump(mode="json")).worker_threads == 8
+
+
+def test_a_single_server_says_that_it_has_no_prefill_pool(tmp_path, caplog):
+    read(tmp_path, TEXT.replace("quantization: q8", "prefill: {}"))
+    assert not caplog.text
+    read_model_file(tmp_path / "models.yaml", CLUSTER_KEYS)
+    assert "chat runs in one process" in caplog.text

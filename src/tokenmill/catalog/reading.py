@@ -34,6 +34,12 @@ def read_model_file(path: Path, idle_keys: Collection[str] = ()) -> ModelFile:
     if unused:
         logger.warning("%s: these settings have no effect here: %s.", path, ", ".join(unused))
     for entry in file.models:
+        if entry.prefill is not None and "prefill" in idle_keys:
+            logger.warning(
+                "%s runs in one process here, which does both prefill and decode. "
+                "`tokenmill deploy` gives it its prefill pool.",
+                entry.name,
+            )
         _resolve_paths(entry, path.absolute().parent)
     return file
 

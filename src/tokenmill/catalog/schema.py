@@ -26,9 +26,11 @@ from tokenmill.catalog.sections import (
     Positive,
     PositiveAmount,
     Prediction,
+    PrefillPool,
     Section,
     Size,
     Text,
+    refuse_two_scales,
 )
 from tokenmill.loaders.sources.downloads import without_secrets
 
@@ -37,8 +39,11 @@ SERVER_KEYS = ("memory_budget", "idle_seconds", "preload")
 CLUSTER_KEYS = (
     *("replicas", "autoscaling", "max_ongoing_requests", "routing", "num_workers"),
     *("placement_strategy", "cpus", "gpus", "memory", "resources", "runtime_env"),
-    "start_timeout_s",
+    *("start_timeout_s", "prefill"),
 )
+
+Pool = Literal["decode", "prefill"]
+"""A model without a prefill pool has only the first, whose replicas then do all of the work."""
 
 
 def _known_quantization(name: str) -> str:
@@ -87,7 +92,7 @@ class ModelEntry(Section):
     """The most that a replica is given at once. By default, twice the batch size."""
     routing: Literal["prefix", "random"] = "prefix"
     num_workers: Positive = 1
-    """The processes of a replica, over which the model is split."""
+    """The workers of a replica. By default, tensor_parallel_shards x pipeline_parallel_stages."""
     placement_strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK"
     cpus: Amount | None = None
     """Of a worker, as are the next three. By default `threads`, or 1."""
@@ -98,6 +103,7 @@ class ModelEntry(Section):
     """Ray's, with keys such as `env_vars` and `pip`."""
     start_timeout_s: PositiveAmount = 600
     """How long a deployment or a request waits for a replica."""
+    prefill: PrefillPool | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -105,16 +111,52 @@ class ModelEntry(Section):
         merge_arguments(self.engine, model=self.model)
         if repeated := first_repeated(self.names()):
             raise ValueError(f"The name {repeated!r} is taken")
-        if self.replicas is not None and self.autoscaling is not None:
-            raise ValueError("Give replicas or autoscaling, not both")
+        refuse_two_scales(self.replicas, self.autoscaling)
         if self.threads not in (None, self.worker_threads):
             raise ValueError("threads must equal the cpus that are reserved")
-        shards = self.engine.tensor_parallel_shards
-        if self.num_workers > 1 and shards not in (None, self.num_workers):
-            raise ValueError("tensor_parallel_shards must equal num_workers")
+        if self.workers not in (1, self.shards * self.stages):
+            raise ValueError(
+                "num_workers must equal tensor_parallel_shards times pipeline_parallel_stages"
+            )
+        if self.prefill is not None:
+            self._check_prefill()
         if not _maps_to_text(self.runtime_env.get("env_vars", {})):
             raise ValueError("runtime_env.env_vars must map names to text. Put numbers in quotes")
         return self
+
+    def _check_prefill(self) -> None:
+        if self.engine.prefix_cache_mode == "disable":
+            raise ValueError("prefill needs the prefix cache, and prefix_cache_mode is 'disable'")
+        if self.pools["prefill"].uses_gpu != self.uses_gpu:
+            raise ValueError("Either both pools have gpus, or neither has")
+
+    @property
+    def pools(self) -> dict[Pool, "ModelEntry"]:
+        """Each pool as an entry whose replicas and resources are the pool's own."""
+        if self.prefill is None:
+            return {"decode": self}
+        own = dict(self.prefill)
+        del own["min_prompt_tokens"]
+        for key in ("cpus", "gpus", "memory", "resources"):
+            if own[key] is None:
+                del own[key]
+        if "cpus" in own:
+            own["threads"] = None
+        return {"decode": self, "prefill": self.model_copy(update=own | {"prefill": None})}
+
+    @property
+    def stages(self) -> int:
+        return self.engine.pipeline_parallel_stages or 1
+
+    @property
+    def shards(self) -> int:
+        """The tensor-parallel ranks of each stage."""
+        return self.engine.tensor_parallel_shards or max(1, (self.num_workers or 1) // self.stages)
+
+    @property
+    def workers(self) -> int:
+        """Of a replica. With `num_workers: 1`, that worker starts any ranks as its own children."""
+        return self.num_workers or self.shards * self.stages
 
     @property
     def batch_size(self) -> int:

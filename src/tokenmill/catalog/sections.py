@@ -83,6 +83,33 @@ class Autoscaling(Section):
         return max(1, self.min_replicas) if initial is None else initial
 
 
+class PrefillPool(Section):
+    """Replicas that only compute long prompts, and hand their KV cache to the model's others."""
+
+    min_prompt_tokens: Positive = 512
+    """A prompt goes to the pool if the decoder has to compute at least this many of its tokens."""
+    replicas: Positive | None = None
+    """A fixed number. By default 1, unless there is `autoscaling`."""
+    autoscaling: Autoscaling | None = None
+    max_ongoing_requests: Positive | None = None
+    """The most prompts that a replica is given at once. By default, twice the batch size."""
+    cpus: Amount | None = None
+    """Of a worker, as are the next three. Each is by default the entry's."""
+    gpus: Amount | None = None
+    memory: Size | None = None
+    resources: dict[Text, Amount] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        refuse_two_scales(self.replicas, self.autoscaling)
+        return self
+
+
+def refuse_two_scales(replicas: int | None, autoscaling: Autoscaling | None) -> None:
+    if replicas is not None and autoscaling is not None:
+        raise ValueError("Give replicas or autoscaling, not both")
+
+
 class Prediction(Section):
     """For llm-inference's routes."""
 

@@ -87,9 +87,9 @@ def _actor_options(entry: ModelEntry) -> dict[str, Any]:
 
 
 def _placement_group(entry: ModelEntry) -> dict[str, Any]:
-    if entry.num_workers == 1:
+    if entry.workers == 1:
         return {}
-    bundles = [entry.worker_resources] * entry.num_workers
+    bundles = [entry.worker_resources] * entry.workers
     return {
         "placement_group_bundles": bundles,
         "placement_group_strategy": entry.placement_strategy,

@@ -5,19 +5,21 @@ import json
 import re
 from importlib.metadata import version
 
-from tokenmill.catalog.schema import ModelEntry
+from tokenmill.catalog.schema import ModelEntry, Pool
 
 INGRESS_APP = "tokenmill-ingress"
 MODEL_PREFIX = "tokenmill-model-"
+PREFILL_PREFIX = "tokenmill-prefill-"
 DEPLOYMENT = "main"
 
 # The keys of an entry that can change while its replicas run.
 _LIGHT_KEYS = {"aliases", "replicas", "autoscaling", "routing", "predict", "start_timeout_s"}
 
 
-def app_of(model: str) -> str:
+def app_of(model: str, pool: Pool = "decode") -> str:
     readable = re.sub(r"[^A-Za-z0-9]+", "-", model)[-40:].strip("-")
-    return f"{MODEL_PREFIX}{readable}-{digest(model)[:8]}"
+    prefix = MODEL_PREFIX if pool == "decode" else PREFILL_PREFIX
+    return f"{prefix}{readable}-{digest(model)[:8]}"
 
 
 def version_of(entry: ModelEntry) -> str:

@@ -84,10 +84,10 @@ class Replica:
             config=replace(options.config, verbose=False),
             threads=None if entry.uses_gpu else entry.worker_threads,
         )
-        if entry.num_workers > 1:
-            options.config.tensor_parallel_shards = entry.num_workers
+        if entry.workers > 1:
+            options.config.tensor_parallel_shards = entry.shards
             options = replace(options, rank_launcher=launcher)
-        memory = entry.num_workers * (entry.memory or 0)
+        memory = entry.workers * (entry.memory or 0)
         allowance = Allowance(memory, memory) if memory else None
         prepared = prepare_model(options, allowance)
         engine = start_engine(AsyncEngine, prepared)

@@ -49,7 +49,7 @@ class Room:
     def take(self, entry: ModelEntry) -> bool:
         """Whether one more replica fits, which then counts as placed."""
         nodes, needs = deepcopy(self._nodes), entry.worker_resources.items()
-        for _ in range(entry.num_workers):
+        for _ in range(entry.workers):
             fitting = (n for n in nodes if all(n.get(name, 0) >= amount for name, amount in needs))
             if (node := next(fitting, None)) is None:
                 return False
@@ -70,7 +70,7 @@ def _require_node(entry: ModelEntry, nodes: Sequence[Mapping[str, float]]) -> No
 
 
 def _needs(entry: ModelEntry, replicas: int) -> dict[str, float]:
-    workers = replicas * entry.num_workers
+    workers = replicas * entry.workers
     return {name: amount * workers for name, amount in entry.worker_resources.items()}
 
 
