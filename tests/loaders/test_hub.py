@@ -20,41 +20,41 @@ from tokenmill.contracts.storage import home
 from tokenmill.loaders.sources.locate import locate
 
 UNNEEDED = ["README.md", "pytorch_model.bin", "onnx/config.json", "consolidated.safetensors"]
+NEWER = "f" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append((self.command, path, self.headers.get("Authorization")))
-        etags = {name: hashlib.sha1(data).hexdigest() for name, data in hub.files.items()}
+        # A lagging mirror lists a branch at a newer commit, none of whose files it has yet.
+        is_ahead = hub.ahead is not None and hub.commit not in path
+        commit, listed = (NEWER, hub.ahead) if is_ahead else (hub.commit, hub.files)
         if "/org/name" not in path:
             self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path:
             name = path.split("/", 5)[5]
-            if name in hub.files and name not in hub.broken:
-                self.answer(200, hub.files[name], {"ETag": f'"{etags[name]}"'})
+            if name in hub.files and name not in hub.broken and NEWER not in path:
+                etag = f'"{hashlib.sha1(hub.files[name]).hexdigest()}"'
+                self.answer(200, hub.files[name], {"ETag": etag, "X-Repo-Commit": hub.commit})
             else:
-                self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+                self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         elif "/tree/" in path:
             listing = [
-                {"type": "file", "path": name, "size": len(data), "oid": etags[name]}
-                for name, data in hub.files.items()
+                {"type": "file", "path": name, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
+                for name, x in listed.items()
             ]
             self.answer(200, json.dumps(listing).encode(), {})
         else:
-            siblings = [{"rfilename": name} for name in hub.files]
-            info = {"id": "org/name", "sha": hub.commit, "siblings": siblings}
+            siblings = [{"rfilename": name} for name in listed]
+            info = {"id": "org/name", "sha": commit, "siblings": siblings}
             self.answer(200, json.dumps(info).encode(), {})
 
     do_HEAD = do_GET
 
     def answer(self, status, body, headers):
         self.send_response(status)
-        for name, value in {
-            "X-Repo-Commit": self.server.commit,
-            "Content-Length": len(body),
-            **headers,
-        }.items():
+        for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
@@ -72,6 +72,7 @@ def hub(tmp_path):
     server.files = {path.name: path.read_bytes() for path in source.iterdir()}
     server.files |= dict.fromkeys(UNNEEDED, b"unneeded")
     server.requests, server.broken, server.commit = [], set(), "a" * 40
+    server.ahead = None
 
     def run(model, **variables):
         variables |= {
@@ -97,7 +98,7 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub):
     downloads = [entry for entry in hub.requests if entry[0] == "GET" and "/resolve/" in entry[1]]
     assert {path.split("/", 5)[5] for _, path, _ in downloads} == hub.needed
     assert {token for _, _, token in downloads} == {"Bearer hf_secret"}
-    assert any(path.endswith("/revision/v2") for _, path, _ in hub.requests)
+    assert any("/resolve/v2/" in path for _, path, _ in hub.requests)
 
     hub.requests.clear()
     cached = hub.run("org/name@v2", PYTHONPROFILEIMPORTTIME="1")
@@ -107,6 +108,23 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub):
     assert hub.run("org/name@v2", HF_HUB_OFFLINE="1").returncode == 0
     assert hub.run(f"org/name@{hub.commit}", HF_HUB_OFFLINE="1").returncode == 0
     assert hub.requests == []
+
+
+def test_a_mirror_whose_listing_is_ahead_of_its_files(hub):
+    hub.ahead = hub.files | {"chat_template.json": b"{}"}
+    result = hub.run("org/name")
+    assert result.returncode == 0, result.stderr
+    assert downloads_of(hub) == hub.needed
+
+
+def test_a_mirror_whose_listing_of_gguf_files_is_ahead(hub, tiny, tmp_path):
+    tokenmill("convert", tiny, "-q", "f16", "-o", tmp_path / "a.gguf")
+    hub.files = {"a-F16.gguf": (tmp_path / "a.gguf").read_bytes(), "README.md": b"a"}
+    hub.ahead = {"a-BF16.gguf": b"new", "a-Q4_K_M.gguf": b"new", "README.md": b"b"}
+    result = hub.run("org/name")
+    assert result.returncode == 0, result.stderr
+    assert downloads_of(hub) == {"a-F16.gguf"}
+    assert (tmp_path / "cache/hub/models--org--name/refs/main").read_text() == hub.commit
 
 
 def test_a_broken_download_is_finished_later(hub):

@@ -1,10 +1,12 @@
 """Models on the Hugging Face hub or a mirror of it, kept in huggingface_hub's cache."""
 
+import contextlib
 import logging
+import re
 from pathlib import Path
 
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.loaders.files import read_json
+from tokenmill.loaders.files import read_json, require_inside
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import download_lock
 from tokenmill.loaders.sources.hub_record import HubRecord
@@ -14,8 +16,7 @@ logger = logging.getLogger(__name__)
 
 # A model may lack these, but one that has them answers differently without them.
 _USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
-# A snapshot of next to nothing resolves the revision, and records it in the cache.
-_ANCHOR = "config.json"
+_CONFIG = "config.json"
 
 
 def locate_on_hub(repository: str, revision: str | None, tag: str | None) -> Path:
@@ -52,7 +53,7 @@ def _doubt(repository: str, model: Path, tag: str | None) -> str:
         return ""
     if model.is_dir():
         return " or ".join(_never_asked_for(repository, model))
-    return "safetensors" if tag is None and (snapshot / _ANCHOR).exists() else ""
+    return "safetensors" if tag is None and (snapshot / _CONFIG).exists() else ""
 
 
 def _snapshot_of(model: Path) -> Path:
@@ -63,7 +64,7 @@ def _never_asked_for(repository: str, model: Path) -> list[str]:
     """Another program may have cached only the files that it needed."""
     from huggingface_hub import try_to_load_from_cache
 
-    if not (model / "config.json").exists():  # GGUF and MLC have all of it in one file.
+    if not (model / _CONFIG).exists():  # GGUF and MLC have all of it in one file.
         return []
     names = set(_USUAL_FILES)
     if read_json(model / "tokenizer_config.json", optional=True).get("chat_template"):
@@ -76,44 +77,26 @@ def _never_asked_for(repository: str, model: Path) -> list[str]:
 
 
 def _cached(repository: str, revision: str | None, tag: str | None) -> Path | None:
-    try:
-        latest = _recorded_snapshot(repository, revision)
-        latest = latest or _snapshot(repository, revision, local_files_only=True)
-    except (OSError, ValueError):
-        return None
+    commit = revision or "main"
+    with contextlib.suppress(OSError, ValueError):
+        commit = _reference(repository, revision).read_text().strip() or commit
+    latest = _cache_folder(repository) / "snapshots" / commit
     # Fetching one file of a branch that has moved must not hide those fetched before.
     snapshots = [latest, *HubRecord(latest.parent).snapshots_of(revision)]
     return next(filter(None, (whole_model_in(snapshot, tag) for snapshot in snapshots)), None)
 
 
-def _recorded_snapshot(repository: str, revision: str | None) -> Path | None:
-    """One that we fetched. Importing the hub's client to find it costs a fifth of a start."""
+def _cache_folder(repository: str) -> Path:
+    """In the cache's documented layout. Importing the hub's client costs a fifth of a start."""
     from huggingface_hub import constants
 
     cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-    folder = cache / f"models--{repository.replace('/', '--')}"
-    name = revision or "main"
-    reference = folder / "refs" / name
-    commit = reference.read_text() if reference.is_file() else name
-    snapshots = folder / "snapshots"
-    return None if HubRecord(snapshots).files_of(commit) is None else snapshots / commit
+    return cache / f"models--{repository.replace('/', '--')}"
 
 
-def _snapshot(repository: str, revision: str | None, local_files_only: bool = False) -> Path:
-    # Imported here, since a model in a folder should not pay for it.
-    from huggingface_hub import snapshot_download
-
-    logging.getLogger(snapshot_download.__module__).addFilter(_is_not_about_the_anchor)
-    return Path(
-        snapshot_download(
-            repository, revision=revision, allow_patterns=_ANCHOR, local_files_only=local_files_only
-        )
-    )
-
-
-def _is_not_about_the_anchor(record: logging.LogRecord) -> bool:
-    """A repository need not have it."""
-    return record.getMessage() != f"No files matched allow_patterns={_ANCHOR!r}."
+def _reference(repository: str, revision: str | None) -> Path:
+    """The file that holds the commit of a branch or tag."""
+    return _cache_folder(repository) / "refs" / require_inside(revision or "main", repository)
 
 
 def _download(repository: str, revision: str | None, tag: str | None) -> Path:
@@ -132,9 +115,8 @@ def _download(repository: str, revision: str | None, tag: str | None) -> Path:
 def _fetch(repository: str, revision: str | None, tag: str | None) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files
 
-    folder = _snapshot(repository, revision)
-    # A snapshot's folder is named after its commit, which pins a branch that moves.
-    commit, again = folder.name, download_policy() is Policy.REDO
+    commit, again = _served_commit(repository, revision), download_policy() is Policy.REDO
+    folder = _cache_folder(repository) / "snapshots" / commit
 
     def fetch(name: str) -> None:
         hf_hub_download(repository, name, revision=commit, force_download=again)
@@ -142,6 +124,38 @@ def _fetch(repository: str, revision: str | None, tag: str | None) -> Path:
     names = list_repo_files(repository, revision=commit)
     HubRecord(folder.parent).add(revision, commit, names)
     return selection.gather(repository, names, tag, folder, fetch)
+
+
+def _served_commit(repository: str, revision: str | None) -> str:
+    """The commit that a file's own answer names, which is then recorded in the cache.
+
+    A mirror's listing of a branch can be ahead of its files, so the listing is not asked for it.
+    """
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, _CONFIG, revision=revision)).parent.name
+    except errors.RemoteEntryNotFoundError:
+        commit = _commit_of_any_file(repository, revision)
+    if commit != revision:
+        reference = _reference(repository, revision)
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        reference.write_text(commit)
+    return commit
+
+
+def _commit_of_any_file(repository: str, revision: str | None) -> str:
+    """For a repository without config.json, such as one of GGUF files. Nothing is downloaded."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, list_repo_files
+
+    names = list_repo_files(repository, revision=revision)
+    for name in dict.fromkeys([*selection.gguf_models(names), *names]):
+        with contextlib.suppress(errors.RemoteEntryNotFoundError):
+            answer = get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
+            if not re.fullmatch("[0-9a-f]{40}", answer.commit_hash or ""):
+                raise ValueError(f"the answer for {name} names no commit")
+            return str(answer.commit_hash)
+    raise FileNotFoundError("none of its files is there")
 
 
 def _explain(error: Exception) -> str:
