@@ -3,15 +3,17 @@
 import importlib.util
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tokenmill.api.config import EngineConfig, size_in_bytes
+from tokenmill.contracts.backend import NativeExecutor
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.engine.tiers.disk_store import DiskStore
 from tokenmill.engine.tiers.ladder import Ladder
 from tokenmill.engine.tiers.memory_store import MemoryStore
 from tokenmill.engine.tiers.store import Store
+from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.ir.state import StateGroup
 
 _DISK_BYTES = 20 * 10**9
@@ -33,6 +35,18 @@ def open_stores(config: EngineConfig) -> list[Store]:
         without_password = re.sub(r"(?s)(?<=://).*@|\?.*", "", config.kv_cache_url)
         stores.append(RedisStore(config.kv_cache_url, without_password))
     return stores
+
+
+def open_transfers(
+    executor: NativeExecutor,
+    states: tuple[StateGroup, ...],
+    stores: Sequence[Store],
+    identity: Mapping[str, str],
+) -> Transfers:
+    """`identity` is all that decides a page's bytes, apart from its root and tokens."""
+    page_bytes = [executor.export_page(group, 0).nbytes for group in range(len(states))]
+    ladder = open_ladder(stores, [*identity.values()], states, page_bytes)
+    return Transfers(executor, states, ladder)
 
 
 def open_ladder(
