@@ -8,6 +8,7 @@
 
 #include "runtime/attention.h"
 #include "runtime/batch.h"
+#include "runtime/communicator.h"
 #include "runtime/device.h"
 #include "runtime/linear.h"
 
@@ -53,6 +54,11 @@ class Program {
   // Each branch, unless it is null, turns `branch_in` into `branch_out`.
   void branches(RowSet rows, Rows input, Rows base, Rows scores, int chosen, bool normalizes,
                 std::vector<Program*> branches, Rows branch_in, Rows branch_out, Rows out);
+
+  // program_exchange.cpp
+  // The sum of every rank's input, or with `edges` their inputs side by side.
+  void exchange(RowSet rows, Communicator* ranks, Rows input, std::vector<int32_t> edges,
+                bool only_to_first, Rows out);
 
   // Starts at the instruction `first`, and pauses once `seconds` have passed. Returns the next
   // instruction, or 0 at the end.
