@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from tokenmill.api.cache_tiers import open_ladder, open_stores
+from tokenmill.api.cache_tiers import open_stores, open_transfers
 from tokenmill.api.config import EngineConfig, tier_settings
 from tokenmill.api.drafting import DraftRequest, Target, refuse_head, without_drafts
 from tokenmill.api.opening import find_recipe, open_checkpoint
@@ -48,6 +48,8 @@ class LoadOptions:
     allow_media_hosts: Sequence[str]
     defaults: ServedDefaults = field(default_factory=ServedDefaults)
     rank_launcher: "Launcher | None" = None
+    kv_transfer: bool = False
+    """Whether the engine may be a prefill worker or a decoder; see `api.kv_transfer`."""
 
 
 class Running(NamedTuple):
@@ -131,12 +133,14 @@ def open_runnable(options: LoadOptions, path: Path | None = None) -> Runnable:
         speculator = transfers = None
         if drafting.start is not None:
             speculator = Speculator(drafting.start(executor, limits), config.spec_draft_length)
-        if stores:
-            programs, images = (plan.programs, plan.state), checkpoint.image_settings
-            identity = (str(weights.digest()), repr(programs), repr(images), backend.arithmetic)
-            page_bytes = [executor.export_page(group, 0).nbytes for group in range(len(plan.state))]
-            ladder = open_ladder(stores, identity, plan.state, page_bytes)
-            transfers = Transfers(executor, plan.state, ladder)
+        if stores or (options.kv_transfer and plan.state):
+            identity = {
+                "weights": str(weights.digest()),
+                "model settings, adapters or KV cache format": repr((plan.programs, plan.state)),
+                "image settings": repr(checkpoint.image_settings),
+                "arithmetic (device, instruction set or ranks)": backend.arithmetic,
+            }
+            transfers = open_transfers(executor, plan.state, stores, identity)
         return Running(executor, speculator, transfers, ranks)
 
     return Runnable(

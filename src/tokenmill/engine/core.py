@@ -1,6 +1,7 @@
 """Steps the engine. It has no thread of its own; `loop` gives it one."""
 
 import time
+import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -60,12 +61,25 @@ class EngineCore:
         self._encodings: dict[str, Encoding] = {}
         self._generations: dict[str, Generation] = {}
         self._choices: dict[Sequence, Choice] = {}
-        self._added = 0
         self._updates: list[Update] = []
 
     @property
     def has_work(self) -> bool:
         return bool(self._generations or self._encodings)
+
+    @property
+    def transfers(self) -> Transfers | None:
+        return self._transfers
+
+    @property
+    def adapter_digests(self) -> tuple[str, ...]:
+        return self._settings.adapter_digests
+
+    def cache_root(self, request: Request) -> bytes:
+        """Without the prefix cache, each call gives a new one. Any thread may call it."""
+        audience = "everyone" if self._settings.shares_prefixes else uuid.uuid4().hex
+        adapter = "" if request.adapter is None else self._settings.adapter_digests[request.adapter]
+        return root_key(audience, request.cache_salt, adapter)
 
     def add(self, request: Request | EncodeRequest, arrived: float) -> None:
         """The request must be valid: its tokens in the vocabulary and its prompts in the window."""
@@ -74,10 +88,7 @@ class EngineCore:
                 request, arrived, self._encoder, self._finish_encoding
             )
             return
-        self._added += 1
-        audience = "everyone" if self._settings.shares_prefixes else str(self._added)
-        adapter = "" if request.adapter is None else self._settings.adapter_digests[request.adapter]
-        root = root_key(audience, request.cache_salt, adapter)
+        root = self.cache_root(request)
         window, saves_state = self._settings.context_window, self._settings.limits.takes_snapshots
         try:
             generation = Generation(request, arrived, root, self._tokenizer, window, saves_state)

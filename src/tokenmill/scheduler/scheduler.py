@@ -167,7 +167,7 @@ class Scheduler:
                 continue
             if not sequence.is_ready or sequence is self._lacks_room:
                 break
-            cached = self._cached_length(sequence)
+            cached = self.cached_length(sequence)
             if not all(group.can_admit(sequence, cached) for group in self.groups):
                 # Decoding frees nothing, so its pages are not looked up again until a release.
                 if all(other.pending <= 1 for other in self.running):
@@ -200,7 +200,7 @@ class Scheduler:
         self.running.append(sequence)
         return sequence
 
-    def _cached_length(self, sequence: Sequence) -> int:
+    def cached_length(self, sequence: Sequence) -> int:
         """The furthest point from which every group can go on."""
         length, agreeing = sequence.wants_logits_from, 0
         for group in cycle(self.groups):
