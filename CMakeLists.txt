@@ -24,10 +24,12 @@ set(COMMON_FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 add_library(runtime STATIC
   native/runtime/attention.cpp
+  native/runtime/communicator.cpp
   native/runtime/device.cpp
   native/runtime/linear.cpp
   native/runtime/matrix.cpp
   native/runtime/program.cpp
+  native/runtime/program_exchange.cpp
   native/runtime/program_matrices.cpp
   native/runtime/program_rows.cpp
   native/runtime/program_state.cpp
