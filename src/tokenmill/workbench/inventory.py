@@ -1,15 +1,14 @@
 """The models on this machine."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tokenmill.backends.cpu import packed_cache
 from tokenmill.loaders.gguf.parts import part_names, stem_of
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
-from tokenmill.loaders.sources import downloads, selection
-from tokenmill.loaders.sources.hub import whole_model_in
+from tokenmill.loaders.sources import downloads, hub, modelscope, selection
 from tokenmill.loaders.sources.mlc_cache import list_mlc_cache
 
 
@@ -29,6 +28,7 @@ def list_models() -> list[LocalModel]:
         packed[entry.model] += size_of(entry.path)
     found = [
         *_hub_models(),
+        *_modelscope_models(),
         *list_mlc_cache(),
         *((d.source, d.model) for d in downloads.list_downloads()),
     ]
@@ -52,11 +52,22 @@ def _hub_models() -> Iterator[tuple[str, Path]]:
         main = cache / "refs" / "main"
         is_main = main.is_file() and main.read_text().strip() == snapshot.name
         revision = "" if is_main else f"@{snapshot.name}"
-        for name in [None, *selection.gguf_models(selection.list_files(snapshot))]:
-            path = whole_model_in(snapshot, name)
-            if path is not None and (name or path.is_dir()):
-                tag = f":{PurePosixPath(stem_of(name)).name}" if name else ""
-                yield repository + revision + tag, path
+        yield from _models_in(snapshot, repository + revision, hub.whole_model_in)
+
+
+def _modelscope_models() -> Iterator[tuple[str, Path]]:
+    for source, folder in modelscope.list_cache():
+        yield from _models_in(folder, source, modelscope.whole_model_in)
+
+
+def _models_in(
+    folder: Path, source: str, whole_model_in: Callable[[Path, str | None], Path | None]
+) -> Iterator[tuple[str, Path]]:
+    for name in [None, *selection.gguf_models(selection.list_files(folder))]:
+        path = whole_model_in(folder, name)
+        if path is not None and (name or path.is_dir()):
+            tag = f":{PurePosixPath(stem_of(name)).name}" if name else ""
+            yield source + tag, path
 
 
 def _container(path: Path) -> str:

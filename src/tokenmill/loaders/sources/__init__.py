@@ -1,1 +1,1 @@
-"""Where models come from: folders, the hub, git and object stores."""
+"""Where models come from: folders, the hub, ModelScope, git and object stores."""

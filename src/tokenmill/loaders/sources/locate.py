@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.loaders.sources import git, hub, remote, selection
+from tokenmill.loaders.sources import git, hub, modelscope, remote, selection
 from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.loaders.sources.mlc_cache import find_in_mlc_cache
 from tokenmill.loaders.sources.policy import Policy, refuse_under
@@ -17,6 +17,11 @@ _HUB_NAME = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*?)(\.git|/)?"
     r"((@|/tree/)(?P<revision>\S+?)/?|/(blob|resolve)/(?P<file_revision>[^/]+)/(?P<file>[^?]+\.gguf)(\?.*)?)?"
 )
+_MODELSCOPE_PREFIX = re.compile(
+    r"modelscope://|(https://)?(?P<site>(www\.)?modelscope\.(cn|ai))/models/", re.IGNORECASE
+)
+# The tabs of a model's page on ModelScope, which a copied URL may end in.
+_MODELSCOPE_TAB = re.compile(r"(?<=/)([^/]+/[^/]+)/(summary|files)/?$")
 
 
 def locate(model: str) -> Path:
@@ -28,12 +33,19 @@ def locate(model: str) -> Path:
         return local
     name, tag = _without_tag(model)
 
-    prefix = _HUB_PREFIX.match(name)
+    on_modelscope = None if git.is_git_url(name) else _MODELSCOPE_PREFIX.match(name)
+    site = on_modelscope["site"] if on_modelscope else None
+    if site:
+        name = _MODELSCOPE_TAB.sub(r"\1", name)
+    prefix = on_modelscope or _HUB_PREFIX.match(name)
     if match := _HUB_NAME.fullmatch(name[prefix.end() :] if prefix else name):
         if not prefix and name.lower().endswith(".gguf"):
             raise ModelLoadError(f"The file {model} does not exist.")
         refuse_under(Policy.OFF, model)
         revision, tag = match["revision"] or match["file_revision"], tag or match["file"]
+        if on_modelscope or (not prefix and modelscope.is_default_hub()):
+            repository = modelscope.Repository(match["repository"], revision, site)
+            return modelscope.locate_on_modelscope(repository, tag)
         cached = None if revision or tag else find_in_mlc_cache(match["repository"])
         return cached or hub.locate_on_hub(match["repository"], revision, tag)
     if git.is_git_url(name) or ("://" in name and not prefix):
