@@ -15,7 +15,7 @@ from tokenmill.api.call import Call, Chunk, Whole
 from tokenmill.api.chat_call import ChatCall
 from tokenmill.api.completion_call import CompletionCall
 from tokenmill.api.metrics import EngineMetrics, read_metrics
-from tokenmill.api.model_slot import ModelSlot
+from tokenmill.api.model_slot import ModelSlot, Prefiller
 from tokenmill.api.options import ChatOptions, CompletionOptions, Messages, Prompt, with_extra_body
 from tokenmill.api.pooled_calls import ClassifyCall, EmbeddingCall, RerankCall
 from tokenmill.api.pooled_options import (
@@ -59,12 +59,16 @@ class AsyncStream(AsyncIterator[Chunk], Generic[Chunk]):
         await self.aclose()
 
 
-async def _create(
-    slot: ModelSlot, make_call: MakeCall[Whole, Chunk], arguments: Mapping[str, Any]
+async def create_reply(
+    slot: ModelSlot,
+    make_call: MakeCall[Whole, Chunk],
+    arguments: Mapping[str, Any],
+    prefiller: Prefiller | None = None,
 ) -> Whole | AsyncStream[Chunk]:
     with slot.arrival(with_extra_body(arguments).get("request_id")) as arrival:
         call = await asyncio.to_thread(make_call, slot.get(), arguments)
-        updates = AsyncUpdates(slot, [call])
+        async with (prefiller or slot.prefiller)(call, arrival):
+            updates = AsyncUpdates(slot, [call])
     if arrival.is_aborted:
         slot.abort(call.request.id)
     if call.streams:
@@ -113,7 +117,7 @@ class AsyncChatCompletions:
 
     async def create(self, **arguments: Any) -> ChatCompletion | AsyncStream[ChatCompletionChunk]:
         """Answer a conversation."""
-        return await _create(self._slot, ChatCall, arguments)
+        return await create_reply(self._slot, ChatCall, arguments)
 
     async def batch(
         self,
@@ -146,7 +150,7 @@ class AsyncCompletions:
 
     async def create(self, **arguments: Any) -> Completion | AsyncStream[Completion]:
         """Continue a text or a list of token ids, or each of several."""
-        return await _create(self._slot, CompletionCall, arguments)
+        return await create_reply(self._slot, CompletionCall, arguments)
 
     async def batch(
         self,
@@ -168,7 +172,7 @@ class AsyncEmbedder:
     ) -> Embeddings:
         """A vector for a text, or for each of several."""
         return cast(
-            Embeddings, await _create(self._slot, EmbeddingCall, {"input": input, **options})
+            Embeddings, await create_reply(self._slot, EmbeddingCall, {"input": input, **options})
         )
 
 
@@ -197,14 +201,15 @@ class AsyncEngine(BaseEngine):
     ) -> Ranking:
         """Order documents by how well they answer a query."""
         arguments = {"query": query, "documents": documents, **options}
-        return cast(Ranking, await _create(self._slot, RerankCall, arguments))
+        return cast(Ranking, await create_reply(self._slot, RerankCall, arguments))
 
     async def classify(
         self, input: ClassifyInput, **options: Unpack[ClassifyOptions]
     ) -> Classifications:
         """The likeliest class of a text, or of each of several texts or pairs."""
         return cast(
-            Classifications, await _create(self._slot, ClassifyCall, {"input": input, **options})
+            Classifications,
+            await create_reply(self._slot, ClassifyCall, {"input": input, **options}),
         )
 
     async def abort(self, request_id: str) -> None:

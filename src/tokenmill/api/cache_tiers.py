@@ -9,6 +9,7 @@ from pathlib import Path
 from tokenmill.api.config import EngineConfig, size_in_bytes
 from tokenmill.contracts.backend import NativeExecutor
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.engine.tiers.device_pages import DevicePages
 from tokenmill.engine.tiers.disk_store import DiskStore
 from tokenmill.engine.tiers.ladder import Ladder
 from tokenmill.engine.tiers.memory_store import MemoryStore
@@ -44,9 +45,11 @@ def open_transfers(
     identity: Mapping[str, str],
 ) -> Transfers:
     """`identity` is all that decides a page's bytes, apart from its root and tokens."""
-    page_bytes = [executor.export_page(group, 0).nbytes for group in range(len(states))]
-    ladder = open_ladder(stores, [*identity.values()], states, page_bytes)
-    return Transfers(executor, states, ladder)
+    device = DevicePages(executor, states)
+    ladder = (
+        open_ladder(stores, [*identity.values()], states, device.page_bytes) if stores else None
+    )
+    return Transfers(device, identity, ladder)
 
 
 def open_ladder(

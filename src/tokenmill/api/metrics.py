@@ -10,6 +10,7 @@ from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.request import RequestStats
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.histogram import Histogram
+from tokenmill.engine.tiers.peers import PeerCounters
 
 
 def usage_of(stats: RequestStats) -> Usage:
@@ -78,6 +79,7 @@ def read_metrics(core: EngineCore) -> EngineMetrics:
         by_batch_size[f"mean{{batch_size={size}}}"] = seconds / steps
         by_batch_size[f"count{{batch_size={size}}}"] = steps
     last = counters.last_request
+    peers = PeerCounters() if core.transfers is None else core.transfers.peers.counters
     pairs = zip(scheduler.groups, scheduler.limits.groups, strict=True)
     pools = [group.pool for group, limits in pairs if limits.state.kind != "recurrent"]
     pool = max(pools, key=lambda pool: pool.capacity, default=None)
@@ -97,6 +99,11 @@ def read_metrics(core: EngineCore) -> EngineMetrics:
             "accepted_draft_tokens_sum": counters.accepted_tokens,
             **_rate("draft_acceptance_rate", counters.accepted_tokens, counters.drafted_tokens),
             "restored_pages_sum": counters.restored_pages,
+            "remote_prefills_sum": peers.remote_prefills,
+            "remote_prefill_failures_sum": peers.failures,
+            "received_pages_sum": peers.received_pages,
+            "sent_pages_sum": peers.sent_pages,
+            "reserved_pages": sum(len(group.pool.reserved) for group in scheduler.groups),
             "finished_requests_sum": counters.finished_requests,
             "preemptions_sum": scheduler.preemptions,
             "running_sequences": len(scheduler.running),

@@ -3,9 +3,11 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from tokenmill.api.call import Call
 from tokenmill.api.loading import LoadedModel, load_model
 from tokenmill.api.preparation import PreparedModel, prepare_model
 from tokenmill.api.runnable import LoadOptions
@@ -17,10 +19,20 @@ _TERMINATED = "The engine was terminated."
 
 @dataclass(eq=False)
 class Arrival:
-    """A request that is still being tokenized, and so is not yet known to the loop."""
+    """A request that is being tokenized or prefilled elsewhere, and so is unknown to the loop."""
 
     request_id: object
     is_aborted: bool = False
+
+
+Prefiller = Callable[[Call[Any, Any], Arrival], contextlib.AbstractAsyncContextManager[None]]
+"""Brings a call's KV cache from another worker. The call is submitted within the context."""
+
+
+def prefill_here(
+    call: Call[Any, Any], arrival: Arrival
+) -> contextlib.AbstractAsyncContextManager[None]:
+    return contextlib.nullcontext()
 
 
 class ModelSlot:
@@ -31,6 +43,7 @@ class ModelSlot:
         self._terminated = False
         self._model: LoadedModel | None = None
         self._arrivals: set[Arrival] = set()
+        self.prefiller: Prefiller = prefill_here
         self._load(prepared)
 
     def get(self) -> LoadedModel:

@@ -80,6 +80,10 @@ class EngineStalledError(EngineDeadError):
     """Its step is still running, and so keeps its memory and the threads that others share."""
 
 
+class TransferError(TokenmillError):
+    """A prompt's KV cache did not get from a prefill worker to a decoder."""
+
+
 class ClusterError(TokenmillError):
     """The cluster cannot be reached or started, or cannot hold what is asked of it."""
 

@@ -34,6 +34,19 @@ class SamplingParams:
 
 
 @dataclass(frozen=True)
+class RemotePrefill:
+    """What a prefill worker has put into the prefix cache for one prompt, in whole or in part."""
+
+    transfer_id: str
+    page_keys: Sequence[bytes]
+    """The hash chain under which the pages lie. The first key is the root."""
+    cached_tokens: int
+    """The tokens that came from either worker's cache. The others were computed for this prompt."""
+    started: float
+    """When the decoder began the transfer, by `time.monotonic`."""
+
+
+@dataclass(frozen=True)
 class Request:
     """`n` choices for each prompt. Choice j of prompt p has the index p * n + j."""
 
@@ -45,6 +58,14 @@ class Request:
     cache_salt: str = ""
     """Only requests with the same salt share cached pages."""
     adapter: int | None = None
+    prefills: Mapping[int, RemotePrefill] = field(default_factory=dict)
+    """On a decoder, by the prompt's index."""
+    is_export: bool = False
+    """On a prefill worker: it stops before its last token, and its id is that of its transfer."""
+
+    @property
+    def transfer_ids(self) -> list[str]:
+        return [self.id] if self.is_export else [one.transfer_id for one in self.prefills.values()]
 
 
 @dataclass(frozen=True)

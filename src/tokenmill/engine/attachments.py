@@ -12,7 +12,11 @@ NO_BARRIER = sys.maxsize
 
 
 class AttachedRows:
-    def __init__(self, attachments: Sequence[Attachment], owner: object) -> None:
+    def __init__(
+        self, attachments: Sequence[Attachment], owner: object, last_barrier: int = NO_BARRIER
+    ) -> None:
+        """`last_barrier` stays when every row is there."""
+        self._last_barrier = last_barrier
         self._attachments = attachments
         self._owner = owner
         self._asked: set[int] = set()
@@ -31,7 +35,7 @@ class AttachedRows:
                     attachment.passage,
                     partial(self._rows.__setitem__, attachment.start),
                 )
-        return max(computed, missing[0].start) if missing else NO_BARRIER
+        return max(computed, missing[0].start) if missing else self._last_barrier
 
     def between(self, start: int, end: int) -> Iterator[F32]:
         for own in self._attachments:

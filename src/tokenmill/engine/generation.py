@@ -22,16 +22,18 @@ class Generation:
     ) -> None:
         """With `saves_state`, the cache can go on only from where a sequence has stopped."""
         self.request = request
-        self.arrived = arrived
-        self.started: float | None = None
+        self.started = min((one.started for one in request.prefills.values()), default=None)
+        self.arrived = self.started or arrived
         self.first_token: float | None = None
         self.choices: list[Choice] = []
-        for prompt in request.prompts:
+        for number, prompt in enumerate(request.prompts):
             last, first = len(prompt.tokens) - 1, len(self.choices)
             stops = {prompt.source_length}
             if saves_state:
                 stops.update(_likely_forks(prompt, tokenizer))
             attached = AttachedRows(prompt.attachments, self) if prompt.attachments else None
+            if request.is_export:
+                attached = AttachedRows(prompt.attachments, self, last_barrier=last)
             for index in range(first, first + request.n):
                 leader = self.choices[first].sequence if index > first else None
                 scores_prompt = leader is None and request.sampling.prompt_top_logprobs is not None
@@ -43,6 +45,11 @@ class Generation:
                     tuple(sorted(stops - {0})),
                 )
                 sequence.barrier = None if attached is None else 0
+                if request.is_export:
+                    sequence.transfer_id = request.id
+                elif (prefill := request.prefills.get(number)) is not None:
+                    sequence.transfer_id = prefill.transfer_id
+                    sequence.root, sequence.page_keys = prefill.page_keys[0], [*prefill.page_keys]
                 choice = Choice(request, index, sequence, tokenizer, window)
                 self.choices.append(choice)
                 choice.prompt_logprobs = self.choices[first].prompt_logprobs
@@ -56,10 +63,7 @@ class Generation:
         leaders = self.choices[:: self.request.n]
         return RequestStats(
             prompt_tokens=sum(choice.prompt.given_length for choice in leaders),
-            cached_tokens=sum(
-                min(choice.sequence.cached_tokens or 0, choice.prompt.given_length)
-                for choice in leaders
-            ),
+            cached_tokens=sum(map(self._cached_tokens, leaders)),
             completion_tokens=sum(choice.generated for choice in self.choices),
             reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
             forced_tokens=sum(choice.forced_tokens for choice in self.choices),
@@ -68,6 +72,12 @@ class Generation:
             prefill_seconds=first_token - started,
             decode_seconds=now - first_token,
         )
+
+    def _cached_tokens(self, choice: Choice) -> int:
+        """What a prefill worker has computed for this request does not count as cached."""
+        prefill = self.request.prefills.get(choice.index // self.request.n)
+        most = choice.prompt.given_length if prefill is None else prefill.cached_tokens
+        return min(choice.sequence.cached_tokens or 0, most)
 
 
 def _likely_forks(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:

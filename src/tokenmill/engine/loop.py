@@ -5,9 +5,11 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from tokenmill.contracts.errors import (
     BadRequestError,
@@ -15,12 +17,16 @@ from tokenmill.contracts.errors import (
     EngineDeadError,
     EngineStalledError,
     TokenmillError,
+    TransferError,
 )
 from tokenmill.contracts.request import Deliver, EncodeRequest, Request, Update, Wake
 from tokenmill.engine.core import EngineCore
+from tokenmill.engine.tiers.peers import PeerCounters
 from tokenmill.engine.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -29,6 +35,8 @@ class Ticket:
 
     request_id: str
     deliver: Deliver
+    transfer_ids: Sequence[str] = ()
+    """These end with the request, however that ends."""
     is_aborted: bool = False
 
 
@@ -44,6 +52,8 @@ class EngineLoop:
         self._lock = threading.RLock()
         # The oldest ticket of an id is the one that runs.
         self._tickets: dict[str, deque[Ticket]] = {}
+        self._calls: set[Future[Any]] = set()
+        self.last_step_seconds = 0.0
         self._ending: tuple[type[TokenmillError], str, BaseException | None] | None = None
         self._stalled = False
         self._watchdog = Watchdog(stall_seconds, self._give_up)
@@ -75,10 +85,39 @@ class EngineLoop:
             self.check()
             if not all(ticket.is_aborted for ticket in self._tickets.get(request.id, ())):
                 raise BadRequestError(f"The request {request.id!r} is still running.", "request_id")
-            ticket = Ticket(request.id, deliver)
+            transfer_ids = request.transfer_ids if isinstance(request, Request) else []
+            ticket = Ticket(request.id, deliver, transfer_ids)
             self._tickets.setdefault(request.id, deque()).append(ticket)
             self._commands.put(lambda: self.core.add(request, arrived))
         return ticket
+
+    def call(self, action: Callable[[EngineCore], Result]) -> Future[Result]:
+        """Run a transfer's action between two steps. Only a TransferError spares the engine."""
+        future: Future[Result] = Future()
+        future.set_running_or_notify_cancel()  # Later commands may count on this one.
+
+        def run() -> None:
+            try:
+                result = action(self.core)
+            except TransferError as error:
+                if self._claim(future):
+                    future.set_exception(error)
+            else:
+                if self._claim(future):
+                    future.set_result(result)
+
+        with self._lock:
+            self.check()
+            self._calls.add(future)
+            self._commands.put(run)
+        return future
+
+    def end_transfer(self, transfer_id: str) -> None:
+        def end() -> None:
+            if (transfers := self.core.transfers) is not None:
+                transfers.peers.end(transfer_id)
+
+        self._commands.put(end)
 
     def abort(self, request_id: str) -> None:
         with self._lock:
@@ -98,7 +137,7 @@ class EngineLoop:
     def reset(self) -> None:
         self.check()
         done = threading.Event()
-        self._commands.put(lambda: self.core.reset())
+        self._commands.put(self._reset)
         self._commands.put(done.set)
         while not done.wait(0.05):
             self.check()
@@ -127,7 +166,9 @@ class EngineLoop:
                 for _ in range(self._commands.qsize()):
                     self._obey(self._commands.get())
                 if self.core.has_work and self._ending is None:
+                    start = time.monotonic()
                     self.core.step()
+                    self.last_step_seconds = time.monotonic() - start
                     self._deliver(self.core.take_updates())
         except BaseException as error:
             is_explained = isinstance(error, EngineDeadError)
@@ -138,6 +179,18 @@ class EngineLoop:
             self._watchdog.stop()
             core, self._core = self.core, None  # Frees the model, whoever refers to this loop.
             core.close()
+
+    def _reset(self) -> None:
+        self.core.reset()
+        if (transfers := self.core.transfers) is not None:
+            transfers.peers.counters = PeerCounters()
+
+    def _claim(self, future: Future[Any]) -> bool:
+        """Whether the caller is the first to settle it. `_end` may race with the engine."""
+        with self._lock:
+            is_open = future in self._calls
+            self._calls.discard(future)
+        return is_open
 
     def _obey(self, command: Callable[[], None]) -> None:
         command()
@@ -171,6 +224,8 @@ class EngineLoop:
         tickets.popleft()
         if not tickets:
             del self._tickets[ticket.request_id]
+        for transfer_id in ticket.transfer_ids:
+            self.end_transfer(transfer_id)
 
     def _give_up(self) -> None:
         self._stalled = True
@@ -185,6 +240,8 @@ class EngineLoop:
             self._ending = (kind, message, cause)
             waiting = [ticket for tickets in self._tickets.values() for ticket in tickets]
         self._deliver([Update(ticket.request_id, error=self._error()) for ticket in waiting])
+        for future in filter(self._claim, self._calls.copy()):
+            future.set_exception(self._error())
         self._commands.put(lambda: None)  # Wakes an idle loop.
 
     def _error(self) -> TokenmillError:

@@ -1,7 +1,11 @@
-"""Who holds each page of the cache. A page is in use, idle with reusable content, or free."""
+"""Who holds each page of the cache. A page is in use, idle with reusable content, or free.
+
+An idle page may be reserved for a request that is about to come. It is then evicted only when a
+running sequence can get no other, so a reservation never keeps a sequence from finishing.
+"""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from tokenmill.scheduler.prefix_index import PrefixIndex, Tokens
 
@@ -14,12 +18,23 @@ class PagePool:
         # Least recently used first, each with the number of the release that left it idle.
         self._idle: OrderedDict[int, int] = OrderedDict()
         self._free: list[int] = []
+        # Each with its owners. These are never in `_idle`, whether or not a sequence holds them.
+        self._reserved: dict[int, set[object]] = {}
         self._touched = 0
         self._releases = 0
 
     @property
     def in_use(self) -> int:
         return len(self._users)
+
+    @property
+    def reserved(self) -> Collection[int]:
+        return self._reserved.keys()
+
+    @property
+    def has_unreserved_page(self) -> bool:
+        """Whether `allocate` would spare the reserved pages."""
+        return bool(self._free or self._idle) or self._touched < self.capacity
 
     def has_room(self, total: int, shared: Iterable[int] = ()) -> bool:
         """Whether a sequence can hold `total` more pages, the `shared` ones among them."""
@@ -35,20 +50,38 @@ class PagePool:
         if page in self._idle:
             self._idle.move_to_end(page)
 
+    def reserve(self, page: int, owner: object) -> None:
+        """The page must be in the index."""
+        self._idle.pop(page, None)
+        self._reserved.setdefault(page, set()).add(owner)
+
+    def unreserve(self, owner: object) -> None:
+        for page, owners in reversed(list(self._reserved.items())):
+            owners.discard(owner)
+            if not owners:
+                del self._reserved[page]
+                if page not in self._users:
+                    self._idle[page] = self._releases
+
     def allocate(self) -> int:
         # Memory is committed when it is first touched, so pages that were used before go first.
         if not self._free and self._touched < self.capacity:
             self._free.append(self._touched)
             self._touched += 1
         if not self._free:
-            self._evict(next(iter(self._idle)))
+            unheld = (page for page in reversed(self._reserved) if page not in self._users)
+            self._evict(next(iter(self._idle) if self._idle else unheld))
         page = self._free.pop()
         self._users[page] = 1
         return page
 
     def publish(self, page: int, parent: bytes, tokens: Tokens) -> None:
         replaced = self.index.publish(page, parent, tokens)
-        if replaced is not None and replaced in self._idle:
+        if replaced is None:
+            return
+        for owner in self._reserved.pop(replaced, ()):
+            self.reserve(page, owner)
+        if replaced not in self._users:
             self._evict(replaced)
 
     def release(self, pages: list[int]) -> None:
@@ -68,10 +101,10 @@ class PagePool:
         if self._users[page] > 0:
             return
         del self._users[page]
-        if page in self.index:
+        if page not in self.index:
+            self._evict(page)
+        elif page not in self._reserved:
             self._idle[page] = release
-        else:
-            self._free.append(page)
 
     def keep_only_latest(self, releases: int) -> None:
         """Evict the idle pages of all sequences but the last few to be released."""
@@ -84,13 +117,15 @@ class PagePool:
     def check(self, held: Iterable[int]) -> None:
         """Raise AssertionError unless the books agree with the pages that sequences hold."""
         assert Counter(held) == self._users, "the counts of users are wrong"
-        accounted = sorted([*self._users, *self._idle, *self._free])
+        idle = [*self._idle, *(page for page in self._reserved if page not in self._users)]
+        accounted = sorted([*self._users, *idle, *self._free])
         assert accounted == list(range(self._touched)), "a page is lost, or in two states"
         assert self._touched <= self.capacity, "the pool outgrew its capacity"
-        assert all(page in self.index for page in self._idle), "an idle page has no content"
+        assert all(page in self.index for page in idle), "an idle page has no content"
         assert not any(page in self.index for page in self._free), "a free page is still indexed"
 
     def _evict(self, page: int) -> None:
-        del self._idle[page]
+        self._idle.pop(page, None)
+        self._reserved.pop(page, None)
         self.index.forget(page)
         self._free.append(page)

@@ -38,6 +38,8 @@ class Sequence:
     """Rising lengths at which a chunk must end. Recurrent state is saved there."""
     barrier: int | None = None
     """The tokens from here on wait for their inputs. Admission lowers it to what is cached."""
+    transfer_id: str | None = None
+    """Names the transfer that brought its pages from another worker, or that takes them to one."""
 
     computed: int = 0
     holdings: list[Holding] = field(default_factory=list)
@@ -45,7 +47,8 @@ class Sequence:
     """How many tokens the cache supplied when the sequence was first admitted."""
     caught_up_once: bool = False
     finished: bool = False
-    _keys: list[bytes] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)
+    """The root, and then the identity of each whole page so far as it has been needed."""
 
     @property
     def pending(self) -> int:
@@ -63,7 +66,7 @@ class Sequence:
 
     def page_content(self, index: int, limit: int) -> tuple[bytes, Tokens]:
         """The identity of all before a page, and those of its tokens that lie within `limit`."""
-        keys = self._keys
+        keys = self.page_keys
         while len(keys) <= index:
             start = (len(keys) - 1) * PAGE_TOKENS
             keys.append(

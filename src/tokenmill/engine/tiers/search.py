@@ -32,6 +32,23 @@ def tail_groups(states: Items[StateGroup], length: int) -> list[int]:
     ]
 
 
+def pages_to_resume(states: Items[StateGroup], length: int) -> list[tuple[int, int]]:
+    """The group and place of each page that a sequence reads when it goes on from `length`."""
+    passed = {
+        group: passed_pages(state, length)
+        for group, state in enumerate(states)
+        if state.kind != "recurrent"
+    }
+    whole = [
+        (group, place)
+        for place in range(length // PAGE_TOKENS)
+        for group in passed
+        if place not in passed[group]
+    ]
+    tail = tail_groups(states, length) if length else []
+    return whole + [(group, pages_for(length) - 1) for group in tail]
+
+
 @dataclass(frozen=True)
 class Search:
     """All that it needs of the scheduler is copied, so that it can run beside the steps."""

@@ -1,16 +1,12 @@
-"""Moves pages between the device and the tiers. Only the copying is done on the step loop.
-
-Fetched pages enter the pool as idle ones, where admission finds them like any cached prefix.
-"""
+"""The step loop's calls for all that moves pages: the cache tiers, and other workers."""
 
 import threading
+from collections.abc import Mapping
 
-from tokenmill.contracts.backend import NativeExecutor
-from tokenmill.contracts.batch import PAGE_TOKENS, pages_for
-from tokenmill.engine.tiers.fetch import Fetch
+from tokenmill.engine.tiers.device_pages import DevicePages
 from tokenmill.engine.tiers.ladder import Ladder
-from tokenmill.engine.tiers.search import Page, Search, tail_groups
-from tokenmill.ir.state import StateGroup
+from tokenmill.engine.tiers.peers import PeerTransfers
+from tokenmill.engine.tiers.tier_transfers import TierTransfers
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan
@@ -21,126 +17,47 @@ _WAIT_SECONDS = 0.02
 
 class Transfers:
     def __init__(
-        self, executor: NativeExecutor, states: tuple[StateGroup, ...], ladder: Ladder
+        self, device: DevicePages, identity: Mapping[str, str], ladder: Ladder | None
     ) -> None:
-        self._executor = executor
-        self._states = states
-        self._attention = [g for g, state in enumerate(states) if state.kind != "recurrent"]
-        self._takes_snapshots = len(self._attention) < len(states)
-        self._ladder = ladder
-        self._fetches: dict[Sequence, Fetch] = {}
+        self.peers = PeerTransfers(device, identity)
         self._news = threading.Event()
+        self._tiers = None if ladder is None else TierTransfers(device, ladder, self._news)
 
     @property
     def is_fetching(self) -> bool:
-        return bool(self._fetches)
+        """Whether a sequence may be waiting for pages to move, in either direction."""
+        return bool(self.peers.exports) or (self._tiers is not None and self._tiers.is_fetching)
 
     def delays(self, scheduler: Scheduler, sequence: Sequence, cached: int) -> bool:
         """Whether a sequence that could be admitted should wait for stored pages."""
-        if (fetch := self._fetches.get(sequence)) is not None:
-            if fetch.is_over:
-                del self._fetches[sequence]
-            return not fetch.is_over
-        limit = sequence.wants_logits_from
-        if limit // PAGE_TOKENS <= cached // PAGE_TOKENS:
-            return False
-        place = cached // PAGE_TOKENS
-        wanted = [sequence.page_content(place, limit)]
-        others = (fetch.search for fetch in self._fetches.values() if not fetch.is_over)
-        if not any(other.contents[place : place + 1] == wanted for other in others):
-            search = self._search(scheduler, sequence, cached)
-            self._fetches[sequence] = Fetch(search, self._ladder, self._news)
-        return True
+        if self._tiers is not None and self._tiers.delays(scheduler, sequence, cached):
+            return True
+        self.peers.admit(sequence, cached)
+        return False
 
     def restore(self, scheduler: Scheduler) -> int:
-        """Put the pages that have arrived on the device, and count them. Call it before a plan."""
+        """Move the pages that are ready, and count those from the tiers. Call it before a plan."""
         self._news.clear()
-        count = 0
-        for fetch in self._fetches.values():
-            for page, data in () if fetch.is_over else fetch.take():
-                if data is None:
-                    self._save_again(scheduler, page)
-                elif self._place(scheduler, page, data):
-                    count += 1
-                else:
-                    fetch.is_over = True
-                    break
-        return count
+        self.peers.export(scheduler)
+        return 0 if self._tiers is None else self._tiers.restore(scheduler)
 
     def wait(self) -> None:
         self._news.wait(_WAIT_SECONDS)
 
+    def wake(self) -> None:
+        """End a `wait`. Any thread may call it."""
+        self._news.set()
+
     def save(self, plan: StepPlan) -> None:
         """Store the pages that the plan has filled. Call it before the commit."""
-        for work in plan.work:
-            for place in range(work.start // PAGE_TOKENS, work.end // PAGE_TOKENS):
-                for group in self._attention:
-                    self._save(work.sequence, group, (place + 1) * PAGE_TOKENS)
-            if self._takes_snapshots and work.end in work.sequence.stops:
-                self._save_snapshot(work.sequence, work.end)
+        if self._tiers is not None:
+            self._tiers.save(plan)
 
     def retire(self, scheduler: Scheduler, sequence: Sequence) -> None:
         """Call it before the scheduler lets go of the sequence."""
-        if (fetch := self._fetches.pop(sequence, None)) is not None:
-            fetch.is_over = True
-        if self._takes_snapshots and sequence.computed:
-            self._finish_copies(scheduler)
-            self._save_snapshot(sequence, sequence.computed)
-        pages = [
-            Page(group, place, *sequence.page_content(place, sequence.computed))
-            for place in range(sequence.computed // PAGE_TOKENS)
-            for group in self._attention
-        ]
-        self._ladder.touch(pages)
+        if self._tiers is not None:
+            self._tiers.retire(scheduler, sequence)
 
     def close(self) -> None:
-        for fetch in self._fetches.values():
-            fetch.is_over = True
-        self._ladder.close()
-
-    def _search(self, scheduler: Scheduler, sequence: Sequence, cached: int) -> Search:
-        limit = sequence.wants_logits_from
-        contents = [sequence.page_content(place, limit) for place in range(pages_for(limit))]
-        absent: list[list[int]] = [[] for _ in self._states]
-        for group in self._attention:
-            pool = scheduler.groups[group].pool
-            for place in range(limit // PAGE_TOKENS):
-                page, length = pool.index.longest_common(*contents[place])
-                if length == PAGE_TOKENS:
-                    pool.refresh(page)  # So that its successors do not push it out.
-                else:
-                    absent[group].append(place)
-        return Search(self._states, contents, cached, absent)
-
-    def _place(self, scheduler: Scheduler, page: Page, data: memoryview) -> bool:
-        pool = scheduler.groups[page.group].pool
-        if not pool.has_room(1):
-            return False
-        self._finish_copies(scheduler)
-        number = pool.allocate()
-        self._executor.import_page(page.group, number, data)
-        pool.publish(number, page.parent, page.tokens)
-        pool.release_early(number, is_expendable=False)
-        return True
-
-    def _save_again(self, scheduler: Scheduler, page: Page) -> None:
-        index = scheduler.groups[page.group].pool.index
-        number, length = index.longest_common(page.parent, page.tokens)
-        if length == PAGE_TOKENS:
-            self._ladder.put(page, self._executor.export_page(page.group, number))
-
-    def _finish_copies(self, scheduler: Scheduler) -> None:
-        """Copies that wait for the next batch must come before any other use of their pages."""
-        for group, source, target in scheduler.take_copies():
-            self._executor.import_page(group, target, self._executor.export_page(group, source))
-
-    def _save_snapshot(self, sequence: Sequence, length: int) -> None:
-        for group in tail_groups(self._states, length):
-            self._save(sequence, group, length)
-
-    def _save(self, sequence: Sequence, group: int, length: int) -> None:
-        """The page that holds the token before `length`."""
-        place, pages = pages_for(length) - 1, sequence.holdings[group].pages
-        number = pages[place if group in self._attention else 0]
-        page = Page(group, place, *sequence.page_content(place, length))
-        self._ladder.put(page, self._executor.export_page(group, number))
+        if self._tiers is not None:
+            self._tiers.close()
