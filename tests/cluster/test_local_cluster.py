@@ -1,6 +1,10 @@
-"""A cluster that `deploy` starts. The tests share it, and the last one stops it."""
+"""A cluster that `deploy` starts, with two ingress replicas.
+
+The tests share it, and the last one stops it.
+"""
 
 import asyncio
+import contextlib
 import json
 import re
 import socket
@@ -16,11 +20,12 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium, opened
 from tests.support.checkpoints import HELLO, SMOL
-from tests.support.clusters import ADMIN, command, model_status, write_file
+from tests.support.clusters import ADMIN, client_for_each_ingress, command, model_status, write_file
 from tests.support.faults import wait_until
 from tests.support.namespaces import isolated
 from tests.support.servers import Clients
 from tokenmill import AsyncClient, Client, ServerError
+from tokenmill.catalog.reading import entry_of
 from tokenmill.cluster.local_cluster import running_cluster
 
 SCALING = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 2}
@@ -28,6 +33,7 @@ SCALING |= {"target_ongoing_requests": 2, "upscale_delay_s": 0.5, "downscale_del
 SCALING |= {"metrics_interval_s": 0.3, "look_back_period_s": 1}
 SCALED = {"name": "smol", "model": SMOL, "quantization": "q8", "autoscaling": SCALING}
 SCALED |= {"runtime_env": {"env_vars": {"TOKENMILL_ISA": "avx2"}}}
+MAX_QUEUE = 30
 DASHBOARD = Path(__file__).parents[2] / "docs/grafana.json"
 
 
@@ -42,11 +48,18 @@ def cluster(folder, tiny, smol_folder):
     path = write_file(folder, SCALED, steady)
     with isolated():
         try:
-            deployed = command("deploy", path, "--cpus", 4, "--admin-key", "root")
+            flags = ["--cpus", 4, "--ingress-replicas", 2, "--max-queue", MAX_QUEUE]
+            deployed = command("deploy", path, *flags, "--admin-key", "root")
             yield Clients(deployed.stdout.strip())
         finally:
             if left := running_cluster():
                 left.stop()
+
+
+@pytest.fixture
+def ingresses(cluster):
+    with client_for_each_ingress(cluster.url, 2) as clients:
+        yield clients
 
 
 def long_stream(server, model):
@@ -134,6 +147,66 @@ def test_routes_errors_and_metrics_cross_ray(cluster):
         assert re.search(rf"^{name}\b", exposed, re.MULTILINE)
 
 
+def test_ingress_replicas_share_the_stored_responses(ingresses):
+    first, second = ingresses.values()
+    body = {"model": "tiny", "input": "Hello"}
+    earlier = first.post("/v1/responses", json=body).json()
+    path = f"/v1/responses/{earlier['id']}"
+    assert second.get(path).json() == earlier
+    later = second.post("/v1/responses", json=body | {"previous_response_id": earlier["id"]}).json()
+    assert later["usage"]["input_tokens"] > earlier["usage"]["input_tokens"]
+    second.delete(path).raise_for_status()
+    gone = first.get(path)
+    assert gone.status_code == 404
+    assert earlier["id"] in gone.json()["error"]["message"]
+
+
+def test_ingress_replicas_share_one_queue_and_its_metrics(cluster, ingresses):
+    def everywhere(line):
+        return all(f"\n{line}\n" in one.get("/metrics").text for one in ingresses.values())
+
+    def statuses():
+        body = {"model": "tiny", "prompt": "a"}
+        return [one.post("/v1/completions", json=body).status_code for one in ingresses.values()]
+
+    capacity = MAX_QUEUE + 2 * entry_of(SCALED).most_ongoing
+    with contextlib.ExitStack() as held:
+        for _ in range(capacity):  # A request is in progress while its body is awaited.
+            connection = held.enter_context(socket.create_connection(("127.0.0.1", 8000)))
+            head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n"
+            connection.sendall(head.encode())
+        wait_until(lambda: everywhere(f"tokenmill_open_requests {capacity}.0"))
+        assert statuses() == [429, 429]
+        wait_until(lambda: everywhere("tokenmill_refused_requests_total 2.0"))
+    wait_until(lambda: everywhere("tokenmill_open_requests 0.0"))
+    assert statuses() == [200, 200]
+
+
+@pytest.mark.slow
+def test_the_loss_of_an_ingress_replica_loses_no_stored_response(cluster, ingresses):
+    (lost, first), (_, second) = ingresses.items()
+    stored = first.post("/v1/responses", json={"model": "tiny", "input": "Hello"}).json()
+    psutil.Process(lost).kill()
+    assert second.get(f"/v1/responses/{stored['id']}").json() == stored
+    wait_until(lambda: not psutil.pid_exists(lost))
+    with client_for_each_ingress(cluster.url, 2) as replaced:
+        for client in replaced.values():
+            assert client.get(f"/v1/responses/{stored['id']}").json() == stored
+
+
+@pytest.mark.slow
+def test_the_shared_actor_is_filled_again_after_its_loss(cluster):
+    def is_filled():
+        status = cluster.http.get("/status").json()
+        return status["url"] == cluster.url and model_status(cluster, "tiny")["counters"]
+
+    processes = running_cluster().process().children(recursive=True)
+    (actor,) = (one for one in processes if "SharedState" in "".join(one.cmdline()))
+    actor.kill()
+    assert cluster.client.completions.create(model="tiny", prompt="a").choices
+    wait_until(is_filled, 60)
+
+
 def test_too_many_cpus_are_refused_with_both_numbers(cluster, tiny):
     entry = {"model": str(tiny), "cpus": 10, "replicas": 2}
     response = cluster.http.put("/admin/models/large", json=entry, headers=ADMIN)
@@ -177,6 +250,30 @@ def test_a_taken_port_leaves_the_service_as_it_was(cluster, folder):
         refusal = command("deploy", write_file(folder), "--port", 8001, status=1).stderr
     assert re.search("port 8001: Address already in use.*earlier settings stay", refusal)
     assert cluster.client.completions.create(model="tiny", prompt="a").choices
+
+
+@pytest.mark.slow
+def test_fewer_ingress_replicas_fail_no_request(cluster, folder):
+    def listeners():
+        return subprocess.check_output(["ss", "-Hltn", "sport = :8000"], text=True).splitlines()
+
+    def traffic():
+        while not done.is_set():
+            cluster.client.completions.create(model="tiny", prompt="a")
+            done.wait(0.1)
+
+    done = threading.Event()
+    assert len(listeners()) == 2
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(traffic) for _ in range(4)]
+        try:
+            command("deploy", write_file(folder), "--ingress-replicas", 1)
+            wait_until(lambda: len(listeners()) == 1)
+            command("deploy", write_file(folder), "--ingress-replicas", 2)
+        finally:
+            done.set()
+        assert [run.exception() for run in runs] == [None] * 4
+    assert len(listeners()) == 2
 
 
 @pytest.mark.slow

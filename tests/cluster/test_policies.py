@@ -53,7 +53,7 @@ def test_a_busy_replica_is_healthy_and_reports_its_queued_tokens(tiny):
 
 
 def test_the_first_chunk_travels_at_once_and_later_ones_together(monkeypatch):
-    async def parcels():
+    async def batches():
         may_go_on = asyncio.Semaphore(0)
 
         async def results():
@@ -65,13 +65,13 @@ def test_the_first_chunk_travels_at_once_and_later_ones_together(monkeypatch):
                 await asyncio.sleep(0.001)
 
         received = []
-        async for parcel in replica._in_parcels(results()):
-            received.append(parcel)
+        async for batch in replica._in_batches(results()):
+            received.append(batch)
             may_go_on.release()
         return received
 
-    monkeypatch.setattr(replica, "_SECONDS_A_PARCEL", 3600)
-    assert asyncio.run(asyncio.wait_for(parcels(), 30)) == [["count"], ["first"], [0, 1, 2]]
+    monkeypatch.setattr(replica, "_SECONDS_A_BATCH", 3600)
+    assert asyncio.run(asyncio.wait_for(batches(), 30)) == [["count"], ["first"], [0, 1, 2]]
 
 
 def test_a_wait_for_a_replica_has_a_deadline(monkeypatch):

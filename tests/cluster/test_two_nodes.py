@@ -7,7 +7,14 @@ import openai
 import pytest
 
 from tests.support.checkpoints import SMOL, quiet_engine
-from tests.support.clusters import ADMIN, command, model_status, ray_node, write_file
+from tests.support.clusters import (
+    ADMIN,
+    client_for_each_ingress,
+    command,
+    model_status,
+    ray_node,
+    write_file,
+)
 from tests.support.faults import wait_until
 from tests.support.namespaces import HEAD_ADDRESS, OTHER_ADDRESS, isolated, other_host
 from tests.support.servers import Clients
@@ -25,7 +32,8 @@ def cluster(smol_folder, tmp_path_factory):
         ray_node(HEAD_ADDRESS, 3),
         ray_node(OTHER_ADDRESS, 2, there) as kill_other,
     ):
-        server = Clients(command("deploy", path, "--admin-key", "root", joins=True).stdout.strip())
+        flags = ["--admin-key", "root", "--ingress-replicas", 2]
+        server = Clients(command("deploy", path, *flags, joins=True).stdout.strip())
         server.kill_other = kill_other
         yield server
 
@@ -35,17 +43,23 @@ def running_on(server):
     return [replica["node"] for replica in replicas if replica["state"] == "running"]
 
 
-def test_a_conversation_returns_to_the_replica_with_its_prefix(cluster):
-    for number in range(3):
+def test_a_conversation_returns_to_its_replica_through_either_ingress(cluster):
+    def chat(subject, ingresses):
         messages, earlier = [], 0
-        for turn in range(3):
-            messages.append({"role": "user", "content": f"Name a fact about {number}{turn}."})
-            reply = cluster.client.chat.completions.create(
-                model="smol", messages=messages, max_tokens=2
-            )
-            assert reply.usage.prompt_tokens_details.cached_tokens >= earlier
-            messages.append({"role": "assistant", "content": reply.choices[0].message.content})
-            earlier = reply.usage.prompt_tokens - 1
+        for turn in range(4):
+            here, other = ingresses[turn % 2], ingresses[1 - turn % 2]
+            messages.append({"role": "user", "content": f"Name a fact about {subject}{turn}."})
+            body = {"model": "smol", "messages": messages, "max_tokens": 2}
+            reply = here.post("/v1/chat/completions", json=body).json()
+            assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= earlier
+            messages.append(reply["choices"][0]["message"])
+            earlier = reply["usage"]["prompt_tokens"] - 1
+            for ingress in (here, other):  # Each then exchanges its news at once.
+                ingress.get("/status")
+
+    with client_for_each_ingress(cluster.url, 2) as clients:
+        for subject in range(6):
+            chat(subject, list(clients.values()))
 
 
 def test_the_ranks_of_a_replica_span_the_nodes(cluster, tiny):

@@ -1,5 +1,6 @@
 """Kinds of output that the small real model does not write."""
 
+import asyncio
 import json
 
 import pytest
@@ -77,11 +78,11 @@ def test_a_call_that_is_cut_off_is_incomplete(respond):
 def test_the_store_is_bounded_by_count_and_by_size():
     store = ResponseStore(most=2, most_characters=1000)
     for name in "abc":
-        store.add({"id": name, "output": [{"id": f"item {name}"}]}, [])
-        store.get("a")
+        asyncio.run(store.add({"id": name, "output": [{"id": f"item {name}"}]}, []))
+        asyncio.run(store.get("a"))
     with pytest.raises(ApiError, match="'item b' is not stored"):
-        store.item("item b", "input")
-    store.add({"id": "large", "output": []}, [{"content": "z" * 920}])
-    assert store.get("large").conversation
+        asyncio.run(store.item("item b", "input"))
+    asyncio.run(store.add({"id": "large", "output": []}, [{"content": "z" * 920}]))
+    assert asyncio.run(store.get("large")).conversation
     with pytest.raises(ApiError, match="'a' is not stored"):
-        store.get("a")
+        asyncio.run(store.get("a"))

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import httpx
 import psutil
 
 from tests.support.faults import wait_until
@@ -40,6 +42,25 @@ def write_file(folder, *models):
 def model_status(server, name):
     (found,) = (m for m in server.http.get("/status").json()["models"] if m["name"] == name)
     return found
+
+
+@contextlib.contextmanager
+def client_for_each_ingress(url, count):
+    """By process id. Each client has one connection, which the kernel has given to that replica."""
+    one_connection = httpx.Limits(max_connections=1, keepalive_expiry=None)
+    clients = {}
+
+    def connect():
+        client = httpx.Client(base_url=url, limits=one_connection, timeout=60, trust_env=False)
+        stream = opened.enter_context(client).get("/health").extensions["network_stream"]
+        _, port = stream.get_extra_info("client_addr")
+        listing = subprocess.check_output(["ss", "-Htnp", f"dport = :{port}"], text=True)
+        clients[int(re.search(r"pid=(\d+)", listing)[1])] = client
+        return len(clients) == count
+
+    with contextlib.ExitStack() as opened:
+        wait_until(connect, 120)
+        yield clients
 
 
 @contextlib.contextmanager

@@ -118,17 +118,11 @@ class ModelEntry(Section):
             raise ValueError(
                 "num_workers must equal tensor_parallel_shards times pipeline_parallel_stages"
             )
-        if self.prefill is not None:
-            self._check_prefill()
+        if any(pool.uses_gpu != self.uses_gpu for pool in self.pools.values()):
+            raise ValueError("Either both pools have gpus, or neither has")
         if not _maps_to_text(self.runtime_env.get("env_vars", {})):
             raise ValueError("runtime_env.env_vars must map names to text. Put numbers in quotes")
         return self
-
-    def _check_prefill(self) -> None:
-        if self.engine.prefix_cache_mode == "disable":
-            raise ValueError("prefill needs the prefix cache, and prefix_cache_mode is 'disable'")
-        if self.pools["prefill"].uses_gpu != self.uses_gpu:
-            raise ValueError("Either both pools have gpus, or neither has")
 
     @property
     def pools(self) -> dict[Pool, "ModelEntry"]:

@@ -86,13 +86,13 @@ class Autoscaling(Section):
 class PrefillPool(Section):
     """Replicas that only compute long prompts, and hand their KV cache to the model's others."""
 
-    min_prompt_tokens: Positive = 512
+    min_prompt_tokens: Positive = 256
     """A prompt goes to the pool if the decoder has to compute at least this many of its tokens."""
     replicas: Positive | None = None
     """A fixed number. By default 1, unless there is `autoscaling`."""
     autoscaling: Autoscaling | None = None
-    max_ongoing_requests: Positive | None = None
-    """The most prompts that a replica is given at once. By default, twice the batch size."""
+    max_ongoing_requests: Positive = 256
+    """The most prompts that a replica is given at once. Most of them wait in its queue."""
     cpus: Amount | None = None
     """Of a worker, as are the next three. Each is by default the entry's."""
     gpus: Amount | None = None

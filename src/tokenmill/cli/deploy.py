@@ -24,6 +24,9 @@ def deploy(
     allow_hosts: Annotated[str | None, listed("Further names of the server.")] = None,
     allow_origins: Annotated[str | None, listed("Web origins that may call it.")] = None,
     max_queue: Annotated[int | None, Option(min=0, help="Requests that may wait.")] = None,
+    ingress_replicas: Annotated[
+        int | None, Option(min=1, max=64, help="Processes that answer HTTP. At first, 1.")
+    ] = None,
     app: Annotated[
         str | None, Option("--app", "--appname", help="The APP in llm-inference's routes.")
     ] = None,
@@ -62,6 +65,10 @@ def deploy(
     }
     settings = {name: value for name, value in given.items() if value is not None}
     ServerSettings(**settings)  # Its checks come ahead of a cluster's slow start.
+    if ingress_replicas is not None:
+        settings["replicas"] = ingress_replicas
+        if ingress_replicas > 1 and sys.platform != "linux" and not (kubernetes or address):
+            raise ConfigError("--ingress-replicas needs Linux, which spreads a port's connections.")
     if kubernetes and (api_key or admin_key):
         raise ConfigError(
             "On Kubernetes the keys come from the secret named tokenmill. Unset them."

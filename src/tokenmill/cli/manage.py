@@ -10,7 +10,7 @@ from tokenmill.contracts.errors import ClusterError, ConfigError
 from tokenmill.contracts.progress import readable_size
 
 if TYPE_CHECKING:
-    from tokenmill.server.models.status import Status
+    from tokenmill.server.models.status import PoolStatus, Status
 
 
 def status(address: flags.Address = None, as_json: flags.Json = False) -> None:
@@ -51,10 +51,13 @@ def logs(
     from tokenmill.cluster.connection import connect
 
     connect(address)
-    from tokenmill.cluster.logs import read_logs
-    from tokenmill.cluster.naming import INGRESS_APP, app_of
+    from tokenmill.cluster.logs import read_logs, read_model_logs
+    from tokenmill.cluster.naming import INGRESS_APP
 
-    text = read_logs(INGRESS_APP if model is None else app_of(model), lines)
+    if model is None:
+        text = read_logs({INGRESS_APP: "Replica"}, lines)
+    else:
+        text = read_model_logs(model, lines)
     if not text and model is not None:
         _require_deployed([model])
     print(text, end="")
@@ -114,14 +117,19 @@ def _print_status(found: "Status") -> None:
         return readable_size(int(value)) if name == "memory" else f"{value:g}"
 
     print(f"Serving at {found.url}\n" if found.url else "No ingress is running.\n")
-    rows = [("MODEL", "STATE", "REPLICAS", "REQUESTS")]
+    pools: list[tuple[str, PoolStatus]] = []
     for model in found.models:
-        replicas = f"{model.replicas} of {model.wanted_replicas}"
-        rows.append((model.name, model.state, replicas, str(model.open_requests)))
+        pools.append((model.name, model))
+        if model.prefill is not None:
+            pools.append((f"{model.name} (prefill)", model.prefill))
+    rows = [("MODEL", "STATE", "REPLICAS", "REQUESTS")]
+    for title, pool in pools:
+        replicas = f"{pool.replicas} of {pool.wanted_replicas}"
+        rows.append((title, pool.state, replicas, str(pool.open_requests)))
     print_table(rows)
     rows = [("NODE", "STATE", "REPLICAS", "RESOURCES")]
     for node in found.nodes:
-        held = sum(one.node == node.id for model in found.models for one in model.replica_details)
+        held = sum(one.node == node.id for _, pool in pools for one in pool.replica_details)
         owned = ", ".join(f"{name} {amount(name, value)}" for name, value in node.resources.items())
         rows.append((node.address, "alive" if node.is_alive else "dead", str(held), owned))
     print()
@@ -129,6 +137,6 @@ def _print_status(found: "Status") -> None:
     print()
     for name, resource in found.resources.items():
         print(f"{name}: {amount(name, resource.used)} of {amount(name, resource.total)} reserved")
-    for model in found.models:
-        if model.error:
-            print(f"\n{model.name}: {model.error}")
+    for title, pool in pools:
+        if pool.error:
+            print(f"\n{title}: {pool.error}")

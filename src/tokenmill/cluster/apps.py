@@ -7,17 +7,12 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
 
 from tokenmill.catalog.reading import entry_of
-from tokenmill.catalog.schema import ModelEntry
+from tokenmill.catalog.schema import ModelEntry, Pool
 from tokenmill.cluster.naming import DEPLOYMENT, digest, version_of
+from tokenmill.cluster.ray_internals import ON_HEAD, REPLICA_VARIABLES, with_version
 
 SECONDS_TO_DRAIN = 300
 
-# Each of Serve's extra threads would add a hand-over to every token.
-_VARIABLES = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_LOG_TO_STDERR": "0",
-}
 _COMMON = {
     "name": DEPLOYMENT,
     "health_check_period_s": 2,
@@ -30,36 +25,53 @@ _COMMON = {
 
 
 def model_app(arguments: dict[str, Any]) -> Any:
-    """With "surges", old replicas serve until new ones are ready. Without, requests wait.
+    """The application of one "pool" of an "entry". Serve's builders take exactly one argument.
 
-    With "waits", a model that may have no replica gets its first only for a request.
+    With "surges", old replicas serve until new ones are ready. Without, requests wait.
+    With "waits", a pool that may have no replica gets its first only for a request.
     """
-    from tokenmill.cluster.replica import Replica
+    from tokenmill.cluster.replica import DecodeReplica, PrefillReplica
 
+    is_prefill = arguments.get("pool") == "prefill"
+    return pool_app(PrefillReplica if is_prefill else DecodeReplica, arguments)
+
+
+def pool_app(kind: type, arguments: dict[str, Any]) -> Any:
     entry = entry_of(arguments["entry"])
+    pool: Pool = arguments.get("pool", "decode")
+    own = entry.pools[pool]
     router = RequestRouterConfig(
-        request_router_class="tokenmill.cluster.routing:PrefixRouter", max_backoff_s=0.1
+        request_router_class="tokenmill.cluster.routing:PrefixRouter",
+        # Long prompts take turns on a replica, so a cached prefix is worth only a short queue.
+        request_router_kwargs={"most_lead": 2} if pool == "prefill" else {},
+        max_backoff_s=0.1,
     )
     return _bound(
-        Replica,
+        kind,
         entry.model_dump(mode="json"),
-        version_of(entry),
-        max_ongoing_requests=entry.most_ongoing,
+        version_of(entry, pool),
+        max_ongoing_requests=own.most_ongoing,
         max_surge_percent=50 if arguments.get("surges", True) else 0,
         request_router_config=router,
-        ray_actor_options=_actor_options(entry),
-        **_scale(entry, arguments.get("waits", False)),
-        **_placement_group(entry),
+        ray_actor_options=_actor_options(own),
+        **_scale(own, arguments.get("waits", False)),
+        **_placement_group(own),
     )
 
 
-def ingress_app(settings: dict[str, Any], surges: bool = False) -> Any:
+def ingress_app(settings: dict[str, Any]) -> Any:
+    """`settings` has the fields of ServerSettings, and the number of "replicas"."""
     from tokenmill.cluster.ingress import Ingress
 
-    on_head = {"node:__internal_head__": 0.001}
-    actor = {"num_cpus": 0, "resources": on_head, "runtime_env": {"env_vars": _VARIABLES}}
-    options = {"ray_actor_options": actor, "max_surge_percent": 100 if surges else 0}
-    return _bound(Ingress, settings, ingress_version(settings), **options)
+    actor = {"num_cpus": 0, "resources": ON_HEAD, "runtime_env": {"env_vars": REPLICA_VARIABLES}}
+    return _bound(
+        Ingress,
+        settings,
+        ingress_version(settings),
+        ray_actor_options=actor,
+        num_replicas=settings.get("replicas", 1),
+        max_surge_percent=100,
+    )
 
 
 def ingress_version(settings: dict[str, Any]) -> str:
@@ -70,12 +82,11 @@ def ingress_version(settings: dict[str, Any]) -> str:
 def _bound(kind: type, config: dict[str, Any], version: str, **options: Any) -> Any:
     posted = {"config": config, "version": version}
     deployment = serve.deployment(kind, user_config=posted, **_COMMON, **options)
-    # Serve would make up a version, and so restart the replicas for any change.
-    return deployment.options(version=version, _internal=True).bind(config, version)
+    return with_version(deployment, version).bind(config, version)
 
 
 def _actor_options(entry: ModelEntry) -> dict[str, Any]:
-    variables = _VARIABLES | {"OMP_NUM_THREADS": str(entry.worker_threads)}
+    variables = REPLICA_VARIABLES | {"OMP_NUM_THREADS": str(entry.worker_threads)}
     variables |= entry.runtime_env.get("env_vars", {})
     options = {
         "num_cpus": entry.worker_cpus,

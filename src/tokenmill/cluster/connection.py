@@ -7,6 +7,7 @@ import socket
 from urllib.parse import urlsplit
 
 from tokenmill.cluster.local_cluster import running_cluster
+from tokenmill.cluster.naming import NAMESPACE
 from tokenmill.contracts.errors import ClusterError
 
 _SECONDS_TO_ANSWER = 5
@@ -33,7 +34,7 @@ def connect(address: str | None) -> None:
     import ray
 
     try:
-        ray.init(address, namespace="tokenmill", log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # Ray has no common base for these.
         reason = " ".join(str(error).split())
         raise ClusterError(f"Cannot join the cluster at {address}: {reason}") from None

@@ -1,7 +1,9 @@
 """Brings the cluster to what the entries say, changing only what differs."""
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +11,14 @@ from ray import serve
 from ray.runtime_env import RuntimeEnv
 
 from tokenmill.catalog.reading import refuse_repeated_names
-from tokenmill.catalog.schema import ModelEntry
-from tokenmill.cluster import board
+from tokenmill.catalog.schema import ModelEntry, Pool
+from tokenmill.cluster import shared_state
 from tokenmill.cluster.apps import SECONDS_TO_DRAIN, ingress_app, ingress_version, model_app
-from tokenmill.cluster.naming import DEPLOYMENT, INGRESS_APP, app_of, version_of
+from tokenmill.cluster.naming import INGRESS_APP, app_of, version_of
+from tokenmill.cluster.ray_internals import submit_applications
 from tokenmill.cluster.resources import Room, refuse_what_cannot_fit
 from tokenmill.cluster.serve_state import App, read_apps, read_models
 from tokenmill.contracts.errors import ClusterError, ConfigError, ModelLoadError
-from tokenmill.server.settings import ServerSettings
 
 Progress = Callable[[str, str], None]
 """Is told a model's name and what it is doing, whenever that changes."""
@@ -29,6 +31,7 @@ _SECONDS_FOR_INGRESS = 180
 class Rollout:
     entries: Sequence[ModelEntry]
     earlier: Mapping[str, App]
+    """By their names in Serve."""
 
     def finish(self, progress: Progress = lambda name, news: None) -> None:
         """Wait until each is ready or has failed. One whose update fails is put back as it was."""
@@ -36,72 +39,116 @@ class Rollout:
         shown: dict[str, str] = {}
         start = time.monotonic()
         while waiting:
-            apps = read_models()
+            apps = read_apps()
             for entry in list(waiting):
-                app = _as_submitted(apps.get(entry.name), entry.model_dump(mode="json"))
-                news = self._news(entry, app)
-                if shown.get(entry.name) != news:
-                    shown[entry.name] = news
-                    progress(entry.name, news)
+                fields = entry.model_dump(mode="json")
+                pools = {
+                    pool: _as_submitted(apps.get(app_of(entry.name, pool)), fields)
+                    for pool in entry.pools
+                }
+                for pool, app in pools.items():
+                    title, news = _title(entry, pool), self._news(fields, app)
+                    if shown.get(title) != news:
+                        shown[title] = news
+                        progress(title, news)
+                unready = [p for p, app in pools.items() if app is None or app.status != "RUNNING"]
                 is_late = time.monotonic() > start + entry.start_timeout_s
-                if app is not None and app.status == "RUNNING":
+                failed = [pool for pool in unready if is_late or _has_failed(pools[pool])]
+                if failed:
+                    problem = self._problem(entry, failed[0], pools[failed[0]])
+                    failures.append(problem + self._roll_back(entry))
+                if failed or not unready:
                     waiting.remove(entry)
-                elif is_late or (app is not None and (app.has_given_up or app.failure)):
-                    waiting.remove(entry)
-                    failures.append(self._give_up(entry, app))
             time.sleep(_SECONDS_A_LOOK if waiting else 0)
         if failures:
             raise ModelLoadError("\n".join(failures))
 
-    def _news(self, entry: ModelEntry, app: App | None) -> str:
+    def _news(self, fields: Mapping[str, Any], app: App | None) -> str:
         if app is None:
             return "submitted"
-        if _is_settled(self.earlier.get(entry.name), entry.model_dump(mode="json")):
+        if _is_settled(self.earlier.get(app.name), fields):
             return "unchanged"
         is_unplaced = any(replica.node is None for replica in app.replicas)
         news = f"{app.state}, {app.running} of {app.wanted_replicas} replicas"
         return f"{news}, waiting for a worker" if is_unplaced else news
 
-    def _give_up(self, entry: ModelEntry, app: App | None) -> str:
+    def _problem(self, entry: ModelEntry, pool: Pool, app: App | None) -> str:
         if app is not None and app.error:
-            problem = f"{entry.name} cannot be loaded: {app.error}"
-        else:
-            problem = f"{entry.name} was not ready in {entry.start_timeout_s:g} seconds."
-            problem += f" It is {self._news(entry, app)}. {'' if app is None else app.message}"
-        earlier = self.earlier.get(entry.name)
+            return f"{_title(entry, pool)} cannot be loaded: {app.error}"
+        news = self._news(entry.model_dump(mode="json"), app)
+        problem = f"{_title(entry, pool)} was not ready in {entry.start_timeout_s:g} seconds."
+        return f"{problem} It is {news}. {'' if app is None else app.message}"
+
+    def _roll_back(self, entry: ModelEntry) -> str:
+        """Both pools go back, since they must have the same model."""
+        earlier = self.earlier.get(app_of(entry.name))
         if earlier is None or earlier.state == "failed" or earlier.entry == entry:
-            return problem
-        _run({earlier.name: model_app({"entry": earlier.config, "surges": False})})
-        return f"{problem} Its earlier settings stay."
+            return ""
+        _delete_unwanted_pool(earlier.entry)
+        arguments = {"entry": earlier.config, "surges": False}
+        _run(
+            {
+                app_of(entry.name, pool): model_app(arguments | {"pool": pool})
+                for pool in earlier.entry.pools
+            }
+        )
+        return " Its earlier settings stay."
 
 
 def submit(entries: Sequence[ModelEntry]) -> Rollout:
     """Nothing is changed if any entry is refused."""
-    earlier = read_models()
     names = {entry.name for entry in entries}
-    staying = [app for name, app in earlier.items() if name not in names]
+    staying = [app for name, app in read_models().items() if name not in names]
     refuse_repeated_names([*entries, *(app.entry for app in staying)])
     refuse_what_cannot_fit(entries, (app.entry for app in staying if not app.has_given_up))
     for entry in entries:
         _check_environment(entry)
+    earlier = read_apps()
     _start_serve()
+    for entry in entries:
+        _delete_unwanted_pool(entry)
     changed, room = {}, Room()
     for entry in entries:
-        fields, app = entry.model_dump(mode="json"), earlier.get(entry.name)
-        if _is_settled(app, fields):
-            continue
-        if app is not None and app.state == "failed" and not app.running:
-            delete_model(entry.name)  # Serve does not try again what it has given up.
-        board.erase(app_of(entry.name), f"failure/{version_of(entry)}")
-        fits, is_running = room.take(entry), app is not None and app.running > 0
-        arguments = {
-            "entry": fields,
-            "surges": fits,
-            "waits": not (fits or is_running or room.can_grow),
-        }
-        changed[app_of(entry.name)] = model_app(arguments)
+        for pool in entry.pools:
+            name = app_of(entry.name, pool)
+            if not _is_settled(earlier.get(name), entry.model_dump(mode="json")):
+                changed[name] = _next_app(entry, pool, earlier.get(name), room)
     _run(changed)
     return Rollout(entries, earlier)
+
+
+def _next_app(entry: ModelEntry, pool: Pool, earlier: App | None, room: Room) -> Any:
+    version = version_of(entry, pool)
+    _forget_failure(app_of(entry.name, pool), earlier, version)
+    is_running = earlier is not None and earlier.running > 0
+    keeps_replicas = earlier is not None and is_running and earlier.version == version
+    fits = keeps_replicas or room.take(entry.pools[pool])
+    arguments = {
+        "entry": entry.model_dump(mode="json"),
+        "pool": pool,
+        "surges": fits,
+        "waits": not (fits or is_running or room.can_grow),
+    }
+    return model_app(arguments)
+
+
+def _forget_failure(name: str, earlier: App | None, version: str) -> None:
+    if earlier is not None and earlier.state == "failed" and not earlier.running:
+        _delete([name])  # Serve does not try again what it has given up.
+    shared_state.call("erase", name, f"failure/{version}")
+
+
+def _delete_unwanted_pool(entry: ModelEntry) -> None:
+    if entry.prefill is None:
+        _delete([app_of(entry.name, "prefill")])
+
+
+def _title(entry: ModelEntry, pool: Pool) -> str:
+    return f"{entry.name} (prefill)" if pool == "prefill" else entry.name
+
+
+def _has_failed(app: App | None) -> bool:
+    return app is not None and (app.has_given_up or app.failure is not None)
 
 
 class IngressRollout:
@@ -109,28 +156,22 @@ class IngressRollout:
         """Settings that are not given stay as they are, so that a later call drops no key."""
         self._earlier = app = read_apps().get(INGRESS_APP)
         self._settings = {**({} if app is None else app.config), **given}
-        self._port = ServerSettings(**self._settings).port
 
     def submit(self) -> None:
         _start_serve()
-        app, settings = self._earlier, self._settings
-        if app is not None and app.state == "failed" and not app.running:
-            _delete([INGRESS_APP])
-        if not _is_settled(app, settings):
-            board.erase(INGRESS_APP, f"failure/{ingress_version(settings)}")
-            has_moved = app is not None and ServerSettings(**app.config).port != self._port
-            _run({INGRESS_APP: ingress_app(settings, surges=has_moved)})
+        if not _is_settled(self._earlier, self._settings):
+            _forget_failure(INGRESS_APP, self._earlier, ingress_version(self._settings))
+            _run({INGRESS_APP: ingress_app(self._settings)})
 
     def finish(self) -> str:
         """Wait until it knows the models, and return its URL."""
         deadline = time.monotonic() + _SECONDS_FOR_INGRESS
         while time.monotonic() < deadline:
             app = _as_submitted(read_apps().get(INGRESS_APP), self._settings)
-            if app is not None and (app.has_given_up or app.failure):
+            if app is not None and _has_failed(app):
                 raise ClusterError(f"The ingress cannot start: {app.error}{self._roll_back()}")
             if app is not None and app.status == "RUNNING":
-                _ingress().refresh.remote().result(timeout_s=_SECONDS_FOR_INGRESS)
-                return str(board.read(INGRESS_APP, "url"))
+                return str(_ingress().refresh.remote().result(timeout_s=_SECONDS_FOR_INGRESS))
             time.sleep(_SECONDS_A_LOOK)
         raise ClusterError(f"The ingress was not ready in {_SECONDS_FOR_INGRESS} seconds.")
 
@@ -151,30 +192,36 @@ def stop(name: str) -> None:
 
 def delete_model(name: str) -> None:
     _delete([app_of(name)])
+    _delete([app_of(name, "prefill")])  # The decoders' last requests may have needed it.
 
 
 def stop_all() -> None:
     """Other programs' applications stay."""
     _delete([INGRESS_APP])
-    _delete([app.name for app in read_models().values()])
+    _delete(list(read_apps()))
+    shared_state.stop()
 
 
 def _ingress() -> Any:
-    return serve.get_deployment_handle(DEPLOYMENT, INGRESS_APP)
+    return serve.get_app_handle(INGRESS_APP)
 
 
 def _delete(apps: list[str]) -> None:
-    if not read_apps():
+    def delete(app: str) -> None:
+        with contextlib.suppress(TimeoutError):  # Serve waits a minute, and draining takes longer.
+            serve.delete(app)
+
+    if not (apps := list(serve.status().applications.keys() & apps)):
         return
-    for app in apps:
-        serve.delete(app, _blocking=False)
+    with ThreadPoolExecutor(len(apps)) as threads:
+        list(threads.map(delete, apps))
     deadline = time.monotonic() + 2 * SECONDS_TO_DRAIN
     while left := serve.status().applications.keys() & apps:
         if time.monotonic() > deadline:
             raise ClusterError(f"Ray Serve has not stopped {', '.join(left)}.")
         time.sleep(_SECONDS_A_LOOK)
     for app in apps:
-        board.erase(app)
+        shared_state.call("erase", app)
 
 
 def _check_environment(entry: ModelEntry) -> None:
@@ -200,11 +247,8 @@ def _start_serve() -> None:
 
 
 def _run(apps: Mapping[str, Any]) -> None:
-    targets = [serve.RunTarget(app, name, route_prefix=None) for name, app in apps.items()]
-    if targets:
-        serve.run_many(
-            targets, wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
-        )
+    if apps:
+        submit_applications(apps)
     deadline = time.monotonic() + _SECONDS_FOR_INGRESS
     while apps.keys() - read_apps().keys() and time.monotonic() < deadline:
         time.sleep(_SECONDS_A_LOOK)  # A new one shows only after the controller's next round.

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
+from tokenmill.cluster.ray_internals import LOCAL_CLUSTER_VARIABLES, START_MODULE, STARTED_TEXT
 from tokenmill.contracts.errors import ClusterError
 from tokenmill.contracts.processes import module_command
 from tokenmill.contracts.storage import home, write_atomically
@@ -22,7 +23,6 @@ from tokenmill.contracts.storage import home, write_atomically
 _SECONDS_TO_START = 120
 _SECONDS_TO_STOP = 10
 _OBJECT_STORE_BYTES = 500_000_000
-_STARTED = "Ray runtime started"
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def start_cluster(cpus: int) -> LocalCluster:
     folder = Path(tempfile.mkdtemp(prefix="tokenmill-", dir="/tmp"))
     (folder / "token").write_text(secrets.token_hex(32))
     port, client_port = _free_ports(2)
-    command = [*module_command("ray.scripts.scripts"), "start", "--head", "--block"]
+    command = [*module_command(START_MODULE), "start", "--head", "--block"]
     command += [f"--port={port}", f"--num-cpus={cpus}", f"--temp-dir={folder}"]
     command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--disable-usage-stats"]
     command += [f"--object-store-memory={_OBJECT_STORE_BYTES}", "--include-log-monitor=false"]
@@ -103,7 +103,7 @@ def start_cluster(cpus: int) -> LocalCluster:
         with write_atomically(_record()) as file:
             file.write(json.dumps(asdict(cluster)).encode())
         deadline = time.monotonic() + _SECONDS_TO_START
-        while _STARTED not in (text := log.read_text(errors="replace")):
+        while STARTED_TEXT not in (text := log.read_text(errors="replace")):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise ClusterError(f"Ray did not start:\n{text[-2000:]}")
             time.sleep(0.1)
@@ -128,14 +128,5 @@ def _environment(folder: Path) -> dict[str, str]:
     return {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(folder / "token"),
-        # Despite its name, this is what keeps Ray on loopback on any system.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        # Workers that are started ahead lack a model's environment, and would only cost memory.
-        "RAY_enable_worker_prestart": "0",
-        "RAY_prestart_worker_first_driver": "0",
-        # Ray's housekeeping shares the models' cores here, and a paused thread holds up the rest.
-        "RAY_worker_niceness": "0",
-        "RAY_enable_metrics_collection": "0",
-        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
-        "REPORTER_UPDATE_INTERVAL_MS": "60000",
+        **LOCAL_CLUSTER_VARIABLES,
     }

@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 from tokenmill.catalog.schema import ModelEntry, Pool
 
+NAMESPACE = "tokenmill"
 INGRESS_APP = "tokenmill-ingress"
 MODEL_PREFIX = "tokenmill-model-"
 PREFILL_PREFIX = "tokenmill-prefill-"
@@ -22,9 +23,10 @@ def app_of(model: str, pool: Pool = "decode") -> str:
     return f"{prefix}{readable}-{digest(model)[:8]}"
 
 
-def version_of(entry: ModelEntry) -> str:
-    """Replicas are replaced when this changes."""
-    return digest(entry.model_dump(mode="json", exclude=_LIGHT_KEYS), version("tokenmill"))
+def version_of(entry: ModelEntry, pool: Pool = "decode") -> str:
+    """The pool's replicas are replaced when this changes."""
+    fields = entry.pools[pool].model_dump(mode="json", exclude={*_LIGHT_KEYS, "prefill"})
+    return digest(fields, entry.prefill is not None, version("tokenmill"))
 
 
 def digest(*values: object) -> str:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -16,8 +15,8 @@ from tokenmill.api.facts import ModelFacts
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.cluster import deploying, overview
 from tokenmill.cluster.apps import SECONDS_TO_DRAIN
-from tokenmill.cluster.logs import read_logs
-from tokenmill.cluster.naming import DEPLOYMENT, app_of
+from tokenmill.cluster.logs import read_model_logs
+from tokenmill.cluster.peers import Peers
 from tokenmill.cluster.prefixes import prefix_keys
 from tokenmill.cluster.serve_state import App, read_models
 from tokenmill.contracts.errors import (
@@ -44,12 +43,12 @@ _LOSSES = (RayError, RayServeException, EngineDeadError, EngineClosedError)
 class RemoteModels(Directory):
     has_idle_times = False
 
-    def __init__(self) -> None:
+    def __init__(self, peers: Peers) -> None:
         super().__init__([])
+        self._peers = peers
         self._apps: dict[str, App] = {}
         self._handles: dict[str, Any] = {}
-        self._open: Counter[str] = Counter()
-        self._withdrawn: set[str] = set()
+        self._open = peers.own.open_requests
         self._served_versions: dict[str, str] = {}
         self._is_closed = False
         self._looking = asyncio.Lock()
@@ -94,24 +93,21 @@ class RemoteModels(Directory):
 
     async def status(self) -> Status:
         status = await asyncio.to_thread(overview.status_of, self._apps)
+        await self._peers.exchange()
         for model in status.models:
-            model.open_requests = self._open[model.name]
+            model.open_requests = self._peers.open_requests(model.name)
         return status
 
     async def metrics(self) -> LabelledMetrics:
-        return [
-            ({"model": name, "replica": replica}, overview.metrics_of(report))
-            for name, app in self._apps.items()
-            for replica, report in (await asyncio.to_thread(overview.reports_of, app)).items()
-        ]
+        return await asyncio.to_thread(overview.metrics_of, self._apps)
 
     async def logs(self, name: str, lines: int) -> str:
-        return await in_own_thread(lambda: read_logs(app_of(name), lines))
+        return await in_own_thread(lambda: read_model_logs(name, lines))
 
     async def submit(self, entry: ModelEntry) -> None:
         async with self._editing:
             await in_own_thread(lambda: deploying.submit([entry]))
-        await self.refresh()
+        await self.refresh_everywhere()
 
     async def put(self, entry: ModelEntry) -> None:
         async with self._editing:
@@ -121,20 +117,21 @@ class RemoteModels(Directory):
         except ModelLoadError as error:
             raise ApiError(503, str(error), code="model_load_failed") from None
         finally:
-            await self.refresh()
+            await self.refresh_everywhere()
 
     async def remove(self, name: str) -> None:
         """Serve would strand the requests that no replica has yet, so those finish first."""
-        self._withdrawn.add(name)
+        self._peers.own.withdrawn.add(name)
         try:
             await self.refresh()
-            deadline = time.monotonic() + SECONDS_TO_DRAIN
-            while self._open[name] and time.monotonic() < deadline:
-                await asyncio.sleep(0.05)
+            await self._peers.wait_for_all(
+                lambda one: name not in one.offered and not one.open_requests[name],
+                SECONDS_TO_DRAIN,
+            )
             await in_own_thread(lambda: deploying.delete_model(name))
         finally:
-            self._withdrawn.discard(name)
-        await self.refresh()
+            self._peers.own.withdrawn.discard(name)
+        await self.refresh_everywhere()
 
     async def unload(self, name: str) -> None:
         raise BadRequestError("In a cluster, replicas follow the load. Set min_replicas to 0.")
@@ -149,25 +146,38 @@ class RemoteModels(Directory):
     async def close(self) -> None:
         self._is_closed = True
 
+    async def refresh_everywhere(self) -> None:
+        now = time.monotonic()
+        await self.refresh()
+        await self._peers.wait_for_refresh(now)
+
     async def refresh(self) -> None:
         async with self._looking:
+            start = time.monotonic()
             apps = await asyncio.to_thread(read_models)
-            leaving = self._withdrawn | {n for n, app in apps.items() if app.state == "unloading"}
+            for name in apps.keys() - self._handles.keys():
+                try:
+                    handle = await asyncio.to_thread(serve.get_app_handle, apps[name].name)
+                except RayServeException:  # It has just been deleted.
+                    del apps[name]
+                else:
+                    self._handles[name] = handle.options(stream=True, method_name="run")
+            leaving = self._peers.withdrawn()
+            leaving |= {name for name, app in apps.items() if app.state == "unloading"}
             for name in self.entries.keys() - (apps.keys() - leaving):
                 self._unlist(name)
             for name in (name for name in apps if name not in leaving):
                 self._follow(name, apps[name])
             self._apps = apps
             for name in self._handles.keys() - apps.keys():
+                # Serve keeps the handle, and gives it out again if the name returns.
+                del self._handles[name]
                 self._served_versions.pop(name, None)
-                await self._handles.pop(name).shutdown_async()
+            self._peers.own.offered, self._peers.own.refreshed_at = set(self.entries), start
 
     def _follow(self, name: str, app: App) -> None:
         if name not in self.entries or app.config != self._apps[name].config:
             self._list(app.entry)
-        if name not in self._handles:
-            handle = serve.get_deployment_handle(DEPLOYMENT, app.name, _check_exists=False)
-            self._handles[name] = handle.options(stream=True, method_name="run")
         if app.facts is not None:
             self.facts[name], self._served_versions[name] = app.facts, app.version
 
@@ -182,27 +192,27 @@ class RemoteModels(Directory):
     async def _attempt(self, name: str, job: Job, wait: "_Wait") -> AsyncGenerator[Any]:
         wait.is_over = False
         wait.check(self._apps.get(name))
-        routing = self._apps[name].entry.routing
-        parcels = self._handles[name].remote(job, prefix_keys(job) if routing == "prefix" else None)
+        keys = prefix_keys(name, job) if self._apps[name].entry.routing == "prefix" else None
+        batches = self._handles[name].remote(job, keys)
         arrival: asyncio.Future[list[Any] | None] | None = None
         try:
             while True:
-                arrival = asyncio.ensure_future(anext(parcels, None))
+                arrival = asyncio.ensure_future(anext(batches, None))
                 while not (await asyncio.wait([arrival], timeout=_SECONDS_A_LOOK))[0]:
                     if self._is_closed:
                         raise shutting_down()
                     wait.check(self._apps.get(name))
-                if (parcel := arrival.result()) is None:
+                if (batch := arrival.result()) is None:
                     return
                 wait.is_over = True
-                for result in parcel:
+                for result in batch:
                     if isinstance(result, Exception):
                         raise result
                     yield result
         finally:
             if arrival is not None:
                 arrival.cancel()
-            parcels.cancel()
+            batches.cancel()
 
 
 def _refuse_retry(name: str, loss: Exception, is_too_late: bool) -> None:

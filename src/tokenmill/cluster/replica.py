@@ -2,50 +2,56 @@
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import asdict, replace
 from typing import Any
-
-from ray import serve
 
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.base_engine import start_engine
 from tokenmill.api.facts import facts_of
 from tokenmill.api.preparation import Allowance, prepare_model
 from tokenmill.catalog.reading import entry_of
-from tokenmill.catalog.schema import ModelEntry
-from tokenmill.cluster import board
+from tokenmill.catalog.schema import ModelEntry, Pool
+from tokenmill.cluster import shared_state
+from tokenmill.cluster.naming import app_of
 from tokenmill.cluster.ranks import ray_launcher
+from tokenmill.cluster.ray_internals import own_replica_id
 from tokenmill.cluster.starting import starting
-from tokenmill.contracts.errors import TokenmillError
+from tokenmill.contracts.errors import ClusterError, TokenmillError
 from tokenmill.parallel.launch import Launcher
 from tokenmill.server.models.jobs import Job, perform, warm_up
 from tokenmill.server.models.threads import in_own_thread
 from tokenmill.server.process_memory import resident_bytes, settle_memory
 
+logger = logging.getLogger(__name__)
+
 # A message across Ray costs as much as a small model's token, so later chunks travel together.
-_SECONDS_A_PARCEL = 0.08
+_SECONDS_A_BATCH = 0.08
 _SECONDS_A_REPORT = 0.5
+# An idle replica reports too, in case the shared actor has restarted.
+_SECONDS_AN_IDLE_REPORT = 10
 
 
 class Replica:
+    """What the replicas of both pools do: load the model, and report on it."""
+
+    pool: Pool
+
     async def __init__(self, fields: dict[str, Any], version: str) -> None:  # type: ignore[misc]
-        context = serve.get_replica_context()
-        self._app, self._id = context.app_name, context.replica_id.unique_id
+        self._app, self._id = app_of(fields["name"], self.pool), own_replica_id()
+        self._version = version
         self._requests = 0
         self._changed = asyncio.Event()
         with starting(self._app, version):
-            entry = entry_of(fields)
-            launcher = ray_launcher(entry)
-            self._engine = await in_own_thread(lambda: self._load(entry, launcher, version))
-            await warm_up(self._engine)
+            await self._start(entry_of(fields))
+            await self._report()
         settle_memory()
-        self._changed.set()
-        self._reporting = asyncio.create_task(self._report())
+        self._reporting = asyncio.create_task(self._keep_reporting())
 
-    async def reconfigure(self, posted: object) -> None:
-        """The entry is posted for the ingress. What can change here brings new replicas."""
+    async def reconfigure(self, posted: dict[str, Any]) -> None:
+        """Serve calls this with the entry, at the start and for changes that keep the replica."""
 
     async def check_health(self) -> None:
         self._engine.check()
@@ -56,28 +62,19 @@ class Replica:
         capacity = metrics["kv_cache_capacity_tokens"]
         return {"demand": tokens / capacity if capacity else 0.0}
 
-    async def run(self, job: Job, prefix_keys: object) -> AsyncGenerator[list[Any]]:
-        """Yields parcels of `perform`'s results. An error travels as the last of them."""
-        self._requests += 1
-        self._changed.set()
-        try:
-            async with contextlib.aclosing(_with_error(perform(self._engine, job))) as results:
-                if job.is_whole:
-                    yield [result async for result in results]
-                    return
-                async with contextlib.aclosing(_in_parcels(results)) as parcels:
-                    async for parcel in parcels:
-                        yield parcel
-        finally:
-            self._requests -= 1
-
     async def __del__(self) -> None:
         if hasattr(self, "_reporting"):
             self._reporting.cancel()
             await asyncio.to_thread(self._engine.terminate)
-            board.erase(self._app, f"report/{self._id}")
+            await shared_state.call_async("erase", self._app, f"report/{self._id}")
 
-    def _load(self, entry: ModelEntry, launcher: Launcher, version: str) -> AsyncEngine:
+    async def _start(self, entry: ModelEntry) -> None:
+        own = entry.pools[self.pool]
+        launcher = ray_launcher(own)
+        self._engine = await in_own_thread(lambda: self._load(own, launcher))
+        await warm_up(self._engine)
+
+    def _load(self, entry: ModelEntry, launcher: Launcher) -> AsyncEngine:
         options = entry.load_options()
         options = replace(
             options,
@@ -90,19 +87,59 @@ class Replica:
         memory = entry.workers * (entry.memory or 0)
         allowance = Allowance(memory, memory) if memory else None
         prepared = prepare_model(options, allowance)
-        engine = start_engine(AsyncEngine, prepared)
-        board.post(self._app, f"facts/{version}", facts_of(prepared).model_dump())
-        return engine
+        self._facts = facts_of(prepared).model_dump()
+        return start_engine(AsyncEngine, prepared)
+
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        self._requests += 1
+        self._changed.set()
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self._changed.set()
 
     async def _report(self) -> None:
-        while await self._changed.wait():
-            self._changed.clear()
-            metrics = await self._engine.metrics()
-            if self._requests or metrics["running_sequences"] or metrics["waiting_sequences"]:
-                self._changed.set()
-            report = asdict(metrics) | {"requests": self._requests, "memory": resident_bytes()}
-            await asyncio.to_thread(board.post, self._app, f"report/{self._id}", report)
+        metrics = await self._engine.metrics()
+        levels = ("running_sequences", "waiting_sequences")
+        if self._requests or any(metrics[name] for name in levels):
+            self._changed.set()
+        report = asdict(metrics) | {"requests": self._requests, "memory": resident_bytes()}
+        values = {f"report/{self._id}": report, f"facts/{self._version}": self._facts}
+        await shared_state.call_async("put", self._app, values)
+
+    async def _keep_reporting(self) -> None:
+        while True:
             await asyncio.sleep(_SECONDS_A_REPORT)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _SECONDS_AN_IDLE_REPORT)
+            self._changed.clear()
+            try:
+                await self._report()
+            except ClusterError as error:
+                logger.warning("%s", error)
+
+
+class DecodeReplica(Replica):
+    """Answers requests. It computes their prompts too, but for those that a prefill pool takes."""
+
+    pool = "decode"
+
+    async def run(self, job: Job, prefix_keys: list[int] | None) -> AsyncGenerator[list[Any]]:
+        """Yields batches of `perform`'s results. An error travels as the last of them."""
+        with self._counted():
+            async with contextlib.aclosing(_with_error(perform(self._engine, job))) as results:
+                if job.is_whole:
+                    yield [result async for result in results]
+                    return
+                async with contextlib.aclosing(_in_batches(results)) as batches:
+                    async for batch in batches:
+                        yield batch
+
+
+class PrefillReplica(Replica):
+    pool = "prefill"
 
 
 async def _with_error(results: AsyncGenerator[Any]) -> AsyncGenerator[Any]:
@@ -115,7 +152,7 @@ async def _with_error(results: AsyncGenerator[Any]) -> AsyncGenerator[Any]:
             yield error
 
 
-async def _in_parcels(results: AsyncIterator[Any]) -> AsyncGenerator[list[Any]]:
+async def _in_batches(results: AsyncIterator[Any]) -> AsyncGenerator[list[Any]]:
     """The prompt's count and the first chunk go at once, and so does the end."""
     unsent: list[Any] = []
     has_news = asyncio.Event()
@@ -135,10 +172,10 @@ async def _in_parcels(results: AsyncIterator[Any]) -> AsyncGenerator[list[Any]]:
             if sent >= 2 and (left := due - time.monotonic()) > 0:
                 await asyncio.wait([gathering], timeout=left)
             has_news.clear()
-            parcel, unsent[:] = list(unsent), []
-            sent, due = sent + len(parcel), time.monotonic() + _SECONDS_A_PARCEL
-            if parcel:
-                yield parcel
+            batch, unsent[:] = list(unsent), []
+            sent, due = sent + len(batch), time.monotonic() + _SECONDS_A_BATCH
+            if batch:
+                yield batch
         gathering.result()
     finally:
         gathering.cancel()

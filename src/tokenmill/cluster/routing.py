@@ -1,19 +1,22 @@
 """Serve's choice of a replica: the one that holds the request's prefix, unless it is overloaded."""
 
 import random
-from collections import OrderedDict
 from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-_MOST_KEYS = 200_000
+from tokenmill.cluster import prefixes
+from tokenmill.cluster.ray_internals import replica_id_of
 
 
 class PrefixRouter(RequestRouter):  # type: ignore[misc]
-    """A request's second argument has its `prefix_keys`, or None for a random choice."""
+    """A request's second argument has its `prefix_keys`, or None for a random choice.
+
+    A prefix's holder is passed over once it has `most_lead` more requests than the least busy.
+    """
 
     def initialize_state(self, **kwargs: Any) -> None:
-        self._holders: OrderedDict[int, ReplicaID] = OrderedDict()
+        self._most_lead = kwargs.get("most_lead")
 
     async def choose_replicas(
         self,
@@ -31,20 +34,17 @@ class PrefixRouter(RequestRouter):  # type: ignore[misc]
     def on_request_routed(
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: object
     ) -> None:
-        for key in pending_request.args[1] or ():
-            self._holders[key] = replica_id
-            self._holders.move_to_end(key)
-        while len(self._holders) > _MOST_KEYS:
-            self._holders.popitem(last=False)
+        if keys := pending_request.args[1]:
+            prefixes.table.record(prefixes.Placement(keys, replica_id_of(replica_id)))
 
     def _by_merit(self, replicas: list[RunningReplica], keys: list[int]) -> list[RunningReplica]:
         by_load = sorted(replicas, key=self._load)
-        by_id = {replica.replica_id: replica for replica in replicas}
-        holders = (by_id.get(self._holders.get(key)) for key in reversed(keys))
-        if (holder := next(filter(None, holders), None)) is None:
+        by_id = {replica_id_of(replica.replica_id): replica for replica in replicas}
+        if (holder_id := prefixes.table.holder(keys, by_id)) is None:
             return by_load
+        holder = by_id[holder_id]
         lead = self._load(holder) - self._load(by_load[0])
-        if lead >= max(2, holder.max_ongoing_requests / 2):
+        if lead >= (self._most_lead or max(2, holder.max_ongoing_requests / 2)):
             return by_load
         return [holder, *(replica for replica in by_load if replica is not holder)]
 

@@ -1,16 +1,15 @@
 """What Ray Serve says is deployed. It is the only record, so the ingress may always restart."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
-
-from ray.serve.context import _get_global_client
 
 from tokenmill.api.facts import ModelFacts
 from tokenmill.catalog.reading import entry_of
 from tokenmill.catalog.schema import ModelEntry
-from tokenmill.cluster import board
-from tokenmill.cluster.naming import DEPLOYMENT, INGRESS_APP, MODEL_PREFIX
+from tokenmill.cluster import shared_state
+from tokenmill.cluster.naming import DEPLOYMENT, INGRESS_APP, MODEL_PREFIX, PREFILL_PREFIX, app_of
+from tokenmill.cluster.ray_internals import serve_applications
 from tokenmill.server.models.status import ReplicaStatus, State
 
 
@@ -27,6 +26,8 @@ class App:
     failure: dict[str, Any] | None
     """Why a replica of this version could not start, if none has started since."""
     facts: ModelFacts | None
+    prefill: "App | None" = None
+    """The application of the model's prefill pool. Only `read_models` fills it in."""
 
     @cached_property
     def entry(self) -> ModelEntry:
@@ -58,30 +59,44 @@ class App:
 
 
 def read_apps() -> dict[str, App]:
-    """Ours, by their names in Serve. Its public status lacks their settings and nodes."""
-    client = _get_global_client(raise_if_no_controller_running=False)
-    details = {} if client is None else client.get_serve_details()["applications"]
-    return {
-        name: _app(name, app, app["deployments"][DEPLOYMENT])
-        for name, app in details.items()
-        if (name == INGRESS_APP or name.startswith(MODEL_PREFIX)) and app["deployments"]
+    """Ours, by their names in Serve."""
+    ours = {
+        name: app
+        for name, app in serve_applications().items()
+        if (name == INGRESS_APP or name.startswith((MODEL_PREFIX, PREFILL_PREFIX)))
+        and app["deployments"]
     }
+    keys = [
+        (name, f"{kind}/{_posted(app)['version']}")
+        for name, app in ours.items()
+        for kind in ("failure", "facts")
+    ]
+    values = iter(shared_state.call("get", keys) if keys else ())
+    return {name: _app(name, app, next(values), next(values)) for name, app in ours.items()}
 
 
 def read_models() -> dict[str, App]:
     """By the models' own names."""
-    return {app.config["name"]: app for app in read_apps().values() if app.name != INGRESS_APP}
+    apps, models = read_apps(), {}
+    for app in apps.values():
+        if app.name.startswith(MODEL_PREFIX):
+            name = app.config["name"]
+            models[name] = replace(app, prefill=apps.get(app_of(name, "prefill")))
+    return models
 
 
-def _app(name: str, app: dict[str, Any], deployment: dict[str, Any]) -> App:
-    posted = deployment["deployment_config"]["user_config"]
+def _posted(app: dict[str, Any]) -> Any:
+    return app["deployments"][DEPLOYMENT]["deployment_config"]["user_config"]
+
+
+def _app(name: str, app: dict[str, Any], failure: Any, facts: Any) -> App:
+    deployment, posted = app["deployments"][DEPLOYMENT], _posted(app)
     replicas = [
         ReplicaStatus(
             id=one["replica_id"], state=_text(one["state"]).lower(), node=one.get("node_id")
         )
         for one in deployment["replicas"]
     ]
-    facts = board.read(name, f"facts/{posted['version']}")
     return App(
         name=name,
         status=_text(app["status"]),
@@ -90,7 +105,7 @@ def _app(name: str, app: dict[str, Any], deployment: dict[str, Any]) -> App:
         version=posted["version"],
         wanted_replicas=deployment["target_num_replicas"],
         replicas=replicas,
-        failure=board.read(name, f"failure/{posted['version']}"),
+        failure=failure,
         facts=facts and ModelFacts.model_validate(facts),
     )
 

@@ -21,6 +21,18 @@ class Load:
     in_progress: int = 0
     refused: int = 0
     is_draining: bool = False
+    in_progress_elsewhere: int = 0
+    """In the other replicas of a cluster's ingress, as last heard."""
+    refused_everywhere: int | None = None
+    """In all of those replicas, this one included."""
+
+    @property
+    def total_in_progress(self) -> int:
+        return self.in_progress + self.in_progress_elsewhere
+
+    @property
+    def total_refused(self) -> int:
+        return self.refused if self.refused_everywhere is None else self.refused_everywhere
 
 
 class Admission:
@@ -50,9 +62,9 @@ class Admission:
         load = self._load
         if load.is_draining:
             raise shutting_down()
-        if load.in_progress >= load.capacity() and not skips_queue:
+        if load.total_in_progress >= load.capacity() and not skips_queue:
             load.refused += 1
-            message = f"The queue is full, with {load.in_progress} requests in progress."
+            message = f"The queue is full, with {load.total_in_progress} requests in progress."
             raise ApiError(429, message, code="queue_full", headers=RETRY_SOON)
         load.in_progress += 1
 

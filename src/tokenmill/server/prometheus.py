@@ -64,12 +64,18 @@ class _Snapshot(Collector):
 
     def _of_server(self) -> Iterator[Metric]:
         load, status = self._load, self._status
-        yield GaugeMetricFamily("tokenmill_open_requests", "Running or queued.", load.in_progress)
-        yield CounterMetricFamily("tokenmill_refused_requests", "Answered with 429.", load.refused)
+        yield GaugeMetricFamily(
+            "tokenmill_open_requests", "Running or queued.", load.total_in_progress
+        )
+        yield CounterMetricFamily(
+            "tokenmill_refused_requests", "Answered with 429.", load.total_refused
+        )
         yield GaugeMetricFamily("tokenmill_memory_bytes", "Resident.", status.memory.used)
         replicas = {model.name: model.replicas for model in status.models}
         yield _gauges("replicas", "Running copies.", "model", replicas)
         if status.nodes:
+            pools = {one.name: one.prefill.replicas for one in status.models if one.prefill}
+            yield _gauges("prefill_replicas", "Running copies in prefill pools.", "model", pools)
             alive = sum(node.is_alive for node in status.nodes)
             yield GaugeMetricFamily("tokenmill_nodes", "Live nodes of the cluster.", alive)
             for part in ("used", "total"):

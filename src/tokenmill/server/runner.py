@@ -19,10 +19,11 @@ from tokenmill.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
-# Long enough for callers to get their errors, and for a health check to see the failure.
 _TICKS_A_TRIM = 100  # Ten seconds.
+# Long enough for callers to get their errors, and for a health check to see the failure.
 _SECONDS_AFTER_FAILURE = 2
 _SECONDS_FOR_LAST_WRITES = 3
+_SECONDS_FOR_REQUESTS_UNDER_WAY = 0.5
 # Longer than clients and proxies keep an idle connection, so that they close it and not we.
 _IDLE_CONNECTION_SECONDS = 75
 
@@ -42,11 +43,14 @@ def serve(
         raise server.failure
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, is_shared: bool = False) -> socket.socket:
+    """Processes that all say `is_shared` may listen on one port."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # With the protocol named, asyncio sends each event at once, without Nagle's delay.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if is_shared:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     try:
         listener.bind((host, port))
     except (OSError, TypeError) as error:
@@ -102,6 +106,14 @@ class HttpServer(uvicorn.Server):
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             logger.info("listening on %s", url)
             self._on_listening(url)
+
+    async def leave_port(self) -> None:
+        """Take no more requests, so that clients reconnect to the others that share the port."""
+        for server in getattr(self, "servers", ()):
+            server.close()
+        await asyncio.sleep(_SECONDS_FOR_REQUESTS_UNDER_WAY)
+        for connection in list(self.server_state.connections):
+            connection.shutdown()  # A busy one closes after its reply.
 
     def drain(self) -> None:
         """The first call starts to drain, and a second one ends the wait."""

@@ -88,7 +88,10 @@ function StopDialog({ name, ...props }) {
 }
 
 function Nodes({ status: { nodes, models, resources } }) {
-  const replicas = models.flatMap((model) => model.replica_details);
+  const replicas = models.flatMap(({ replica_details, prefill }) => [
+    ...replica_details,
+    ...(prefill?.replica_details ?? []),
+  ]);
   const owned = (node) =>
     Object.entries(node.resources).map(([name, value]) => `${name} ${amount(name, value)}`);
   return html`<section class="card stack" aria-label="Nodes">
@@ -136,6 +139,7 @@ function Nodes({ status: { nodes, models, resources } }) {
 function Replicas({ status: { nodes, models }, open }) {
   const place = ({ state, node }) =>
     `${state} on ${nodes.find(({ id }) => id === node)?.address ?? "no node yet"}`;
+  const running = (pool) => `${pool.replicas} of ${pool.wanted_replicas}`;
   return html`<section class="card stack" aria-label="Replicas">
     <div class="row">
       <h2 class="grow">Replicas</h2>
@@ -145,12 +149,18 @@ function Replicas({ status: { nodes, models }, open }) {
       <table>
         <tbody>
           ${models.map(
-            ({ name, replicas, wanted_replicas, replica_details }) =>
+            ({ name, prefill, ...decode }) =>
               html`<tr key=${name}>
                 <th scope="row">
-                  ${name}${replica_details.map((one) => html`<small>${place(one)}</small>`)}
+                  ${name}${decode.replica_details.map((one) => html`<small>${place(one)}</small>`)}
+                  ${prefill?.replica_details.map(
+                    (one) => html`<small>${`prefill: ${place(one)}`}</small>`,
+                  )}
+                  ${prefill?.error && html`<small>${`prefill: ${prefill.error}`}</small>`}
                 </th>
-                <td class="number">${`${replicas} of ${wanted_replicas}`}</td>
+                <td class="number">
+                  ${running(decode)}${prefill && html`<small>${`prefill: ${running(prefill)}`}</small>`}
+                </td>
                 <td>
                   <div class="row end">
                     <button

@@ -25,21 +25,27 @@ class ReplicaStatus(Result):
     node: str | None
 
 
-class ModelStatus(Result):
-    name: str
-    adapters: list[str]
+class PoolStatus(Result):
     state: State
     error: str | None = None
     open_requests: int = 0
-    unloads_at: float | None = None
-    """In seconds since 1970, if it is idle and will be unloaded."""
-    facts: ModelFacts | None = None
     counters: dict[str, float] = Field(default_factory=dict)
-    app: str
     replicas: int
     """How many are running."""
     wanted_replicas: int | None = None
     replica_details: list[ReplicaStatus] = Field(default_factory=list)
+
+
+class ModelStatus(PoolStatus):
+    """Where a model has a prefill pool, the inherited fields are those of its decode pool."""
+
+    name: str
+    adapters: list[str]
+    unloads_at: float | None = None
+    """In seconds since 1970, if it is idle and will be unloaded."""
+    facts: ModelFacts | None = None
+    app: str
+    prefill: PoolStatus | None = None
 
 
 class NodeStatus(Result):

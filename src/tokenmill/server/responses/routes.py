@@ -46,7 +46,7 @@ async def create_response(request: Request) -> Response:
     options = validate(ResponseRequest, fields)
     toolbox = toolbox_of(options)
     headers = report_ignored(request, ignored + toolbox.ignored + _without_effect(options))
-    items = _conversation(options, service.responses)
+    items = await _conversation(options, service.responses)
 
     response_id = new_id("resp")
     note(request, id=response_id)
@@ -69,12 +69,13 @@ async def create_response(request: Request) -> Response:
 async def retrieve_response(request: Request, response_id: str) -> Response:
     if request.query_params.get("stream", "false").lower() != "false":
         raise BadRequestError("A stored response cannot be streamed again.", "stream")
-    return json_response(service_of(request).responses.get(response_id).response)
+    stored = await service_of(request).responses.get(response_id)
+    return json_response(stored.response)
 
 
 @router.delete("/v1/responses/{response_id}", **described(None, Json))
 async def delete_response(request: Request, response_id: str) -> Response:
-    service_of(request).responses.remove(response_id)
+    await service_of(request).responses.remove(response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
@@ -87,15 +88,17 @@ def _without_effect(options: ResponseRequest) -> list[str]:
     return names
 
 
-def _conversation(options: ResponseRequest, store: ResponseStore) -> list[Json]:
+async def _conversation(options: ResponseRequest, store: ResponseStore) -> list[Json]:
     previous = options.get("previous_response_id")
-    items = list(store.get(previous, "previous_response_id").conversation) if previous else []
+    items: list[Json] = []
+    if previous:
+        items += (await store.get(previous, "previous_response_id")).conversation
     given = options["input"]
     if isinstance(given, str):
         return [*items, {"role": "user", "content": given}]
     for index, item in enumerate(cast(list[Json], given)):
         is_reference = kind_of(item) == "item_reference"
-        items.append(store.item(item["id"], f"input[{index}].id") if is_reference else item)
+        items.append(await store.item(item["id"], f"input[{index}].id") if is_reference else item)
     return items
 
 
@@ -153,7 +156,7 @@ async def _build(
     note(request, finish=builder.response["status"])
     # Before the last event, since a client may follow up the moment that it has it.
     if builder.response["store"]:
-        service_of(request).responses.add(builder.response, inputs)
+        await service_of(request).responses.add(builder.response, inputs)
     yield builder.take_events()
 
 

@@ -20,7 +20,7 @@ class Stored:
 
 
 class ResponseStore:
-    """The least recently used go first."""
+    """The least recently used go first. The methods are async, since a cluster's is remote."""
 
     def __init__(self, most: int = MAX_RESPONSES, most_characters: int = MAX_CHARACTERS) -> None:
         self._most = most
@@ -29,27 +29,27 @@ class ResponseStore:
         self._items: dict[str, Json] = {}
         self._size = 0
 
-    def add(self, response: Json, inputs: list[Json]) -> None:
+    async def add(self, response: Json, inputs: list[Json]) -> None:
         size = len(json.dumps([response, inputs]))
         self._stored[response["id"]] = Stored(response, inputs + response["output"], size)
         self._items |= {item["id"]: item for item in response["output"]}
         self._size += size
         while len(self._stored) > self._most or self._size > self._most_characters:
-            self.remove(next(iter(self._stored)))
+            await self.remove(next(iter(self._stored)))
 
-    def get(self, response_id: str, param: str | None = None) -> Stored:
+    async def get(self, response_id: str, param: str | None = None) -> Stored:
         if response_id not in self._stored:
             raise self._missing("response", response_id, param)
         self._stored.move_to_end(response_id)
         return self._stored[response_id]
 
-    def item(self, item_id: str, param: str) -> Json:
+    async def item(self, item_id: str, param: str) -> Json:
         if item_id not in self._items:
             raise self._missing("item", item_id, param)
         return self._items[item_id]
 
-    def remove(self, response_id: str) -> None:
-        stored = self.get(response_id)
+    async def remove(self, response_id: str) -> None:
+        stored = await self.get(response_id)
         del self._stored[response_id]
         for item in stored.response["output"]:
             del self._items[item["id"]]
