@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "bindings/bound_program.h"
+#include "bindings/communicator.h"
 #include "runtime/sampler.h"
 
 namespace tokenmill {
@@ -131,6 +132,7 @@ void bind_program(nb::module_& module) {
   bind_instruction(bound, "recurrence", &Program::recurrence);
   bind_instruction(bound, "linear", &Program::linear);
   bind_instruction(bound, "branches", &Program::branches);
+  bind_communicators(module, bound);
 }
 
 void bind(nb::module_& module) {

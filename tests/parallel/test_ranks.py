@@ -24,6 +24,7 @@ from tests.support.servers import running_server
 from tokenmill import ConfigError, EngineDeadError, ModelLoadError
 from tokenmill.api import rank_main
 from tokenmill.parallel import link
+from tokenmill.parallel.messages import Message, receive_message, send_message
 
 TWO = {"tensor_parallel_shards": 2}
 GREEDY = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 4}
@@ -186,10 +187,10 @@ def test_a_busy_reader_is_not_taken_for_lost(monkeypatch):
     monkeypatch.setitem(link._TCP_OPTIONS, "TCP_USER_TIMEOUT", 300)
     array = np.arange(4_000_000, dtype=np.float32)
     with linked() as (writer, reader), ThreadPoolExecutor() as pool:
-        sending = pool.submit(writer.send_array, array)
+        sending = pool.submit(send_message, writer, Message({}, {"array": array}))
         time.sleep(1.5)
         assert not sending.done()
-        np.testing.assert_array_equal(reader.receive_array(np.float32), array)
+        np.testing.assert_array_equal(receive_message(reader).arrays["array"], array)
 
 
 def test_a_rank_that_has_reported_a_failure_does_not_look_alive():

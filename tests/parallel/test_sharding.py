@@ -17,44 +17,40 @@ from tokenmill.ir import ops
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.tracer import Tracer
 from tokenmill.native import _native
+from tokenmill.parallel.group import RankGroup
 from tokenmill.parallel.link import Link
 from tokenmill.parallel.sharding import shard_of
-from tokenmill.parallel.star import Star
 
 TOKENS = list(range(5, 30))
 
 
-def stars(size):
+def groups_of(size, share_host):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         ends = [
             (socket.create_connection(listener.getsockname()), listener.accept()[0])
             for _ in range(size - 1)
         ]
-    leader = Star([Link(near, "other") for _, near in ends], 0, size, True)
-    return [
-        leader,
-        *(Star([Link(far, "leader")], n, size, True) for n, (far, _) in enumerate(ends, 1)),
-    ]
+    links = [[Link(near, "other") for _, near in ends], *([Link(far, "leader")] for far, _ in ends)]
+    return [RankGroup(own, rank, size, share_host, "secret") for rank, own in enumerate(links)]
 
 
-def sharded_logits(plan, weights, size):
+def load_rank(plan, weights, group):
+    device = _native.Device(_native.supported_instruction_sets()[-1], 1)
+    return CpuExecutor(device, plan, PackedWeights(plan, weights), roomy(plan), group)
+
+
+def sharded_logits(plan, weights, size, share_host=True):
     """Also returns how many exchanges a step has."""
-    shards, every = [shard_of(plan, weights, rank, size) for rank in range(size)], stars(size)
-    isa = _native.supported_instruction_sets()[-1]
-    executors = [
-        CpuExecutor(
-            _native.Device(isa, 1),
-            one.plan,
-            PackedWeights(one.plan, one.weights),
-            roomy(plan),
-            star,
-        )
-        for one, star in zip(shards, every, strict=True)
-    ]
+    shards = [shard_of(plan, weights, rank, size) for rank in range(size)]
+    groups = groups_of(size, share_host)
+
+    def run(shard, group):
+        return logits_in_chunks(load_rank(shard.plan, shard.weights, group), TOKENS, [20, 21])
+
     with ThreadPoolExecutor(size) as pool:
-        results = list(pool.map(lambda own: logits_in_chunks(own, TOKENS, [20, 21]), executors))
-    for link in (link for star in every for link in star.links):
-        link.close()
+        results = list(pool.map(run, shards, groups))
+    for group in groups:
+        group.close()
     return results[0], sum(
         isinstance(op, ops.Exchange) for op in shards[0].plan.programs["main"].ops
     )

@@ -73,7 +73,6 @@ _TIERS = ("kv_cache_host_size", "kv_cache_dir", "kv_cache_url")
 _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "mode": get_args(Mode),
     "shard_draft_model": (False, True),
-    "pipeline_parallel_stages": (None, 1),
     "kv_cache_page_size": (PAGE_TOKENS,),
     "kv_state_kind": (None, "kv_cache", "rnn_state"),
     "speculative_mode": ("auto", "disable", "ngram", *_MODES_WITH_MODEL),
@@ -83,6 +82,7 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
 }
 _SMALLEST_VALUES = {
     "tensor_parallel_shards": 1,
+    "pipeline_parallel_stages": 1,
     "max_num_sequence": 1,
     "max_total_sequence_length": 2,
     "max_single_sequence_length": 2,
@@ -137,6 +137,10 @@ def read_size(value: object, name: str) -> int | None:
     if size <= 0:
         raise ConfigError(f"{name} must be a size such as '20GB', or of bytes, not {value!r}.")
     return int(size)
+
+
+def rank_count(config: EngineConfig) -> int:
+    return (config.tensor_parallel_shards or 1) * (config.pipeline_parallel_stages or 1)
 
 
 def tier_settings(config: EngineConfig) -> list[str]:
@@ -199,12 +203,17 @@ def _check_speculation(config: EngineConfig) -> None:
 
 
 def _check_ranks(config: EngineConfig) -> None:
-    ranks = config.tensor_parallel_shards or 1
-    if ranks > _MOST_RANKS:
-        raise ConfigError(f"tensor_parallel_shards may be at most {_MOST_RANKS}.")
-    for name in ("tensor_parallel_address", "shard_draft_model"):
-        if getattr(config, name) and ranks == 1:
-            raise ConfigError(f"{name} needs tensor_parallel_shards above 1.")
+    if rank_count(config) > _MOST_RANKS:
+        raise ConfigError(
+            f"tensor_parallel_shards times pipeline_parallel_stages may be at most {_MOST_RANKS}."
+        )
+    if config.tensor_parallel_address and rank_count(config) == 1:
+        raise ConfigError(
+            "tensor_parallel_address needs tensor_parallel_shards or pipeline_parallel_stages "
+            "above 1."
+        )
+    if config.shard_draft_model and (config.tensor_parallel_shards or 1) == 1:
+        raise ConfigError("shard_draft_model needs tensor_parallel_shards above 1.")
     if config.shard_draft_model and not config.additional_models:
         raise ConfigError("shard_draft_model needs a draft model.")
 

@@ -41,7 +41,7 @@ def facts_of(prepared: PreparedModel) -> ModelFacts:
         container=model.checkpoint.container,
         formats=model.formats,
         parameters=sum(spec.rows * (spec.columns or 1) for spec in counted),
-        weight_bytes=sizing.footprint.weights,
+        weight_bytes=sizing.footprint.all_weights,
         memory_bytes=prepared.total_bytes,
         gpu_memory_bytes=sizing.total_bytes if model.has_own_memory else 0,
         context_window=sizing.context_window,

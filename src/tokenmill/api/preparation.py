@@ -43,7 +43,7 @@ def prepare_model(
     options: LoadOptions, allowance: Allowance | None = None, path: Path | None = None
 ) -> PreparedModel:
     warn_of_idle_settings(options.config)
-    model = open_runnable(options, path)
+    model = open_runnable(options, path, None if allowance is None else allowance.most)
     config, available, fair = options.config, model.available_memory, None
     if allowance is not None and not model.has_own_memory:
         beside = _bytes_beside(options, model)

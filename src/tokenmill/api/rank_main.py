@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sys
+from functools import partial
 from typing import Any
 
 from tokenmill.api.config import EngineConfig
@@ -13,8 +14,10 @@ from tokenmill.backends import host
 from tokenmill.backends.select import open_backend
 from tokenmill.contracts.backend import Backend
 from tokenmill.contracts.errors import TokenmillError
-from tokenmill.parallel.launch import connect_to_leader
-from tokenmill.parallel.worker import Models, work
+from tokenmill.parallel.launch import connect_to_leader, connect_to_rank
+from tokenmill.parallel.link import Link
+from tokenmill.parallel.stage_worker import hold_stage
+from tokenmill.parallel.worker import Models, following, hold_shards
 
 
 def join(
@@ -24,22 +27,51 @@ def join(
     device: str | None = None,
     threads: int | None = None,
     seconds: float = 0,
+    memory: int | None = None,
 ) -> None:
-    """What is not given is as the leader has it. One that does not listen gets `seconds` to."""
+    """What is not given is as the leader has it. One that does not listen gets `seconds` to.
 
-    def open_models(order: dict[str, Any]) -> tuple[Backend, Models]:
-        config, own_device = EngineConfig(**order["config"]), device or order["device"]
-        config.model = model or config.model
+    `memory` is the most bytes that this rank may take. A pipeline is cut to fit it.
+    """
+
+    def own_settings(order: dict[str, Any]) -> tuple[str, int | None]:
+        own_device = device or order["device"]
         kind, _, index = own_device.partition(":")
         if order["is_local"] and kind in ("cuda", "rocm"):
-            own_device = f"{kind}:{int(index or 0) + order['rank']}"
-        if order["is_local"] and (cpus := host.cpus_of_rank(order["rank"])):
+            own_device = f"{kind}:{int(index or 0) + order['number']}"
+        return own_device, threads or order["threads"]
+
+    def open_models(order: dict[str, Any]) -> tuple[Backend, Models]:
+        config, (own_device, own_threads) = EngineConfig(**order["config"]), own_settings(order)
+        config.model = model or config.model
+        if order["is_local"] and (cpus := host.cpus_of_rank(order["number"])):
             os.sched_setaffinity(0, cpus)
-        own_threads = threads or order["threads"]
-        options = LoadOptions(config, own_device, order["quantization"], own_threads, False, {}, ())
+        options = LoadOptions(
+            config, own_device, order["quantization"], own_threads, False, order["lora"], ()
+        )
         return open_backend(own_device, own_threads), open_runnable(options).models
 
-    work(connect_to_leader(address, token, seconds), open_models)
+    def obey(leader: Link) -> Link | None:
+        """Returns the first rank of a pipeline stage, if the leader hands this one over to it."""
+        while (order := leader.receive(may_take_long=True))["do"] == "report memory":
+            backend = open_backend(*own_settings(order))
+            free = {"available": backend.available_memory(), "is_hosts": not backend.has_own_memory}
+            leader.send(free | {"offered": memory})
+        if order["do"] == "follow":
+            successor = connect_to_rank(order["address"], token, order["peer"])
+            leader.send("It follows.")
+            return successor
+        if order["do"] == "stage":
+            hold_stage(leader, order, token, partial(open_models, order))
+        else:
+            hold_shards(leader, order, token, *open_models(order), memory)
+        return None
+
+    next_leader: Link | None = connect_to_leader(address, token, seconds)
+    while next_leader is not None:
+        leader, next_leader = next_leader, None
+        with following(leader):
+            next_leader = obey(leader)
 
 
 if __name__ == "__main__":

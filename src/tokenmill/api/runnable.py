@@ -13,7 +13,7 @@ from tokenmill.api.config import EngineConfig, tier_settings
 from tokenmill.api.drafting import DraftRequest, Target, refuse_head, without_drafts
 from tokenmill.api.opening import find_recipe, open_checkpoint
 from tokenmill.api.options import ServedDefaults
-from tokenmill.api.placement import place
+from tokenmill.api.placement import place, with_stages
 from tokenmill.backends import host
 from tokenmill.backends.select import open_backend
 from tokenmill.contracts.backend import Executor, Footprint, WeightSource
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tokenmill.media.tiling import Cut
     from tokenmill.parallel.launch import Launcher
     from tokenmill.parallel.leader import Ranks
+    from tokenmill.parallel.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Running(NamedTuple):
     executor: Executor
     speculator: Speculator | None = None
     transfers: Transfers | None = None
-    ranks: "Ranks | None" = None
+    ranks: "Ranks | Pipeline | None" = None
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,13 @@ class Runnable:
     """The target and any draft, for a rank to take its shards of."""
 
 
-def open_runnable(options: LoadOptions, path: Path | None = None) -> Runnable:
-    """`path` is where the model lies, if it has been fetched."""
+def open_runnable(
+    options: LoadOptions, path: Path | None = None, budget: int | None = None
+) -> Runnable:
+    """`path` is where the model lies, if it has been fetched.
+
+    `budget` is the bytes of this host's memory that it may take, which decides a pipeline's cuts.
+    """
     # These are checked ahead of a long download.
     open_backend(options.device, options.threads)
     if options.quantization is not None:
@@ -112,10 +118,12 @@ def open_runnable(options: LoadOptions, path: Path | None = None) -> Runnable:
                 "lora needs a decoder that generates text. Merge the adapter with PEFT."
             )
         plan, weights = attach_adapters(plan, weights, adapters)
-    backend, draft_backend, ranks = place(options, plan)
+    placement = place(options, plan)
     drafting = draft_request.open(
-        Target(draft_backend, plan, weights, checkpoint.vocabulary, options.quantization)
+        Target(placement.draft, plan, weights, checkpoint.vocabulary, options.quantization)
     )
+    backend = with_stages(placement, options, plan, weights, drafting.add_footprint, budget)
+    ranks = placement.ranks
 
     def footprint(limits: SchedulerLimits) -> Footprint:
         return drafting.add_footprint(backend.footprint(plan, weights, limits.capacity), limits)
@@ -201,6 +209,7 @@ def _through_transformers(path: Path, checkpoint: Checkpoint, options: LoadOptio
         "lora": options.lora,
         "device": options.device not in ("auto", "cpu", "cpu:0", "torch-cpu"),
         "tensor_parallel_shards": (config.tensor_parallel_shards or 1) > 1,
+        "pipeline_parallel_stages": (config.pipeline_parallel_stages or 1) > 1,
         "kv_cache_dtype": config.kv_cache_dtype != "f16",
         "sliding_window_size": _positive(config.sliding_window_size),
         "attention_sink_size": _positive(config.attention_sink_size),

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from tokenmill.api.config import EngineConfig
@@ -37,23 +38,41 @@ class Sizing:
 
     @property
     def total_bytes(self) -> int:
-        footprint = self.footprint
-        cache = footprint.of_state(self.limits.capacity.pages)
-        return footprint.weights + cache + footprint.buffers
+        return self.footprint.total(self.limits.capacity.pages)
 
     def describe(self) -> str:
-        config, footprint = self.config, self.footprint
-        cache = footprint.of_state(self.limits.capacity.pages)
+        config = self.config
         window = f"context {self.context_window}"
         if self.context_window < self.model_window:
             window += f" (of the model's {self.model_window})"
-        return (
+        lines = [
             f"mode {config.mode}: batch size {self.limits.sequences}, {window}, "
-            f"KV capacity {config.max_total_sequence_length}, chunk {self.limits.chunk_tokens}\n"
-            f"memory up to {readable_size(self.total_bytes)}: "
-            f"parameters {readable_size(footprint.weights)}, KV cache {readable_size(cache)}, "
+            f"KV capacity {config.max_total_sequence_length}, chunk {self.limits.chunk_tokens}",
+            self._memory(self.footprint),
+        ]
+        lines += [
+            f"{one.name.lower()}: {self._memory(one.footprint)}" for one in self.footprint.stages
+        ]
+        return "\n".join(lines)
+
+    def _memory(self, footprint: Footprint) -> str:
+        pages = self.limits.capacity.pages
+        return (
+            f"memory up to {readable_size(footprint.total(pages))}: "
+            f"parameters {readable_size(footprint.weights)}, "
+            f"KV cache {readable_size(footprint.of_state(pages))}, "
             f"buffers {readable_size(footprint.buffers)}"
         )
+
+
+def memory_share(config: EngineConfig) -> float:
+    return config.gpu_memory_utilization or _MEMORY_SHARE
+
+
+def modest_limits(config: EngineConfig, plan: ModelPlan) -> SchedulerLimits:
+    """With the KV capacity that was asked for, or else one for a single ordinary context."""
+    window = config.max_single_sequence_length or min(plan.context_window, _LOCAL_TOKENS)
+    return _limits(config, plan, window, config.max_total_sequence_length or window)
 
 
 def batch_size_of(config: EngineConfig) -> int:
@@ -81,39 +100,32 @@ def size_engine(
     sequences = batch_size_of(config)
     fewest, wanted = _token_range(config, window, sequences, parts)
     window = min(window, wanted // parts)
-    chunk = config.prefill_chunk_size or min(_CHUNK_TOKENS, window)
-    kept = _kept_sequences(config)
+    limits_for = partial(_limits, config, plan, window)
 
-    def limits_for(tokens: int) -> SchedulerLimits:
-        groups = tuple(
-            GroupLimits(state, _pages(state, tokens, sequences, chunk)) for state in plan.state
-        )
-        mixes_phases = config.prefill_mode == "hybrid"
-        return SchedulerLimits(
-            sequences,
-            chunk,
-            groups,
-            None if kept == -1 else kept,
-            mixes_phases,
-            _input_rows(plan, window),
-        )
-
-    def state_bytes(tokens: int) -> int:
+    def state_bytes(footprint: Footprint, tokens: int) -> int:
         return footprint.of_state(limits_for(tokens).capacity.pages)
 
-    footprint = measure(limits_for(wanted))
-    share = config.gpu_memory_utilization or _MEMORY_SHARE
-    spare = int(available * share) - footprint.weights - footprint.buffers
+    def most_tokens(name: str, footprint: Footprint, usable: int, limit: str) -> int:
+        """The KV capacity that fits one memory. `limit` says where the usable bytes come from."""
+        spare = usable - footprint.weights - footprint.buffers
+        room = min(spare, max(footprint.most_inferred_state, state_bytes(footprint, fewest)))
+        tokens = bisect_right(range(wanted + 1), room, key=partial(state_bytes, footprint)) - 1
+        if tokens < fewest:
+            needs = _needs(footprint, fewest, state_bytes(footprint, fewest))
+            remedies = _remedies(footprint, usable, share, quantization)
+            raise ModelLoadError(f"{name} needs {needs}, but may use only {limit}. Try {remedies}.")
+        return tokens
+
+    footprint, share = measure(limits_for(wanted)), memory_share(config)
+    usable = int(available * share)
+    limit = f"{readable_size(usable)}: {100 * share:g}% of the {readable_size(available)} available"
     if fair_share is not None:
-        fair = fair_share - footprint.weights - footprint.buffers
         least = max(fewest, parts * min(window, _LOCAL_TOKENS))
-        spare = min(spare, max(fair, state_bytes(least)))
-    room = min(spare, max(footprint.most_inferred_state, state_bytes(fewest)))
-    tokens = bisect_right(range(wanted + 1), room, key=state_bytes) - 1
-    if tokens < fewest:
-        raise ModelLoadError(
-            _refusal(footprint, fewest, state_bytes(fewest), available, share, quantization)
-        )
+        usable = min(usable, max(fair_share, footprint.total(limits_for(least).capacity.pages)))
+    tokens = most_tokens("Stage 0" if footprint.stages else "The model", footprint, usable, limit)
+    for name, own, room in footprint.stages:
+        tokens = min(tokens, most_tokens(name, own, room, readable_size(room)))
+    limits = limits_for(tokens)
     window = min(window, tokens // parts)
     filled = replace(
         config,
@@ -121,11 +133,25 @@ def size_engine(
         max_num_sequence=sequences,
         max_total_sequence_length=tokens,
         max_single_sequence_length=window,
-        prefill_chunk_size=chunk,
-        prefix_cache_max_num_recycling_seqs=kept,
+        prefill_chunk_size=limits.chunk_tokens,
+        prefix_cache_max_num_recycling_seqs=_kept_sequences(config),
         kv_state_kind=state_kind,
     )
-    return Sizing(filled, limits_for(tokens), window, plan.context_window, footprint)
+    return Sizing(filled, limits, window, plan.context_window, footprint)
+
+
+def _limits(config: EngineConfig, plan: ModelPlan, window: int, tokens: int) -> SchedulerLimits:
+    sequences, kept = batch_size_of(config), _kept_sequences(config)
+    chunk = config.prefill_chunk_size or min(_CHUNK_TOKENS, window)
+    groups = (GroupLimits(state, _pages(state, tokens, sequences, chunk)) for state in plan.state)
+    return SchedulerLimits(
+        sequences=sequences,
+        chunk_tokens=chunk,
+        groups=tuple(groups),
+        kept_sequences=None if kept == -1 else kept,
+        mixes_phases=config.prefill_mode == "hybrid",
+        input_rows=_input_rows(plan, window),
+    )
 
 
 def _state_kind(config: EngineConfig, plan: ModelPlan) -> Literal["kv_cache", "rnn_state"]:
@@ -176,16 +202,18 @@ def _kept_sequences(config: EngineConfig) -> int:
     return -1 if kept is None else kept
 
 
-def _refusal(
-    footprint: Footprint,
-    tokens: int,
-    cache: int,
-    available: int,
-    share: float,
-    quantization: str | None,
-) -> str:
+def _needs(footprint: Footprint, tokens: int, cache: int) -> str:
+    return (
+        f"{readable_size(footprint.weights + cache + footprint.buffers)} "
+        f"(parameters {readable_size(footprint.weights)}, "
+        f"KV cache {readable_size(cache)} for {tokens} tokens, "
+        f"buffers {readable_size(footprint.buffers)})"
+    )
+
+
+def _remedies(footprint: Footprint, usable: int, share: float, quantization: str | None) -> str:
     remedies = []
-    if footprint.weights + footprint.buffers < available * share:
+    if footprint.weights + footprint.buffers < usable:
         remedies.append("a lower max_total_sequence_length or max_single_sequence_length")
     if quantization != "q4":
         remedies.append("quantization q4" if quantization else "quantization q8 or q4")
@@ -193,12 +221,4 @@ def _refusal(
         remedies.append("a lower prefill_chunk_size or max_num_sequence")
     if share < 1:
         remedies.append("a higher gpu_memory_utilization")
-    return (
-        f"The model needs {readable_size(footprint.weights + cache + footprint.buffers)} "
-        f"(parameters {readable_size(footprint.weights)}, "
-        f"KV cache {readable_size(cache)} for {tokens} tokens, "
-        f"buffers {readable_size(footprint.buffers)}), "
-        f"but may use only {readable_size(int(available * share))}: "
-        f"{100 * share:g}% of the {readable_size(available)} available. "
-        f"Try {'; '.join([*remedies, 'or a smaller model'])}."
-    )
+    return "; ".join([*remedies, "or a smaller model"])

@@ -14,6 +14,7 @@ def chat(
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     tensor_parallel: flags.TensorParallel = None,
+    pipeline_parallel: flags.PipelineParallel = None,
     overrides: flags.Overrides = "",
     system: flags.System = None,
     temperature: flags.Temperature = None,
@@ -37,6 +38,7 @@ def chat(
         speculative_mode,
         draft_model,
         tensor_parallel,
+        pipeline_parallel,
         overrides,
     )
     with Engine(

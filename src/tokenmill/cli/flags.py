@@ -53,5 +53,8 @@ Address = Annotated[
     typer.Option(envvar="RAY_ADDRESS", help="A Ray head's HOST:PORT. By default, a local cluster."),
 ]
 TensorParallel = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Split the model over so many processes.")
+    int | None, typer.Option(min=1, metavar="N", help="Split each layer over so many processes.")
+]
+PipelineParallel = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Divide the layers among so many stages.")
 ]

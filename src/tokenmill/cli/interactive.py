@@ -11,12 +11,14 @@ def interactive_config(
     speculative_mode: str,
     draft_model: str | None,
     tensor_parallel: int | None,
+    pipeline_parallel: int | None,
     overrides: str,
 ) -> EngineConfig:
     fields = config_fields(
         overrides,
         mode="interactive",
         tensor_parallel_shards=tensor_parallel,
+        pipeline_parallel_stages=pipeline_parallel,
         kv_cache_dtype=checked_cache_format(kv_cache_dtype),
         kv_cache_dir=kv_cache_dir,
         kv_cache_dir_size=kv_cache_dir_size,

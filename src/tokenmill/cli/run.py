@@ -32,6 +32,7 @@ def run(
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     tensor_parallel: flags.TensorParallel = None,
+    pipeline_parallel: flags.PipelineParallel = None,
     overrides: flags.Overrides = "",
     system: flags.System = None,
     temperature: flags.Temperature = None,
@@ -59,6 +60,7 @@ def run(
         speculative_mode,
         draft_model,
         tensor_parallel,
+        pipeline_parallel,
         overrides,
     )
     with Engine(

@@ -52,9 +52,15 @@ def serve(
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     tensor_parallel: flags.TensorParallel = None,
+    pipeline_parallel: flags.PipelineParallel = None,
     tensor_parallel_address: Annotated[
         str | None,
-        Option(metavar="HOST:PORT", help="Wait here for `tokenmill rank` on other hosts."),
+        Option(
+            "--tensor-parallel-address",
+            "--pipeline-parallel-address",
+            metavar="HOST:PORT",
+            help="Wait here for `tokenmill rank` on other hosts.",
+        ),
     ] = None,
     shard_draft_model: Annotated[
         bool, Option("--shard-draft-model", help="Split the draft model too.")
@@ -121,6 +127,7 @@ def serve(
         overrides,
         mode=mode,
         tensor_parallel_shards=tensor_parallel,
+        pipeline_parallel_stages=pipeline_parallel,
         tensor_parallel_address=tensor_parallel_address,
         shard_draft_model=shard_draft_model,
         max_num_sequence=max_num_sequence,

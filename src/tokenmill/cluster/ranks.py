@@ -13,6 +13,7 @@ from tokenmill.parallel.launch import Launcher, Started
 def ray_launcher(entry: ModelEntry) -> Launcher:
     """The replica has the first bundle. A rank ends by itself when its leader is gone."""
     group = ray.util.get_current_placement_group()
+    memory = entry.memory if entry.stages > 1 else None
 
     def start(address: str, token: str, count: int) -> Started:
         lives = []
@@ -23,7 +24,7 @@ def ray_launcher(entry: ModelEntry) -> Launcher:
                 max_retries=0,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
             )
-            lives.append(task.remote(address, token))
+            lives.append(task.remote(address, token, memory=memory))
         return Started(has_failed=lambda: bool(ray.wait(lives, timeout=0)[0]))
 
     return Launcher(f"{ray.util.get_node_ip_address()}:0", secrets.token_hex(32), start)

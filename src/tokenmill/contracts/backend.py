@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from tokenmill.contracts.batch import F32, I32, Batch
 from tokenmill.contracts.sampling import Records, SampleRows
-from tokenmill.ir.ops import Exchange
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.native import _native
 from tokenmill.quant.formats import Format, Matrix
 
 SLAB_ROW_MULTIPLE = 32
@@ -69,9 +69,24 @@ class Footprint:
     """Of one page of each state group."""
     most_inferred_state: float = math.inf
     """Where the available memory says nothing of what the device can hold."""
+    stages: tuple["StageFootprint", ...] = ()
+    """Pipeline stages that do not share the leader's memory. They are not counted above."""
+
+    @property
+    def all_weights(self) -> int:
+        return self.weights + sum(stage.footprint.weights for stage in self.stages)
 
     def of_state(self, pages: Sequence[int]) -> int:
         return sum(size * count for size, count in zip(self.pages, pages, strict=True))
+
+    def total(self, pages: Sequence[int]) -> int:
+        return self.weights + self.buffers + self.of_state(pages)
+
+
+class StageFootprint(NamedTuple):
+    name: str
+    footprint: Footprint
+    available: int
 
 
 class Executor(Protocol):
@@ -99,6 +114,24 @@ class NativeExecutor(Executor, Protocol):
     def import_page(self, group: int, page: int, data: memoryview) -> None: ...
 
 
+class StepResult(NamedTuple):
+    records: Records
+    seconds: float
+    """Spent computing, without the waits behind other steps."""
+
+
+@runtime_checkable
+class PipelinedExecutor(Protocol):
+    """An executor on which several steps may be in flight. They, and any page's export or import,
+    take effect in the order of the calls."""
+
+    depth: int
+    """How many steps keep it busy."""
+
+    def submit(self, batch: Batch, how: SampleRows) -> Callable[[], StepResult]:
+        """Starts a step. The function waits for it, and `tapped` then speaks of that step."""
+
+
 class Peers(Protocol):
     """The ranks over which a model is split, as one of them sees them."""
 
@@ -111,7 +144,8 @@ class Peers(Protocol):
     def announce(self, value: Any) -> Any:
         """Every rank gets rank 0's value, which must be JSON."""
 
-    def exchange(self, op: Exchange, x: F32, out: F32) -> None: ...
+    def communicator(self) -> _native.Communicator:
+        """For the CPU's exchanges. All ranks must ask for it at the same point."""
 
     def on_close(self, action: Callable[[], None]) -> None:
         """Any thread may call it, once, when the ranks part."""

@@ -1,10 +1,31 @@
 """Rewrites and analyses of a program, for back ends to use as they see fit."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from tokenmill.ir.ops import Activate, Branches, Combine, Gate, Linear, Op, Program, RowSet, Value
+from tokenmill.ir.ops import (
+    Activate,
+    Attention,
+    Branches,
+    Combine,
+    Gate,
+    Linear,
+    Op,
+    Program,
+    RowSet,
+    Value,
+)
+
+
+def weights_of(program: Program) -> Iterator[str | None]:
+    """The names of the weights that a program reads, with None for those that it leaves out."""
+    for op in program.ops:
+        yield from (getattr(op, field, None) for field in ("table", "weight", "bias", "bonus"))
+        if isinstance(op, Attention) and op.style.distance_bias:
+            yield op.style.distance_bias.weight
+        for branch in filter(None, op.programs) if isinstance(op, Branches) else ():
+            yield from weights_of(branch)
 
 
 def fuse_linears(program: Program, can_gate: Callable[[Linear], bool]) -> Program:

@@ -136,6 +136,19 @@ class AttentionRule:
 
 _Maybe = _F32 | None
 
+class PeerLost(RuntimeError): ...
+
+class Communicator:
+    def abort(self) -> None: ...
+
+class SharedMemoryCommunicator(Communicator):
+    def __init__(self, rank: int, size: int, timeout_seconds: float, memory: _Bytes) -> None: ...
+    @staticmethod
+    def bytes_for(size: int) -> int: ...
+
+class SocketCommunicator(Communicator):
+    def __init__(self, rank: int, timeout_seconds: float, sockets: Sequence[int]) -> None: ...
+
 class Program:
     def __init__(self, device: Device) -> None: ...
     def embed(self, table: Matrix | None, index: EmbedIndex, offset: int, out: _F32, /) -> None: ...
@@ -162,6 +175,16 @@ class Program:
         self, x: _F32, rotation: _F32, head_size: int, pairs_neighbours: bool, out: _F32, /
     ) -> None: ...
     def output_rows(self, x: _F32, out: _F32, /) -> None: ...
+    def exchange(
+        self,
+        rows: RowSet,
+        ranks: Communicator,
+        x: _F32,
+        edges: _I32 | None,
+        only_to_first: bool,
+        out: _F32,
+        /,
+    ) -> None: ...
     def mean_rows(self, x: _F32, out: _F32, /) -> None: ...
     def attention(
         self,

@@ -1,1 +1,1 @@
-"""Tensor parallelism: one process a rank, each with its shard of every large matrix."""
+"""Tensor and pipeline parallelism: one process a rank, each with its own part of the model."""

@@ -1,5 +1,6 @@
 """Gets the other ranks connected: by starting them, or by waiting for them to join."""
 
+import functools
 import json
 import logging
 import os
@@ -8,7 +9,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
@@ -29,6 +30,20 @@ class Started:
 
 
 @dataclass(frozen=True)
+class Joined:
+    """The links to the ranks that have joined. Those of one host are neighbours."""
+
+    links: list[Link]
+    token: str
+    stop: Callable[[], None] = lambda: None
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()
+        self.stop()
+
+
+@dataclass(eq=False)
 class Launcher:
     address: str
     """HOST:PORT, at which the leader listens."""
@@ -36,6 +51,25 @@ class Launcher:
     start: Callable[[str, str, int], Started]
     """Given the address, the token and how many ranks to start."""
     is_local: bool = False
+    _joined: Joined | None = field(default=None, init=False)
+
+    def join(self, count: int) -> Joined:
+        """The ranks wait here until they are taken, since a model may be sized several times."""
+        joined = self._joined
+        if (
+            joined is None
+            or len(joined.links) != count
+            or not all(link.is_open for link in joined.links)
+        ):
+            if joined is not None:
+                self._joined = None
+                joined.close()
+            joined = self._joined = _connect_ranks(self, count)
+        return joined
+
+    def take(self, count: int) -> Joined:
+        joined, self._joined = self.join(count), None
+        return joined
 
 
 def host_and_port(address: str) -> tuple[str, int]:
@@ -59,12 +93,28 @@ def given_token() -> str:
 
 
 def waiting_launcher(address: str) -> Launcher:
+    host_and_port(address)
+    return _waiting_launcher(address, given_token())
+
+
+@functools.cache
+def _waiting_launcher(address: str, token: str) -> Launcher:
     def start(address: str, token: str, count: int) -> Started:
         logger.warning("Waiting for %d to join with `tokenmill rank %s`.", count, address)
         return Started()
 
-    host_and_port(address)
-    return Launcher(address, given_token(), start)
+    return Launcher(address, token, start)
+
+
+def invite(host: str, token: str, count: int, send_address: Callable[[str], None]) -> list[Link]:
+    """Links to ranks that already run, which `send_address` tells where this one listens."""
+
+    def start(address: str, token: str, count: int) -> Started:
+        send_address(address)
+        return Started()
+
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    return _connect_ranks(Launcher(address, token, start), count).links
 
 
 def local_launcher(module: str) -> Launcher:
@@ -94,7 +144,7 @@ def _end(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
         process.wait()
 
 
-def connect_ranks(launcher: Launcher, count: int) -> tuple[list[Link], Started]:
+def _connect_ranks(launcher: Launcher, count: int) -> Joined:
     host, port = host_and_port(launcher.address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -114,13 +164,31 @@ def connect_ranks(launcher: Launcher, count: int) -> tuple[list[Link], Started]:
                 if started.has_failed() or time.monotonic() > deadline:
                     raise ModelLoadError(f"Only {len(links)} of {count} other ranks have joined.")
                 if (connection := _accept(listener, launcher.token)) is not None:
-                    links.append(Link(connection, f"Rank {len(links) + 1}"))
+                    links.append(Link(connection, "A rank"))
         except BaseException:
             for link in links:
                 link.close()
             started.stop()
             raise
-    return links, started
+    links.sort(key=lambda link: (not link.is_local, link.peer_host))
+    for rank, link in enumerate(links, 1):
+        link.peer = f"Rank {rank}"
+    return Joined(links, launcher.token, started.stop)
+
+
+def connect_to_rank(address: str, token: str, peer: str) -> Link:
+    """Follows an invitation."""
+    try:
+        connection = socket.create_connection(host_and_port(address), timeout=10)
+    except OSError as error:
+        raise ModelLoadError(
+            f"{peer} cannot be reached at {address}: {error.strerror or error}. "
+            "Every rank must be able to connect to every other."
+        ) from None
+    if not prove(connection, token, is_leader=False):
+        connection.close()
+        raise ModelLoadError(f"{peer} does not answer at {address}.")
+    return Link(connection, peer)
 
 
 def _accept(listener: socket.socket, token: str) -> socket.socket | None:

@@ -1,9 +1,7 @@
-"""Rank 0, which has the engine, and makes all the ranks look like one back end."""
+"""The first rank of a tensor-parallel group, which makes all its ranks look like one back end."""
 
 import contextlib
 import logging
-import os
-import tempfile
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import asdict
@@ -17,75 +15,66 @@ from tokenmill.contracts.batch import F32, Batch
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.contracts.sampling import Records, SampleRows
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.parallel.batches import send_batch
-from tokenmill.parallel.launch import Launcher, Started, connect_ranks
-from tokenmill.parallel.link import SHARED_BYTES, Link, RankError
+from tokenmill.native import _native
+from tokenmill.parallel.group import RankGroup
+from tokenmill.parallel.identity import identity_of
+from tokenmill.parallel.launch import Joined
+from tokenmill.parallel.link import RankError
+from tokenmill.parallel.messages import Message, batch_message, receive_message, send_message
 from tokenmill.parallel.sharding import Shard, shard_of
-from tokenmill.parallel.star import Star
-from tokenmill.parallel.worker import SECONDS_A_LOOK, identity_of, own_batch
+from tokenmill.parallel.stages import Span
+from tokenmill.parallel.worker import SECONDS_A_LOOK, own_batch
 
 logger = logging.getLogger(__name__)
 
 
 class Ranks:
-    """They are started by the first load."""
+    """They are connected by the first load."""
 
     def __init__(
-        self, local: Backend, size: int, launcher: Launcher, order: Mapping[str, Any]
+        self, local: Backend, size: int, connect: Callable[[], Joined], order: Mapping[str, Any]
     ) -> None:
-        """`order` tells the others what to open."""
+        """`order` tells the others what to open. Its "number" is this rank's among all stages."""
         self.local = local
         self.size = size
-        self.memories = size if local.has_own_memory or not launcher.is_local else 1
-        self.cpus = host.cpus_of_rank(0) if launcher.is_local else None
-        self._launcher = launcher
+        self.memories = size if local.has_own_memory or not order["is_local"] else 1
+        self.cpus = host.cpus_of_rank(order["number"]) if order["is_local"] else None
+        self._connect = connect
         self._order = order
-        self._star: Star | None = None
-        self._started = Started()
+        self._group: RankGroup | None = None
         self._is_closed = threading.Event()
 
-    def star(self) -> Star:
-        if self._star is None:
-            links, self._started = connect_ranks(self._launcher, self.size - 1)
-            self._star = Star(links, 0, self.size, all(link.is_local for link in links))
-            for rank, link in enumerate(links, 1):
-                place = {"rank": rank, "size": self.size, "share_host": self._star.share_host}
-                self._greet(link, {**self._order, **place, "is_local": self._launcher.is_local})
-        return self._star
+    def group(self) -> RankGroup:
+        if self._group is None:
+            joined = self._connect()
+            share_host = all(link.is_local for link in joined.links)
+            self._group = RankGroup(joined.links, 0, self.size, share_host, joined.token)
+            self._group.on_close(joined.stop)
+            for rank, link in enumerate(joined.links, 1):
+                place = {"rank": rank, "size": self.size, "share_host": share_host}
+                number = self._order["number"] + rank
+                link.send({**self._order, **place, "do": "shard", "number": number})
+        return self._group
+
+    def loss(self) -> str | None:
+        """What has become of a rank that is gone, if one is."""
+        return next((link.last_words() for link in self.group().links if not link.is_open), None)
 
     def watch(self, on_loss: Callable[[str], None]) -> None:
-        """A rank may be lost while the engine is idle, or while it waits on a GPU."""
+        """A rank may be lost while the engine is idle, or while it waits in an exchange."""
 
         def look() -> None:
             while not self._is_closed.wait(SECONDS_A_LOOK):
-                lost = [link.peer for link in self.star().links if not link.is_open]
-                if lost and not self._is_closed.is_set():
-                    on_loss(f"{lost[0]} is lost.")
+                if (loss := self.loss()) is not None and not self._is_closed.is_set():
+                    on_loss(loss)
                     self.close()
 
         threading.Thread(target=look, name="tokenmill-ranks", daemon=True).start()
 
     def close(self) -> None:
         self._is_closed.set()
-        if self._star is not None:
-            self._star.close()
-        self._started.stop()
-
-    def _greet(self, link: Link, order: dict[str, Any]) -> None:
-        """The file has a name only until both have mapped it, so no crash can leave it behind."""
-        folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
-        with tempfile.NamedTemporaryFile(prefix="tokenmill-", dir=folder) as file:
-            has_room = link.is_local and _reserve(file.fileno())
-            link.send(order | {"shared": file.name if has_room else None})
-            if link.receive()["shares"]:
-                link.share_memory(file.name, is_leader=True)
-
-
-def _reserve(descriptor: int) -> bool:
-    """A container's shared memory may be small, and running out of it later would be fatal."""
-    status = os.fstatvfs(descriptor)
-    os.ftruncate(descriptor, 2 * SHARED_BYTES)
-    return status.f_bavail * status.f_frsize >= 16 * SHARED_BYTES
+        if self._group is not None:
+            self._group.close()
 
 
 class ShardedBackend:
@@ -93,8 +82,12 @@ class ShardedBackend:
 
     is_software = False
 
-    def __init__(self, ranks: Ranks, role: str | None) -> None:
-        """`role` names the model to the other ranks. Without one, it stays whole on the leader."""
+    def __init__(self, ranks: Ranks, role: str | None, span: Span | None = None) -> None:
+        """`role` names the model to the other ranks. Without one, it stays whole on the leader.
+
+        With a `span`, it loads that pipeline stage of the model.
+        """
+        self._span = span
         self._ranks = ranks
         self._role = role
         self.description = f"{ranks.size} ranks of {ranks.local.description}"
@@ -126,26 +119,24 @@ class ShardedBackend:
         if self._role is None:
             return ranks.local.load(plan, weights, capacity)
         try:
-            star, identity = ranks.star(), identity_of(ranks.local, plan, weights)
-            star.announce({"do": "load", "role": self._role, "capacity": asdict(capacity)})
-            for link in star.links:
-                if differing := [
-                    key
-                    for key, value in link.receive(may_take_long=True).items()
-                    if identity[key] != value
-                ]:
-                    raise ModelLoadError(f"{link.peer} differs from the leader in {differing[0]}.")
-            star.announce("All are alike.")
+            group = ranks.group()
+            identity = identity_of(plan, weights, ranks.local)
+            command = {"do": "load", "role": self._role, "span": self._span, "identity": identity}
+            for link in group.links:
+                send_message(link, Message(command | {"capacity": asdict(capacity)}))
+            for link in group.links:
+                link.receive(may_take_long=True)
+            group.announce("All are alike.")
             shard = shard_of(plan, weights, 0, ranks.size)
-            if shard.plan.state == plan.state:
+            if shard.plan.state == plan.state and any(state.layers for state in plan.state):
                 logger.warning(
                     "The heads of this model do not divide among %d ranks, so each rank holds "
                     "the whole KV cache. Fewer ranks may be faster.",
                     ranks.size,
                 )
             with host.pinned(ranks.cpus):
-                own = ranks.local.load(shard.plan, shard.weights, capacity, star)
-            for link in star.links:
+                own = ranks.local.load(shard.plan, shard.weights, capacity, group)
+            for link in group.links:
                 link.receive(may_take_long=True)
         except RankError as error:
             raise ModelLoadError(str(error)) from None
@@ -157,7 +148,7 @@ class _ShardedExecutor:
         self, ranks: Ranks, role: str, shard: Shard, own: NativeExecutor, groups: int
     ) -> None:
         self._ranks = ranks
-        self._links = ranks.star().links
+        self._links = ranks.group().links
         self._role = role
         self._shard = shard
         self._own = own
@@ -185,20 +176,24 @@ class _ShardedExecutor:
             np.frombuffer(data, np.uint8), np.cumsum(self._page_sizes[group])[:-1]
         )
         self._own.import_page(group, page, own.data)
+        command = {"do": "import", "role": self._role, "group": group, "page": page}
         for link, piece in zip(self._links, others, strict=True):
-            link.send({"do": "import", "role": self._role, "group": group, "page": page})
-            link.send_array(piece)
+            send_message(link, Message(command, {"page": piece}))
 
     def _exports(self, group: int, page: int) -> list[memoryview]:
-        self._ranks.star().announce(
-            {"do": "export", "role": self._role, "group": group, "page": page}
-        )
-        others = [link.receive_array(np.uint8).data for link in self._links]
+        self._tell(Message({"do": "export", "role": self._role, "group": group, "page": page}))
+        others = [receive_message(link).arrays["page"].data for link in self._links]
         return [self._own.export_page(group, page), *others]
+
+    def _tell(self, message: Message) -> None:
+        for link in self._links:
+            send_message(link, message)
 
     @contextlib.contextmanager
     def _together(self, batch: Batch) -> Iterator[Batch]:
-        for link in self._links:
-            send_batch(link, {"do": "run", "role": self._role}, batch)
-        with host.pinned(self._ranks.cpus):
-            yield own_batch(batch, self._shard)
+        self._tell(batch_message({"do": "run", "role": self._role}, batch))
+        try:
+            with host.pinned(self._ranks.cpus):
+                yield own_batch(batch, self._shard)
+        except _native.PeerLost as error:
+            raise RankError(self._ranks.loss() or str(error)) from None

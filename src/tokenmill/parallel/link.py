@@ -1,34 +1,28 @@
-"""The connection between the leader and one other rank. It carries JSON and plain arrays."""
+"""The connection between two ranks. It carries JSON and plain bytes."""
 
 import contextlib
 import hmac
 import json
-import mmap
 import os
 import secrets
 import select
 import socket
 import struct
+import threading
 import time
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.contracts.errors import EngineDeadError
 from tokenmill.contracts.patience import stall_seconds
 
-SHARED_BYTES = 64 << 20
-"""For each direction. Larger arrays go through the socket."""
-
 _HEADER = struct.Struct("<cQ")
-_MESSAGE, _BYTES, _SHARED, _FAILURE, _READY = b"M", b"B", b"S", b"F", b"R"
+_MESSAGE, _BYTES, _FAILURE, _READY = b"M", b"B", b"F", b"R"
 # More waits until the reader is ready. Left unread, it would make a busy rank look lost.
 _LARGEST_UNASKED = 1 << 15
 _LARGEST_MESSAGE = 1 << 24
 _SECRET_BYTES = 32
 _SECONDS_TO_PROVE = 5
-# Waking a sleeping process takes longer than most waits between two layers.
+# Waking a sleeping process takes longer than the usual wait between two steps.
 _SPINNING_SECONDS = 0.002
 # With these, the system gives up on a silent host within about six seconds.
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4}
@@ -63,28 +57,27 @@ def prove(connection: socket.socket, token: str, is_leader: bool) -> bool:
 
 
 class Link:
-    """One thread uses it, but for `is_open`."""
+    """One thread reads it. Once it `streams`, another may write meanwhile."""
 
     def __init__(self, connection: socket.socket, peer: str) -> None:
         self.peer = peer
         self.own_host: str = connection.getsockname()[0]
-        self.is_local = connection.getpeername()[0] == self.own_host
+        self.peer_host: str = connection.getpeername()[0]
+        self.is_local = self.peer_host == self.own_host
+        self.streams = False
+        """Both sides set it at the same point of their exchange, and promise a thread that always
+        reads. Large frames then need no permission, and a wait does not spin."""
         self._socket = connection
         self._patience = stall_seconds()
-        self._outbox: NDArray[np.uint8] = np.zeros(0, np.uint8)
-        self._inbox = self._outbox
+        self._writing = threading.Lock()
         connection.setblocking(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _TCP_OPTIONS.items():
             if hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
-    def share_memory(self, path: str, is_leader: bool) -> None:
-        """From now on the socket only says when an array is there, which also orders the writes."""
-        with open(path, "r+b") as file:
-            memory = mmap.mmap(file.fileno(), 2 * SHARED_BYTES)
-        halves = np.frombuffer(memory, np.uint8).reshape(2, -1)
-        self._outbox, self._inbox = halves[::-1] if is_leader else halves
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     @property
     def is_open(self) -> bool:
@@ -105,49 +98,50 @@ class Link:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
-    def send(self, message: object) -> None:
-        self._send(_MESSAGE, json.dumps(message).encode())
+    def send(self, message: object, data: bytes | None = None) -> None:
+        """The other side takes `data` with `receive_bytes`, after the message."""
+        frames = [(_MESSAGE, json.dumps(message).encode())]
+        self._send(frames if data is None else [*frames, (_BYTES, data)])
 
     def send_failure(self, cause: str) -> None:
         with contextlib.suppress(RankError):
-            self._send(_FAILURE, cause.encode(errors="replace")[:_LARGEST_UNASKED])
-
-    def send_array(self, array: NDArray[Any], may_share: bool = False) -> None:
-        """With `may_share`, the other side must have answered the last shared array."""
-        if may_share and 0 < array.nbytes <= len(self._outbox):
-            self._outbox[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-            self._write(_HEADER.pack(_SHARED, array.nbytes))
-        else:
-            self._send(_BYTES, array.tobytes())
+            self._send([(_FAILURE, cause.encode(errors="replace")[:_LARGEST_UNASKED])])
 
     def receive(self, may_take_long: bool = False) -> Any:
-        _, size = self._header(None if may_take_long else self._patience)
-        return json.loads(bytes(self._read(min(size, _LARGEST_MESSAGE), self._patience)))
+        size = self._header(None if may_take_long else self._patience)
+        return json.loads(self._read(min(size, _LARGEST_MESSAGE), self._patience))
 
-    def receive_array(self, dtype: Any) -> NDArray[Any]:
-        """Flat, and valid until this side next sends."""
-        kind, size = self._header(self._patience)
-        if kind == _SHARED:
-            return np.frombuffer(self._inbox[:size].data, dtype)
-        return np.frombuffer(self._read(size, self._patience), dtype)
+    def receive_bytes(self) -> bytearray:
+        return self._read(self._header(self._patience), self._patience)
 
-    def _header(self, seconds: float | None) -> tuple[bytes, int]:
+    def last_words(self) -> str:
+        """Why a link that is no longer open has closed: the peer's own report, if it sent one."""
+        with contextlib.suppress(OSError, struct.error):
+            unread = self._socket.recv(_HEADER.size + _LARGEST_UNASKED, socket.MSG_PEEK)
+            if _HEADER.unpack_from(unread)[0] == _FAILURE:
+                return str(self._failed(unread[_HEADER.size :]))
+        return f"{self.peer} is lost."
+
+    def _header(self, seconds: float | None) -> int:
+        """Returns the size of the frame that follows."""
         kind, size = _HEADER.unpack(self._read(_HEADER.size, seconds))
-        if kind != _SHARED and size > _LARGEST_UNASKED:
-            self._write(_HEADER.pack(_READY, 0))
         if kind == _FAILURE:
-            cause = self._read(min(size, _LARGEST_MESSAGE), self._patience).decode(errors="replace")
-            raise RankError(f"{self.peer} has failed: {cause}")
-        return kind, size
+            raise self._failed(self._read(min(size, _LARGEST_UNASKED), self._patience))
+        if size > _LARGEST_UNASKED and not self.streams:
+            self._write(_HEADER.pack(_READY, 0))
+        return int(size)
 
-    def _send(self, kind: bytes, data: bytes) -> None:
-        header = _HEADER.pack(kind, len(data))
-        if len(data) <= _LARGEST_UNASKED:
-            self._write(header + data)
-            return
-        self._write(header)
-        self._header(self._patience)
-        self._write(data)
+    def _send(self, frames: list[tuple[bytes, bytes]]) -> None:
+        with self._writing:
+            unsent = b""
+            for kind, data in frames:
+                unsent += _HEADER.pack(kind, len(data))
+                if len(data) > _LARGEST_UNASKED and not self.streams:
+                    self._write(unsent)
+                    self._header(self._patience)
+                    unsent = b""
+                unsent += data
+            self._write(unsent)
 
     def _write(self, data: bytes) -> None:
         unsent = memoryview(data)
@@ -168,7 +162,7 @@ class Link:
                     raise self._lost("it has closed the connection")
                 unfilled = unfilled[count:]
             except BlockingIOError:
-                if time.monotonic() < start + _SPINNING_SECONDS:
+                if not self.streams and time.monotonic() < start + _SPINNING_SECONDS:
                     os.sched_yield()
                 else:
                     self._wait(select.POLLIN, seconds)
@@ -178,9 +172,15 @@ class Link:
 
     def _wait(self, event: int, seconds: float | None) -> None:
         waiting = select.poll()
-        waiting.register(self._socket, event)
+        try:
+            waiting.register(self._socket, event)
+        except ValueError:
+            raise self._lost("this side has closed the connection") from None
         if not waiting.poll(None if seconds is None else 1000 * seconds):
             raise self._lost(f"it was silent for {seconds:g} seconds")
+
+    def _failed(self, cause: bytes | bytearray) -> RankError:
+        return RankError(f"{self.peer} has failed: {cause.decode(errors='replace')}")
 
     def _lost(self, cause: str | None) -> RankError:
         return RankError(f"{self.peer} is lost: {cause}.")

@@ -1,6 +1,5 @@
 """Rewrites a plan for one rank. What cannot be cut without loss stays whole on every rank."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from tokenmill.contracts.backend import WeightSource
 from tokenmill.ir import ops
 from tokenmill.ir.ops import Op, Program, Value
+from tokenmill.ir.passes import weights_of
 from tokenmill.ir.plan import ModelPlan, WeightSpec
 from tokenmill.ir.state import KeysAndValues
 from tokenmill.parallel.blocks import Block, Blocks, narrowed
@@ -27,7 +27,7 @@ def shard_of(plan: ModelPlan, weights: WeightSource, rank: int, ranks: int) -> S
     """Only the main program is split. Rank 0 runs the others alone."""
     sharder = _Sharder(plan, weights, rank, ranks)
     programs = {**(plan.programs if rank == 0 else {}), "main": sharder.main()}
-    used = {name for program in programs.values() for name in _weights_of(program)}
+    used = {name for program in programs.values() for name in weights_of(program)}
     specs = {name: spec for name, spec in sharder.specs.items() if name in used}
     state = tuple(
         replace(group, layers=tuple(layers))
@@ -41,15 +41,6 @@ def shard_of(plan: ModelPlan, weights: WeightSource, rank: int, ranks: int) -> S
     )
 
 
-def _weights_of(program: Program) -> Iterator[str | None]:
-    for op in program.ops:
-        yield from (getattr(op, field, None) for field in ("table", "weight", "bias", "bonus"))
-        if isinstance(op, ops.Attention) and op.style.distance_bias:
-            yield op.style.distance_bias.weight
-        for branch in filter(None, op.programs) if isinstance(op, ops.Branches) else ():
-            yield from _weights_of(branch)
-
-
 class _Sharder:
     def __init__(self, plan: ModelPlan, weights: WeightSource, rank: int, ranks: int) -> None:
         self.specs = dict(plan.weights)
@@ -57,6 +48,8 @@ class _Sharder:
         self.layers = [list(group.layers) for group in plan.state]
         self.feature_columns = slice(None)
         self._main = plan.programs["main"]
+        # A pipeline stage keeps the whole program's numbers for its values.
+        self._first_new_value = 1 + max(op.out.source for op in self._main.ops)
         self._weights = weights
         self._rank, self._ranks = rank, ranks
         self._embedding: tuple[str, list[range]] | None = None
@@ -82,7 +75,7 @@ class _Sharder:
 
     def _exchanged(self, op: Op, width: int, **how: Any) -> tuple[Op, ops.Exchange]:
         """The exchange takes over the operation's result, so that its readers stay as they are."""
-        own = Value(len(self._main.ops) + op.out.source, op.out.rows, width)
+        own = Value(self._first_new_value + op.out.source, op.out.rows, width)
         return replace(op, out=own), ops.Exchange(op.out, own, **how)
 
     def _with_blocks_cut(self, program: Program) -> tuple[Program, set[int]]:

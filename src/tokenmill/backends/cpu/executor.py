@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -25,8 +25,6 @@ class _Loaded:
     traced: ops.Program
     lowering: Lowering
     native: _native.Program
-    """What follows the last exchange."""
-    earlier: list[tuple[_native.Program, ops.Exchange]]
     result: F32
 
     def results_of(self, batch: Batch) -> F32:
@@ -43,20 +41,16 @@ class CpuExecutor:
         peers: Peers | None = None,
     ) -> None:
         self._state = [StatePages(*pair) for pair in zip(plan.state, capacity.pages, strict=True)]
-        self._peers = peers
+        ranks = None if peers is None else peers.communicator()
         self._sampler = _native.Sampler(device)
         self._programs: dict[str, _Loaded] = {}
         for name, traced in plan.programs.items():
             program = optimize(traced, weights.parts)
             arrays = Lowering.allocate_buffers(program, *capacity.rows_of(name))
-            lowering = Lowering(device, weights, self._state, assign_buffers(program), arrays)
-            earlier, start = [], 0
-            for index, op in enumerate(program.ops):
-                if isinstance(op, ops.Exchange):
-                    earlier.append((lowering.lower(program.ops[start:index]), op))
-                    start = index + 1
-            native, result = lowering.lower(program.ops[start:]), lowering.view(program.result)
-            self._programs[name] = _Loaded(program, lowering, native, earlier, result)
+            buffers = assign_buffers(program)
+            lowering = Lowering(device, weights, self._state, buffers, arrays, ranks)
+            native, result = lowering.lower(program.ops), lowering.view(program.result)
+            self._programs[name] = _Loaded(program, lowering, native, result)
 
     def forward(self, batch: Batch) -> F32:
         main = self._programs["main"]
@@ -107,18 +101,8 @@ class CpuExecutor:
             run(main.lowering.lower([op]), batch)
 
     def _run_main(self, batch: Batch, then: _native.Sampling | None = None) -> None:
-        main = self._programs["main"]
         self._copy_pages(batch)
-        for program, op in main.earlier:
-            assert self._peers is not None
-            run(program, batch)
-            if batch.features is not None:  # Only the embedding, which comes first, takes them.
-                batch = replace(batch, tokens=batch.tokens.clip(0), features=None)
-            rows = len(batch.tokens if op.x.rows == "tokens" else batch.out_rows)
-            self._peers.exchange(
-                op, main.lowering.view(op.x)[:rows], main.lowering.view(op.out)[:rows]
-            )
-        run(main.native, batch, then=then)
+        run(self._programs["main"].native, batch, then=then)
 
     def _copy_pages(self, batch: Batch) -> None:
         for group, source, target in batch.copies.tolist():

@@ -9,7 +9,7 @@ from tokenmill.backends.cpu.memory import allocate
 from tokenmill.backends.cpu.packing import PANEL_ROWS
 from tokenmill.backends.cpu.state import StatePages
 from tokenmill.backends.cpu.weights import PackedWeights
-from tokenmill.contracts.batch import F32
+from tokenmill.contracts.batch import F32, indices
 from tokenmill.ir import ops
 from tokenmill.ir.ops import Op, Program, Value
 from tokenmill.ir.passes import Buffer, assign_buffers, fuse_linears
@@ -55,12 +55,14 @@ class Lowering:
         state: Sequence[StatePages],
         buffer_of: dict[int, Buffer],
         arrays: dict[Buffer, F32],
+        ranks: _native.Communicator | None = None,
     ) -> None:
         self._device = device
         self._weights = weights
         self._state = state
         self._buffer_of = buffer_of
         self._arrays = arrays
+        self._ranks = ranks
 
     @staticmethod
     def allocate_buffers(program: Program, rows: int, out_rows: int) -> dict[Buffer, F32]:
@@ -136,6 +138,10 @@ class Lowering:
                 program.output_rows(view(op.x), out)
             case ops.MeanRows():
                 program.mean_rows(view(op.x), out)
+            case ops.Exchange():
+                assert self._ranks is not None, "a plan with exchanges needs peers"
+                edges = None if op.edges is None else indices(op.edges)
+                program.exchange(rows, self._ranks, view(op.x), edges, op.is_last, out)
 
     def _linear(self, program: _native.Program, op: ops.Linear) -> None:
         rows, function = _native.RowSet[op.out.rows], _native.Activation[op.function]

@@ -1,0 +1,95 @@
+"""Chooses where to cut a model into pipeline stages.
+
+A pipeline is as fast as its slowest stage, so the stages get equal work as far as memory allows.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.contracts.backend import Backend, Capacity, WeightSource
+from tokenmill.contracts.errors import ConfigError
+from tokenmill.ir import ops
+from tokenmill.ir.ops import Program
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.parallel.stages import Span, cut_points, stage_capacity, stage_of
+
+Costs = NDArray[np.float64]
+"""[first block, block after the last] of a stage. Infinite where that is no span of blocks."""
+
+
+def block_edges(plan: ModelPlan, stages: int) -> list[int]:
+    """The first operation of each block that cannot be cut further, and then the program's end."""
+    main = plan.programs["main"]
+    edges = [0, *cut_points(main), len(main.ops)]
+    if stages >= len(edges):
+        raise ConfigError(
+            f"pipeline_parallel_stages is {stages}, but this model can be cut into at most "
+            f"{len(edges) - 1}."
+        )
+    return edges
+
+
+def partition(
+    backend: Backend,
+    plan: ModelPlan,
+    weights: WeightSource,
+    capacity: Capacity,
+    memories: Sequence[int],
+) -> list[Span]:
+    """`memories` are the bytes that each stage may use. If no cuts fit, it gives the nearest."""
+    edges = block_edges(plan, len(memories))
+    work, held, buffers = [], [], []
+    for span in pairwise(edges):
+        block = stage_of(plan, span)
+        footprint = backend.footprint(block, weights, stage_capacity(plan, span, capacity))
+        work.append(_multiplications(block.programs["main"]))
+        held.append(footprint.weights + footprint.of_state(capacity.pages))
+        buffers.append(footprint.buffers)
+
+    needed = _sums(held) + _maxima(buffers)
+    fills = [needed / max(memory, 1) for memory in memories]
+    fullest = max(1.0, _best_cuts(fills)[0])
+    _, cuts = _best_cuts([np.where(fill <= fullest, _sums(work), np.inf) for fill in fills])
+    return list(pairwise(edges[cut] for cut in cuts))
+
+
+def _multiplications(program: Program) -> float:
+    """For one token. Of a mixture of experts, only the chosen ones count."""
+    total = 0.0
+    for op in program.ops:
+        if isinstance(op, ops.Linear):
+            total += op.x.width * op.out.width
+        elif isinstance(op, ops.Branches) and op.scores is not None:
+            experts = [_multiplications(expert) for expert in op.programs if expert]
+            total += op.chosen * sum(experts) / len(experts)
+    return total
+
+
+def _sums(values: Sequence[float]) -> Costs:
+    totals = np.cumsum([0.0, *values])
+    sums: Costs = totals[None, :] - totals[:, None]
+    sums[np.tril_indices(len(totals))] = np.inf
+    return sums
+
+
+def _maxima(values: Sequence[float]) -> Costs:
+    maxima = np.zeros((len(values) + 1,) * 2)
+    for first in range(len(values)):
+        maxima[first, first + 1 :] = np.maximum.accumulate(values[first:])
+    return maxima
+
+
+def _best_cuts(costs: Sequence[Costs]) -> tuple[float, list[int]]:
+    """The least cost that the costliest stage can have, and each stage's first block for that."""
+    worst, choices = costs[0][0], []
+    for own in costs[1:]:
+        candidates = np.maximum(worst[:, None], own)
+        choices.append(candidates.argmin(axis=0))
+        worst = candidates.min(axis=0)
+    cuts = [len(worst) - 1]
+    for firsts in reversed(choices):
+        cuts.append(int(firsts[cuts[-1]]))
+    return float(worst[-1]), [0, *reversed(cuts)]
