@@ -26,7 +26,7 @@ from tokenmill.server.llm_inference.results import PredictionResult
 from tokenmill.server.models.local import LocalModels
 from tokenmill.server.models.status import Status
 from tokenmill.server.service import Service
-from tokenmill.server.settings import ServerSettings
+from tokenmill.server.settings import ServerSettings, TransferSettings
 
 OPTIONS = {
     "chat.completions": options.ChatRequest,
@@ -155,7 +155,8 @@ def variables():
 
 
 def routes():
-    settings = ServerSettings(enable_tracing=True, enable_debug=True)
+    transfer = TransferSettings("127.0.0.1", 0, "secret")
+    settings = ServerSettings(enable_tracing=True, enable_debug=True, transfer=transfer)
     server = create_app(Service(LocalModels([], None), settings))
     found = [one for one in iter_route_contexts(server.routes) if "/assets" not in one.path_format]
     return {

@@ -70,7 +70,8 @@ class Server(Clients):
 @contextlib.contextmanager
 def server_in_thread(entries, **settings):
     """For tests that reach into an engine, which `engine(name)` gives them."""
-    models, urls = LocalModels(map(entry_of, entries), None), queue.SimpleQueue()
+    models = LocalModels(map(entry_of, entries), None, transfer=settings.get("transfer"))
+    urls = queue.SimpleQueue()
     http = HttpServer(Service(models, ServerSettings(**settings)), urls.put)
     with bind("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=lambda: asyncio.run(http.run_on(listener)))
@@ -87,10 +88,13 @@ def server_in_thread(entries, **settings):
             gc.unfreeze()
 
 
-@contextlib.contextmanager
 def running_server(model, *flags, slowed=False):
     launcher = ["-c", SLOWED] if slowed else ["-m", "tokenmill"]
-    command = [sys.executable, *launcher, "serve", model, "--port", 0, *flags]
+    return running([sys.executable, *launcher, "serve", model, "--port", 0, *flags])
+
+
+@contextlib.contextmanager
+def running(command):
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
         try:

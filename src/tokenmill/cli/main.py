@@ -18,6 +18,7 @@ from tokenmill.cli.manage import logs, status, stop
 from tokenmill.cli.models import models
 from tokenmill.cli.predict import predict
 from tokenmill.cli.rank import rank
+from tokenmill.cli.router import RouterCommand, router
 from tokenmill.cli.run import run
 from tokenmill.cli.serve import serve
 from tokenmill.contracts.errors import TokenmillError
@@ -58,6 +59,7 @@ def tokenmill(
 app.command()(chat)
 app.command()(run)
 app.command()(serve)
+app.command(cls=RouterCommand)(router)
 app.command()(deploy)
 app.command()(status)
 app.command()(logs)

@@ -65,6 +65,9 @@ def serve(
     shard_draft_model: Annotated[
         bool, Option("--shard-draft-model", help="Split the draft model too.")
     ] = False,
+    kv_transfer_address: server_flags.KvTransferAddress = None,
+    prefill_url: server_flags.PrefillUrl = None,
+    min_prompt_tokens: server_flags.MinPromptTokens = None,
     max_num_sequence: Annotated[int | None, _limit("The batch size.")] = None,
     max_total_sequence_length: Annotated[int | None, _limit("The KV capacity.")] = None,
     max_single_sequence_length: Annotated[int | None, _limit("The context window.")] = None,
@@ -103,7 +106,7 @@ def serve(
       tokenmill serve HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
       tokenmill serve models.yaml --memory-budget 8GB
     """
-    from tokenmill.cli.served_models import served_models
+    from tokenmill.cli.served_models import served_models, transfer_settings
     from tokenmill.server import runner
     from tokenmill.server.settings import ServerSettings
 
@@ -122,6 +125,9 @@ def serve(
         keep_alive_seconds=keep_alive_seconds,
         enable_tracing=enable_tracing,
         enable_debug=enable_debug,
+    )
+    settings.transfer = transfer_settings(
+        kv_transfer_address, prefill_url, min_prompt_tokens, settings.api_key
     )
     fields = config_fields(
         overrides,
@@ -160,7 +166,7 @@ def serve(
         "engine": fields,
     }
     logging.getLogger("tokenmill.server").setLevel(logging.INFO)
-    directory = served_models(models, shared, memory_budget, idle_seconds, enable_tracing)
+    directory = served_models(models, shared, memory_budget, idle_seconds, settings)
     runner.serve(directory, settings)
 
 

@@ -1,8 +1,10 @@
 """From the arguments of `tokenmill serve` to its models."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from tokenmill.api.config import EngineConfig, read_size
 from tokenmill.catalog.mistakes import parse
@@ -12,10 +14,13 @@ from tokenmill.catalog.sections import IdleTime
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.server.models.budget import Budget
 from tokenmill.server.models.local import LocalModels
+from tokenmill.server.settings import MIN_PROMPT_TOKENS, ServerSettings, TransferSettings
 
 Value = TypeVar("Value")
 
 _IDLE_SECONDS = 300
+_SECRET_VARIABLE = "TOKENMILL_TRANSFER_SECRET"
+_SHORTEST_SECRET = 16
 
 
 def served_models(
@@ -23,7 +28,7 @@ def served_models(
     shared: Mapping[str, Any],
     memory_budget: str | None,
     idle_seconds: float | None,
-    enable_tracing: bool,
+    settings: ServerSettings,
 ) -> LocalModels:
     """`shared` has the flags that apply to each model that is named on the command line."""
     names = [argument for argument in arguments if not is_model_file(argument)]
@@ -37,6 +42,8 @@ def served_models(
     entries = [_entry({"model": name, "preload": is_alone, **fields}) for name in names]
     entries += [entry for file in files for entry in file.models]
     refuse_repeated_names(entries)
+    if settings.transfer is not None and len(entries) != 1:
+        raise ConfigError("--kv-transfer-address needs a server of one model.")
 
     total = read_size(memory_budget, "--memory-budget") or _agreed(
         [file.memory_budget for file in files], "memory_budget"
@@ -47,7 +54,44 @@ def served_models(
     if idle is None:
         idle = "never" if is_alone else _IDLE_SECONDS
     budget = None if is_alone and total is None else Budget(total)
-    return LocalModels(entries, budget, idle, enable_tracing, needs_all=is_alone)
+    return LocalModels(entries, budget, idle, settings.enable_tracing, is_alone, settings.transfer)
+
+
+def transfer_settings(
+    address: str | None, prefill_url: str | None, min_prompt_tokens: int | None, api_key: str | None
+) -> TransferSettings | None:
+    if min_prompt_tokens is not None and prefill_url is None:
+        raise ConfigError("--min-prompt-tokens needs --prefill-url.")
+    if address is None:
+        if prefill_url is not None:
+            raise ConfigError("--prefill-url needs --kv-transfer-address, where the pages arrive.")
+        return None
+    host, port = _host_and_port(f"//{address}")
+    if not host or port is None:
+        raise ConfigError(f"--kv-transfer-address must be HOST:PORT, not {address!r}.")
+    if prefill_url is not None:
+        if (
+            not prefill_url.startswith(("http://", "https://"))
+            or not _host_and_port(prefill_url)[0]
+        ):
+            raise ConfigError("--prefill-url must be a URL such as http://10.0.0.2:8000.")
+        prefill_url = prefill_url.rstrip("/").removesuffix("/v1")
+    secret = os.environ.get(_SECRET_VARIABLE, "").strip()
+    if len(secret) < _SHORTEST_SECRET:
+        raise ConfigError(
+            f"Set {_SECRET_VARIABLE} to the same secret of {_SHORTEST_SECRET} or more characters "
+            "for the prefill server and its decoders."
+        )
+    fewest = min_prompt_tokens or MIN_PROMPT_TOKENS
+    return TransferSettings(host, port, secret, prefill_url, api_key, fewest)
+
+
+def _host_and_port(url: str) -> tuple[str | None, int | None]:
+    try:
+        parts = urlsplit(url)
+        return parts.hostname, parts.port
+    except ValueError:
+        return None, None
 
 
 def _entry(fields: Mapping[str, Any]) -> ModelEntry:

@@ -25,6 +25,19 @@ DrainSeconds = Annotated[float, Option(min=0, help="How long requests may go on 
 KeepAliveSeconds = Annotated[float, Option(min=0.01, help="The longest silence in a stream.")]
 AllowHosts = Annotated[str, listed("Further names by which clients reach the server.")]
 AllowOrigins = Annotated[str, listed("Web origins that may call it.")]
+KvTransferAddress = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", help="Receive KV pages here, and serve /microserving."),
+]
+PrefillUrl = Annotated[
+    str | None, Option(metavar="URL", help="The server that computes this one's long prompts.")
+]
+MinPromptTokens = Annotated[
+    int | None,
+    Option(
+        min=1, help="With fewer uncached tokens, a prompt stays on the decoder. By default, 512."
+    ),
+]
 
 
 def read_list(text: str, flag: str) -> list[str]:

@@ -14,12 +14,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenmill.server import (
     admin_routes,
     generation_routes,
+    microserving_routes,
     model_routes,
     operation_routes,
     page,
     pooled_routes,
 )
-from tokenmill.server.admission import Admission
+from tokenmill.server.admission import Admission, Load
 from tokenmill.server.anthropic import routes as anthropic_routes
 from tokenmill.server.errors import as_api_error
 from tokenmill.server.guards import BrowserGuard, KeyGuard
@@ -31,14 +32,15 @@ from tokenmill.server.openapi import document
 from tokenmill.server.request_log import RequestLog, note
 from tokenmill.server.responses import routes as responses_routes
 from tokenmill.server.service import Service
+from tokenmill.server.settings import ServerSettings
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(
         title="tokenmill",
         version=version("tokenmill"),
-        middleware=_middleware(service),
-        exception_handlers={HTTPException: _answer_with_error},
+        middleware=middleware(service.settings, service.load),
+        exception_handlers={HTTPException: answer_with_error},
         docs_url=None,  # These two pages would load their scripts from another host.
         redoc_url=None,
     )
@@ -52,15 +54,16 @@ def create_app(service: Service) -> FastAPI:
         routers.append(operation_routes.tracing_router)
     if service.settings.enable_debug:
         routers.append(operation_routes.debug_router)
+    if service.settings.transfer is not None:
+        routers.append(microserving_routes.router)
     for router in routers:
         app.include_router(router)
     app.openapi = cache(partial(document, app))  # type: ignore[method-assign]
     return app
 
 
-def _middleware(service: Service) -> list[Middleware]:
+def middleware(settings: ServerSettings, load: Load) -> list[Middleware]:
     """Outermost first. A browser's preflight carries no key, so CORS comes before that."""
-    settings = service.settings
     layers = [Middleware(RequestLog), Middleware(BrowserGuard, settings)]
     if settings.allow_origins:
         cors = Middleware(
@@ -71,11 +74,11 @@ def _middleware(service: Service) -> list[Middleware]:
             allow_credentials=settings.allow_credentials,
         )
         layers.append(cors)
-    admission = Middleware(Admission, service.load)
+    admission = Middleware(Admission, load)
     return [*layers, Middleware(KeyGuard, settings), admission, Middleware(_ErrorAnswers)]
 
 
-async def _answer_with_error(request: Request, error: Exception) -> Response:
+async def answer_with_error(request: Request, error: Exception) -> Response:
     failure = as_api_error(error)
     if cause := failure.code or failure.param:
         note(request, error=cause)
@@ -99,6 +102,6 @@ class _ErrorAnswers:
         try:
             await self._app(scope, receive, watch)
         except Exception as error:
-            response = await _answer_with_error(Request(scope), error)
+            response = await answer_with_error(Request(scope), error)
             if not has_started:
                 await response(scope, receive, send)

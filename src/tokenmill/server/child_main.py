@@ -11,7 +11,7 @@ from tokenmill.catalog.reading import entry_of
 from tokenmill.contracts.errors import TokenmillError
 from tokenmill.server import runner
 from tokenmill.server.models.local import LocalModels
-from tokenmill.server.settings import ServerSettings
+from tokenmill.server.settings import ServerSettings, TransferSettings
 
 
 def main() -> None:
@@ -24,10 +24,14 @@ def main() -> None:
     def answer(**fields: str) -> None:
         print(json.dumps(fields), file=answers, flush=True)
 
-    settings = ServerSettings(**order["settings"])
+    fields = order["settings"]
+    transfer = fields["transfer"] and TransferSettings(**fields["transfer"])
+    settings = ServerSettings(**fields | {"transfer": transfer})
     try:
         entry = entry_of(order["entry"] | {"preload": True})
-        models = LocalModels([entry], None, "never", settings.enable_tracing, needs_all=True)
+        models = LocalModels(
+            [entry], None, "never", settings.enable_tracing, needs_all=True, transfer=transfer
+        )
         runner.serve(models, settings, lambda url: answer(url=url))
     except (TokenmillError, OSError) as error:
         answer(error=str(error))

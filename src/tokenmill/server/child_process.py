@@ -6,6 +6,8 @@ import os
 import queue
 import subprocess
 import threading
+from collections.abc import Mapping
+from typing import Any
 
 from typing_extensions import Self
 
@@ -17,44 +19,18 @@ from tokenmill.server.settings import ServerSettings
 _SECONDS_TO_DRAIN = 5
 
 
-class PopenServer:
+class ChildServer:
     """The child ends with this process, however that ends."""
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        device: str = "auto",
-        *,
-        model_lib: str | None = None,
-        mode: Mode | None = None,
-        engine_config: EngineConfig | None = None,
-        enable_debug: bool = True,
-        enable_tracing: bool = False,
-        host: str = "127.0.0.1",
-        port: int = 8082,
-        quantization: str | None = None,
-        threads: int | None = None,
-    ) -> None:
-        """Port 0 takes any free one."""
-        self.model = os.fspath(model)
-        config = merge_arguments(engine_config, model=self.model, model_lib=model_lib, mode=mode)
-        settings = ServerSettings(
-            host,
-            port,
-            drain_seconds=_SECONDS_TO_DRAIN,
-            enable_debug=enable_debug,
-            enable_tracing=enable_tracing,
-        )
-        entry = {
-            "model": self.model,
-            "device": device,
-            "quantization": quantization,
-            "threads": threads,
-            "engine": json.loads(config.asjson()),
-        }
+    def __init__(self, entry: Mapping[str, Any], settings: ServerSettings) -> None:
+        """`entry` is its one model, as in a model file."""
         self._order = json.dumps({"entry": entry, "settings": dataclasses.asdict(settings)})
         self._process: subprocess.Popen[str] | None = None
-        self.base_url = f"http://{host}:{port}"
+        self.base_url = f"http://{settings.host}:{settings.port}"
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
 
     @property
     def openai_v1_base_url(self) -> str:
@@ -107,3 +83,41 @@ class PopenServer:
         if "url" not in answer:
             raise ModelLoadError(answer.get("error") or f"The server ended with {process.wait()}.")
         return str(answer["url"])
+
+
+class PopenServer(ChildServer):
+    """A child server with MLC LLM's arguments. It ends with this process."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: str = "auto",
+        *,
+        model_lib: str | None = None,
+        mode: Mode | None = None,
+        engine_config: EngineConfig | None = None,
+        enable_debug: bool = True,
+        enable_tracing: bool = False,
+        host: str = "127.0.0.1",
+        port: int = 8082,
+        quantization: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        """Port 0 takes any free one."""
+        self.model = os.fspath(model)
+        config = merge_arguments(engine_config, model=self.model, model_lib=model_lib, mode=mode)
+        settings = ServerSettings(
+            host,
+            port,
+            drain_seconds=_SECONDS_TO_DRAIN,
+            enable_debug=enable_debug,
+            enable_tracing=enable_tracing,
+        )
+        entry = {
+            "model": self.model,
+            "device": device,
+            "quantization": quantization,
+            "threads": threads,
+            "engine": json.loads(config.asjson()),
+        }
+        super().__init__(entry, settings)

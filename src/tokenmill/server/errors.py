@@ -19,6 +19,7 @@ from tokenmill.contracts.errors import (
     EngineDeadError,
     GenerationError,
     TokenmillError,
+    TransferError,
 )
 from tokenmill.server.paths import dialect_of
 
@@ -105,6 +106,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error), code="constraint_failed")
         case GenerationError():
             return ApiError(500, str(error), code="generation_failed")
+        case TransferError():
+            return ApiError(502, str(error), code="transfer_failed")
         case EngineClosedError():
             return shutting_down()
         case EngineDeadError():

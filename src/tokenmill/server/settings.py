@@ -5,6 +5,23 @@ from dataclasses import dataclass, field
 
 from tokenmill.contracts.errors import ConfigError
 
+MIN_PROMPT_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class TransferSettings:
+    """Makes a server a prefill worker and a decoder."""
+
+    host: str
+    port: int
+    """It receives KV pages at this address."""
+    secret: str = field(repr=False)
+    prefill_url: str | None = None
+    """The server that computes this one's long prompts."""
+    prefill_key: str | None = field(default=None, repr=False)
+    min_prompt_tokens: int = MIN_PROMPT_TOKENS
+    decoder_share: float = 0.0
+
 
 @dataclass
 class ServerSettings:
@@ -23,6 +40,7 @@ class ServerSettings:
     keep_alive_seconds: float = 10.0
     enable_tracing: bool = False
     enable_debug: bool = False
+    transfer: TransferSettings | None = None
 
     def __post_init__(self) -> None:
         for name in ("api_key", "admin_key"):

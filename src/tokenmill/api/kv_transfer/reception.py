@@ -53,6 +53,10 @@ class Reception:
     def failure(self) -> str | None:
         return self._reservation.failure
 
+    @property
+    def has_succeeded(self) -> bool:
+        return self.is_over.is_set() and self.failure is None
+
     async def lacking_tokens(self) -> int:
         sequence = self._reservation.sequence
         return self.length - await self._call(lambda core: core.scheduler.cached_length(sequence))

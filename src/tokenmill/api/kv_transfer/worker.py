@@ -181,10 +181,9 @@ class KvTransfer:
         self._requests.add(task)
         task.add_done_callback(self._requests.discard)
         try:
-            await wait_for_pages(reception, arrival, SECONDS_TO_CONNECT)
+            await wait_for_pages(reception, arrival)
         finally:
-            has_succeeded = reception.is_over.is_set() and reception.failure is None
-            seconds = _SECONDS_TO_RETURN if has_succeeded else 0
+            seconds = _SECONDS_TO_RETURN if reception.has_succeeded else 0
             asyncio.get_running_loop().call_later(seconds, task.cancel)
 
 
@@ -217,9 +216,9 @@ def attach(call: Call[Any, Any], receptions: dict[int, Reception]) -> None:
     call.request = replace(call.request, prefills=prefills)
 
 
-async def wait_for_pages(reception: Reception, arrival: Arrival, seconds_to_connect: float) -> None:
+async def wait_for_pages(reception: Reception, arrival: Arrival) -> None:
     """Returns when the transfer is over. A connection has its own limit on silence."""
-    deadline = time.monotonic() + seconds_to_connect
+    deadline = time.monotonic() + SECONDS_TO_CONNECT
     ending = asyncio.ensure_future(reception.is_over.wait())
     try:
         while not reception.is_over.is_set():

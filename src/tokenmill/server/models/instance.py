@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.facts import ModelFacts
+from tokenmill.api.kv_transfer.microserving import Microserving
 from tokenmill.catalog.schema import ModelEntry
 
 
@@ -17,6 +18,7 @@ class Instance:
     def __init__(self, entry: ModelEntry, idle_seconds: float, changed: Callable[[], None]) -> None:
         self.entry = entry
         self.engine: AsyncEngine | None = None
+        self.microserving: Microserving | None = None
         self.error: Exception | None = None
         self.facts: ModelFacts | None = None
         """From the time that it has its room."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokenmill.api.async_engine import AsyncEngine, AsyncStream
+from tokenmill.api.kv_transfer.microserving import Microserving, StartGenerateRequest
 from tokenmill.api.options import ChatRequest, CompletionRequest, parse
 from tokenmill.contracts.errors import BadRequestError, GenerationError
 from tokenmill.server.bodies import Json
@@ -24,6 +25,9 @@ Operation = Literal[
     "trace",
     "reset",
     "load",
+    "prep_recv",
+    "remote_send",
+    "start_generate",
 ]
 
 _OPERATIONS: dict[Operation, Callable[[AsyncEngine, Json], Awaitable[Any]]] = {
@@ -40,7 +44,17 @@ _OPERATIONS: dict[Operation, Callable[[AsyncEngine, Json], Awaitable[Any]]] = {
     "load": lambda engine, _: asyncio.to_thread(engine.check),
 }
 
-GENERATION_REQUESTS: dict[Operation, type] = {"chat": ChatRequest, "complete": CompletionRequest}
+_MICROSERVING: dict[Operation, Callable[[Microserving, Json], Awaitable[Any]]] = {
+    "prep_recv": lambda calls, given: calls.prep_recv(given["body"]),
+    "remote_send": lambda calls, given: calls.remote_send(given["body"]),
+    "start_generate": Microserving.start_generate,
+}
+
+GENERATION_REQUESTS: dict[Operation, type] = {
+    "chat": ChatRequest,
+    "complete": CompletionRequest,
+    "start_generate": StartGenerateRequest,
+}
 
 
 @dataclass(frozen=True)
@@ -59,9 +73,14 @@ def check_job(job: Job) -> None:
         parse(kind, job.arguments)
 
 
-async def perform(engine: AsyncEngine, job: Job) -> AsyncGenerator[Any]:
+async def perform(
+    engine: AsyncEngine, job: Job, microserving: Microserving | None = None
+) -> AsyncGenerator[Any]:
     """Yields the result. For a stream, that is its prompt's token count, and the chunks follow."""
-    result = await _OPERATIONS[job.operation](engine, job.arguments)
+    if microserving is not None and job.operation in _MICROSERVING:
+        result = await _MICROSERVING[job.operation](microserving, job.arguments)
+    else:
+        result = await _OPERATIONS[job.operation](engine, job.arguments)
     if not isinstance(result, AsyncStream):
         yield result
         return

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncGenerator, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.base_engine import start_engine
 from tokenmill.api.facts import ModelFacts, facts_of
+from tokenmill.api.kv_transfer.microserving import Microserving
 from tokenmill.api.preparation import PreparedModel, prepare_model
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.catalog.sections import IdleTime
@@ -26,11 +28,13 @@ from tokenmill.loaders.sources.locate import locate
 from tokenmill.server.errors import ApiError, load_failed, shutting_down
 from tokenmill.server.models.budget import Budget
 from tokenmill.server.models.directory import Directory, LabelledMetrics
+from tokenmill.server.models.disaggregation import open_microserving
 from tokenmill.server.models.instance import Instance
 from tokenmill.server.models.jobs import Job, check_job, perform, warm_up
 from tokenmill.server.models.status import Memory, ModelStatus, State, Status, counters_of
 from tokenmill.server.models.threads import in_own_thread
 from tokenmill.server.process_memory import resident_bytes, settle_memory
+from tokenmill.server.settings import TransferSettings
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +50,7 @@ class LocalModels(Directory):
         idle_seconds: IdleTime = "never",
         enable_tracing: bool = False,
         needs_all: bool = False,
+        transfer: TransferSettings | None = None,
     ) -> None:
         """With `needs_all`, a model that fails to preload or dies ends the server."""
         super().__init__(entries)
@@ -53,6 +58,7 @@ class LocalModels(Directory):
         self._idle_seconds = idle_seconds
         self._enable_tracing = enable_tracing
         self._needs_all = needs_all
+        self._transfer = transfer
         self._current: dict[str, Instance] = {}
         self._lives: dict[Instance, asyncio.Task[None]] = {}
         self._stays: dict[str, list[Instance]] = {}
@@ -76,7 +82,7 @@ class LocalModels(Directory):
         instance = self._instance_of(name)
         with instance.held(job.idle_seconds):
             engine = await instance.ready_engine()
-            async with contextlib.aclosing(perform(engine, job)) as results:
+            async with contextlib.aclosing(perform(engine, job, instance.microserving)) as results:
                 async for result in results:
                     yield result
 
@@ -248,19 +254,27 @@ class LocalModels(Directory):
     async def _live(self, instance: Instance) -> None:
         try:
             await self._load(instance)
-            instance.settled.set()
-            instance.rest()
-            await instance.released.wait()
+            async with self._open_transfers(instance) as instance.microserving:
+                instance.settled.set()
+                instance.rest()
+                await instance.released.wait()
         except Exception as error:
             self._note_failure(instance, error)
         if instance.engine is not None:
             await asyncio.to_thread(instance.engine.terminate)
             logger.info("%s is unloaded.", instance.entry.name)
-        instance.engine = None
+        instance.engine = instance.microserving = None
         settle_memory()
         self._forget(instance)
         instance.gone.set()
         self._notice_change()
+
+    def _open_transfers(
+        self, instance: Instance
+    ) -> contextlib.AbstractAsyncContextManager[Microserving | None]:
+        if self._transfer is None or instance.engine is None:
+            return contextlib.nullcontext()
+        return open_microserving(instance.engine, self._transfer)
 
     def _forget(self, instance: Instance) -> None:
         name = instance.entry.name
@@ -301,6 +315,7 @@ class LocalModels(Directory):
     async def _prepared(self, entry: ModelEntry, path: Path) -> AsyncGenerator[PreparedModel]:
         """Preparing and loading take turns, which bounds the memory that they need."""
         options = entry.load_options(self._enable_tracing)
+        options = replace(options, kv_transfer=self._transfer is not None)
         async with self._loading_turn:
             models = len(self.entries.keys() | {entry.name})
             allowance = None if self._budget is None else self._budget.allowance(models)

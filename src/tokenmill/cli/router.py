@@ -1,0 +1,132 @@
+"""`tokenmill router`"""
+
+import logging
+from typing import Annotated, Any, TypeVar
+
+from typer import Option
+from typer.core import TyperCommand
+
+from tokenmill.cli import flags, server_flags
+from tokenmill.cli.overrides import config_fields
+from tokenmill.cli.server_flags import listed, read_list
+from tokenmill.contracts.errors import ConfigError
+
+Value = TypeVar("Value")
+
+_SPACED_FLAGS = ("--endpoint-ports", "--endpoint-num-gpus")
+
+
+class RouterCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """MLC LLM takes several numbers after one flag, where Typer needs the flag before each."""
+        spelled: list[str] = []
+        for argument in args:
+            if argument.isdecimal() and len(spelled) > 1 and spelled[-2] in _SPACED_FLAGS:
+                spelled.append(spelled[-2])
+            spelled.append(argument)
+        return super().parse_args(ctx, spelled)
+
+
+def router(
+    model: flags.Model,
+    router_mode: Annotated[
+        str, Option(help="disagg: endpoint 0 prefills for the others. round-robin: all are alike.")
+    ] = "disagg",
+    router_host: server_flags.Host = "127.0.0.1",
+    router_port: server_flags.Port = 8000,
+    endpoint_hosts: Annotated[str, listed("Each endpoint's address here.")] = "127.0.0.1",
+    endpoint_ports: Annotated[
+        list[int] | None,
+        Option(min=0, max=65535, metavar="PORT...", help="By default, two free ports."),
+    ] = None,
+    endpoint_num_gpus: Annotated[
+        list[int] | None,
+        Option(min=1, metavar="N...", help="Each endpoint's GPUs, or its ranks on a CPU."),
+    ] = None,
+    enable_prefix_cache: Annotated[
+        bool, Option("--enable-prefix-cache", help="Let requests reuse each other's KV cache.")
+    ] = False,
+    pd_balance_factor: Annotated[
+        float, Option(help="The share of a prompt that its decoder computes, from 0 to 1.")
+    ] = 0.0,
+    min_prompt_tokens: server_flags.MinPromptTokens = None,
+    quantization: flags.Quantization = None,
+    kv_cache_dtype: flags.CacheType = "f16",
+    device: flags.Device = "auto",
+    threads: Annotated[
+        int | None, Option(help="Of each endpoint's rank. By default, they share the cores.")
+    ] = None,
+    overrides: flags.Overrides = "",
+    api_key: server_flags.ApiKey = None,
+    allow_hosts: server_flags.AllowHosts = "",
+    allow_origins: server_flags.AllowOrigins = "",
+    # MLC LLM's, so that its command lines keep working.
+    model_lib: Annotated[str | None, Option(hidden=True)] = None,
+) -> None:
+    """Start several servers of one model, with prefill apart from decode, behind one port.
+
+    \b
+    Examples:
+      tokenmill router HuggingFaceTB/SmolLM2-360M-Instruct --enable-prefix-cache
+      tokenmill router model.gguf --router-mode round-robin --endpoint-ports 8080 8081 8082
+    """
+    from tokenmill.server.endpoints import Place, Split, running_endpoints
+    from tokenmill.server.proxy import Proxy
+    from tokenmill.server.runner import bind
+    from tokenmill.server.settings import MIN_PROMPT_TOKENS, ServerSettings
+
+    hosts = read_list(endpoint_hosts, "--endpoint-hosts")
+    ranks = endpoint_num_gpus or [1]
+    ports = endpoint_ports or [0] * max(2, len(hosts), len(ranks))
+    hosts = _one_each(hosts, len(ports), "--endpoint-hosts")
+    ranks = _one_each(ranks, len(ports), "--endpoint-num-gpus")
+    places = [Place(*own) for own in zip(hosts, ports, ranks, strict=True)]
+    _check_mode(router_mode, len(places), pd_balance_factor, min_prompt_tokens)
+    split = None
+    if router_mode == "disagg":
+        split = Split(min_prompt_tokens or MIN_PROMPT_TOKENS, pd_balance_factor)
+
+    engine = config_fields(
+        overrides,
+        mode="server",
+        kv_cache_dtype=kv_cache_dtype,
+        model_lib=model_lib,
+        prefix_cache_mode="radix" if enable_prefix_cache else "disable",
+    )
+    entry = {
+        "model": model,
+        "device": device,
+        "quantization": quantization,
+        "threads": threads,
+        "engine": engine,
+    }
+    settings = ServerSettings(
+        host=router_host,
+        port=router_port,
+        api_key=api_key,
+        allow_hosts=read_list(allow_hosts, "--allow-hosts"),
+        allow_origins=read_list(allow_origins, "--allow-origins"),
+    )
+    logging.getLogger("tokenmill.server").setLevel(logging.INFO)
+    with (
+        bind(router_host, router_port) as listener,
+        running_endpoints(entry, places, settings, split) as endpoints,
+    ):
+        Proxy(endpoints, settings).run_on(listener)
+
+
+def _one_each(values: list[Value], count: int, flag: str) -> list[Value]:
+    if len(values) not in (1, count):
+        raise ConfigError(f"{flag} needs one value, or one for each of the {count} endpoints.")
+    return values * (count // len(values))
+
+
+def _check_mode(mode: str, endpoints: int, factor: float, min_prompt_tokens: int | None) -> None:
+    if mode not in ("disagg", "round-robin"):
+        raise ConfigError(f"--router-mode must be disagg or round-robin, not {mode!r}.")
+    if not 0 <= factor <= 1:
+        raise ConfigError(f"--pd-balance-factor must be from 0 to 1, not {factor}.")
+    if mode == "disagg" and endpoints < 2:
+        raise ConfigError("--router-mode disagg needs two or more --endpoint-ports.")
+    if mode == "round-robin" and (factor or min_prompt_tokens):
+        raise ConfigError("--pd-balance-factor and --min-prompt-tokens need --router-mode disagg.")

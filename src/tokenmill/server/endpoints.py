@@ -1,0 +1,87 @@
+"""Starts the servers behind `tokenmill router`, and shares this machine out among them."""
+
+import contextlib
+import logging
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+from tokenmill.backends import host
+from tokenmill.backends.select import chosen_device
+from tokenmill.contracts.errors import ConfigError
+from tokenmill.server.child_process import ChildServer
+from tokenmill.server.proxy import Endpoint
+from tokenmill.server.settings import ServerSettings, TransferSettings
+
+logger = logging.getLogger(__name__)
+
+_NUMBERED_DEVICES = ("cuda", "rocm", "vulkan", "metal")
+_MEMORY_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Place:
+    host: str
+    port: int
+    ranks: int
+
+
+@dataclass(frozen=True)
+class Split:
+    """Which prompts, and how much of them, the first endpoint computes for the others."""
+
+    min_prompt_tokens: int
+    decoder_share: float
+
+
+def endpoint_entries(entry: Mapping[str, Any], places: Sequence[Place]) -> list[dict[str, Any]]:
+    """Each endpoint gets the next GPUs, or else an equal part of the cores and the memory."""
+    kind, _, index = chosen_device(entry["device"], entry["threads"]).partition(":")
+    firsts = list(accumulate((place.ranks for place in places), initial=int(index or 0)))
+    has_own_device = kind in _NUMBERED_DEVICES
+    threads = entry["threads"]
+    if kind in ("cpu", "torch-cpu") and threads is None:
+        threads = max(1, host.thread_budget().count // sum(place.ranks for place in places))
+    if "tensor_parallel_shards" in entry["engine"]:
+        raise ConfigError("Give tensor_parallel_shards as --endpoint-num-gpus.")
+    memory = {"gpu_memory_utilization": _MEMORY_SHARE / (1 if has_own_device else len(places))}
+    return [
+        {
+            **entry,
+            "device": f"{kind}:{first}" if has_own_device else kind,
+            "threads": threads,
+            "engine": memory | entry["engine"] | {"tensor_parallel_shards": place.ranks},
+        }
+        for place, first in zip(places, firsts, strict=False)
+    ]
+
+
+@contextlib.contextmanager
+def running_endpoints(
+    entry: Mapping[str, Any], places: Sequence[Place], shared: ServerSettings, split: Split | None
+) -> Iterator[list[Endpoint]]:
+    """`entry` is the model's, as in a model file. Without a `split`, all endpoints are alike."""
+    secret = secrets.token_hex(32)
+    endpoints: list[Endpoint] = []
+    with contextlib.ExitStack() as servers:
+        for place, own_entry in zip(places, endpoint_entries(entry, places), strict=True):
+            settings = replace(shared, host=place.host, port=place.port, allow_origins=())
+            is_prefill = split is not None and not endpoints
+            if split is not None:
+                # Every endpoint runs on this machine, so pages never leave the loopback interface.
+                settings.transfer = TransferSettings(
+                    "127.0.0.1",
+                    0,
+                    secret,
+                    None if is_prefill else endpoints[0].server.base_url,
+                    shared.api_key,
+                    split.min_prompt_tokens,
+                    split.decoder_share,
+                )
+            server = servers.enter_context(ChildServer(own_entry, settings))
+            role = "prefills" if is_prefill else "answers"
+            logger.info("endpoint %d %s at %s", len(endpoints), role, server.base_url)
+            endpoints.append(Endpoint(server, is_prefill))
+        yield endpoints
