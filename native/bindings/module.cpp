@@ -54,11 +54,22 @@ struct Sampling {
   Dense<uint8_t, 2> out;
 };
 
+std::vector<PageTable> tables_of(const Dense<const int32_t, 3>& stacked) {
+  std::vector<PageTable> tables;
+  const size_t size = stacked.shape(1) * stacked.shape(2);
+  for (size_t index = 0; index < stacked.shape(0); ++index) {
+    const int32_t* first = stacked.data() + index * size;
+    tables.push_back({{first, first + size}, static_cast<int>(stacked.shape(2))});
+  }
+  return tables;
+}
+
 int run_program(BoundProgram& program, Indices tokens, Indices positions, Indices row_starts,
                 Indices past_lens, std::vector<Dense<const int32_t, 2>> page_tables,
                 Indices out_rows, std::optional<Floats> features,
                 std::optional<Indices> token_types, std::optional<Indices> adapters,
-                std::optional<Indices> source_lens, int first, double seconds,
+                std::optional<Indices> source_lens,
+                std::optional<Dense<const int32_t, 3>> extra_pages, int first, double seconds,
                 const Sampling* then) {
   Batch batch{
       .tokens = copy_of(tokens),
@@ -71,6 +82,7 @@ int run_program(BoundProgram& program, Indices tokens, Indices positions, Indice
       .token_types = copy_of(token_types),
       .adapters = copy_of(adapters),
       .source_lens = copy_of(source_lens),
+      .extra_pages = extra_pages ? tables_of(*extra_pages) : std::vector<PageTable>{},
   };
   for (const auto& table : page_tables) {
     batch.page_tables.push_back({copy_of(table), static_cast<int>(table.shape(1))});
@@ -115,7 +127,8 @@ void bind_program(nb::module_& module) {
       .def("run", run_program, exact("tokens"), exact("positions"), exact("row_starts"),
            exact("past_lens"), exact("page_tables"), exact("out_rows"), exact("features").none(),
            exact("token_types").none(), exact("adapters").none(), exact("source_lens").none(),
-           nb::arg("first"), nb::arg("seconds"), nb::arg("then").none())
+           exact("extra_pages").none(), nb::arg("first"), nb::arg("seconds"),
+           nb::arg("then").none())
       .def("seconds", &Program::seconds, nb::call_guard<nb::gil_scoped_release>());
   bind_instruction(bound, "embed", &Program::embed);
   bind_instruction(bound, "constant", &Program::constant);

@@ -56,6 +56,22 @@ std::vector<Span> spans_of(const Attention& op, const Batch& batch, const int32_
   return spans;
 }
 
+// A span of one token for each of the batch's extra pages. It serves only to write that page.
+std::vector<Span> extra_spans_of(const Batch& batch, int state_group) {
+  const PageTable& extra = batch.extra_pages[state_group];
+  std::vector<Span> spans;
+  for (int sequence = 0; sequence < batch.sequences(); ++sequence) {
+    for (int token = 0; token < batch.rows_of(sequence); ++token) {
+      const int row = batch.row_starts[sequence] + token;
+      const int slot = (batch.past_lens[sequence] + token) % kPageTokens;
+      for (const int32_t& page : std::span(extra[row], extra.columns)) {
+        if (page >= 0) spans.push_back({&page, row, slot, 1, 0, 0});
+      }
+    }
+  }
+  return spans;
+}
+
 // The work for one span and one key-value head. Its query rows are ordered [token][shared head].
 class HeadWork {
  public:
@@ -163,13 +179,14 @@ class AttentionRun {
     slot_size_ = size_t(most_rows) * (op.dim() + kPartialExtra);
   }
 
-  void run() {
+  // In a tree of drafts, sequences read what others write.
+  void run(bool is_tree) {
     const bool few_tasks = items() < kTasksPerThread * device_.pool.size();
     const bool long_context = std::ranges::max(spans_, {}, &Span::pieces).pieces > 1;
     const bool splits = few_tasks && long_context && device_.pool.size() > 1;
     // A sequence's spans read what its others write. Where each has one, a task writes for itself.
     const bool are_apart = std::ranges::adjacent_find(spans_, {}, &Span::pages) == spans_.end();
-    const bool tasks_write = op_.keys.data && op_.queries.data && are_apart && !splits;
+    const bool tasks_write = op_.keys.data && op_.queries.data && are_apart && !splits && !is_tree;
     if (op_.keys.data && !tasks_write) {
       device_.pool.run(items(), [&](int item, int) { work(item).cache_tokens(); });
     }
@@ -255,13 +272,23 @@ class AttentionRun {
 }  // namespace
 
 void Attention::run(Device& device, const Batch& batch) const {
-  if (state_group >= 0) return AttentionRun(*this, device, spans_of(*this, batch, nullptr)).run();
+  if (state_group >= 0) {
+    const bool is_tree = !batch.extra_pages.empty();
+    if (is_tree && keys.data) {
+      const std::vector<Span> extra = extra_spans_of(batch, state_group);
+      device.pool.run(kv_heads, [&](int kv_head, int) {
+        for (const Span& span : extra)
+          HeadWork(*this, device.kernels, span, kv_head).cache_tokens();
+      });
+    }
+    return AttentionRun(*this, device, spans_of(*this, batch, nullptr)).run(is_tree);
+  }
   std::vector<int32_t> pages(batch.count(RowSet::tokens) / kPageTokens + batch.sequences());
   std::iota(pages.begin(), pages.end(), 0);
   Attention own = *this;
   own.cache.page_stride = kv_heads * head_share();
   own.cache.data = device.passing_cache.reserve<uint8_t>(pages.size() * own.cache.page_stride);
-  AttentionRun(own, device, spans_of(own, batch, pages.data())).run();
+  AttentionRun(own, device, spans_of(own, batch, pages.data())).run(false);
 }
 
 }  // namespace tokenmill

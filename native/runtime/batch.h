@@ -8,20 +8,18 @@
 
 namespace tokenmill {
 
-// The pages of each sequence, in position order.
+// A row of page numbers for each sequence, in position order, or for each token.
 struct PageTable {
   std::vector<int32_t> pages;
   int columns;
 
-  const int32_t* operator[](int sequence) const {
-    return pages.data() + size_t(sequence) * columns;
-  }
+  const int32_t* operator[](int row) const { return pages.data() + size_t(row) * columns; }
 };
 
 // Whether an instruction has a row for each token of the batch, or only for its output rows.
 enum class RowSet { tokens, outputs };
 
-// One step's input. contracts/batch.py describes the fields; the last four may be empty.
+// One step's input. contracts/batch.py describes the fields; the last five may be empty.
 struct Batch {
   std::vector<int32_t> tokens;
   std::vector<int32_t> positions;
@@ -33,6 +31,7 @@ struct Batch {
   std::vector<int32_t> token_types;
   std::vector<int32_t> adapters;
   std::vector<int32_t> source_lens;
+  std::vector<PageTable> extra_pages;  // for each state group, with a row for each token
 
   int sequences() const { return static_cast<int>(past_lens.size()); }
   int rows_of(int sequence) const { return row_starts[sequence + 1] - row_starts[sequence]; }

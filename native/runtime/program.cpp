@@ -54,12 +54,20 @@ void Program::check_state(const Batch& batch) const {
           "each sequence's source must lie in its past");
   require(batch.page_tables.size() >= limits_.state.size(), "the program needs ",
           limits_.state.size(), " page tables, not ", batch.page_tables.size());
+  require(batch.extra_pages.empty() || batch.extra_pages.size() >= limits_.state.size(),
+          "each state group needs its extra pages");
   for (size_t group = 0; group < limits_.state.size(); ++group) {
     const PageTable& table = batch.page_tables[group];
     require(table.columns > 0 && table.pages.size() == size_t(batch.sequences()) * table.columns,
             "a page table needs a row for each of ", batch.sequences(), " sequences");
     require_within(table.pages, 0, limits_.state[group].pages, "page");
     if (!limits_.state[group].has_page_a_token) continue;
+    if (!batch.extra_pages.empty()) {
+      const PageTable& extra = batch.extra_pages[group];
+      require(extra.pages.size() == batch.tokens.size() * extra.columns,
+              "each token needs a row of extra pages");
+      require_within(extra.pages, -1, limits_.state[group].pages, "extra page");
+    }
     for (int sequence = 0; sequence < batch.sequences(); ++sequence) {
       const int length = batch.past_lens[sequence] + batch.rows_of(sequence);
       require(ceil_div(length, kPageTokens) <= table.columns, "a sequence of ", length,

@@ -1,5 +1,7 @@
 """Compiles what a few models would launch on CUDA, for two architectures, without a GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton
@@ -52,9 +54,10 @@ def launch_a_layer(formats, rows):
     result = trace.mixture(x, experts, x.split(2, 254)[0], 1, True)
     plan = ModelPlan({"main": trace.program(result)}, trace.weights, tuple(trace.state), 1024, 256)
     backend = TorchBackend(Target(torch.device("cpu"), torch.bfloat16, True, False), "compiler")
-    backend.load(plan, model, roomy(plan)).forward(
-        one_sequence(range(rows), 600 if rows == 1 else 0)
-    )
+    batch = one_sequence(range(rows), 600 if rows == 1 else 0)
+    if rows > 1:
+        batch = replace(batch, extra_pages=np.full((1, rows, 2), -1, np.int32))
+    backend.load(plan, model, roomy(plan)).forward(batch)
 
 
 if __name__ == "__main__":

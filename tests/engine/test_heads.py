@@ -8,11 +8,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 
+from tests.invariance.test_speculation import record_texts
 from tests.support.checkpoints import edit_json, edit_tensors, make_checkpoint, quiet_engine
 from tests.support.faults import core_of
 from tests.support.heads import KINDS, Eagle, Medusa
 from tests.support.servers import running_server
 from tokenmill import ConfigError, ModelLoadError
+from tokenmill.engine.speculation.drafter import Guess
 from tokenmill.loaders.sources import selection
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -30,68 +32,90 @@ def load(folder):
 
 
 def record_drafts(engine):
-    """Fills a mapping from the tokens so far to the guesses that followed."""
+    """Fills a mapping from the known tokens and a node's path to the guesses that followed."""
     drafter, drafts = core_of(engine)._speculator.drafter, {}
     real_guess = drafter.guess
 
-    def guess(works):
-        guesses = real_guess(works)
-        for work, own in zip(works, guesses, strict=True):
-            if own is not None:
-                drafts.setdefault(tuple(work.sequence.tokens), []).append(own)
+    def guess(nodes, width):
+        guesses = real_guess(nodes, width)
+        for node, own in zip(nodes, guesses, strict=True):
+            if own:
+                drafts[tuple(node.sequence.tokens), tuple(node.guessed_tokens())] = own
         return guesses
 
     drafter.guess = guess
     return drafts
 
 
-def assert_drafts_agree(drafts, expected_draft):
-    """Rounding may flip a near tie, after which the two drafts part."""
-    equal = total = 0
-    for tokens, guesses in drafts.items():
+def assert_drafts_agree(drafts, chances_after, width):
+    """Each guess has the chance that torch gives it, and none is likelier. Ties may flip."""
+    for (tokens, path), guesses in drafts.items():
         with torch.no_grad():
-            expected = expected_draft(list(tokens), len(guesses))
-        for guess, (token, chance) in zip(guesses, expected, strict=True):
-            assert guess.confidence == pytest.approx(chance, rel=0.04)
-            total += 1
-            if guess.token != token:
-                break
-            equal += 1
-    assert total >= 30
-    assert equal >= 0.95 * total
+            chances = chances_after(list(tokens), list(path))
+        confidences = [guess.confidence for guess in guesses]
+        assert confidences == pytest.approx([chances[g.token].item() for g in guesses], rel=0.04)
+        assert confidences == pytest.approx(chances.topk(width).values.tolist(), rel=0.04)
+    assert len(drafts) >= 30 * width
 
 
 def complete_with_shared_prefixes(engine):
     """The first is too long to catch up with at once, and the others start from its pages."""
     text = list(range(5, 205))
     engine.completions.create(prompt=text, max_tokens=10, **GREEDY)
-    engine.completions.create(prompt=[[*text[:70], 9], text[:37]], max_tokens=8, **GREEDY)
+    engine.completions.create(prompt=[[*text[:70], 9], text[:37]], max_tokens=16, **GREEDY)
+
+
+def accept_later_branches(engine, texts):
+    """Makes the true token each node's last guess, so that the drafter goes on from other pages."""
+    drafter = core_of(engine)._speculator.drafter
+    real_guess = drafter.guess
+
+    def with_truth(node, guesses):
+        known = node.sequence.tokens
+        text = next(text for text in texts.values() if text[: len(known)] == known)
+        truth = text[node.position + 1]
+        if len(guesses) < 2 or truth in [guess.token for guess in guesses]:
+            return guesses
+        return [*guesses[:-1], Guess(truth, 0)]
+
+    drafter.guess = lambda nodes, width: list(map(with_truth, nodes, real_guess(nodes, width)))
+
+
+@pytest.fixture(scope="module")
+def texts(deep):
+    with quiet_engine(deep, speculative_mode="disable") as engine:
+        texts = record_texts(engine)
+        complete_with_shared_prefixes(engine)
+    return texts
+
+
+def drafts_of(deep, texts, drafter, width, device="cpu"):
+    options = {"additional_models": [drafter], "spec_draft_length": 3, "spec_tree_width": width}
+    with quiet_engine(deep, device=device, **options) as engine:
+        drafts = record_drafts(engine)
+        accept_later_branches(engine, texts)
+        complete_with_shared_prefixes(engine)
+        assert width == 1 or engine.metrics()["accepted_draft_tokens_sum"] > 20
+    return drafts
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("width", [1, 2])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_head_drafts_what_plain_torch_does(deep, tmp_path, kind, device):
+def test_a_head_drafts_what_plain_torch_does(deep, texts, tmp_path, kind, width, device):
     head = KINDS[kind](load(deep)).scrambled()
-    models = [head.save(tmp_path)]
-    with quiet_engine(deep, device=device, additional_models=models, spec_draft_length=3) as engine:
-        drafts = record_drafts(engine)
-        complete_with_shared_prefixes(engine)
-    assert_drafts_agree(drafts, head.draft)
+    drafts = drafts_of(deep, texts, head.save(tmp_path), width, device)
+    assert_drafts_agree(drafts, head.chances_after, width)
 
 
-def test_a_small_model_drafts_what_transformers_does(deep, tiny):
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_small_model_drafts_what_transformers_does(deep, texts, tiny, width):
     model = load(tiny)
 
-    def draft(tokens, length):
-        for _ in range(length):
-            chance, token = model(torch.tensor([tokens])).logits[0, -1].softmax(-1).max(-1)
-            tokens.append(token.item())
-            yield token.item(), chance.item()
+    def chances_after(tokens, path):
+        return model(torch.tensor([tokens + path])).logits[0, -1].softmax(-1)
 
-    with quiet_engine(deep, additional_models=[tiny], spec_draft_length=3) as engine:
-        drafts = record_drafts(engine)
-        complete_with_shared_prefixes(engine)
-    assert_drafts_agree(drafts, lambda tokens, length: list(draft(tokens, length)))
+    assert_drafts_agree(drafts_of(deep, texts, tiny, width), chances_after, width)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "gpt2"])
@@ -147,7 +171,7 @@ def test_medusa_as_its_authors_save_it(tiny, tmp_path):
     with quiet_engine(tiny, additional_models=[tmp_path], spec_draft_length=5) as engine:
         drafts = record_drafts(engine)
         engine.completions.create(prompt=[5], max_tokens=9, **GREEDY)
-    assert max(map(len, drafts.values())) == 3
+    assert {len(path) for _, path in drafts} == {0, 1, 2}
 
 
 @pytest.mark.parametrize("kind", KINDS)

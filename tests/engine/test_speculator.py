@@ -1,6 +1,7 @@
 """How long drafts get, with made-up step times."""
 
 import math
+from collections import Counter
 from random import Random
 
 import pytest
@@ -13,6 +14,8 @@ from tokenmill.engine.speculation.drafter import Guess
 from tokenmill.engine.speculation.estimates import StepCost
 from tokenmill.engine.speculation.lookup import LookupDrafter
 from tokenmill.engine.speculation.speculator import Speculator
+from tokenmill.scheduler.draft_pages import settle_draft
+from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan, Work
@@ -25,12 +28,13 @@ def step_seconds(rows):
 class Simulation:
     """The model always says 1. It is its own drafter, and its own clock."""
 
-    def __init__(self, monkeypatch, streams, round_seconds):
+    def __init__(self, monkeypatch, streams, round_seconds, length=0, width=1):
         self.now = 0.0
         self.honesty = 0.0
+        self.right_ranks = [0]
         self._round_seconds = round_seconds
         self._random = Random(0)
-        self._speculator = Speculator(self)
+        self._speculator = Speculator(self, length, width)
         self._scheduler = Scheduler(limits_of(streams, 512, pages=10_000))
         for stream in range(streams):
             self._scheduler.add(Sequence([stream + 2] * 30, b"", 29))
@@ -39,25 +43,35 @@ class Simulation:
     def perf_counter(self):
         return self.now
 
-    def guess(self, works):
+    def guess(self, nodes, width):
         self.now += self._round_seconds
-        return [Guess(int(self._random.random() < self.honesty), 0.8) for _ in works]
+        return [self._guesses(width) for _ in nodes]
+
+    def _guesses(self, width):
+        tokens = list(range(2, 2 + width))
+        rank = self._random.choice(self.right_ranks)
+        if self._random.random() < self.honesty and rank < width:
+            tokens[rank] = 1
+        return [Guess(token, 0.8) for token in tokens]
 
     def speedup(self, honesty, steps=300):
         self.honesty, start, tokens = honesty, self.now, 0
         for _ in range(steps):
             plan = self._scheduler.plan()
-            self._speculator.draft(plan, self._scheduler, lambda w: 99 * (w.start >= 30))
+            drafts = self._speculator.draft(plan, self._scheduler, lambda w: 99 * (w.start >= 30))
             self.now += step_seconds(plan.rows)
             self._scheduler.commit(plan)
             for work in plan.work:
-                right = [*work.draft, 0].index(0)
+                right = sum(set(node.guessed_tokens()) == {1} for node in work.draft)
                 work.sequence.tokens += [1] * (right + 1)
+                settle_draft(self._scheduler.groups, work, right)
                 self._scheduler.commit(
                     StepPlan([Work(work.sequence, work.end, work.end + right, range(0))])
                 )
                 tokens += right + 1
-            self._speculator.observe(plan.rows, step_seconds(plan.rows))
+            self._speculator.observe(drafts, plan.rows, step_seconds(plan.rows))
+        self._scheduler.check()
+        self.drafts = [work.draft for work in plan.work]
         return tokens / (self.now - start) * step_seconds(len(plan.work)) / len(plan.work)
 
 
@@ -85,6 +99,43 @@ def test_nothing_is_drafted_under_heavy_load(monkeypatch):
     assert simulation.speedup(0.6, 50) == pytest.approx(1)
 
 
+def nodes_by_depth(draft):
+    return list(Counter(sorted(node.position for node in draft)).values())
+
+
+@pytest.mark.parametrize(
+    ("streams", "length", "width", "levels"),
+    [
+        (1, 4, 2, [2, 4, 8, 16]),
+        (1, 4, 3, [3, 9, 10, 10]),
+        (1, 2, 16, [16, 16]),
+        (1, 32, 16, [1] * 32),
+        (8, 4, 4, [1, 1, 1, 1]),
+    ],
+)
+def test_a_fixed_tree_fills_its_rows_and_reaches_its_depth(
+    monkeypatch, streams, length, width, levels
+):
+    simulation = Simulation(monkeypatch, streams, 0, length, width)
+    simulation.speedup(0.5, 3)
+    assert list(map(nodes_by_depth, simulation.drafts)) == [levels] * streams
+
+
+def test_an_adaptive_tree_takes_the_alternatives_that_pay(monkeypatch):
+    def settled(width, right_ranks):
+        simulation = Simulation(monkeypatch, 1, 0.002, width=width)
+        simulation.right_ranks = right_ranks
+        simulation.speedup(0.95, 300)
+        return simulation.speedup(0.95, 300), nodes_by_depth(simulation.drafts[0])
+
+    (line, _), (tree, levels) = settled(1, [0, 1]), settled(4, [0, 1])
+    assert tree > 1.15 * line
+    assert levels[0] == 2
+    (line, _), (tree, levels) = settled(1, [0]), settled(4, [0])
+    assert tree > 0.95 * line
+    assert set(levels) == {1}
+
+
 def test_the_cost_of_a_step_is_learned():
     cost, random = StepCost(), Random(0)
     for rows in random.choices([1, 2, 5, 40], k=200):
@@ -104,13 +155,26 @@ def test_the_cost_of_a_step_is_learned():
     ],
 )
 def test_lookup_continues_the_longest_match(tokens, expected):
-    drafter, work = (
-        LookupDrafter(),
-        Work(Sequence(tokens, b"", 0), len(tokens) - 1, len(tokens), range(0)),
-    )
-    while len(work.draft) < 4 and (guess := drafter.guess([work])[0]):
-        work.draft.append(guess.token)
-    assert work.draft == expected
+    assert looked_up(tokens, depth=4, width=1) == [expected]
+
+
+def test_lookup_offers_what_followed_each_match():
+    tokens = [1, 2, 3, 4, 1, 2, 5, 6, 1, 2, 3, 7, 1, 2, 8, 8, 9, 1, 2]
+    assert looked_up(tokens, depth=2, width=3) == [[8, 8], [3, 7], [3, 4], [5, 6]]
+    assert looked_up(tokens, depth=1, width=2) == [[8], [3]]
+
+
+def looked_up(tokens, depth, width):
+    """The paths to the deepest nodes."""
+    drafter, nodes = LookupDrafter(), [DraftNode.root_of(Sequence(tokens, b"", 0))]
+    for _ in range(depth):
+        children = [
+            DraftNode(node.sequence, guess.token, node.position + 1, node, node.branch)
+            for node, guesses in zip(nodes, drafter.guess(nodes, width), strict=True)
+            for guess in guesses
+        ]
+        nodes = children or nodes
+    return [node.guessed_tokens() for node in nodes]
 
 
 def test_a_recurrent_model_says_that_it_does_not_speculate(family_folder, caplog):
@@ -118,6 +182,12 @@ def test_a_recurrent_model_says_that_it_does_not_speculate(family_folder, caplog
         engine.completions.create(prompt=[5, 6] * 9, max_tokens=9, temperature=0)
         assert engine.metrics()["draft_tokens_sum"] == 0
     assert "Speculation is off: recurrent state" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["spec_draft_length", "spec_tree_width"])
+def test_the_shape_of_a_draft_without_speculation_is_reported(tiny, caplog, name):
+    with quiet_engine(tiny, speculative_mode="disable", **{name: 2}):
+        assert f"{name} has no effect without speculation: it is disabled" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -129,6 +199,9 @@ def test_a_recurrent_model_says_that_it_does_not_speculate(family_folder, caplog
         ({"additional_models": "a/b"}, "at most one"),
         ({"additional_models": [7]}, "name or path"),
         ({"spec_draft_length": 33}, "from 0 to 32"),
+        ({"spec_tree_width": 0}, "spec_tree_width must be from 1 to 16"),
+        ({"spec_tree_width": 17}, "spec_tree_width must be from 1 to 16"),
+        ({"spec_tree_width": 2.0}, "spec_tree_width must be from 1 to 16"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(tiny, config, message):

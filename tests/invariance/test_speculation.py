@@ -2,6 +2,7 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from random import Random
 
 import pytest
@@ -14,6 +15,8 @@ from tests.support.faults import core_of
 from tests.support.heads import KINDS
 from tokenmill import Engine, EngineConfig
 from tokenmill.engine.speculation.drafter import Guess
+from tokenmill.scheduler.draft_pages import settle_draft
+from tokenmill.scheduler.draft_tree import confirmed_nodes
 
 TIGHT = {"max_total_sequence_length": 160, "prefill_chunk_size": 13, "max_num_sequence": 4}
 SCHEMA = {
@@ -54,8 +57,8 @@ def replies(engine, requests, callers=8):
     return answers
 
 
-def plain_replies(engine, requests):
-    """Also returns the tokens of each choice, by its seed and its prompt."""
+def record_texts(engine):
+    """Fills a mapping from each choice's seed and prompt to all its tokens."""
     core, texts = core_of(engine), {}
     real_retire = core._retire
 
@@ -64,6 +67,11 @@ def plain_replies(engine, requests):
         real_retire(generation, choice)
 
     core._retire = retire
+    return texts
+
+
+def plain_replies(engine, requests):
+    texts = record_texts(engine)
     with engine:
         return replies(engine, requests, 1), texts
 
@@ -79,16 +87,32 @@ class Oracle:
     def observe(self, batch):
         pass
 
-    def guess(self, works):
-        return list(map(self._guess, works))
+    def guess(self, nodes, width):
+        return [self._guesses(node, width) for node in nodes]
 
-    def _guess(self, work):
-        choice = self._core._choices[work.sequence]
+    def _guesses(self, node, width):
+        """The truth may have any rank."""
+        choice = self._core._choices[node.sequence]
         text = self._texts[choice._seed, tuple(choice.prompt.tokens)]
-        token = [*text, *[2] * 40][work.end + len(work.draft)]
-        if self._random.random() >= self._honesty:
-            token = (token + self._random.randint(1, 99)) % VOCABULARY
-        return Guess(token, 0.9)
+        truth = [*text, *[2] * 40][node.position + 1]
+        tokens = [(truth + step) % VOCABULARY for step in self._random.sample(range(1, 99), width)]
+        if self._random.random() < self._honesty:
+            tokens[self._random.randrange(width)] = truth
+        return [Guess(token, 0.9) for token in tokens]
+
+
+@pytest.fixture
+def accepted_forks(monkeypatch):
+    """Has, for each accepted draft, the number of times that its path leaves a branch."""
+    counts = []
+
+    def settle(groups, work, confirmed):
+        if path := list(islice(confirmed_nodes(work.draft), confirmed)):
+            counts.append(sum(node.is_fork for node in path))
+        settle_draft(groups, work, confirmed)
+
+    monkeypatch.setattr("tokenmill.engine.core.settle_draft", settle)
+    return counts
 
 
 @pytest.fixture(scope="module")
@@ -122,14 +146,56 @@ def test_right_and_wrong_drafts_under_pressure(family_folder, plain, family, hon
     assert metrics["preemptions_sum"] > 0 or family == "mistral"
 
 
+@pytest.mark.parametrize(
+    ("family", "length", "width"),
+    [("llama", 4, 2), ("llama", 0, 3), ("mistral", 3, 3), ("gemma3", 4, 2), ("t5", 3, 2)],
+)
+def test_trees_under_pressure(family_folder, plain, accepted_forks, family, length, width):
+    folder = family_folder(family)
+    requests, expected, texts = plain(folder)
+    options = {"spec_draft_length": length, "spec_tree_width": width}
+    with quiet_engine(folder, quantization="q8", **options, **TIGHT) as engine:
+        Oracle(engine, texts, 0.9)
+        if not length:  # Which nodes pay must not depend on this machine's speed.
+            core_of(engine)._speculator._cost.seconds = lambda rows: 1 + rows / 100
+        assert replies(engine, requests) == expected
+        assert engine.metrics()["preemptions_sum"] > 0 or family == "mistral"
+    assert sum(count > 0 for count in accepted_forks) > 20
+    assert max(accepted_forks) > 1
+
+
+@pytest.mark.parametrize("source", ["device", "tier"])
+@pytest.mark.parametrize("cache", ["f16", "q8"])
+def test_the_cache_holds_only_the_accepted_branches(tiny, accepted_forks, cache, source):
+    """A second prompt is the first with its reply, so it reads the pages that trees have filled."""
+    scored = {"temperature": 0, "ignore_eos": True, "logprobs": 2}
+    first = {"prompt": list(range(5, 26)), "max_tokens": 90, "seed": 1, **scored}
+    (expected,), texts = plain_replies(
+        quiet_engine(tiny, speculative_mode="disable", kv_cache_dtype=cache), [first]
+    )
+    second = {"prompt": next(iter(texts.values())), "max_tokens": 1, **scored}
+    with quiet_engine(tiny, speculative_mode="disable", kv_cache_dtype=cache) as engine:
+        uncached = engine.completions.create(**second)
+    options = {"spec_draft_length": 4, "spec_tree_width": 2, "kv_cache_host_size": "8MB"}
+    with quiet_engine(tiny, kv_cache_dtype=cache, **options) as engine:
+        Oracle(engine, texts, 0.9)
+        assert replies(engine, [first]) == [expected]
+        if source == "tier":
+            engine.reset()
+        cached = engine.completions.create(**second)
+    assert cached.choices == uncached.choices
+    assert cached.usage.prompt_tokens_details.cached_tokens == (96 if source == "tier" else 110)
+    assert sum(accepted_forks) > 10
+
+
 @pytest.fixture(scope="module")
 def four_layers(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("four"), num_hidden_layers=4)
 
 
-@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize(("window", "width"), [(None, 1), (20, 1), (None, 3), (20, 2)])
 @pytest.mark.parametrize("source", ["ngram", "small", "itself", *KINDS])
-def test_every_mode(four_layers, tiny, tmp_path, source, window):
+def test_every_mode(four_layers, tiny, tmp_path, source, window, width):
     options = {
         "quantization": "q4",
         "sliding_window_size": window,
@@ -146,14 +212,14 @@ def test_every_mode(four_layers, tiny, tmp_path, source, window):
                 tmp_path
             )
         ]
-    with quiet_engine(
-        four_layers, additional_models=models, spec_draft_length=4, **options, **TIGHT
-    ) as engine:
+    options |= {"additional_models": models, "spec_draft_length": 4, "spec_tree_width": width}
+    with quiet_engine(four_layers, **options, **TIGHT) as engine:
         assert replies(engine, requests) == expected
         assert engine.metrics()["draft_tokens_sum"] > 0
 
 
-def test_with_adapters(tiny, tmp_path):
+@pytest.mark.parametrize("width", [1, 2])
+def test_with_adapters(tiny, tmp_path, width):
     make_adapter(tiny, tmp_path)
     requests = [
         r | {"model": "tuned" if n % 2 else None} for n, r in enumerate(varied_requests(10))
@@ -164,7 +230,7 @@ def test_with_adapters(tiny, tmp_path):
         return Engine(tiny, engine_config=config, lora={"tuned": tmp_path})
 
     expected, texts = plain_replies(engine_with(speculative_mode="disable"), requests)
-    with engine_with(spec_draft_length=3) as engine:
+    with engine_with(spec_draft_length=3, spec_tree_width=width) as engine:
         Oracle(engine, texts, 0.8)
         assert replies(engine, requests) == expected
         assert engine.metrics()["accepted_draft_tokens_sum"] > 20

@@ -101,20 +101,16 @@ class Eagle(Head):
         x = self.layers[0](x, x)
         return x, self.target.lm_head(x)
 
-    def token_of(self, index):
-        return index
+    def by_target_token(self, chances):
+        return chances
 
-    def draft(self, tokens, length):
-        """Each token with its probability."""
-        tokens, guesses = torch.tensor([tokens]), []
-        states = self.states(tokens[:, :-1])
-        for _ in range(length):
-            x, logits = self(tokens[:, 1:], states)
-            chance, index = logits[0, -1].softmax(-1).max(-1)
-            guesses.append((self.token_of(index.item()), chance.item()))
-            tokens = functional.pad(tokens, (0, 1), value=guesses[-1][0])
+    def chances_after(self, tokens, path):
+        """Of each token, to follow the guessed `path` after the known `tokens`."""
+        states = self.states(torch.tensor([tokens[:-1]]))
+        for depth in range(len(path) + 1):
+            x, logits = self(torch.tensor([tokens[1:] + path[:depth]]), states)
             states = torch.cat([states, x[:, -1:]], 1)
-        return guesses
+        return self.by_target_token(logits[0, -1].softmax(-1))
 
 
 class Eagle3(Head):
@@ -144,10 +140,11 @@ class Eagle3(Head):
         )
         return x, self.lm_head(self.norm(x))
 
-    def token_of(self, index):
-        return index + self.d2t[index].item()
+    def by_target_token(self, chances):
+        tokens = torch.arange(SHORT_VOCABULARY) + self.d2t
+        return torch.zeros(self.vocabulary).index_copy(0, tokens, chances)
 
-    draft = Eagle.draft
+    chances_after = Eagle.chances_after
 
 
 class Block(nn.Module):
@@ -174,10 +171,9 @@ class Medusa(Head):
     def settings(self):
         return {"medusa_num_heads": 3, "medusa_num_layers": 2}
 
-    def draft(self, tokens, length):
+    def chances_after(self, tokens, path):
         state = self.target_states(torch.tensor([tokens[:-1]]))[-1][0, -1]
-        best = [head(state).softmax(-1).max(-1) for head in self.medusa_head[:length]]
-        return [(token.item(), chance.item()) for chance, token in best]
+        return self.medusa_head[len(path)](state).softmax(-1)
 
 
 KINDS = {"eagle": Eagle, "eagle3": Eagle3, "medusa": Medusa}

@@ -68,6 +68,7 @@ class EngineConfig:
 
 _MODES_WITH_MODEL = ("small_draft", "eagle", "medusa")
 _LONGEST_DRAFT = 32
+_WIDEST_TREE = 16
 _MOST_RANKS = 64
 _TIERS = ("kv_cache_host_size", "kv_cache_dir", "kv_cache_url")
 _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
@@ -76,7 +77,6 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "kv_cache_page_size": (PAGE_TOKENS,),
     "kv_state_kind": (None, "kv_cache", "rnn_state"),
     "speculative_mode": ("auto", "disable", "ngram", *_MODES_WITH_MODEL),
-    "spec_tree_width": (1,),
     "prefix_cache_mode": ("radix", "disable"),
     "prefill_mode": ("hybrid", "chunked"),
 }
@@ -179,13 +179,11 @@ def warn_of_idle_settings(config: EngineConfig) -> None:
     for entry in config.additional_models:
         if isinstance(entry, list | tuple) and any(entry[1:]):
             logger.warning("A draft model's library has no effect: models need no compiling.")
-    if config.spec_draft_length and config.speculative_mode == "disable":
-        logger.warning("spec_draft_length has no effect: speculative_mode is 'disable'.")
 
 
 def _check_speculation(config: EngineConfig) -> None:
     mode, models = config.speculative_mode, config.additional_models
-    length = config.spec_draft_length
+    length, width = config.spec_draft_length, config.spec_tree_width
     if not isinstance(models, list | tuple) or len(models) > 1:
         raise ConfigError(f"additional_models must list at most one draft model, not {models!r}.")
     for entry in models:
@@ -200,6 +198,8 @@ def _check_speculation(config: EngineConfig) -> None:
         raise ConfigError(f"speculative_mode={mode!r} uses no draft model. Leave one of them out.")
     if type(length) is not int or not 0 <= length <= _LONGEST_DRAFT:
         raise ConfigError(f"spec_draft_length must be from 0 to {_LONGEST_DRAFT}, not {length!r}.")
+    if type(width) is not int or not 1 <= width <= _WIDEST_TREE:
+        raise ConfigError(f"spec_tree_width must be from 1 to {_WIDEST_TREE}, not {width!r}.")
 
 
 def _check_ranks(config: EngineConfig) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenmill.api.config import EngineConfig
 from tokenmill.api.opening import find_recipe, open_model
-from tokenmill.contracts.backend import Backend, Footprint, NativeExecutor, WeightSource
+from tokenmill.contracts.backend import Backend, Capacity, Footprint, NativeExecutor, WeightSource
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.engine.speculation.drafter import Drafter
 from tokenmill.engine.speculation.heads import EagleDrafter, MedusaDrafter, state_page_bytes
@@ -54,6 +54,9 @@ class Target:
 def without_drafts(config: EngineConfig, reason: str) -> Drafting:
     if config.speculative_mode not in ("auto", "disable") or config.additional_models:
         logger.warning("Speculation is off: %s.", reason)
+    for name in ("spec_draft_length", "spec_tree_width"):
+        if getattr(config, name) != getattr(EngineConfig, name):
+            logger.warning("%s has no effect without speculation: %s.", name, reason)
     return Drafting("off" if config.speculative_mode == "disable" else f"off ({reason})", None)
 
 
@@ -124,10 +127,10 @@ def _small_model(path: Path, target: Target, config: EngineConfig) -> Drafting:
     _check_vocabulary(path, model.checkpoint.vocabulary, target.vocabulary)
 
     def start(executor: NativeExecutor, limits: SchedulerLimits) -> Drafter:
-        own = target.backend.load(plan, model.weights, shadow_capacity(limits, len(plan.state)))
+        own = target.backend.load(plan, model.weights, _capacity(plan, limits, config))
         return SmallModelDrafter(own, plan, target.plan, limits)
 
-    add_footprint = _footprint_adder(target.backend, plan, model.weights, 0)
+    add_footprint = _footprint_adder(target.backend, plan, model.weights, config, 0)
     return Drafting(f"small_draft ({model.formats})", start, add_footprint, (plan, model.weights))
 
 
@@ -155,22 +158,26 @@ def _head(stored: StoredHead, target: Target, config: EngineConfig) -> Drafting:
     weights = HeadWeights(own, target.weights)
 
     def start(executor: NativeExecutor, limits: SchedulerLimits) -> Drafter:
-        loaded = target.backend.load(plan, weights, shadow_capacity(limits, len(plan.state)))
+        loaded = target.backend.load(plan, weights, _capacity(plan, limits, config))
         choice = plan.programs["main"].ops[-1]
         if isinstance(choice, Branches):
             return MedusaDrafter(loaded, plan, executor, limits, len(choice.programs))
         return EagleDrafter(loaded, plan, executor, limits, tokens)
 
     states = state_page_bytes(target.plan.programs["main"].taps[0].width)
-    add_footprint = _footprint_adder(target.backend, plan, weights, states)
+    add_footprint = _footprint_adder(target.backend, plan, weights, config, states)
     return Drafting(stored.kind, start, add_footprint, (plan, weights))
 
 
+def _capacity(plan: ModelPlan, limits: SchedulerLimits, config: EngineConfig) -> Capacity:
+    return shadow_capacity(limits, len(plan.state), config.spec_tree_width)
+
+
 def _footprint_adder(
-    backend: Backend, plan: ModelPlan, weights: WeightSource, page_bytes: int
+    backend: Backend, plan: ModelPlan, weights: WeightSource, config: EngineConfig, page_bytes: int
 ) -> Callable[[Footprint, SchedulerLimits], Footprint]:
     def add(target: Footprint, limits: SchedulerLimits) -> Footprint:
-        own = backend.footprint(plan, weights, shadow_capacity(limits, len(plan.state)))
+        own = backend.footprint(plan, weights, _capacity(plan, limits, config))
         pages = list(target.pages)
         pages[lending_group(limits)] += sum(own.pages) + page_bytes
         return replace(

@@ -140,7 +140,8 @@ def open_runnable(
         executor = backend.load(plan, weights, limits.capacity)
         speculator = transfers = None
         if drafting.start is not None:
-            speculator = Speculator(drafting.start(executor, limits), config.spec_draft_length)
+            drafter = drafting.start(executor, limits)
+            speculator = Speculator(drafter, config.spec_draft_length, config.spec_tree_width)
         if stores or (options.kv_transfer and plan.state):
             identity = {
                 "weights": str(weights.digest()),

@@ -29,6 +29,7 @@ def rows_of(batch: Batch, start: int, stop: int) -> Batch:
         token_types=part(batch.token_types, rows),
         adapters=part(batch.adapters, rows),
         source_lens=part(batch.source_lens, own),
+        extra_pages=None if batch.extra_pages is None else batch.extra_pages[:, rows].copy(),
     )
 
 

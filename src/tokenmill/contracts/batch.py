@@ -10,6 +10,7 @@ I32 = NDArray[np.int32]
 F32 = NDArray[np.float32]
 
 PAGE_TOKENS = 16
+MOST_EXTRA_PAGES = 32
 NO_COPIES = np.zeros((0, 3), np.int32)
 
 
@@ -44,6 +45,13 @@ class Batch:
     """For each token, its adapter or -1."""
     source_lens: I32 | None = None
     """How much of each sequence's past is an encoder's output."""
+    extra_pages: I32 | None = None
+    """[state group, row, 1 to MOST_EXTRA_PAGES]: more pages to store the row in, or -1.
+
+    Each branch of a tree of drafts is a sequence, whose past ends in rows of earlier sequences of
+    the batch. It reads those from the pages that it shares with them, or from these copies,
+    in which a row's key and value have the same slot as in its own page.
+    """
 
 
 def loose_rows(rows: I32 | F32) -> Batch:

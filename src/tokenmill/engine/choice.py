@@ -1,5 +1,6 @@
 """One choice of a request: how its rows are sampled, and what becomes of their tokens."""
 
+from collections import Counter
 from collections.abc import Sequence as Items
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from tokenmill.contracts.sampling import INVALID_LOGITS, NOTHING_ALLOWED, Record
 from tokenmill.engine.adjustments import Adjustments
 from tokenmill.engine.attachments import AttachedRows
 from tokenmill.engine.reply import Reply
+from tokenmill.scheduler.draft_tree import DraftNode, confirmed_nodes
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import Work
 from tokenmill.text.tokenizer import Tokenizer
@@ -69,26 +71,36 @@ class Choice:
         return self._choosing(position, self._adjustments, self._mask)
 
     def draft_room(self, work: Work) -> int:
-        """The most tokens that are worth guessing beyond this work."""
+        """The greatest depth to which a draft beyond this work is of use."""
         decodes = self.generated > 0 and work.start == len(self.sequence.tokens) - 1
         return self._room - 1 if decodes else 0
 
-    def rules_along(self, draft: list[int]) -> list[RowRule]:
-        """The rule after each token of a draft, as if those so far had been sampled.
+    def draft_rules(self, draft: Items[DraftNode]) -> dict[DraftNode, RowRule]:
+        """The rule after each node of a draft, as if it and its ancestors had been sampled.
 
-        They end early at a token after which nothing would be sampled.
+        A node after which nothing would be sampled is left out, and so are its descendants.
         """
-        adjustments, mask = self._adjustments.copy(), self._mask
-        constraint = None if self._constraint is None else self._constraint.copy()
-        rules: list[RowRule] = []
-        for position, token in enumerate(draft, len(self.sequence.tokens)):
-            if token in self._params.stop_tokens:
-                break
-            if constraint is not None and (mask := _mask_after(constraint, mask, token)) is None:
-                break
-            adjustments.count(token)
-            rule, records, _ = self._choosing(position, adjustments, mask)
-            rules.append((rule, None if records is None else records.copy(), mask))
+        root = draft[0].parent
+        states = {root: (self._adjustments, self._constraint, self._mask)}
+        children_left = Counter(node.parent for node in draft)
+        rules: dict[DraftNode, RowRule] = {}
+        for node in draft:
+            children_left[node.parent] -= 1
+            if node.parent not in states or node.token in self._params.stop_tokens:
+                continue
+            adjustments, constraint, mask = states[node.parent]
+            # Copies cost time, so a node's last child advances the node's own state.
+            if node.parent is root or children_left[node.parent]:
+                adjustments = adjustments.copy()
+                constraint = None if constraint is None else constraint.copy()
+            if constraint is not None:
+                mask = _mask_after(constraint, mask, node.token)
+                if mask is None:
+                    continue
+            adjustments.count(node.token)
+            states[node] = adjustments, constraint, mask
+            rule, records, _ = self._choosing(node.position, adjustments, mask)
+            rules[node] = rule, None if records is None else records.copy(), mask
         return rules
 
     def _choosing(self, position: int, adjustments: Adjustments, mask: Mask | None) -> RowRule:
@@ -103,14 +115,15 @@ class Choice:
     def accept_all(self, work: Work, rows: list[ScoredRow]) -> tuple[list[Delta], int]:
         """Returns the news, and how many of the draft's tokens were the ones sampled."""
         deltas, confirmed = [], 0
-        for position, row in enumerate(rows, work.end - len(work.outputs)):
-            if self.has_ended:
+        for position, row in zip(work.outputs, rows, strict=False):
+            if not self.has_ended and (delta := self._accept(position, row)) is not None:
+                deltas.append(delta)
+        draft_rows = dict(zip(work.draft, rows[len(work.outputs) :], strict=True))
+        for node in confirmed_nodes(work.draft):
+            if self.has_ended or node.position + 1 < len(self.sequence.tokens):
                 break
-            if position >= work.end:
-                if self.sequence.tokens[position:] != [work.draft[confirmed]]:
-                    break
-                confirmed += 1
-            if (delta := self._accept(position, row)) is not None:
+            confirmed += 1
+            if (delta := self._accept(node.position, draft_rows[node])) is not None:
                 deltas.append(delta)
         return deltas, confirmed
 

@@ -16,9 +16,10 @@ from tokenmill.engine.generation import Generation
 from tokenmill.engine.histogram import observe
 from tokenmill.engine.pacer import Pacer, step_seconds
 from tokenmill.engine.speculation.speculator import Speculator
-from tokenmill.engine.steps import run_step
+from tokenmill.engine.steps import prepare_step
 from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.engine.trace import Traces
+from tokenmill.scheduler.draft_pages import settle_draft
 from tokenmill.scheduler.prefix_index import root_key
 from tokenmill.scheduler.scheduler import Scheduler, SchedulerLimits
 from tokenmill.scheduler.sequence import Sequence
@@ -159,19 +160,24 @@ class EngineCore:
 
     def _run(self, plan: StepPlan, start: float) -> None:
         speculator, choices = self._speculator, self._choices
+        drafts = []
         if speculator is not None:
-            speculator.draft(plan, self.scheduler, lambda w: choices[w.sequence].draft_room(w))
+            drafts = speculator.draft(
+                plan, self.scheduler, lambda w: choices[w.sequence].draft_room(w)
+            )
         drafted = time.monotonic()
-        samples = run_step(
-            self._executor, plan, choices, speculator.drafter if speculator else None
-        )
+        samples = []
+        if (step := prepare_step(self._executor, plan, choices)) is not None:
+            samples = step.samples(self._executor.step(step.batch, step.how))
+            if speculator is not None:
+                speculator.drafter.observe(step.batch)
         end = time.monotonic()
         self._commit(plan)
         self._account(plan, start, end)
         self._pacer.observe(plan.rows, end - drafted)
         self._accept(samples)
         if speculator is not None:
-            speculator.observe(plan.rows, end - drafted)
+            speculator.observe(drafts, plan.rows, end - drafted)
 
     def _commit(self, plan: StepPlan) -> None:
         if self._transfers is not None:
@@ -207,6 +213,7 @@ class EngineCore:
                 self._fail(self._generations[choice.request_id], error)
                 continue
             self.counters.count_draft(len(work.draft), confirmed)
+            settle_draft(self.scheduler.groups, work, confirmed)
             if confirmed:
                 self._commit(
                     StepPlan([Work(work.sequence, work.end, work.end + confirmed, range(0))])

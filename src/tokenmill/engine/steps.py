@@ -1,8 +1,8 @@
-"""Hands a step's plan to the executor, with what the scheduler does not know of its sequences."""
+"""Turns a step's plan into the executor's input, with what the scheduler does not know."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -12,44 +12,55 @@ from tokenmill.contracts.constraint import Mask
 from tokenmill.contracts.sampling import ADJUSTMENT, NO_MASKS, RULE, Records, SampleRows
 from tokenmill.engine.choice import Choice, RowRule, Rule, ScoredRow
 from tokenmill.engine.encoder import run_whole
-from tokenmill.engine.speculation.drafter import Drafter
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan, Work
 
 _NO_ADJUSTMENTS = np.zeros(0, ADJUSTMENT)
 
 
-def run_step(
-    executor: Executor, plan: StepPlan, choices: Mapping[Sequence, Choice], drafter: Drafter | None
-) -> list[tuple[Work, list[ScoredRow]]]:
-    """Returns the samples of each work's output rows, and then of its draft."""
+@dataclass(frozen=True)
+class PreparedStep:
+    """The arguments of `Executor.step`, and the works that they stand for."""
+
+    batch: Batch
+    how: SampleRows
+    works: list[Work]
+
+    def samples(self, records: Records) -> list[tuple[Work, list[ScoredRow]]]:
+        """For each work, the samples of its output rows, and then of its draft."""
+        rows = iter(records.tolist())
+        return [(w, list(islice(rows, len(w.outputs) + len(w.draft)))) for w in self.works]
+
+
+def prepare_step(
+    executor: Executor, plan: StepPlan, choices: Mapping[Sequence, Choice]
+) -> PreparedStep | None:
+    """Runs the works that store an encoder's output. Returns the others, if there are any."""
     main = plan
     sources = [w for w in plan.work if w.start < choices[w.sequence].prompt.source_length]
     if sources:
         run_whole(executor, "source", _batch(StepPlan(sources, plan.copies), choices))
         main = StepPlan([work for work in plan.work if work not in sources])
     if not main.work:
-        return []
-    rules = [_rules(work, choices[work.sequence]) for work in main.work]
-    batch = _batch(main, choices)
-    sampled = iter(executor.step(batch, _sample_rows(chain.from_iterable(rules))).tolist())
-    if drafter is not None:
-        drafter.observe(batch)
-    return [(w, list(islice(sampled, len(own)))) for w, own in zip(main.work, rules, strict=True)]
+        return None
+    rules = [rule for work in main.work for rule in _rules(work, choices[work.sequence])]
+    return PreparedStep(_batch(main, choices), _sample_rows(rules), main.work)
 
 
 def _rules(work: Work, choice: Choice) -> list[RowRule]:
     """It cuts the draft to the part that the choice could take."""
     rules = [choice.rule(position) for position in work.outputs]
     if work.draft:
-        further = choice.rules_along(work.draft)
-        del work.draft[len(further) :]
-        rules += further
+        further = choice.draft_rules(work.draft)
+        work.draft[:] = further
+        rules += further.values()
     return rules
 
 
 def _batch(plan: StepPlan, choices: Mapping[Sequence, Choice]) -> Batch:
-    batch, own = plan.batch(), [choices[work.sequence] for work in plan.work]
+    batch = plan.batch()
+    # The choice of each of the batch's sequences, of which a tree of drafts has several.
+    own = [choices[work.sequence] for work in plan.work for _ in range(1 + len(work.forks))]
     if all(choice.attached is None and choice.adapter is None for choice in own):
         return batch
     counts = np.diff(batch.row_starts)
@@ -58,9 +69,9 @@ def _batch(plan: StepPlan, choices: Mapping[Sequence, Choice]) -> Batch:
     )
     features = [
         rows
-        for work, choice in zip(plan.work, own, strict=True)
-        if choice.attached is not None
-        for rows in choice.attached.between(work.start, work.end)
+        for work in plan.work
+        if (attached := choices[work.sequence].attached) is not None
+        for rows in attached.between(work.start, work.end)
     ]
     return replace(
         batch,

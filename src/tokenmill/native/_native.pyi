@@ -255,6 +255,7 @@ class Program:
         token_types: _I32 | None,
         adapters: _I32 | None,
         source_lens: _I32 | None,
+        extra_pages: _I32 | None,
         first: int,
         seconds: float,
         then: Sampling | None,

@@ -39,6 +39,7 @@ class Group(ABC):
         self._index = index
         self._state = limits.state
         self._chunk_tokens = chunk_tokens
+        self._branch_pages: dict[Sequence, list[int]] = {}
 
     @abstractmethod
     def cached_length(self, sequence: Sequence, limit: int) -> int:
@@ -56,14 +57,34 @@ class Group(ABC):
         """Make room for the sequence's next step, or return False."""
 
     @abstractmethod
-    def reserve(self, sequence: Sequence, length: int) -> bool:
-        """Make room for tokens up to `length` that may be taken back, or return False."""
+    def reserve(self, sequence: Sequence, pages: list[int], length: int) -> bool:
+        """Make room for tokens up to `length` that may be taken back, or return False.
+
+        `pages` is the sequence's own page table, or that of a branch of its draft.
+        """
 
     @abstractmethod
     def advance(self, sequence: Sequence) -> None:
         """Called when more of the sequence is computed."""
 
+    def adopt_branch(self, sequence: Sequence, pages: list[int]) -> None:
+        """Put the pages of a branch of its draft in the place of the sequence's own."""
+        own = self._holding(sequence).pages
+        for index in range(sequence.computed // PAGE_TOKENS, len(pages)):
+            if index < len(own) and own[index] == pages[index]:
+                continue
+            if index < len(own):
+                # It may be in the index with the end of the prompt, for other choices to copy.
+                self.pool.release_early(own[index], is_expendable=False)
+            self._branch_pages[sequence].remove(pages[index])
+            own[index : index + 1] = [pages[index]]
+
+    def release_branches(self, sequence: Sequence) -> None:
+        for page in self._branch_pages.pop(sequence, ()):
+            self.pool.release_early(page, is_expendable=True)
+
     def release(self, sequence: Sequence) -> None:
+        self.release_branches(sequence)
         self._publish_last_page(sequence)
         self.pool.release(self._holding(sequence).held())
 
@@ -108,14 +129,16 @@ class AttentionGroup(Group):
         return holding
 
     def grow(self, sequence: Sequence, copies: Copies) -> bool:
-        return self.reserve(sequence, PAGE_TOKENS * self._pages_wanted(sequence, sequence.computed))
+        length = PAGE_TOKENS * self._pages_wanted(sequence, sequence.computed)
+        return self.reserve(sequence, self._holding(sequence).pages, length)
 
-    def reserve(self, sequence: Sequence, length: int) -> bool:
-        pages = self._holding(sequence).pages
+    def reserve(self, sequence: Sequence, pages: list[int], length: int) -> bool:
         while len(pages) * PAGE_TOKENS < length:
             if not self.pool.has_room(1):
                 return False
             pages.append(self.pool.allocate())
+            if pages is not self._holding(sequence).pages:
+                self._branch_pages.setdefault(sequence, []).append(pages[-1])
         return True
 
     def advance(self, sequence: Sequence) -> None:
@@ -183,7 +206,7 @@ class RecurrentGroup(Group):
             self._leave_snapshot(holding, copies)
         return True
 
-    def reserve(self, sequence: Sequence, length: int) -> bool:
+    def reserve(self, sequence: Sequence, pages: list[int], length: int) -> bool:
         return False
 
     def advance(self, sequence: Sequence) -> None:

@@ -100,15 +100,6 @@ class Scheduler:
         self._trim_cache()
         return plan
 
-    def add_draft(self, plan: StepPlan, work: Work, token: int) -> bool:
-        """Returns False where there is no room. A draft pre-empts nobody."""
-        length = work.end + len(work.draft) + 1
-        if not (plan.spare_rows and all(g.reserve(work.sequence, length) for g in self.groups)):
-            return False
-        plan.spare_rows -= 1
-        work.draft.append(token)
-        return True
-
     def take_copies(self) -> Copies:
         copies, self._copies = self._copies, []
         return copies

@@ -1,10 +1,13 @@
 """What one step computes, and its form as a batch."""
 
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
-from tokenmill.contracts.batch import I32, NO_COPIES, Batch, indices
+from tokenmill.contracts.batch import I32, NO_COPIES, PAGE_TOKENS, Batch, indices
+from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.sequence import Sequence
 
 
@@ -17,8 +20,20 @@ class Work:
     end: int
     outputs: range
     """The positions among them whose logits are wanted."""
-    draft: list[int] = field(default_factory=list)
-    """Guessed tokens from `end` on. Each has logits, and none counts as computed."""
+    draft: list[DraftNode] = field(default_factory=list)
+    """Guessed tokens from `end` on. Each has logits, and none counts as computed.
+
+    They are in the order of their rows: branch by branch, with parents before their children.
+    """
+
+    @property
+    def rows(self) -> int:
+        return self.end - self.start + len(self.draft)
+
+    @property
+    def forks(self) -> list[DraftNode]:
+        """The first node of each branch but the root's."""
+        return [node for node in self.draft if node.is_fork]
 
 
 @dataclass
@@ -30,39 +45,77 @@ class StepPlan:
 
     @property
     def rows(self) -> int:
-        return sum(work.end - work.start + len(work.draft) for work in self.work)
+        return sum(work.rows for work in self.work)
 
     def batch(self) -> Batch:
-        """Its negative tokens count up from the first; the caller adds their features."""
+        """Each work is a sequence, followed by one for each further branch of its draft.
+
+        Its negative tokens count up from the first; the caller adds their features.
+        """
         tokens: list[int] = []
         positions: list[int] = []
         out_rows: list[int] = []
-        row_starts = [0]
+        row_starts: list[int] = []
+        tables: list[list[list[int]]] = []
         for work in self.work:
-            tokens += work.sequence.tokens[work.start : work.end]
-            first_output = len(tokens) - len(work.outputs)
-            tokens += work.draft
-            positions += range(work.start, work.end + len(work.draft))
-            out_rows += range(first_output, len(tokens))
             row_starts.append(len(tokens))
+            tables.append([holding.pages for holding in work.sequence.holdings])
+            tokens += work.sequence.tokens[work.start : work.end]
+            positions += range(work.start, work.end)
+            out_rows += range(len(tokens) - len(work.outputs), len(tokens) + len(work.draft))
+            for node in work.draft:
+                if node.is_fork:
+                    row_starts.append(len(tokens))
+                    tables.append(node.branch.pages)
+                tokens.append(node.token)
+                positions.append(node.position)
         if min(tokens) < 0:
             rows = iter(range(len(tokens)))
             tokens = [token if token >= 0 else -1 - next(rows) for token in tokens]
+        has_forks = len(row_starts) > len(self.work)
+        copies = self.copies + self._fork_copies() if has_forks else self.copies
         return Batch(
             tokens=indices(tokens),
             positions=indices(positions),
-            row_starts=indices(row_starts),
-            past_lens=indices([work.start for work in self.work]),
-            page_tables=tuple(map(self._page_table, range(len(self.work[0].sequence.holdings)))),
+            row_starts=indices([*row_starts, len(tokens)]),
+            past_lens=indices([positions[row] for row in row_starts]),
+            page_tables=tuple(map(page_table, zip(*tables, strict=True))),
             out_rows=indices(out_rows),
-            copies=np.array(self.copies, np.int32) if self.copies else NO_COPIES,
+            copies=np.array(copies, np.int32) if copies else NO_COPIES,
+            extra_pages=self._extra_pages() if has_forks else None,
         )
 
-    def _page_table(self, group: int) -> I32:
-        return page_table([work.sequence.holdings[group].pages for work in self.work])
+    def _fork_copies(self) -> list[tuple[int, int, int]]:
+        """A branch's first private page needs the tokens in it that earlier steps computed."""
+        copies = []
+        for work in self.work:
+            index, computed = divmod(work.start, PAGE_TOKENS)
+            for fork in work.forks:
+                if computed and fork.position // PAGE_TOKENS == index:
+                    copies += [
+                        (group, holding.pages[index], fork.branch.pages[group][index])
+                        for group, holding in enumerate(work.sequence.holdings)
+                    ]
+        return copies
+
+    def _extra_pages(self) -> I32:
+        """A branch's first private page also needs the tokens in it that this step computes."""
+        groups = len(self.work[0].sequence.holdings)
+        extra = np.full((groups, self.rows, max(len(w.forks) for w in self.work)), -1, np.int32)
+        end = 0
+        for work in self.work:
+            end += work.rows
+            root_row = end - len(work.draft) - 1
+            rows = {node: row for row, node in enumerate(work.draft, root_row + 1)}
+            for column, fork in enumerate(work.forks):
+                index, earlier = divmod(fork.position, PAGE_TOKENS)
+                pages = [table[index] for table in fork.branch.pages]
+                for ancestor in islice(fork.ancestors(), earlier):
+                    extra[:, rows.get(ancestor, root_row), column] = pages
+        return extra
 
 
-def page_table(rows: list[list[int]]) -> I32:
+def page_table(rows: Items[list[int]]) -> I32:
     table = np.zeros((len(rows), max(map(len, rows))), np.int32)
     for index, pages in enumerate(rows):
         table[index, : len(pages)] = pages

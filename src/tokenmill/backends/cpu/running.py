@@ -49,6 +49,7 @@ def run(
         batch.token_types,
         batch.adapters,
         batch.source_lens,
+        batch.extra_pages,
         first,
         seconds,
         then,

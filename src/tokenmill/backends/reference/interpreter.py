@@ -112,9 +112,12 @@ class Interpreter:
         if op.keys is not None and op.values is not None:
             news = np.stack([self.read(op.keys)[rows], self.read(op.values)[rows]], axis=1)
             format = "f16" if op.slot is None else self.groups[op.slot.group].format
-            cache[at(np.arange(past, length))] = arithmetic.as_cached(
-                news.reshape(-1, *cache.shape[2:]), format
-            )
+            stored = arithmetic.as_cached(news.reshape(-1, *cache.shape[2:]), format)
+            cache[at(np.arange(past, length))] = stored
+            if op.slot is not None and batch.extra_pages is not None:
+                extra = batch.extra_pages[op.slot.group, rows]
+                own, _ = np.nonzero(extra >= 0)
+                cache[extra[extra >= 0], (past + own) % PAGE_TOKENS] = stored[own]
         out = np.zeros((length - past, op.out.width), np.float32)
         source = 0 if batch.source_lens is None else int(batch.source_lens[sequence])
         table = self._weight(style.distance_bias.weight if style.distance_bias else None)

@@ -150,7 +150,8 @@ class TorchExecutor:
         return self._replayer.run(rows) if logits is None else [logits]
 
     def _run_ahead(self, batch: Batch, tokens: torch.Tensor) -> None:
-        decodes = replay.is_replayable(batch) and len(batch.tokens) == len(batch.past_lens)
+        has_draft = len(batch.tokens) > len(batch.past_lens) or batch.extra_pages is not None
+        decodes = replay.is_replayable(batch) and not has_draft
         self._calm_steps = self._calm_steps + 1 if decodes else 0
         if self._replayer is None or self._calm_steps < _CALM_STEPS:
             return

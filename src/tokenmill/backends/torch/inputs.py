@@ -33,7 +33,10 @@ def arrays_of(batch: Batch, tile_rows: int) -> Arrays:
         "sequences": sequences,
         "places": places,
     }
-    return arrays | {f"table {group}": table for group, table in enumerate(batch.page_tables)}
+    arrays |= {f"table {group}": table for group, table in enumerate(batch.page_tables)}
+    if batch.extra_pages is not None:
+        arrays |= {f"extra {group}": pages for group, pages in enumerate(batch.extra_pages)}
+    return arrays
 
 
 def flattened(arrays: Arrays) -> I32:
@@ -68,3 +71,6 @@ class Inputs:
 
     def table(self, group: int) -> torch.Tensor:
         return self.arrays[f"table {group}"]
+
+    def extra_pages(self, group: int) -> torch.Tensor | None:
+        return self.arrays.get(f"extra {group}")

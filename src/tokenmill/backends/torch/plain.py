@@ -205,7 +205,9 @@ class PlainRun:
             news = torch.stack(
                 [self.held(op.keys)[rows].float(), self.held(op.values)[rows].float()], 1
             )
-            cache.write(places, news.unflatten(2, (op.kv_heads, -1)))
+            extra = None if op.slot is None else self.inputs.extra_pages(op.slot.group)
+            by_head = news.unflatten(2, (op.kv_heads, -1))
+            cache.write(places, by_head, None if extra is None else extra[rows])
         if op.queries is None:
             return places.new_zeros((len(places), op.out.width), dtype=torch.float32)
         past = int(batch.past_lens[sequence])

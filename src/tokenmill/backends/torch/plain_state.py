@@ -19,7 +19,10 @@ class Cache:
         self._tensors = tensors
         self._pages = pages
 
-    def write(self, places: torch.Tensor, news: torch.Tensor) -> None:
+    def write(
+        self, places: torch.Tensor, news: torch.Tensor, extra_pages: torch.Tensor | None
+    ) -> None:
+        """`extra_pages` is [row, page or -1], as in `Batch`."""
         stored = [news]
         if len(self._tensors) == 2:
             largest = news.abs().amax(dim=-1, keepdim=True)
@@ -29,6 +32,10 @@ class Cache:
             ]
         for tensor, values in zip(self._tensors, stored, strict=True):
             tensor[self._at(places)] = values.to(tensor.dtype)
+            if extra_pages is not None:
+                rows, columns = (extra_pages >= 0).nonzero(as_tuple=True)
+                pages, slots = extra_pages[rows, columns], places[rows] % PAGE_TOKENS
+                tensor[pages, :, :, slots] = values[rows].to(tensor.dtype)
 
     def read(self, places: torch.Tensor) -> torch.Tensor:
         values, *scales = (tensor[self._at(places)].float() for tensor in self._tensors)

@@ -16,7 +16,7 @@ from tokenmill.backends.torch.inputs import Inputs, arrays_of, flattened, views_
 from tokenmill.backends.torch.plain import Model
 from tokenmill.backends.torch.target import capture_lock
 from tokenmill.contracts.backend import Capacity
-from tokenmill.contracts.batch import I32, PAGE_TOKENS, Batch, indices
+from tokenmill.contracts.batch import I32, MOST_EXTRA_PAGES, PAGE_TOKENS, Batch, indices
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Replayer:
         self._run = run
         self._first_spares = capacity.pages
         self._most_rows = most_rows(capacity)
-        self._shapes: dict[tuple[int, int], _Shape] = {}
+        self._shapes: dict[tuple[int, int, bool], _Shape] = {}
         self._outputs: list[torch.Tensor] = []
         # Graphs share their working memory only if they are captured on one stream.
         self._stream = torch.cuda.Stream() if model.target.is_cuda else None
@@ -81,8 +81,8 @@ class Replayer:
         """`batch` is `by_row`. The results are valid until the next run."""
         rows, target = len(batch.tokens), self._model.target
         width = max([_FEWEST_PAGES, *(table.shape[1] for table in batch.page_tables)])
-        key = _bucket(rows), _bucket(width)
-        padded = self._padded(batch, *key)
+        key = _bucket(rows), _bucket(width), batch.extra_pages is not None
+        padded = self._padded(batch, _bucket(rows), _bucket(width))
         arrays = arrays_of(padded, 1)
         if key not in self._shapes:
             if len(self._shapes) >= _MOST_GRAPHS:
@@ -123,7 +123,8 @@ class Replayer:
     def take_ahead(self, batch: Batch) -> torch.Tensor | None:
         """The logits of a batch of which every row was run ahead. It is `by_row`."""
         ahead, self._ahead = self._ahead, None
-        if ahead is None or len(batch.copies) or not batch.past_lens.all():
+        is_plain = not len(batch.copies) and batch.extra_pages is None
+        if ahead is None or not is_plain or not batch.past_lens.all():
             return None
         known = {key: row for row, key in enumerate(_keys(ahead[0]))}
         rows = indices([known.get(key, -1) for key in _keys(batch)])
@@ -147,6 +148,12 @@ class Replayer:
             np.pad(table, ((0, extra), (0, width - table.shape[1])), constant_values=spare)
             for table, spare in zip(batch.page_tables, self._first_spares, strict=False)
         ]
+        extra_pages = batch.extra_pages
+        if extra_pages is not None:
+            columns = MOST_EXTRA_PAGES - extra_pages.shape[2]
+            extra_pages = np.pad(
+                extra_pages, ((0, 0), (0, extra), (0, columns)), constant_values=-1
+            )
         return Batch(
             tokens=longer(batch.tokens),
             positions=longer(batch.positions),
@@ -155,6 +162,7 @@ class Replayer:
             page_tables=tuple(tables),
             out_rows=np.arange(rows, dtype=np.int32),
             source_lens=None if batch.source_lens is None else longer(batch.source_lens),
+            extra_pages=extra_pages,
         )
 
     def _replay(self, shape: _Shape) -> None:

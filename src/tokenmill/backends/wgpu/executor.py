@@ -13,7 +13,7 @@ from tokenmill.backends.wgpu.gpu import SECONDS_A_SUBMISSION, Buffer, Gpu
 from tokenmill.backends.wgpu.lowering import FIELDS, MOST_ROWS, Lowered, Resources, Size
 from tokenmill.backends.wgpu.weights import pieces_of
 from tokenmill.contracts.backend import Capacity, WeightSource
-from tokenmill.contracts.batch import F32, PAGE_TOKENS, Batch
+from tokenmill.contracts.batch import F32, MOST_EXTRA_PAGES, PAGE_TOKENS, Batch
 from tokenmill.contracts.errors import EngineDeadError
 from tokenmill.contracts.sampling import Records, SampleRows
 from tokenmill.ir.ops import Embed, Value
@@ -57,6 +57,7 @@ class WgpuExecutor:
                 gpu.buffer(4 * MOST_ROWS * (plan.context_window // PAGE_TOKENS + 2))
                 for _ in plan.state
             ],
+            extra_pages=[gpu.buffer(4 * MOST_ROWS * MOST_EXTRA_PAGES) for _ in plan.state],
             features=gpu.buffer(4 * MOST_ROWS * max(op.out.width for op in embeds)),
         )
         self._programs = {n: Lowered(self._resources, own) for n, own in plan.programs.items()}
@@ -131,7 +132,7 @@ class WgpuExecutor:
     def _upload(self, program: Lowered, batch: Batch) -> None:
         gpu, resources = self.gpu, self._resources
         sequences, places = sequences_and_places(batch)
-        width = places.max() // PAGE_TOKENS + 1
+        width, extra = places.max() // PAGE_TOKENS + 1, batch.extra_pages
         given = {
             "tokens": batch.tokens,
             "positions": batch.positions,
@@ -140,6 +141,7 @@ class WgpuExecutor:
             "sequences": sequences * width,
             "places": places,
             "sources": None if batch.source_lens is None else batch.source_lens[sequences],
+            "extras": None if extra is None else np.full_like(places, extra.shape[2]),
         }
         fields = np.zeros((len(FIELDS), MOST_ROWS), np.int32)
         for row, name in zip(fields, FIELDS, strict=True):
@@ -148,6 +150,9 @@ class WgpuExecutor:
         gpu.write(resources.batch, fields)
         for buffer, table in zip(resources.tables, batch.page_tables, strict=False):
             gpu.write(buffer, table[:, :width])
+        if extra is not None:
+            for buffer, pages in zip(resources.extra_pages, extra, strict=False):
+                gpu.write(buffer, pages)
         if batch.features is not None:
             gpu.write(resources.features, batch.features[np.maximum(0, -1 - batch.tokens)])
         for op, buffer in program.rotations:

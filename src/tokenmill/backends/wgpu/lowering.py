@@ -15,7 +15,16 @@ from tokenmill.ir.passes import assign_buffers
 
 MOST_ROWS = 64
 """Longer batches run in slices."""
-FIELDS = ("tokens", "positions", "token_types", "out_rows", "sequences", "places", "sources")
+FIELDS = (
+    "tokens",
+    "positions",
+    "token_types",
+    "out_rows",
+    "sequences",
+    "places",
+    "sources",
+    "extras",
+)
 """The arrays of `MOST_ROWS` numbers in the batch's buffer; see batch.wgsl."""
 SUPPORTED = (
     *(ops.Embed, ops.Constant, ops.Linear, ops.Activate, ops.Gate, ops.Combine, ops.Norm),
@@ -62,6 +71,7 @@ class Resources:
     caches: Sequence[Sequence[Buffer]]
     batch: Buffer
     tables: Sequence[Buffer]
+    extra_pages: Sequence[Buffer]
     features: Buffer
 
 
@@ -208,7 +218,8 @@ class Lowered:
         heads = op.out.width // style.head_size
         sizes = {"HEAD_SIZE": style.head_size, "KV_HEADS": op.kv_heads}
         values = {"keys": op.keys, "values": op.values}
-        store = self._kernel(["pages", "store"], values, sizes, {}, table | {"out": cache})
+        written = {"extra_pages": ("i32", resources.extra_pages[op.slot.group]), "out": cache}
+        store = self._kernel(["pages", "store"], values, sizes, {}, table | written)
         yield _by_row(store, "tokens", _count(op.keys.width // 2, _LANES), op.keys.width)
 
         numbers = {"heads": heads, "window": style.window or 2**30, "sinks": style.sinks}

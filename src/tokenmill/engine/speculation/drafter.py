@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from tokenmill.contracts.batch import Batch
-from tokenmill.scheduler.step_plan import Work
+from tokenmill.scheduler.draft_tree import DraftNode
 
 
 class Guess(NamedTuple):
@@ -14,8 +14,12 @@ class Guess(NamedTuple):
 
 
 class Drafter(Protocol):
-    def guess(self, works: Sequence[Work]) -> Sequence[Guess | None]:
-        """The token after each work's draft so far. The pages for that draft are reserved."""
+    def guess(self, nodes: Sequence[DraftNode], width: int) -> Sequence[Sequence[Guess]]:
+        """For each node, up to `width` different tokens that may follow it, the likeliest first.
+
+        The nodes are equally deep in their trees, their parents were in the call before, and their
+        pages are reserved.
+        """
 
     def observe(self, batch: Batch) -> None:
         """The target has just run this batch."""

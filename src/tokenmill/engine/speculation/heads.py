@@ -1,6 +1,6 @@
 """Guesses by heads that read the target's hidden states; models/heads.py has their programs."""
 
-from collections.abc import Sequence as Items
+from collections.abc import Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -15,9 +15,8 @@ from tokenmill.engine.speculation.shadow import Run, ShadowCache, lending_group
 from tokenmill.engine.speculation.small_model import likeliest_tokens
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.quant.formats import numpy_type
+from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import SchedulerLimits
-from tokenmill.scheduler.sequence import Sequence
-from tokenmill.scheduler.step_plan import Work
 
 
 def state_page_bytes(width: int) -> int:
@@ -40,6 +39,10 @@ class HiddenStates:
         places = np.arange(len(states)) + (batch.past_lens - batch.row_starts[:-1])[sequences]
         pages = batch.page_tables[self.group][sequences, places // PAGE_TOKENS]
         self._pages[pages, places % PAGE_TOKENS] = states
+        if batch.extra_pages is not None:
+            extra = batch.extra_pages[self.group]
+            rows, _ = np.nonzero(extra >= 0)
+            self._pages[extra[extra >= 0], places[rows] % PAGE_TOKENS] = states[rows]
 
     def read(self, pages: list[int], start: int, count: int) -> F32:
         places = range(start, start + count)
@@ -67,7 +70,7 @@ class EagleDrafter:
         self._cache = ShadowCache(limits, len(plan.state), first_place=1)
         self._states = HiddenStates(limits, plan.programs["embed"].result.width)
         # Within a draft, the head's own output stands in for the target's state.
-        self._outputs: WeakKeyDictionary[Sequence, F32] = WeakKeyDictionary()
+        self._outputs: WeakKeyDictionary[DraftNode, F32] = WeakKeyDictionary()
 
     def observe(self, batch: Batch) -> None:
         states = self._target.tapped(batch)
@@ -75,31 +78,31 @@ class EagleDrafter:
             states = run_whole(self._executor, "fuse", loose_rows(states))
         self._states.store(batch, states)
 
-    def guess(self, works: Items[Work]) -> list[Guess | None]:
-        runs = self._cache.runs(works)
+    def guess(self, nodes: Sequence[DraftNode], width: int) -> list[list[Guess]]:
+        runs = self._cache.runs(nodes)
         tokens = indices([max(token, 0) for run in runs for token in run.tokens])
         embedded = run_whole(self._executor, "embed", loose_rows(tokens))
         features = np.hstack([embedded, np.vstack(list(map(self._earlier_states, runs)))])
         batch = self._cache.batch(runs, list(range(-1, -1 - len(tokens), -1)))
         batch = replace(batch, features=features)
-        guesses = likeliest_tokens(self._executor, batch, len(self._target_tokens))
+        guesses = likeliest_tokens(self._executor, batch, width, len(self._target_tokens))
         for run, output in zip(runs, self._executor.tapped(batch), strict=True):
-            self._outputs[run.work.sequence] = output
+            self._outputs[run.node] = output
         return [
-            guess._replace(token=int(self._target_tokens[guess.token]))
-            if guess is not None and run.gives_guess
-            else None
-            for run, guess in zip(runs, guesses, strict=True)
+            [Guess(int(self._target_tokens[token]), confidence) for token, confidence in own]
+            if run.gives_guess
+            else []
+            for run, own in zip(runs, guesses, strict=True)
         ]
 
     def _earlier_states(self, run: Run) -> NDArray[np.float32]:
-        if run.work.draft:
-            return self._outputs[run.work.sequence]
+        if run.node.parent is not None:
+            return self._outputs[run.node.parent]
         return self._states.read(run.pages, run.past - 1, len(run.tokens))
 
 
 class MedusaDrafter:
-    """Head n guesses the draft's token n, from the state that gave the last real token."""
+    """Head n guesses what follows any node at depth n, from the state that gave the root."""
 
     def __init__(
         self,
@@ -118,13 +121,16 @@ class MedusaDrafter:
     def observe(self, batch: Batch) -> None:
         self._states.store(batch, self._target.tapped(batch))
 
-    def guess(self, works: Items[Work]) -> list[Guess | None]:
-        if len(works[0].draft) >= self._heads:  # The drafts of a round are equally long.
-            return [None] * len(works)
-        group = self._states.group
+    def guess(self, nodes: Sequence[DraftNode], width: int) -> list[list[Guess]]:
+        depth = len(nodes[0].guessed_tokens())
+        if depth >= self._heads:
+            return [[] for _ in nodes]
+        sequences = list(dict.fromkeys(node.sequence for node in nodes))
         states = [
-            self._states.read(w.sequence.holdings[group].pages, w.start - 1, 1) for w in works
+            self._states.read(own.holdings[self._states.group].pages, len(own.tokens) - 2, 1)
+            for own in sequences
         ]
-        heads = indices([len(work.draft) for work in works])
-        batch = replace(loose_rows(np.vstack(states)), adapters=heads)
-        return likeliest_tokens(self._executor, batch, self._vocabulary_size)
+        batch = replace(loose_rows(np.vstack(states)), adapters=indices([depth] * len(states)))
+        guesses = likeliest_tokens(self._executor, batch, width, self._vocabulary_size)
+        found = dict(zip(sequences, guesses, strict=True))
+        return [found[node.sequence] for node in nodes]

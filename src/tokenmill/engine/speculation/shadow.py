@@ -13,10 +13,11 @@ import numpy as np
 
 from tokenmill.contracts.backend import Capacity
 from tokenmill.contracts.batch import PAGE_TOKENS, Batch, indices, pages_for
+from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.prefix_index import Tokens, common_length
 from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.scheduler.sequence import Holding, Sequence
-from tokenmill.scheduler.step_plan import Work, page_table
+from tokenmill.scheduler.step_plan import page_table
 
 # Bounds the pause that catching up with a prompt adds to a step.
 _CATCH_UP_ROWS = 96
@@ -28,17 +29,18 @@ def lending_group(limits: SchedulerLimits) -> int:
     return windows.index(max(windows))
 
 
-def shadow_capacity(limits: SchedulerLimits, groups: int) -> Capacity:
-    rows = _CATCH_UP_ROWS + limits.sequences
+def shadow_capacity(limits: SchedulerLimits, groups: int, tree_width: int) -> Capacity:
+    nodes = limits.sequences if tree_width == 1 else limits.capacity.out_rows
+    rows = _CATCH_UP_ROWS + nodes
     pages = limits.groups[lending_group(limits)].pages
-    return Capacity(rows, limits.sequences, (pages,) * groups, limits.capacity.rows + rows)
+    return Capacity(rows, nodes, (pages,) * groups, limits.capacity.rows + rows)
 
 
 @dataclass(frozen=True)
 class Run:
-    """Tokens that the drafting model must compute for one work."""
+    """Tokens that the drafting model must compute to guess what follows a node."""
 
-    work: Work
+    node: DraftNode
     start: int
     tokens: list[int]
     pages: list[int]
@@ -48,7 +50,7 @@ class Run:
 
     @property
     def gives_guess(self) -> bool:
-        return self.start + len(self.tokens) == self.work.end + len(self.work.draft)
+        return self.start + len(self.tokens) == self.node.position + 1
 
 
 class ShadowCache:
@@ -59,33 +61,36 @@ class ShadowCache:
         self._first_place = first_place
         self._ledger: dict[int, tuple[bytes, Tokens]] = {}
         self._whole_pages: WeakKeyDictionary[Sequence, tuple[Holding, int]] = WeakKeyDictionary()
+        # For each sequence, the index and the number of the last page that was computed for it.
+        self._last_pages: WeakKeyDictionary[Sequence, tuple[int, int]] = WeakKeyDictionary()
+        self._copies: list[tuple[int, int]] = []
 
-    def runs(self, works: Items[Work]) -> list[Run]:
-        """The caller must compute them: the ledger counts on it."""
+    def runs(self, nodes: Items[DraftNode]) -> list[Run]:
+        """The caller must compute them, through `batch`: the ledger counts on it."""
+        # A batch copies pages before it writes any, so the ledger takes them in that order.
+        for node in nodes:
+            if node.parent is None:
+                self._follow_swap(node.sequence)
         runs, spare = [], _CATCH_UP_ROWS
-        for work in works:
-            holding = work.sequence.holdings[self._lender]
-            if work.draft:
-                start, tokens = work.end + len(work.draft) - 1, work.draft[-1:]
-                if start // PAGE_TOKENS >= pages_for(work.end):
-                    self._ledger.pop(holding.pages[start // PAGE_TOKENS], None)
-            else:
-                start = max(self._first_place, self._first_missing(work.sequence, holding))
-                end = min(work.end, start + 1 + spare)
-                if start < holding.gone.start * PAGE_TOKENS:
-                    end = min(end, holding.gone.start * PAGE_TOKENS)
-                tokens = work.sequence.tokens[start:end]
+        for node in nodes:
+            if node.parent is None:
+                start, tokens = self._catch_up(node.sequence, 1 + spare)
                 spare -= len(tokens) - 1
-                for index in range(start // PAGE_TOKENS, pages_for(end)):
-                    self._ledger[holding.pages[index]] = work.sequence.page_content(index, end)
-            skipped = len(holding.gone) if start >= holding.gone.stop * PAGE_TOKENS else 0
-            runs.append(Run(work, start, tokens, holding.held(), start - skipped * PAGE_TOKENS))
+            else:
+                start, tokens = node.position, [node.token]
+                self._prepare_page(node, node.parent)
+            gone, pages = node.sequence.holdings[self._lender].gone, node.branch.pages[self._lender]
+            skipped = len(gone) if start >= gone.stop * PAGE_TOKENS else 0
+            held = pages[: gone.start] + pages[gone.stop :]
+            runs.append(Run(node, start, tokens, held, start - skipped * PAGE_TOKENS))
         return runs
 
     def batch(self, runs: Items[Run], tokens: list[int]) -> Batch:
         """It has an output row for the last token of each run."""
         row_starts = indices([0, *accumulate(len(run.tokens) for run in runs)])
         past_lens = indices([run.past for run in runs])
+        copies = [(group, *pair) for pair in self._copies for group in range(self._groups)]
+        self._copies = []
         return Batch(
             tokens=indices(tokens),
             positions=indices([run.start + i for run in runs for i in range(len(run.tokens))]),
@@ -93,20 +98,56 @@ class ShadowCache:
             past_lens=past_lens,
             page_tables=(page_table([run.pages for run in runs]),) * self._groups,
             out_rows=row_starts[1:] - 1,
+            copies=np.array(copies, np.int32).reshape(-1, 3),
             source_lens=np.minimum(past_lens, np.int32(self._first_place)),
         )
+
+    def _catch_up(self, sequence: Sequence, most_tokens: int) -> tuple[int, list[int]]:
+        """The position of the first known token that the cache lacks, and those from there on."""
+        holding = sequence.holdings[self._lender]
+        start = max(self._first_place, self._first_missing(sequence, holding))
+        end = min(len(sequence.tokens), start + most_tokens)
+        if start < holding.gone.start * PAGE_TOKENS:
+            end = min(end, holding.gone.start * PAGE_TOKENS)
+        for index in range(start // PAGE_TOKENS, pages_for(end)):
+            self._ledger[holding.pages[index]] = sequence.page_content(index, end)
+            self._last_pages[sequence] = index, holding.pages[index]
+        return start, sequence.tokens[start:end]
+
+    def _prepare_page(self, node: DraftNode, parent: DraftNode) -> None:
+        """A page that a guess is the first to write loses its entry, and gets the ancestors."""
+        index, slot = divmod(node.position, PAGE_TOKENS)
+        page = node.branch.pages[self._lender][index]
+        if node.is_fork or slot == 0:
+            self._ledger.pop(page, None)
+        if node.is_fork and slot > 0:
+            self._copies.append((parent.branch.pages[self._lender][index], page))
+
+    def _follow_swap(self, sequence: Sequence) -> None:
+        """If the sequence has adopted a branch's page, fill that from the page it replaced."""
+        if sequence not in self._last_pages:
+            return
+        (index, old), holding = self._last_pages[sequence], sequence.holdings[self._lender]
+        if index in holding.gone or (new := holding.pages[index]) == old:
+            return
+        if self._held_length(sequence, index, old) > self._held_length(sequence, index, new):
+            self._copies.append((old, new))
+            self._ledger[new] = self._ledger[old]
+
+    def _held_length(self, sequence: Sequence, index: int, page: int) -> int:
+        """How much of the sequence's page `index` lies in `page`, short of its last token."""
+        parent, wanted = sequence.page_content(index, len(sequence.tokens) - 1)
+        held_parent, held = self._ledger.get(page, (b"", ()))
+        return common_length(held, wanted) if held_parent == parent else 0
 
     def _first_missing(self, sequence: Sequence, holding: Holding) -> int:
         """At most the last token, which is always computed for its logits."""
         known, index = self._whole_pages.get(sequence, (holding, 0))
         index = index if known is holding else 0
-        last = len(sequence.tokens) - 1
         while True:
             if index in holding.gone:
                 index = holding.gone.stop
-            parent, wanted = sequence.page_content(index, last)
-            held_parent, held = self._ledger.get(holding.pages[index], (b"", ()))
-            length = common_length(held, wanted) if held_parent == parent else 0
+            length = self._held_length(sequence, index, holding.pages[index])
             if length < PAGE_TOKENS:
                 self._whole_pages[sequence] = holding, index
                 return index * PAGE_TOKENS + length

@@ -7,23 +7,25 @@ import numpy as np
 
 from tokenmill.contracts.backend import Executor
 from tokenmill.contracts.batch import Batch
-from tokenmill.contracts.sampling import ADJUSTMENT, RULE, SampleRows
+from tokenmill.contracts.sampling import ADJUSTMENT, INVALID_LOGITS, RULE, SampleRows
 from tokenmill.engine.speculation.drafter import Guess
 from tokenmill.engine.speculation.shadow import ShadowCache
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import SchedulerLimits
-from tokenmill.scheduler.step_plan import Work
 
 
-def likeliest_tokens(executor: Executor, batch: Batch, below: int) -> list[Guess | None]:
+def likeliest_tokens(executor: Executor, batch: Batch, count: int, below: int) -> list[list[Guess]]:
     """For each output row. Models may pad their vocabularies to different sizes."""
     rules = np.zeros(len(batch.out_rows), RULE)
     rules["given_token"], rules["top_p"] = -1, 1
+    rules["top_logprobs"] = 0 if count == 1 else count
     sampled = executor.step(batch, SampleRows(rules, np.zeros(0, ADJUSTMENT)))
-    return [
-        Guess(token, math.exp(logprob)) if 0 <= token < below else None
-        for token, logprob in sampled[:, 0].tolist()
-    ]
+    guesses = []
+    for chosen, *likeliest in sampled.tolist():
+        scored = [] if chosen[0] == INVALID_LOGITS else likeliest or [chosen]
+        guesses.append([Guess(t, math.exp(logprob)) for t, logprob in scored if 0 <= t < below])
+    return guesses
 
 
 class SmallModelDrafter:
@@ -35,21 +37,17 @@ class SmallModelDrafter:
         self._target = target
         self._cache = ShadowCache(limits, len(plan.state))
 
-    def guess(self, works: Sequence[Work]) -> list[Guess | None]:
-        fitting = [w for w in works if w.end + len(w.draft) <= self._plan.context_window]
+    def guess(self, nodes: Sequence[DraftNode], width: int) -> list[list[Guess]]:
+        fitting = [node for node in nodes if node.position < self._plan.context_window]
         if not (runs := self._cache.runs(fitting)):
-            return [None] * len(works)
+            return [[] for _ in nodes]
         # What it cannot embed, such as the rows of an image, becomes token 0.
         known = range(self._plan.vocabulary_size)
         tokens = [token if token in known else 0 for run in runs for token in run.tokens]
         batch = self._cache.batch(runs, tokens)
-        guesses = likeliest_tokens(self._executor, batch, self._target.vocabulary_size)
-        found = {
-            run.work.sequence: guess
-            for run, guess in zip(runs, guesses, strict=True)
-            if run.gives_guess
-        }
-        return [found.get(work.sequence) for work in works]
+        guesses = likeliest_tokens(self._executor, batch, width, self._target.vocabulary_size)
+        found = {run.node: own for run, own in zip(runs, guesses, strict=True) if run.gives_guess}
+        return [found.get(node, []) for node in nodes]
 
     def observe(self, batch: Batch) -> None:
         """It catches up when it is asked for a guess."""

@@ -1,4 +1,7 @@
-"""Decides how many tokens to draft: as many as raise the expected tokens a second."""
+"""Decides which tokens to draft: those that raise the expected tokens a second.
+
+The trees of a step grow together, by one level for each call of the drafter.
+"""
 
 import time
 from collections.abc import Callable
@@ -6,6 +9,8 @@ from dataclasses import dataclass, field
 
 from tokenmill.engine.speculation.drafter import Drafter, Guess
 from tokenmill.engine.speculation.estimates import Acceptance, StepCost
+from tokenmill.scheduler.draft_pages import add_node
+from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.step_plan import StepPlan, Work
 
@@ -14,16 +19,34 @@ _LONGEST_DRAFT = 16
 _STEPS_BETWEEN_PROBES = 48
 # No guess is surer than this.
 _BEST_CHANCE = 0.9
+# Where the depth is not fixed, a level shares the spare rows with so many, itself included.
+_SHARING_LEVELS = 4
 
 
-@dataclass
-class _Draft:
+@dataclass(eq=False)
+class Draft:
+    """What was guessed for one work, kept until the step shows which guesses were right."""
+
     work: Work
-    room: int
-    reach: float = 1.0
-    """The chance that all of its tokens so far are right."""
-    guesses: list[Guess] = field(default_factory=list)
-    """The last may have been left out of the step. It is still scored."""
+    deepest: int
+    """The position of its last level."""
+    guesses: dict[DraftNode, list[Guess]] = field(default_factory=dict)
+    """What may follow each node. Guesses that were left out of the step are still scored."""
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    draft: Draft
+    node: DraftNode
+    chance: float
+    """That the node and all its ancestors are right."""
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    parent: _Leaf
+    token: int
+    chance: float
 
 
 @dataclass
@@ -48,71 +71,106 @@ class _Step:
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, fixed_length: int = 0) -> None:
+    def __init__(self, drafter: Drafter, fixed_length: int = 0, tree_width: int = 1) -> None:
+        """A node has up to `tree_width` children. A `fixed_length` is the depth of every tree."""
         self.drafter = drafter
         self._fixed_length = fixed_length
+        self._tree_width = tree_width
         self._cost = StepCost()
-        self._acceptance = Acceptance()
+        # A first guess is right more often than a second of the same confidence.
+        self._acceptance_by_rank = [Acceptance() for _ in range(tree_width)]
         self._round_seconds: dict[int, float] = {}
         self._idle_steps = 0
-        self._drafts: list[_Draft] = []
 
-    def draft(self, plan: StepPlan, scheduler: Scheduler, room: Callable[[Work], int]) -> None:
-        """Fill in the drafts of the plan's works. `room` gives the most tokens for each."""
-        self._drafts = []
+    def draft(
+        self, plan: StepPlan, scheduler: Scheduler, room: Callable[[Work], int]
+    ) -> list[Draft]:
+        """Fill in the drafts of the plan's works. `room` gives the greatest depth for each."""
         step = _Step(self._cost, plan.rows, plan.rows)
         if not self._fixed_length and not (self._cost.seconds(1) and step.threshold < _BEST_CHANCE):
-            return
+            return []
         longest = self._fixed_length or _LONGEST_DRAFT
         rooms = ((work, min(longest, room(work))) for work in plan.work)
-        self._drafts = growing = [_Draft(work, own) for work, own in rooms if own > 0]
-        self._idle_steps += bool(growing)
-        while growing and plan.spare_rows and self._round_pays(growing, step):
+        drafts = [Draft(work, work.start + own) for work, own in rooms if own > 0]
+        leaves = [_Leaf(d, DraftNode.root_of(d.work.sequence), 1.0) for d in drafts]
+        self._idle_steps += bool(leaves)
+        while leaves and plan.spare_rows and self._round_pays(leaves, step):
             self._idle_steps = 0
-            guesses = self._guess(growing, step)
-            growing = [
-                draft
-                for draft, guess in zip(growing, guesses, strict=True)
-                if guess is not None and self._take(draft, guess, step, plan, scheduler)
-            ]
+            leaves = self._add_level(self._candidates(leaves, step), step, plan, scheduler)
+        return drafts
 
-    def observe(self, rows: int, seconds: float) -> None:
-        """The step has run, and its tokens are accepted."""
+    def observe(self, drafts: list[Draft], rows: int, seconds: float) -> None:
+        """The step with these drafts has run, and its tokens are accepted."""
         self._cost.observe(rows, seconds)
-        for draft in self._drafts:
+        for draft in drafts:
             actual = draft.work.sequence.tokens[draft.work.end :]
-            for guess, token in zip(draft.guesses, actual, strict=False):
-                self._acceptance.observe(guess.confidence, guess.token == token)
-                if guess.token != token:
-                    break
-        self._drafts = []
+            for node, guesses in draft.guesses.items():
+                path = node.guessed_tokens()
+                if len(path) < len(actual) and path == actual[: len(path)]:
+                    for guess, acceptance in zip(guesses, self._acceptance_by_rank, strict=False):
+                        acceptance.observe(guess.confidence, guess.token == actual[len(path)])
 
-    def _round_pays(self, drafts: list[_Draft], step: _Step) -> bool:
+    def _round_pays(self, leaves: list[_Leaf], step: _Step) -> bool:
         if self._fixed_length or self._idle_steps >= _STEPS_BETWEEN_PROBES:
             return True
         threshold = step.threshold
-        tokens = sum(d.reach * self._acceptance.mean_excess(threshold / d.reach) for d in drafts)
-        return tokens * step.token_seconds > self._round_seconds.get(len(drafts), 0)
+        tokens = sum(
+            leaf.chance * acceptance.mean_excess(threshold / leaf.chance)
+            for leaf in leaves
+            for acceptance in self._acceptance_by_rank
+        )
+        return tokens * step.token_seconds > self._usual_seconds(len(leaves))
 
-    def _guess(self, drafts: list[_Draft], step: _Step) -> list[Guess | None]:
+    def _usual_seconds(self, nodes: int) -> float:
+        """Of a call of the drafter. For a new number of nodes, that of the next smaller one."""
+        known = max((count for count in self._round_seconds if count <= nodes), default=0)
+        return self._round_seconds.get(known, 0)
+
+    def _candidates(self, leaves: list[_Leaf], step: _Step) -> list[_Candidate]:
+        """The drafter's guesses for the next level, the likeliest first."""
         start = time.perf_counter()
-        guesses = list(self.drafter.guess([draft.work for draft in drafts]))
+        guesses = self.drafter.guess([leaf.node for leaf in leaves], self._tree_width)
         seconds = time.perf_counter() - start
         # A round that catches up with a prompt is slow only once, so the estimate rises slowly.
-        usual = min(seconds, 1.1 * self._round_seconds.get(len(drafts), 1e-3))
-        self._round_seconds[len(drafts)] = usual
+        usual = min(seconds, 1.1 * (self._usual_seconds(len(leaves)) or 1e-3))
+        self._round_seconds[len(leaves)] = usual
         step.drafting_seconds += usual
-        return guesses
+        candidates = []
+        for leaf, own in zip(leaves, guesses, strict=True):
+            leaf.draft.guesses[leaf.node] = list(own)
+            for guess, acceptance in zip(own, self._acceptance_by_rank, strict=False):
+                chance = leaf.chance * acceptance.chance(guess.confidence)
+                candidates.append(_Candidate(leaf, guess.token, chance))
+        return sorted(candidates, key=lambda candidate: -candidate.chance)
 
-    def _take(
-        self, draft: _Draft, guess: Guess, step: _Step, plan: StepPlan, scheduler: Scheduler
-    ) -> bool:
-        """Add the guess to the step if it pays. Returns whether another may follow it."""
-        draft.guesses.append(guess)
-        draft.reach *= self._acceptance.chance(guess.confidence)
-        pays = self._fixed_length or draft.reach > step.threshold
-        if not (pays and scheduler.add_draft(plan, draft.work, guess.token)):
-            return False
-        step.rows += 1
-        step.expected_tokens += draft.reach
-        return len(draft.work.draft) < draft.room
+    def _add_level(
+        self, candidates: list[_Candidate], step: _Step, plan: StepPlan, scheduler: Scheduler
+    ) -> list[_Leaf]:
+        """Add the candidates that pay to the step. Returns those that may have children."""
+        leaves = []
+        for candidate in self._within_share(candidates, plan.spare_rows):
+            if not self._fixed_length and candidate.chance <= step.threshold:
+                continue
+            draft, parent = candidate.parent.draft, candidate.parent.node
+            node = add_node(scheduler.groups, plan, draft.work, parent, candidate.token)
+            if node is None:
+                continue
+            step.rows += 1
+            step.expected_tokens += candidate.chance
+            if node.position < draft.deepest:
+                leaves.append(_Leaf(draft, node, candidate.chance))
+        return leaves
+
+    def _within_share(self, candidates: list[_Candidate], spare_rows: int) -> list[_Candidate]:
+        """Each tree's best candidate, then others within this level's share of the spare rows.
+
+        So alternatives never take the rows that the trees need to reach their depth.
+        """
+        best: dict[Draft, _Candidate] = {}
+        others = []
+        for candidate in candidates:
+            if best.setdefault(candidate.parent.draft, candidate) is not candidate:
+                others.append(candidate)
+        levels = max((d.deepest - c.parent.node.position for d, c in best.items()), default=1)
+        share = spare_rows // min(levels, self._fixed_length or _SHARING_LEVELS)
+        return [*best.values(), *others[: max(0, share - len(best))]]

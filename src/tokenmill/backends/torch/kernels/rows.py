@@ -119,7 +119,7 @@ def rotate_and_store(
     kind: torch.dtype,
 ) -> torch.Tensor:
     """Of queries, keys and values, returns the first and stores the others."""
-    queries, table = projected[0], inputs.table(group)
+    queries, table, extra = projected[0], inputs.table(group), inputs.extra_pages(group)
     kv_heads, size = cache.shape[2], cache.shape[4]
     heads, out = queries.shape[1] // size, queries.new_empty(queries.shape, dtype=kind)
     _rotate_and_store[(len(queries), heads + kv_heads)](
@@ -127,12 +127,14 @@ def rotate_and_store(
         rotation,
         cache,
         table,
+        extra,
         inputs.arrays["sequences"],
         inputs.arrays["places"],
         out,
         *(tensor.stride(0) for tensor in projected),
         cache.stride(0),
         table.stride(0),
+        0 if extra is None else extra.shape[1],
         HEADS=heads,
         KV_HEADS=kv_heads,
         SIZE=size,
@@ -179,6 +181,7 @@ def _rotate_and_store(
     rotation: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
+    extra_pages: tl.tensor,
     sequences: tl.tensor,
     places: tl.tensor,
     out: tl.tensor,
@@ -187,6 +190,7 @@ def _rotate_and_store(
     value_stride: int,
     page_stride: int,
     table_stride: int,
+    extra_count: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -203,10 +207,18 @@ def _rotate_and_store(
     else:
         own, place = head - HEADS, tl.load(places + row)
         page = tl.load(table + tl.load(sequences + row) * table_stride + place // PAGE)
-        slot = cache + page.to(tl.int64) * page_stride + (own * PAGE + place % PAGE) * SIZE + lanes
+        within = (own * PAGE + place % PAGE) * SIZE + lanes
+        slot = cache + page.to(tl.int64) * page_stride + within
         key = _rotated(
             keys + row * key_stride + own * SIZE, rotation, row, SIZE, ROTATED, NEIGHBOURS, LANES
         )
         tl.store(slot, key, lanes < SIZE)
         value = tl.load(values + row * value_stride + own * SIZE + lanes, lanes < SIZE)
         tl.store(slot + KV_HEADS * PAGE * SIZE, value.to(tl.float32), lanes < SIZE)
+        if extra_pages is not None:
+            for index in range(extra_count):
+                extra = tl.load(extra_pages + row * extra_count + index)
+                copy = cache + extra.to(tl.int64) * page_stride + within
+                is_wanted = (lanes < SIZE) & (extra >= 0)
+                tl.store(copy, key, is_wanted)
+                tl.store(copy + KV_HEADS * PAGE * SIZE, value.to(tl.float32), is_wanted)

@@ -10,6 +10,11 @@ fn as_halves(pair: vec2f) -> u32 {
     return pack2x16float(select(normal, tiny, abs(pair) < vec2f(1.0 / 16384.0)));
 }
 
+fn store_at(slot: u32, key: u32, value: u32) {
+    out[slot] = key;
+    out[slot + key_to_value()] = value;
+}
+
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3u) {
     let column = 2 * id.x;
@@ -17,9 +22,19 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         return;
     }
     let place = u32(of_row(PLACES, id.y));
-    let slot = key_start(id.y, column / HEAD_SIZE, place) + column % HEAD_SIZE / 2;
+    let head = column / HEAD_SIZE;
+    let pair = column % HEAD_SIZE / 2;
     let key = id.y * own.keys_stride + own.keys_start + column;
     let value = id.y * own.values_stride + own.values_start + column;
-    out[slot] = as_halves(vec2f(keys[key], keys[key + 1]));
-    out[slot + key_to_value()] = as_halves(vec2f(values[value], values[value + 1]));
+    let key_halves = as_halves(vec2f(keys[key], keys[key + 1]));
+    let value_halves = as_halves(vec2f(values[value], values[value + 1]));
+    store_at(key_start(id.y, head, place) + pair, key_halves, value_halves);
+
+    let extras = u32(of_row(EXTRAS, id.y));
+    for (var index = 0u; index < extras; index++) {
+        let page = extra_pages[id.y * extras + index];
+        if page >= 0 {
+            store_at(key_in_page(page, head, place) + pair, key_halves, value_halves);
+        }
+    }
 }
