@@ -43,7 +43,8 @@ def check_recurrent(state, memory, work, pages, text):
 def test_random_traffic_reads_the_right_pages_and_leaks_none(seed, states):
     random = Random(seed)
     limits = random_limits(random, 100, states)
-    scheduler = Scheduler(limits)
+    depth = 1 + seed % 3
+    scheduler = Scheduler(limits, depth=depth)
     memories = [defaultdict(dict) for _ in states]
     outputs = defaultdict(list)
 
@@ -63,7 +64,7 @@ def test_random_traffic_reads_the_right_pages_and_leaks_none(seed, states):
         for work in plan.work:
             outputs[work.sequence] += work.outputs
 
-    completed = drive(scheduler, random, branching_texts(random, 100, 3), run_step)
+    completed = drive(scheduler, random, branching_texts(random, 100, 3), run_step, depth=depth)
     assert not any(group.pool.in_use for group in scheduler.groups)
     assert completed
     for sequence in completed:
@@ -105,6 +106,21 @@ def test_a_prefix_is_reused_to_the_token_but_not_under_another_root():
     assert run(scheduler, prompt(range(50))) == 1
     assert run(scheduler, prompt(range(50), b"other")) == 50
     assert root_key("ab", "c") != root_key("a", "bc")
+
+
+def test_sequences_that_decode_are_divided_among_the_steps_in_flight():
+    scheduler = Scheduler(limits_of(8, 64, pages=20), depth=3)
+    sequences = [prompt([token]) for token in range(8)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    scheduler.commit(scheduler.plan())
+    for sequence in sequences:
+        sequence.tokens.append(0)
+    sizes = []
+    for _ in range(4):
+        scheduler.commit(plan := scheduler.plan())
+        sizes.append(len(plan.work))
+    assert sizes == [3, 3, 2, 0]
 
 
 def test_only_so_many_finished_sequences_are_kept():

@@ -1,5 +1,7 @@
 """Random traffic through a real scheduler."""
 
+from collections import deque
+
 from tokenmill.contracts.batch import pages_for
 from tokenmill.ir.state import StateGroup
 from tokenmill.scheduler.groups import GroupLimits, most_pages_held
@@ -27,12 +29,12 @@ def random_limits(random, longest, states=(FULL,)):
     )
 
 
-def drive(scheduler, random, texts, run_step, requests=12):
+def drive(scheduler, random, texts, run_step, requests=12, depth=1):
     """Have sequences follow the `texts` from random prompts on, with choices and aborts.
 
     `run_step(plan, text_of)` sees every plan. Returns the sequences that ran to their end.
     """
-    text_of, completed = {}, []
+    text_of, completed, in_flight = {}, [], deque()
     while requests or scheduler.running or scheduler.waiting:
         if requests and (random.random() < 0.3 or not (scheduler.running or scheduler.waiting)):
             requests -= 1
@@ -48,16 +50,22 @@ def drive(scheduler, random, texts, run_step, requests=12):
                 text_of[sequence] = text
                 scheduler.add(sequence)
 
-        plan = scheduler.plan(random.choice([None, None, 9]))
-        assert plan.work, "the scheduler is stuck"
-        run_step(plan, text_of)
-        scheduler.commit(plan)
-        for work in plan.work:
+        plan = scheduler.plan(random.choice([None, None, 9]), may_preempt=not in_flight)
+        if plan.work:
+            run_step(plan, text_of)
+            scheduler.commit(plan)
+            in_flight.append(plan)
+        assert in_flight, "the scheduler is stuck"
+        is_due = len(in_flight) == depth or not plan.work
+        for work in in_flight.popleft().work if is_due else ():
             sequence, text = work.sequence, text_of[work.sequence]
+            if sequence.finished:
+                continue
+            assert sequence.holdings, "it was pre-empted in flight"
             if work.end == len(text):
                 scheduler.finish(sequence)
                 completed.append(sequence)
-            elif sequence.pending == 0:
+            elif work.end == len(sequence.tokens):
                 sequence.tokens.append(text[work.end])
         if random.random() < 0.02:
             scheduler.finish(random.choice(list(text_of)))

@@ -14,9 +14,9 @@ from tokenmill.engine.encoder import Encoder
 from tokenmill.engine.encoding import Encoding
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.histogram import observe
+from tokenmill.engine.in_flight import StepQueue
 from tokenmill.engine.pacer import Pacer, step_seconds
 from tokenmill.engine.speculation.speculator import Speculator
-from tokenmill.engine.steps import prepare_step
 from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.engine.trace import Traces
 from tokenmill.scheduler.draft_pages import settle_draft
@@ -50,7 +50,10 @@ class EngineCore:
         self._on_close = on_close
         self._transfers = transfers
         self._delays = None if transfers is None else transfers.delays
-        self.scheduler = Scheduler(settings.limits, self._delays)
+        self._choices: dict[Sequence, Choice] = {}
+        self._in_flight = StepQueue(executor, self._choices, speculator)
+        self._last_collected = 0.0
+        self.scheduler = Scheduler(settings.limits, self._delays, self._in_flight.depth)
         self.counters = Counters()
         self.traces = Traces() if settings.tracing else None
         self._executor = executor
@@ -61,12 +64,11 @@ class EngineCore:
         self._encoder = Encoder(executor, settings.limits.input_rows)
         self._encodings: dict[str, Encoding] = {}
         self._generations: dict[str, Generation] = {}
-        self._choices: dict[Sequence, Choice] = {}
         self._updates: list[Update] = []
 
     @property
     def has_work(self) -> bool:
-        return bool(self._generations or self._encodings)
+        return bool(self._generations or self._encodings or self._in_flight)
 
     @property
     def transfers(self) -> Transfers | None:
@@ -120,7 +122,9 @@ class EngineCore:
         """Abort every request, empty the device's prefix cache and zero the counters."""
         for request_id in [*self._generations, *self._encodings]:
             self.abort(request_id)
-        self.scheduler = Scheduler(self._settings.limits, self._delays)
+        while self._in_flight:
+            self._collect()
+        self.scheduler = Scheduler(self._settings.limits, self._delays, self._in_flight.depth)
         self.counters = Counters()
 
     def close(self) -> None:
@@ -139,13 +143,16 @@ class EngineCore:
         streams = any(self._choices[sequence].generated for sequence in self.scheduler.running)
         if self._transfers is not None:
             self.counters.restored_pages += self._transfers.restore(self.scheduler)
-        plan = self.scheduler.plan(self._pacer.chunk_tokens(streams))
+        plan = self.scheduler.plan(self._pacer.chunk_tokens(streams), not self._in_flight)
         if plan.work:
             try:
-                self._run(plan, start)
+                self._submit(plan, start)
             except StepError as error:
                 ids = {self._choices[work.sequence].request_id for work in plan.work}
                 self._fail_all([self._generations[one] for one in ids], error)
+        has_run = bool(plan.work or self._in_flight)
+        if len(self._in_flight) >= (self._in_flight.depth if plan.work else 1):
+            self._collect()
         can_go_on = self._move_barriers()
         if self._encoder.has_work:
             try:
@@ -153,31 +160,24 @@ class EngineCore:
             except StepError as error:
                 self._fail_all(self._encoder.owners_at_work, error)
             self._move_barriers()
-        elif not (plan.work or can_go_on):
+        elif not (has_run or can_go_on):
             if self._transfers is None or not self._transfers.is_fetching:
                 raise RuntimeError("the scheduler has requests, but none that it can run")
             self._transfers.wait()
 
-    def _run(self, plan: StepPlan, start: float) -> None:
-        speculator, choices = self._speculator, self._choices
-        drafts = []
-        if speculator is not None:
-            drafts = speculator.draft(
-                plan, self.scheduler, lambda w: choices[w.sequence].draft_room(w)
-            )
-        drafted = time.monotonic()
-        samples = []
-        if (step := prepare_step(self._executor, plan, choices)) is not None:
-            samples = step.samples(self._executor.step(step.batch, step.how))
-            if speculator is not None:
-                speculator.drafter.observe(step.batch)
-        end = time.monotonic()
+    def _submit(self, plan: StepPlan, start: float) -> None:
+        """The plan counts as computed at once, since the executor keeps the order of steps."""
+        self._in_flight.submit(plan, self.scheduler, start)
         self._commit(plan)
-        self._account(plan, start, end)
-        self._pacer.observe(plan.rows, end - drafted)
-        self._accept(samples)
-        if speculator is not None:
-            speculator.observe(drafts, plan.rows, end - drafted)
+
+    def _collect(self) -> None:
+        """Wait for the oldest step in flight, and accept its tokens."""
+        step = self._in_flight.collect()
+        self._account(step.plan, step.start, time.monotonic())
+        self._pacer.observe(step.plan.rows, step.seconds)
+        self._accept(step.samples)
+        if self._speculator is not None:
+            self._speculator.observe(step.drafts, step.plan.rows, step.seconds)
 
     def _commit(self, plan: StepPlan) -> None:
         if self._transfers is not None:
@@ -203,7 +203,7 @@ class EngineCore:
     def _accept(self, samples: list[tuple[Work, list[ScoredRow]]]) -> None:
         deltas: dict[str, list[Delta]] = {}
         for work, rows in samples:
-            if work.sequence.finished:  # By the fault of another choice.
+            if work.sequence.finished:  # Aborted in flight, or by another choice's fault.
                 continue
             choice = self._choices[work.sequence]
             try:
@@ -274,7 +274,8 @@ class EngineCore:
     def _account(self, plan: StepPlan, start: float, end: float) -> None:
         rows = {"prefill": 0, "decode": 0}
         for work in plan.work:
-            choice = self._choices[work.sequence]
+            if (choice := self._choices.get(work.sequence)) is None:  # Aborted in flight.
+                continue
             generation = self._generations[choice.request_id]
             tokens = work.end - work.start
             phase = "decode" if work.start >= choice.prompt_length else "prefill"
@@ -284,7 +285,10 @@ class EngineCore:
                     self.traces.record(choice.request_id, "queue", generation.arrived, start, 0, 0)
                 self.traces.record(choice.request_id, phase, start, end, choice.index, tokens)
             generation.started = generation.started or start
-        self.counters.count_step(rows["prefill"], rows["decode"], end - start)
+        # Steps in flight overlap, and the time that they share is counted once.
+        seconds, self._last_collected = end - max(start, self._last_collected), end
+        if any(rows.values()):
+            self.counters.count_step(rows["prefill"], rows["decode"], seconds)
 
 
 def _as_generation_error(error: Exception) -> GenerationError:

@@ -3,6 +3,7 @@
 The oldest sequence is never pre-empted and fits the pool alone, so every sequence finishes.
 """
 
+import math
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable
@@ -47,6 +48,7 @@ class SchedulerLimits:
 @dataclass
 class _Budget:
     tokens: int
+    decoders: int
     extra_out_rows: int = _EXTRA_OUT_ROWS
 
 
@@ -55,7 +57,11 @@ Delays = Callable[["Scheduler", Sequence, int], bool]
 
 
 class Scheduler:
-    def __init__(self, limits: SchedulerLimits, delays: Delays | None = None) -> None:
+    def __init__(
+        self, limits: SchedulerLimits, delays: Delays | None = None, depth: int = 1
+    ) -> None:
+        """The sequences that decode are divided among the `depth` steps that may be in flight."""
+        self._depth = depth
         self.limits = limits
         self._delays = delays
         self.groups = [open_group(*pair, limits.chunk_tokens) for pair in enumerate(limits.groups)]
@@ -80,12 +86,18 @@ class Scheduler:
             self._release(sequence)
         sequence.finished = True
 
-    def plan(self, chunk_tokens: int | None = None) -> StepPlan:
-        """Plan a token for each sequence that decodes, and a chunk for those further behind."""
+    def plan(self, chunk_tokens: int | None = None, may_preempt: bool = True) -> StepPlan:
+        """Plan a token for each sequence that decodes, and a chunk for those further behind.
+
+        A step in flight needs its sequences' pages. So without `may_preempt`, the plan is empty
+        when pages are short.
+        """
         plan = StepPlan()
-        budget = _Budget(min(chunk_tokens or self.limits.chunk_tokens, self.limits.chunk_tokens))
+        tokens = min(chunk_tokens or self.limits.chunk_tokens, self.limits.chunk_tokens)
+        budget = _Budget(tokens, self._decoders_per_step())
         preemptions = self.preemptions
-        self._grow_running()
+        if not self._grow_running(may_preempt):
+            return plan
         for sequence in self.running:
             self._add_work(plan, sequence, budget)
         # Admitting straight after a pre-emption would only cause the next one.
@@ -130,18 +142,30 @@ class Scheduler:
             end = min(end, start + budget.tokens, first_output + 1 + budget.extra_out_rows)
             budget.tokens -= end - start
             budget.extra_out_rows -= max(0, end - first_output - 1)
+        elif end > start and sequence.caught_up_once:
+            end = min(end, start + budget.decoders)
+            budget.decoders -= end - start
         if end > start:
             plan.work.append(Work(sequence, start, end, range(first_output, end)))
 
-    def _grow_running(self) -> None:
+    def _decoders_per_step(self) -> int:
+        """A sequence is in one of `depth` successive steps at most, so each gets its turn."""
+        if self._depth == 1:
+            return self.limits.sequences
+        return math.ceil(sum(own.caught_up_once for own in self.running) / self._depth) or 1
+
+    def _grow_running(self, may_preempt: bool) -> bool:
         """Give the running sequences pages for their new tokens, pre-empting the youngest."""
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
             if all(group.grow(sequence, self._copies) for group in self.groups):
                 index += 1
-            else:
+            elif may_preempt:
                 self._preempt(self.running.pop())
+            else:
+                return False
+        return True
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
