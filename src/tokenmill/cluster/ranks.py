@@ -7,6 +7,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tokenmill.api.rank_main import join
 from tokenmill.catalog.schema import ModelEntry
+from tokenmill.cluster.ray_internals import own_address
 from tokenmill.parallel.launch import Launcher, Started
 
 
@@ -27,4 +28,4 @@ def ray_launcher(entry: ModelEntry) -> Launcher:
             lives.append(task.remote(address, token, memory=memory))
         return Started(has_failed=lambda: bool(ray.wait(lives, timeout=0)[0]))
 
-    return Launcher(f"{ray.util.get_node_ip_address()}:0", secrets.token_hex(32), start)
+    return Launcher(f"{own_address()}:0", secrets.token_hex(32), start)
