@@ -138,3 +138,19 @@ def test_a_single_server_says_that_it_has_no_prefill_pool(tmp_path, caplog):
     assert not caplog.text
     read_model_file(tmp_path / "models.yaml", CLUSTER_KEYS)
     assert "chat runs in one process" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "engine", "workers_shards_stages"),
+    [
+        ({}, {"tensor_parallel_shards": 2}, (1, 2, 1)),
+        ({"num_workers": 2}, {}, (2, 2, 1)),
+        ({}, {"pipeline_parallel_stages": 3}, (3, 1, 3)),
+        ({}, {"pipeline_parallel_stages": 3, "tensor_parallel_shards": 2}, (6, 2, 3)),
+        ({"num_workers": 4}, {"pipeline_parallel_stages": 2}, (4, 2, 2)),
+        ({"num_workers": 1}, {"pipeline_parallel_stages": 2}, (1, 1, 2)),
+    ],
+)
+def test_the_workers_of_a_replica(fields, engine, workers_shards_stages):
+    entry = entry_of({"model": "org/a", "engine": engine, **fields})
+    assert (entry.workers, entry.shards, entry.stages) == workers_shards_stages

@@ -1,4 +1,4 @@
-"""A cluster that `deploy` starts, with two ingress replicas.
+"""A cluster that `deploy` starts, with two ingress replicas and a prefill pool.
 
 The tests share it, and the last one stops it.
 """
@@ -19,20 +19,30 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium, opened
-from tests.support.checkpoints import HELLO, SMOL
-from tests.support.clusters import ADMIN, client_for_each_ingress, command, model_status, write_file
+from tests.support.checkpoints import HELLO, SMOL, quiet_engine
+from tests.support.clusters import (
+    ADMIN,
+    client_for_each_ingress,
+    command,
+    model_status,
+    ray_process,
+    total,
+    write_file,
+)
 from tests.support.faults import wait_until
 from tests.support.namespaces import isolated
 from tests.support.servers import Clients
 from tokenmill import AsyncClient, Client, ServerError
 from tokenmill.catalog.reading import entry_of
 from tokenmill.cluster.local_cluster import running_cluster
+from tokenmill.cluster.naming import PREFILL_PREFIX
 
 SCALING = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 2}
 SCALING |= {"target_ongoing_requests": 2, "upscale_delay_s": 0.5, "downscale_delay_s": 3}
 SCALING |= {"metrics_interval_s": 0.3, "look_back_period_s": 1}
 SCALED = {"name": "smol", "model": SMOL, "quantization": "q8", "autoscaling": SCALING}
 SCALED |= {"runtime_env": {"env_vars": {"TOKENMILL_ISA": "avx2"}}}
+PREFILL = {"cpus": 0, "min_prompt_tokens": 100}
 MAX_QUEUE = 30
 DASHBOARD = Path(__file__).parents[2] / "docs/grafana.json"
 
@@ -44,7 +54,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(folder, tiny, smol_folder):
-    steady = {"name": "tiny", "model": str(tiny), "defaults": {"max_tokens": 2}}
+    steady = {"name": "tiny", "model": str(tiny), "defaults": {"max_tokens": 2}, "prefill": PREFILL}
     path = write_file(folder, SCALED, steady)
     with isolated():
         try:
@@ -102,7 +112,12 @@ def test_an_update_under_load_fails_no_request_and_spares_the_rest(cluster, fold
             done.wait(0.1)
         return lengths
 
-    changed = {"name": "tiny", "model": str(tiny), "defaults": {"max_tokens": 3}}
+    changed = {
+        "name": "tiny",
+        "model": str(tiny),
+        "defaults": {"max_tokens": 3},
+        "prefill": PREFILL,
+    }
     done = threading.Event()
     with ThreadPoolExecutor() as pool:
         runs = [pool.submit(traffic) for _ in range(2)]
@@ -115,6 +130,7 @@ def test_an_update_under_load_fails_no_request_and_spares_the_rest(cluster, fold
         assert [run.result() for run in runs] == [{2, 3}] * 2
     assert "smol: unchanged" in progress
     wait_until(lambda: model_status(cluster, "tiny")["state"] == "ready")
+    wait_until(lambda: model_status(cluster, "tiny")["prefill"]["state"] == "ready")
 
 
 def test_routes_errors_and_metrics_cross_ray(cluster):
@@ -141,10 +157,28 @@ def test_routes_errors_and_metrics_cross_ray(cluster):
         return result.generated_text, "".join(pieces)
 
     assert asyncio.run(predict()) == (text, text)
-    wait_until(lambda: cluster.metric("tokenmill_finished_requests_total") >= 5)
+    wait_until(lambda: total(cluster, "tokenmill_finished_requests_total") >= 5)
     exposed = cluster.http.get("/metrics").text
     for name in re.findall(r"tokenmill_\w+", DASHBOARD.read_text()):
         assert re.search(rf"^{name}\b", exposed, re.MULTILINE)
+
+
+def test_the_pool_computes_what_the_decoder_lacks_of_a_long_prompt(cluster, tiny):
+    first = [3 + number % 89 for number in range(320)]
+    prompts = [first[:40], [*first, 5], [*first, *[7] * 160, 5], [*first, 9]]
+    options = {"max_tokens": 8, "temperature": 0, "logprobs": 1}
+    with quiet_engine(tiny) as alone:
+        for prompt in prompts:
+            (ours,) = cluster.client.completions.create(
+                model="tiny", prompt=prompt, **options
+            ).choices
+            (expected,) = alone.completions.create(prompt=prompt, **options).choices
+            assert ours.text == expected.text
+            assert ours.logprobs.token_logprobs == expected.logprobs.token_logprobs
+    wait_until(lambda: total(cluster, "tokenmill_remote_prefills_total") == 2)
+    pages = (480 - 32) // 16  # The short prompt has left two whole pages on the decoder.
+    wait_until(lambda: total(cluster, "tokenmill_sent_pages_total", "prefill") == pages)
+    assert total(cluster, "tokenmill_remote_prefill_failures_total") == 0
 
 
 def test_ingress_replicas_share_the_stored_responses(ingresses):
@@ -200,9 +234,7 @@ def test_the_shared_actor_is_filled_again_after_its_loss(cluster):
         status = cluster.http.get("/status").json()
         return status["url"] == cluster.url and model_status(cluster, "tiny")["counters"]
 
-    processes = running_cluster().process().children(recursive=True)
-    (actor,) = (one for one in processes if "SharedState" in "".join(one.cmdline()))
-    actor.kill()
+    ray_process("SharedState").kill()
     assert cluster.client.completions.create(model="tiny", prompt="a").choices
     wait_until(is_filled, 60)
 
@@ -217,6 +249,7 @@ def test_too_many_cpus_are_refused_with_both_numbers(cluster, tiny):
 def test_the_page_deploys_shows_why_a_model_failed_and_stops_it(cluster, folder):
     with chromium() as browser, opened(browser, f"{cluster.url}/#status") as page:
         expect(page.get_by_label("Nodes")).to_contain_text("1 of 4")
+        expect(page.get_by_label("Replicas")).to_contain_text("prefill: 1 of 1")
         page.get_by_role("button", name="Deploy").click()
         page.get_by_label("Model file").fill(
             f"version: 1\nmodels: [{{name: bad, model: {folder}}}]"
@@ -290,6 +323,8 @@ def test_stopping_a_model_finishes_the_requests_that_wait_for_it(cluster):
         Client(api_key="root").stop("tiny")
         assert {one.result().status_code for one in sent} == {200}
     assert cluster.http.post("/v1/completions", json=body).status_code == 404
+    wait_until(lambda: cluster.http.get("/status").json()["resources"]["CPU"]["used"] == 0)
+    wait_until(lambda: ray_process(PREFILL_PREFIX) is None)
 
 
 def test_stopping_everything_leaves_no_process(cluster):

@@ -7,13 +7,16 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.faults import wait_until
 from tests.support.namespaces import HEAD_ADDRESS
+from tokenmill.cluster.local_cluster import running_cluster
 
 ADMIN = {"Authorization": "Bearer root"}
 HEAD = f"{HEAD_ADDRESS}:6379"
@@ -44,6 +47,22 @@ def model_status(server, name):
     return found
 
 
+def total(server, metric, pool="decode"):
+    """The sum over the replicas of one kind of pool."""
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples if sample.name == metric]
+    return sum(sample.value for sample in samples if sample.labels["pool"] == pool)
+
+
+def ray_process(title):
+    """The local cluster's process with this in its title, or None."""
+    for process in running_cluster().process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if title in " ".join(process.cmdline()):
+                return process
+    return None
+
+
 @contextlib.contextmanager
 def client_for_each_ingress(url, count):
     """By process id. Each client has one connection, which the kernel has given to that replica."""
@@ -55,7 +74,9 @@ def client_for_each_ingress(url, count):
         stream = opened.enter_context(client).get("/health").extensions["network_stream"]
         _, port = stream.get_extra_info("client_addr")
         listing = subprocess.check_output(["ss", "-Htnp", f"dport = :{port}"], text=True)
-        clients[int(re.search(r"pid=(\d+)", listing)[1])] = client
+        if clients.setdefault(int(re.search(r"pid=(\d+)", listing)[1]), client) is not client:
+            client.close()
+            time.sleep(0.1)
         return len(clients) == count
 
     with contextlib.ExitStack() as opened:

@@ -91,8 +91,8 @@ class ModelEntry(Section):
     max_ongoing_requests: Positive | None = None
     """The most that a replica is given at once. By default, twice the batch size."""
     routing: Literal["prefix", "random"] = "prefix"
-    num_workers: Positive = 1
-    """The workers of a replica. By default, tensor_parallel_shards x pipeline_parallel_stages."""
+    num_workers: Positive | None = None
+    """The workers of a replica. By default 1, or with pipeline stages, one for each rank."""
     placement_strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK"
     cpus: Amount | None = None
     """Of a worker, as are the next three. By default `threads`, or 1."""
@@ -149,8 +149,8 @@ class ModelEntry(Section):
 
     @property
     def workers(self) -> int:
-        """Of a replica. With `num_workers: 1`, that worker starts any ranks as its own children."""
-        return self.num_workers or self.shards * self.stages
+        """Of a replica. A lone worker starts any further ranks as its own children."""
+        return self.num_workers or (self.shards * self.stages if self.stages > 1 else 1)
 
     @property
     def batch_size(self) -> int:

@@ -13,6 +13,8 @@ from tokenmill.cluster.ray_internals import ON_HEAD, REPLICA_VARIABLES, with_ver
 
 SECONDS_TO_DRAIN = 300
 
+# Long prompts take turns on a replica, so a prefill pool is routed and scaled for short queues.
+_SHORT_PREFILL_QUEUE = 2
 _COMMON = {
     "name": DEPLOYMENT,
     "health_check_period_s": 2,
@@ -42,8 +44,7 @@ def pool_app(kind: type, arguments: dict[str, Any]) -> Any:
     own = entry.pools[pool]
     router = RequestRouterConfig(
         request_router_class="tokenmill.cluster.routing:PrefixRouter",
-        # Long prompts take turns on a replica, so a cached prefix is worth only a short queue.
-        request_router_kwargs={"most_lead": 2} if pool == "prefill" else {},
+        request_router_kwargs={"most_lead": _SHORT_PREFILL_QUEUE} if pool == "prefill" else {},
         max_backoff_s=0.1,
     )
     return _bound(
@@ -54,7 +55,7 @@ def pool_app(kind: type, arguments: dict[str, Any]) -> Any:
         max_surge_percent=50 if arguments.get("surges", True) else 0,
         request_router_config=router,
         ray_actor_options=_actor_options(own),
-        **_scale(own, arguments.get("waits", False)),
+        **_scale(own, pool, arguments.get("waits", False)),
         **_placement_group(own),
     )
 
@@ -107,13 +108,14 @@ def _placement_group(entry: ModelEntry) -> dict[str, Any]:
     }
 
 
-def _scale(entry: ModelEntry, waits: bool) -> dict[str, Any]:
+def _scale(entry: ModelEntry, pool: Pool, waits: bool) -> dict[str, Any]:
     if (scaling := entry.autoscaling) is None:
         return {"num_replicas": entry.first_replicas}
     factor = scaling.smoothing_factor
+    usual_target = _SHORT_PREFILL_QUEUE if pool == "prefill" else entry.batch_size
     fields = scaling.model_dump(exclude={"smoothing_factor"}) | {
         "initial_replicas": scaling.min_replicas if waits else scaling.first_replicas,
-        "target_ongoing_requests": scaling.target_ongoing_requests or entry.batch_size,
+        "target_ongoing_requests": scaling.target_ongoing_requests or usual_target,
         "look_back_period_s": max(scaling.look_back_period_s, 1.5 * scaling.metrics_interval_s),
         "upscaling_factor": factor,
         "downscaling_factor": factor,

@@ -3,21 +3,25 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextvars import ContextVar
 from dataclasses import asdict, replace
 from typing import Any
 
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.base_engine import start_engine
 from tokenmill.api.facts import facts_of
+from tokenmill.api.kv_transfer import KvTransfer, PrefillOrder
 from tokenmill.api.preparation import Allowance, prepare_model
 from tokenmill.catalog.reading import entry_of
 from tokenmill.catalog.schema import ModelEntry, Pool
 from tokenmill.cluster import shared_state
 from tokenmill.cluster.naming import app_of
+from tokenmill.cluster.prefill_pool import PrefillClient
 from tokenmill.cluster.ranks import ray_launcher
-from tokenmill.cluster.ray_internals import own_replica_id
+from tokenmill.cluster.ray_internals import own_address, own_replica_id
 from tokenmill.cluster.starting import starting
 from tokenmill.contracts.errors import ClusterError, TokenmillError
 from tokenmill.parallel.launch import Launcher
@@ -33,6 +37,9 @@ _SECONDS_A_REPORT = 0.5
 # An idle replica reports too, in case the shared actor has restarted.
 _SECONDS_AN_IDLE_REPORT = 10
 
+# Those of the request that is being run, by which the prefill pool is routed too.
+_prefix_keys: ContextVar[list[int] | None] = ContextVar("prefix_keys", default=None)
+
 
 class Replica:
     """What the replicas of both pools do: load the model, and report on it."""
@@ -44,6 +51,8 @@ class Replica:
         self._version = version
         self._requests = 0
         self._changed = asyncio.Event()
+        self._transfer: KvTransfer | None = None
+        self._secret = secrets.token_hex(32)
         with starting(self._app, version):
             await self._start(entry_of(fields))
             await self._report()
@@ -65,26 +74,32 @@ class Replica:
     async def __del__(self) -> None:
         if hasattr(self, "_reporting"):
             self._reporting.cancel()
+            if self._transfer is not None:
+                await self._transfer.close()
             await asyncio.to_thread(self._engine.terminate)
             await shared_state.call_async("erase", self._app, f"report/{self._id}")
 
     async def _start(self, entry: ModelEntry) -> None:
-        own = entry.pools[self.pool]
+        own, transfers = entry.pools[self.pool], entry.prefill is not None
         launcher = ray_launcher(own)
-        self._engine = await in_own_thread(lambda: self._load(own, launcher))
+        self._engine = await in_own_thread(lambda: self._load(own, launcher, transfers))
         await warm_up(self._engine)
+        if transfers:
+            self._transfer = KvTransfer(self._engine, self._secret)
 
-    def _load(self, entry: ModelEntry, launcher: Launcher) -> AsyncEngine:
+    def _load(self, entry: ModelEntry, launcher: Launcher, transfers: bool) -> AsyncEngine:
         options = entry.load_options()
         options = replace(
             options,
             config=replace(options.config, verbose=False),
             threads=None if entry.uses_gpu else entry.worker_threads,
+            kv_transfer=transfers,
         )
         if entry.workers > 1:
             options.config.tensor_parallel_shards = entry.shards
             options = replace(options, rank_launcher=launcher)
-        memory = entry.workers * (entry.memory or 0)
+        # The allowance is the first pipeline stage's part, since the others have their own.
+        memory = entry.workers * (entry.memory or 0) // entry.stages
         allowance = Allowance(memory, memory) if memory else None
         prepared = prepare_model(options, allowance)
         self._facts = facts_of(prepared).model_dump()
@@ -102,7 +117,7 @@ class Replica:
 
     async def _report(self) -> None:
         metrics = await self._engine.metrics()
-        levels = ("running_sequences", "waiting_sequences")
+        levels = ("running_sequences", "waiting_sequences", "reserved_pages")
         if self._requests or any(metrics[name] for name in levels):
             self._changed.set()
         report = asdict(metrics) | {"requests": self._requests, "memory": resident_bytes()}
@@ -126,8 +141,14 @@ class DecodeReplica(Replica):
 
     pool = "decode"
 
+    async def reconfigure(self, posted: dict[str, Any]) -> None:
+        prefill = entry_of(posted["config"]).prefill
+        if self._transfer is not None and prefill is not None:
+            self._transfer.offload(self._request_prefill, min_tokens=prefill.min_prompt_tokens)
+
     async def run(self, job: Job, prefix_keys: list[int] | None) -> AsyncGenerator[list[Any]]:
         """Yields batches of `perform`'s results. An error travels as the last of them."""
+        _prefix_keys.set(prefix_keys)
         with self._counted():
             async with contextlib.aclosing(_with_error(perform(self._engine, job))) as results:
                 if job.is_whole:
@@ -137,9 +158,36 @@ class DecodeReplica(Replica):
                     async for batch in batches:
                         yield batch
 
+    async def _start(self, entry: ModelEntry) -> None:
+        await super()._start(entry)
+        self._prefill_pool = PrefillClient(entry.name)
+        if self._transfer is not None:
+            await self._transfer.listen(own_address(), port=0)
+
+    async def _request_prefill(self, order: PrefillOrder) -> None:
+        """Each decoder has a secret of its own, which only these calls carry."""
+        await self._prefill_pool.prefill(order.ticket, _prefix_keys.get(), self._secret)
+
 
 class PrefillReplica(Replica):
+    """Computes prompts for decoders. The router reads the second argument of every call."""
+
     pool = "prefill"
+
+    async def prefill(
+        self, ticket: str, prefix_keys: object, secret: str
+    ) -> AsyncGenerator[TokenmillError | None]:
+        """Yields None as it accepts the call, and later the error if the transfer fails."""
+        assert self._transfer is not None
+        with self._counted():
+            yield None
+            try:
+                await self._transfer.send(ticket, secret)
+            except TokenmillError as error:
+                yield error
+
+    async def wake(self, ticket: None, prefix_keys: None) -> None:
+        """A call that waits for a replica makes Serve start one."""
 
 
 async def _with_error(results: AsyncGenerator[Any]) -> AsyncGenerator[Any]:

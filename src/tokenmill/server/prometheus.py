@@ -28,6 +28,10 @@ _COUNTERS = {
     "accepted_draft_tokens": "Guessed tokens that were right.",
     "restored_pages": "Pages of the KV cache that came from host memory, disk or Redis.",
     "preemptions": "Sequences paused for want of KV cache.",
+    "remote_prefills": "Prompts whose KV cache came from a prefill worker.",
+    "remote_prefill_failures": "Prompts that a decoder computed because their transfer failed.",
+    "received_pages": "Pages of the KV cache that came from prefill workers.",
+    "sent_pages": "Pages of the KV cache that went to decoders.",
 }
 _GAUGES = {
     "running_sequences": "Sequences in the batch.",
@@ -35,6 +39,7 @@ _GAUGES = {
     "queued_tokens": "Tokens of the sequences in the queue.",
     "kv_cache_used_tokens": "KV cache that running sequences hold.",
     "kv_cache_capacity_tokens": "KV capacity.",
+    "reserved_pages": "Pages of the KV cache that are kept for prompts in transfer.",
 }
 _HISTOGRAMS = {
     "time_to_first_token": "From a request's arrival at the engine to its first token.",

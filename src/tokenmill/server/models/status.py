@@ -10,12 +10,16 @@ from tokenmill.api.results import Result
 
 State = Literal["unloaded", "loading", "ready", "updating", "unloading", "failed"]
 
-_TOTALS = ("prompt_tokens", "cached_tokens", "prefill_tokens", "decode_tokens", "finished_requests")
+_TOTALS = (
+    *("prompt_tokens", "cached_tokens", "prefill_tokens", "decode_tokens", "finished_requests"),
+    *("remote_prefills", "remote_prefill_failures"),
+)
 _LEVELS = (
     "running_sequences",
     "waiting_sequences",
     "kv_cache_used_tokens",
     "kv_cache_capacity_tokens",
+    "reserved_pages",
 )
 
 
