@@ -84,6 +84,7 @@ def decoder_client(
 ) -> Iterator[httpx.Client]:
     command = [sys.executable, "-m", "tokenmill", "serve", arguments.model, "--threads", 1]
     command += ["--quantization", arguments.quantization, "--speculative-mode", "disable"]
+    command += ["--kv-cache-dtype", arguments.kv_cache_dtype]
     variables = {"TOKENMILL_TRANSFER_SECRET": secrets.token_hex(16)}
     with contextlib.ExitStack() as servers:
         if is_split:
@@ -101,6 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--quantization", default="q8")
+    parser.add_argument("--kv-cache-dtype", default="f16")
     parser.add_argument("--prompt-tokens", type=int, default=6000)
     parser.add_argument("--reply-tokens", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)

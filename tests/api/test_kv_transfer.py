@@ -145,6 +145,26 @@ async def test_random_traffic_in_small_caches(family_folder, family, capacity, s
         assert (await pair.counts())[0] > 0
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"pipeline_parallel_stages": 2},
+        pytest.param({"tensor_parallel_shards": 2}, marks=pytest.mark.slow),
+        {"speculative_mode": "small_draft", "spec_draft_length": 3, "spec_tree_width": 2},
+    ],
+    ids=["stages", "ranks", "drafts"],
+)
+async def test_stages_ranks_and_drafts(wide, settings):
+    if "speculative_mode" in settings:
+        settings = settings | {"additional_models": [str(wide)]}
+    prompts = [prompt(seed, 60 + 18 * seed) for seed in range(4)]
+    async with pair_of(wide, {"prefill_chunk_size": 21}, **settings) as pair:
+        expected = [await pair.alone(tokens, max_tokens=20) for tokens in prompts]
+        replies = await asyncio.gather(*(pair.complete(one, max_tokens=20) for one in prompts))
+        assert [reply.choices for reply in replies] == expected
+        assert await pair.counts() == (4, 0)
+
+
 async def test_only_what_the_decoder_lacks_is_sent(tiny):
     async with pair_of(tiny, min_tokens=20) as pair:
         await pair.complete(prompt(length=65))
