@@ -56,13 +56,15 @@ MODES = {
 }
 
 
-def rate(engine: Engine, prompts: list[str], together: bool, salt: str) -> tuple[float, list[str]]:
+def rate(
+    engine: Engine, prompts: list[str], together: bool, salt: str, temperature: float = 0
+) -> tuple[float, list[str]]:
     """Of whole requests, whose prompts the model has cached and the draft model has not."""
 
     def answer(prompt: str, tokens: int):
         messages = [{"role": "user", "content": prompt}]
         return engine.chat.completions.create(
-            messages=messages, temperature=0, max_tokens=tokens, cache_salt=salt
+            messages=messages, temperature=temperature, seed=0, max_tokens=tokens, cache_salt=salt
         )
 
     for prompt in prompts:
