@@ -9,8 +9,10 @@ EMULATED_FORMATS = {"f32", "bf16", "f16", "Q4_0", "Q4_K", "Q6_K", "IQ4_NL", "e4m
 EMULATED_FORMATS |= {"zero points", "three bits", "q4", "q8"}
 # Triton's interpreter takes minutes over these. The cases that always run reach every kernel.
 SLOW_IN_TRITON = {"test_attention", "test_styles_of_attention", "test_logits"}
-SLOW_IN_TRITON |= {"test_mixed_batches_and_pages_from_a_tier"}
+SLOW_IN_TRITON |= {"test_mixed_batches_and_pages_from_a_tier", "test_trees_of_drafts"}
+SLOW_IN_TRITON |= {"test_a_tree_and_the_step_after_it"}
 ALWAYS_RUN = {
+    "test_a_tree_and_the_step_after_it[triton-f16-10]",
     "test_attention[triton-f16-1-1-6]",
     "test_logits[llama-triton]",
 }

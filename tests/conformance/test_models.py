@@ -130,6 +130,21 @@ def test_mixed_batches_and_pages_from_a_tier(tiny, expected, other, monkeypatch)
             assert sum(logits is not None for logits in taken) >= 6
 
 
+@pytest.mark.parametrize("other", OTHER_DEVICES)
+def test_trees_of_drafts(tiny, expected, other):
+    options = {"additional_models": [tiny], "spec_draft_length": 2, "spec_tree_width": 2}
+    with quiet_engine(tiny, device=other, **options) as engine:
+        # The model drafts for itself, so with the guesses reversed only later branches are right.
+        drafter = core_of(engine)._speculator.drafter
+        real_guess = drafter.guess
+        drafter.guess = lambda nodes, width: [
+            [guess._replace(confidence=0) for guess in reversed(own)]
+            for own in real_guess(nodes, width)
+        ]
+        assert_alike(traffic(engine), expected, other)
+        assert engine.metrics()["accepted_draft_tokens_sum"] >= 15
+
+
 @pytest.mark.parametrize("other", TORCH_DEVICES[:1])
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, lambda: RuntimeError(MPS_IS_FULL)])
 def test_want_of_memory_shrinks_a_step_or_fails_it_and_spares_the_engine(

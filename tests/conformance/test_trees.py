@@ -69,7 +69,9 @@ def check_tree(device, cache, cut):
     scheduler.check()
     actual.append(executor.forward(scheduler.plan().batch()).copy())
 
-    expected = [executor.forward(one_sequence(PROMPT + path))[-1].copy() for path in paths]
+    # The CPU must give its own bits. An emulated GPU is too slow to compute every path again.
+    judge = executor if device == "cpu" else attention_layer("reference", cache)
+    expected = [judge.forward(one_sequence(PROMPT + path))[-1].copy() for path in paths]
     error = relative_error(np.vstack(actual), np.array(expected))
     assert error <= (0 if device == "cpu" else max(1e-5, rounding_of(device)))
 

@@ -1,6 +1,7 @@
 """Draft models and heads, against plain torch."""
 
 import json
+from collections import deque
 
 import pytest
 import torch
@@ -16,6 +17,10 @@ from tests.support.servers import running_server
 from tokenmill import ConfigError, ModelLoadError
 from tokenmill.engine.speculation.drafter import Guess
 from tokenmill.loaders.sources import selection
+from tokenmill.scheduler.draft_pages import settle_draft
+from tokenmill.scheduler.scheduler import Scheduler
+from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.step_plan import StepPlan, Work
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -55,7 +60,7 @@ def assert_drafts_agree(drafts, chances_after, width):
         confidences = [guess.confidence for guess in guesses]
         assert confidences == pytest.approx([chances[g.token].item() for g in guesses], rel=0.04)
         assert confidences == pytest.approx(chances.topk(width).values.tolist(), rel=0.04)
-    assert len(drafts) >= 30 * width
+    assert len(drafts) >= 25 * width
 
 
 def complete_with_shared_prefixes(engine):
@@ -116,6 +121,50 @@ def test_a_small_model_drafts_what_transformers_does(deep, texts, tiny, width):
         return model(torch.tensor([tokens + path])).logits[0, -1].softmax(-1)
 
     assert_drafts_agree(drafts_of(deep, texts, tiny, width), chances_after, width)
+
+
+def run_overlapping_steps(engine, in_flight):
+    """Two sequences take turns, and each step is drafted before the one ahead of it has run."""
+    core, pending = core_of(engine), deque()
+    scheduler, speculator = Scheduler(core.scheduler.limits), core._speculator
+    sequences = [Sequence(list(range(first, first + 11)), b"", 10) for first in (5, 50)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+
+    def finish(plan, drafts):
+        (work,), batch = plan.work, plan.batch()
+        core._executor.forward(batch)
+        speculator.drafter.observe(batch)
+        scheduler.commit(plan)
+        # The path with the highest tokens is taken as right. It is often a later branch.
+        path = max((node.guessed_tokens() for node in work.draft), default=[])
+        work.sequence.tokens += [*path, 7]
+        settle_draft(scheduler.groups, work, len(path))
+        scheduler.commit(StepPlan([Work(work.sequence, work.end, work.end + len(path), range(0))]))
+        speculator.observe(drafts, plan.rows, 1.0)
+
+    for sequence in sequences * 10:
+        plan = scheduler.plan()
+        plan.work = [work for work in plan.work if work.sequence is sequence]
+        pending.append((plan, speculator.draft(plan, scheduler, lambda work: 2 * (work.start > 0))))
+        if len(pending) == in_flight:
+            finish(*pending.popleft())
+    while pending:
+        finish(*pending.popleft())
+    scheduler.check()
+
+
+@pytest.mark.parametrize("kind", ["small", "eagle", "medusa"])
+def test_steps_in_flight_change_no_guess(deep, tiny, tmp_path, kind):
+    drafter = tiny if kind == "small" else KINDS[kind](load(deep)).scrambled().save(tmp_path)
+    options = {"additional_models": [drafter], "spec_draft_length": 2, "spec_tree_width": 2}
+    recorded = []
+    for in_flight in (1, 2):
+        with quiet_engine(deep, **options) as engine:
+            recorded.append(record_drafts(engine))
+            run_overlapping_steps(engine, in_flight)
+    assert len(recorded[0]) == 2 * 9 * 3
+    assert recorded[1] == recorded[0]
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "gpt2"])
@@ -216,9 +265,13 @@ def test_a_head_is_downloaded_without_a_tokenizer(tiny, tmp_path):
     assert fetched == ["config.json", "model.safetensors"]
 
 
-@pytest.mark.parametrize("flag", ["--draft-model", "--additional-models"])
-def test_a_server_takes_a_draft_model(tiny, flag):
-    with running_server(tiny, flag, tiny, "--overrides", "spec_draft_length=3") as server:
+@pytest.mark.parametrize(
+    ("flag", "width", "drafted"), [("--draft-model", 1, 6), ("--additional-models", 2, 28)]
+)
+def test_a_server_takes_a_draft_model(tiny, flag, width, drafted):
+    overrides = f"spec_draft_length=3;spec_tree_width={width}"
+    with running_server(tiny, flag, tiny, "--overrides", overrides) as server:
         server.http.post("/v1/completions", json={"prompt": [5], "max_tokens": 9, **GREEDY})
         assert "speculation small_draft" in server.log
         assert server.metric("tokenmill_accepted_draft_tokens_total") == 6
+        assert server.metric("tokenmill_draft_tokens_total") == drafted

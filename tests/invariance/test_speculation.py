@@ -18,6 +18,7 @@ from tokenmill.engine.speculation.drafter import Guess
 from tokenmill.scheduler.draft_pages import settle_draft
 from tokenmill.scheduler.draft_tree import confirmed_nodes
 
+LARGER_SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TIGHT = {"max_total_sequence_length": 160, "prefill_chunk_size": 13, "max_num_sequence": 4}
 SCHEMA = {
     "type": "object",
@@ -153,15 +154,16 @@ def test_right_and_wrong_drafts_under_pressure(family_folder, plain, family, hon
 def test_trees_under_pressure(family_folder, plain, accepted_forks, family, length, width):
     folder = family_folder(family)
     requests, expected, texts = plain(folder)
-    options = {"spec_draft_length": length, "spec_tree_width": width}
-    with quiet_engine(folder, quantization="q8", **options, **TIGHT) as engine:
+    # A tree takes its rows from the chunk, so the usual tight one would leave it few branches.
+    options = TIGHT | {"prefill_chunk_size": 40, "max_total_sequence_length": 208}
+    options |= {"spec_draft_length": length, "spec_tree_width": width}
+    with quiet_engine(folder, quantization="q8", **options) as engine:
         Oracle(engine, texts, 0.9)
         if not length:  # Which nodes pay must not depend on this machine's speed.
             core_of(engine)._speculator._cost.seconds = lambda rows: 1 + rows / 100
         assert replies(engine, requests) == expected
         assert engine.metrics()["preemptions_sum"] > 0 or family == "mistral"
     assert sum(count > 0 for count in accepted_forks) > 20
-    assert max(accepted_forks) > 1
 
 
 @pytest.mark.parametrize("source", ["device", "tier"])
@@ -186,6 +188,7 @@ def test_the_cache_holds_only_the_accepted_branches(tiny, accepted_forks, cache,
     assert cached.choices == uncached.choices
     assert cached.usage.prompt_tokens_details.cached_tokens == (96 if source == "tier" else 110)
     assert sum(accepted_forks) > 10
+    assert max(accepted_forks) > 1
 
 
 @pytest.fixture(scope="module")
@@ -244,3 +247,33 @@ def test_a_real_model_quotes_with_few_steps(smol_folder):
     with quiet_engine(smol_folder, spec_draft_length=4) as engine:
         assert engine.completions.create(**request).choices == expected
         assert engine.metrics()["accepted_draft_tokens_sum"] > 20
+
+
+def test_a_real_model_samples_the_same_from_a_tree(smol_folder, smol, accepted_forks):
+    """The model drafts for itself. A sample is often its second guess, which a line lacks."""
+    request = {"prompt": "Once upon a time", "max_tokens": 24, "seed": 3, "logprobs": 2}
+    request |= {"temperature": 0.7, "frequency_penalty": 0.3}
+    options = {"additional_models": [smol_folder], "spec_draft_length": 2, "spec_tree_width": 2}
+    with quiet_engine(smol_folder, **options) as engine:
+        ((choices, _),) = replies(engine, [request])
+    assert any(accepted_forks)
+    assert choices == smol.completions.create(**request).choices
+
+
+@pytest.mark.slow
+def test_a_tree_from_a_real_draft_model_saves_steps(smol_folder):
+    prompts = ["The sky is blue because", "Once upon a time", "def is_prime(number):"]
+    requests = [
+        {"prompt": prompt, "max_tokens": 32, "temperature": temperature, "seed": 1, "logprobs": 2}
+        for prompt in prompts
+        for temperature in (0, 0.7)
+    ]
+    with quiet_engine(LARGER_SMOL, quantization="q8", speculative_mode="disable") as engine:
+        expected = replies(engine, requests)
+    accepted = []
+    for width in (1, 3):
+        options = {"additional_models": [smol_folder], "spec_draft_length": 2, "quantization": "q8"}
+        with quiet_engine(LARGER_SMOL, spec_tree_width=width, **options) as engine:
+            assert replies(engine, requests, 1) == expected
+            accepted.append(engine.metrics()["accepted_draft_tokens_sum"])
+    assert accepted[1] > accepted[0]

@@ -87,6 +87,7 @@ def test_load_drafts_and_tiers_change_no_reply(tiny, plain, tmp_path, kind, is_s
     options = {
         "additional_models": [draft],
         "spec_draft_length": 3,
+        "spec_tree_width": 2,
         "shard_draft_model": is_sharded,
     }
     with quiet_engine(tiny, kv_cache_host_size="8MB", **options, **TWO, **TIGHT) as engine:

@@ -54,6 +54,8 @@ class Layer(nn.Module):
 
 
 class Head(nn.Module):
+    spread = 0.15
+
     def __init__(self, target):
         super().__init__()
         self.__dict__["target"] = target.requires_grad_(False)  # Not among its own weights.
@@ -78,7 +80,7 @@ class Head(nn.Module):
 
     def scrambled(self):
         for name, parameter in self.named_parameters():
-            parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+            parameter.data.normal_(1.0 if "norm" in name else 0.0, self.spread)
         return self
 
     def target_states(self, tokens):
@@ -87,6 +89,9 @@ class Head(nn.Module):
 
 
 class Eagle(Head):
+    # It has no final norm, so larger weights would magnify the rounding of the kept states.
+    spread = 0.1
+
     def __init__(self, target):
         super().__init__(target)
         self.embed_tokens = nn.Embedding.from_pretrained(target.model.embed_tokens.weight.clone())
