@@ -37,6 +37,9 @@ def deploy(
         bool, Option("--kubernetes", help="Print a KubeRay RayService instead.")
     ] = False,
     image: Annotated[str | None, Option(help="Its image. By default, tokenmill:latest.")] = None,
+    storage: Annotated[
+        str | None, Option(metavar="SIZE", help="Of its models' volume. By default, 100GiB.")
+    ] = None,
 ) -> None:
     """Run models on a Ray cluster, or on a new local one, and leave them running.
 
@@ -73,12 +76,16 @@ def deploy(
         raise ConfigError(
             "On Kubernetes the keys come from the secret named tokenmill. Unset them."
         )
-    if (cpus is not None and kubernetes) or (image is not None and not kubernetes):
-        raise ConfigError("--image needs --kubernetes, and --cpus does not go with it.")
+    if (cpus is not None and kubernetes) or ((image, storage) != (None, None) and not kubernetes):
+        raise ConfigError(
+            "--image and --storage need --kubernetes, and --cpus does not go with it."
+        )
     if kubernetes:
-        from tokenmill.cluster.kubernetes import manifest
+        from tokenmill.api.config import read_size
+        from tokenmill.cluster.kubernetes.manifest import STORAGE, manifest
 
-        print(manifest(entries, settings, image or "tokenmill:latest"), end="")
+        size = read_size(storage, "--storage") or STORAGE
+        print(manifest(entries, settings, image or "tokenmill:latest", size), end="")
     else:
         print(_deploy(entries, settings, address, cpus))
 

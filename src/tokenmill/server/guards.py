@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import os
 import socket
 from abc import ABC, abstractmethod
 from urllib.parse import urlsplit
@@ -10,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.server.errors import ApiError
-from tokenmill.server.paths import is_admin_path, is_page_path
+from tokenmill.server.paths import HEALTH_PATHS, is_admin_path, is_page_path
 from tokenmill.server.settings import ServerSettings
 
 
@@ -32,7 +33,9 @@ class BrowserGuard(_Guard):
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         super().__init__(app, settings)
-        names = ("localhost", socket.gethostname(), settings.host, *settings.allow_hosts)
+        names = ["localhost", socket.gethostname(), settings.host, *settings.allow_hosts]
+        # On Kubernetes a service's names hold its namespace, which only a running pod knows.
+        names += os.environ.get("TOKENMILL_ALLOW_HOSTS", "").replace(",", " ").split()
         self._names = {name.lower() for name in names}
 
     def _refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
@@ -63,7 +66,7 @@ class KeyGuard(_Guard):
 
     def _refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
         path, settings = scope["path"], self._settings
-        if path == "/health" or is_page_path(path) or _has_key(headers, settings.admin_key):
+        if path in HEALTH_PATHS or is_page_path(path) or _has_key(headers, settings.admin_key):
             return None
         if not is_admin_path(path):
             is_allowed = settings.api_key is None or _has_key(headers, settings.api_key)

@@ -27,6 +27,7 @@ class TraceRequest(DebugRequest, total=False):
     request_id: str | None
 
 
+@router.get("/-/healthz", include_in_schema=False)
 @router.get("/health", **described(None, Json))
 async def health(request: Request) -> Response:
     """200 while the server can answer requests, and 503 otherwise."""

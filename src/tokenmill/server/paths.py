@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+# KubeRay sends traffic only to a pod that answers on the second.
+HEALTH_PATHS = ("/health", "/-/healthz")
 _SERVING_PATHS = {f"/api/{verb}_serving" for verb in ("start", "list", "update", "stop")}
 
 

@@ -6,14 +6,14 @@ import time
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenmill.server.paths import is_page_path
+from tokenmill.server.paths import HEALTH_PATHS, is_page_path
 
 logger = logging.getLogger(__name__)
 
 _NOTES = "tokenmill.notes"
 # nginx's status for a client that left before it was answered.
 _CLIENT_LEFT = 499
-_POLLED_PATHS = ("/health", "/metrics", "/status")
+_POLLED_PATHS = (*HEALTH_PATHS, "/metrics", "/status")
 
 
 def note(request: Request, **facts: object) -> None:

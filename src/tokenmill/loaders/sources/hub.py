@@ -10,6 +10,7 @@ from tokenmill.loaders.files import read_json, require_inside
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import download_lock
 from tokenmill.loaders.sources.hub_record import HubRecord
+from tokenmill.loaders.sources.outline import copy_outline
 from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
 
 logger = logging.getLogger(__name__)
@@ -17,12 +18,16 @@ logger = logging.getLogger(__name__)
 # A model may lack these, but one that has them answers differently without them.
 _USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 _CONFIG = "config.json"
+# An outline reads many small pieces of a file.
+_READ_AHEAD_BYTES = 4096
 
 
-def locate_on_hub(repository: str, revision: str | None, tag: str | None) -> Path:
+def locate_on_hub(
+    repository: str, revision: str | None, tag: str | None, outline_in: Path | None = None
+) -> Path:
     cached = None if download_policy() is Policy.REDO else _cached(repository, revision, tag)
     if cached is None:
-        return _download(repository, revision, tag)
+        return _download(repository, revision, tag, outline_in)
     if doubt := _doubt(repository, cached, tag):
         try:
             return _download(repository, _snapshot_of(cached).name, tag)
@@ -99,9 +104,13 @@ def _reference(repository: str, revision: str | None) -> Path:
     return _cache_folder(repository) / "refs" / require_inside(revision or "main", repository)
 
 
-def _download(repository: str, revision: str | None, tag: str | None) -> Path:
+def _download(
+    repository: str, revision: str | None, tag: str | None, outline_in: Path | None = None
+) -> Path:
     refuse_under(Policy.READONLY, repository)
     try:
+        if outline_in is not None:
+            return _outline(repository, revision, tag, outline_in)
         with download_lock(f"hub {repository}", repository):
             return _fetch(repository, revision, tag)
     except ModelLoadError:
@@ -123,6 +132,19 @@ def _fetch(repository: str, revision: str | None, tag: str | None) -> Path:
 
     names = list_repo_files(repository, revision=commit)
     HubRecord(folder.parent).add(revision, commit, names)
+    return selection.gather(repository, names, tag, folder, fetch)
+
+
+def _outline(repository: str, revision: str | None, tag: str | None, folder: Path) -> Path:
+    from huggingface_hub import HfFileSystem, list_repo_files
+
+    commit = _served_commit(repository, revision)
+    system = HfFileSystem(block_size=_READ_AHEAD_BYTES)
+
+    def fetch(name: str) -> None:
+        copy_outline(system, f"{repository}@{commit}/{name}", folder / name)
+
+    names = list_repo_files(repository, revision=commit)
     return selection.gather(repository, names, tag, folder, fetch)
 
 

@@ -24,8 +24,12 @@ _MODELSCOPE_PREFIX = re.compile(
 _MODELSCOPE_TAB = re.compile(r"(?<=/)([^/]+/[^/]+)/(summary|files)/?$")
 
 
-def locate(model: str) -> Path:
-    """docs/models.md lists the forms of a name."""
+def locate(model: str, outline_in: Path | None = None) -> Path:
+    """docs/models.md lists the forms of a name.
+
+    With `outline_in`, a model on the hub or at a URL is not downloaded. That folder gets a copy
+    without its weights' values, which can be planned but not run.
+    """
     if model.startswith("file://"):
         model = unquote(model.removeprefix("file://"))
     before_colon, _, after_colon = model.rpartition(":")
@@ -47,10 +51,12 @@ def locate(model: str) -> Path:
             repository = modelscope.Repository(match["repository"], revision, site)
             return modelscope.locate_on_modelscope(repository, tag)
         cached = None if revision or tag else find_in_mlc_cache(match["repository"])
-        return cached or hub.locate_on_hub(match["repository"], revision, tag)
+        return cached or hub.locate_on_hub(match["repository"], revision, tag, outline_in)
     if git.is_git_url(name) or ("://" in name and not prefix):
         refuse_under(Policy.OFF, without_secrets(model))
-        return (git.clone if git.is_git_url(name) else remote.download)(name, tag)
+        if git.is_git_url(name):
+            return git.clone(name, tag)
+        return remote.download(name, tag, outline_in)
     raise ModelLoadError(
         f"No file or folder {model!r} exists, and it is neither a URL nor a hub name, "
         "such as org/name, org/name@revision or org/name:Q4_K_M."

@@ -1,5 +1,6 @@
 """Models behind a URL that fsspec can read, such as s3://."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,25 @@ from tokenmill.contracts.progress import progress_bar
 from tokenmill.loaders.gguf.parts import part_names
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import downloaded, without_secrets
+from tokenmill.loaders.sources.outline import copy_outline
+from tokenmill.loaders.sources.policy import Policy, refuse_under
 
 
-def download(url: str, tag: str | None) -> Path:
+def download(url: str, tag: str | None, outline_in: Path | None = None) -> Path:
     source = without_secrets(url)
     if tag is not None and source.lower().endswith(".gguf"):
         raise ModelLoadError(
             f"{source} is one file, so :{tag} has no choice to make. Leave it out."
         )
-    return downloaded(url, tag, partial(_download, url, tag))
+    if outline_in is not None:
+        refuse_under(Policy.READONLY, source)
+        return _download(url, tag, copy_outline, outline_in)
+    return downloaded(url, tag, partial(_download, url, tag, _copy))
 
 
-def _download(url: str, tag: str | None, folder: Path) -> Path:
+def _download(
+    url: str, tag: str | None, copy: Callable[[Any, str, Path], None], folder: Path
+) -> Path:
     from fsspec.core import url_to_fs
 
     source = without_secrets(url)
@@ -29,7 +37,7 @@ def _download(url: str, tag: str | None, folder: Path) -> Path:
         if source.lower().endswith(".gguf"):
             name = source.rpartition("/")[2]
             for part in part_names(name):
-                _copy(system, part.join(root.rsplit(name, 1)), folder / part)
+                copy(system, part.join(root.rsplit(name, 1)), folder / part)
             return folder / part_names(name)[0]
         root = root.rstrip("/")
         names = [path.removeprefix(root).lstrip("/") for path in system.find(root, maxdepth=2)]
@@ -37,7 +45,7 @@ def _download(url: str, tag: str | None, folder: Path) -> Path:
             raise FileNotFoundError("it is neither a folder with files nor a .gguf file")
         prefix = f"{root}/" if root else ""
         return selection.gather(
-            source, names, tag, folder, lambda name: _copy(system, prefix + name, folder / name)
+            source, names, tag, folder, lambda name: copy(system, prefix + name, folder / name)
         )
     except ModelLoadError:
         raise
