@@ -1,11 +1,11 @@
 """The manifest, as Ray's own schema and autoscaler read it."""
 
 import re
-from importlib import metadata
+from pathlib import Path
 
 import pytest
+import tomllib
 import yaml
-from packaging.requirements import Requirement
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
 )
@@ -113,9 +113,10 @@ def test_requests_have_the_time_to_finish(service):
         assert name == "head" or drain > apps.SECONDS_TO_DRAIN
 
 
-def test_the_ray_version_is_one_that_the_extra_installs(service):
-    rays = [one for one in map(Requirement, metadata.requires("tokenmill")) if one.name == "ray"]
-    assert rays[0].specifier.contains(service["rayClusterConfig"]["rayVersion"])
+def test_the_ray_version_is_the_oldest_that_the_extra_allows(service):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (ray,) = project["optional-dependencies"]["cluster"]
+    assert f">={service['rayClusterConfig']['rayVersion'].removesuffix('.0')}," in ray
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 PORT = 8080
 STORAGE = 100 * 2**30
 # The oldest that tokenmill runs on. KubeRay reads it only to tell which features Ray has.
-RAY_VERSION = "2.61.0"
+RAY_VERSION = "2.60.0"
 # Its client server and workers, its autoscaler's and dashboard's metrics, and its agent.
 _OTHER_RAY_PORTS = (range(10001, 20000), (44217, 44227, pods.AGENT_PORT))
 # KubeRay and kubectl read YAML in Go, where `n` is false and `1e3` is a number.
