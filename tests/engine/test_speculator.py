@@ -9,6 +9,7 @@ import pytest
 from tests.support.checkpoints import quiet_engine
 from tests.support.traffic import limits_of
 from tokenmill import ConfigError
+from tokenmill.contracts.batch import MOST_EXTRA_PAGES
 from tokenmill.engine.speculation import speculator as speculator_module
 from tokenmill.engine.speculation.drafter import Guess
 from tokenmill.engine.speculation.estimates import StepCost
@@ -32,6 +33,7 @@ class Simulation:
         self.now = 0.0
         self.honesty = 0.0
         self.right_ranks = [0]
+        self.paced_chunk = None
         self._round_seconds = round_seconds
         self._random = Random(0)
         self._speculator = Speculator(self, length, width)
@@ -57,7 +59,7 @@ class Simulation:
     def speedup(self, honesty, steps=300):
         self.honesty, start, tokens = honesty, self.now, 0
         for _ in range(steps):
-            plan = self._scheduler.plan()
+            plan = self._scheduler.plan(self.paced_chunk)
             drafts = self._speculator.draft(plan, self._scheduler, lambda w: 99 * (w.start >= 30))
             self.now += step_seconds(plan.rows)
             self._scheduler.commit(plan)
@@ -118,7 +120,14 @@ def test_a_fixed_tree_fills_its_rows_and_reaches_its_depth(
 ):
     simulation = Simulation(monkeypatch, streams, 0, length, width)
     simulation.speedup(0.5, 3)
+    simulation.paced_chunk = 8  # As on a slow machine.
+    simulation.speedup(0.5, 1)
     assert list(map(nodes_by_depth, simulation.drafts)) == [levels] * streams
+
+
+def test_a_batch_has_room_for_the_extra_pages_of_the_largest_tree():
+    limits = limits_of(1, 512, pages=100)
+    assert limits.capacity.out_rows - limits.sequences <= MOST_EXTRA_PAGES
 
 
 def test_an_adaptive_tree_takes_the_alternatives_that_pay(monkeypatch):

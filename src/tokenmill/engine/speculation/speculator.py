@@ -89,6 +89,10 @@ class Speculator:
         step = _Step(self._cost, plan.rows, plan.rows)
         if not self._fixed_length and not (self._cost.seconds(1) and step.threshold < _BEST_CHANCE):
             return []
+        if self._fixed_length and plan.rows == len(plan.work):
+            # The plan's budget paces prefill by time. A step without prefill keeps the given shape.
+            limits = scheduler.limits
+            plan.spare_rows = min(limits.chunk_tokens, limits.capacity.out_rows - limits.sequences)
         longest = self._fixed_length or _LONGEST_DRAFT
         rooms = ((work, min(longest, room(work))) for work in plan.work)
         drafts = [Draft(work, work.start + own) for work, own in rooms if own > 0]
