@@ -125,7 +125,21 @@ def test_stop_strings(engine):
 
 
 def test_echo_and_suffix(engine):
-    assert text(engine, echo=True, suffix="!") == "Hello" + text(engine) + "!"
+    assert text(engine, echo=True, suffix="") == "Hello" + text(engine)
+    with pytest.raises(BadRequestError, match="suffix is not supported"):
+        text(engine, suffix="!")
+
+
+def test_an_end_token_has_a_logprob_like_every_counted_token(engine):
+    ending = {"logit_bias": {END: 100}, "max_tokens": 1}
+    reply = complete(engine, **ending, echo=True, logprobs=1)
+    logprobs = reply.choices[0].logprobs
+    assert len(logprobs.tokens) == reply.usage.total_tokens
+    assert (reply.choices[0].text, logprobs.tokens[-1]) == ("Hello", "<|im_end|>")
+    scored = complete(engine, prompt="Hello<|im_end|>", echo=True, logprobs=1, max_tokens=0)
+    assert logprobs.token_logprobs == scored.choices[0].logprobs.token_logprobs
+    chat = engine.chat.completions.create(messages=HELLO, **ending, logprobs=True)
+    assert len(chat.choices[0].logprobs.content) == chat.usage.completion_tokens == 1
 
 
 def test_defaults_come_from_the_generation_config(engine, tiny_copy):

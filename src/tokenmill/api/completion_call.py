@@ -23,7 +23,10 @@ class CompletionCall(GenerationCall[Completion, Completion]):
         model.require("generate", "answer")
         super().__init__(model, options, bool(options.get("stream")))
         self._echo = bool(options.get("echo"))
-        self._suffix = repair(options.get("suffix") or "")
+        if options.get("suffix"):
+            raise BadRequestError(
+                "suffix is not supported: tokenmill cannot fill in the middle of a text.", "suffix"
+            )
         self._given = _listed(options["prompt"])
         if len(self._given) * self.n > limits.MAX_SEQUENCES:
             raise BadRequestError(
@@ -74,7 +77,7 @@ class CompletionCall(GenerationCall[Completion, Completion]):
         return self._chunk(deltas, usage)
 
     def _choice(self, delta: Delta) -> CompletionChoice:
-        text = delta.text + (self._suffix if delta.finish_reason else "")
+        text = delta.text
         logprobs = None
         if self.sampling.top_logprobs is not None:
             logprobs = CompletionLogprobs(

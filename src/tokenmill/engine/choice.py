@@ -143,6 +143,8 @@ class Choice:
         if position + 1 == len(tokens):
             if token in params.stop_tokens:
                 self.generated += 1
+                if params.top_logprobs is not None:
+                    delta.logprobs.append(_logprob(row, params.top_logprobs))
                 return self.finish("stop", delta)
             self._extend(token)
 
