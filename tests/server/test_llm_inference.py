@@ -8,7 +8,7 @@ from tests.support.clusters import ADMIN
 from tests.support.commands import tokenmill
 from tests.support.puppet import Puppet, tool_folder
 from tests.support.servers import server_in_thread
-from tokenmill import Client, ServerError
+from tokenmill import Client, ConfigError, ServerError
 
 BASE = "/api/v1/shop/org--some--name"
 AWKWARD = 'Say "hi" {instruction} \\ }'
@@ -95,9 +95,27 @@ def test_the_client(shop, tiny):
         assert caught.value.status == 404
 
 
+def test_the_predict_command_loses_no_earlier_results(shop, tmp_path, monkeypatch):
+    def predict(prompt, *flags):
+        tokenmill("predict", "--url", shop.url, "-m", "plain", "-p", prompt, *flags)
+        return {path.name: list(json.loads(path.read_text())) for path in tmp_path.iterdir()}
+
+    monkeypatch.chdir(tmp_path)
+    first, second, third = (f"tokenmill-output{number}.json" for number in ("", "-2", "-3"))
+    predict("a")
+    assert predict("b") == {first: ["a"], second: ["b"]}
+    with pytest.raises(ConfigError, match="exists. --force replaces it"):
+        predict("c", "-o", first)
+    with pytest.raises(ConfigError, match="exists. --force replaces it"):
+        tokenmill("bench", shop.url, "-o", first)
+    assert predict("d", "-o", first, "--force") == {first: ["d"], second: ["b"]}
+    failed = predict("e", "-o", first, "--force", "-m", "missing")
+    assert failed == {first: ["d"], second: ["b"], third: ["e"]}
+
+
 def test_the_predict_command_keeps_results_beside_failures(shop, tmp_path):
     prompts, output = tmp_path / "prompts.txt", tmp_path / "out.json"
-    prompts.write_bytes("One\r\nline more\r\n ---- \r\n\r\nTwo\r\n----\r\n".encode("utf-16"))
+    prompts.write_bytes("One\r\nline more\r\n ---- \r\n\r\nTwo\r\n----\r\n".encode("utf-8-sig"))
     flags = ["--url", shop.url, "--prompt-file", prompts, "-p", "Zero", "-o", output]
     tokenmill("predict", "-m", "plain", "-m", "missing", *flags)
     saved = json.loads(output.read_text())

@@ -11,6 +11,7 @@ import typer
 from typer import Option
 
 from tokenmill.cli import flags
+from tokenmill.cli.result_file import ResultFile
 from tokenmill.contracts.errors import ConfigError
 
 # Models have http URLs too: on the hub, in git, or as a file.
@@ -72,6 +73,7 @@ def bench(
     threads: flags.Threads = None,
     as_json: flags.Json = False,
     output: Annotated[Path | None, Option("--output", "-o", help="Save the JSON too.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace the output file.")] = False,
 ) -> None:
     """Put load on a server, and report its throughput and latencies. Or time a model here.
 
@@ -85,6 +87,7 @@ def bench(
     for name in _MODEL_FLAGS if is_server else _SERVER_FLAGS:
         if (source := context.get_parameter_source(name)) is not None and source.name != "DEFAULT":
             raise ConfigError(f"--{name.replace('_', '-')} does not go with {kind}.")
+    file = None if output is None else ResultFile(output, force)
     if not is_server:
         from tokenmill.api.opening import open_model
         from tokenmill.backends.cpu.backend import CpuBackend
@@ -96,7 +99,7 @@ def bench(
             profiling.profile(open_model(url, quantization), backend, work),
             profiling.as_table,
             as_json,
-            output,
+            file,
         )
         return
 
@@ -131,7 +134,7 @@ def bench(
         return {"settings": settings, **report.summarize(outcomes)}
 
     summary = asyncio.run(run())
-    _show(summary, report.as_table, as_json, output)
+    _show(summary, report.as_table, as_json, file)
     if summary["failed"]:
         raise typer.Exit(1)
 
@@ -140,8 +143,8 @@ def _show(
     summary: dict[str, Any],
     as_table: Callable[[dict[str, Any]], str],
     as_json: bool,
-    output: Path | None,
+    file: ResultFile | None,
 ) -> None:
     print(json.dumps(summary, indent=2) if as_json else as_table(summary))
-    if output is not None:
-        output.write_text(json.dumps(summary, indent=2) + "\n")
+    if file is not None:
+        file.save(summary, has_failures=bool(summary.get("failed")))

@@ -1,19 +1,20 @@
 """`tokenmill predict`"""
 
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from tokenmill.cli import flags, server_flags
+from tokenmill.cli.result_file import ResultFile
 from tokenmill.contracts.errors import ConfigError, ServerError
 
 if TYPE_CHECKING:
     from tokenmill.client.sync_client import Client
 
 _PROMPTS_AT_ONCE = 8
+_DEFAULT_OUTPUT = Path("tokenmill-output.json")
 
 
 def predict(
@@ -21,9 +22,16 @@ def predict(
     prompts: Annotated[list[str] | None, Option("--prompt", "-p", help="May be repeated.")] = None,
     prompt_file: Annotated[Path | None, Option(help="Prompts, between separator lines.")] = None,
     separator: Annotated[str, Option(help="The line between two prompts.")] = "----",
-    output_file: Annotated[Path, Option("--output", "--output-file", "-o")] = Path(
-        "tokenmill-output.json"
-    ),
+    output_file: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "--output-file",
+            "-o",
+            help=f"By default {_DEFAULT_OUTPUT}, with a number if that exists.",
+        ),
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace the output file.")] = False,
     print_stats: Annotated[bool, Option("--print-stats", help="Show counts and times.")] = False,
     url: Annotated[str | None, Option(help="By default, this machine at --port.")] = None,
     port: server_flags.Port = 8000,
@@ -44,6 +52,7 @@ def predict(
     texts = [*(prompts or ()), *(_read_prompts(prompt_file, separator) if prompt_file else ())]
     if not texts:
         raise ConfigError("Give --prompt or --prompt-file.")
+    output = ResultFile(output_file or _DEFAULT_OUTPUT, force, is_default=output_file is None)
     sampling = {"temperature": temperature, "max_tokens": max_tokens}
     pairs = [(prompt, model) for prompt in texts for model in models]
     results: dict[str, list[dict[str, Any]]] = {}
@@ -53,18 +62,18 @@ def predict(
         def ask(pair: tuple[str, str]) -> dict[str, Any]:
             return _record(client, *pair, apps.get(pair[1], "default"), sampling)
 
-        # The file is opened first, so that a bad path costs no results.
-        with output_file.open("w", encoding="utf-8") as file:
-            pool = ThreadPoolExecutor(_PROMPTS_AT_ONCE)
-            try:
-                for (prompt, _), record in zip(pairs, pool.map(ask, pairs), strict=True):
-                    results.setdefault(prompt, []).append(record)
-                    _show(prompt, record, print_stats)
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
-                print(json.dumps(results, indent=2), file=file)
-    print(f"Saved in {output_file}", file=sys.stderr)
-    if any("error" in record for records in results.values() for record in records):
+        answered = 0
+        pool = ThreadPoolExecutor(_PROMPTS_AT_ONCE)
+        try:
+            for (prompt, _), record in zip(pairs, pool.map(ask, pairs), strict=True):
+                results.setdefault(prompt, []).append(record)
+                answered += "result" in record
+                _show(prompt, record, print_stats)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            if results:
+                output.save(results, has_failures=answered < len(pairs))
+    if answered < len(pairs):
         raise Exit(1)
 
 
