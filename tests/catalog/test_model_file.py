@@ -45,8 +45,8 @@ def test_values_and_paths(tmp_path):
     ("text", "encoding"),
     [
         (TEXT, "utf-8-sig"),
-        (TEXT.replace("\n", "\r\n"), "utf-16"),
-        (TEXT.replace("\n", "\r"), "utf-16-be"),
+        (TEXT.replace("\n", "\r\n"), "utf-8"),
+        (TEXT.replace("\n", "\r"), "utf-8"),
         (TEXT.replace(": ", ":\t").replace("8GB", "8gb"), "utf-8"),
         ("\n\n" + TEXT.replace("\n", "  \n\n"), "utf-8"),
         (json.dumps(yaml.safe_load(TEXT.replace("1e-2", "0.01")), indent="\t"), "utf-8"),
@@ -154,3 +154,16 @@ def test_a_single_server_says_that_it_has_no_prefill_pool(tmp_path, caplog):
 def test_the_workers_of_a_replica(fields, engine, workers_shards_stages):
     entry = entry_of({"model": "org/a", "engine": engine, **fields})
     assert (entry.workers, entry.shards, entry.stages) == workers_shards_stages
+
+
+@pytest.mark.parametrize("stop", ["###", "### Human:", "# Question", "&END"])
+def test_a_stop_that_yaml_swallows_is_named(tmp_path, stop):
+    with pytest.raises(ConfigError, match="line 12: stop has no value.*quotes"):
+        read(tmp_path, TEXT.replace("END😀", stop))
+    quoted = read(tmp_path, TEXT.replace("END😀", f'"{stop}"  # A comment.'))
+    assert quoted.models[1].defaults["stop"] == [stop]
+
+
+@pytest.mark.parametrize(("written", "seed"), [("010", 10), ("089", 89), ("0x10", 16), ("0", 0)])
+def test_a_leading_zero_is_not_octal(tmp_path, written, seed):
+    assert read(tmp_path, f"{TEXT}      seed: {written}\n").models[1].defaults["seed"] == seed

@@ -21,12 +21,23 @@ _ESCAPED = re.compile(r"(\\\\)|\\ud[89ab]..\\ud[c-f]..", re.IGNORECASE)
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Reads 1e-3 as a number, as JSON and newer YAML do."""
+    """Reads 1e-3 as a number and 010 as ten, as YAML 1.2 does."""
 
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
+_DECIMAL = re.compile(r"[-+]?[0-9][0-9_]*$")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", _DECIMAL, list("-+0123456789"))
+
+
+def _integer(loader: _Loader, node: yaml.ScalarNode) -> int:
+    if _DECIMAL.match(node.value):
+        return int(node.value.replace("_", ""))
+    return int(loader.construct_yaml_int(node))
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,7 @@ def document_of(text: str, path: Path) -> Document:
         if (root := loader.get_single_node()) is None:
             raise ConfigError(f"{path} is empty.")
         _refuse_repeated_keys(path, root, set())
+        _refuse_swallowed_values(path, text.splitlines(), root, set())
         content = loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(path, text, error) from None
@@ -106,3 +118,24 @@ def _refuse_repeated_keys(path: Path, node: yaml.Node, visited: set[yaml.Node]) 
             keys.add(str(key.value))
     for child in children:
         _refuse_repeated_keys(path, child, visited)
+
+
+def _refuse_swallowed_values(
+    path: Path, lines: Sequence[str], node: yaml.Node, visited: set[yaml.Node]
+) -> None:
+    """In `stop: ###` YAML sees a comment, in `stop: &END` an anchor, and in neither a value."""
+    if node in visited or isinstance(node, yaml.ScalarNode):
+        return
+    visited.add(node)
+    pairs = node.value if isinstance(node, yaml.MappingNode) else [(None, v) for v in node.value]
+    for key, value in pairs:
+        if key is not None and value.value == "" and not value.style:
+            line = "".join(lines[key.end_mark.line : key.end_mark.line + 1])
+            rest = line[key.end_mark.column :].strip().removeprefix(":").strip()
+            # A stop may well start with "# ". Elsewhere that is how a comment looks.
+            if re.match(r"[#&]" if key.value == "stop" else r"#\S", rest):
+                raise ConfigError(
+                    f"{path}, line {key.end_mark.line + 1}: {key.value} has no value, because "
+                    f"YAML does not read {rest} as text. Put it in quotes, or write null."
+                )
+        _refuse_swallowed_values(path, lines, value, visited)
