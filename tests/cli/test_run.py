@@ -16,7 +16,7 @@ def tokenmill(*arguments, stdin=b""):
     [
         ([QUESTION], b"", QUESTION),
         ([], f"{QUESTION}\r\n".encode("utf-8-sig"), QUESTION),
-        (["-"], QUESTION.encode("utf-16"), QUESTION),
+        (["-"], QUESTION.encode(), QUESTION),
         (["Answer:"], QUESTION.encode(), f"Answer:\n\n{QUESTION}"),
     ],
 )
@@ -35,6 +35,8 @@ def test_only_the_answer_goes_to_standard_output(smol, smol_folder, prompt, stdi
     [
         ([], b"", "The prompt is empty"),
         ([], b"caf\xe9", "not valid UTF-8"),
+        ([], "Hi".encode("utf-16"), "not valid UTF-8"),
+        ([], "Hi".encode("utf-16-le"), "NUL bytes, as UTF-16"),
         ([], b"word " * 2000, "maximum context length is 1024"),
         (["--overrides", "context_window_size=64"], b"word " * 99, "maximum context length is 64"),
         (["Hi", "--quantization", "q1"], b"", "quantization must be"),
@@ -49,4 +51,14 @@ def test_errors_take_one_line(tiny, arguments, stdin, message):
 
 def test_a_piped_chat_names_a_line_that_is_not_text(tiny):
     result = tokenmill("chat", tiny, stdin=b"/stats\ncaf\xe9\n")
-    assert result.stderr.decode().endswith("Line 2 of standard input is not valid UTF-8.\n")
+    assert result.stderr.decode().endswith(
+        "Line 2 of standard input is not valid UTF-8 at byte 3. Save it as UTF-8.\n"
+    )
+
+
+def test_a_late_pipe_is_waited_for(tiny):
+    command = [sys.executable, "-m", "tokenmill", "run", tiny, "Summarize:"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert b"Waiting for standard input" in process.stderr.readline()
+        _, errors = process.communicate(b"word " * 2000, timeout=120)
+    assert b"maximum context length is 1024" in errors

@@ -21,7 +21,7 @@ TEMPLATE = "{% for m in messages %}\n{{ m.role }} é\n{{ m.content }}\n{% endfor
 TEXT = "The café was open.\n\n\tIt was late.\n"
 
 
-@pytest.fixture(params=[("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")], ids=repr)
+@pytest.fixture(params=[("utf-8-sig", "\r\n"), ("utf-8", "\r")], ids=repr)
 def save(request):
     encoding, newline = request.param
     return lambda path, text: path.write_text(text, encoding, newline=newline)
@@ -64,13 +64,18 @@ def test_an_adapters_config(tiny, adapter, save):
     assert scale_of(adapter, tiny) == 3
 
 
+def test_json_may_be_utf_16(tiny, adapter):
+    (adapter / "adapter_config.json").write_text('{"lora_alpha": 12}', "utf-16")
+    assert scale_of(adapter, tiny) == 3
+
+
 def test_a_text_to_evaluate_or_calibrate_on(tmp_path, save):
     save(tmp_path / "text", TEXT)
     assert read_corpus(tmp_path / "text") == TEXT
 
 
 def test_sharegpt(tmp_path, save):
-    records = [{"conversations": [{"from": "Human", "value": text}]} for text in ("a", "é")]
+    records = [{"conversations": [{"from": " Human ", "value": text}]} for text in ("a", "é")]
     for text in (loosely(records), "\n\n".join(map(json.dumps, records))):
         save(tmp_path / "data", text)
         assert sorted(sharegpt_prompts(tmp_path / "data", 2, Random(0))) == ["a", "é"]
@@ -91,10 +96,11 @@ def test_merges(tmp_path, save):
     [
         ("chat_template.jinja", b"\r\n", "is empty"),
         ("chat_template.jinja", TEMPLATE.encode("cp1252"), "Save it as UTF-8"),
+        ("chat_template.jinja", TEMPLATE.encode("utf-16"), "Save it as UTF-8"),
         ("generation_config.json", b'{\n"top_p": 0.9,\n}', "not valid JSON.*line [23]"),
         ("tokenizer_config.json", b'{"add_bos_token": "false"}', "must be true or false"),
     ],
-    ids=["empty", "code page", "trailing comma", "quoted flag"],
+    ids=["empty", "code page", "UTF-16", "trailing comma", "quoted flag"],
 )
 def test_a_mistake_in_a_models_file_is_named(tiny_copy, name, content, message):
     (tiny_copy / name).write_bytes(content)

@@ -1,13 +1,15 @@
 """The prompts of a run."""
 
 import json
+import logging
 import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenmill.contracts.errors import ConfigError, ModelLoadError
-from tokenmill.loaders.files import read_text
+from tokenmill.contracts.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 # Short and common, so that each is one token in the usual vocabularies.
 _WORDS = """
@@ -25,11 +27,20 @@ def random_prompts(count: int, words: int, generator: random.Random) -> list[str
 
 def sharegpt_prompts(path: Path, count: int, generator: random.Random) -> list[str]:
     """The first user turn of conversations drawn at random. None is used twice."""
-    prompts = [text for record in _records(path) if (text := _first_user_turn(record))]
+    turns = [_first_user_turn(record) for record in _records(path)]
+    prompts = [text for text in turns if text is not None]
     if len(prompts) < count:
         raise ConfigError(
             f"{path} has {len(prompts)} conversations with a user's turn, but the run needs "
             f'{count}. Each looks like {{"conversations": [{{"from": "human", "value": "…"}}]}}.'
+        )
+    if len(prompts) < len(turns):
+        logger.warning(
+            "%s: %d of %d records have no user's turn and are left out. The first is record %d.",
+            path,
+            len(turns) - len(prompts),
+            len(turns),
+            turns.index(None) + 1,
         )
     return generator.sample(prompts, count)
 
@@ -39,9 +50,18 @@ def _records(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise ConfigError(f"The dataset {path} is not a file.")
     try:
-        text = read_text(path).rstrip()
-    except ModelLoadError as error:
-        raise ConfigError(str(error)) from None
+        whole = json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        yield from _values_in_a_row(error.doc, path)
+    except UnicodeError as error:
+        raise ConfigError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}.") from None
+    else:
+        yield from whole if isinstance(whole, list) else [whole]
+
+
+def _values_in_a_row(text: str, path: Path) -> Iterator[Any]:
     decoder, position = json.JSONDecoder(), 0
     while position < len(text):
         if text[position].isspace():
@@ -57,7 +77,7 @@ def _records(path: Path) -> Iterator[Any]:
 def _first_user_turn(record: Any) -> str | None:
     turns = record.get("conversations") if isinstance(record, dict) else None
     for turn in turns if isinstance(turns, list) else ():
-        if isinstance(turn, dict) and str(turn.get("from")).lower() in _USER_ROLES:
+        if isinstance(turn, dict) and str(turn.get("from")).strip().lower() in _USER_ROLES:
             text = turn.get("value")
             return text if isinstance(text, str) and text.strip() else None
     return None

@@ -32,11 +32,13 @@ def read_lines() -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
+    from tokenmill.loaders.files import decode_text
+
     for number, line in enumerate(sys.stdin.buffer, 1):
         try:
-            yield line.decode("utf-8-sig").rstrip("\r\n")
-        except UnicodeDecodeError:
-            raise BadRequestError(f"Line {number} of standard input is not valid UTF-8.") from None
+            yield decode_text(line).rstrip("\n")
+        except UnicodeError as error:
+            raise BadRequestError(f"Line {number} of standard input {error}") from None
 
 
 def _key_bindings() -> KeyBindings:

@@ -10,7 +10,7 @@ from tokenmill.cli import flags
 from tokenmill.cli.output import explain_length_stop, notice, write_answer
 from tokenmill.contracts.errors import BadRequestError
 
-_PIPE_WAIT_SECONDS = 1.0
+_NOTICE_AFTER_SECONDS = 1.0
 
 
 def run(
@@ -38,7 +38,7 @@ def run(
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
     stdin: Annotated[
-        bool, typer.Option("--stdin", help="Wait for standard input, however late it starts.")
+        bool, typer.Option("--stdin", help="Add standard input even if it is a terminal.")
     ] = False,
 ) -> None:
     """Answer one prompt. Only the answer goes to standard output.
@@ -82,39 +82,29 @@ def run(
             explain_length_stop(chunk.usage.completion_tokens, max_tokens)
 
 
-def _gather_prompt(argument: str | None, waits: bool) -> str:
+def _gather_prompt(argument: str | None, reads_terminal: bool) -> str:
     if argument is None or argument == "-":
-        if sys.stdin is not None and sys.stdin.isatty():
-            print("Type the prompt, then press Ctrl-D.", file=sys.stderr)
         parts = [_read_standard_input()]
+    elif sys.stdin is not None and (reads_terminal or not sys.stdin.isatty()):
+        parts = [argument, _read_standard_input()]
     else:
-        parts = [argument, _read_standard_input() if waits or _is_redirected() else ""]
+        parts = [argument]
     prompt = "\n\n".join(part for part in parts if part.strip())
     if not prompt:
         raise BadRequestError("The prompt is empty. Give it as an argument or on standard input.")
     return prompt
 
 
-def _is_redirected() -> bool:
-    """Whether standard input has text for us. A pipe that a parent just leaves open has none."""
-    if sys.stdin is None or sys.stdin.isatty():
-        return False
-    if select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0]:
-        return True
-    notice("Standard input is open but silent, so it is not read. --stdin waits for it.")
-    return False
-
-
 def _read_standard_input() -> str:
     from tokenmill.loaders.files import decode_text
 
+    if sys.stdin is None:
+        return ""
+    if sys.stdin.isatty():
+        print("Type the prompt, then press Ctrl-D.", file=sys.stderr)
+    elif not select.select([sys.stdin], [], [], _NOTICE_AFTER_SECONDS)[0]:
+        notice("Waiting for standard input to end. Run with < /dev/null if there is none.")
     try:
-        text = decode_text(sys.stdin.buffer.read() if sys.stdin is not None else b"")
-    except UnicodeDecodeError as error:
-        raise BadRequestError(
-            f"Standard input is not valid {error.encoding.upper()} at byte {error.start}. "
-            "Convert it to UTF-8."
-        ) from None
-    if "\0" in text:
-        raise BadRequestError("Standard input holds NUL bytes. Convert it to UTF-8 text.")
-    return text.rstrip("\n")
+        return decode_text(sys.stdin.buffer.read()).rstrip("\n")
+    except UnicodeError as error:
+        raise BadRequestError(f"Standard input {error}") from None

@@ -60,6 +60,18 @@ def is_lfs_pointer(path: Path) -> bool:
         raise ModelLoadError(f"{path} cannot be read: {error.strerror}.") from None
 
 
+Stamp = tuple[int, int, int, int]
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    """It differs once a file has been written to or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def changed(path: Path) -> ModelLoadError:
+    return ModelLoadError(f"{path} changed while the model was loading. Load the model again.")
+
+
 def read_blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):
@@ -67,8 +79,14 @@ def read_blocks(path: Path) -> Iterator[bytes]:
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ends."""
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    """UTF-8 with any line ends. The error's message follows the name of what was read."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise UnicodeError(f"is not valid UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise UnicodeError("holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
+    return text
 
 
 def read_text(path: Path) -> str:
@@ -76,7 +94,7 @@ def read_text(path: Path) -> str:
     try:
         return decode_text(path.read_bytes())
     except UnicodeError as error:
-        raise ModelLoadError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
+        raise ModelLoadError(f"{path} {error}") from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -88,8 +106,11 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def read_json_value(path: Path) -> Any:
+    require_real_file(path)
     try:
-        return json.loads(read_text(path))
+        return json.loads(path.read_bytes())
+    except UnicodeError as error:
+        raise ModelLoadError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ModelLoadError(
             f"{path} is not valid JSON ({error}). Correct it, or download it again."

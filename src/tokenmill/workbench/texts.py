@@ -15,8 +15,8 @@ def read_corpus(path: Path) -> str:
     if not path.is_file():
         raise ConfigError(f"{path} is not a file. Give a file of plain text.")
     text = read_text(path)
-    if not text.strip() or "\0" in text:
-        raise ConfigError(f"{path} is empty or binary. Give a file of plain text.")
+    if not text.strip():
+        raise ConfigError(f"{path} is empty. Give a file of plain text.")
     return text
 
 
