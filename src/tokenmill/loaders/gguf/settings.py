@@ -9,6 +9,7 @@ from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.files import damaged
 from tokenmill.loaders.gguf.families import ARCHITECTURES, FileFacts
 from tokenmill.loaders.gguf.header import Metadata
+from tokenmill.loaders.gguf.windows import omitted_window
 
 VERSION_KEY = "tokenmill.format_version"
 FORMAT_VERSION = 1
@@ -108,6 +109,10 @@ def read_config(metadata: Metadata, arrays: ArrayCatalog) -> dict[str, Any]:
     rotated = metadata.get(prefix + "rope.dimension_count", int)
     if type(config["head_dim"]) is int and config["head_dim"] > 0:
         config["partial_rotary_factor"] = 1 if rotated is None else rotated / config["head_dim"]
+    # Our own writer refuses a model with a window, so its files have lost none.
+    is_complete = "attention.sliding_window" in own or VERSION_KEY in metadata.values
+    if not is_complete and (window := omitted_window(config, metadata.values)):
+        config["sliding_window"] = window
     return config | ARCHITECTURES[architecture](FileFacts(architecture, own, config, arrays))
 
 
