@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.checkpoints import edit_tensors
 from tests.support.executors import load_executor, logits_in_chunks
+from tokenmill import ModelLoadError
 from tokenmill.backends.cpu import packed_cache
 from tokenmill.backends.cpu.packing import packed_size
 from tokenmill.contracts.storage import write_atomically
@@ -85,3 +86,26 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path):
 @pytest.mark.parametrize(("name", "bits"), [("q4", 4.5), ("q5", 5.5), ("q8", 8.5)])
 def test_bits_a_weight(name, bits):
     assert packed_size(RECIPES[name].layers, 49152, 960) * 8 / (49152 * 960) == bits
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_weights_that_change_after_hashing_are_not_cached(
+    tiny, tiny_copy, tmp_path, entries, monkeypatch, in_place
+):
+    other = shutil.copytree(tiny, tmp_path / "other")
+    edit_tensors(other, lambda tensors: tensors["lm_head.weight"].neg_())
+    path, read = tiny_copy / "model.safetensors", packed_cache.read
+
+    def swap_then_read(*arguments):
+        (shutil.copyfile if in_place else shutil.move)(other / path.name, path)
+        return read(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(packed_cache, "read", swap_then_read)
+        with pytest.raises(ModelLoadError, match="model.safetensors changed while"):
+            logits(tiny_copy)
+    shutil.copyfile(tiny / path.name, path)
+    restored = logits(tiny_copy)
+    (entry,) = entries()
+    entry.unlink()
+    np.testing.assert_array_equal(restored, logits(tiny))

@@ -22,7 +22,7 @@ from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.loaders.checkpoint import Checkpoint
-from tokenmill.loaders.peft import adapter_digest, attach_adapters
+from tokenmill.loaders.peft import attach_adapters
 from tokenmill.loaders.recognize import read_checkpoint
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.models.config import Wishes
@@ -112,12 +112,14 @@ def open_runnable(
     _check_state_options(plan, config)
     weights: WeightSource = model.weights
     adapters = [locate(os.fspath(name)) for name in options.lora.values()]
+    adapter_digests: tuple[str, ...] = ()
     if adapters:
         if plan.task != "generate" or plan.source is not None:
             raise ConfigError(
                 "lora needs a decoder that generates text. Merge the adapter with PEFT."
             )
-        plan, weights = attach_adapters(plan, weights, adapters)
+        plan, adapted = attach_adapters(plan, weights, adapters)
+        weights, adapter_digests = adapted, adapted.adapter_digests
     placement = place(options, plan)
     drafting = draft_request.open(
         Target(placement.draft, plan, weights, checkpoint.vocabulary, options.quantization)
@@ -162,7 +164,7 @@ def open_runnable(
         formats=model.formats,
         speculation=drafting.description,
         cut=_image_cut(plan, checkpoint, path),
-        adapter_digests=tuple(map(adapter_digest, adapters)),
+        adapter_digests=adapter_digests,
         has_own_memory=backend.has_own_memory,
         models={"target": (plan, weights), **({"draft": drafting.model} if drafting.model else {})},
     )

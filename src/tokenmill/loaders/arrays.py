@@ -1,8 +1,10 @@
 """Named arrays within files, whichever container they are in."""
 
+import contextlib
 import math
+import os
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.loaders.files import damaged
+from tokenmill.loaders.files import Stamp, changed, damaged, stamp_of
 from tokenmill.quant.bits import Bytes
 from tokenmill.quant.formats import FLOATS, numpy_type
 
@@ -26,6 +28,8 @@ class StoredArray:
     """In bytes."""
     shape: tuple[int, ...]
     dtype: str
+    stamp: Stamp | None = field(default=None, repr=False, compare=False)
+    """Of the file when it was listed. Caches are keyed by that file, so no other may be read."""
 
     def __str__(self) -> str:
         return f"{self.path}: {self.name}"
@@ -33,17 +37,23 @@ class StoredArray:
     def read(self, index: Any = ...) -> NDArray[Any]:
         """32-bit integers come as unsigned words."""
         dtype = np.uint32 if self.dtype in ("i32", "u32") else numpy_type(self.dtype)
-        return np.array(self._map().view(dtype).reshape(self.shape)[index], order="C")
+        return self._copy(lambda data: data.view(dtype).reshape(self.shape)[index])
 
     def read_bytes(self, rows: Any) -> Bytes:
-        return np.array(self._map().reshape(self.shape[0], -1)[rows])
+        return self._copy(lambda data: data.reshape(self.shape[0], -1)[rows])
 
-    def _map(self) -> Bytes:
-        """Mapped anew for each read, so that its pages leave this process's memory again."""
-        try:
-            return np.memmap(self.path, np.uint8, "r", self.offset, (self.size,))
-        except (OSError, ValueError) as error:
-            raise damaged(self.path, f"{self.name} cannot be read: {error}") from None
+    def _copy(self, select: Callable[[Bytes], NDArray[Any]]) -> NDArray[Any]:
+        """The file is mapped anew for each read, so that its pages leave this process again."""
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(self.path.open("rb"))
+                data = np.memmap(file, np.uint8, "r", self.offset, (self.size,))
+            except (OSError, ValueError) as error:
+                raise damaged(self.path, f"{self.name} cannot be read: {error}") from None
+            values = np.array(select(data), order="C")
+            if self.stamp not in (None, stamp_of(os.fstat(file.fileno()))):
+                raise changed(self.path)
+        return values
 
 
 class ArrayCatalog:
@@ -53,13 +63,22 @@ class ArrayCatalog:
         self.location = location
         self.mismatch = f"The weights and {described_by} do not belong together."
         self._arrays: dict[str, StoredArray] = {}
-        for array in arrays:
+        self._stamps: dict[Path, Stamp] = {}
+        for listed in arrays:
+            if listed.path not in self._stamps:
+                self._stamps[listed.path] = stamp_of(listed.path.stat())
+            array = replace(listed, stamp=self._stamps[listed.path])
             if (other := self._arrays.setdefault(array.name, array)) is not array:
                 raise damaged(
                     array.path, f"{array.name} is stored twice, also in {other.path.name}"
                 )
         self._untaken = dict(self._arrays)
         self._copies: dict[str, list[str]] = {}
+
+    def require_unchanged(self) -> None:
+        for path, stamp in self._stamps.items():
+            if not path.exists() or stamp_of(path.stat()) != stamp:
+                raise changed(path)
 
     def rename(self, usual_name: Callable[[str], str]) -> None:
         """Of several arrays that get one name, all but the first become its copies."""

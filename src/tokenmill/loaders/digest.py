@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tokenmill.contracts.storage import home, write_atomically
-from tokenmill.loaders.files import read_blocks
+from tokenmill.loaders.files import changed, read_blocks, stamp_of
 
 # A file's times move in ticks of up to two seconds, so a younger file could change unseen.
 _SETTLED_AFTER_SECONDS = 2
@@ -30,6 +30,8 @@ def _digest_file(path: Path) -> str:
     content = hashlib.sha256()
     for block in read_blocks(path):
         content.update(block)
+    if stamp_of(path.stat()) != stamp_of(status):
+        raise changed(path)
     if settled:
         # Without the memo the next launch is only slower; the packed cache reports the cause.
         with contextlib.suppress(OSError), write_atomically(memo) as file:

@@ -16,7 +16,7 @@ from tokenmill.ir.naming import Source
 from tokenmill.ir.plan import ModelPlan, WeightSpec
 from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.digest import digest_files
-from tokenmill.loaders.files import damaged, read_json, require_flags
+from tokenmill.loaders.files import changed, damaged, read_json, require_flags, stamp_of
 from tokenmill.loaders.huggingface.safetensors_files import list_arrays
 from tokenmill.quant.formats import FLOATS, Matrix
 
@@ -32,19 +32,17 @@ _CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 def attach_adapters(
     plan: ModelPlan, weights: WeightSource, folders: Sequence[Path]
-) -> tuple[ModelPlan, WeightSource]:
+) -> tuple[ModelPlan, "AdaptedWeights"]:
     matrices: dict[str, F32] = {}
-    ranks = []
+    ranks, digests = [], []
     for index, folder in enumerate(folders):
-        factors = _Adapter(folder, plan).factors()
+        adapter = _Adapter(folder, plan)
+        factors = adapter.factors()
+        digests.append(adapter.digest())
         ranks.append({weight: len(down) for weight, (down, _) in factors.items()})
         for weight, pair in factors.items():
             matrices.update(zip(adapter_weights(index, weight), pair, strict=True))
-    return with_adapters(plan, ranks), _AdaptedWeights(weights, matrices)
-
-
-def adapter_digest(folder: Path) -> str:
-    return digest_files(folder / name for name in ADAPTER_FILES)
+    return with_adapters(plan, ranks), AdaptedWeights(weights, matrices, tuple(digests))
 
 
 class _Adapter:
@@ -52,6 +50,7 @@ class _Adapter:
         self._plan = plan
         self._config_path, weights_path = (folder / name for name in ADAPTER_FILES)
         self._config = read_json(self._config_path)
+        self._config_stamp = stamp_of(self._config_path.stat())
         self._check_config()
         if not weights_path.exists() and (pickled := weights_path.with_suffix(".bin")).exists():
             raise ModelLoadError(
@@ -60,6 +59,13 @@ class _Adapter:
             )
         self._arrays = ArrayCatalog(folder, "the base model", list_arrays(weights_path))
         self._arrays.rename(lambda name: plan.naming.usual_name(name.removeprefix(_PREFIX)))
+
+    def digest(self) -> str:
+        content = digest_files(self._config_path.with_name(name) for name in ADAPTER_FILES)
+        self._arrays.require_unchanged()
+        if stamp_of(self._config_path.stat()) != self._config_stamp:
+            raise changed(self._config_path)
+        return content
 
     def factors(self) -> dict[str, tuple[F32, F32]]:
         """For each weight that changes, the matrix that narrows and the one that widens."""
@@ -143,8 +149,11 @@ class _Adapter:
             )
 
 
-class _AdaptedWeights:
-    def __init__(self, base: WeightSource, matrices: Mapping[str, F32]) -> None:
+class AdaptedWeights:
+    def __init__(
+        self, base: WeightSource, matrices: Mapping[str, F32], adapter_digests: tuple[str, ...]
+    ) -> None:
+        self.adapter_digests = adapter_digests
         self.description = base.description
         self._base = base
         self._matrices = matrices

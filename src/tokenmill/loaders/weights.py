@@ -50,9 +50,9 @@ class CheckpointWeights:
         if self.importance is not None:
             return None
         how = None if self._recipe is None else (self._recipe, QUANTIZER_VERSION)
-        return repr(
-            (digest_files(self._store.arrays.paths), self._store.settings, self._plan.naming, how)
-        )
+        content = digest_files(self._store.arrays.paths)
+        self._store.arrays.require_unchanged()
+        return repr((content, self._store.settings, self._plan.naming, how))
 
     def vector(self, name: str) -> F32:
         parts = [tensor.read(0, tensor.rows).dequantize() for tensor in self._stored[name]]
