@@ -174,3 +174,14 @@ def test_an_encoding_that_transformers_cannot_read_is_named(tmp_path, encoding):
     path = OTHERS["gptj"].make(tmp_path) / "config.json"
     path.write_text(path.read_text(), encoding)
     assert_refused(tmp_path, "config.json.*UTF-8 without a byte-order mark")
+
+
+def test_an_unexpected_tensor_is_refused_but_an_old_mask_is_not(tmp_path):
+    folder = OTHERS["gptj"].make(tmp_path)
+    expected = answer(folder)
+    masks = {f"transformer.h.0.attn.{name}": torch.ones(1) for name in ("bias", "masked_bias")}
+    edit_tensors(folder, lambda tensors: tensors.update(masks))
+    assert answer(folder) == expected
+    bias = {"transformer.h.0.attn.q_proj.bias": torch.ones(4)}
+    edit_tensors(folder, lambda tensors: tensors.update(bias))
+    assert_refused(folder, "q_proj.bias is unexpected")

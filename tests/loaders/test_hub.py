@@ -142,7 +142,9 @@ def test_files_that_another_program_left_out_are_fetched(hub, tmp_path):
     # A program that fetches file by file leaves no listing of the repository.
     shutil.rmtree(settings.parents[2] / "trees", ignore_errors=True)
     shutil.rmtree(home() / "listings")
-    assert "tokenizer_config.json" in hub.run("org/name", HF_HUB_OFFLINE="1").stderr
+    offline = hub.run("org/name", HF_HUB_OFFLINE="1")
+    assert offline.returncode == 1
+    assert "tokenizer_config.json, so it may answer wrongly" in offline.stderr
     assert hub.run("org/name").returncode == 0
     assert settings.exists()
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,10 @@ _WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "context_length", "n_p
 _USUAL_WINDOW = 2048
 _QUESTION_WINDOW = 384
 _WHOLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+# Older checkpoints store constant masks and tables, and a pooler that these tasks do not read.
+_UNUSED_TENSOR = re.compile(
+    r"(^|\.)pooler\.|\.(attn|attention)\.bias$|\.(masked_bias|causal_mask|position_ids|inv_freq)$"
+)
 
 
 class FallbackBackend:
@@ -91,6 +96,12 @@ class FallbackBackend:
             # The library would fill them with random numbers.
             if missing := sorted(key for key in report["missing_keys"] if ".pooler." not in key):
                 raise ValueError(f"the tensor {missing[0]} is missing")
+            # The library would leave them out, and so run another model than the one saved.
+            unexpected = (
+                key for key in report["unexpected_keys"] if not _UNUSED_TENSOR.search(key)
+            )
+            if name := min(unexpected, default=None):
+                raise ValueError(f"the tensor {name} is unexpected, so config.json does not fit it")
         return FallbackExecutor(
             model.eval(), self.plan, sum(capacity.pages) * PAGE_TOKENS, self._threads
         )

@@ -1,7 +1,6 @@
 """Models on the Hugging Face hub or a mirror of it, kept in huggingface_hub's cache."""
 
 import contextlib
-import logging
 import re
 from pathlib import Path
 
@@ -12,8 +11,6 @@ from tokenmill.loaders.sources.downloads import download_lock
 from tokenmill.loaders.sources.hub_record import HubRecord
 from tokenmill.loaders.sources.outline import copy_outline
 from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
-
-logger = logging.getLogger(__name__)
 
 # A model may lack these, but one that has them answers differently without them.
 _USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
@@ -31,12 +28,12 @@ def locate_on_hub(
     if doubt := _doubt(repository, cached, tag):
         try:
             return _download(repository, _snapshot_of(cached).name, tag)
-        except ModelLoadError:
-            logger.warning(
-                "The cached copy of %s has no %s, and the hub cannot be asked whether it should.",
-                repository,
-                doubt,
-            )
+        except ModelLoadError as error:
+            raise ModelLoadError(
+                f"The cached copy of {repository} has no {doubt}, so it may answer wrongly, and "
+                f"the hub cannot be asked for the rest. To run it as it is, give its path, "
+                f"{cached}. The cause: {error}"
+            ) from error
     return cached
 
 
