@@ -10,6 +10,7 @@ from tests.support.executors import ArrayModel, one_sequence, relative_error
 from tests.support.traffic import limits_of
 from tokenmill.backends.batch_slices import rows_of
 from tokenmill.contracts.batch import indices
+from tokenmill.engine.speculation.heads import HiddenStates
 from tokenmill.ir.ops import AttentionStyle
 from tokenmill.ir.tracer import Tracer
 from tokenmill.scheduler.draft_pages import add_node, settle_draft
@@ -22,6 +23,7 @@ from tokenmill.scheduler.step_plan import StepPlan, Work
 PROMPT = list(range(10, 24))
 PATHS = [(1,), (2,), (1, 3), (2, 4), (2, 5), (2, 5, 6), (2, 5, 7), (2, 5, 7, 8), (2, 5, 7, 9)]
 ACCEPTED = [2, 5, 7, 9]
+LIMITS = limits_of(1, 64, pages=32)
 
 
 def attention_layer(device, cache="f16"):
@@ -32,12 +34,12 @@ def attention_layer(device, cache="f16"):
     return model.load(result, device, cache)
 
 
-def plan_tree(executor):
+def plan_tree(forward):
     """Computes the prompt up to the root. The scheduler's pages are not those of `one_sequence`."""
-    scheduler, sequence = Scheduler(limits_of(1, 64, pages=32)), Sequence(PROMPT[:-1], b"", 0)
+    scheduler, sequence = Scheduler(LIMITS), Sequence(PROMPT[:-1], b"", 0)
     scheduler.add(sequence)
     plan = scheduler.plan()
-    executor.forward(plan.batch())
+    forward(plan.batch())
     scheduler.commit(plan)
     sequence.tokens.append(PROMPT[-1])
     plan = scheduler.plan()
@@ -45,6 +47,15 @@ def plan_tree(executor):
     for path in PATHS:
         nodes[path] = add_node(scheduler.groups, plan, plan.work[0], nodes[path[:-1]], path[-1])
     return scheduler, plan
+
+
+def accept(scheduler, plan):
+    (work,) = plan.work
+    scheduler.commit(plan)
+    work.sequence.tokens += [*ACCEPTED, 0]
+    settle_draft(scheduler.groups, work, len(ACCEPTED))
+    scheduler.commit(StepPlan([Work(work.sequence, work.end, work.end + len(ACCEPTED), range(0))]))
+    scheduler.check()
 
 
 def run_in_slices(executor, batch, cut):
@@ -56,17 +67,13 @@ def run_in_slices(executor, batch, cut):
 
 def check_tree(device, cache, cut):
     executor = attention_layer(device, cache)
-    scheduler, plan = plan_tree(executor)
+    scheduler, plan = plan_tree(executor.forward)
     (work,) = plan.work
     assert len(plan.batch().tokens) == 1 + len(PATHS)
     actual = [run_in_slices(executor, plan.batch(), cut)]
     paths = [[], *(node.guessed_tokens() for node in work.draft), [*ACCEPTED, 0]]
 
-    scheduler.commit(plan)
-    work.sequence.tokens += [*ACCEPTED, 0]
-    settle_draft(scheduler.groups, work, len(ACCEPTED))
-    scheduler.commit(StepPlan([Work(work.sequence, work.end, work.end + len(ACCEPTED), range(0))]))
-    scheduler.check()
+    accept(scheduler, plan)
     actual.append(executor.forward(scheduler.plan().batch()).copy())
 
     # The CPU must give its own bits. An emulated GPU is too slow to compute every path again.
@@ -84,6 +91,19 @@ def test_a_tree_and_the_step_after_it(device, cache, cut):
 @pytest.mark.parametrize("cache", ["f16", "q8"])
 def test_a_tree_on_the_reference(cache):
     check_tree("reference", cache, 10)
+
+
+def test_a_head_finds_the_states_of_the_accepted_path():
+    states = HiddenStates(LIMITS, width=1)
+
+    def store_tokens_as_states(batch):
+        states.store(batch, batch.tokens[:, None].astype(np.float32))
+
+    scheduler, plan = plan_tree(store_tokens_as_states)
+    store_tokens_as_states(plan.batch())
+    accept(scheduler, plan)
+    pages, expected = plan.work[0].sequence.holdings[0].pages, PROMPT + ACCEPTED
+    assert states.read(pages, 0, len(expected))[:, 0].tolist() == expected
 
 
 @pytest.mark.parametrize(
