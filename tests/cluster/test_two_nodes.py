@@ -2,8 +2,10 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
+import psutil
 import pytest
 
 from tests.support.checkpoints import SMOL, quiet_engine
@@ -71,6 +73,41 @@ def test_the_ranks_of_a_replica_span_the_nodes(cluster, tiny):
     with quiet_engine(tiny) as engine:
         assert text == engine.completions.create(**options).choices[0].text
     cluster.http.delete("/admin/models/split", headers=ADMIN).raise_for_status()
+
+
+def test_pipeline_stages_span_the_nodes_in_both_pools_and_replace_a_lost_one(cluster, tiny):
+    def logprobs(create, prompt):
+        reply = create(prompt=prompt, temperature=0, max_tokens=8, logprobs=1)
+        return reply.choices[0].logprobs.token_logprobs
+
+    def decoders():
+        replicas = model_status(cluster, "staged")["replica_details"]
+        return {replica["id"] for replica in replicas if replica["state"] == "running"}
+
+    def later_stages():
+        processes = psutil.Process().children(recursive=True)
+        return [one for one in processes if one.is_running() and one.name() == "ray::join"]
+
+    entry = {"model": str(tiny), "engine": {"pipeline_parallel_stages": 2}}
+    entry |= {"placement_strategy": "STRICT_SPREAD", "cpus": 0.5, "memory": "400MB"}
+    entry |= {"prefill": {"min_prompt_tokens": 100}}
+    placed = cluster.http.put("/admin/models/staged", json=entry, headers=ADMIN, timeout=280)
+    assert "2 stages" in placed.raise_for_status().json()["facts"]["device"]
+    short, long = [5, 6, 7], [3 + number % 89 for number in range(300)]
+    with quiet_engine(tiny) as engine:
+        expected = [logprobs(engine.completions.create, prompt) for prompt in (short, long)]
+    ours = partial(logprobs, partial(cluster.client.completions.create, model="staged"))
+    assert [ours(short), ours(long)] == expected
+    wait_until(lambda: model_status(cluster, "staged")["counters"]["remote_prefills"] == 1)
+
+    before, stages = decoders(), later_stages()
+    assert len(stages) == 2
+    for stage in stages:
+        stage.kill()
+    assert ours(short) == expected[0]
+    wait_until(lambda: decoders() and decoders().isdisjoint(before))
+    cluster.http.delete("/admin/models/staged", headers=ADMIN, timeout=200).raise_for_status()
+    wait_until(lambda: not later_stages())
 
 
 def test_the_loss_of_a_node(cluster):

@@ -19,12 +19,7 @@ from tokenmill.cluster.logs import read_model_logs
 from tokenmill.cluster.peers import Peers
 from tokenmill.cluster.prefixes import prefix_keys
 from tokenmill.cluster.serve_state import App, read_models
-from tokenmill.contracts.errors import (
-    BadRequestError,
-    EngineClosedError,
-    EngineDeadError,
-    ModelLoadError,
-)
+from tokenmill.contracts.errors import BadRequestError, EngineClosedError, ModelLoadError
 from tokenmill.server.errors import RETRY_SOON, ApiError, load_failed, shutting_down
 from tokenmill.server.models.directory import Directory, LabelledMetrics
 from tokenmill.server.models.jobs import Job, check_job
@@ -37,7 +32,7 @@ _SECONDS_A_LOOK = 1.0
 _SECONDS_TO_ROLL_BACK = 10
 # A request that kills its replica must not go on to kill them all, again and again.
 _MOST_ATTEMPTS = 3
-_LOSSES = (RayError, RayServeException, EngineDeadError, EngineClosedError)
+_LOSSES = (RayError, RayServeException, EngineClosedError)
 
 
 class RemoteModels(Directory):

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import os
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextvars import ContextVar
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.base_engine import start_engine
@@ -23,7 +24,7 @@ from tokenmill.cluster.prefill_pool import PrefillClient
 from tokenmill.cluster.ranks import ray_launcher
 from tokenmill.cluster.ray_internals import own_address, own_replica_id
 from tokenmill.cluster.starting import starting
-from tokenmill.contracts.errors import ClusterError, TokenmillError
+from tokenmill.contracts.errors import ClusterError, EngineDeadError, TokenmillError
 from tokenmill.parallel.launch import Launcher
 from tokenmill.server.models.jobs import Job, perform, warm_up
 from tokenmill.server.models.threads import in_own_thread
@@ -196,8 +197,17 @@ async def _with_error(results: AsyncGenerator[Any]) -> AsyncGenerator[Any]:
         try:
             async for result in results:
                 yield result
+        except EngineDeadError as error:
+            _exit_process(error)
         except TokenmillError as error:
             yield error
+
+
+def _exit_process(cause: EngineDeadError) -> NoReturn:
+    """Serve would route retries here until three health checks had failed."""
+    logger.error("The replica ends: %s", cause)
+    logging.shutdown()
+    os._exit(1)
 
 
 async def _in_batches(results: AsyncIterator[Any]) -> AsyncGenerator[list[Any]]:
