@@ -41,8 +41,9 @@ def compare(base: Server, other: Server, options: argparse.Namespace, streams: i
     for seed in range(options.rounds + 1):
         # Both get the same prompts, and take turns at going first.
         order = [base, other] if seed % 2 else [other, base]
+        prompts = f"{streams} {seed}"
         rates = {
-            server: server.rates(random.Random(seed), streams, options.prompt, options.output)
+            server: server.rates(random.Random(prompts), streams, options.prompt, options.output)
             for server in order
         }
         rounds.append((rates[base], rates[other]))
