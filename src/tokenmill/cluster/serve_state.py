@@ -12,6 +12,8 @@ from tokenmill.cluster.naming import DEPLOYMENT, INGRESS_APP, MODEL_PREFIX, PREF
 from tokenmill.cluster.ray_internals import serve_applications
 from tokenmill.server.models.status import ReplicaStatus, State
 
+_last_seen: dict[str, Any] = {}
+
 
 @dataclass(frozen=True)
 class App:
@@ -62,9 +64,8 @@ def read_apps() -> dict[str, App]:
     """Ours, by their names in Serve."""
     ours = {
         name: app
-        for name, app in serve_applications().items()
-        if (name == INGRESS_APP or name.startswith((MODEL_PREFIX, PREFILL_PREFIX)))
-        and app["deployments"]
+        for name, app in _with_deployments(serve_applications()).items()
+        if name == INGRESS_APP or name.startswith((MODEL_PREFIX, PREFILL_PREFIX))
     }
     keys = [
         (name, f"{kind}/{_posted(app)['version']}")
@@ -83,6 +84,21 @@ def read_models() -> dict[str, App]:
             name = app.config["name"]
             models[name] = replace(app, prefill=apps.get(app_of(name, "prefill")))
     return models
+
+
+def _with_deployments(apps: dict[str, Any]) -> dict[str, Any]:
+    """While Serve builds an application from a changed Serve config, as on Kubernetes, it lists
+    no deployment, though the old replicas still serve. Those that were last seen stand in.
+    """
+    global _last_seen
+    earlier, seen = _last_seen, {}
+    for name, app in apps.items():
+        if app["deployments"]:
+            seen[name] = app
+        elif name in earlier and app.get("deployed_app_config") and app["status"] != "DELETING":
+            seen[name] = earlier[name]
+    _last_seen = seen
+    return seen
 
 
 def _posted(app: dict[str, Any]) -> Any:
