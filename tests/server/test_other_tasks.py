@@ -75,7 +75,7 @@ def test_a_translation_is_streamed():
         )
         logprobs = server.client.completions.create(**options, logprobs=1).choices[0].logprobs
     assert text == "Das Haus ist wunderbar."
-    assert logprobs.text_offset == [0, 3, 8, 12, 22]
+    assert logprobs.text_offset == [0, 3, 8, 12, 22, 23]  # The last is the end token's.
 
 
 def test_images_in_chats_and_responses(family_folder):
