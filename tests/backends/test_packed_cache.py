@@ -93,7 +93,8 @@ def test_weights_that_change_after_hashing_are_not_cached(
     tiny, tiny_copy, tmp_path, entries, monkeypatch, in_place
 ):
     other = shutil.copytree(tiny, tmp_path / "other")
-    edit_tensors(other, lambda tensors: tensors["lm_head.weight"].neg_())
+    content = (other / "model.safetensors").read_bytes()
+    (other / "model.safetensors").write_bytes(content[:-400] + bytes(400))
     path, read = tiny_copy / "model.safetensors", packed_cache.read
 
     def swap_then_read(*arguments):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,13 +47,17 @@ class StoredArray:
         with contextlib.ExitStack() as stack:
             try:
                 file = stack.enter_context(self.path.open("rb"))
+                self._require_stamp(file)
                 data = np.memmap(file, np.uint8, "r", self.offset, (self.size,))
             except (OSError, ValueError) as error:
                 raise damaged(self.path, f"{self.name} cannot be read: {error}") from None
             values = np.array(select(data), order="C")
-            if self.stamp not in (None, stamp_of(os.fstat(file.fileno()))):
-                raise changed(self.path)
+            self._require_stamp(file)
         return values
+
+    def _require_stamp(self, file: IO[bytes]) -> None:
+        if self.stamp not in (None, stamp_of(os.fstat(file.fileno()))):
+            raise changed(self.path)
 
 
 class ArrayCatalog:
