@@ -56,6 +56,26 @@ def test_message_text_never_becomes_a_control_token(family, text):
     assert template.encode(HELLO + turns(("assistant", text)))[: len(plain)] == plain
 
 
+@pytest.mark.parametrize("family", [byte_level, byte_fallback])
+@pytest.mark.parametrize("role", ["system", "user", "tool", "assistant"])
+def test_markers_are_text_outside_assistant_turns(family, role):
+    backend = family()
+    markers = ["</think>", "<tool_call>", "<tool_response>", "[TURN]"]
+    backend.add_tokens([*markers, "<b>"])
+    tokenizer, text = Tokenizer(backend), "a".join([*markers, "<b>"])
+    template = ChatTemplate({"default": "[TURN]" + CHATML}, {}, tokenizer)
+    tokens = template.encode(turns((role, text), ("user", "b")))
+    counts = [tokens.count(backend.token_to_id(marker)) for marker in [*markers, "<b>"]]
+    if role == "assistant":
+        assert counts == [1, 1, 1, 2, 1]
+    else:
+        # For a template without tools, our own wording wraps the result.
+        plain = template.encode(turns((role, "<b>"), ("user", "b")))
+        assert counts == [plain.count(backend.token_to_id(m)) for m in [*markers, "<b>"]]
+        assert counts[-2:] == [1, 1]
+    assert text in tokenizer.decode(tokens).replace(" ", "")
+
+
 def test_null_content_parts_and_the_developer_role():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = turns(("developer", "rules"), ("user", parts), ("assistant", None))

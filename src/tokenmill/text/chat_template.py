@@ -62,7 +62,7 @@ class ChatTemplate:
         self._sources = sources
         self._variables = variables
         self._tokenizer = tokenizer
-        self._guard = ControlTokenGuard(tokenizer)
+        self._guard = ControlTokenGuard(tokenizer, list(sources.values()))
         self._compiled: dict[str, SandboxedTemplate] = {}
         self._traits = TemplateTraits(lambda messages, tools: self._render(messages, tools, {}))
 
@@ -100,10 +100,13 @@ class ChatTemplate:
             turns[-1] = _left_open(turns[-1])
         if self._images is None:
             refuse_images(images)
+        hide = self._guard.hide
+        turns = [hide(turn, keeps_markers=turn["role"] == "assistant") for turn in turns]
+        tools = hide(tools)
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
             turns, tools = self._adapt_tools(turns, tools)
-        hide = self._guard.hide
-        rendered = self._render(hide(self._adapt_system(turns)), hide(tools), hide(variables))
+            turns = self._guard.hide_added(turns)
+        rendered = self._render(self._adapt_system(turns), tools, hide(variables))
         if continues:
             rendered = _up_to_open_end(rendered)
         thinking = thinking_after(rendered)

@@ -2,10 +2,16 @@
 
 Such spellings are hidden from the chat template behind placeholders. What the template then
 writes is encoded as control tokens, and what was hidden as ordinary text.
+
+Markers are the added tokens that give a chat structure although the tokenizer does not call them
+special, such as </think>. They are hidden too, except in the assistant's turns, where the model
+wrote them and where templates look for them.
 """
 
+import json
 import re
 import secrets
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -16,24 +22,39 @@ from tokenmill.text.tokenizer import Tokenizer, encode_with
 # Unicode reserves these two for a program's internal use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _PLACEHOLDER = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
+_BRACKETED = re.compile(r"[<\[◁]\S+[>\]▷]")
+_USUAL_MARKER = re.compile(r"<[|｜].+[|｜]>|[<\[]/?(think|tool|function)\w*[>\]]", re.IGNORECASE)
 
 
 class ControlTokenGuard:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, templates: Collection[str]) -> None:
         self._tokenizer = tokenizer
-        spellings = {token.content for token in tokenizer.control_tokens.values()} | {_OPEN}
-        self._spellings = sorted(spellings, key=lambda text: (-len(text), text))
+        self._guarded = {
+            id_: token
+            for id_, token in tokenizer.backend.get_added_tokens_decoder().items()
+            if token.special or _is_marker(token.content, templates)
+        }
+        self._spellings = [_OPEN, *(token.content for token in self._guarded.values())]
         self._numbers = {text: number for number, text in enumerate(self._spellings)}
-        self._pattern = re.compile("|".join(map(re.escape, self._spellings)))
+        self._pattern = _any_of(self._spellings)
+        self._without_markers = _any_of([_OPEN, *tokenizer.control_ids])
+        self._controls = _any_of(tokenizer.control_ids)
 
-    def hide(self, value: Any) -> Any:
+    def hide(self, value: Any, keeps_markers: bool = False) -> Any:
         """Copy a JSON-like value, with placeholders in all its strings."""
+        return self._hide(value, self._without_markers if keeps_markers else self._pattern)
+
+    def hide_added(self, value: Any) -> Any:
+        """For a hidden value to which our own wording has been added. Its markers are meant."""
+        return self._hide(value, self._controls)
+
+    def _hide(self, value: Any, pattern: re.Pattern[str]) -> Any:
         if isinstance(value, str):
-            return self._pattern.sub(lambda m: f"{_OPEN}{self._numbers[m[0]]}{_CLOSE}", value)
+            return pattern.sub(lambda m: f"{_OPEN}{self._numbers[m[0]]}{_CLOSE}", value)
         if isinstance(value, dict):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
+            return {self._hide(k, pattern): self._hide(item, pattern) for k, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.hide(item) for item in value]
+            return [self._hide(item, pattern) for item in value]
         return value
 
     def encode(self, rendered: str) -> list[int]:
@@ -52,10 +73,13 @@ class ControlTokenGuard:
         Encoding the text between them piece by piece would differ from the reference, since
         tokenizers treat the start of a text and the spaces beside a control token specially.
         """
-        backend = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
+        state = json.loads(self._tokenizer.backend.to_str())
+        for entry in state["added_tokens"]:
+            entry["special"] = entry["id"] in self._guarded
+        backend = tokenizers.Tokenizer.from_str(json.dumps(state))
         backend.encode_special_tokens = True
         secret = secrets.token_hex(16)
-        controls = self._tokenizer.control_tokens
+        controls = self._guarded
         aliases = {token.content: f"<{secret}{id_}>" for id_, token in controls.items()}
         backend.add_tokens(
             [
@@ -71,3 +95,15 @@ class ControlTokenGuard:
         added = {token.content: id_ for id_, token in backend.get_added_tokens_decoder().items()}
         real_ids = {added[aliases[token.content]]: id_ for id_, token in controls.items()}
         return backend, aliases, real_ids
+
+
+def _is_marker(spelling: str, templates: Collection[str]) -> bool:
+    """Other added tokens are ordinary text, such as runs of spaces or Gemma's HTML tags."""
+    if _USUAL_MARKER.fullmatch(spelling):
+        return True
+    return bool(_BRACKETED.fullmatch(spelling)) and any(spelling in text for text in templates)
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
