@@ -1,13 +1,15 @@
 """Adapters saved by PEFT."""
 
 import asyncio
+import json
 
 import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import HELLO, edit_json
 from tests.support.executors import relative_error
 from tests.support.families import FAMILIES
 from tests.support.recorder import Recorder
@@ -146,3 +148,41 @@ def test_what_would_run_wrongly_is_refused(family_folder, tmp_path):
     edit_json(tmp_path / "adapter_config.json", use_dora=True)
     with pytest.raises(ModelLoadError, match="use_dora True is not supported"):
         adapted(base, tuned=tmp_path)
+
+
+def test_an_adapter_brings_its_template_end_tokens_and_settings(tiny, tmp_path):
+    model = make_adapter(tiny, tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    tokenizer.chat_template = "Q: {{ messages[0].content }}{{ eos_token }}A:"
+    tokenizer.eos_token = "<unk>"
+    tokenizer.save_pretrained(tmp_path)
+    settings = {"do_sample": False, "max_new_tokens": 6, "repetition_penalty": 1.7}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    prompt = tokenizer.apply_chat_template(HELLO)["input_ids"]
+    expected = model.generate(torch.tensor([prompt]), **settings)[0, len(prompt) :]
+    with adapted(tiny, tuned=tmp_path) as engine:
+        create = engine.chat.completions.create
+        assert engine.conv_template.encode(HELLO, model="tuned") == prompt
+        reply = create(model="tuned", messages=HELLO)
+        assert reply.usage.prompt_tokens == len(prompt)
+        assert reply.choices[0].message.content == engine.tokenizer.decode(expected.tolist())
+        ending = {"messages": HELLO, "max_tokens": 3, "logit_bias": {0: 100}}
+        assert create(model="tuned", **ending).usage.completion_tokens == 1
+        base = create(**ending).usage
+        assert base.completion_tokens == 3
+        assert base.prompt_tokens == len(engine.conv_template.encode(HELLO)) != len(prompt)
+
+
+def test_routes_use_an_adapters_template_where_the_base_has_none(tiny_copy, tmp_path):
+    make_adapter(tiny_copy, tmp_path / "adapter")
+    edit_json(tiny_copy / "tokenizer_config.json", chat_template=None)
+    (tmp_path / "adapter/chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    with running_server(tiny_copy, "--lora", f"tuned={tmp_path}/adapter") as server:
+
+        def post(route, **fields):
+            return server.http.post(route, json={"model": "tuned", **fields}).json()
+
+        expected = post("/tokenize", prompt="Q: Hello A:")["tokens"]
+        assert post("/tokenize", messages=HELLO)["tokens"] == expected
+        reply = post("/api/generate", prompt="Hello", stream=False, options={"num_predict": 1})
+        assert reply["prompt_eval_count"] == len(expected)

@@ -16,13 +16,7 @@ ARTICLE = (
     "structure in Paris. It was built for the fair of 1889, and millions climb it every year."
 )
 SENTENCES = ["A cat sits on the mat.", "", "Ça va très bien, 你好!", ARTICLE, ARTICLE * 4]
-GREEDY = {
-    "do_sample": False,
-    "num_beams": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "forced_eos_token_id": None,
-}
+GREEDY = {"do_sample": False, "num_beams": 1}
 
 
 @pytest.mark.parametrize(

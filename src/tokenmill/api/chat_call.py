@@ -33,6 +33,7 @@ from tokenmill.text.messages import PARAGRAPH, images_of, normalize, refuse_imag
 class ChatCall(GenerationCall[ChatCompletion, ChatCompletionChunk]):
     def __init__(self, model: LoadedModel, arguments: Mapping[str, Any]) -> None:
         options = parse(ChatRequest, arguments)
+        model = model.named(options.get("model"))
         model.require("generate", "answer", "caption")
         super().__init__(model, options, bool(options.get("stream")))
         self.sampling = model.sampling.resolve(

@@ -20,6 +20,7 @@ from tokenmill.text.tokenizer import repair
 class CompletionCall(GenerationCall[Completion, Completion]):
     def __init__(self, model: LoadedModel, arguments: Mapping[str, Any]) -> None:
         options = parse(CompletionRequest, arguments)
+        model = model.named(options.get("model"))
         model.require("generate", "answer")
         super().__init__(model, options, bool(options.get("stream")))
         self._echo = bool(options.get("echo"))

@@ -2,10 +2,12 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from tokenmill.api.preparation import PreparedModel
 from tokenmill.api.results import Result
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.text.thinking import knows_thinking
+from tokenmill.text.thinking import THINK_CLOSE, knows_thinking
 
 Use = Literal["chat", "complete", "translate", "embed", "rerank", "classify", "answer", "caption"]
 
@@ -27,6 +29,15 @@ class ModelFacts(Result):
     thinks: bool
     device: str
     chat_template: str | None
+    adapter_templates: dict[str, str] = Field(default_factory=dict)
+    """Of the adapters that were saved with a template of their own."""
+
+    def of_adapter(self, name: str | None) -> "ModelFacts":
+        if name not in self.adapter_templates:
+            return self
+        template = self.adapter_templates[name]
+        thinks = self.thinks or THINK_CLOSE in template
+        return self.model_copy(update={"use": "chat", "chat_template": template, "thinks": thinks})
 
 
 def facts_of(prepared: PreparedModel) -> ModelFacts:
@@ -51,6 +62,11 @@ def facts_of(prepared: PreparedModel) -> ModelFacts:
         thinks=knows_thinking(vocabulary.tokenizer, vocabulary.chat_templates.values()),
         device=model.device,
         chat_template=template,
+        adapter_templates={
+            name: own
+            for name, adapted in zip(prepared.options.lora, model.adapter_checkpoints, strict=True)
+            if (own := adapted.vocabulary.chat_templates.get("default")) and own != template
+        },
     )
 
 

@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from tokenmill.api.config import EngineConfig
@@ -15,6 +15,7 @@ from tokenmill.contracts.patience import stall_seconds
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.engine.loop import EngineLoop
 from tokenmill.ir.plan import ModelPlan, Task
+from tokenmill.loaders.checkpoint import Vocabulary
 from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.grammar.compiler import GrammarCompiler
@@ -50,6 +51,11 @@ class LoadedModel:
     sampling: SamplingResolver
     grammars: GrammarCompiler
     loop: EngineLoop
+    adapted: Mapping[str, "LoadedModel"] = field(default_factory=dict)
+    """By adapter: the same running model with that one's template, end tokens and defaults."""
+
+    def named(self, name: str | None) -> "LoadedModel":
+        return self.adapted.get(name or "", self)
 
     def require(self, *tasks: Task) -> None:
         if self.plan.task not in tasks:
@@ -73,13 +79,12 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
     patience = stall_seconds()
     plan, vocabulary = model.plan, model.checkpoint.vocabulary
     tokenizer, resolver = prepared.tokenizer, prepared.sampling
-    variables = {**vocabulary.named_tokens, **(options.defaults.get("chat_template_kwargs") or {})}
     heading = f"{name} ({model.formats}) on {model.device}"
     if plan.task == "generate":
         heading += f", speculation {model.speculation}"
     _announce(f"{heading}\n{sizing.describe()}", options.config.verbose)
 
-    framing, pictures, prefix = Framing(tokenizer), None, vocabulary.chat_prefix
+    framing, pictures = Framing(tokenizer), None
     if model.cut is not None:
         from tokenmill.api.pictures import Pictures  # Pillow is slow to import.
 
@@ -89,7 +94,12 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
             options.allow_media_hosts,
             plan.images.token if plan.images else None,
         )
-        prefix = tuple(framing.opening())
+
+    def template_of(own: Vocabulary) -> ChatTemplate:
+        variables = {**own.named_tokens, **(options.defaults.get("chat_template_kwargs") or {})}
+        prefix = own.chat_prefix if pictures is None else tuple(framing.opening())
+        return ChatTemplate(own.chat_templates, variables, tokenizer, prefix, pictures)
+
     settings = CoreSettings(
         limits=sizing.limits,
         context_window=sizing.context_window,
@@ -103,7 +113,7 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
     loop = EngineLoop(core, patience)
     if ranks is not None:
         ranks.watch(loop.fail)
-    return LoadedModel(
+    base = LoadedModel(
         name=name,
         config=sizing.config,
         device=model.device,
@@ -112,14 +122,26 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
         adapters=list(options.lora),
         tokenizer=tokenizer,
         framing=framing,
-        chat_template=ChatTemplate(
-            vocabulary.chat_templates, variables, tokenizer, prefix, pictures
-        ),
+        chat_template=template_of(vocabulary),
         pictures=pictures,
         sampling=resolver,
         grammars=GrammarCompiler(tokenizer, resolver.end_tokens, plan.vocabulary_size),
         loop=loop,
     )
+    # Each compiler indexes the vocabulary, so adapters with the same end tokens share one.
+    compilers = {resolver.end_tokens: base.grammars}
+    adapted = {}
+    for adapter, checkpoint, sampling in zip(
+        options.lora, model.adapter_checkpoints, prepared.adapter_sampling, strict=True
+    ):
+        if (ends := sampling.end_tokens) not in compilers:
+            compilers[ends] = GrammarCompiler(tokenizer, ends, plan.vocabulary_size)
+        is_own = checkpoint.vocabulary != vocabulary
+        template = template_of(checkpoint.vocabulary) if is_own else base.chat_template
+        adapted[adapter] = replace(
+            base, chat_template=template, sampling=sampling, grammars=compilers[ends]
+        )
+    return replace(base, adapted=adapted)
 
 
 def _announce(message: str, verbose: bool) -> None:

@@ -86,6 +86,7 @@ class CommonOptions(ModelDefaults, total=False):
     model: str | None
     max_tokens: Count | None
     min_tokens: Count | None
+    repeat_last_n: Annotated[int, Field(ge=-1), _Numeric] | None
     n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES), _Numeric] | None
     seed: Annotated[int, _Numeric] | None
     stop: Stops | None

@@ -1,5 +1,6 @@
 """All that precedes loading: a model is fetched, planned and fitted to the memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,6 +32,7 @@ class PreparedModel:
     sizing: Sizing
     tokenizer: Tokenizer
     sampling: SamplingResolver
+    adapter_sampling: Sequence[SamplingResolver]
 
     @property
     def total_bytes(self) -> int:
@@ -53,9 +55,11 @@ def prepare_model(
         fair = available * allowance.fair // allowance.most  # Leaves a card room for the others.
     sizing = size_engine(config, model.plan, available, model.footprint, options.quantization, fair)
     tokenizer = Tokenizer(model.checkpoint.vocabulary.tokenizer)
-    vocabulary_size = model.plan.vocabulary_size
-    sampling = SamplingResolver(model.checkpoint, tokenizer, vocabulary_size, options.defaults)
-    return PreparedModel(options, model, sizing, tokenizer, sampling)
+    sampling, *adapter_sampling = (
+        SamplingResolver(checkpoint, tokenizer, model.plan, options.defaults)
+        for checkpoint in (model.checkpoint, *model.adapter_checkpoints)
+    )
+    return PreparedModel(options, model, sizing, tokenizer, sampling, adapter_sampling)
 
 
 def _bytes_beside(options: LoadOptions, model: Runnable) -> int:

@@ -21,6 +21,7 @@ from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.loaders.adapter_settings import with_adapter_settings
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.peft import attach_adapters
 from tokenmill.loaders.recognize import read_checkpoint
@@ -73,6 +74,8 @@ class Runnable:
     cut: "Cut | None"
     can_share_prefixes: bool = True
     adapter_digests: tuple[str, ...] = ()
+    adapter_checkpoints: Sequence[Checkpoint] = ()
+    """The checkpoint as each adapter's own template and settings change it."""
     has_own_memory: bool = False
     models: Mapping[str, tuple[ModelPlan, WeightSource]] = field(default_factory=dict)
     """The target and any draft, for a rank to take its shards of."""
@@ -165,6 +168,7 @@ def open_runnable(
         speculation=drafting.description,
         cut=_image_cut(plan, checkpoint, path),
         adapter_digests=adapter_digests,
+        adapter_checkpoints=[with_adapter_settings(checkpoint, folder) for folder in adapters],
         has_own_memory=backend.has_own_memory,
         models={"target": (plan, weights), **({"draft": drafting.model} if drafting.model else {})},
     )

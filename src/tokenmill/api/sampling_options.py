@@ -3,28 +3,19 @@
 import logging
 import secrets
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from tokenmill.api.generation_config import missing_settings, read_max_length, read_rules
 from tokenmill.api.options import CommonOptions, ModelDefaults, ServedDefaults, parse
 from tokenmill.contracts.errors import BadRequestError, ConfigError, ModelLoadError
 from tokenmill.contracts.request import SamplingParams
+from tokenmill.contracts.token_rules import TokenRules
+from tokenmill.ir.plan import ModelPlan
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.text.tokenizer import Tokenizer, repair
 
 logger = logging.getLogger(__name__)
-
-# Settings of transformers that we lack, each with the value that switches it off.
-_UNSUPPORTED_DEFAULTS = {
-    "bad_words_ids": None,
-    "begin_suppress_tokens": None,
-    "suppress_tokens": None,
-    "sequence_bias": None,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "typical_p": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-}
 
 
 class SamplingResolver:
@@ -32,16 +23,24 @@ class SamplingResolver:
         self,
         checkpoint: Checkpoint,
         tokenizer: Tokenizer,
-        vocabulary_size: int,
+        plan: ModelPlan,
         served: ServedDefaults,
     ) -> None:
         self._control_ids = tokenizer.control_ids
-        self._vocabulary_size = vocabulary_size
+        self._vocabulary_size = vocabulary_size = plan.vocabulary_size
         # An end token that the model cannot produce needs no watching.
         ends = checkpoint.vocabulary.end_tokens
         self.end_tokens = frozenset(token for token in ends if 0 <= token < vocabulary_size)
         self._end_strings = checkpoint.vocabulary.end_strings
-        own = read_defaults(checkpoint.generation_config, checkpoint.generation_origin)
+        config, origin = checkpoint.generation_config, checkpoint.generation_origin
+        own = read_defaults(config, origin)
+        self._rules = read_rules(config, origin, self.end_tokens, vocabulary_size)
+        # A temperature of the server's or the caller's says that the model's method is not wanted.
+        self._missing = missing_settings(config) if served.get("temperature") is None else []
+        # For a decoder alone, max_length includes the prompt, which is the context window's job.
+        if plan.source is not None and (length := read_max_length(config, origin)):
+            room = max(1, length - len(plan.source.start_tokens))
+            own["max_tokens"] = own.get("max_tokens") or room
         given = {name: value for name, value in served.items() if value is not None}
         self._defaults: dict[str, Any] = {**own, **given}
         if spelled := _spell_stops(served.get("stop_token_ids") or [], tokenizer):
@@ -54,6 +53,12 @@ class SamplingResolver:
         top_logprobs: int | None,
         prompt_top_logprobs: int | None,
     ) -> SamplingParams:
+        if self._missing and options.get("temperature") is None and max_tokens != 0:
+            raise BadRequestError(
+                f"The model's generation config sets {', '.join(self._missing)}, which is not "
+                "supported. Give a temperature to generate without it.",
+                "temperature",
+            )
         values: dict[str, Any] = _model_values(self._defaults) | _model_values(options)
         if not 0 < values.get("top_k", 0) < self._vocabulary_size:
             values["top_k"] = 0
@@ -83,10 +88,13 @@ class SamplingResolver:
         if not options.get("ignore_eos"):
             stop_tokens |= self.end_tokens
         seed = self._defaults.get("seed") if options.get("seed") is None else options["seed"]
+        last = options.get("repeat_last_n")
         return SamplingParams(
             **values,
             max_tokens=max_tokens,
             min_tokens=min_tokens,
+            repeat_last_n=self._defaults.get("repeat_last_n") if last is None else last,
+            rules=self._rules_for(options, bool(is_constrained), min_tokens),
             logit_bias=logit_bias,
             seed=secrets.randbits(64) if seed is None else seed,
             stop=stops,
@@ -94,6 +102,20 @@ class SamplingResolver:
             top_logprobs=top_logprobs,
             prompt_top_logprobs=prompt_top_logprobs,
         )
+
+    def _rules_for(
+        self, options: CommonOptions, is_constrained: bool, min_tokens: int
+    ) -> TokenRules | None:
+        rules = self._rules
+        if is_constrained:  # A grammar needs repetition, and decides where the reply ends.
+            rules = TokenRules(sequence_bias=rules.sequence_bias)
+        if options.get("min_tokens") is not None:
+            rules = replace(rules, min_length=0, min_new_tokens=0)
+        if min_tokens or options.get("ignore_eos"):
+            rules = replace(rules, forced_eos_tokens=())
+        if rules == TokenRules():
+            return None
+        return replace(rules, end_tokens=tuple(self.end_tokens))
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
         for token in tokens:
@@ -106,15 +128,13 @@ class SamplingResolver:
 
 
 def read_defaults(config: Mapping[str, Any], origin: str) -> CommonOptions:
-    unused = [
-        name
-        for name, off in _UNSUPPORTED_DEFAULTS.items()
-        if config.get(name) and config[name] != off
-    ]
-    if unused:
-        verb = "is" if len(unused) == 1 else "are"
-        logger.warning("%s sets %s, which %s not applied.", origin, ", ".join(unused), verb)
-    renamed = {"max_tokens": config.get("max_new_tokens"), "stop": config.get("stop_strings")}
+    if config.get("num_beams") not in (None, 1):
+        logger.warning("%s sets num_beams, which is not applied.", origin)
+    renamed = {
+        "max_tokens": config.get("max_new_tokens"),
+        "stop": config.get("stop_strings"),
+        "repeat_last_n": config.get("repeat_last_n"),
+    }
     try:
         defaults = parse(CommonOptions, _model_values(config) | renamed)
     except BadRequestError as error:

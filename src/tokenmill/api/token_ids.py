@@ -39,7 +39,7 @@ class EngineTokenizer:
 
 class ConvTemplate:
     def __init__(self, model: LoadedModel) -> None:
-        self._template = model.chat_template
+        self._model = model
 
     def encode(
         self,
@@ -47,7 +47,10 @@ class ConvTemplate:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools = (),
         continue_final_message: bool = False,
+        model: str | None = None,
     ) -> list[int]:
         """The prompt that a chat with these arguments gets."""
         checked = validate(_Chat, {"messages": messages})["messages"]
-        return self._template.encode(checked, chat_template_kwargs, tools, continue_final_message)
+        self._model.adapter_of(model)  # Refuses a misspelled name.
+        template = self._model.named(model).chat_template
+        return template.encode(checked, chat_template_kwargs, tools, continue_final_message)

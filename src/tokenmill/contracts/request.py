@@ -7,6 +7,7 @@ from typing import Literal
 from tokenmill.contracts.batch import F32
 from tokenmill.contracts.prompt import Passage, Prompt
 from tokenmill.contracts.reply_form import ReplyForm
+from tokenmill.contracts.token_rules import TokenRules
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
@@ -24,6 +25,9 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    repeat_last_n: int | None = None
+    """If set, all three penalties count this many last tokens of prompt and reply, or -1 all."""
+    rules: TokenRules | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = 0
     stop: tuple[str, ...] = ()

@@ -1,55 +1,88 @@
-"""The changes that penalties and biases make to one choice's logits."""
+"""The changes that penalties, biases and the model's rules make to one choice's logits."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 from copy import copy
 
 import numpy as np
 
+from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.request import SamplingParams
 from tokenmill.contracts.sampling import ADJUSTMENT, Records
+from tokenmill.engine.rule_state import RuleState
 
 
 class Adjustments:
     """A record for each affected token, updated in place so that a step costs no rebuild."""
 
-    def __init__(self, params: SamplingParams, prompt: Iterable[int]) -> None:
+    def __init__(self, params: SamplingParams, prompt: Prompt, max_tokens: int) -> None:
         self._params = params
         self._counts: Counter[int] = Counter()
         self._slots: dict[int, int] = {}
         self._records = np.zeros(0, ADJUSTMENT)
-        self._has_penalty = bool(
+        self._rules = None if params.rules is None else RuleState(params.rules, prompt, max_tokens)
+        self._window: deque[int] = deque()
+        self._has_penalty = params.repeat_last_n != 0 and bool(
             params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
         )
         for token, bias in params.logit_bias.items():
             self._set(token, 1.0, bias)
-        # As in transformers, repetition counts the prompt; as at OpenAI, the other two do not.
-        if params.repetition_penalty != 1:
-            for token in set(prompt):
-                self._set(token, params.repetition_penalty, params.logit_bias.get(token, 0.0))
+        if self._has_penalty:
+            self._penalize_prompt([token for token in prompt.tokens if token >= 0])
+
+    @property
+    def forces_end(self) -> bool:
+        return self._rules is not None and self._rules.forces_end
 
     def count(self, token: int) -> None:
-        if not self._has_penalty:
-            return
-        params = self._params
-        self._counts[token] += 1
-        penalty = params.presence_penalty + params.frequency_penalty * self._counts[token]
-        self._set(token, params.repetition_penalty, params.logit_bias.get(token, 0.0) - penalty)
+        if self._rules is not None:
+            self._rules.add(token)
+        if self._has_penalty:
+            self._penalize(token)
 
     def copy(self) -> "Adjustments":
-        if not self._has_penalty:  # Then nothing changes it.
+        if not self._has_penalty and self._rules is None:  # Then nothing changes it.
             return self
         other = copy(self)
         other._counts, other._slots = self._counts.copy(), self._slots.copy()
-        other._records = self._records.copy()
+        other._records, other._window = self._records.copy(), self._window.copy()
+        other._rules = None if self._rules is None else self._rules.copy()
         return other
 
     def records(self, banned: Iterable[int] = ()) -> Records:
         records = self._records[: len(self._slots)]
-        if bans := [(token, 1.0, -math.inf) for token in banned]:
-            return np.concatenate([records, np.array(bans, ADJUSTMENT)])
-        return records
+        first = [] if self._rules is None else self._rules.adjustments()
+        first += [(token, 1.0, -math.inf) for token in banned]
+        return np.concatenate([np.array(first, ADJUSTMENT), records]) if first else records
+
+    def _penalize_prompt(self, tokens: list[int]) -> None:
+        params = self._params
+        if (last := params.repeat_last_n) is not None:
+            # As in llama.cpp, the window makes no difference between prompt and reply.
+            for token in tokens[-last:] if last > 0 else tokens:
+                self._penalize(token)
+        elif params.repetition_penalty != 1:
+            # As in transformers, repetition counts the prompt; as at OpenAI, the other two do not.
+            for token in set(tokens):
+                self._set(token, params.repetition_penalty, params.logit_bias.get(token, 0.0))
+
+    def _penalize(self, token: int) -> None:
+        self._change_count(token, 1)
+        if (last := self._params.repeat_last_n or 0) > 0:
+            self._window.append(token)
+            if len(self._window) > last:
+                self._change_count(self._window.popleft(), -1)
+
+    def _change_count(self, token: int, change: int) -> None:
+        params = self._params
+        self._counts[token] += change
+        bias = params.logit_bias.get(token, 0.0)
+        if count := self._counts[token]:
+            penalty = params.presence_penalty + params.frequency_penalty * count
+            self._set(token, params.repetition_penalty, bias - penalty)
+        else:
+            self._set(token, 1.0, bias)
 
     def _set(self, token: int, penalty: float, bias: float) -> None:
         slot = self._slots.setdefault(token, len(self._slots))

@@ -54,7 +54,7 @@ class Choice:
 
     @cached_property
     def _adjustments(self) -> Adjustments:
-        return Adjustments(self._params, (token for token in self.prompt.tokens if token >= 0))
+        return Adjustments(self._params, self.prompt, self._max_tokens)
 
     @cached_property
     def _constraint(self) -> Constraint | None:
@@ -145,7 +145,8 @@ class Choice:
                 self.generated += 1
                 if params.top_logprobs is not None:
                     delta.logprobs.append(_logprob(row, params.top_logprobs))
-                return self.finish("stop", delta)
+                # An end that the limit forces still cuts the reply short.
+                return self.finish("length" if self._adjustments.forces_end else "stop", delta)
             self._extend(token)
 
         if params.top_logprobs is not None:

@@ -42,7 +42,8 @@ class ServedModel:
         return self.offer.name
 
     async def describe(self) -> ModelFacts:
-        return await self._service.models.describe(self.offer.entry.name)
+        facts = await self._service.models.describe(self.offer.entry.name)
+        return facts.of_adapter(self.offer.adapter)
 
     async def call(self, operation: Operation, arguments: Json | None = None) -> Any:
         job = self._job(operation, arguments or {}, is_whole=True)

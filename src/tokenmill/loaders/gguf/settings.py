@@ -64,6 +64,7 @@ _SAMPLING_KEYS = {
     "top_p": "general.sampling.top_p",
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
+    "repeat_last_n": "general.sampling.penalty_last_n",
 }
 
 
@@ -152,7 +153,7 @@ def write_settings(
     metadata = {f"{architecture}.{key}": value for key, value in own.items()}
     for name, key in _SAMPLING_KEYS.items():
         if (value := generation_config.get(name)) is not None and value >= 0:
-            metadata[key] = int(value) if name == "top_k" else float(value)
+            metadata[key] = int(value) if name in ("top_k", "repeat_last_n") else float(value)
     return metadata | {GENERATION_KEY: json.dumps(generation_config)}
 
 

@@ -18,6 +18,14 @@ from tokenmill.loaders.peft import ADAPTER_FILES
 from tokenmill.loaders.tokenizers.folder import read_vocabulary
 
 _START_TOKENS = ("decoder_start_token_id", "forced_bos_token_id")
+_GENERATION_KEYS = (
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"),
+    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_beams", "stop_strings"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
+    *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
+    *("epsilon_cutoff", "eta_cutoff", "penalty_alpha"),
+)
 _STORES: dict[str, type[LayerStore]] = {
     "gptq": GptqStore,
     "awq": AwqStore,
@@ -33,6 +41,8 @@ def read_huggingface(folder: Path) -> Checkpoint:
         raise ModelLoadError(f"{folder} is an adapter. Load its base model, and give this as lora.")
     config = read_json(config_path)
     generation_config = read_json(generation_path, optional=True)
+    if not generation_path.exists():
+        generation_config, generation_path = _older_generation_config(config), config_path
     settings, origin = _quantization_settings(folder, config)
     scheme = str(settings.get("quant_method")).lower() if settings else None
     if scheme is not None and scheme not in _STORES:
@@ -61,6 +71,15 @@ def read_huggingface(folder: Path) -> Checkpoint:
         pooling=pooling,
         image_settings=_image_settings(folder),
     )
+
+
+def _older_generation_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Before generation_config.json, its settings were part of config.json."""
+    found: dict[str, Any] = {}
+    for owner in (config.get("decoder"), config.get("text_config"), config):
+        if isinstance(owner, dict):
+            found |= {key: owner[key] for key in _GENERATION_KEYS if owner.get(key) is not None}
+    return found
 
 
 def _image_settings(folder: Path) -> dict[str, Any]:

@@ -20,9 +20,12 @@ from tokenmill.loaders.peft import ADAPTER_FILES
 from tokenmill.loaders.tokenizers.folder import tokenizer_names
 
 _USUAL_TAG = "Q4_K_M"
-_OPTIONAL_FILES = (
+_CHAT_FILES = (
     *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_OPTIONAL_FILES = (
+    *_CHAT_FILES,
     *("preprocessor_config.json", "processor_config.json"),
     *(INDEX_FILE, *QUANTIZATION_FILES, *MODULE_FILES),
 )
@@ -52,6 +55,7 @@ def gather(
         fetch_all(parts)
         return folder / parts[0]
     if ADAPTER_FILES[0] in names and "config.json" not in names:
+        fetch_all(_matching(names, _CHAT_FILES))
         fetch_all(ADAPTER_FILES)
         return folder
     is_mlc = MLC_CONFIG_FILE in names
@@ -61,12 +65,16 @@ def gather(
         fetch_all(head_files(folder, names))
         return folder
     fetch_all(tokenizer)
-    fetch_all([name for name in names if any(fnmatchcase(name, p) for p in _OPTIONAL_FILES)])
+    fetch_all(_matching(names, _OPTIONAL_FILES))
     if is_mlc:
         fetch_all([shard.name for shard in read_index(folder / index_name(names))])
     else:
         fetch_all(weight_names(folder, names))
     return folder
+
+
+def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
 def is_gguf(names: Collection[str], tag: str | None) -> bool:

@@ -28,6 +28,7 @@ _BERT_OPTIONS = {
 }
 _FLAGS = (*_BERT_OPTIONS, "add_bos_token", "add_eos_token", "add_prefix_space")
 _WHOLE_FILE, _ADDED_FILE = "tokenizer.json", "added_tokens.json"
+_SETTINGS_FILE = "tokenizer_config.json"
 
 
 def tokenizer_names(names: Collection[str]) -> list[str]:
@@ -39,17 +40,23 @@ def tokenizer_names(names: Collection[str]) -> list[str]:
     return [name for name in (*older[0], _ADDED_FILE) if name in names]
 
 
+def read_chat_settings(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """The named tokens and the chat templates, for a folder that may have no tokenizer."""
+    settings = _read_settings(folder)
+    try:
+        return _named_tokens(settings), _read_chat_templates(folder, settings)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(folder / _SETTINGS_FILE, f"it is malformed: {error!r}") from None
+
+
 def read_vocabulary(folder: Path) -> Vocabulary:
-    settings = read_json(folder / "special_tokens_map.json", optional=True)
-    settings_path = folder / "tokenizer_config.json"
-    settings |= read_json(settings_path, optional=True)
-    require_flags(settings, _FLAGS, settings_path)
+    settings, settings_path = _read_settings(folder), folder / _SETTINGS_FILE
     names = [path.name for path in folder.iterdir()]
     unigrams = [name for name in _UNIGRAM_FILES if name in names]
     if unigrams and _WHOLE_FILE not in names:
         raise ModelLoadError(f"{folder / unigrams[0]} cannot be read here. {ADD_WHOLE_FILE}")
     try:
-        named = {role: _text(settings[role]) for role in _TOKEN_ROLES if settings.get(role)}
+        named = _named_tokens(settings)
         if _WHOLE_FILE in names or (older := find_reader(names)) is None:
             tokenizer = parse_tokenizer(read_text(folder / _WHOLE_FILE), folder / _WHOLE_FILE)
             habits = Habits()
@@ -74,6 +81,17 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         frozenset(end for end in ends if end is not None),
         habits.end_strings,
     )
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    settings = read_json(folder / "special_tokens_map.json", optional=True)
+    settings |= read_json(folder / _SETTINGS_FILE, optional=True)
+    require_flags(settings, _FLAGS, folder / _SETTINGS_FILE)
+    return settings
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {role: _text(settings[role]) for role in _TOKEN_ROLES if settings.get(role)}
 
 
 def _text(token: str | Mapping[str, str]) -> str:

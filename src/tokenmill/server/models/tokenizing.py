@@ -60,6 +60,7 @@ def _tokens(engine: AsyncEngine, options: TokenizeRequest) -> list[int]:
         options.get("chat_template_kwargs"),
         options.get("tools") or (),
         bool(options.get("continue_final_message")),
+        options.get("model") if options.get("model") in engine.adapters else None,
     )
 
 

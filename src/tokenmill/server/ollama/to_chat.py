@@ -29,9 +29,6 @@ def common_arguments(request: Mapping[str, Any]) -> tuple[Json, list[str]]:
         if isinstance(options.get(name), int) and options[name] < 0:
             del options[name]
     rename(options, _RENAMED)
-    if options.get("repeat_last_n") == 0:
-        options |= {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
-        del options["repeat_last_n"]
     arguments, ignored = split_known(options, _SAMPLING)
     if format := request.get("format"):
         schema = None if format == "json" else format
