@@ -194,11 +194,13 @@ def test_another_programs_copy_is_checked_once(site, tmp_path, monkeypatch, capl
     if is_flat:
         folder = shutil.copytree(folder, tmp_path / "cache/hub/models/org/name-1___5")
         shutil.rmtree(tmp_path / "cache/models")
-    (folder / "generation_config.json").unlink()
     site.requests.clear()
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert locate(MODEL) == folder
+        (folder / "generation_config.json").unlink()
+        with pytest.raises(ModelLoadError, match="has no generation_config.json.*give its path"):
+            locate(MODEL)
     assert "without a check" in caplog.text
     assert locate(MODEL) == folder
     assert downloads_of(site) == {"generation_config.json"}

@@ -5,15 +5,13 @@ import re
 from pathlib import Path
 
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.loaders.files import read_json, require_inside
+from tokenmill.loaders.files import require_inside
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import download_lock
 from tokenmill.loaders.sources.hub_record import HubRecord
 from tokenmill.loaders.sources.outline import copy_outline
 from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
 
-# A model may lack these, but one that has them answers differently without them.
-_USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 _CONFIG = "config.json"
 # An outline reads many small pieces of a file.
 _READ_AHEAD_BYTES = 4096
@@ -66,14 +64,9 @@ def _never_asked_for(repository: str, model: Path) -> list[str]:
     """Another program may have cached only the files that it needed."""
     from huggingface_hub import try_to_load_from_cache
 
-    if not (model / _CONFIG).exists():  # GGUF and MLC have all of it in one file.
-        return []
-    names = set(_USUAL_FILES)
-    if read_json(model / "tokenizer_config.json", optional=True).get("chat_template"):
-        names.remove("chat_template.jinja")
     return [
         name
-        for name in sorted(names)
+        for name in selection.usual_files(model)
         if try_to_load_from_cache(repository, name, revision=model.name) is None
     ]
 

@@ -91,12 +91,25 @@ def locate_on_modelscope(repository: Repository, tag: str | None) -> Path:
     except ModelLoadError as error:
         if cached is None or whole_model_in(folder, tag) is None:
             raise
+        if doubt := _doubt(folder, cached, tag):
+            raise ModelLoadError(
+                f"The cached copy of {repository.name} has no {doubt}, so it may answer wrongly. "
+                f"To run it as it is, give its path, {cached}. The cause: {error}"
+            ) from error
         logger.warning(
             "Another program has cached %s, and it is used without a check that it is whole. %s",
             repository.name,
             error,
         )
         return cached
+
+
+def _doubt(folder: Path, model: Path, tag: str | None) -> str:
+    """What another program's download lacks, and the repository may have."""
+    if model.is_dir():
+        lacking = (name for name in selection.usual_files(model) if not (model / name).exists())
+        return " or ".join(lacking)
+    return "safetensors" if tag is None and (folder / "config.json").exists() else ""
 
 
 def whole_model_in(folder: Path, tag: str | None) -> Path | None:

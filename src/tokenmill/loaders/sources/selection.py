@@ -20,6 +20,8 @@ from tokenmill.loaders.peft import ADAPTER_FILES
 from tokenmill.loaders.tokenizers.folder import tokenizer_names
 
 _USUAL_TAG = "Q4_K_M"
+# A model may lack these, but one that has them answers differently without them.
+_USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 _CHAT_FILES = (
     *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
@@ -75,6 +77,16 @@ def gather(
 
 def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def usual_files(model: Path) -> list[str]:
+    """Those whose absence from another program's download is a reason for doubt."""
+    if not (model / "config.json").exists():  # GGUF and MLC have all of it in one file.
+        return []
+    names = set(_USUAL_FILES)
+    if read_json(model / "tokenizer_config.json", optional=True).get("chat_template"):
+        names.remove("chat_template.jinja")
+    return sorted(names)
 
 
 def is_gguf(names: Collection[str], tag: str | None) -> bool:
