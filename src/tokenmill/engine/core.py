@@ -148,8 +148,7 @@ class EngineCore:
             try:
                 self._submit(plan, start)
             except StepError as error:
-                ids = {self._choices[work.sequence].request_id for work in plan.work}
-                self._fail_all([self._generations[one] for one in ids], error)
+                self._fail_plan(plan, error)
         has_run = bool(plan.work or self._in_flight)
         if len(self._in_flight) >= (self._in_flight.depth if plan.work else 1):
             self._collect()
@@ -175,6 +174,9 @@ class EngineCore:
         step = self._in_flight.collect()
         self._account(step.plan, step.start, time.monotonic())
         self._pacer.observe(step.plan.rows, step.seconds)
+        if step.error is not None:
+            self._fail_plan(step.plan, step.error)
+            return
         self._accept(step.samples)
         if self._speculator is not None:
             self._speculator.observe(step.drafts, step.plan.rows, step.seconds)
@@ -213,7 +215,8 @@ class EngineCore:
                 self._fail(self._generations[choice.request_id], error)
                 continue
             self.counters.count_draft(len(work.draft), confirmed)
-            settle_draft(self.scheduler.groups, work, confirmed)
+            if work.end == work.sequence.computed:  # Otherwise a later step holds the draft.
+                settle_draft(self.scheduler.groups, work, confirmed)
             if confirmed:
                 self._commit(
                     StepPlan([Work(work.sequence, work.end, work.end + confirmed, range(0))])
@@ -251,6 +254,11 @@ class EngineCore:
             if not choice.sequence.finished:
                 self._retire(generation, choice)
         self._updates.append(Update(generation.request.id, error=_as_generation_error(error)))
+
+    def _fail_plan(self, plan: StepPlan, error: StepError) -> None:
+        sequences = (work.sequence for work in plan.work if not work.sequence.finished)
+        ids = {self._choices[sequence].request_id for sequence in sequences}
+        self._fail_all([self._generations[one] for one in ids], error)
 
     def _fail_all(self, owners: Iterable[object], error: StepError) -> None:
         """Each gets its own error, without the traceback, which would hold the step's memory."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenmill.contracts.backend import Executor, PipelinedExecutor, StepResult
+from tokenmill.contracts.errors import StepError
 from tokenmill.engine.choice import Choice, ScoredRow
 from tokenmill.engine.speculation.speculator import Draft, Speculator
 from tokenmill.engine.steps import PreparedStep, prepare_step
@@ -23,6 +24,8 @@ class CollectedStep:
     seconds: float
     """Spent computing, without drafting and without the waits behind other steps."""
     samples: list[tuple[Work, list[ScoredRow]]]
+    error: StepError | None = None
+    """A drafter's, which has found no memory for the step's hidden states."""
 
 
 class _Submitted(NamedTuple):
@@ -68,7 +71,10 @@ class StepQueue:
             step.samples = prepared.samples(result.records)
             step.seconds += result.seconds
             if self._speculator is not None:
-                self._speculator.drafter.observe(prepared.batch)
+                try:
+                    self._speculator.drafter.observe(prepared.batch)
+                except StepError as error:
+                    step.error = error
         return step
 
     def _draft_room(self, work: Work) -> int:

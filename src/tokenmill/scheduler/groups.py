@@ -41,6 +41,11 @@ class Group(ABC):
         self._chunk_tokens = chunk_tokens
         self._branch_pages: dict[Sequence, list[int]] = {}
 
+    @property
+    def has_branches(self) -> bool:
+        """Whether drafts in flight hold pages, which their step's result will free."""
+        return bool(self._branch_pages)
+
     @abstractmethod
     def cached_length(self, sequence: Sequence, limit: int) -> int:
         """The furthest point up to `limit` from which cached pages let the sequence go on."""

@@ -185,7 +185,8 @@ class Scheduler:
             cached = self.cached_length(sequence)
             if not all(group.can_admit(sequence, cached) for group in self.groups):
                 # Decoding frees nothing, so its pages are not looked up again until a release.
-                if all(other.pending <= 1 for other in self.running):
+                has_branches = any(group.has_branches for group in self.groups)
+                if not has_branches and all(other.pending <= 1 for other in self.running):
                     self._lacks_room = sequence
                 break
             if self._is_being_computed(sequence, cached):
