@@ -3,6 +3,7 @@
 import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import transformers
@@ -16,7 +17,18 @@ from tests.support.heads import KINDS
 from tests.support.images import about, noise
 from tests.support.namespaces import ip, isolated, other_host
 from tests.support.servers import running_server
-from tokenmill import ConfigError, Engine, EngineConfig, EngineDeadError, ModelLoadError
+from tokenmill import (
+    ConfigError,
+    Engine,
+    EngineConfig,
+    EngineDeadError,
+    GenerationError,
+    ModelLoadError,
+)
+from tokenmill.api import rank_main
+from tokenmill.api.preparation import Allowance, prepare_model
+from tokenmill.catalog.schema import ModelEntry
+from tokenmill.contracts.errors import StepError
 
 TWO = {"pipeline_parallel_stages": 2}
 THREE = {"pipeline_parallel_stages": 3}
@@ -84,6 +96,52 @@ def test_trees_of_drafts_in_flight_change_no_bit(deep, tmp_path, kind):
     assert counts[1] == pytest.approx(counts[0], rel=0.1)
 
 
+def test_a_tree_behind_a_chunk_of_its_own_sequence_keeps_its_pages(deep, monkeypatch):
+    """A sequence that was pre-empted catches up in chunks, and drafts with its last token."""
+    request = {"prompt": list(range(5, 18)), "max_tokens": 24, "top_k": 3, "ignore_eos": True}
+    requests = [request | {"seed": seed} for seed in range(4)]
+    with quiet_engine(deep, speculative_mode="disable") as engine:
+        expected = replies(engine, requests, 1)
+    options = {"additional_models": [deep], "spec_draft_length": 2, "spec_tree_width": 3}
+    with quiet_engine(deep, prefix_cache_mode="disable", **options, **TWO) as engine:
+        scheduler = core_of(engine).scheduler
+        plan = scheduler.plan
+
+        def preempting(chunk_tokens, may_preempt):
+            if not (may_preempt and scheduler.running):
+                return plan(chunk_tokens, may_preempt)
+            scheduler._preempt(sequence := scheduler.running.pop())
+            scheduler._trim_cache()
+            return plan(len(sequence.tokens) - 1, may_preempt)
+
+        monkeypatch.setattr(scheduler, "plan", preempting)
+        assert replies(engine, requests, 1) == expected
+        assert engine.metrics()["accepted_draft_tokens_sum"] > 20
+
+
+def test_a_drafter_without_memory_fails_only_its_step(tiny):
+    with quiet_engine(tiny, spec_draft_length=2) as engine:
+        drafter = core_of(engine)._speculator.drafter
+        drafter.observe = Mock(side_effect=StepError("No memory."))
+        with pytest.raises(GenerationError, match="No memory"):
+            engine.completions.create(**GREEDY)
+        del drafter.observe
+        assert engine.completions.create(**GREEDY).usage.completion_tokens
+
+
+def test_a_leader_on_a_budget_leaves_layers_to_the_other_host(smol_folder, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_RANK_TOKEN", TOKEN)
+    engine = {"tensor_parallel_address": LEADER, "max_total_sequence_length": 512, **TWO}
+    entry = ModelEntry(model=str(smol_folder), engine=engine)
+    assert (entry.preload, entry.idle_seconds) == (True, "never")
+    with isolated(), join([]) as rank:
+        try:
+            prepared = prepare_model(entry.load_options(), Allowance(250_000_000, 250_000_000))
+        finally:
+            rank.kill()
+    assert 240e6 < prepared.total_bytes <= 250e6
+
+
 def test_stages_of_shards_give_the_bits_of_shards(deep):
     shards = {"tensor_parallel_shards": 2}
     expected = replies_alone(deep, **shards)
@@ -139,6 +197,8 @@ def test_what_cannot_be_cut_is_refused(tiny, family_folder):
         quiet_engine(tiny, pipeline_parallel_stages=4)
     with pytest.raises(ConfigError, match="Pipeline parallelism needs a decoder"):
         quiet_engine(family_folder("t5"), **TWO)
+    with pytest.raises(ConfigError, match="not vulkan"):
+        rank_main.join("127.0.0.1:1", TOKEN, device="vulkan")
 
 
 @pytest.mark.slow

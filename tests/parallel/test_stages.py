@@ -63,7 +63,10 @@ def test_stages_hold_only_their_own_layers(smol_model):
 def test_a_host_with_little_memory_takes_what_fits(smol_model, small):
     memories = [PLENTY, PLENTY]
     memories[small] = 100_000_000
-    assert 90_000_000 < footprints(smol_model, memories)[small].total(SMALL.pages) <= 100_000_000
+    size = footprints(smol_model, memories)[small].total(SMALL.pages)
+    assert 90_000_000 < size <= 100_000_000
+    memories[small] = size - 1
+    assert footprints(smol_model, memories)[small].total(SMALL.pages) < size
 
 
 def test_hosts_that_are_all_too_small_are_filled_alike(smol_model):

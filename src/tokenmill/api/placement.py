@@ -56,7 +56,7 @@ def with_stages(
     plan: ModelPlan,
     weights: WeightSource,
     add_draft: Callable[[Footprint, SchedulerLimits], Footprint],
-    budget: int | None,
+    budget: Callable[[ModelPlan], int] | None,
 ) -> Backend:
     """The target's back end. A first stage shares its memory, or `budget`, with a draft."""
     if not isinstance(pipeline := placement.ranks, Pipeline):
@@ -67,9 +67,15 @@ def with_stages(
     def own_room(available: int) -> int:
         if budget is None or pipeline.local.has_own_memory:
             return int(share * available) - draft
-        return budget - draft
+        return budget(plan) - draft
 
     return PipelineBackend(pipeline, plan, weights, limits.capacity, share, own_room)
+
+
+def refuse_for_rank(device: str) -> None:
+    """For the device that a joining rank has chosen for itself."""
+    if (kind := device.partition(":")[0]) in _WITHOUT_STAGES:
+        raise ConfigError(f"A rank needs cpu, cuda, rocm or torch-cpu, not {kind}.")
 
 
 def _cpu_instead(device: str, refused: str) -> str:

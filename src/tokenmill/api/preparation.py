@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from tokenmill.api.config import size_in_bytes, warn_of_idle_settings
 from tokenmill.api.runnable import LoadOptions, Runnable, open_runnable
 from tokenmill.api.sampling_options import SamplingResolver
 from tokenmill.api.sizing import Sizing, size_engine
+from tokenmill.ir.plan import ModelPlan
 from tokenmill.text.grammar.compiler import KEPT_GRAMMAR_BYTES
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -38,17 +40,18 @@ class PreparedModel:
     def total_bytes(self) -> int:
         """The most of the host's memory that the loaded model will hold."""
         own = 0 if self.runnable.has_own_memory else self.sizing.total_bytes
-        return own + _bytes_beside(self.options, self.runnable)
+        return own + _bytes_beside(self.options, self.runnable.plan)
 
 
 def prepare_model(
     options: LoadOptions, allowance: Allowance | None = None, path: Path | None = None
 ) -> PreparedModel:
     warn_of_idle_settings(options.config)
-    model = open_runnable(options, path, None if allowance is None else allowance.most)
+    budget = None if allowance is None else partial(_usable_bytes, options, allowance)
+    model = open_runnable(options, path, budget)
     config, available, fair = options.config, model.available_memory, None
     if allowance is not None and not model.has_own_memory:
-        beside = _bytes_beside(options, model)
+        beside = _bytes_beside(options, model.plan)
         available, fair = max(0, allowance.most - beside), allowance.fair - beside
         config = replace(config, gpu_memory_utilization=config.gpu_memory_utilization or 1.0)
     elif allowance is not None:
@@ -62,7 +65,13 @@ def prepare_model(
     return PreparedModel(options, model, sizing, tokenizer, sampling, adapter_sampling)
 
 
-def _bytes_beside(options: LoadOptions, model: Runnable) -> int:
-    text = _FIXED_TEXT_BYTES + _TEXT_BYTES_A_TOKEN * model.plan.vocabulary_size
-    text += KEPT_GRAMMAR_BYTES if model.plan.task == "generate" else 0
+def _usable_bytes(options: LoadOptions, allowance: Allowance, plan: ModelPlan) -> int:
+    """What sizing will let the weights, the KV cache and the buffers take of the host's memory."""
+    share = options.config.gpu_memory_utilization or 1.0
+    return int(share * max(0, allowance.most - _bytes_beside(options, plan)))
+
+
+def _bytes_beside(options: LoadOptions, plan: ModelPlan) -> int:
+    text = _FIXED_TEXT_BYTES + _TEXT_BYTES_A_TOKEN * plan.vocabulary_size
+    text += KEPT_GRAMMAR_BYTES if plan.task == "generate" else 0
     return text + (size_in_bytes(options.config, "kv_cache_host_size") or 0)

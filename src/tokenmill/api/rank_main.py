@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from tokenmill.api.config import EngineConfig
+from tokenmill.api.placement import refuse_for_rank
 from tokenmill.api.runnable import LoadOptions, open_runnable
 from tokenmill.backends import host
 from tokenmill.backends.select import open_backend
@@ -67,6 +68,8 @@ def join(
             hold_shards(leader, order, token, *open_models(order), memory)
         return None
 
+    if device is not None:
+        refuse_for_rank(device)
     next_leader: Link | None = connect_to_leader(address, token, seconds)
     while next_leader is not None:
         leader, next_leader = next_leader, None

@@ -82,11 +82,11 @@ class Runnable:
 
 
 def open_runnable(
-    options: LoadOptions, path: Path | None = None, budget: int | None = None
+    options: LoadOptions, path: Path | None = None, budget: Callable[[ModelPlan], int] | None = None
 ) -> Runnable:
     """`path` is where the model lies, if it has been fetched.
 
-    `budget` is the bytes of this host's memory that it may take, which decides a pipeline's cuts.
+    `budget` gives the bytes that it may take of this host's memory, which decide a pipeline's cuts.
     """
     # These are checked ahead of a long download.
     open_backend(options.device, options.threads)

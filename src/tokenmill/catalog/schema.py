@@ -109,6 +109,10 @@ class ModelEntry(Section):
     def _complete(self) -> Self:
         self.name = self.name or without_secrets(self.model)
         merge_arguments(self.engine, model=self.model)
+        if self.engine.tensor_parallel_address is not None:
+            # Ranks on other hosts wait only so long to join, and they end when the model unloads.
+            self.preload = self.preload or "preload" not in self.model_fields_set
+            self.idle_seconds = "never" if self.idle_seconds is None else self.idle_seconds
         if repeated := first_repeated(self.names()):
             raise ValueError(f"The name {repeated!r} is taken")
         refuse_two_scales(self.replicas, self.autoscaling)

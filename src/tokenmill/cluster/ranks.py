@@ -14,7 +14,8 @@ from tokenmill.parallel.launch import Launcher, Started
 def ray_launcher(entry: ModelEntry) -> Launcher:
     """The replica has the first bundle. A rank ends by itself when its leader is gone."""
     group = ray.util.get_current_placement_group()
-    memory = entry.memory if entry.stages > 1 else None
+    # Ray's `memory` is the host's, which says nothing of what a card can hold.
+    memory = entry.memory if entry.stages > 1 and not entry.uses_gpu else None
 
     def start(address: str, token: str, count: int) -> Started:
         lives = []

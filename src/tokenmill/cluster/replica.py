@@ -99,8 +99,8 @@ class Replica:
         if entry.workers > 1:
             options.config.tensor_parallel_shards = entry.shards
             options = replace(options, rank_launcher=launcher)
-        # The allowance is the first pipeline stage's part, since the others have their own.
-        memory = entry.workers * (entry.memory or 0) // entry.stages
+        # The allowance is that of the first stage's workers. A lone worker holds all stages.
+        memory = min(entry.workers, entry.shards) * (entry.memory or 0)
         allowance = Allowance(memory, memory) if memory else None
         prepared = prepare_model(options, allowance)
         self._facts = facts_of(prepared).model_dump()

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.contracts.backend import Backend, Capacity, WeightSource
+from tokenmill.contracts.backend import Backend, Capacity, Footprint, WeightSource
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.ir import ops
 from tokenmill.ir.ops import Program
@@ -41,19 +41,37 @@ def partition(
 ) -> list[Span]:
     """`memories` are the bytes that each stage may use. If no cuts fit, it gives the nearest."""
     edges = block_edges(plan, len(memories))
-    work, held, buffers = [], [], []
-    for span in pairwise(edges):
-        block = stage_of(plan, span)
-        footprint = backend.footprint(block, weights, stage_capacity(plan, span, capacity))
-        work.append(_multiplications(block.programs["main"]))
-        held.append(footprint.weights + footprint.of_state(capacity.pages))
-        buffers.append(footprint.buffers)
 
-    needed = _sums(held) + _maxima(buffers)
-    fills = [needed / max(memory, 1) for memory in memories]
+    def footprint(span: Span) -> Footprint:
+        return backend.footprint(
+            stage_of(plan, span), weights, stage_capacity(plan, span, capacity)
+        )
+
+    blocks = list(pairwise(edges))
+    work = _sums([_multiplications(stage_of(plan, span).programs["main"]) for span in blocks])
+    parts = list(map(footprint, blocks))
+    held = _sums([part.weights + part.of_state(capacity.pages) for part in parts])
+    estimates = held + _maxima([part.buffers for part in parts])
+
+    # Blocks share only some of their buffers, so each estimate is corrected by the real size.
+    shortfalls = [0.0] * len(memories)
+    while True:
+        needs = [estimates + shortfall for shortfall in shortfalls]
+        cuts = list(pairwise(_fitting_cuts(work, needs, memories)))
+        spans = [(edges[first], edges[last]) for first, last in cuts]
+        known = shortfalls
+        shortfalls = [
+            max(shortfall, footprint(span).total(capacity.pages) - estimates[cut])
+            for shortfall, span, cut in zip(known, spans, cuts, strict=True)
+        ]
+        if shortfalls == known:
+            return spans
+
+
+def _fitting_cuts(work: Costs, needs: Sequence[Costs], memories: Sequence[int]) -> list[int]:
+    fills = [need / max(memory, 1) for need, memory in zip(needs, memories, strict=True)]
     fullest = max(1.0, _best_cuts(fills)[0])
-    _, cuts = _best_cuts([np.where(fill <= fullest, _sums(work), np.inf) for fill in fills])
-    return list(pairwise(edges[cut] for cut in cuts))
+    return _best_cuts([np.where(fill <= fullest, work, np.inf) for fill in fills])[1]
 
 
 def _multiplications(program: Program) -> float:
