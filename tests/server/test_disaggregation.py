@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -172,6 +173,18 @@ def test_bad_calls_name_their_field(servers, monkeypatch):
     assert "/microserving/prep_recv" in decoder.http.get("/openapi.json").json()["paths"]
 
 
+def test_a_replaced_model_keeps_the_port_and_a_second_one_is_refused(servers, family_folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        settings = TransferSettings("127.0.0.1", probe.getsockname()[1], SECRET)
+    entry = servers[0].entries["base"].model_dump(include={"model", "threads", "lora"})
+    first = {"name": "base", "model": str(family_folder("llama")), "preload": True}
+    with server_in_thread([first], transfer=settings, admin_key="admin") as decoder:
+        decoder.http.headers["Authorization"] = "Bearer admin"
+        decoder.http.put("/admin/models/base", json=entry).raise_for_status()
+        assert "holds one model" in decoder.http.put("/admin/models/other", json=entry).text
+        transfer((servers[0], decoder), prompt(100), -1)
+
+
 def test_the_routes_are_absent_by_default_and_need_the_api_key():
     transfer = TransferSettings("127.0.0.1", 0, SECRET)
     for settings, status in [({}, 404), ({"transfer": transfer, "api_key": "key"}, 401)]:
@@ -307,6 +320,10 @@ def test_endpoints_take_consecutive_gpus_or_share_the_host():
     on_gpus = endpoint_entries(entry | {"device": "cuda:1"}, places)
     assert [own["device"] for own in on_gpus] == ["cuda:1", "cuda:3", "cuda:4"]
     assert [own["engine"]["tensor_parallel_shards"] for own in on_gpus] == [2, 1, 1]
+    staged = entry | {"device": "cuda", "engine": {"pipeline_parallel_stages": 2}}
+    assert [own["device"] for own in endpoint_entries(staged, places)] == [
+        f"cuda:{first}" for first in (0, 4, 6)
+    ]
     on_host = endpoint_entries(entry | {"device": "cpu"}, places)
     assert sum(own["engine"]["gpu_memory_utilization"] for own in on_host) == pytest.approx(0.8)
 

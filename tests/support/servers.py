@@ -78,6 +78,7 @@ def server_in_thread(entries, **settings):
         thread.start()
         try:
             server = Clients(urls.get(timeout=120))
+            server.entries = models.entries
             server.engine = lambda name: models._current[name].engine
             with server.http, server.client:
                 yield server

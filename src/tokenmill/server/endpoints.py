@@ -39,11 +39,13 @@ class Split:
 def endpoint_entries(entry: Mapping[str, Any], places: Sequence[Place]) -> list[dict[str, Any]]:
     """Each endpoint gets the next GPUs, or else an equal part of the cores and the memory."""
     kind, _, index = chosen_device(entry["device"], entry["threads"]).partition(":")
-    firsts = list(accumulate((place.ranks for place in places), initial=int(index or 0)))
+    stages = entry["engine"].get("pipeline_parallel_stages") or 1
+    processes = [stages * place.ranks for place in places]
+    firsts = list(accumulate(processes, initial=int(index or 0)))
     has_own_device = kind in _NUMBERED_DEVICES
     threads = entry["threads"]
     if kind in ("cpu", "torch-cpu") and threads is None:
-        threads = max(1, host.thread_budget().count // sum(place.ranks for place in places))
+        threads = max(1, host.thread_budget().count // sum(processes))
     if "tensor_parallel_shards" in entry["engine"]:
         raise ConfigError("Give tensor_parallel_shards as --endpoint-num-gpus.")
     memory = {"gpu_memory_utilization": _MEMORY_SHARE / (1 if has_own_device else len(places))}

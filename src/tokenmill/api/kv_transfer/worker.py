@@ -54,12 +54,17 @@ class KvTransfer:
         transfers_of(self.slot.get())
         self._secret = secret
         self._listener: Listener | None = None
+        self._own_listener: Listener | None = None
         self._reserving_turn = asyncio.Lock()
         self._requests: set[asyncio.Task[None]] = set()
 
     async def listen(self, host: str, port: int = 0) -> None:
         """Take pages at this address, which goes into the tickets."""
-        self._listener = Listener(host, port, self._secret)
+        self._listener = self._own_listener = Listener(host, port, self._secret)
+
+    def share(self, listener: Listener) -> None:
+        """Take pages at a port that outlives this engine. The caller closes it."""
+        self._listener = listener
 
     def offload(
         self, request_prefill: RequestPrefill, min_tokens: int, decoder_share: float = 0.0
@@ -83,8 +88,8 @@ class KvTransfer:
         self.slot.prefiller = prefill_here
         for task in self._requests:
             task.cancel()
-        if self._listener is not None:
-            await self._listener.close()
+        if self._own_listener is not None:
+            await self._own_listener.close()
 
     def verified(self, ticket: str) -> TransferTicket:
         return TransferTicket.verified(ticket, self._secret)

@@ -8,6 +8,7 @@ import httpx
 
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.kv_transfer import KvTransfer, PrefillOrder
+from tokenmill.api.kv_transfer.listener import Listener
 from tokenmill.api.kv_transfer.microserving import Microserving
 from tokenmill.contracts.errors import TransferError
 from tokenmill.server.settings import TransferSettings
@@ -26,10 +27,10 @@ def peer_client() -> httpx.AsyncClient:
 
 @contextlib.asynccontextmanager
 async def open_microserving(
-    engine: AsyncEngine, settings: TransferSettings
+    engine: AsyncEngine, settings: TransferSettings, listener: Listener
 ) -> AsyncIterator[Microserving]:
     transfer = KvTransfer(engine, settings.secret)
-    await transfer.listen(settings.host, settings.port)
+    transfer.share(listener)
     async with peer_client() as client, contextlib.aclosing(Microserving(transfer)) as calls:
         if settings.prefill_url is not None:
             request_prefill = partial(_request_prefill, client, settings)

@@ -14,6 +14,7 @@ from typing import Any
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.base_engine import start_engine
 from tokenmill.api.facts import ModelFacts, facts_of
+from tokenmill.api.kv_transfer.listener import Listener
 from tokenmill.api.kv_transfer.microserving import Microserving
 from tokenmill.api.preparation import PreparedModel, prepare_model
 from tokenmill.catalog.schema import ModelEntry
@@ -59,6 +60,8 @@ class LocalModels(Directory):
         self._enable_tracing = enable_tracing
         self._needs_all = needs_all
         self._transfer = transfer
+        self._listener: Listener | None = None
+        """A model and its replacement overlap in time, so they share the port for KV pages."""
         self._current: dict[str, Instance] = {}
         self._lives: dict[Instance, asyncio.Task[None]] = {}
         self._stays: dict[str, list[Instance]] = {}
@@ -200,6 +203,8 @@ class LocalModels(Directory):
             life.cancel()
             if engine is not None:
                 await asyncio.to_thread(engine.terminate)
+        if self._listener is not None:
+            await self._listener.close()
 
     @contextlib.contextmanager
     def _replacing(self, name: str) -> Iterator[None]:
@@ -272,9 +277,17 @@ class LocalModels(Directory):
     def _open_transfers(
         self, instance: Instance
     ) -> contextlib.AbstractAsyncContextManager[Microserving | None]:
-        if self._transfer is None or instance.engine is None:
+        if (settings := self._transfer) is None or instance.engine is None:
             return contextlib.nullcontext()
-        return open_microserving(instance.engine, self._transfer)
+        self._listener = self._listener or Listener(settings.host, settings.port, settings.secret)
+        return open_microserving(instance.engine, settings, self._listener)
+
+    def _refuse_taken_names(self, entry: ModelEntry) -> None:
+        if self._transfer is not None and (others := self.entries.keys() - {entry.name}):
+            raise BadRequestError(
+                f"A server with --kv-transfer-address holds one model, and has {min(others)}."
+            )
+        super()._refuse_taken_names(entry)
 
     def _forget(self, instance: Instance) -> None:
         name = instance.entry.name
