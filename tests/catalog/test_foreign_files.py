@@ -55,7 +55,7 @@ def test_llm_inference(tmp_path, caplog):
     assert entry.runtime_env == {"pip": ["some-package"], "env_vars": {"A": "1"}}
     stops = {"stop": ["###"], "stop_token_ids": [50256, [1, 2]]}
     assert entry.defaults == {"temperature": 0, "max_tokens": 9, **stops}
-    assert "runtime_env" not in entry.predict.metadata["model_conf"]["initialization"]
+    assert "initialization" not in entry.predict.metadata["model_conf"]
     (warning,) = caplog.messages
     names = [path.rpartition(".")[2] for path in warning.rstrip(".").split(", ")]
     assert names == ["num_cpus", "type", "echo"]

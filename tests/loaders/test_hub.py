@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from tests.api.test_lora import make_adapter
 from tests.support.checkpoints import make_checkpoint
 from tests.support.commands import tokenmill
 from tests.support.mlc import to_mlc
@@ -74,18 +75,21 @@ def hub(tmp_path):
     server.requests, server.broken, server.commit = [], set(), "a" * 40
     server.ahead = None
 
-    def run(model, **variables):
+    def python(*arguments, **variables):
         variables |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "cache"),
             "HF_HUB_CACHE": str(tmp_path / "cache" / "hub"),
         }
-        command = [sys.executable, "-m", "tokenmill", "run", model, "--max-tokens", "2"]
+        command = [sys.executable, *arguments]
         return subprocess.run(
             command, input="Hi", env=os.environ | variables, capture_output=True, text=True
         )
 
-    server.run = run
+    def run(model, **variables):
+        return python("-m", "tokenmill", "run", model, "--max-tokens", "2", **variables)
+
+    server.run, server.python = run, python
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -215,3 +219,22 @@ def test_an_unknown_model_gets_one_line(hub):
 def test_what_is_neither_a_folder_nor_a_hub_name(name):
     with pytest.raises(ModelLoadError, match="neither a URL nor a hub name"):
         locate(name)
+
+
+def test_an_adapters_template_and_settings_are_fetched(hub, tiny, tmp_path):
+    folder = tmp_path / "adapter"
+    make_adapter(tiny, folder)
+    (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 3, "min_new_tokens": 3}')
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"README.md": b"a"}
+    script = f"""
+from tokenmill import Engine
+with Engine({str(tiny)!r}, lora={{"tuned": "org/name"}}) as engine:
+    messages = [{{"role": "user", "content": "Hello"}}]
+    print(engine.tokenizer.decode(engine.conv_template.encode(messages, model="tuned")))
+    print(engine.chat.completions.create(model="tuned", messages=messages).usage.completion_tokens)
+"""
+    result = hub.python("-c", script)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines()[-2:] == ["Q: Hello A:", "3"]
+    assert downloads_of(hub) == hub.files.keys() - {"README.md"}

@@ -18,7 +18,7 @@ from tests.support.peers import run
 from tests.support.stored import answer
 from tokenmill import ConfigError, ModelLoadError
 from tokenmill.loaders.sources import remote
-from tokenmill.loaders.sources.downloads import without_secrets
+from tokenmill.loaders.sources.downloads import downloaded, without_secrets
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.loaders.sources.selection import choose_gguf
 
@@ -195,3 +195,16 @@ def test_mlcs_downloads_are_used_in_place(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("MLC_LLM_READONLY_WEIGHT_CACHE", str(tmp_path / "shared"))
     monkeypatch.setenv("MLC_DOWNLOAD_CACHE_POLICY", "REDO")
     assert locate("HF://org/name") == shared
+
+
+def test_a_download_is_its_users_alone_from_the_first_byte():
+    def download(folder):
+        assert folder.parent.stat().st_mode & 0o077 == 0
+        return folder
+
+    umask = os.umask(0o022)
+    try:
+        model = downloaded("s3://private/model", None, download)
+    finally:
+        os.umask(umask)
+    assert model.parent.stat().st_mode & 0o077 == 0

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast, get_args
 
@@ -55,8 +56,12 @@ class EngineConfig:
     tensor_parallel_address: str | None = None
     shard_draft_model: bool = False
 
-    def asjson(self) -> str:
-        return json.dumps(dataclasses.asdict(self), default=os.fspath)
+    def asjson(self, *, with_secrets: bool = False) -> str:
+        """Unless `with_secrets` is set, `***` stands for the credentials in URLs."""
+        fields = dataclasses.asdict(self)
+        if not with_secrets:
+            fields |= {name: _masked(fields[name]) for name in _URL_FIELDS}
+        return json.dumps(fields, default=os.fspath)
 
     @staticmethod
     def from_json(json_str: str) -> "EngineConfig":
@@ -71,6 +76,16 @@ _LONGEST_DRAFT = 32
 _WIDEST_TREE = 16
 _MOST_RANKS = 64
 _TIERS = ("kv_cache_host_size", "kv_cache_dir", "kv_cache_url")
+_URL_FIELDS = ("model", "additional_models", "kv_cache_url")
+_MASK = "***"
+# In each pattern, the secret follows the first group.
+_CREDENTIALS = (
+    r"([?&]\w*password=)[^&]*",  # Redis takes a password in the query too.
+    r"(rediss?://[^:]*:).*(?=@)",  # Its password may hold a slash that nobody escaped.
+    r"(://[^/:@]*:)[^/]*(?=@)",  # A user's password.
+    r"(https?://)[^/:]*(?=@)",  # A token in the user's place.
+    r"(https?://[^?]*\?).*",  # The query of a signed URL.
+)
 _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "mode": get_args(Mode),
     "shard_draft_model": (False, True),
@@ -148,7 +163,28 @@ def tier_settings(config: EngineConfig) -> list[str]:
     return [name for name in _TIERS if getattr(config, name) is not None]
 
 
+def _masked(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_masked(item) for item in value]
+    if isinstance(value, str):
+        for pattern in _CREDENTIALS:
+            value = re.sub(pattern, rf"\1{_MASK}", value)
+    return value
+
+
+def _is_masked(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_masked, value))
+    return isinstance(value, str) and "://" in value and _MASK in value and _masked(value) == value
+
+
 def _check(config: EngineConfig) -> None:
+    for name in _URL_FIELDS:
+        if _is_masked(getattr(config, name)):
+            raise ConfigError(
+                f"{name} has {_MASK} in place of its credentials. "
+                "Put them back, or save the settings with asjson(with_secrets=True)."
+            )
     checked_cache_format(config.kv_cache_dtype)
     for name, allowed in _ALLOWED_VALUES.items():
         if (value := getattr(config, name)) not in allowed:

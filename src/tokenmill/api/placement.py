@@ -132,7 +132,7 @@ def _order(options: "LoadOptions", device: str, launcher: Launcher) -> dict[str,
         kv_cache_url=None,
     )
     return {
-        "config": json.loads(alone.asjson()),
+        "config": json.loads(alone.asjson(with_secrets=True)),
         "device": device,
         "threads": threads,
         "quantization": options.quantization,

@@ -7,6 +7,7 @@ from tokenmill.catalog.document import Document
 from tokenmill.catalog.foreign import Conversion
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.catalog.sections import Autoscaling
+from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.loaders.sources.git import is_git_url
 
 _SCALING = "deployment_config.autoscaling_config"
@@ -57,6 +58,8 @@ _USUAL = {
     "autoscaling.downscale_delay_s": 600,
 }
 _USUAL_SAMPLING = {"max_tokens": 256, "top_p": 0.92, "top_k": 0}
+_PUBLIC_TEXTS = ("model_id", "model_task", "model_description", "model_url")
+_PUBLIC_GENERATION = ("max_batch_size", "generate_kwargs", "stopping_sequences")
 
 
 def is_llm_inference(content: Any) -> bool:
@@ -118,10 +121,13 @@ def _convert_generation(file: Conversion, generation: dict[str, Any] | None) -> 
     file.put("defaults.stop_token_ids", tokens or None, path)
 
 
-def _public_part(content: dict[str, Any]) -> Any:
-    """Credentials may stand in what is left out."""
-    hidden = {"s3_mirror_config", "runtime_env", "token", "use_auth_token"}
-    return json.loads(
-        json.dumps(content, default=str, skipkeys=True),
-        object_hook=lambda section: {k: v for k, v in section.items() if k not in hidden},
-    )
+def _public_part(content: dict[str, Any]) -> dict[str, Any]:
+    """Any caller may read this, and all other settings may hold credentials, paths or prompts."""
+    model = content["model_conf"]
+    public = {key: without_secrets(str(model[key])) for key in _PUBLIC_TEXTS if model.get(key)}
+    generation = model.get("generation") or {}
+    settings = {"generation": {k: v for k, v in generation.items() if k in _PUBLIC_GENERATION}}
+    if "max_input_words" in model:
+        settings["max_input_words"] = model["max_input_words"]
+    # YAML has values that JSON lacks, such as dates.
+    return {"model_conf": public | json.loads(json.dumps(settings, default=str, skipkeys=True))}

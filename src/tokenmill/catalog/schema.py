@@ -107,7 +107,7 @@ class ModelEntry(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        self.name = self.name or without_secrets(self.model)
+        self.name = without_secrets(self.name or self.model)
         merge_arguments(self.engine, model=self.model)
         if self.engine.tensor_parallel_address is not None:
             # Ranks on other hosts wait only so long to join, and they end when the model unloads.

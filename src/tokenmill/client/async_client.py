@@ -18,7 +18,8 @@ class AsyncClient:
     def __init__(
         self, url: str = calls.USUAL_URL, api_key: str | None = None, *, timeout: float | None = 900
     ) -> None:
-        self._http = httpx.AsyncClient(**calls.connection(url, api_key, timeout))
+        self._keys = calls.Keys(api_key)
+        self._http = httpx.AsyncClient(**calls.connection(url, timeout))
 
     async def status(self) -> Status:
         return await self._send(calls.status())
@@ -53,8 +54,11 @@ class AsyncClient:
         **sampling: Unpack[CommonOptions],
     ) -> AsyncIterator[str]:
         call = calls.stream(name, prompt, app, raw, sampling)
+        headers = self._keys.headers_for(call)
         with calls.reaching(self._http.base_url):
-            async with self._http.stream(call.method, call.path, json=call.body) as response:
+            async with self._http.stream(
+                call.method, call.path, json=call.body, headers=headers
+            ) as response:
                 if not response.is_success:
                     await response.aread()
                 async for text in calls.check(response).aiter_text():
@@ -70,6 +74,9 @@ class AsyncClient:
         await self.close()
 
     async def _send(self, call: Call[Answer]) -> Answer:
+        headers = self._keys.headers_for(call)
         with calls.reaching(self._http.base_url):
-            response = await self._http.request(call.method, call.path, json=call.body)
+            response = await self._http.request(
+                call.method, call.path, json=call.body, headers=headers
+            )
         return call.answer_in(response)

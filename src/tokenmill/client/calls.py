@@ -13,8 +13,10 @@ import httpx
 from tokenmill.catalog.reading import entry_of, read_entries
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.contracts.errors import ConfigError, ServerError
+from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.server.llm_inference.results import PredictionResult
 from tokenmill.server.models.status import ModelStatus, Status
+from tokenmill.server.paths import is_admin_path
 
 Answer = TypeVar("Answer")
 Deployable = str | os.PathLike[str] | Mapping[str, Any]
@@ -41,16 +43,31 @@ class Call(Generic[Answer]):
             raise ServerError(problem, response.status_code) from error
 
 
-def connection(url: str, key: str | None, timeout: float | None) -> dict[str, Any]:
-    if not url.startswith(("http://", "https://")):
-        raise ConfigError(f"{url!r} is not a URL such as {USUAL_URL}.")
-    key = key or os.environ.get("TOKENMILL_ADMIN_KEY") or os.environ.get("TOKENMILL_API_KEY", "")
+class Keys:
+    """A key that is given goes with every call. The environment's admin key can run code on a
+    cluster, so it goes only with the calls that need it."""
+
+    def __init__(self, given: str | None) -> None:
+        usual = given or os.environ.get("TOKENMILL_API_KEY", "")
+        self._usual = _authorization(usual)
+        self._admin = _authorization(given or os.environ.get("TOKENMILL_ADMIN_KEY") or usual)
+
+    def headers_for(self, call: Call[Any]) -> dict[bytes, bytes]:
+        return self._admin if is_admin_path(call.path) else self._usual
+
+
+def _authorization(key: str) -> dict[bytes, bytes]:
     key = key.strip()  # As the server does, since a key from a file keeps its line's end.
     if not key.isprintable():  # httpx would put the key in its error.
         raise ConfigError("The key must be one line of printable text.")
+    return {b"Authorization": f"Bearer {key}".encode()} if key else {}
+
+
+def connection(url: str, timeout: float | None) -> dict[str, Any]:
+    if not url.startswith(("http://", "https://")):
+        raise ConfigError(f"{without_secrets(url)!r} is not a URL such as {USUAL_URL}.")
     return {
         "base_url": url.rstrip("/").removesuffix("/v1"),
-        "headers": {"Authorization": f"Bearer {key}".encode()} if key else {},
         "timeout": httpx.Timeout(timeout, connect=_SECONDS_TO_CONNECT),
     }
 
@@ -61,7 +78,8 @@ def reaching(url: httpx.URL) -> Iterator[None]:
         yield
     except httpx.TransportError as error:
         cause = str(error) or type(error).__name__
-        raise ServerError(f"The connection to {url} failed: {cause}.", None) from error
+        address = without_secrets(str(url))
+        raise ServerError(f"The connection to {address} failed: {cause}.", None) from error
 
 
 def check(response: httpx.Response) -> httpx.Response:

@@ -19,7 +19,8 @@ class Client:
         self, url: str = calls.USUAL_URL, api_key: str | None = None, *, timeout: float | None = 900
     ) -> None:
         """`timeout` is the longest silence, in seconds."""
-        self._http = httpx.Client(**calls.connection(url, api_key, timeout))
+        self._keys = calls.Keys(api_key)
+        self._http = httpx.Client(**calls.connection(url, timeout))
 
     def status(self) -> Status:
         return self._send(calls.status())
@@ -56,9 +57,10 @@ class Client:
         **sampling: Unpack[CommonOptions],
     ) -> Iterator[str]:
         call = calls.stream(name, prompt, app, raw, sampling)
+        headers = self._keys.headers_for(call)
         with (
             calls.reaching(self._http.base_url),
-            self._http.stream(call.method, call.path, json=call.body) as response,
+            self._http.stream(call.method, call.path, json=call.body, headers=headers) as response,
         ):
             if not response.is_success:
                 response.read()
@@ -74,6 +76,7 @@ class Client:
         self.close()
 
     def _send(self, call: Call[Answer]) -> Answer:
+        headers = self._keys.headers_for(call)
         with calls.reaching(self._http.base_url):
-            response = self._http.request(call.method, call.path, json=call.body)
+            response = self._http.request(call.method, call.path, json=call.body, headers=headers)
         return call.answer_in(response)

@@ -103,12 +103,14 @@ class PopenServer(ChildServer):
         quantization: str | None = None,
         threads: int | None = None,
     ) -> None:
-        """Port 0 takes any free one."""
+        """Port 0 takes any free one. The keys come from the environment, as for `serve`."""
         self.model = os.fspath(model)
         config = merge_arguments(engine_config, model=self.model, model_lib=model_lib, mode=mode)
         settings = ServerSettings(
             host,
             port,
+            api_key=os.environ.get("TOKENMILL_API_KEY") or None,
+            admin_key=os.environ.get("TOKENMILL_ADMIN_KEY") or None,
             drain_seconds=_SECONDS_TO_DRAIN,
             enable_debug=enable_debug,
             enable_tracing=enable_tracing,
@@ -118,6 +120,6 @@ class PopenServer(ChildServer):
             "device": device,
             "quantization": quantization,
             "threads": threads,
-            "engine": json.loads(config.asjson()),
+            "engine": json.loads(config.asjson(with_secrets=True)),
         }
         super().__init__(entry, settings)

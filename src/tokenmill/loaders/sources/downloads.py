@@ -67,7 +67,8 @@ def downloaded(url: str, tag: str | None, download: Callable[[Path], Path]) -> P
         partial = folder.with_name(folder.name + _PARTIAL)
         shutil.rmtree(partial, ignore_errors=True)
         try:
-            (partial / "files").mkdir(parents=True)
+            partial.mkdir(0o700, parents=True)  # The source may be private.
+            (partial / "files").mkdir()
             model = download(partial / "files").relative_to(partial)
             record = {"version": VERSION, "source": source, "model": model.as_posix()}
             (partial / _RECORD).write_text(json.dumps(record))

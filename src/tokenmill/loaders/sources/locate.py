@@ -45,7 +45,7 @@ def locate(model: str, outline_in: Path | None = None) -> Path:
     if match := _HUB_NAME.fullmatch(name[prefix.end() :] if prefix else name):
         if not prefix and name.lower().endswith(".gguf"):
             raise ModelLoadError(f"The file {model} does not exist.")
-        refuse_under(Policy.OFF, model)
+        refuse_under(Policy.OFF, without_secrets(model))
         revision, tag = match["revision"] or match["file_revision"], tag or match["file"]
         if on_modelscope or (not prefix and modelscope.is_default_hub()):
             repository = modelscope.Repository(match["repository"], revision, site)
@@ -58,8 +58,8 @@ def locate(model: str, outline_in: Path | None = None) -> Path:
             return git.clone(name, tag)
         return remote.download(name, tag, outline_in)
     raise ModelLoadError(
-        f"No file or folder {model!r} exists, and it is neither a URL nor a hub name, "
-        "such as org/name, org/name@revision or org/name:Q4_K_M."
+        f"No file or folder {without_secrets(model)!r} exists, and it is neither a URL nor a hub "
+        "name, such as org/name, org/name@revision or org/name:Q4_K_M."
     )
 
 
