@@ -17,6 +17,7 @@ from tests.support.recorder import Recorder
 from tests.support.stored import answer, assert_refused
 from tests.support.tokenizers import CORPUS
 from tokenmill import BadRequestError, ConfigError, GenerationError, ModelLoadError
+from tokenmill.cli.chat_session import ChatSession
 
 _PEGASUS = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "decoder_start_token_id": 0}
 OTHERS = {
@@ -81,10 +82,17 @@ def test_image_to_text(tmp_path, name):
     with quiet_engine(tmp_path) as engine:
         recorder = Recorder(engine)
         engine.chat.completions.create(
-            messages=about(noise(0), "What is it?"), seed=0, temperature=0, max_tokens=6
+            messages=about(noise(0)), seed=0, temperature=0, max_tokens=6
         )
         with pytest.raises(BadRequestError, match="describes one image"):
             engine.chat.completions.create(messages=about("What is it?"))
+        with pytest.raises(BadRequestError, match="reads no text"):
+            engine.chat.completions.create(messages=about(noise(0), "How many cats?"))
+        noise(0).save(tmp_path / "noise.png")
+        chat = ChatSession(engine, None, {"max_tokens": 2})
+        for line in (f"/image {tmp_path}/noise.png", ""):
+            chat.handle(line)
+        assert chat._usage.completion_tokens > 0
     output = family.load(tmp_path).generate(
         **processor(noise(0), return_tensors="pt"),
         max_new_tokens=6,

@@ -27,7 +27,14 @@ from tokenmill.api.results import (
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.request import CallDelta, Delta
 from tokenmill.text.chat_template import ChatPrompt
-from tokenmill.text.messages import PARAGRAPH, images_of, normalize, refuse_images, text_length
+from tokenmill.text.messages import (
+    PARAGRAPH,
+    has_text,
+    images_of,
+    normalize,
+    refuse_images,
+    text_length,
+)
 
 
 class ChatCall(GenerationCall[ChatCompletion, ChatCompletionChunk]):
@@ -56,9 +63,11 @@ class ChatCall(GenerationCall[ChatCompletion, ChatCompletionChunk]):
     def _prompt(self, options: ChatRequest) -> ChatPrompt:
         model, messages = self.model, options["messages"]
         if model.pictures is not None and model.plan.source is not None:
-            return ChatPrompt(
-                model.pictures.as_source(images_of(messages), model.plan.source.start_tokens), "off"
-            )
+            source = model.pictures.as_source(images_of(messages), model.plan.source.start_tokens)
+            if has_text(messages):
+                problem = "This model describes an image and reads no text. Send the image alone."
+                raise BadRequestError(problem, "messages")
+            return ChatPrompt(source, "off")
         variables, tools = _template_variables(options), offered_tools(options)
         continues = bool(options.get("continue_final_message"))
         chat = model.chat_template.prompt(

@@ -29,7 +29,7 @@ _HELP = f"""\
 /help            Show this.
 /exit, !quit     Leave. So does Ctrl-D.
 /reset, !next    Start a new conversation.
-/image PATH      Send this picture with the next message.
+/image PATH      Send this picture with the next message, which may be empty.
 /stats           Show the speed of the last reply.
 /metrics         Show the engine's metrics.
 /set k=v;k=v     Change settings; `k=` restores a default, and /set alone shows them.
@@ -54,7 +54,7 @@ class ChatSession:
         command, _, argument = line.strip().partition(" ")
         try:
             match command:
-                case "":
+                case "" if not self._images:
                     pass
                 case "/exit" | "!quit":
                     return False

@@ -47,6 +47,10 @@ def refuse_images(images: Sequence[ImagePart]) -> None:
         raise BadRequestError(f"{images[0].param}: this model takes no images.", images[0].param)
 
 
+def has_text(messages: Sequence[Mapping[str, Any]]) -> bool:
+    return any(turn["content"].replace(_IMAGE_MARK, "").strip() for turn in normalize(messages))
+
+
 def text_length(messages: Sequence[Mapping[str, Any]]) -> int:
     return sum(len(turn["content"]) for turn in normalize(messages))
 
