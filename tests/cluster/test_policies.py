@@ -15,6 +15,7 @@ from tokenmill.cluster import apps, remote_models, replica
 from tokenmill.cluster.scaling import wanted_replicas
 from tokenmill.cluster.serve_state import App
 from tokenmill.server.errors import ApiError
+from tokenmill.server.models.status import Status
 
 
 @pytest.mark.parametrize(
@@ -74,16 +75,29 @@ def test_the_first_chunk_travels_at_once_and_later_ones_together(monkeypatch):
     assert asyncio.run(asyncio.wait_for(batches(), 30)) == [["count"], ["first"], [0, 1, 2]]
 
 
-def test_a_wait_for_a_replica_has_a_deadline(monkeypatch):
+def test_a_wait_for_a_replica_has_a_deadline(monkeypatch, caplog):
     config = {"model": "org/a", "start_timeout_s": 60}
     app = App("app", "RUNNING", "No node is free.", config, "version", 1, [], None, None)
     wait = remote_models._Wait(app, None)
     wait.check(app)
     later = SimpleNamespace(monotonic=lambda: time.monotonic() + 61)
     monkeypatch.setattr(remote_models, "time", later)
-    with pytest.raises(ApiError, match="No replica of org/a .* No node is free") as caught:
+    with pytest.raises(ApiError, match="^No replica of org/a has started in time.$") as caught:
         wait.check(app)
     assert (caught.value.status, caught.value.code) == (503, "no_replica")
+    assert "No node is free" in caplog.text
+
+
+def test_a_clusters_status_does_not_show_callers_why_a_model_failed(monkeypatch):
+    pool = {"state": "failed", "error": "No file /private exists.", "replicas": 0}
+    model = {"name": "a", "adapters": [], "app": "default", "prefill": pool, **pool}
+    status = Status(models=[model], memory={"used": 0, "budget": None})
+    monkeypatch.setattr(remote_models.overview, "status_of", lambda apps: status)
+    peers = SimpleNamespace(exchange=lambda: asyncio.sleep(0), open_requests=lambda name: 0)
+    models = SimpleNamespace(_apps={}, _peers=peers)
+    (shown,) = asyncio.run(remote_models.RemoteModels.status(models)).models
+    assert shown.error == shown.prefill.error
+    assert shown.error == "a cannot be loaded. The server's log has the cause."
 
 
 @pytest.mark.parametrize(("fields", "cores"), [({}, 1), ({"threads": 3}, 3), ({"cpus": 4}, 4)])

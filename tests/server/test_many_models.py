@@ -62,7 +62,7 @@ def test_models_load_on_first_use_with_their_defaults(many):
     assert [reply.model for reply in replies[:2]] == ["a", "first"]
     assert replies[0].usage.completion_tokens == 3
     assert complete(many, "a", max_tokens=5).usage.completion_tokens == 5
-    with pytest.raises(openai.InternalServerError, match="broken cannot be loaded.*nothing"):
+    with pytest.raises(openai.InternalServerError, match="broken cannot be loaded"):
         complete(many, "broken")
     with pytest.raises(openai.NotFoundError, match="has 504, such as: unused-77,"):
         complete(many, "unused_77")

@@ -6,8 +6,32 @@ import httpx
 import pytest
 
 from tests.support.clusters import ADMIN
+from tests.support.servers import server_in_thread
 from tokenmill import ConfigError, Engine, EngineConfig, PopenServer
 from tokenmill.catalog.reading import read_entries
+
+
+def test_only_the_admin_and_the_log_learn_why_a_model_failed(tmp_path, caplog):
+    entry = {"name": "broken", "model": str(tmp_path / "private place")}
+    chat = {"model": "broken", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    with server_in_thread([entry], admin_key="root") as server:
+        for path, body in [
+            ("/v1/chat/completions", chat),
+            ("/v1/chat/completions", chat | {"stream": True}),
+            ("/v1/messages", chat),
+            ("/v1/responses", {"model": "broken", "input": "Hi", "stream": True}),
+            ("/api/chat", chat),
+            ("/api/show", {"model": "broken"}),
+            ("/api/v1/default/broken/run/predict", {"prompt": "Hi"}),
+        ]:
+            answer = server.http.post(path, json=body).text
+            assert "broken cannot be loaded" in answer
+            assert "private place" not in answer
+        (status,) = server.http.get("/status").json()["models"]
+        assert status["error"] == "broken cannot be loaded. The server's log has the cause."
+        answer = server.http.post("/admin/load", json={"model": "broken"}, headers=ADMIN)
+        assert "private place" in answer.text
+    assert "private place" in caplog.text
 
 
 def test_metadata_holds_only_what_describes_the_model(tmp_path):

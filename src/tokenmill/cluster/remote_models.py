@@ -20,7 +20,13 @@ from tokenmill.cluster.peers import Peers
 from tokenmill.cluster.prefixes import prefix_keys
 from tokenmill.cluster.serve_state import App, read_models
 from tokenmill.contracts.errors import BadRequestError, EngineClosedError, ModelLoadError
-from tokenmill.server.errors import RETRY_SOON, ApiError, load_failed, shutting_down
+from tokenmill.server.errors import (
+    RETRY_SOON,
+    ApiError,
+    load_failed,
+    load_failure_notice,
+    shutting_down,
+)
 from tokenmill.server.models.directory import Directory, LabelledMetrics
 from tokenmill.server.models.jobs import Job, check_job
 from tokenmill.server.models.status import Status
@@ -91,6 +97,9 @@ class RemoteModels(Directory):
         await self._peers.exchange()
         for model in status.models:
             model.open_requests = self._peers.open_requests(model.name)
+            for pool in (model, model.prefill):
+                if pool is not None and pool.error:  # The cause may name the server's paths.
+                    pool.error = load_failure_notice(model.name)
         return status
 
     async def metrics(self) -> LabelledMetrics:
@@ -240,7 +249,8 @@ class _Wait:
             if not may_roll_back or now > self._last_hope + _SECONDS_TO_ROLL_BACK:
                 raise load_failed(self._name, ModelLoadError(app.error))
         elif now > self._last_served + app.entry.start_timeout_s:
-            message = f"No replica of {self._name} has started in time. {app.message}"
+            message = f"No replica of {self._name} has started in time."
+            logger.warning("%s %s", message, app.message)
             raise ApiError(503, message, code="no_replica", headers=RETRY_SOON)
         else:
             self._last_hope = now

@@ -21,7 +21,7 @@ from tokenmill.contracts.errors import (
     TokenmillError,
     TransferError,
 )
-from tokenmill.server.paths import dialect_of
+from tokenmill.server.paths import dialect_of, is_admin_path
 
 logger = logging.getLogger(__name__)
 
@@ -43,12 +43,15 @@ class ApiError(Exception):
         param: str | None = None,
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
+        admin_message: str | None = None,
     ) -> None:
+        """`admin_message` is for the log and the admin routes, so it may name paths."""
         super().__init__(message)
         self.status = status
         self.param = param
         self.code = code
         self.headers = headers
+        self.admin_message = admin_message
 
     def body(self) -> dict[str, Any]:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -69,6 +72,9 @@ class ApiError(Exception):
         return {"error": str(self)}
 
     def response(self, scope: Scope) -> Response:
+        if self.admin_message is not None and is_admin_path(scope["path"]):
+            shown = ApiError(self.status, self.admin_message, code=self.code, headers=self.headers)
+            return shown.response(scope)
         bodies = {"openai": self.body, "anthropic": self.anthropic_body, "ollama": self.ollama_body}
         body = bodies[dialect_of(scope["path"])]()
         return Response(json.dumps(body), self.status, self.headers, "application/json")
@@ -78,12 +84,17 @@ def shutting_down() -> ApiError:
     return ApiError(503, "The server is shutting down.", code="shutting_down", headers=RETRY_SOON)
 
 
+def load_failure_notice(name: str) -> str:
+    return f"{name} cannot be loaded. The server's log has the cause."
+
+
 def load_failed(name: str, error: Exception) -> ApiError:
-    cause = str(error)
-    if not isinstance(error, TokenmillError | OSError):
+    notice = detail = load_failure_notice(name)
+    if isinstance(error, TokenmillError | OSError):
+        detail = f"{name} cannot be loaded: {error}"
+    else:
         logger.error("Loading %s met an unexpected fault.", name, exc_info=error)
-        cause = "The server's log has the cause."
-    failure = ApiError(503, f"{name} cannot be loaded: {cause}", code="model_load_failed")
+    failure = ApiError(503, notice, code="model_load_failed", admin_message=detail)
     failure.__cause__ = error
     return failure
 

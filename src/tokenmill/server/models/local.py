@@ -99,6 +99,7 @@ class LocalModels(Directory):
                 facts = facts_of(prepared)
         except (TokenmillError, OSError) as error:
             failure = load_failed(name, error)
+            logger.error("%s", failure.admin_message)
             self._failures[name] = (time.monotonic(), failure)
             raise failure from error
         if self.entries.get(name) is entry:
@@ -338,7 +339,7 @@ class LocalModels(Directory):
         name = instance.entry.name
         failure = error if isinstance(error, ApiError) else load_failed(name, error)
         if not self._needs_all or self._has_started:
-            logger.error("%s", failure)
+            logger.error("%s", failure.admin_message or failure)
         if self._current.get(name) is instance and failure is not error:
             self._failures[name] = (time.monotonic(), failure)
         instance.fail(failure)
