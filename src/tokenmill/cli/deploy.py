@@ -20,6 +20,12 @@ def deploy(
     host: Annotated[str | None, Option(help="Where the head listens. At first, 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(min=0, max=65535, help="At first, 8000.")] = None,
     api_key: server_flags.ApiKey = None,
+    api_keys: server_flags.ApiKeys = None,
+    allow_no_key: Annotated[
+        bool | None,
+        Option("--allow-no-key/--require-key", help="Listen beyond loopback even with no API key."),
+    ] = None,
+    share: server_flags.Share = None,
     admin_key: server_flags.AdminKey = None,
     allow_hosts: Annotated[str | None, listed("Further names of the server.")] = None,
     allow_origins: Annotated[str | None, listed("Web origins that may call it.")] = None,
@@ -51,7 +57,7 @@ def deploy(
       tokenmill deploy models/ --address head.example:6379 --host 0.0.0.0 --api-key KEY
     """
     from tokenmill.catalog.reading import entry_of, read_entries
-    from tokenmill.server.settings import ServerSettings
+    from tokenmill.server.settings import ServerSettings, read_api_keys
 
     entries = read_entries(files)
     if app is not None:
@@ -62,17 +68,22 @@ def deploy(
         "port": port,
         "api_key": api_key,
         "admin_key": admin_key,
+        "allow_no_key": allow_no_key,
+        "share": _given_list(share, "--share"),
         "allow_hosts": _given_list(allow_hosts, "--allow-hosts"),
         "allow_origins": _given_list(allow_origins, "--allow-origins"),
         "max_queue": max_queue,
     }
     settings = {name: value for name, value in given.items() if value is not None}
-    ServerSettings(**settings)  # Its checks come ahead of a cluster's slow start.
+    if api_keys is not None:  # The list is complete, so an earlier --api-key ends too.
+        settings |= {"api_key": api_key, "api_keys": read_api_keys(api_keys)}
+    # Its checks come ahead of a cluster's slow start. The cluster may have a key already.
+    ServerSettings(**settings | {"allow_no_key": True})
     if ingress_replicas is not None:
         settings["replicas"] = ingress_replicas
         if ingress_replicas > 1 and sys.platform != "linux" and not (kubernetes or address):
             raise ConfigError("--ingress-replicas needs Linux, which spreads a port's connections.")
-    if kubernetes and (api_key or admin_key):
+    if kubernetes and (api_key or admin_key or api_keys is not None):
         raise ConfigError(
             "On Kubernetes the keys come from the secret named tokenmill. Unset them."
         )
@@ -100,12 +111,14 @@ def _deploy(
     from tokenmill.backends import host
     from tokenmill.cluster.connection import connect, require_ray
     from tokenmill.cluster.local_cluster import running_cluster, start_cluster, starting_turn
+    from tokenmill.server.settings import ingress_settings
 
     require_ray()
     started = None
     if address is None:
         with starting_turn():
             if running_cluster() is None:
+                ingress_settings(settings)  # A new cluster has no earlier key.
                 _show("ray", "starting a local cluster")
                 started = start_cluster(cpus or host.thread_budget().count)
     try:

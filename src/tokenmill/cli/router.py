@@ -58,6 +58,9 @@ def router(
     ] = None,
     overrides: flags.Overrides = "",
     api_key: server_flags.ApiKey = None,
+    api_keys: server_flags.ApiKeys = None,
+    allow_no_key: server_flags.AllowNoKey = False,
+    share: server_flags.Share = None,
     allow_hosts: server_flags.AllowHosts = "",
     allow_origins: server_flags.AllowOrigins = "",
     # MLC LLM's, so that its command lines keep working.
@@ -73,7 +76,7 @@ def router(
     from tokenmill.server.endpoints import Place, Split, running_endpoints
     from tokenmill.server.proxy import Proxy
     from tokenmill.server.runner import bind
-    from tokenmill.server.settings import MIN_PROMPT_TOKENS, ServerSettings
+    from tokenmill.server.settings import MIN_PROMPT_TOKENS, ServerSettings, read_api_keys
 
     hosts = read_list(endpoint_hosts, "--endpoint-hosts")
     ranks = endpoint_num_gpus or [1]
@@ -104,6 +107,9 @@ def router(
         host=router_host,
         port=router_port,
         api_key=api_key,
+        api_keys=read_api_keys(api_keys or ""),
+        allow_no_key=allow_no_key,
+        share=read_list(share or "", "--share"),
         allow_hosts=read_list(allow_hosts, "--allow-hosts"),
         allow_origins=read_list(allow_origins, "--allow-origins"),
     )

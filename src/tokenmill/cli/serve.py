@@ -23,6 +23,9 @@ def serve(
     host: server_flags.Host = "127.0.0.1",
     port: server_flags.Port = 8000,
     api_key: server_flags.ApiKey = None,
+    api_keys: server_flags.ApiKeys = None,
+    allow_no_key: server_flags.AllowNoKey = False,
+    share: server_flags.Share = None,
     admin_key: server_flags.AdminKey = None,
     memory_budget: Annotated[
         str | None, Option(metavar="SIZE", help="The most that the server holds, such as 8GB.")
@@ -108,12 +111,15 @@ def serve(
     """
     from tokenmill.cli.served_models import served_models, transfer_settings
     from tokenmill.server import runner
-    from tokenmill.server.settings import ServerSettings
+    from tokenmill.server.settings import ServerSettings, read_api_keys
 
     settings = ServerSettings(
         host=host,
         port=port,
         api_key=api_key,
+        api_keys=read_api_keys(api_keys or ""),
+        allow_no_key=allow_no_key,
+        share=read_list(share or "", "--share"),
         admin_key=admin_key,
         allow_hosts=read_list(allow_hosts, "--allow-hosts"),
         allow_origins=read_list(allow_origins, "--allow-origins"),
@@ -127,7 +133,7 @@ def serve(
         enable_debug=enable_debug,
     )
     settings.transfer = transfer_settings(
-        kv_transfer_address, prefill_url, min_prompt_tokens, settings.api_key
+        kv_transfer_address, prefill_url, min_prompt_tokens, settings.peer_key
     )
     fields = config_fields(
         overrides,

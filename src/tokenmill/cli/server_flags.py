@@ -17,6 +17,14 @@ Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")]
 ApiKey = Annotated[
     str | None, Option(envvar="TOKENMILL_API_KEY", help="Guards all but /health and the page.")
 ]
+ApiKeys = Annotated[
+    str | None,
+    Option(envvar="TOKENMILL_API_KEYS", metavar="NAME=KEY,...", help="A key for each caller."),
+]
+AllowNoKey = Annotated[
+    bool, Option("--allow-no-key", help="Listen beyond loopback even with no API key.")
+]
+Share = Annotated[str | None, listed("What all callers share: prefix-cache, responses.")]
 AdminKey = Annotated[
     str | None, Option(envvar="TOKENMILL_ADMIN_KEY", help="Opens the routes that manage models.")
 ]

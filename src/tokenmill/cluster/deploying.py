@@ -19,6 +19,7 @@ from tokenmill.cluster.ray_internals import submit_applications
 from tokenmill.cluster.resources import Room, refuse_what_cannot_fit
 from tokenmill.cluster.serve_state import App, read_apps, read_models
 from tokenmill.contracts.errors import ClusterError, ConfigError, ModelLoadError
+from tokenmill.server.settings import ingress_settings
 
 Progress = Callable[[str, str], None]
 """Is told a model's name and what it is doing, whenever that changes."""
@@ -156,6 +157,8 @@ class IngressRollout:
         """Settings that are not given stay as they are, so that a later call drops no key."""
         self._earlier = app = read_apps().get(INGRESS_APP)
         self._settings = {**({} if app is None else app.config), **given}
+        # What is kept and what is given must be right together, before anything changes.
+        ingress_settings(self._settings)
 
     def submit(self) -> None:
         _start_serve()

@@ -19,7 +19,7 @@ from tokenmill.cluster.starting import starting
 from tokenmill.contracts.errors import ClusterError
 from tokenmill.server.runner import HttpServer
 from tokenmill.server.service import Service
-from tokenmill.server.settings import ServerSettings
+from tokenmill.server.settings import ServerSettings, api_keys_from_environment, ingress_settings
 
 
 class _Server(HttpServer):
@@ -75,7 +75,5 @@ class Ingress:
 
 def _settings(fields: dict[str, Any]) -> ServerSettings:
     """On Kubernetes the keys come from a secret, as variables."""
-    keys = {name: os.environ.get(f"TOKENMILL_{name.upper()}") for name in ("api_key", "admin_key")}
-    given: dict[str, Any] = keys | fields
-    given.pop("replicas", None)
-    return ServerSettings(**given)
+    keys = api_keys_from_environment() | {"admin_key": os.environ.get("TOKENMILL_ADMIN_KEY")}
+    return ingress_settings(keys | fields)

@@ -21,6 +21,8 @@ class IngressReport:
     url: str | None = None
     in_progress: int = 0
     refused: int = 0
+    tokens: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By the name of a key, and the kind of token."""
     open_requests: Counter[str] = field(default_factory=Counter)
     """By model."""
     offered: set[str] = field(default_factory=set)
@@ -38,6 +40,8 @@ class News:
     """Where the others have sent requests since the last exchange."""
     refused: int
     """By all replicas, including those that have ended, so that it never falls."""
+    tokens: Counter[tuple[str, str]]
+    """Of all replicas too."""
 
 
 class IngressTable:
@@ -46,6 +50,7 @@ class IngressTable:
         self._heard_at: dict[str, float] = {}
         self._unread: dict[str, deque[Placement]] = {}
         self._refused: dict[str, int] = {}
+        self._tokens: dict[str, Counter[tuple[str, str]]] = {}
 
     def join(self, replica: str, asked_port: int, free_port: int | None) -> int | None:
         """The port that a new replica is to share, or None if another program has it.
@@ -59,13 +64,14 @@ class IngressTable:
 
     def exchange(self, replica: str, report: IngressReport, placements: list[Placement]) -> News:
         self._reports[replica], self._heard_at[replica] = report, time.monotonic()
-        self._refused[replica] = report.refused
+        self._refused[replica], self._tokens[replica] = report.refused, report.tokens
         others = {name: other for name, other in self._live().items() if name != replica}
         for name in others:
             self._unread[name].extend(placements)
         unread = list(self._unread.get(replica, ()))
         self._unread[replica] = deque(maxlen=_MOST_UNREAD_PLACEMENTS)
-        return News(list(others.values()), unread, sum(self._refused.values()))
+        tokens = sum(self._tokens.values(), Counter[tuple[str, str]]())
+        return News(list(others.values()), unread, sum(self._refused.values()), tokens)
 
     def leave(self, replica: str) -> None:
         for table in (self._reports, self._heard_at, self._unread):

@@ -61,12 +61,13 @@ class Peers:
         load = self._load
         async with self._exchanging:
             self.own.in_progress, self.own.refused = load.in_progress, load.refused
+            self.own.tokens = load.tokens
             news: News = await shared_state.call_async(
                 "exchange", self._replica, self.own, prefixes.table.take_new()
             )
             self.others = news.others
             load.in_progress_elsewhere = sum(other.in_progress for other in news.others)
-            load.refused_everywhere = news.refused
+            load.refused_everywhere, load.tokens_everywhere = news.refused, news.tokens
             for placement in news.placements:
                 prefixes.table.learn(placement)
 

@@ -79,19 +79,19 @@ def stop() -> None:
 class SharedResponses(ResponseStore):
     """The one store of all ingress replicas."""
 
-    async def add(self, response: Json, inputs: list[Json]) -> None:
-        await self._call("add", response, inputs)
+    async def add(self, owner: str, response: Json, inputs: list[Json]) -> None:
+        await self._call("add", owner, response, inputs)
 
-    async def get(self, response_id: str, param: str | None = None) -> Stored:
-        stored: Stored = await self._call("get", response_id, param)
+    async def get(self, owner: str, response_id: str, param: str | None = None) -> Stored:
+        stored: Stored = await self._call("get", owner, response_id, param)
         return stored
 
-    async def item(self, item_id: str, param: str) -> Json:
-        item: Json = await self._call("item", item_id, param)
+    async def item(self, owner: str, item_id: str, param: str) -> Json:
+        item: Json = await self._call("item", owner, item_id, param)
         return item
 
-    async def remove(self, response_id: str) -> None:
-        await self._call("remove", response_id)
+    async def remove(self, owner: str, response_id: str) -> None:
+        await self._call("remove", owner, response_id)
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         result, error = await call_async("call_responses", method, *arguments)

@@ -1,8 +1,9 @@
 """Bounds the requests in progress, and cancels those whose client has left."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,6 +14,9 @@ from tokenmill.server.paths import is_admin_path
 from tokenmill.server.request_log import note
 
 _BODY_SECONDS = 60
+
+TokenCounts = Counter[tuple[str, str]]
+"""By the name of a key, and the kind of token."""
 
 
 @dataclass
@@ -25,6 +29,12 @@ class Load:
     """In the other replicas of a cluster's ingress, as last heard."""
     refused_everywhere: int | None = None
     """In all of those replicas, this one included."""
+    tokens: TokenCounts = field(default_factory=Counter)
+    tokens_everywhere: TokenCounts | None = None
+
+    @property
+    def total_tokens(self) -> TokenCounts:
+        return self.tokens if self.tokens_everywhere is None else self.tokens_everywhere
 
     @property
     def total_in_progress(self) -> int:

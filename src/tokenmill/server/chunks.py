@@ -1,10 +1,11 @@
 """A streamed reply, as the routes read it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any, Generic
 
 from tokenmill.api.call import Chunk
+from tokenmill.api.results import Usage
 from tokenmill.server.errors import ApiError
 
 
@@ -17,7 +18,8 @@ def refuse_aborted(result: Any) -> None:
 class ChunkStream(AsyncIterator[Chunk], Generic[Chunk]):
     """It may be handed out while its model still loads. Whoever has it must close it."""
 
-    def __init__(self, results: AsyncGenerator[Any]) -> None:
+    def __init__(self, results: AsyncGenerator[Any], on_usage: Callable[[Usage], None]) -> None:
+        self._on_usage = on_usage
         self._results = results
         self._start: asyncio.Future[int] = asyncio.ensure_future(anext(results))
 
@@ -34,6 +36,8 @@ class ChunkStream(AsyncIterator[Chunk], Generic[Chunk]):
         await self._start
         chunk: Chunk = await anext(self._results)
         refuse_aborted(chunk)
+        if chunk.usage is not None:
+            self._on_usage(chunk.usage)
         return chunk
 
     async def aclose(self) -> None:

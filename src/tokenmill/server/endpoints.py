@@ -67,9 +67,10 @@ def running_endpoints(
     """`entry` is the model's, as in a model file. Without a `split`, all endpoints are alike."""
     secret = secrets.token_hex(32)
     endpoints: list[Endpoint] = []
+    # Each one's settings are checked before any loads.
+    checked = [replace(shared, host=one.host, port=one.port, allow_origins=()) for one in places]
     with contextlib.ExitStack() as servers:
-        for place, own_entry in zip(places, endpoint_entries(entry, places), strict=True):
-            settings = replace(shared, host=place.host, port=place.port, allow_origins=())
+        for settings, own_entry in zip(checked, endpoint_entries(entry, places), strict=True):
             is_prefill = split is not None and not endpoints
             if split is not None:
                 # Every endpoint runs on this machine, so pages never leave the loopback interface.
@@ -78,7 +79,7 @@ def running_endpoints(
                     0,
                     secret,
                     None if is_prefill else endpoints[0].server.base_url,
-                    shared.api_key,
+                    shared.peer_key,
                     split.min_prompt_tokens,
                     split.decoder_share,
                 )

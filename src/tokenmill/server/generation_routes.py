@@ -18,7 +18,7 @@ from tokenmill.server.event_stream import EventStream, event, with_failure
 from tokenmill.server.models.jobs import Operation
 from tokenmill.server.openapi import described
 from tokenmill.server.request_log import note
-from tokenmill.server.service import note_usage, service_of
+from tokenmill.server.service import service_of
 
 router = APIRouter()
 
@@ -88,7 +88,5 @@ def _finish(request: Request, result: _Result, name: str) -> None:
     for choice in result.choices:
         if choice.finish_reason is not None:
             note(request, id=result.id, finish=choice.finish_reason)
-    if result.usage is not None:
-        note_usage(request, result.usage)
-        if not service_of(request).settings.enable_debug:
-            result.usage.extra = None
+    if result.usage is not None and not service_of(request).settings.enable_debug:
+        result.usage.extra = None

@@ -8,11 +8,14 @@ from abc import ABC, abstractmethod
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokenmill.server.callers import CALLER, identify
 from tokenmill.server.errors import ApiError
 from tokenmill.server.paths import HEALTH_PATHS, is_admin_path, is_page_path
-from tokenmill.server.settings import ServerSettings
+from tokenmill.server.request_log import note
+from tokenmill.server.settings import ADMIN_KEY_NAME, ServerSettings
 
 
 class _Guard(ABC):
@@ -62,27 +65,35 @@ class BrowserGuard(_Guard):
 
 
 class KeyGuard(_Guard):
-    """The admin key opens every route, and the API key all but the admin's."""
+    """The admin key opens every route, and an API key all but the admin's. Names the caller."""
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        super().__init__(app, settings)
+        self._api_keys = settings.named_keys
+        admin = {} if settings.admin_key is None else {ADMIN_KEY_NAME: settings.admin_key}
+        self._keys = admin | self._api_keys
 
     def _refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
         path, settings = scope["path"], self._settings
-        if path in HEALTH_PATHS or is_page_path(path) or _has_key(headers, settings.admin_key):
+        matches = [(name, key) for name, key in self._keys.items() if _has_key(headers, key)]
+        name, key = matches[0] if matches else (None, None)
+        scope[CALLER] = identify(scope, name, key)
+        if name is not None:
+            note(Request(scope), key=name)
+        if path in HEALTH_PATHS or is_page_path(path) or name == ADMIN_KEY_NAME:
             return None
         if not is_admin_path(path):
-            is_allowed = settings.api_key is None or _has_key(headers, settings.api_key)
-            return None if is_allowed else _wrong_key("API")
+            return _wrong_key("API") if self._api_keys and name is None else None
         if settings.admin_key is None:
             message = "The admin routes are off. Start the server with --admin-key."
             return ApiError(403, message, code="admin_off")
         return _wrong_key("admin")
 
 
-def _has_key(headers: Headers, key: str | None) -> bool:
+def _has_key(headers: Headers, key: str) -> bool:
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    return key is not None and any(
-        hmac.compare_digest(text.strip().encode("latin-1"), key.encode()) for text in given
-    )
+    return any(hmac.compare_digest(text.strip().encode("latin-1"), key.encode()) for text in given)
 
 
 def _wrong_key(kind: str) -> ApiError:

@@ -40,8 +40,9 @@ async def start_generate(request: Request) -> Response:
 
 
 async def _call(request: Request, kind: type, operation: Operation) -> Response:
-    body = await read_object(request)
-    model = service_of(request).model(body.get("model"))
+    service, body = service_of(request), await read_object(request)
+    model = service.model(body.get("model"))
     arguments, ignored = to_arguments(body, kind)
-    result = await model.call(operation, {"body": arguments | {"model": model.offer.adapter}})
+    arguments = service.salted(arguments) | {"model": model.offer.adapter}
+    result = await model.call(operation, {"body": arguments})
     return json_response(result, report_ignored(request, ignored))

@@ -56,5 +56,5 @@ async def _answer(request: Request, kind: type, operation: Operation) -> Respons
         if name in kind.__annotations__ and name not in arguments:
             raise BadRequestError(f"{name}: Field required.", name)
     result = await model.call(operation, arguments)
-    note(request, id=result.id, prompt_tokens=result.usage.prompt_tokens)
+    note(request, id=result.id)
     return json_response(result, report_ignored(request, ignored))

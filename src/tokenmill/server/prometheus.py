@@ -33,6 +33,11 @@ _COUNTERS = {
     "received_pages": "Pages of the KV cache that came from prefill workers.",
     "sent_pages": "Pages of the KV cache that went to decoders.",
 }
+_KEY_COUNTERS = {
+    "prompt_tokens": "Prompt tokens of a key's finished requests.",
+    "cached_tokens": "Those of a key's prompt tokens that the prefix cache supplied.",
+    "completion_tokens": "Generated tokens of a key's finished requests.",
+}
 _GAUGES = {
     "running_sequences": "Sequences in the batch.",
     "waiting_sequences": "Sequences in the queue.",
@@ -57,6 +62,7 @@ class _Snapshot(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_server()
+        yield from self._of_keys()
         kinds = ((CounterMetricFamily, _COUNTERS, "_sum"), (GaugeMetricFamily, _GAUGES, ""))
         for kind, meanings, suffix in kinds:
             for name, meaning in meanings.items():
@@ -86,6 +92,15 @@ class _Snapshot(Collector):
             for part in ("used", "total"):
                 amounts = {name: getattr(one, part) for name, one in status.resources.items()}
                 yield _gauges(f"resources_{part}", "As Ray counts them.", "resource", amounts)
+
+    def _of_keys(self) -> Iterator[Metric]:
+        counts = self._load.total_tokens
+        names = sorted({name for name, _ in counts})
+        for kind, meaning in _KEY_COUNTERS.items():
+            family = CounterMetricFamily(f"tokenmill_key_{kind}", meaning, labels=["key"])
+            for name in names:
+                family.add_metric([name], counts[name, kind])
+            yield family
 
     def _histogram(self, name: str, meaning: str) -> Metric:
         family = HistogramMetricFamily(f"tokenmill_{name}_seconds", meaning, labels=self._labels)

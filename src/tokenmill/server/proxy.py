@@ -21,6 +21,7 @@ from tokenmill.contracts.errors import EngineDeadError
 from tokenmill.server.admission import Load
 from tokenmill.server.app import answer_with_error, middleware
 from tokenmill.server.bodies import json_response
+from tokenmill.server.callers import ON_BEHALF_HEADER, caller_of
 from tokenmill.server.child_process import ChildServer
 from tokenmill.server.errors import RETRY_SOON, ApiError
 from tokenmill.server.event_stream import EventStream, event, with_failure
@@ -114,6 +115,7 @@ class Proxy(uvicorn.Server):
     async def _ask(self, endpoint: Endpoint, request: Request, body: bytes) -> Response:
         url = endpoint.server.base_url + request.url.path
         headers = [pair for pair in request.headers.raw if pair[0] in _REQUEST_HEADERS]
+        headers.append((ON_BEHALF_HEADER.encode(), caller_of(request).identity.encode()))
         question = self._client.build_request(request.method, url, content=body, headers=headers)
         async with contextlib.AsyncExitStack() as cleanup:
             cleanup.enter_context(_counted(endpoint))

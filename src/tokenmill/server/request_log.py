@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,6 +19,13 @@ _POLLED_PATHS = (*HEALTH_PATHS, "/metrics", "/status")
 
 def note(request: Request, **facts: object) -> None:
     request.scope.get(_NOTES, {}).update(facts)
+
+
+def note_more(request: Request, counts: Mapping[str, int]) -> None:
+    """Adds to the earlier counts, since a request may run several jobs."""
+    notes = request.scope.get(_NOTES, {})
+    for name, count in counts.items():
+        notes[name] = notes.get(name, 0) + count
 
 
 class RequestLog:

@@ -8,14 +8,19 @@ from starlette.requests import Request
 
 from tokenmill.api.facts import ModelFacts
 from tokenmill.api.results import Usage
+from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.admission import Load
 from tokenmill.server.bodies import Json
+from tokenmill.server.callers import caller_of
 from tokenmill.server.chunks import ChunkStream, refuse_aborted
 from tokenmill.server.models.directory import Directory, Offer
 from tokenmill.server.models.jobs import GENERATION_REQUESTS, Job, Operation
-from tokenmill.server.request_log import note
+from tokenmill.server.request_log import note_more
 from tokenmill.server.responses.store import ResponseStore
-from tokenmill.server.settings import ServerSettings
+from tokenmill.server.settings import NO_KEY_NAME, ServerSettings
+
+_EVERYONE = "everyone"
+_POOLED = ("embed", "rerank", "classify")
 
 
 class Service:
@@ -25,15 +30,55 @@ class Service:
         self.load = Load(lambda: models.batch_size + self.settings.max_queue)
         self.responses = ResponseStore()
 
+
+class CallerService:
+    """The service as one request sees it. Routes reach models only through this."""
+
+    def __init__(self, service: Service, request: Request) -> None:
+        self.models = service.models
+        self.settings = service.settings
+        self.load = service.load
+        self.responses = service.responses
+        self._request = request
+        self._caller = caller_of(request)
+
     def model(self, name: object, idle_seconds: float | None = None) -> "ServedModel":
         return ServedModel(self, self.models.find(name), idle_seconds)
+
+    @property
+    def response_owner(self) -> str:
+        return _EVERYONE if "responses" in self.settings.share else self._caller.identity
+
+    def salted(self, arguments: Json) -> Json:
+        """The salt roots the pages' keys in every tier, in transfers and in prefix routing.
+
+        A request's own salt follows its owner's name, so it cannot reach another's pages.
+        """
+        given = arguments.get("cache_salt")
+        if not isinstance(given, str | None):
+            raise BadRequestError("cache_salt: Input should be a valid string.", "cache_salt")
+        owner = _EVERYONE if "prefix-cache" in self.settings.share else self._caller.identity
+        return arguments | {"cache_salt": f"{owner}:{given or ''}"}
+
+    def count_usage(self, usage: Usage) -> None:
+        self.count(
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.prompt_tokens_details.cached_tokens,
+            completion_tokens=usage.completion_tokens,
+        )
+
+    def count(self, **tokens: int) -> None:
+        """In the request's log line, and in the metrics of its key."""
+        note_more(self._request, tokens)
+        for kind, count in tokens.items():
+            self.load.tokens[self._caller.key_name or NO_KEY_NAME, kind] += count
 
 
 @dataclass(frozen=True)
 class ServedModel:
     """A model as one request has named it."""
 
-    _service: Service = field(repr=False)
+    _service: CallerService = field(repr=False)
     offer: Offer
     idle_seconds: float | None
 
@@ -52,6 +97,9 @@ class ServedModel:
             result = await anext(results)
         if operation in GENERATION_REQUESTS:
             refuse_aborted(result)
+            self._service.count_usage(result.usage)
+        elif operation in _POOLED:
+            self._service.count(prompt_tokens=result.usage.prompt_tokens)
         return result
 
     async def stream(
@@ -69,7 +117,7 @@ class ServedModel:
         waits = is_patient or is_whole
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
         job = self._job(operation, arguments | streamed, is_whole)
-        stream: ChunkStream[Any] = ChunkStream(models.run(name, job))
+        stream: ChunkStream[Any] = ChunkStream(models.run(name, job), self._service.count_usage)
         try:
             await stream.wait_for_start(
                 None if waits else self._service.settings.keep_alive_seconds
@@ -82,18 +130,10 @@ class ServedModel:
     def _job(self, operation: Operation, arguments: Json, is_whole: bool) -> Job:
         generates = operation in GENERATION_REQUESTS
         named = arguments | {"model": self.offer.adapter if generates else self.name}
+        if generates:
+            named = self._service.salted(named)
         return Job(operation, named, self.idle_seconds, is_whole)
 
 
-def service_of(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-def note_usage(request: Request, usage: Usage) -> None:
-    note(
-        request,
-        prompt_tokens=usage.prompt_tokens,
-        cached_tokens=usage.prompt_tokens_details.cached_tokens,
-        completion_tokens=usage.completion_tokens,
-    )
+def service_of(request: Request) -> CallerService:
+    return CallerService(request.app.state.service, request)

@@ -21,7 +21,7 @@ from tokenmill.server.dialect import in_own_terms, refuse_chat_fields, refuse_un
 from tokenmill.server.event_stream import EventStream, event, with_failure
 from tokenmill.server.openapi import described
 from tokenmill.server.request_log import note
-from tokenmill.server.service import note_usage, service_of
+from tokenmill.server.service import service_of
 
 router = APIRouter(prefix="/v1/messages")
 
@@ -77,8 +77,6 @@ async def _build(
 ) -> AsyncGenerator[str]:
     yield builder.start(await stream.prompt_tokens())
     async for chunk in stream:
-        if chunk.usage is not None:
-            note_usage(request, chunk.usage)
         if events := builder.add(chunk):
             yield events
     note(request, finish=builder.message["stop_reason"])

@@ -21,7 +21,7 @@ from tokenmill.server.ollama.options import GenerateRequest, OllamaChatRequest
 from tokenmill.server.ollama.replies import Reply
 from tokenmill.server.openapi import described
 from tokenmill.server.request_log import note
-from tokenmill.server.service import ServedModel, note_usage, service_of
+from tokenmill.server.service import ServedModel, service_of
 
 router = APIRouter(prefix="/api")
 
@@ -119,8 +119,6 @@ async def _lines(
 
 def _last_record(request: Request, asked: Asked, reply: Reply) -> Json:
     note(request, finish=reply.done_reason)
-    if reply.usage is not None:
-        note_usage(request, reply.usage)
     return reply.last_record(asked.seconds)
 
 

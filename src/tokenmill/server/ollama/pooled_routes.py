@@ -25,7 +25,7 @@ async def ollama_embed(request: Request) -> Response:
         return _answer(request, asked, embeddings=[])
     arguments = {name: fields.get(name) or None for name in ("input", "truncate", "dimensions")}
     result = await asked.model.call("embed", arguments)
-    note(request, id=result.id, prompt_tokens=result.usage.prompt_tokens)
+    note(request, id=result.id)
     rows = np.array([item.embedding for item in result.data])
     rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
     return _answer(

@@ -26,7 +26,7 @@ from tokenmill.server.responses.options import ResponseRequest, kind_of
 from tokenmill.server.responses.store import ResponseStore
 from tokenmill.server.responses.to_chat import LOGPROBS, chat_arguments, own_names
 from tokenmill.server.responses.tools import Toolbox, toolbox_of
-from tokenmill.server.service import ServedModel, note_usage, service_of
+from tokenmill.server.service import ServedModel, service_of
 
 router = APIRouter()
 
@@ -46,7 +46,7 @@ async def create_response(request: Request) -> Response:
     options = validate(ResponseRequest, fields)
     toolbox = toolbox_of(options)
     headers = report_ignored(request, ignored + toolbox.ignored + _without_effect(options))
-    items = await _conversation(options, service.responses)
+    items = await _conversation(options, service.responses, service.response_owner)
 
     response_id = new_id("resp")
     note(request, id=response_id)
@@ -69,13 +69,15 @@ async def create_response(request: Request) -> Response:
 async def retrieve_response(request: Request, response_id: str) -> Response:
     if request.query_params.get("stream", "false").lower() != "false":
         raise BadRequestError("A stored response cannot be streamed again.", "stream")
-    stored = await service_of(request).responses.get(response_id)
+    service = service_of(request)
+    stored = await service.responses.get(service.response_owner, response_id)
     return json_response(stored.response)
 
 
 @router.delete("/v1/responses/{response_id}", **described(None, Json))
 async def delete_response(request: Request, response_id: str) -> Response:
-    await service_of(request).responses.remove(response_id)
+    service = service_of(request)
+    await service.responses.remove(service.response_owner, response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
@@ -88,17 +90,19 @@ def _without_effect(options: ResponseRequest) -> list[str]:
     return names
 
 
-async def _conversation(options: ResponseRequest, store: ResponseStore) -> list[Json]:
+async def _conversation(options: ResponseRequest, store: ResponseStore, owner: str) -> list[Json]:
     previous = options.get("previous_response_id")
     items: list[Json] = []
     if previous:
-        items += (await store.get(previous, "previous_response_id")).conversation
+        items += (await store.get(owner, previous, "previous_response_id")).conversation
     given = options["input"]
     if isinstance(given, str):
         return [*items, {"role": "user", "content": given}]
     for index, item in enumerate(cast(list[Json], given)):
-        is_reference = kind_of(item) == "item_reference"
-        items.append(await store.item(item["id"], f"input[{index}].id") if is_reference else item)
+        if kind_of(item) == "item_reference":
+            items.append(await store.item(owner, item["id"], f"input[{index}].id"))
+        else:
+            items.append(item)
     return items
 
 
@@ -148,15 +152,14 @@ async def _build(
     yield builder.take_events()
     async for chunk in stream:
         builder.add(chunk)
-        if chunk.usage is not None:
-            note_usage(request, chunk.usage)
         if events := builder.take_events():
             yield events
     builder.finish()
     note(request, finish=builder.response["status"])
     # Before the last event, since a client may follow up the moment that it has it.
     if builder.response["store"]:
-        await service_of(request).responses.add(builder.response, inputs)
+        service = service_of(request)
+        await service.responses.add(service.response_owner, builder.response, inputs)
     yield builder.take_events()
 
 
