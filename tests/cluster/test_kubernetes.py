@@ -18,7 +18,7 @@ from tests.support.kubernetes import container_of, environment_of, manifest_of
 from tokenmill import ConfigError
 from tokenmill.api.preparation import Allowance, prepare_model
 from tokenmill.catalog.reading import entry_of
-from tokenmill.cluster import apps
+from tokenmill.cluster import apps, ingress
 from tokenmill.cluster.kubernetes import pods
 from tokenmill.cluster.kubernetes.worker_memory import MOST_INFERRED_TOKENS, needs_of
 from tokenmill.server.guards import BrowserGuard
@@ -91,6 +91,20 @@ def test_ray_accepts_the_serve_config_and_builds_its_applications(service):
         assert getattr(apps, builder)(application.args)._bound_deployment.user_config["config"]
 
 
+def test_the_ingress_needs_a_key_from_the_secret_or_the_flag(service, tmp_path, monkeypatch):
+    def settings_of(service):
+        return ingress._settings(
+            yaml.safe_load(service["serveConfigV2"])["applications"][0]["args"]
+        )
+
+    with pytest.raises(ConfigError, match="With no API key"):
+        settings_of(service)
+    entry = {"model": "org/name", "memory": "8GiB"}
+    assert settings_of(manifest_of(tmp_path, [entry], "--allow-no-key")["RayService"]).allow_no_key
+    monkeypatch.setenv("TOKENMILL_API_KEYS", "ann=first,bob=second\n")
+    assert settings_of(service).named_keys == {"ann": "first", "bob": "second"}
+
+
 def test_text_stays_text_for_gos_yaml(service):
     assert re.search(r"- 'n'\s+- '1e3'", service["serveConfigV2"])
 
@@ -153,6 +167,7 @@ def test_the_port_is_the_ingresss_alone(tmp_path, tiny, port):
         ({}, ["--port", 12000], "Ray uses the port 12000"),
         ({}, ["--port", 80], "1024 or more"),
         ({}, ["--host", "127.0.0.1"], "--host must be 0.0.0.0"),
+        ({}, ["--api-keys", "ann=first"], "the keys come from the secret"),
         ({}, ["--storage", "1kB"], "larger --storage"),
         ({}, ["--storage", "much"], "--storage"),
         ({"resources": {"it's": 1}}, [], "a resource's name"),

@@ -31,7 +31,7 @@ from tests.support.clusters import (
 )
 from tests.support.faults import wait_until
 from tests.support.namespaces import isolated
-from tests.support.servers import Clients
+from tests.support.servers import Clients, bearer, cached_tokens, client_from, key_tokens
 from tokenmill import AsyncClient, Client, ServerError
 from tokenmill.catalog.reading import entry_of
 from tokenmill.cluster.local_cluster import running_cluster
@@ -193,6 +193,33 @@ def test_ingress_replicas_share_the_stored_responses(ingresses):
     gone = first.get(path)
     assert gone.status_code == 404
     assert earlier["id"] in gone.json()["error"]["message"]
+
+
+def test_callers_are_kept_apart_and_counted_through_either_ingress(cluster, ingresses):
+    first, second = ingresses.values()
+    prompt = [3 + number % 83 for number in range(9, 59)]
+    assert cached_tokens(first, prompt, model="tiny") == 0
+    with client_from("127.0.0.2", cluster.url) as other:
+        assert cached_tokens(other, prompt, model="tiny") == 0
+        stored = first.post("/v1/responses", json={"model": "tiny", "input": "Hello"}).json()
+        assert other.get(f"/v1/responses/{stored['id']}").status_code == 404
+    assert cached_tokens(second, prompt, model="tiny") == 49
+    assert [cached_tokens(one, prompt, ADMIN, model="tiny") for one in (first, second)] == [0, 49]
+    for ingress in (first, second):
+        wait_until(lambda one=ingress: key_tokens(one)["admin", "prompt"] == 100)
+
+
+@pytest.mark.slow
+def test_a_deployment_cannot_open_the_cluster_and_can_change_its_keys(cluster, folder):
+    def status(key):
+        return cluster.http.get("/v1/models", headers=bearer(key)).status_code
+
+    path = write_file(folder)
+    assert "--allow-no-key" in command("deploy", path, "--host", "0.0.0.0", status=1).stderr
+    command("deploy", path, "--api-keys", "ann=first")
+    assert (status("first"), status("second")) == (200, 401)
+    command("deploy", path, "--api-keys", "")
+    assert status("second") == 200
 
 
 def test_ingress_replicas_share_one_queue_and_its_metrics(cluster, ingresses):

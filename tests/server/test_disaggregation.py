@@ -16,7 +16,14 @@ from tests.api.test_kv_transfer import SECRET, prompt
 from tests.api.test_lora import make_adapter
 from tests.support.commands import tokenmill
 from tests.support.faults import wait_until
-from tests.support.servers import Clients, running, running_server, server_in_thread
+from tests.support.servers import (
+    Clients,
+    cached_tokens,
+    client_from,
+    running,
+    running_server,
+    server_in_thread,
+)
 from tokenmill import ConfigError
 from tokenmill.api.kv_transfer import microserving, worker
 from tokenmill.server.endpoints import Place, endpoint_entries
@@ -261,9 +268,22 @@ def endpoints_of(router):
     return endpoints
 
 
+def test_the_router_keeps_its_callers_prompts_apart(tiny):
+    with (
+        running_router(tiny, "--enable-prefix-cache", "--min-prompt-tokens", 30) as router,
+        client_from("127.0.0.2", router.url) as other,
+    ):
+        prefiller, _ = endpoints_of(router)
+        first, second, again = (
+            cached_tokens(http, prompt()) for http in (router.http, other, router.http)
+        )
+        assert first == second < again == 99
+        assert prefiller.metric("prefill_tokens_sum") >= 2 * 99
+
+
 def test_the_router_splits_long_prompts_and_outlives_an_endpoint(tiny):
     flags = ("--endpoint-ports", 0, 0, "--endpoint-num-gpus", 1, 1, "--pd-balance-factor", 0.25)
-    with running_router(tiny, *flags, "--min-prompt-tokens", 30, "--api-key", "none") as router:
+    with running_router(tiny, *flags, "--min-prompt-tokens", 30, "--api-keys", "a=none") as router:
         prefiller, decoder = endpoints = endpoints_of(router)
         for server in (router, *endpoints):
             assert server.http.get("/v1/models").status_code == 401

@@ -78,11 +78,11 @@ def test_a_call_that_is_cut_off_is_incomplete(respond):
 def test_the_store_is_bounded_by_count_and_by_size():
     store = ResponseStore(most=2, most_characters=1000)
     for name in "abc":
-        asyncio.run(store.add({"id": name, "output": [{"id": f"item {name}"}]}, []))
-        asyncio.run(store.get("a"))
+        asyncio.run(store.add("ann", {"id": name, "output": [{"id": f"item {name}"}]}, []))
+        asyncio.run(store.get("ann", "a"))
     with pytest.raises(ApiError, match="'item b' is not stored"):
-        asyncio.run(store.item("item b", "input"))
-    asyncio.run(store.add({"id": "large", "output": []}, [{"content": "z" * 920}]))
-    assert asyncio.run(store.get("large")).conversation
+        asyncio.run(store.item("ann", "item b", "input"))
+    asyncio.run(store.add("ann", {"id": "large", "output": []}, [{"content": "z" * 920}]))
+    assert asyncio.run(store.get("ann", "large")).conversation
     with pytest.raises(ApiError, match="'a' is not stored"):
-        asyncio.run(store.get("a"))
+        asyncio.run(store.get("ann", "a"))

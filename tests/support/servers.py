@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -40,6 +41,30 @@ def step(self, batch, how, real_step=CpuExecutor.step):
 CpuExecutor.step = step
 main()
 """
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+def client_from(address, url):
+    transport = httpx.HTTPTransport(local_address=address)
+    return httpx.Client(base_url=url, transport=transport, timeout=60, trust_env=False)
+
+
+def cached_tokens(http, prompt, headers=None, **fields):
+    body = {"prompt": prompt, "max_tokens": 1, **fields}
+    reply = http.post("/v1/completions", json=body, headers=headers).raise_for_status()
+    return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def key_tokens(http, headers=None):
+    """The metrics' counts, by a key's name and "prompt", "cached" or "completion"."""
+    counts = Counter()
+    for family in text_string_to_metric_families(http.get("/metrics", headers=headers).text):
+        if kind := re.fullmatch(r"tokenmill_key_(\w+)_tokens", family.name):
+            counts.update({(one.labels["key"], kind[1]): one.value for one in family.samples})
+    return counts
 
 
 class Clients:

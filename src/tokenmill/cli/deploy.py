@@ -57,7 +57,7 @@ def deploy(
       tokenmill deploy models/ --address head.example:6379 --host 0.0.0.0 --api-key KEY
     """
     from tokenmill.catalog.reading import entry_of, read_entries
-    from tokenmill.server.settings import ServerSettings, read_api_keys
+    from tokenmill.server.settings import ingress_settings, read_api_keys
 
     entries = read_entries(files)
     if app is not None:
@@ -78,7 +78,7 @@ def deploy(
     if api_keys is not None:  # The list is complete, so an earlier --api-key ends too.
         settings |= {"api_key": api_key, "api_keys": read_api_keys(api_keys)}
     # Its checks come ahead of a cluster's slow start. The cluster may have a key already.
-    ServerSettings(**settings | {"allow_no_key": True})
+    ingress_settings(settings | {"allow_no_key": True})
     if ingress_replicas is not None:
         settings["replicas"] = ingress_replicas
         if ingress_replicas > 1 and sys.platform != "linux" and not (kubernetes or address):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from tokenmill.api.call import Chunk
 from tokenmill.api.results import Usage
@@ -34,11 +34,11 @@ class ChunkStream(AsyncIterator[Chunk], Generic[Chunk]):
 
     async def __anext__(self) -> Chunk:
         await self._start
-        chunk: Chunk = await anext(self._results)
+        chunk = await anext(self._results)
         refuse_aborted(chunk)
         if chunk.usage is not None:
             self._on_usage(chunk.usage)
-        return chunk
+        return cast(Chunk, chunk)
 
     async def aclose(self) -> None:
         self._start.cancel()
