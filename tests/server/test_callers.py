@@ -15,8 +15,8 @@ from tokenmill import ConfigError
 from tokenmill.server.child_process import PopenServer
 from tokenmill.server.settings import ServerSettings, TransferSettings, read_api_keys
 
-KEYS = {"api_key": "single", "api_keys": {"ann": "first", "bob": "second"}, "admin_key": "root"}
-ANN, BOB = bearer("first"), bearer("second")
+KEYS = {"api_key": "single", "api_keys": {"ann": "first", "bob": "sesame"}, "admin_key": "root"}
+ANN, BOB = bearer("first"), bearer("sesame")
 TEXT = "A private question, of some length."
 MESSAGES = [{"role": "user", "content": TEXT}]
 ROUTES = {
@@ -111,7 +111,7 @@ def test_pages_on_disk_belong_to_the_key_and_not_to_its_name(tiny, tmp_path):
     engine = {"kv_cache_dir": str(tmp_path)}
     with serving(tiny, engine, api_keys={"ann": "first"}) as server:
         assert cached_tokens(server.http, prompt(), ANN) == 0
-    with serving(tiny, engine, api_keys={"ann": "second", "renamed": "first"}) as server:
+    with serving(tiny, engine, api_keys={"ann": "sesame", "renamed": "first"}) as server:
         assert cached_tokens(server.http, prompt(), BOB) == 0
         assert cached_tokens(server.http, prompt(), ANN) == 96
 
@@ -159,12 +159,12 @@ def test_the_log_has_the_keys_name_and_the_tokens_of_every_prompt(keyed, caplog)
     reply = keyed.http.post("/api/v1/default/m/run/predict", json=body, headers=BOB).json()
     wait_until(lambda: "run/predict" in caplog.text)
     assert f"key=bob prompt_tokens={reply[0]['num_input_tokens_batch']} " in caplog.text
-    assert "second" not in caplog.text + keyed.http.get("/metrics", headers=BOB).text
+    assert "sesame" not in caplog.text + keyed.http.get("/metrics", headers=BOB).text
 
 
 def test_named_keys_alone_guard_the_server():
-    with server_in_thread([], api_keys=read_api_keys("ann=first==,\n bob=second")) as server:
-        for key, status in [("first==", 200), ("second", 200), ("ann", 401), ("first", 401)]:
+    with server_in_thread([], api_keys=read_api_keys("ann=first==,\n bob=sesame")) as server:
+        for key, status in [("first==", 200), ("sesame", 200), ("ann", 401), ("first", 401)]:
             assert server.http.get("/v1/models", headers=bearer(key)).status_code == status
         assert server.http.get("/v1/models").status_code == 401
 

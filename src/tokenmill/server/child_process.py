@@ -14,7 +14,7 @@ from typing_extensions import Self
 from tokenmill.api.config import EngineConfig, Mode, merge_arguments
 from tokenmill.contracts.errors import EngineDeadError, ModelLoadError
 from tokenmill.contracts.processes import module_command
-from tokenmill.server.settings import ServerSettings
+from tokenmill.server.settings import ServerSettings, api_keys_from_environment
 
 _SECONDS_TO_DRAIN = 5
 
@@ -102,6 +102,7 @@ class PopenServer(ChildServer):
         port: int = 8082,
         quantization: str | None = None,
         threads: int | None = None,
+        allow_no_key: bool = False,
     ) -> None:
         """Port 0 takes any free one. The keys come from the environment, as for `serve`."""
         self.model = os.fspath(model)
@@ -109,8 +110,9 @@ class PopenServer(ChildServer):
         settings = ServerSettings(
             host,
             port,
-            api_key=os.environ.get("TOKENMILL_API_KEY") or None,
+            **api_keys_from_environment(),
             admin_key=os.environ.get("TOKENMILL_ADMIN_KEY") or None,
+            allow_no_key=allow_no_key,
             drain_seconds=_SECONDS_TO_DRAIN,
             enable_debug=enable_debug,
             enable_tracing=enable_tracing,
