@@ -15,6 +15,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
+import ray
 
 from benchmarks.machine import processor, spread
 from benchmarks.stand_in import TOKENS_A_SECOND, StandIn
@@ -68,6 +69,8 @@ async def measure(
         cpu = sum(sum(process.cpu_times()[:2]) for process in ingresses)
         return time.perf_counter(), cpu, received.tokens, received.streams
 
+    # A replica's first request is slow, so a whole round goes untimed.
+    await asyncio.gather(*(stream_once(port, Received()) for _ in range(streams)))
     is_over, windows = False, []
     delays = (number / streams * SECONDS_A_REPLY for number in range(streams))
     clients = asyncio.gather(*map(keep_streaming, delays))
@@ -105,28 +108,28 @@ def start_stand_ins(replicas: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicas", type=int, default=32)
-    parser.add_argument("--ingress-replicas", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--streams", type=int, nargs="+", default=[32, 64, 128, 256])
+    parser.add_argument("--ingress-replicas", type=int, default=1)
+    parser.add_argument("--streams", type=int, nargs="+", default=[32, 64, 128])
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with isolated(), tempfile.TemporaryDirectory() as folder:
         no_models = write_file(Path(folder))
         try:
-            command("deploy", no_models)
+            count = arguments.ingress_replicas
+            url = command("deploy", no_models, "--ingress-replicas", count).stdout.strip()
+            with client_for_each_ingress(url, count) as clients:
+                port, ingresses = urlsplit(url).port, list(map(psutil.Process, clients))
             start_stand_ins(arguments.replicas)
             print(f"{processor()}; {psutil.cpu_count()} CPUs; {arguments.replicas} stand-ins")
             print(f"Median and range of {arguments.rounds} rounds of {arguments.seconds:g} s\n")
             print("| Ingress replicas | Open streams | Tokens/s offered | Tokens/s carried", end="")
             print(" | Streams ended/s | Ingress cores | Tokens a CPU second |\n" + "|---" * 7 + "|")
-            for count in sorted(arguments.ingress_replicas):
-                url = command("deploy", no_models, "--ingress-replicas", count).stdout.strip()
-                with client_for_each_ingress(url, count) as clients:
-                    port, ingresses = urlsplit(url).port, list(map(psutil.Process, clients))
-                for streams in arguments.streams:
-                    row = measure(port, ingresses, streams, arguments.seconds, arguments.rounds)
-                    print(asyncio.run(row), flush=True)
+            for streams in arguments.streams:
+                row = measure(port, ingresses, streams, arguments.seconds, arguments.rounds)
+                print(asyncio.run(row), flush=True)
         finally:
+            ray.shutdown()  # A driver that outlives its cluster hangs as it reports an error.
             command("stop", "--all")
 
 

@@ -72,31 +72,33 @@ def two_stages(options: argparse.Namespace) -> Iterator[Server]:
         command = [*there, *on_core(1), *TOKENMILL, "rank", "{}:{}".format(*RELAY)]
         with (
             subprocess.Popen(command, env=os.environ | token),
-            serving([*on_core(0), *serve(options, 8, "--threads", 1, *flags)], token) as server,
+            serving(
+                [*on_core(0), *serve(options, max(options.streams), "--threads", 1, *flags)], token
+            ) as server,
         ):
             yield server
 
 
-def resident_megabytes() -> list[float]:
-    """Of this program's child processes, in the order in which they began."""
+def resident_megabytes() -> list[tuple[float, float]]:
+    """Of the weights, which are one mapping and the largest, and of the whole of each child."""
     children = [one for one in psutil.Process().children() if "tokenmill" in one.cmdline()]
     children.sort(key=lambda child: (child.create_time(), child.pid))
-    return [child.memory_info().rss / 1e6 for child in children]
+    mappings = [[one.rss / 1e6 for one in child.memory_maps(grouped=False)] for child in children]
+    return [(max(sizes), sum(sizes)) for sizes in mappings]
 
 
 def pipeline(options: argparse.Namespace) -> None:
     print("| Work | One core, tokens/s | Two stages of one core | Ratio |")
     with (
         isolated(),
-        serving([*on_core(0), *serve(options, 8, "--threads", 1)], {}) as alone,
+        serving([*on_core(0), *serve(options, max(options.streams), "--threads", 1)], {}) as alone,
         two_stages(options) as stages,
     ):
-        # Before any request, the weights and the interpreter are all that is resident.
-        whole, second, first = resident_megabytes()
-        for streams in (8, 1):
+        sizes = zip(("Alone", "Stage 1", "Stage 0"), resident_megabytes(), strict=True)
+        for streams in options.streams:
             compare(alone, stages, options, streams)
-    print(f"Resident after loading: {whole:.0f} MB alone, {first:.0f} MB in stage 0 ", end="")
-    print(f"({first / whole:.2f}) and {second:.0f} MB in stage 1 ({second / whole:.2f})")
+    for name, (weights, whole) in sorted(sizes):
+        print(f"{name}: {weights:.0f} MB of weights resident, in a process of {whole:.0f} MB")
 
 
 def main() -> None:
@@ -104,8 +106,9 @@ def main() -> None:
     parser.add_argument("kind", choices=["tensor", "pipeline"])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--quantization", default="q4")
-    parser.add_argument("--prompt", type=int, default=32, help="Tokens in each prompt.")
-    parser.add_argument("--output", type=int, default=48, help="Tokens in each reply.")
+    parser.add_argument("--prompt", type=int, default=16, help="Tokens in each prompt.")
+    parser.add_argument("--output", type=int, default=32, help="Tokens in each reply.")
+    parser.add_argument("--streams", type=int, nargs="+", default=[8, 1], help="For a pipeline.")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     options.folder = locate(options.model)

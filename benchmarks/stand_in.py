@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from tokenmill.api.results import ChatChunkChoice, ChatCompletionChunk, ChatDelta
+from tokenmill.server.models.jobs import Job
 
 TOKENS_A_SECOND = 50
 # A real replica sends what it has every 80 ms.
@@ -20,7 +21,7 @@ class StandIn:
     async def reconfigure(self, posted: dict[str, Any]) -> None:
         """Serve needs this method of a deployment that has settings."""
 
-    async def run(self, job: Any, prefix_keys: object) -> AsyncGenerator[list[Any]]:
+    async def run(self, job: Job, prefix_keys: object) -> AsyncGenerator[list[Any]]:
         request_id, start = f"chatcmpl-{secrets.token_hex(16)}", time.monotonic()
 
         def chunk(finish_reason: str | None = None) -> ChatCompletionChunk:

@@ -105,7 +105,7 @@ def drafts_of(deep, texts, drafter, width, device="cpu"):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("width", [pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_head_drafts_what_plain_torch_does(deep, texts, tmp_path, kind, width, device):
     head = KINDS[kind](load(deep)).scrambled()

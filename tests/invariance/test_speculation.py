@@ -196,7 +196,15 @@ def four_layers(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("four"), num_hidden_layers=4)
 
 
-@pytest.mark.parametrize(("window", "width"), [(None, 1), (20, 1), (None, 3), (20, 2)])
+@pytest.mark.parametrize(
+    ("window", "width"),
+    [
+        (None, 1),
+        (20, 2),
+        pytest.param(20, 1, marks=pytest.mark.slow),
+        pytest.param(None, 3, marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("source", ["ngram", "small", "itself", *KINDS])
 def test_every_mode(four_layers, tiny, tmp_path, source, window, width):
     options = {
@@ -249,6 +257,7 @@ def test_a_real_model_quotes_with_few_steps(smol_folder):
         assert engine.metrics()["accepted_draft_tokens_sum"] > 20
 
 
+@pytest.mark.slow
 def test_a_real_model_samples_the_same_from_a_tree(smol_folder, smol, accepted_forks):
     """The model drafts for itself. A sample is often its second guess, which a line lacks."""
     request = {"prompt": "Once upon a time", "max_tokens": 24, "seed": 3, "logprobs": 2}
