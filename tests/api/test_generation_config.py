@@ -102,9 +102,16 @@ def test_repeat_last_n_penalizes_only_that_many_tokens(tiny_copy):
     assert 5 not in windowed(-1)
 
 
-def test_what_cannot_be_applied_is_refused(tiny_copy):
-    edit_json(tiny_copy / "generation_config.json", do_sample=True, typical_p=0.5)
+def test_the_models_window_leaves_a_callers_penalty_alone(tiny_copy):
+    edit_json(tiny_copy / "generation_config.json", sequence_bias=[[[5], 20.0]], repeat_last_n=0)
+    assert 5 not in generated(tiny_copy, max_tokens=COUNT, repetition_penalty=50)
+
+
+def test_what_cannot_be_applied_is_refused(tiny_copy, caplog):
+    settings = {"do_sample": True, "typical_p": 0.5, "penalty_alpha": 0.6}
+    edit_json(tiny_copy / "generation_config.json", **settings)
     with quiet_engine(tiny_copy) as engine:
+        assert "sets typical_p, which is not supported" in caplog.text
         with pytest.raises(BadRequestError, match="sets typical_p.*Give a temperature"):
             engine.completions.create(prompt=PROMPT, max_tokens=1)
         assert engine.completions.create(prompt=PROMPT, max_tokens=1, temperature=1).choices

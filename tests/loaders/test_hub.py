@@ -227,8 +227,12 @@ def test_an_adapters_template_and_settings_are_fetched(hub, tiny, tmp_path):
     (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
     (folder / "generation_config.json").write_text('{"max_new_tokens": 3, "min_new_tokens": 3}')
     hub.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"README.md": b"a"}
+    # The cache begins as peft leaves it, with only the adapter's own two files.
     script = f"""
+from huggingface_hub import hf_hub_download
 from tokenmill import Engine
+for name in ("adapter_config.json", "adapter_model.safetensors"):
+    hf_hub_download("org/name", name)
 with Engine({str(tiny)!r}, lora={{"tuned": "org/name"}}) as engine:
     messages = [{{"role": "user", "content": "Hello"}}]
     print(engine.tokenizer.decode(engine.conv_template.encode(messages, model="tuned")))

@@ -16,10 +16,10 @@ _Tokens = Annotated[list[Count], Field(min_length=1)]
 
 # Each with the value that switches it off. transformers applies the filters only when it samples.
 _MISSING_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_MISSING_WHEN_GREEDY = {"penalty_alpha": 0}
 _MISSING_METHODS = {
     "exponential_decay_length_penalty": None,
     "guidance_scale": 1,
-    "penalty_alpha": 0,
     "dola_layers": None,
     "watermarking_config": None,
     "force_words_ids": None,
@@ -79,7 +79,9 @@ def read_max_length(config: Mapping[str, Any], origin: str) -> int | None:
 
 def missing_settings(config: Mapping[str, Any]) -> list[str]:
     """Those that would change the text, and that the engine cannot apply."""
-    missing = _MISSING_METHODS | (_MISSING_FILTERS if config.get("do_sample") else {})
+    missing = _MISSING_METHODS | (
+        _MISSING_FILTERS if config.get("do_sample") else _MISSING_WHEN_GREEDY
+    )
     return [name for name, off in missing.items() if config.get(name) and config[name] != off]
 
 

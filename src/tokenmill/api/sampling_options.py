@@ -35,8 +35,15 @@ class SamplingResolver:
         config, origin = checkpoint.generation_config, checkpoint.generation_origin
         own = read_defaults(config, origin)
         self._rules = read_rules(config, origin, self.end_tokens, vocabulary_size)
+        if missing := missing_settings(config):
+            logger.warning(
+                "%s sets %s, which is not supported. A request needs a temperature, and then "
+                "runs without it.",
+                origin,
+                ", ".join(missing),
+            )
         # A temperature of the server's or the caller's says that the model's method is not wanted.
-        self._missing = missing_settings(config) if served.get("temperature") is None else []
+        self._missing = missing if served.get("temperature") is None else []
         # For a decoder alone, max_length includes the prompt, which is the context window's job.
         if plan.source is not None and (length := read_max_length(config, origin)):
             room = max(1, length - len(plan.source.start_tokens))
@@ -89,11 +96,15 @@ class SamplingResolver:
             stop_tokens |= self.end_tokens
         seed = self._defaults.get("seed") if options.get("seed") is None else options["seed"]
         last = options.get("repeat_last_n")
+        own = (options.get("frequency_penalty"), options.get("presence_penalty"))
+        # The model's window belongs to the model's penalties, and must not change a caller's.
+        if last is None and not any(own) and options.get("repetition_penalty") in (None, 1):
+            last = self._defaults.get("repeat_last_n")
         return SamplingParams(
             **values,
             max_tokens=max_tokens,
             min_tokens=min_tokens,
-            repeat_last_n=self._defaults.get("repeat_last_n") if last is None else last,
+            repeat_last_n=last,
             rules=self._rules_for(options, bool(is_constrained), min_tokens),
             logit_bias=logit_bias,
             seed=secrets.randbits(64) if seed is None else seed,

@@ -81,8 +81,8 @@ def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
 
 def usual_files(model: Path) -> list[str]:
     """Those whose absence from another program's download is a reason for doubt."""
-    if not (model / "config.json").exists():  # GGUF and MLC have all of it in one file.
-        return []
+    if not any((model / name).exists() for name in ("config.json", ADAPTER_FILES[0])):
+        return []  # GGUF and MLC have all of it in one file.
     names = set(_USUAL_FILES)
     if read_json(model / "tokenizer_config.json", optional=True).get("chat_template"):
         names.remove("chat_template.jinja")
