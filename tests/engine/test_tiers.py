@@ -246,7 +246,7 @@ def test_processes_share_a_folder_and_survive_a_kill(tiny, tmp_path, cold):
         reply = server.client.completions.create(model=str(tiny), prompt=prompt(seed), max_tokens=1)
         return reply.usage.prompt_tokens_details.cached_tokens
 
-    with running_server(tiny, "--kv-cache-dir", tmp_path) as server:
+    with running_server(tiny, "--kv-cache-dir", tmp_path, "--share", "prefix-cache") as server:
         ask(server, 0)
         wait_until(lambda: len(entries(tmp_path)) == 6)
         once(tiny, prompt(1), kv_cache_dir=tmp_path)
