@@ -57,7 +57,10 @@ class CallerService:
         given = arguments.get("cache_salt")
         if not isinstance(given, str | None):
             raise BadRequestError("cache_salt: Input should be a valid string.", "cache_salt")
-        owner = _EVERYONE if "prefix-cache" in self.settings.share else self._caller.identity
+        is_shared = "prefix-cache" in self.settings.share
+        if is_shared and not given:  # These are the pages that `chat` and `Engine` use too.
+            return arguments
+        owner = _EVERYONE if is_shared else self._caller.identity
         return arguments | {"cache_salt": f"{owner}:{given or ''}"}
 
     def count_usage(self, usage: Usage) -> None:
