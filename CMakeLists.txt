@@ -23,18 +23,29 @@ endif()
 set(COMMON_FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 add_library(runtime STATIC
-  native/runtime/attention.cpp
+  native/ops/attention.cpp
+  native/ops/collectives.cpp
+  native/ops/experts.cpp
+  native/ops/grouped_linear.cpp
+  native/ops/linear.cpp
+  native/ops/recurrent.cpp
+  native/ops/router.cpp
+  native/ops/rows.cpp
+  native/ops/sparse.cpp
+  native/ops/streams.cpp
+  native/runtime/batch.cpp
   native/runtime/communicator.cpp
   native/runtime/device.cpp
-  native/runtime/linear.cpp
+  native/runtime/executable.cpp
+  native/runtime/instruction.cpp
   native/runtime/matrix.cpp
+  native/runtime/memory.cpp
   native/runtime/program.cpp
-  native/runtime/program_exchange.cpp
-  native/runtime/program_matrices.cpp
-  native/runtime/program_rows.cpp
-  native/runtime/program_state.cpp
+  native/runtime/records.cpp
   native/runtime/sampler.cpp
-  native/runtime/thread_pool.cpp)
+  native/runtime/state.cpp
+  native/runtime/thread_pool.cpp
+  native/runtime/weights.cpp)
 target_compile_options(runtime PUBLIC ${COMMON_FLAGS})
 target_include_directories(runtime PUBLIC native)
 target_link_libraries(runtime PUBLIC Threads::Threads)

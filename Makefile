@@ -19,7 +19,7 @@ setup: $(DEV)
 
 test: $(DEV)
 	$(BIN)/python -m tests.support.peers
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(TESTS)
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(TESTS)
 
 # Needs CMake and Debian's g++-aarch64-linux-gnu and qemu-user. A Cortex-A53 has no dot product.
 test-arm:

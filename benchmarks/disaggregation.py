@@ -21,7 +21,7 @@ import httpx
 
 from benchmarks.machine import MODEL, processor, spread
 from benchmarks.servers import serving
-from tokenmill.backends import topology
+from tokenmill.system import host
 
 # The stream starts again after so many tokens, or its own context would slow it down.
 STREAM_TOKENS = 512
@@ -94,8 +94,8 @@ def decoder_client(
         with httpx.Client(base_url=decoder.url, timeout=None, trust_env=False) as client:
             yield client
             if is_split:
-                metrics = client.get("/metrics").text
-                assert f"remote_prefills_sum\t{arguments.rounds}\n" in metrics, "a transfer failed"
+                (model,) = client.get("/status").json()["models"]
+                assert model["counters"]["remote_prefills"] == arguments.rounds, "a transfer failed"
 
 
 def main() -> None:
@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--split-only", action="store_true", help="Leave out the single server.")
     arguments = parser.parse_args()
 
-    by_core = {topology.read_cores(Path("/"), [cpu]).pop(): cpu for cpu in os.sched_getaffinity(0)}
+    by_core = {host.read_cores(Path("/"), [cpu]).pop(): cpu for cpu in os.sched_getaffinity(0)}
     if len(cores := sorted(by_core.values())[:2]) < 2:
         sys.exit("This needs two physical cores.")
     os.sched_setaffinity(0, cores[1:])

@@ -12,16 +12,16 @@ import tokenizers
 import torch
 import transformers
 
-from tokenmill.api.config import EngineConfig
-from tokenmill.api.sizing import size_engine
 from tokenmill.backends.select import open_backend
+from tokenmill.config.engine import EngineConfig
 from tokenmill.contracts.backend import WeightPart
 from tokenmill.contracts.prompt import Prompt
-from tokenmill.contracts.request import Request, SamplingParams
+from tokenmill.contracts.request import EngineRequest, SamplingParams
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.models.config import Wishes
-from tokenmill.models.registry import plan_model
+from tokenmill.loading.sizing import size_engine
+from tokenmill.models.config import Overrides
+from tokenmill.models.family import plan_model
 from tokenmill.quant.formats import Matrix
 from tokenmill.quant.quantize import quantize
 from tokenmill.quant.recipes import RECIPES
@@ -76,7 +76,7 @@ class Ours:
     """The engine's whole step: scheduling, the model, sampling and detokenizing."""
 
     def __init__(self, shape: dict, device: str, quantization: str) -> None:
-        plan = plan_model(shape | {"model_type": "llama"}, "the benchmark", Wishes())
+        plan = plan_model(shape | {"model_type": "llama"}, "the benchmark", Overrides())
         weights, backend = RandomWeights(plan, quantization), open_backend(device, None)
         config = EngineConfig(
             mode="server", max_num_sequence=MANY, max_total_sequence_length=MANY * 320
@@ -100,9 +100,9 @@ class Ours:
         self.bytes_a_step = sizing.footprint.weights * (1 - table / values)
 
     def generate(self, prompts: np.ndarray, tokens: int) -> None:
-        sampling = SamplingParams(max_tokens=tokens, temperature=0)
+        sampling = SamplingParams({"temperature": 0}, max_tokens=tokens)
         for number, prompt in enumerate(prompts.tolist()):
-            self._core.add(Request(str(number), [Prompt(prompt)], sampling), time.monotonic())
+            self._core.add(EngineRequest(str(number), [Prompt(prompt)], sampling), time.monotonic())
         while self._core.has_work:
             self._core.step()
             for update in self._core.take_updates():

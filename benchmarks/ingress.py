@@ -93,8 +93,8 @@ async def measure(
 
 def start_stand_ins(replicas: int) -> None:
     connect(None)
-    from tokenmill.cluster.apps import pool_app
     from tokenmill.cluster.deploying import Rollout
+    from tokenmill.cluster.deployments import pool_app
     from tokenmill.cluster.naming import app_of
     from tokenmill.cluster.ray_internals import submit_applications
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 from pathlib import Path
+from pydoc_data.topics import topics
 
 VERSION = "0.3.38"
 CACHE = Path(os.environ.get("TOKENMILL_BENCH_CACHE", "~/.cache/tokenmill-bench")).expanduser()
@@ -44,6 +45,10 @@ def _source() -> Path:
 
 def converter() -> Path:
     return _source() / "convert_hf_to_gguf.py"
+
+
+def templates() -> Path:
+    return _source() / "models" / "templates"
 
 
 def forget_build_from_another_processor(processor: str) -> None:
@@ -100,5 +105,19 @@ def make_gguf(model: Path, quantization: str, pure: bool = False) -> Path:
         )
     else:
         options = ["--pure"] if pure else []
+        if quantization.startswith("IQ"):  # Without one, such a model talks nonsense.
+            options += ["--imatrix", _importance_matrix(model)]
         run(tool("llama-quantize"), *options, make_gguf(model, "BF16"), partial, quantization)
     return partial.rename(target)
+
+
+def _importance_matrix(model: Path) -> Path:
+    """From 4,096 tokens of Python's own help texts."""
+    target = CACHE / f"{model.name}-imatrix.gguf"
+    if not target.exists():
+        text, partial = target.with_suffix(".txt"), target.with_suffix(".partial.gguf")
+        text.write_text("\n".join(topics.values()), "utf-8")
+        options = ["-f", text, "-c", 512, "--chunks", 8, "-o", partial]
+        run(tool("llama-imatrix"), "-m", make_gguf(model, "BF16"), *options)
+        partial.rename(target)
+    return target

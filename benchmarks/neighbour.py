@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.machine import MODEL, WITHOUT_DRAFTS, processor, spread
 from tokenmill import Engine
-from tokenmill.backends import topology
+from tokenmill.system import host
 
 TOKENS = 96
 
@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
 
-    by_core = {topology.read_cores(Path("/"), [cpu]).pop(): cpu for cpu in os.sched_getaffinity(0)}
+    by_core = {host.read_cores(Path("/"), [cpu]).pop(): cpu for cpu in os.sched_getaffinity(0)}
     if len(cores := sorted(by_core.values())[:2]) < 2:
         sys.exit("This needs two physical cores.")
     os.sched_setaffinity(0, cores)

@@ -1,6 +1,7 @@
 """Peak resident memory of a first load and of a conversion, beside the bound that they keep to.
 
 The bound is 1.3 times the larger of the packed model and its largest tensor, plus 300 MB.
+For the file with codebooks it is 1.3 times that file, plus 300 MB.
 """
 
 import argparse
@@ -15,11 +16,13 @@ from pydoc_data.topics import topics
 
 from benchmarks import llama_cpp
 from benchmarks.machine import MODEL, peak_megabytes
+from tokenmill.loaders.sources.locate import locate
 
+_CODEBOOK_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # In a child, since a child's peak memory starts from its parent's.
 _SIZES = """
 import json, sys
-from tokenmill.api.opening import open_model
+from tokenmill.loading.checkpoints import open_model
 from tokenmill.backends.cpu.weights import WeightLayout
 model = open_model(*sys.argv[1:])
 largest = max(array.size for array in model.checkpoint.tensors.arrays.all)
@@ -30,7 +33,11 @@ print(json.dumps([str(model.path), max(largest, packed)]))
 
 def path_and_bound(*model: object) -> tuple[Path, float]:
     path, size = json.loads(llama_cpp.run(sys.executable, "-c", _SIZES, *model))
-    return Path(path), 1.3 * size / 1e6 + 300
+    return Path(path), bound_for(size)
+
+
+def bound_for(size: int) -> float:
+    return 1.3 * size / 1e6 + 300
 
 
 def report(label: str, bound: float, *arguments: object) -> None:
@@ -58,6 +65,8 @@ def main() -> None:
     answer = ("Hello", "--max-tokens", 8)
     report("First load, quantizing to `q4`", bound, "run", source, *answer, "-q", "q4")
     report("First load of Q4_K_M", gguf_bound, "run", gguf, *answer)
+    small = llama_cpp.make_gguf(locate(_CODEBOOK_MODEL), "IQ3_S")
+    report("First load of 1.7B at IQ3_S", bound_for(small.stat().st_size), "run", small, *answer)
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "text")
         text.write_text("\n".join(topics.values()), "utf-8")

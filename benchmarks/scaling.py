@@ -80,9 +80,9 @@ class StandIn:
         self._start = None
         self.engine.reset()
 
-    def _step(self, batch, how):
-        result, given = how.empty_result(), how.rules["given_token"]
-        positions = how.rules["position"]
+    def _step(self, batch, sampling):
+        result, given = sampling.empty_result(), sampling.params["given_token"]
+        positions = sampling.params["position"]
         if self._start is None and (given < 0).any():
             self._start = positions[given < 0][0]
         chosen = self._script.take(positions - (self._start or 0), mode="wrap")

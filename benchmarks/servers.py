@@ -65,11 +65,14 @@ class Server:
             return time.perf_counter() - start
 
 
-def tokenmill_server(setup: Setup) -> contextlib.AbstractContextManager[Server]:
-    command = [sys.executable, "-m", "tokenmill", "serve", setup.file, "--threads", setup.threads]
+def tokenmill_server(
+    setup: Setup, python: str = sys.executable, variables: Mapping[str, str] | None = None
+) -> contextlib.AbstractContextManager[Server]:
+    command = [python, "-m", "tokenmill", "serve", setup.file, "--threads", setup.threads]
     command += ["--mode", "server", "--max-num-sequence", setup.streams]
     command += ["--max-single-sequence-length", setup.window, "--speculative-mode", "disable"]
-    return serving(command, {"TOKENMILL_ISA": "avx2"} if setup.is_avx2 else {})
+    instruction_set = {"TOKENMILL_ISA": "avx2"} if setup.is_avx2 else {}
+    return serving(command, {**(variables or {}), **instruction_set})
 
 
 def llama_server(setup: Setup, flash_attention: str) -> contextlib.AbstractContextManager[Server]:

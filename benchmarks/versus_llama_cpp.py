@@ -17,9 +17,9 @@ from typing import Any
 from benchmarks import llama_cpp
 from benchmarks.machine import processor, spread
 from benchmarks.servers import Setup, llama_server, tokenmill_server
-from tokenmill.api.opening import open_model
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.loaders.sources.locate import locate
+from tokenmill.loading.checkpoints import open_model
 from tokenmill.workbench.profiling import step_bytes
 
 ATTENTION_SETTINGS = ("on", "off")
@@ -36,6 +36,12 @@ class Trial:
     targets: dict[str, float]
     streams: int = 1
     is_avx2: bool = False
+
+    def setup(self, threads: int) -> Setup:
+        model = locate(f"HuggingFaceTB/SmolLM2-{self.size}-Instruct")
+        file = llama_cpp.make_gguf(model, self.file_type, pure=self.file_type == "Q4_0")
+        window = 256 * ((self.prefill + self.decode) // 256 + 1)
+        return Setup(file, threads, self.streams, window, self.is_avx2)
 
     def title(self, phase: str) -> str:
         work = f"prefill of {self.prefill:,}"
@@ -57,16 +63,14 @@ TRIALS = {
     "long": Trial("360M", "Q4_0", 4096, 48, {"prefill": 2.5, "decode": 4.0}),
     "large-decode": Trial("1.7B", "Q4_K_M", 16, 32, {"decode": 1.7}),
     "large-prefill": Trial("1.7B", "Q4_K_M", 256, 1, {"prefill": 1.7}),
+    "codebook": Trial("1.7B", "IQ3_S", 16, 32, {"decode": 1.0}),
     "avx2-decode": Trial("360M", "Q4_0", 16, 128, {"decode": 1.3}, is_avx2=True),
     "avx2-prefill": Trial("360M", "Q4_0", 512, 1, {"prefill": 1.3}, is_avx2=True),
 }
 
 
 def run_trial(trial: Trial, backend: CpuBackend, rounds: int) -> Iterator[dict[str, Any]]:
-    model = locate(f"HuggingFaceTB/SmolLM2-{trial.size}-Instruct")
-    file = llama_cpp.make_gguf(model, trial.file_type, pure=trial.file_type == "Q4_0")
-    window = 256 * ((trial.prefill + trial.decode) // 256 + 1)
-    setup = Setup(file, backend.threads, trial.streams, window, trial.is_avx2)
+    setup = trial.setup(backend.threads)
     rates, bandwidth = measure(trial, setup, backend, rounds)
     for phase, target in trial.targets.items():
         by_server = {name: [own[phase] for own in results] for name, results in rates.items()}
@@ -81,7 +85,7 @@ def run_trial(trial: Trial, backend: CpuBackend, rounds: int) -> Iterator[dict[s
             "ratio": [a / b for a, b in zip(own, by_server[best], strict=True)],
         }
         if phase == "decode" and trial.streams == 1:
-            read = step_bytes(open_model(str(file)), trial.prefill + trial.decode // 2)
+            read = step_bytes(open_model(str(setup.file)), trial.prefill + trial.decode // 2)
             row["share_of_limit"] = statistics.median(own) * read / bandwidth
         yield row
 

@@ -4,6 +4,7 @@ import shutil
 from pydoc_data.topics import topics
 
 import pytest
+import torch
 
 from tests.support.checkpoints import SMOL, WIDE, make_checkpoint, quiet_engine
 from tests.support.families import FAMILIES
@@ -17,6 +18,12 @@ def private_home(tmp_path_factory):
     os.environ["TOKENMILL_HOME"] = str(home)
     yield
     shutil.rmtree(home)
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """A torch back end sets its process's threads, which would slow every later test's oracle."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(params=_native.supported_instruction_sets())

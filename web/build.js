@@ -2,7 +2,7 @@
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { build } from "esbuild";
 
-const assets = "../src/tokenmill/server/assets";
+const assets = "../src/tokenmill/server/page/assets";
 
 const { metafile } = await build({
   entryPoints: { vendor: "libraries.js" },

@@ -22,6 +22,11 @@ using Dense = nb::ndarray<T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cp
 template <class T>
 using Strided = nb::ndarray<T, nb::ndim<2>, nb::device::cpu>;
 
+using Floats = Strided<float>;
+using Bytes = Dense<const uint8_t>;
+template <int kDimensions = 1>
+using Indices = Dense<const int32_t, kDimensions>;
+
 template <class T>
 void require_plain_rows(const Strided<T>& array) {
   require(array.shape(0) <= INT_MAX / 2 && array.shape(1) <= INT_MAX / 2, "an array is too large");
@@ -35,11 +40,6 @@ inline Rows rows_of(const Strided<float>& array) {
   return {array.data(), array.stride(0), int(array.shape(0)), int(array.shape(1))};
 }
 
-inline CacheLayer cache_of(const Strided<uint8_t>& array) {
-  require_plain_rows(array);
-  return {array.data(), array.stride(0), int(array.shape(0)), array.shape(1)};
-}
-
 // Indices are copied, so that no other thread can change them once they are checked.
 template <class Array>
 std::vector<int32_t> copy_of(const Array& array) {
@@ -51,13 +51,13 @@ std::vector<int32_t> copy_of(const std::optional<Array>& array) {
   return array ? copy_of(*array) : std::vector<int32_t>{};
 }
 
-template <class Record>
-std::vector<Record> records_of(const Dense<const uint8_t>& bytes) {
-  require(bytes.size() % sizeof(Record) == 0, bytes.size(), " bytes are not records of ",
-          sizeof(Record));
-  std::vector<Record> records(bytes.size() / sizeof(Record));
-  if (!records.empty()) std::memcpy(records.data(), bytes.data(), bytes.size());
-  return records;
+template <class Struct, class Array>
+std::vector<Struct> structs_of(const Array& array) {
+  require(array.nbytes() % sizeof(Struct) == 0, array.nbytes(), " bytes are not records of ",
+          sizeof(Struct));
+  std::vector<Struct> structs(array.nbytes() / sizeof(Struct));
+  if (!structs.empty()) std::memcpy(structs.data(), array.data(), array.nbytes());
+  return structs;
 }
 
 }  // namespace tokenmill

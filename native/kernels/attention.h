@@ -9,7 +9,7 @@ namespace tokenmill::TOKENMILL_ISA {
 
 constexpr int kQueryTile = 6;
 
-// As many as leave the sums of `rows` queries in registers.
+// How many vectors of the cache are read at once, so that `rows` queries' sums fit in registers.
 constexpr int cache_vectors(int rows) { return kRegisters == 32 || rows <= 3 ? 4 : 2; }
 
 using SegmentScores = float[kSegmentTokens];
@@ -23,23 +23,25 @@ enum CacheHalf { kKeys, kValues };
 // their values. While a place in one of those halves is read, the same place in a later one is
 // fetched.
 struct Pages {
-  Pages(const uint8_t* const* own, int count, int half_bytes, const uint8_t* const* next)
-      : own(own) {
+  Pages(const uint8_t* const* own, int count, int key_bytes, const uint8_t* const* next)
+      : own(own), key_bytes(key_bytes) {
     const int lead = min(count, kPagesAhead);
     for (int page = 0; page < count; ++page) {
       const int later = page + lead;
-      ahead[kKeys][page] = later < count ? own[later] : own[later - count] + half_bytes;
-      ahead[kValues][page] = later < count ? own[later] + half_bytes : next[later - count];
+      ahead[kKeys][page] = later < count ? own[later] : own[later - count] + key_bytes;
+      ahead[kValues][page] = later < count ? own[later] + key_bytes : next[later - count];
     }
   }
 
   const uint8_t* const* own;
+  ptrdiff_t key_bytes;  // of one page, after which its values begin
   const uint8_t* ahead[2][kSegmentPages];
 };
 
-// In a head's share of a page of bytes.
-TOKENMILL_INLINE int scales_offset(int dim, CacheHalf half) {
-  return kPageTokens * (2 * dim + half * sizeof(float));
+// Where the scales of the keys or values begin, in bytes, within a head's share of a q8 page.
+// `dims` is the sum of a key's and a value's.
+TOKENMILL_INLINE int scales_offset(int dims, CacheHalf half) {
+  return kPageTokens * (dims + half * sizeof(float));
 }
 
 // Calls put(i, lanes) with each vector of a head as it is cached. Returns the scale.
@@ -60,32 +62,36 @@ TOKENMILL_INLINE float narrow_head(const float* head, int head_size, int dim, Pu
 }
 
 template <class Element>
-void cache_token(const float* key, const float* value, int head_size, int dim, int slot,
+void cache_token(const float* key, const float* value, const HeadShape& shape, int slot,
                  uint8_t* page) {
   constexpr int kBytes = Element::kBytes;
+  const int key_dim = shape.key_dim, value_dim = shape.value_dim;
   // A key is a column through many lines, whose stores would each wait for memory in turn.
-  for (int offset = 0; offset < dim * kPageTokens * kBytes; offset += kCacheLine) {
+  for (int offset = 0; offset < key_dim * kPageTokens * kBytes; offset += kCacheLine) {
     __builtin_prefetch(page + offset, 1);
   }
-  const float key_scale = narrow_head<Element>(key, head_size, dim, [&](int i, auto lanes) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      store(page + ((i + lane) * kPageTokens + slot) * kBytes, lanes[lane]);
-    }
-  });
-  const float value_scale = narrow_head<Element>(value, head_size, dim, [&](int i, auto lanes) {
-    store(page + ((kPageTokens + slot) * dim + i) * kBytes, lanes);
-  });
+  const float key_scale =
+      narrow_head<Element>(key, shape.key_size, key_dim, [&](int i, auto lanes) {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          store(page + ((i + lane) * kPageTokens + slot) * kBytes, lanes[lane]);
+        }
+      });
+  const float value_scale =
+      narrow_head<Element>(value, shape.value_size, value_dim, [&](int i, auto lanes) {
+        store(page + (kPageTokens * key_dim + slot * value_dim + i) * kBytes, lanes);
+      });
   if constexpr (kHasScales<Element>) {
-    store(page + scales_offset(dim, kKeys) + slot * sizeof(float), key_scale);
-    store(page + scales_offset(dim, kValues) + slot * sizeof(float), value_scale);
+    store(page + scales_offset(key_dim + value_dim, kKeys) + slot * sizeof(float), key_scale);
+    store(page + scales_offset(key_dim + value_dim, kValues) + slot * sizeof(float), value_scale);
   }
 }
 
 // Multiplies each position's score or weight by the scale of its key or value.
 inline void apply_scales(const AttentionSegment& segment, CacheHalf half, const AttentionRow& view,
                          float* scores) {
+  const int offset = scales_offset(segment.key_dim + segment.value_dim, half);
   for (int i = view.begin / kLanes * kLanes; i < view.end; i += kLanes) {
-    const uint8_t* scales = segment.pages[i / kPageTokens] + scales_offset(segment.dim, half);
+    const uint8_t* scales = segment.pages[i / kPageTokens] + offset;
     store(scores + i, load<F32>(scores + i) * load<F32>(scales + i % kPageTokens * sizeof(float)));
   }
 }
@@ -235,7 +241,7 @@ void add_value_columns(const SegmentScores* weights, int dim, const Pages& pages
     const ptrdiff_t page = position / kPageTokens;
     const ptrdiff_t stop = min<ptrdiff_t>(end, (page + 1) * kPageTokens);
     const ptrdiff_t offset = position % kPageTokens * value_bytes + column * Element::kBytes;
-    const uint8_t* value = pages.own[page] + kPageTokens * value_bytes + offset;
+    const uint8_t* value = pages.own[page] + pages.key_bytes + offset;
     const uint8_t* ahead = pages.ahead[kValues][page] + offset;
     for (; position < stop; ++position, value += value_bytes, ahead += value_bytes) {
       const uint8_t* values[kVectors];
@@ -271,14 +277,14 @@ void add_values(const SegmentScores* weights, int dim, const Pages& pages, int b
 
 template <class Element, int kRows>
 void attend_tile(const AttentionSegment& segment, const Pages& pages, int first_row) {
-  const int dim = segment.dim;
+  const int dim = segment.value_dim;
   const int partial_size = dim + kPartialExtra;
   const AttentionRow* views = segment.views + first_row;
   float* partials = segment.partials + first_row * partial_size;
 
   alignas(64) SegmentScores scores[kRows];
-  score_keys<Element, kRows>(segment.queries + first_row * dim, dim, pages, views[0].begin,
-                             views[kRows - 1].end, scores);
+  score_keys<Element, kRows>(segment.queries + first_row * segment.key_dim, segment.key_dim, pages,
+                             views[0].begin, views[kRows - 1].end, scores);
   for (int row = 0; row < kRows; ++row) {
     if constexpr (kHasScales<Element>) apply_scales(segment, kKeys, views[row], scores[row]);
     adjust_scores(segment, views[row], scores[row]);
@@ -302,7 +308,7 @@ void attend_tile(const AttentionSegment& segment, const Pages& pages, int first_
 template <class Element>
 void attend(const AttentionSegment& segment) {
   const int count = (segment.views[segment.rows - 1].end + kPageTokens - 1) / kPageTokens;
-  const Pages pages(segment.pages, count, kPageTokens * segment.dim * Element::kBytes,
+  const Pages pages(segment.pages, count, kPageTokens * segment.key_dim * Element::kBytes,
                     segment.next_pages);
   for (int row = 0; row < segment.rows; row += kQueryTile) {
     with_constant<kQueryTile>(segment.rows - row, [&](auto rows) {

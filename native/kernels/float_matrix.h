@@ -10,6 +10,7 @@ struct FloatMatrix {
   static constexpr bool kScaled = Element::kBytes == 1;
   static constexpr int kStep = kScaled ? kBlockColumns : 0;
   static constexpr int kMiddle = 0;
+  static constexpr bool kHasLevels = false;
   static constexpr int kColumnBytes = kTileRows * Element::kBytes;
   static constexpr int kBlockBytes = kBlockColumns * kColumnBytes;
   static constexpr int kPreparedBlockBytes = kBlockColumns * sizeof(float);

@@ -2,6 +2,8 @@
 #include "kernels/kernels.h"
 
 #include "kernels/attention.h"
+#include "kernels/attention_records.h"
+#include "kernels/block_keys.h"
 #include "kernels/float_matrix.h"
 #include "kernels/logits.h"
 #include "kernels/panel.h"
@@ -28,7 +30,13 @@ constexpr MatrixKernels matrix_kernels() {
 
 template <class Element>
 constexpr CacheKernels cache_kernels() {
-  return {.cache_token = cache_token<Element>, .attend = attend<Element>};
+  return {
+      .cache_token = cache_token<Element>,
+      .cache_record = cache_record<Element>,
+      .gather_page = gather_page<Element>,
+      .attend = attend<Element>,
+      .read_key = read_key<Element>,
+  };
 }
 
 }  // namespace
@@ -50,18 +58,22 @@ extern constinit const Kernels kKernels = {
             matrix_kernels<QuantizedMatrix<Planes<4, 1>>>(),
             matrix_kernels<QuantizedMatrix<Planes<4, 2>, 16>>(),
             matrix_kernels<QuantizedMatrix<Planes<8>>>(),
-            matrix_kernels<QuantizedMatrix<Levels>>(),
+            matrix_kernels<QuantizedMatrix<Levels<8>>>(),
+            matrix_kernels<QuantizedMatrix<Levels<8>, 16>>(),
+            matrix_kernels<QuantizedMatrix<SmallLevels>>(),
         },
     .store_tile = store_tile,
     .store_gated = store_gated,
     .activate = activate,
     .gate = gate,
+    .clamped_gate = clamped_gate,
     .combine = combine,
     .add_product = add_product,
     .norm = norm,
     .rope = rope,
     // In the order of CacheFormat.
     .cache = {cache_kernels<Float16>(), cache_kernels<Int8>()},
+    .add_small_product = add_small_product,
     .merge_partial = merge_partial,
     .finish_attention = finish_attention,
     .recur = recur,

@@ -1,4 +1,4 @@
-// The face that every instruction set's kernels show to the runtime: plain data and function
+// The interface between the runtime and every instruction set's kernels: plain data and function
 // pointers. Kernels run on one thread and trust their arguments.
 //
 // No kernel lets a result depend on how many rows it is given at once. That is what makes logits
@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/attention_layout.h"
 #include "kernels/tile_layout.h"
 
 namespace tokenmill {
@@ -26,7 +27,7 @@ struct MatrixKernels {
   int prepared_block_bytes;  // of one token's prepared inputs
   int group_tokens;          // the most tokens in a group
 
-  // Brings a group of tokens into the form that `multiply` reads.
+  // Lays out a group of tokens for `multiply`. Integer kernels also quantize them to int8.
   void (*prepare)(const float* input, ptrdiff_t stride, int tokens, int columns, void* prepared);
   // Writes products[token][kPanelRows], from the first group's first token on.
   void (*multiply)(const TileLayout& layout, const uint8_t* first_tile, const uint8_t* second_tile,
@@ -34,7 +35,7 @@ struct MatrixKernels {
   void (*read_row)(const TileLayout& layout, const uint8_t* tile, int row, float* out);
 };
 
-// ir/ops.py defines these two.
+// The reference back end has the formula of each activation.
 enum class Activation {
   identity,
   silu,
@@ -50,6 +51,15 @@ enum class Activation {
 };
 enum class Combination { add, subtract, multiply };
 
+// function(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), after both the gate and up
+// are multiplied by `factor`.
+struct ClampedGate {
+  Activation function;
+  float limit;
+  float up_offset = 0;
+  float factor = 1;
+};
+
 // Where one tile's products go. `bias`, `residual` and `out` point at the tile's first column.
 struct TileOutput {
   int columns;
@@ -59,46 +69,6 @@ struct TileOutput {
   ptrdiff_t residual_stride;
   float* out;
   ptrdiff_t out_stride;
-};
-
-// One head's share of a cache page is keys [dim][kPageTokens], then values [kPageTokens][dim],
-// where dim is the head size padded to a multiple of kHeadPadding. With q8 they are bytes, and
-// float scales follow: one for each key, then one for each value.
-enum class CacheFormat { f16, q8 };
-constexpr int kPageTokens = 16;
-constexpr int kHeadPadding = 16;
-// Attention is computed in segments at fixed absolute positions, which are merged in order.
-constexpr int kSegmentPages = 16;
-constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
-constexpr int kPagesAhead = 4;
-// A partial result is `dim` weighted sums, the largest score, the sum of weights, and padding.
-constexpr int kPartialExtra = 16;
-
-// What one query sees. Its places count from the segment's start.
-struct AttentionRow {
-  int begin;  // neither falls from row to row, and they may be equal
-  int end;
-  int position;         // its own
-  float slope;          // times the distance is added to a score
-  const float* biases;  // the same by distance, up to `furthest` either way; or null
-};
-
-struct AttentionSegment {
-  int rows;
-  int dim;
-  const float* queries;  // [rows][dim], already scaled
-  const AttentionRow* views;
-  const uint8_t* const* pages;  // this head's share of each page
-  float softcap;                // or 0
-  int furthest;
-  const uint8_t* const* next_pages;  // kPagesAhead shares that are likely to be read next
-  float* partials;                   // [rows][dim + kPartialExtra]
-};
-
-struct CacheKernels {
-  void (*cache_token)(const float* key, const float* value, int head_size, int dim, int slot,
-                      uint8_t* page);
-  void (*attend)(const AttentionSegment& segment);
 };
 
 constexpr int kLargestSearchGroup = 64;
@@ -117,16 +87,21 @@ struct ScaleSearch {
   float* scales;
 };
 
+enum class RecurrentRule { rwkv6, rwkv7, delta, mamba2 };
+
 struct RecurrentStep {
+  RecurrentRule rule;
   int key_size;
   int value_size;
   int dim;  // the padded size of a value
   const float* query;
   const float* key;
   const float* value;
-  const float* decay;  // for each key if there is a bonus, and otherwise one
-  const float* bonus;  // or null
-  float strength;
+  // RWKV's rules have a gate for each key, and the others have one. A rule reads only its own.
+  const float* decay;
+  const float* strength;
+  const float* bonus;
+  const float* removal;
   float* state;  // [key_size][dim]
   float* out;
 };
@@ -141,6 +116,7 @@ struct Kernels {
   void (*activate)(Activation function, const float* x, int count, float before, float after,
                    float* out);
   void (*gate)(Activation function, const float* gates, const float* up, int count, float* out);
+  void (*clamped_gate)(ClampedGate how, const float* gates, const float* up, int count, float* out);
   void (*combine)(Combination how, const float* a, const float* b, bool b_is_one_number, int count,
                   float* out);
   void (*add_product)(const float* a, const float* b, bool b_is_one_number, int count, float* sum);
@@ -151,6 +127,7 @@ struct Kernels {
                float* out);
 
   CacheKernels cache[2];
+  void (*add_small_product)(const SmallProduct& product);
   void (*merge_partial)(const float* partial, int dim, float* total);
   void (*finish_attention)(const float* total, int dim, int head_size, float* out);
   void (*recur)(const RecurrentStep& step);

@@ -25,6 +25,7 @@ template <int kLow, int kHigh = 0>
 struct Planes {
   static constexpr int kStoredBits = kLow + kHigh;
   static constexpr int kBits = kStoredBits;
+  static constexpr bool kHasLevels = false;
 
   explicit Planes(const Stretch&) {}
   TOKENMILL_INLINE U32 quad(const uint8_t* lanes, int index) const {
@@ -34,17 +35,23 @@ struct Planes {
   }
 };
 
-// Four bits that choose one of 16 bytes.
+// Four bits that choose one of 16 codes of kLevelBits.
+template <int kLevelBits>
 struct Levels {
   static constexpr int kStoredBits = 4;
-  static constexpr int kBits = 8;
+  static constexpr int kBits = kLevelBits;
+  static constexpr bool kHasLevels = true;
 
-  explicit Levels(const Stretch& stretch) : table(load_byte_table(stretch.levels)) {}
+  explicit Levels(const Stretch& stretch)
+      : table(load_byte_table(stretch.levels) - 0x01010101u * (128 - (1 << (kBits - 1)))) {}
   TOKENMILL_INLINE U32 quad(const uint8_t* lanes, int index) const {
     return look_up_bytes(table, plane_quad<4>(lanes, index));
   }
   U32 table;
 };
+
+// A dot product instruction is no faster with narrow codes, so it needs no second kernel.
+using SmallLevels = Levels<ByteDot<8>::kRegistersUsed == 1 ? 8 : 5>;
 
 template <class Codes, int kStepColumns = kBlockColumns>
 struct QuantizedMatrix {
@@ -54,6 +61,7 @@ struct QuantizedMatrix {
   static constexpr int kSteps = kBlockColumns / kStep;
   static constexpr int kStepQuads = kStep / 4;
   static constexpr int kMiddle = 1 << (Codes::kBits - 1);
+  static constexpr bool kHasLevels = Codes::kHasLevels;
   static_assert(kStepQuads <= Dot::kMostQuads);
 
   struct InputBlock {

@@ -52,6 +52,16 @@ inline void gate(Activation function, const float* gates, const float* up, int c
   map_lanes(count, out, [&](auto lanes) { return activated(function, lanes(gates)) * lanes(up); });
 }
 
+// NaN stays NaN, since `min` and `max` then give their second argument.
+inline void clamped_gate(ClampedGate how, const float* gates, const float* up, int count,
+                         float* out) {
+  const F32 limit = splat(how.limit);
+  map_lanes(count, out, [&](auto lanes) {
+    const F32 gate = activated(how.function, min(limit, lanes(gates) * how.factor));
+    return gate * (max(-limit, min(limit, lanes(up) * how.factor)) + how.up_offset);
+  });
+}
+
 inline void combine(Combination how, const float* a, const float* b, bool b_is_one_number,
                     int count, float* out) {
   map_lanes(count, out, [&](auto lanes) {

@@ -2,6 +2,7 @@
 // stored.
 #pragma once
 
+#include "kernels/codebook.h"
 #include "kernels/streaming.h"
 #include "kernels/tile_layout.h"
 
@@ -14,6 +15,7 @@ struct Stretch {
 
   alignas(64) float scales[kMostSteps][kPanelRows];
   alignas(64) float offsets[kMostSteps][kPanelRows];
+  alignas(64) uint8_t expanded[2][kStretchLines * kCacheLine];
   const uint8_t* codes[2];
   const uint8_t* levels;
   int blocks;
@@ -68,6 +70,22 @@ class PowerReader : IntegerReader<8> {
   }
 };
 
+class OddReader : IntegerReader<4> {
+ public:
+  using IntegerReader::IntegerReader;
+  TOKENMILL_INLINE F32 read() { return to_float(2 * read_integer() + 1); }
+};
+
+// An e4m3 float without a sign or a NaN.
+class SmallFloatReader : IntegerReader<8> {
+ public:
+  using IntegerReader::IntegerReader;
+  TOKENMILL_INLINE F32 read() {
+    const I32 bits = read_integer();
+    return bits < 8 ? to_float(bits) * 0x1p-9f : (F32)((bits << 20) + (120 << 23));
+  }
+};
+
 // Expands kLanes rows of both tiles.
 template <int kStep>
 class ScaleExpander {
@@ -84,17 +102,17 @@ class ScaleExpander {
       return values[step] + side * kTileRows + row_;
     };
     const F32 superscales[2] = {factor(kSuperscale, 0), factor(kSuperscale, 1)};
-    spread(kScale, [&](int step, int side, F32 scale) {
+    spread<kScale>([&](int step, int side, F32 scale) {
       store(at(out.scales, step, side), scale * superscales[side]);
     });
     if (tile_.fields[kOffset].group) {
       const F32 superoffsets[2] = {factor(kSuperoffset, 0), factor(kSuperoffset, 1)};
-      spread(kOffset, [&](int step, int side, F32 offset) {
+      spread<kOffset>([&](int step, int side, F32 offset) {
         const F32 scale = load<F32>(at(out.scales, step, side));
         store(at(out.offsets, step, side), fma(scale, splat(middle), offset * superoffsets[side]));
       });
     } else if (tile_.fields[kZero].group) {
-      spread(kZero, [&](int step, int side, F32 zero) {
+      spread<kZero>([&](int step, int side, F32 zero) {
         store(at(out.offsets, step, side), (middle - zero) * load<F32>(at(out.scales, step, side)));
       });
     }
@@ -106,32 +124,45 @@ class ScaleExpander {
   }
 
   TOKENMILL_INLINE F32 factor(FieldRole role, int side) const {
-    return tile_.fields[role].group ? load_f16(data(role, side) + 2 * row_) : splat(1.0f);
+    if (!tile_.fields[role].group) return splat(tile_.factor);
+    const bool is_half = tile_.fields[role].type == FieldType::f16;
+    const uint8_t* field = data(role, side);
+    return (is_half ? load_f16(field + 2 * row_) : load<F32>(field + 4 * row_)) * tile_.factor;
   }
 
   // Calls use(step, side, value) for every step of the stretch.
-  template <class Use>
-  TOKENMILL_INLINE void spread(FieldRole role, Use use) const {
-    switch (tile_.fields[role].type) {
-      case FieldType::f32:
-        return spread_with<FloatReader<Float32>>(role, use);
-      case FieldType::f16:
-        return spread_with<FloatReader<Float16>>(role, use);
-      case FieldType::bf16:
-        return spread_with<FloatReader<BFloat16>>(role, use);
-      case FieldType::e8m0:
-        return spread_with<PowerReader>(role, use);
-      case FieldType::u4:
-        return spread_with<IntegerReader<4>>(role, use);
-      case FieldType::u6:
-        return spread_with<IntegerReader<6>>(role, use);
-      case FieldType::u8:
-        return spread_with<IntegerReader<8>>(role, use);
-      case FieldType::i6:
-        return spread_with<IntegerReader<6, true>>(role, use);
-      case FieldType::i8:
-        return spread_with<IntegerReader<8, true>>(role, use);
+  template <FieldRole kRole, class Use>
+  TOKENMILL_INLINE void spread(Use use) const {
+    using enum FieldType;
+    switch (tile_.fields[kRole].type) {
+      case f32:
+        return spread_as<kRole, f32, FloatReader<Float32>>(use);
+      case f16:
+        return spread_as<kRole, f16, FloatReader<Float16>>(use);
+      case bf16:
+        return spread_as<kRole, bf16, FloatReader<BFloat16>>(use);
+      case e8m0:
+        return spread_as<kRole, e8m0, PowerReader>(use);
+      case u4:
+        return spread_as<kRole, u4, IntegerReader<4>>(use);
+      case u6:
+        return spread_as<kRole, u6, IntegerReader<6>>(use);
+      case u8:
+        return spread_as<kRole, u8, IntegerReader<8>>(use);
+      case i6:
+        return spread_as<kRole, i6, IntegerReader<6, true>>(use);
+      case i8:
+        return spread_as<kRole, i8, IntegerReader<8, true>>(use);
+      case odd4:
+        return spread_as<kRole, odd4, OddReader>(use);
+      case ue4m3:
+        return spread_as<kRole, ue4m3, SmallFloatReader>(use);
     }
+  }
+
+  template <FieldRole kRole, FieldType kType, class Reader, class Use>
+  TOKENMILL_INLINE void spread_as(Use use) const {
+    if constexpr (types_of(kRole) >> static_cast<int>(kType) & 1) spread_with<Reader>(kRole, use);
   }
 
   template <class Reader, class Use>
@@ -183,6 +214,11 @@ TOKENMILL_INLINE void open_stretch(const TileLayout& tile, const uint8_t* first_
   const size_t start = size_t(index) * tile.whole.bytes;
   const uint8_t* const starts[2] = {first_tile + start, second_tile + start};
   for (int side = 0; side < 2; ++side) {
+    if (Matrix::kHasLevels && tile.is_compact) {
+      expand_codes(tile, layout, starts[side], out.expanded[side]);
+      out.codes[side] = out.expanded[side];
+      continue;
+    }
     out.codes[side] = starts[side] + layout.codes_start;
     for (int offset = 0; offset < layout.codes_start; offset += kCacheLine) {
       prefetch_ahead<kCacheLine>(starts[side] + offset);

@@ -2,7 +2,7 @@
 //
 // A matrix is a list of tiles of 16 output rows, which lie in vector lanes, so that nothing is
 // summed across lanes. A tile is a list of stretches of up to 256 inputs. A stretch has its fields
-// (scales and the like), then its codes in blocks of 32 inputs.
+// (scales and the like), then any entries of a codebook, then its codes in blocks of 32 inputs.
 #pragma once
 
 #include <cstddef>
@@ -31,13 +31,24 @@ enum class Coding {
   u5,
   u6_by_16,
   u8,
-  levels
+  levels,
+  levels_by_16,
+  small_levels  // from -16 to 15, whose products can be summed in 16 bits
 };
-constexpr int kCodings = 13;
+constexpr int kCodings = 15;
 
 // quant/formats.py gives these their meaning.
-enum class FieldType { f32, f16, bf16, e8m0, u4, u6, u8, i6, i8 };
+enum class FieldType { f32, f16, bf16, e8m0, u4, u6, u8, i6, i8, odd4, ue4m3 };
 enum FieldRole { kSuperscale, kScale, kSuperoffset, kOffset, kZero, kFieldRoles };
+
+// Each pair of a role and a type is code in every kernel file, so only those in use are there.
+consteval uint32_t types_of(FieldRole role) {
+  using enum FieldType;
+  const auto set = [](auto... types) { return ((1u << static_cast<int>(types)) | ...); };
+  if (role == kScale) return ~0u;
+  if (role == kOffset) return set(f32, f16, u4, u6);
+  return role == kZero ? set(u4, u8) : set(f32, f16);
+}
 
 // Floats are stored as [value][row]. Narrower values are a stream of bits for each row, lowest
 // first, stored as [16 bits][row].
@@ -50,6 +61,7 @@ struct Field {
 struct StretchLayout {
   int blocks;
   int field_starts[kFieldRoles];
+  int entries_start;
   int codes_start;
   int bytes;
 };
@@ -61,7 +73,16 @@ struct TileLayout {
   StretchLayout whole;
   StretchLayout last;
   size_t bytes;
-  uint8_t levels[16];  // of Coding::levels, each plus 128
+  float factor;        // of every weight
+  uint8_t levels[16];  // each plus 128
+
+  // The four bits that pick a level may be stored in less: as an entry of a codebook for each
+  // `entry_group` inputs, as a top bit for each input, or both. Entries lie as a field does.
+  bool is_compact;
+  bool has_top_bits;
+  int entry_group;  // 4 or 8; 0 if there is no codebook
+  int entry_bits;
+  const uint32_t* codebook;  // each entry's codes, as they lie in a row's lane of a line
 };
 
 }  // namespace tokenmill

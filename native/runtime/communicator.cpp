@@ -23,7 +23,7 @@ constexpr size_t kRankBytes = kCounterBytes + 2 * Communicator::kRoundBytes;
 
 // No frame of parallel/link.py, which shares the leader's sockets, starts with this byte.
 constexpr char kMarker = 'X';
-// More waits for the peer's marker. Left unread, it would time out as if a busy peer were lost.
+// Further bytes wait for the peer's marker: if a busy peer left them unread, TCP would time out.
 constexpr size_t kLargestUnaskedBytes = 1 << 15;
 constexpr int kPollMilliseconds = 50;
 
@@ -105,9 +105,9 @@ SocketCommunicator::~SocketCommunicator() {
   }
 }
 
-void SocketCommunicator::exchange(std::span<const size_t> counts, bool only_to_first) {
+void SocketCommunicator::exchange(std::span<const size_t> counts, bool root_only) {
   const auto frame_bytes = [&](int from, int to) {
-    const bool has_part = !only_to_first || to == 0;
+    const bool has_part = !root_only || to == 0;
     return sizeof(float) * (kHeaderFloats + (has_part ? counts[from] : 0));
   };
   std::vector<Progress> progress(size);

@@ -28,9 +28,9 @@ class Communicator {
 
   // Where this rank writes its part of the next round.
   virtual float* outbox() = 0;
-  // Runs a round in which rank r contributes counts[r] floats. With `only_to_first`, only rank 0
+  // Runs a round in which rank r contributes counts[r] floats. With `root_only`, only rank 0
   // may read the parts afterwards.
-  virtual void exchange(std::span<const size_t> counts, bool only_to_first) = 0;
+  virtual void exchange(std::span<const size_t> counts, bool root_only) = 0;
   // A rank's part of the last round.
   virtual const float* part(int rank) const = 0;
 
@@ -61,7 +61,7 @@ class SharedMemoryCommunicator : public Communicator {
   static size_t bytes_for(int size);
 
   float* outbox() override { return slot(rank, rounds_ + 1); }
-  void exchange(std::span<const size_t> counts, bool only_to_first) override;
+  void exchange(std::span<const size_t> counts, bool root_only) override;
   const float* part(int rank) const override { return slot(rank, rounds_); }
 
  private:
@@ -80,7 +80,7 @@ class SocketCommunicator : public Communicator {
   ~SocketCommunicator() override;
 
   float* outbox() override { return frames_[rank].data() + kHeaderFloats; }
-  void exchange(std::span<const size_t> counts, bool only_to_first) override;
+  void exchange(std::span<const size_t> counts, bool root_only) override;
   const float* part(int rank) const override { return frames_[rank].data() + kHeaderFloats; }
 
  private:

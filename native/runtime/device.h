@@ -21,9 +21,14 @@ class Scratch {
   template <class T>
   T* reserve(size_t count) {
     const size_t lines = count * sizeof(T) / sizeof(Line) + 1;
-    if (lines > lines_.size()) lines_ = std::vector<Line>(lines);
+    if (lines > lines_.size()) {
+      lines_ = std::vector<Line>();  // The old and the new memory are never held together.
+      lines_.resize(lines);
+    }
     return reinterpret_cast<T*>(lines_.data());
   }
+
+  size_t bytes() const { return lines_.size() * sizeof(Line); }
 
  private:
   struct alignas(64) Line {
@@ -42,9 +47,9 @@ struct Device {
 
   const Kernels& kernels;
   ThreadPool pool;
-  // For whoever has the turn, within one instruction.
+  // The holder of the pool's turn may use these within one instruction.
   Scratch scratch;
-  Scratch passing_cache;
+  Scratch temporary_kv_cache;  // for attention that keeps nothing beyond its batch
 };
 
 }  // namespace tokenmill

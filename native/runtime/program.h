@@ -1,122 +1,84 @@
 #pragma once
 
-#include <climits>
 #include <functional>
-#include <optional>
-#include <span>
+#include <map>
+#include <string>
 #include <vector>
 
-#include "runtime/attention.h"
 #include "runtime/batch.h"
 #include "runtime/communicator.h"
 #include "runtime/device.h"
-#include "runtime/linear.h"
+#include "runtime/memory.h"
+#include "runtime/records.h"
+#include "runtime/state.h"
+#include "runtime/weights.h"
 
 namespace tokenmill {
 
-enum class EmbedIndex { tokens, positions, token_types };
+// What all the programs of a model share.
+struct Resources {
+  Device& device;
+  Communicator* communicator;  // or null, without tensor parallelism
+  Weights weights;
+  std::vector<StateGroup> state;
+};
 
-// Empty if it is absent.
-using Weights = std::span<const float>;
+enum class DataType { f32, i32 };
 
-// A list of instructions over fixed buffers. Shapes are checked as it is built and indices before
-// it runs, so that no argument can make a kernel leave its memory. ir/ops.py defines each
-// operation.
+// A range of columns in one of a program's buffers. Both data types take 4 bytes.
+struct Value {
+  DataType type;
+  RowSet row_set;
+  void* data;
+  ptrdiff_t stride;
+  int capacity;
+  int width;
+
+  template <class Element>
+  RowsOf<Element> as() const {
+    return {static_cast<Element*>(data), stride, capacity, width};
+  }
+};
+
+using Instruction = std::function<void(const Batch&)>;
+
+// A list of instructions over buffers of its own. Shapes are checked as it is loaded and indices
+// before it runs, so that neither a program nor a batch can make a kernel leave its memory.
 class Program {
  public:
-  explicit Program(Device& device) : device_(device) {}
+  Program(Resources& resources, Record& record);
+  Program(const Program&) = delete;
 
-  const Device& device() const { return device_; }
+  void add_buffer(Record& record);
+  void add_named_value(Record& record);
+  void add_instruction(Record& record);
 
-  // program_rows.cpp
-  void embed(std::optional<PackedMatrix> table, EmbedIndex index, int offset, Rows out);
-  void constant(RowSet rows, Weights values, Rows out);
-  void activate(RowSet rows, Activation function, Rows input, float before, float after, Rows out);
-  void gate(RowSet rows, Activation function, Rows input, Rows out);
-  void combine(RowSet rows, Combination how, Rows a, Rows b, Rows out);
-  void norm(RowSet rows, Rows input, Weights weight, Weights bias, int group, float epsilon,
-            bool centers, Rows out);
-  void rotation(std::vector<float> frequencies, float scale, Rows out);
-  void rope(Rows input, Rows rotation, int head_size, bool pairs_neighbours, Rows out);
-  void output_rows(Rows input, Rows out);
-  void mean_rows(Rows input, Rows out);
-
-  // program_state.cpp
-  void attention(AttentionRule rule, Rows queries, Rows keys, Rows values, Weights slopes,
-                 Weights distance_biases, CacheLayer cache, Rows out);
-  void convolve(Rows input, Weights taps, int state_group, CacheLayer state, Rows out);
-  void recurrence(Rows queries, Rows keys, Rows values, Rows decay, Rows strength, Weights bonus,
-                  int key_size, int value_size, int state_group, CacheLayer state, Rows out);
-
-  // program_matrices.cpp
-  void linear(RowSet rows, Rows input, PackedMatrix matrix, std::vector<int32_t> order,
-              Weights bias, Activation function, bool gated, Rows residual, Rows out);
-  // Each branch, unless it is null, turns `branch_in` into `branch_out`.
-  void branches(RowSet rows, Rows input, Rows base, Rows scores, int chosen, bool normalizes,
-                std::vector<Program*> branches, Rows branch_in, Rows branch_out, Rows out);
-
-  // program_exchange.cpp
-  // The sum of every rank's input, or with `edges` their inputs side by side.
-  void exchange(RowSet rows, Communicator* ranks, Rows input, std::vector<int32_t> edges,
-                bool only_to_first, Rows out);
+  // All the columns of a buffer.
+  const Value& buffer(int index) const { return entry_of(buffers_, index, "buffer"); }
+  // The value that a record's field gives as (buffer, first column, width).
+  Value read_value(Record& record, std::string_view field) const;
+  // An input, which the caller fills before a run, or an output.
+  const Value& named_value(const std::string& name) const;
 
   // Starts at the instruction `first`, and pauses once `seconds` have passed. Returns the next
-  // instruction, or 0 at the end.
+  // instruction, or 0 at the end. A start at 0 first makes the batch's page copies.
   int run(const Batch& batch, int first, double seconds);
 
   // Seconds that each instruction has taken so far.
   std::vector<double> seconds() const;
 
  private:
-  struct Instruction {
-    std::function<void(const Batch&)> run;
+  struct TimedInstruction {
+    Instruction run;
     double seconds = 0;
   };
-  struct StateLimits {
-    int pages = INT_MAX;
-    bool has_page_a_token = false;
-  };
-  // What the instructions so far allow a batch to hold.
-  struct Limits {
-    int tokens = INT_MAX;
-    int outputs = INT_MAX;
-    int indices[3] = {INT_MAX, INT_MAX, INT_MAX};  // by EmbedIndex
-    int feature_width = 0;
-    int output_span = 1;
-    bool needs_output_a_sequence = false;
-    bool needs_whole_sequences = false;
-    bool reads_batch = false;  // beyond its number of rows, so that it cannot be a branch
-    std::vector<StateLimits> state;
-  };
 
-  void use(RowSet rows, Rows operand, int width);
-  void use_state(int group, CacheLayer layer, size_t bytes, bool has_page_a_token);
-  void check(const Batch& batch) const;
-  void check_state(const Batch& batch) const;
-  void add(std::function<void(const Batch&)> run) { instructions_.push_back({std::move(run)}); }
-
-  // Calls body(row) for each row, on all threads.
-  template <class Body>
-  void for_rows(int total, Body body) {
-    // Fewer rows than this are not worth handing to another core.
-    constexpr int kRowsPerTask = 4;
-    device_.pool.run(ceil_div(total, kRowsPerTask), [&](int task, int) {
-      const int end = std::min(total, (task + 1) * kRowsPerTask);
-      for (int row = task * kRowsPerTask; row < end; ++row) body(row);
-    });
-  }
-
-  // Adds an instruction that calls body(batch, row) for each row.
-  template <class Body>
-  void each_row(RowSet rows, Body body) {
-    add([=, this](const Batch& batch) {
-      for_rows(batch.count(rows), [&](int row) { body(batch, row); });
-    });
-  }
-
-  Device& device_;
-  Limits limits_;
-  std::vector<Instruction> instructions_;
+  Resources& resources_;
+  BatchLimits limits_;
+  std::vector<Memory> memory_;
+  std::vector<Value> buffers_;
+  std::map<std::string, Value> named_values_;
+  std::vector<TimedInstruction> instructions_;
 };
 
 }  // namespace tokenmill

@@ -29,9 +29,9 @@ double uniform(uint64_t seed, int32_t position) {
 
 class RowSampler {
  public:
-  RowSampler(const Kernels& kernels, Sampler::Workspace& workspace, const SampleRule& rule)
+  RowSampler(const Kernels& kernels, Sampler::Workspace& workspace, const RowParams& params)
       : kernels_(kernels),
-        rule_(rule),
+        params_(params),
         size_(static_cast<int>(workspace.weights.size())),
         adjusted_(workspace.adjusted.data()),
         weights_(workspace.weights.data()),
@@ -44,8 +44,8 @@ class RowSampler {
       out->token = kInvalidLogits;
       return;
     }
-    if (rule_.given_token >= 0) {
-      out->token = rule_.given_token;
+    if (params_.given_token >= 0) {
+      out->token = params_.given_token;
     } else if (adjustments.empty() && !mask) {
       out->token = choose(logits, peak);
     } else {
@@ -53,7 +53,7 @@ class RowSampler {
       if (mask) forbid_all_but(mask);
       out->token = choose(adjusted_, kernels_.peak(adjusted_, size_));
     }
-    if (rule_.top_logprobs >= 0 && out->token >= 0) score(logits, peak, out);
+    if (params_.top_logprobs >= 0 && out->token >= 0) score(logits, peak, out);
   }
 
  private:
@@ -85,12 +85,12 @@ class RowSampler {
     if (peak == -kInfinity) return kNothingAllowed;
     kernels_.find_at_least(logits, size_, peak, candidates_);
     const int32_t likeliest = candidates_[0];
-    if (rule_.temperature < kGreedyTemperature) return likeliest;
+    if (params_.temperature < kGreedyTemperature) return likeliest;
 
     const double total =
-        kernels_.exponentiate(logits, size_, peak, 1.0f / rule_.temperature, weights_);
-    const double draw = uniform(rule_.seed, rule_.position);
-    if (rule_.top_k == 0 && rule_.top_p >= 1 && rule_.min_p <= 0) {
+        kernels_.exponentiate(logits, size_, peak, 1.0f / params_.temperature, weights_);
+    const double draw = uniform(params_.seed, params_.position);
+    if (params_.top_k == 0 && params_.top_p >= 1 && params_.min_p <= 0) {
       return pick(size_, draw * total, likeliest, [](int index) { return index; });
     }
     const int kept = filter(total);
@@ -116,25 +116,26 @@ class RowSampler {
   // Applies top-k, top-p and min-p in that order. Leaves the survivors, likeliest first, in
   // `candidates_`, and returns their number.
   int filter(double total) {
-    const bool by_count = rule_.top_k > 0 && rule_.top_k < size_;
+    const bool by_count = params_.top_k > 0 && params_.top_k < size_;
     // Sorting a whole vocabulary would cost more than a small model's step, so the floor is
     // lowered only until the tokens above it are enough.
-    const float lowest = std::max(kSmallestWeight, by_count ? 0.0f : rule_.min_p);
+    const float lowest = std::max(kSmallestWeight, by_count ? 0.0f : params_.min_p);
     int count = 0;
     for (float floor = 1.0f; floor > lowest || count == 0;) {
       floor = std::max(lowest, floor / 16);
       count = kernels_.find_at_least(weights_, size_, floor, candidates_);
-      if (by_count ? count >= rule_.top_k : rule_.top_p < 1 && mass(count) >= rule_.top_p * total) {
+      if (by_count ? count >= params_.top_k
+                   : params_.top_p < 1 && mass(count) >= params_.top_p * total) {
         break;
       }
     }
-    count = rank(weights_, count, by_count ? rule_.top_k : count);
+    count = rank(weights_, count, by_count ? params_.top_k : count);
     if (by_count) total = mass(count);
 
     int kept = 1;
     for (double sum = weights_[candidates_[0]]; kept < count; ++kept) {
       const float weight = weights_[candidates_[kept]];
-      if ((rule_.top_p < 1 && sum >= rule_.top_p * total) || weight < rule_.min_p) break;
+      if ((params_.top_p < 1 && sum >= params_.top_p * total) || weight < params_.min_p) break;
       sum += weight;
     }
     return kept;
@@ -159,53 +160,55 @@ class RowSampler {
     };
     out[0] = scored(out[0].token);
     int count = 0;
-    for (float margin = 4; count < rule_.top_logprobs; margin *= 2) {
+    for (float margin = 4; count < params_.top_logprobs; margin *= 2) {
       count = kernels_.find_at_least(logits, size_, peak - margin, candidates_);
     }
-    rank(logits, count, rule_.top_logprobs);
-    for (int index = 0; index < rule_.top_logprobs; ++index) {
+    rank(logits, count, params_.top_logprobs);
+    for (int index = 0; index < params_.top_logprobs; ++index) {
       out[1 + index] = scored(candidates_[index]);
     }
   }
 
   const Kernels& kernels_;
-  const SampleRule& rule_;
+  const RowParams& params_;
   int size_;
   float* adjusted_;
   float* weights_;
   int32_t* candidates_;
 };
 
-void check(const SampleRule& rule, int vocabulary, int out_columns) {
-  require(rule.given_token < vocabulary, "token id ", rule.given_token, " is outside 0 to ",
+void check(const RowParams& params, int vocabulary, int out_columns) {
+  require(params.given_token < vocabulary, "token id ", params.given_token, " is outside 0 to ",
           vocabulary - 1);
-  require(rule.top_logprobs < out_columns && rule.top_logprobs <= vocabulary,
-          "there is no room for ", rule.top_logprobs, " top logprobs");
-  require(rule.temperature >= 0 && rule.temperature < 1e30f && rule.top_k >= 0 && rule.top_p >= 0 &&
-              rule.min_p >= 0 && rule.min_p <= 1 && rule.adjustments >= 0,
-          "a sampling rule is out of range");
+  require(params.top_logprobs < out_columns && params.top_logprobs <= vocabulary,
+          "there is no room for ", params.top_logprobs, " top logprobs");
+  require(params.temperature >= 0 && params.temperature < 1e30f && params.top_k >= 0 &&
+              params.top_p >= 0 && params.min_p >= 0 && params.min_p <= 1 &&
+              params.adjustments >= 0,
+          "a sampling parameter is out of range");
 }
 
 }  // namespace
 
-void Sampler::run(Rows logits, const std::vector<SampleRule>& rules,
+void Sampler::run(Rows logits, const std::vector<RowParams>& row_params,
                   const std::vector<Adjustment>& adjustments, std::span<const uint32_t> masks,
                   ScoredToken* out, int out_columns) {
-  require(rules.size() <= size_t(logits.capacity) && logits.width > 0 && out_columns > 0,
-          rules.size(), " sampling rules do not fit ", logits.capacity, " rows of logits");
+  require(row_params.size() <= size_t(logits.capacity) && logits.width > 0 && out_columns > 0,
+          row_params.size(), " rows of sampling parameters do not fit ", logits.capacity,
+          " rows of logits");
   std::vector<size_t> starts = {0};
   std::vector<const uint32_t*> own_masks;
   const size_t words = (size_t(logits.width) + 31) / 32;
-  for (const SampleRule& rule : rules) {
-    check(rule, logits.width, out_columns);
-    starts.push_back(starts.back() + rule.adjustments);
-    require(!rule.masked || masks.size() >= words, "a masked row needs a mask of ", words,
+  for (const RowParams& params : row_params) {
+    check(params, logits.width, out_columns);
+    starts.push_back(starts.back() + params.adjustments);
+    require(!params.masked || masks.size() >= words, "a masked row needs a mask of ", words,
             " words");
-    own_masks.push_back(rule.masked ? masks.data() : nullptr);
-    if (rule.masked) masks = masks.subspan(words);
+    own_masks.push_back(params.masked ? masks.data() : nullptr);
+    if (params.masked) masks = masks.subspan(words);
   }
   require(masks.empty(), "there are more masks than masked rows");
-  require(starts.back() == adjustments.size(), "the rules name ", starts.back(),
+  require(starts.back() == adjustments.size(), "the sampling parameters name ", starts.back(),
           " adjustments, but there are ", adjustments.size());
   for (const Adjustment& adjustment : adjustments) {
     require(adjustment.token >= 0 && adjustment.token < logits.width, "token id ", adjustment.token,
@@ -218,9 +221,9 @@ void Sampler::run(Rows logits, const std::vector<SampleRule>& rules,
     workspace.weights.resize(logits.width);
     workspace.candidates.resize(logits.width);
   }
-  device_.pool.run(static_cast<int>(rules.size()), [&](int row, int worker) {
-    const auto own = std::span(adjustments).subspan(starts[row], rules[row].adjustments);
-    RowSampler(device_.kernels, workspaces_[worker], rules[row])
+  device_.pool.run(static_cast<int>(row_params.size()), [&](int row, int worker) {
+    const auto own = std::span(adjustments).subspan(starts[row], row_params[row].adjustments);
+    RowSampler(device_.kernels, workspaces_[worker], row_params[row])
         .run(logits[row], own, own_masks[row], out + size_t(row) * out_columns);
   });
 }

@@ -10,7 +10,7 @@
 namespace tokenmill {
 
 // contracts/sampling.py describes these three records, and mirrors their layouts.
-struct SampleRule {
+struct RowParams {
   uint64_t seed;
   int32_t position;
   int32_t given_token;
@@ -42,8 +42,8 @@ class Sampler {
  public:
   explicit Sampler(Device& device) : device_(device), workspaces_(device.pool.size()) {}
 
-  // Each rule's result is `out_columns` entries: the chosen token, then the likeliest ones.
-  void run(Rows logits, const std::vector<SampleRule>& rules,
+  // Each row's result is `out_columns` entries: the chosen token, then the likeliest ones.
+  void run(Rows logits, const std::vector<RowParams>& row_params,
            const std::vector<Adjustment>& adjustments, std::span<const uint32_t> masks,
            ScoredToken* out, int out_columns);
 

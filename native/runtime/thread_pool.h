@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -21,6 +22,9 @@ class ThreadPool {
 
   int size() const { return static_cast<int>(shares_.size()); }
 
+  // How many times `run` has forked and joined. A single task, or a single thread, does neither.
+  uint64_t parallel_regions() const { return generation_; }
+
   // Whoever calls `run` must hold this.
   std::mutex& turn() { return turn_; }
 
@@ -35,6 +39,17 @@ class ThreadPool {
       (*static_cast<const Body*>(context))(task, worker);
     };
     run_job(tasks, {call, &body});
+  }
+
+  // Calls body(row) for every row below `rows`.
+  template <class Body>
+  void for_rows(int rows, const Body& body) {
+    // Fewer rows than this are not worth handing to another core.
+    constexpr int kRowsPerTask = 4;
+    run((rows + kRowsPerTask - 1) / kRowsPerTask, [&](int task, int) {
+      const int end = std::min(rows, (task + 1) * kRowsPerTask);
+      for (int row = task * kRowsPerTask; row < end; ++row) body(row);
+    });
   }
 
  private:

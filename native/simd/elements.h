@@ -35,7 +35,7 @@ struct FloatE5M2 {
   }
 };
 
-// Its NaN would come out as a number, so the loader refuses it.
+// An e4m3 NaN would come out as a number, so the loader refuses weights that hold one.
 struct FloatE4M3 {
   static constexpr int kBytes = 1;
   static constexpr float kFactor = 256;

@@ -1,6 +1,8 @@
 // What kernels include: one instruction set's primitives, and the arithmetic built on them.
 #pragma once
 
+#include <utility>
+
 #if TOKENMILL_VECTOR_BYTES == 64
 #include "simd/avx512.h"
 #elif TOKENMILL_VECTOR_BYTES == 32
@@ -38,6 +40,18 @@ TOKENMILL_INLINE F32 load_up_to(const float* from, int count, float filler = 0) 
 TOKENMILL_INLINE void store_up_to(float* to, F32 value, int count) {
   if (count >= kLanes) return store(to, value);
   for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
+}
+
+// A whole initializer, since lanes that are set one by one become a slow chain of masked moves.
+template <int... kLane>
+TOKENMILL_INLINE U32 look_up_lanes(const uint32_t* table, const uint16_t* indices,
+                                   std::integer_sequence<int, kLane...>) {
+  return U32{table[load<uint32_t>(indices + kLane / 2 * 2) >> kLane % 2 * 16 & 0xffff]...};
+}
+
+// Plain loads, with one for every two indices. A gather instruction is a third slower on Zen 3.
+TOKENMILL_INLINE U32 look_up_words(const uint32_t* table, const uint16_t* indices) {
+  return look_up_lanes(table, indices, std::make_integer_sequence<int, kLanes>{});
 }
 
 // Combines the lanes by halves, which is short and has one fixed order.

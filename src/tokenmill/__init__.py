@@ -18,11 +18,11 @@ from tokenmill.contracts.errors import (
 
 if TYPE_CHECKING:
     from tokenmill.api.async_engine import AsyncEngine, AsyncMLCEngine
-    from tokenmill.api.config import EngineConfig
-    from tokenmill.api.json_ffi import JSONFFIEngine
+    from tokenmill.api.mlc.json_ffi import JSONFFIEngine
     from tokenmill.api.sync_engine import Engine, MLCEngine
     from tokenmill.client.async_client import AsyncClient
     from tokenmill.client.sync_client import Client
+    from tokenmill.config.engine import EngineConfig
     from tokenmill.server.child_process import PopenServer
 
     __version__: str
@@ -56,8 +56,8 @@ _LAZY_MODULES = {
     "AsyncMLCEngine": "api.async_engine",
     "Client": "client.sync_client",
     "Engine": "api.sync_engine",
-    "EngineConfig": "api.config",
-    "JSONFFIEngine": "api.json_ffi",
+    "EngineConfig": "config.engine",
+    "JSONFFIEngine": "api.mlc.json_ffi",
     "MLCEngine": "api.sync_engine",
     "PopenServer": "server.child_process",
 }

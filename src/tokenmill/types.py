@@ -1,11 +1,14 @@
 """The classes of results, for annotations."""
 
-from tokenmill.api.pooled_results import Classifications, Embeddings, Ranking
-from tokenmill.api.results import (
+from tokenmill.api.openai.results import (
     ChatCompletion,
     ChatCompletionChunk,
     ChatMessage,
+    Classifications,
     Completion,
+    Embeddings,
+    EncodedTexts,
+    Ranking,
     ToolCall,
     Usage,
 )
@@ -17,6 +20,7 @@ __all__ = [
     "Classifications",
     "Completion",
     "Embeddings",
+    "EncodedTexts",
     "Ranking",
     "ToolCall",
     "Usage",

@@ -122,9 +122,9 @@ def test_the_filled_in_config_survives_json(engine):
     ("arguments", "message"),
     [
         ({"device": "cuda"}, "cuda:0 is not available"),
-        ({"mode": "fast"}, "mode='fast'"),
+        ({"mode": "fast"}, "mode should be"),
         ({"quantization": "q3"}, "quantization must be"),
-        ({"threads": 0}, "threads must be"),
+        ({"threads": 0}, "threads should be"),
         ({"mode": "local", "engine_config": EngineConfig(mode="server")}, "engine_config.mode"),
         ({"engine_config": EngineConfig(model="other")}, "engine_config.model"),
         ({"engine_config": EngineConfig(kv_cache_page_size=32)}, "kv_cache_page_size"),

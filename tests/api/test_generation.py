@@ -126,7 +126,7 @@ def test_stop_strings(engine):
 
 def test_echo_and_suffix(engine):
     assert text(engine, echo=True, suffix="") == "Hello" + text(engine)
-    with pytest.raises(BadRequestError, match="suffix is not supported"):
+    with pytest.raises(BadRequestError, match="suffix needs a model that was trained"):
         text(engine, suffix="!")
 
 

@@ -15,11 +15,11 @@ from tests.support.faults import Gate, core_of
 from tests.support.images import about, noise
 from tokenmill import AsyncEngine, ConfigError, EngineClosedError, EngineConfig
 from tokenmill.api.base_engine import start_engine
-from tokenmill.api.kv_transfer import KvTransfer, connection, listener, worker
-from tokenmill.api.kv_transfer.tickets import TransferTicket
-from tokenmill.api.preparation import prepare_model
-from tokenmill.api.runnable import LoadOptions
 from tokenmill.contracts.errors import TransferError
+from tokenmill.kv_transfer import KvTransfer, connection, listener, worker
+from tokenmill.kv_transfer.protocol import TransferTicket
+from tokenmill.loading.load import prepare_model
+from tokenmill.loading.options import LoadOptions
 
 SECRET = "a secret of both workers"
 OPTIONS = {"max_tokens": 6, "temperature": 0, "logprobs": 2}
@@ -32,7 +32,7 @@ def prompt(seed=0, length=100):
 def load(model, device="cpu", quantization=None, lora=None, **config):
     config = EngineConfig(model=str(model), mode="local", verbose=False, **config)
     threads = 1 if device == "cpu" else None
-    options = LoadOptions(config, device, quantization, threads, False, lora or {}, [])
+    options = LoadOptions(quantization, device, threads, lora or {}, config=config)
     return start_engine(AsyncEngine, prepare_model(replace(options, kv_transfer=True)))
 
 
@@ -413,7 +413,7 @@ async def test_prompts_that_do_not_fit_together_do_not_wait_for_each_other(tiny,
 
 
 async def test_pages_enter_between_the_steps_of_a_stream(tiny, monkeypatch):
-    monkeypatch.setattr("tokenmill.api.kv_transfer.reception._SHARE_OF_A_STEP", 0)
+    monkeypatch.setattr("tokenmill.kv_transfer.receiver._SHARE_OF_A_STEP", 0)
     async with pair_of(tiny, min_tokens=50) as pair:
         await pair.prefiller.completions.create(prompt=prompt(), max_tokens=1)
         executor, events = core_of(pair.decoder)._executor, []

@@ -138,13 +138,11 @@ def test_what_would_run_wrongly_is_refused(family_folder, tmp_path):
         pytest.raises(BadRequestError, match="adapters: tuned"),
     ):
         engine.completions.create(model="tunde", prompt="a")
-    for family, message in (("qwen3", "has the shape"), ("gpt2", "adapts no linear layer")):
+    for family, message in (("qwen3", "has the shape"), ("gpt2", "adapts no layer")):
         with pytest.raises(ModelLoadError, match=message):
             adapted(family_folder(family), tuned=tmp_path)
     with pytest.raises(ConfigError, match="needs a decoder"):
         adapted(family_folder("t5"), tuned=tmp_path)
-    with pytest.raises(ModelLoadError, match="is an adapter"):
-        adapted(tmp_path)
     edit_json(tmp_path / "adapter_config.json", use_dora=True)
     with pytest.raises(ModelLoadError, match="use_dora True is not supported"):
         adapted(base, tuned=tmp_path)

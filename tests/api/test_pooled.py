@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from tests.support.checkpoints import HELLO, edit_json, edit_tensors, quiet_engine
 from tests.support.faults import core_of, wait_until
 from tokenmill import BadRequestError, ContextLengthError, GenerationError, ModelLoadError
-from tokenmill.api.encoder_inputs import truncated
+from tokenmill.frontend.encoder_inputs import truncated
 from tokenmill.loaders.sources.locate import locate
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

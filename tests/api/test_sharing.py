@@ -13,7 +13,7 @@ from tests.support.checkpoints import HELLO, quiet_engine
 from tests.support.faults import Gate, core_of, wait_until
 from tokenmill import AsyncEngine
 from tokenmill.backends.cpu.backend import CpuBackend
-from tokenmill.engine.pacer import Pacer
+from tokenmill.engine.chunk_sizer import ChunkSizer
 from tokenmill.text.grammar.compiler import GrammarCompiler
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -21,8 +21,10 @@ LONG = {"max_tokens": 500, "ignore_eos": True, "logprobs": 0, "stream": True}
 
 
 def test_a_long_prompt_is_computed_in_slices_between_the_tokens_of_a_stream(tiny, monkeypatch):
-    observe = Pacer.observe
-    monkeypatch.setattr(Pacer, "observe", lambda self, rows, _: observe(self, rows, rows / 256))
+    observe = ChunkSizer.observe
+    monkeypatch.setattr(
+        ChunkSizer, "observe", lambda self, rows, _: observe(self, rows, rows / 256)
+    )
     with quiet_engine(tiny, speculative_mode="disable") as engine:
         gate = Gate(engine)
         stream = engine.completions.create(prompt=[5] * 10, **LONG)

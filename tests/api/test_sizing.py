@@ -1,10 +1,10 @@
 import pytest
 
 from tokenmill import EngineConfig, ModelLoadError
-from tokenmill.api.sizing import size_engine
 from tokenmill.contracts.backend import Footprint
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import StateGroup
+from tokenmill.loading.sizing import size_engine
 
 GB = 10**9
 FOOTPRINT = Footprint(weights=4 * GB, buffers=GB // 10, pages=(16 * 100_000,))
@@ -19,7 +19,8 @@ def size(available, **config):
 @pytest.mark.parametrize(
     ("available", "config", "sequences", "capacity", "window"),
     [
-        (900 * GB, {"mode": "local"}, 4, 8192, 8192),
+        (900 * GB, {"mode": "local"}, 4, 32768, 32768),
+        (5 * GB, {"mode": "local"}, 4, 8992, 8992),
         (900 * GB, {"mode": "interactive"}, 1, 32768, 32768),
         (900 * GB, {"mode": "server"}, 128, 128 * 32768, 32768),
         (5 * GB, {"mode": "server"}, 128, 8992, 8992),

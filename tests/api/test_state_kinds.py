@@ -10,7 +10,7 @@ from tests.support.families import FAMILIES
 from tests.support.faults import core_of
 from tests.support.recorder import Recorder
 from tokenmill import BadRequestError, ConfigError, ContextLengthError
-from tokenmill.api.opening import open_model
+from tokenmill.loading.checkpoints import open_model
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 

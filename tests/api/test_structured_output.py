@@ -56,7 +56,7 @@ SCHEMAS = [
     pydantic.TypeAdapter(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]).json_schema(),
     # A random model would add properties to these without end, unless they are closed.
     {"type": "object", "properties": {"a": {"oneOf": [{"const": "C"}, {"const": "F"}]}}},
-    {"allOf": [{"$ref": "#/parts/a"}], "parts": {"a": {"type": "object", "properties": {}}}},
+    {"allOf": [{"$ref": "#/x/a"}], "x": {"a": {"type": "object", "properties": {"a": SHORT}}}},
 ]
 PERSON = {
     "type": "object",

@@ -120,6 +120,14 @@ def test_a_random_model_makes_only_valid_calls(tiny, tmp_path, format):
         jsonschema.validate(json.loads(arguments), tool["function"]["parameters"])
 
 
+def test_forbidding_calls_keeps_the_prompt(hermes):
+    hermes.says("Hello")
+    prompt = hermes.puppet.prompt
+    hermes.says("Hello", tool_choice="none")
+    assert hermes.puppet.prompt == prompt
+    assert "The weather in a city." in prompt
+
+
 def test_a_limit_inside_a_call_is_a_length_stop(hermes):
     assert hermes.says(hermes.write_calls(CALLS), max_tokens=50)[3] == "length"
 
@@ -167,8 +175,8 @@ def test_a_tool_that_is_not_strict_is_enforced_in_part(hermes, caplog):
     properties = {"a": {"type": "array", "uniqueItems": True}, "b": {"pattern": "^(?!x)"}}
     function = {"name": "f", "parameters": {"properties": properties}}
     with pytest.raises(BadRequestError, match="#/properties/b, keyword 'pattern'"):
-        hermes.says("", tools=[{"type": "function", "function": function}])
-    lax = [{"type": "function", "function": function | {"strict": False}}]
+        hermes.says("", tools=[{"type": "function", "function": function | {"strict": True}}])
+    lax = [{"type": "function", "function": function}]
     assert hermes.says(hermes.write_calls([("f", {"a": [1, 1]})]), tools=lax)[3] == "tool_calls"
     hermes.cannot_say(hermes.write_calls([("f", {"a": 1})]), tools=lax)
     assert "enforced only in part" in caplog.text

@@ -8,12 +8,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, mangle_type
 
+from tests.conformance.cases import mixture
 from tests.support.executors import ArrayModel, one_sequence, roomy
 from tests.support.formats import random_matrix
 from tokenmill.backends.torch.backend import TorchBackend
 from tokenmill.backends.torch.kernels import sampling
 from tokenmill.backends.torch.target import Target
-from tokenmill.ir.ops import AttentionStyle
+from tokenmill.ir.ops.attention import AttentionStyle
+from tokenmill.ir.ops.router import Router
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.tracer import Tracer
 
@@ -43,15 +45,17 @@ def launch_a_layer(formats, rows):
     queries, keys, values = linear(x, formats[0], 768).split(512, 128, 128)
     rotation = trace.rotation([1.0] * 64)
     style = AttentionStyle(128, 1.0, window=900, sinks=4, softcap=30.0, slopes=(1.0,) * 4)
+    if formats[0] != "Q8_0":  # One of the layers keeps the sliding window.
+        style = replace(style, mask="chunk", sink_logits=model.weight(np.ones(4)))
     queries, keys = (trace.rope(part, rotation, 128) for part in (queries, keys))
     x = linear(
         trace.attention(queries, (keys, values), style, trace.cache_slot(1, style)), formats[1], 256
     )
-    experts = [
-        trace.branch(256, lambda x: linear(trace.gate(linear(x, formats[2], 512)), formats[2], 256))
-        for _ in range(2)
-    ]
-    result = trace.mixture(x, experts, x.split(2, 254)[0], 1, True)
+    gate_up, down = (
+        [model.weight(random_matrix(random, formats[2], width, 256)) for _ in range(2)]
+        for width in (512, 256)
+    )
+    result = mixture(model, x, trace.record(Router(x.split(2, 254)[0], 1)), gate_up, down)
     plan = ModelPlan({"main": trace.program(result)}, trace.weights, tuple(trace.state), 1024, 256)
     backend = TorchBackend(Target(torch.device("cpu"), torch.bfloat16, True, False), "compiler")
     batch = one_sequence(range(rows), 600 if rows == 1 else 0)
@@ -62,7 +66,7 @@ def launch_a_layer(formats, rows):
 
 if __name__ == "__main__":
     JITFunction.run = record
-    launch_a_layer(["Q4_0", "e4m3", "bf16"], 1)
+    launch_a_layer(["IQ3_S", "e4m3", "bf16"], 1)
     launch_a_layer(["Q8_0", "e5m2", "Q4_K"], 1)
     launch_a_layer(["zero points", "three bits", "f32"], 40)
     sampling.draw(torch.zeros(1, 128256), torch.zeros(1), torch.zeros(1, dtype=torch.float64))

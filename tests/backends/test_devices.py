@@ -19,10 +19,11 @@ from tests.support.commands import tokenmill
 from tests.support.executors import load_executor, logits_in_chunks, relative_error
 from tests.support.faults import core_of
 from tokenmill import ConfigError, EngineDeadError, ModelLoadError
-from tokenmill.backends import hardware, select
+from tokenmill.backends import select
 from tokenmill.backends.torch import kernels
 from tokenmill.backends.wgpu import isolation
 from tokenmill.backends.wgpu.gpu import SECONDS_A_SUBMISSION, Gpu
+from tokenmill.system import hardware
 
 # What every card from Ampere on gives a program.
 SHARED_MEMORY = 99 * 1024
@@ -32,8 +33,8 @@ SHARED_MEMORY = 99 * 1024
 def with_an_nvidia_gpu(tmp_path, monkeypatch):
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/nvidia0").touch()
-    seen = hardware.sightings(tmp_path)
-    monkeypatch.setattr(hardware, "sightings", lambda: seen)
+    seen = hardware.detect_gpus(tmp_path)
+    monkeypatch.setattr(hardware, "detect_gpus", lambda: seen)
     select.best_device.cache_clear()
     yield
     select.best_device.cache_clear()
@@ -188,7 +189,7 @@ def test_the_process_of_a_hung_device_is_ended(tiny):
         socket.setdefaulttimeout(None)
     with engine:
         executor = core_of(engine)._executor
-        executor._patience = 0.2
+        executor._stall_seconds = 0.2
         executor.process.send_signal(signal.SIGSTOP)
         with pytest.raises(EngineDeadError, match="The GPU was silent"):
             engine.completions.create(prompt="a")

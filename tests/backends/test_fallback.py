@@ -10,18 +10,18 @@ from safetensors.torch import load_file
 
 from tests.support.checkpoints import edit_json, edit_tensors, quiet_engine
 from tests.support.executors import relative_error
-from tests.support.families import TEXT, Known
 from tests.support.faults import core_of
 from tests.support.images import about, noise
 from tests.support.recorder import Recorder
 from tests.support.stored import answer, assert_refused
+from tests.support.tiny_models import TEXT, Known
 from tests.support.tokenizers import CORPUS
 from tokenmill import BadRequestError, ConfigError, GenerationError, ModelLoadError
 from tokenmill.cli.chat_session import ChatSession
 
 _PEGASUS = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "decoder_start_token_id": 0}
 OTHERS = {
-    "gptj": Known("gptj", TEXT | {"rotary_dim": 8}),
+    "codegen": Known("codegen", TEXT | {"rotary_dim": 8}),
     "mamba": Known("mamba", TEXT),
     "without a cache": Known("openai-gpt", TEXT),
     "another head": Known("bert", TEXT | {"is_decoder": True}),
@@ -135,21 +135,21 @@ def test_a_fault_in_transformers_fails_only_its_request(tmp_path):
 
 
 def test_refusals(tmp_path, monkeypatch):
-    folder = OTHERS["gptj"].make(tmp_path / "gptj")
+    folder = OTHERS["codegen"].make(tmp_path / "codegen")
     with pytest.raises(ConfigError, match="quantization cannot be set"):
         quiet_engine(folder, quantization="q4")
     edit_tensors(folder, lambda tensors: tensors.pop("transformer.ln_f.bias"))
     with pytest.raises(ModelLoadError, match="ln_f.bias is missing"):
         quiet_engine(folder)
-    with pytest.raises(ModelLoadError, match="MPNetModel.*only text generation"):
-        quiet_engine(Known("mpnet", TEXT, "").make(tmp_path / "mpnet"))
+    with pytest.raises(ModelLoadError, match="ElectraModel.*only text generation"):
+        quiet_engine(Known("electra", TEXT, "").make(tmp_path / "electra"))
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ModelLoadError, match=r"GPTJForCausalLM.*tokenmill\[transformers\]"):
+    with pytest.raises(ModelLoadError, match=r"CodeGenForCausalLM.*tokenmill\[transformers\]"):
         quiet_engine(folder)
 
 
 def test_only_the_listed_safetensors_are_read(tmp_path):
-    folder = OTHERS["gptj"].make(tmp_path)
+    folder = OTHERS["codegen"].make(tmp_path)
     expected, tensors = answer(folder), load_file(folder / "model.safetensors")
     torch.save({name: 2 * t for name, t in tensors.items()}, folder / "adapter_model.bin")
     edit_json(folder / "config.json", transformers_weights="adapter_model.bin")
@@ -167,25 +167,25 @@ def test_only_the_listed_safetensors_are_read(tmp_path):
 
 
 def test_a_models_own_code_is_never_imported(tmp_path):
-    folder = OTHERS["gptj"].make(tmp_path)
+    folder = OTHERS["codegen"].make(tmp_path)
     expected = answer(folder)
     (folder / "own.py").write_text("raise SystemExit('imported')")
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     edit_json(folder / "config.json", auto_map=classes)
     assert answer(folder) == expected
     edit_json(folder / "config.json", model_type="own")
-    assert_refused(folder, "custom code")
+    assert_refused(folder, "code of its own, which tokenmill never runs")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_encoding_that_transformers_cannot_read_is_named(tmp_path, encoding):
-    path = OTHERS["gptj"].make(tmp_path) / "config.json"
+    path = OTHERS["codegen"].make(tmp_path) / "config.json"
     path.write_text(path.read_text(), encoding)
     assert_refused(tmp_path, "config.json.*UTF-8 without a byte-order mark")
 
 
 def test_an_unexpected_tensor_is_refused_but_an_old_mask_is_not(tmp_path):
-    folder = OTHERS["gptj"].make(tmp_path)
+    folder = OTHERS["codegen"].make(tmp_path)
     expected = answer(folder)
     masks = {f"transformer.h.0.attn.{name}": torch.ones(1) for name in ("bias", "masked_bias")}
     edit_tensors(folder, lambda tensors: tensors.update(masks))

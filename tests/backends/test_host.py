@@ -6,9 +6,9 @@ import pytest
 
 from tests.support.executors import load_executor
 from tokenmill import ConfigError
-from tokenmill.backends import host
 from tokenmill.backends.select import open_backend
 from tokenmill.native import _native
+from tokenmill.system import host
 
 # Four cores with two threads each, then four with one.
 TOPOLOGY = {

@@ -8,9 +8,9 @@ from tests.support.executors import load_executor, logits_in_chunks
 from tokenmill import ModelLoadError
 from tokenmill.backends.cpu import packed_cache
 from tokenmill.backends.cpu.packing import packed_size
-from tokenmill.contracts.storage import write_atomically
 from tokenmill.loaders import digest
 from tokenmill.quant.recipes import RECIPES
+from tokenmill.system.storage import write_atomically
 
 
 @pytest.fixture

@@ -72,7 +72,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
         ("quantization: q8", "prefill: {gpus: 1}", "both pools have gpus"),
         ("q8", "q7", "line 7: .*quantization must be"),
         ("1e-2", "7", "line 11: models.1..defaults.min_p: Input should be less than"),
-        ("sequence: 8", "sequence: 0", "line 9: .*max_num_sequence must be a whole number"),
+        ("sequence: 8", "sequence: 0", "line 9: .*max_num_sequence: Input should be greater"),
         ("sequence: 8", "sequence: yes", "line 9: .*should not be true or false"),
         ("quantization: q8", "device: cdua", "line 7: .*device 'cdua'"),
         ("quantization: q8", "idle_seconds: 5m", "line 7: .*seconds, or never"),

@@ -16,12 +16,13 @@ from tests.support.clusters import write_file
 from tests.support.commands import tokenmill
 from tests.support.kubernetes import container_of, environment_of, manifest_of
 from tokenmill import ConfigError
-from tokenmill.api.preparation import Allowance, prepare_model
 from tokenmill.catalog.reading import entry_of
-from tokenmill.cluster import apps, ingress
+from tokenmill.cluster import apps, deployments, ingress
 from tokenmill.cluster.kubernetes import pods
 from tokenmill.cluster.kubernetes.worker_memory import MOST_INFERRED_TOKENS, needs_of
-from tokenmill.server.guards import BrowserGuard
+from tokenmill.loading.load import prepare_model
+from tokenmill.loading.sizing import MemoryQuota
+from tokenmill.server.middleware.guards import BrowserGuard
 from tokenmill.server.settings import ServerSettings
 
 STAGES = {"pipeline_parallel_stages": 2}
@@ -120,11 +121,11 @@ def test_every_pod_has_the_image_the_secret_the_volume_and_the_policy(documents,
 
 
 def test_requests_have_the_time_to_finish(service):
-    assert service["rayClusterDeletionDelaySeconds"] == apps.SECONDS_TO_DRAIN
+    assert service["rayClusterDeletionDelaySeconds"] == deployments.SECONDS_TO_DRAIN
     for name, group in groups_of(service).items():
         drain = int(environment_of(group, {})["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
         assert group["template"]["spec"]["terminationGracePeriodSeconds"] > drain
-        assert name == "head" or drain > apps.SECONDS_TO_DRAIN
+        assert name == "head" or drain > deployments.SECONDS_TO_DRAIN
 
 
 def test_the_ray_version_is_the_oldest_that_the_extra_allows(service):
@@ -191,7 +192,7 @@ def test_a_pod_is_as_large_as_its_model_needs(tmp_path, tiny, smol_folder):
 
     for entry, memory, tokens in ((SMOL, usual, 8192), (entries[2], busy, MOST_INFERRED_TOKENS)):
         options = entry_of({"model": entry} if entry == SMOL else entry).load_options()
-        model = prepare_model(options, Allowance(memory, memory))
+        model = prepare_model(options, MemoryQuota(memory, memory))
         assert model.sizing.config.max_total_sequence_length >= tokens
 
 

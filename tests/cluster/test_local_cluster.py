@@ -85,6 +85,22 @@ def test_it_listens_on_loopback_only(cluster):
 
 
 @pytest.mark.slow
+def test_llama_cpps_routes_reach_a_replica(cluster):
+    def post(path, **body):
+        return cluster.http.post(path, json={"model": "tiny", **body}).json()
+
+    prompt = post("/apply-template", messages=HELLO)["prompt"]
+    tokens = post("/tokenize", content=prompt, add_special=True, with_pieces=True)["tokens"]
+    result = post("/completion", prompt=prompt, return_tokens=True, ignore_eos=True)
+    assert (result["tokens_evaluated"], len(result["tokens"])) == (len(tokens), 2)
+    assert "fill in" in post("/infill", input_prefix="a", input_suffix="b")["error"]["message"]
+    info, props = (
+        cluster.http.get(f"/{route}?model=tiny").json() for route in ("tokenizer_info", "props")
+    )
+    assert info["eos_token"] == props["eos_token"] != ""
+
+
+@pytest.mark.slow
 def test_replicas_follow_the_load_from_zero_and_back(cluster):
     def replicas():
         return model_status(cluster, "smol")["replicas"]
@@ -158,6 +174,7 @@ def test_routes_errors_and_metrics_cross_ray(cluster):
 
     assert asyncio.run(predict()) == (text, text)
     wait_until(lambda: total(cluster, "tokenmill_finished_requests_total") >= 5)
+    assert total(cluster, "finished_requests_sum") >= 5
     exposed = cluster.http.get("/metrics").text
     for name in re.findall(r"tokenmill_\w+", DASHBOARD.read_text()):
         assert re.search(rf"^{name}\b", exposed, re.MULTILINE)

@@ -11,11 +11,11 @@ from tests.support.checkpoints import quiet_engine
 from tests.support.faults import Gate, core_of, wait_until
 from tokenmill import AsyncEngine
 from tokenmill.catalog.reading import entry_of
-from tokenmill.cluster import apps, remote_models, replica
+from tokenmill.cluster import deployments, remote_models, replica
 from tokenmill.cluster.scaling import wanted_replicas
 from tokenmill.cluster.serve_state import App
 from tokenmill.server.errors import ApiError
-from tokenmill.server.models.status import Status
+from tokenmill.server.registry.status import Status
 
 
 @pytest.mark.parametrize(
@@ -103,6 +103,6 @@ def test_a_clusters_status_does_not_show_callers_why_a_model_failed(monkeypatch)
 @pytest.mark.parametrize(("fields", "cores"), [({}, 1), ({"threads": 3}, 3), ({"cpus": 4}, 4)])
 def test_a_replica_uses_the_cores_that_it_reserves(fields, cores):
     entry = entry_of({"model": "org/a", **fields})
-    options = apps._actor_options(entry)
+    options = deployments._actor_options(entry)
     assert options["num_cpus"] == entry.worker_threads == cores
     assert options["runtime_env"]["env_vars"]["OMP_NUM_THREADS"] == str(cores)

@@ -77,7 +77,7 @@ def test_no_other_file_goes_beyond_the_public_api():
         if "import ray" in source or "from ray" in source
         for name in ray_names(source)
     }
-    assert ("apps.py", "ray.serve.deployment") in used
+    assert ("deployments.py", "ray.serve.deployment") in used
     assert {(file, name) for file, name in used if not is_public(name)} == set()
 
 

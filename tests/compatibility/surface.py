@@ -14,26 +14,28 @@ from pydantic import BaseModel
 
 import tokenmill
 from tokenmill import types
-from tokenmill.api import options, pooled_options, pooled_results, results, sync_engine, token_ids
-from tokenmill.api.config import Mode
+from tokenmill.api import sync_engine, token_ids
 from tokenmill.api.metrics import EngineMetrics
+from tokenmill.api.openai import results, schema
 from tokenmill.catalog.schema import json_schema
-from tokenmill.cli.main import app
+from tokenmill.cli import main
+from tokenmill.config.engine import Mode
 from tokenmill.ir.state import CacheFormat
 from tokenmill.quant.recipes import RECIPES
 from tokenmill.server.app import create_app
-from tokenmill.server.llm_inference.results import PredictionResult
-from tokenmill.server.models.local import LocalModels
-from tokenmill.server.models.status import Status
+from tokenmill.server.llm_inference.schema import PredictionResult
+from tokenmill.server.registry.local import LocalModels
+from tokenmill.server.registry.status import Status
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings, TransferSettings
 
 OPTIONS = {
-    "chat.completions": options.ChatRequest,
-    "completions": options.CompletionRequest,
-    "embeddings": pooled_options.EmbeddingOptions,
-    "rerank": pooled_options.RerankOptions,
-    "classify": pooled_options.ClassifyOptions,
+    "chat.completions": schema.ChatBody,
+    "completions": schema.CompletionBody,
+    "embeddings": schema.EmbeddingOptions,
+    "rerank": schema.RerankOptions,
+    "classify": schema.ClassifyOptions,
+    "encode": schema.EncodeOptions,
 }
 HANDED_OUT = {
     "chat.completions": sync_engine.ChatCompletions,
@@ -45,7 +47,7 @@ HANDED_OUT = {
     "metrics()": EngineMetrics,
 }
 RESULTS = [results.ChatCompletion, results.ChatCompletionChunk, results.Completion]
-RESULTS += [pooled_results.Embeddings, pooled_results.Ranking, pooled_results.Classifications]
+RESULTS += [results.Embeddings, results.Ranking, results.Classifications, results.EncodedTexts]
 RESULTS += [Status, PredictionResult]
 
 
@@ -61,7 +63,10 @@ def _signature(function):
 
 def _attributes(kind):
     sources = (inspect.getsource(one) for one in kind.__mro__ if "tokenmill" in one.__module__)
-    return sorted(set(re.findall(r"\bself\.([a-z]\w*) = ", "".join(sources))))
+    names = set(re.findall(r"\bself\.([a-z]\w*) = ", "".join(sources)))
+    if issubclass(kind, Exception):
+        names |= {name for name in dir(kind) if isinstance(getattr(kind, name), property)}
+    return sorted(names - {"args"})
 
 
 def _members(kind):
@@ -107,7 +112,7 @@ def values():
 
 
 def request_options():
-    shared = set(options.CommonOptions.__annotations__)
+    shared = set(schema.RequestOptions.__annotations__)
     entries = {"both kinds of completions": sorted(shared)}
     for call, kind in OPTIONS.items():
         own = set(kind.__annotations__)
@@ -128,7 +133,7 @@ def result_fields():
 
 
 def commands(command=None, name="tokenmill"):
-    command = command or typer.main.get_command(app)
+    command = command or typer.main.get_command(main.create_app())
     found = {name: command}
     for word, inner in getattr(command, "commands", {}).items():
         found |= commands(inner, f"{name} {word}")
@@ -166,8 +171,8 @@ def routes():
 
 
 def model_file_keys():
-    schema = json_schema()
-    sections = {"the file": schema} | schema["$defs"]
+    document = json_schema()
+    sections = {"the file": document} | document["$defs"]
     return {name: list(one["properties"]) for name, one in sections.items() if "properties" in one}
 
 

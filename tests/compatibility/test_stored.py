@@ -15,7 +15,7 @@ from tokenmill.catalog.reading import read_model_file
 from tokenmill.cli.chat_input import _history
 from tokenmill.engine.tiers import store
 from tokenmill.loaders.sources import downloads
-from tokenmill.loaders.sources.hub_record import HubRecord
+from tokenmill.loaders.sources.hub import HubRecord
 
 SAMPLES = Path(__file__).parent / "samples"
 CONVERTED = SAMPLES / "converted-v1.gguf"
@@ -27,9 +27,10 @@ def home(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_a_converted_model_gives_its_reply_with_its_own_defaults():
-    expected = json.loads((SAMPLES / "converted-v1.json").read_text())
-    with quiet_engine(CONVERTED, device="cpu") as engine:
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_converted_model_gives_its_reply_with_its_own_defaults(version):
+    expected = json.loads((SAMPLES / f"converted-v{version}.json").read_text())
+    with quiet_engine(SAMPLES / f"converted-v{version}.gguf", device="cpu") as engine:
         assert engine.conv_template.encode(HELLO) == expected["prompt"]
         (choice,) = engine.chat.completions.create(messages=HELLO, logprobs=True).choices
     assert choice.message.content == expected["reply"]
@@ -64,6 +65,13 @@ def test_packed_weights_change_only_with_their_version(home):
     (entry,) = home.glob("packed/*")
     sample = SAMPLES / f"packed-v{packed_cache.VERSION}.bin"
     assert entry.read_bytes() == sample.read_bytes() + str(CONVERTED).encode()
+
+
+def test_packed_weights_of_an_earlier_version_are_rebuilt_and_listed_as_outdated(home):
+    (home / "packed").mkdir()
+    shutil.copy(SAMPLES / "packed-v2.bin", home / "packed" / "v2-key.bin")
+    tokenmill("compile", CONVERTED)
+    assert [entry.model for entry in packed_cache.list_entries()] == [None, str(CONVERTED)]
 
 
 def test_a_page_of_a_tier():

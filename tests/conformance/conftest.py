@@ -1,19 +1,25 @@
 import pytest
 
 from tests.support.devices import OTHER_DEVICES, REAL, is_webgpu
+from tokenmill.ir.ops.all_gather import AllGather
+from tokenmill.ir.ops.all_reduce import AllReduce
 from tokenmill.native import _native
 
 INSTRUCTION_SETS = [] if REAL else _native.supported_instruction_sets()
 # One for each of the GPUs' layouts and kinds of group. Emulators are too slow for all.
-EMULATED_FORMATS = {"f32", "bf16", "f16", "Q4_0", "Q4_K", "Q6_K", "IQ4_NL", "e4m3", "e5m2"}
-EMULATED_FORMATS |= {"zero points", "three bits", "q4", "q8"}
+EMULATED_FORMATS = {"f32", "bf16", "f16", "Q4_0", "Q4_K", "Q6_K", "IQ2_XS", "e4m3", "e5m2"}
+EMULATED_FORMATS |= {"zero points", "three bits", "Q8_0", "q4", "q8"}
 # Triton's interpreter takes minutes over these. The cases that always run reach every kernel.
-SLOW_IN_TRITON = {"test_attention", "test_styles_of_attention", "test_logits"}
+SLOW_IN_TRITON = {"long_causal", "long_styled", "test_logits"}
+SLOW_IN_TRITON |= {"long_with_other_values", "in_chunks_with_sink_logits_far_into_a_sequence"}
+SLOW_IN_TRITON |= {"with_sink_logits", "with_wide_heads"}
+SLOW_IN_TRITON |= {"Router", "reads_only_the_chosen_experts", "with_options"}
 SLOW_IN_TRITON |= {"test_mixed_batches_and_pages_from_a_tier", "test_trees_of_drafts"}
 SLOW_IN_TRITON |= {"test_a_tree_and_the_step_after_it"}
 ALWAYS_RUN = {
     "test_a_tree_and_the_step_after_it[triton-f16-10]",
-    "test_attention[triton-f16-1-1-6]",
+    "test_operation[triton-Attention-long_causal-(1, 1, 6)-f16]",
+    "test_operation[triton-MoE-reads_only_the_chosen_experts-q4-32-silu]",
     "test_logits[llama-triton]",
 }
 
@@ -36,7 +42,8 @@ def pytest_collection_modifyitems(items):
 
 def _is_slow_when_emulated(item):
     is_triton = "triton" in item.name and item.path.parent.name == "conformance"
-    return is_triton and item.originalname in SLOW_IN_TRITON and item.name not in ALWAYS_RUN
+    names = {item.originalname, *item.name.split("-")}
+    return is_triton and names & SLOW_IN_TRITON and item.name not in ALWAYS_RUN
 
 
 def _applies(item):
@@ -50,5 +57,12 @@ def _applies(item):
         item.get_closest_marker("beyond_webgpu") or parameters.get("cache") == "q8"
     ):
         return False
+    if case := parameters.get("case"):
+        if REAL and case.op in (AllReduce, AllGather):  # NCCL wants a card for each rank.
+            return False
+        parameters = case.parameters
+        # Triton's interpreter cannot run kernels on two threads at once.
+        if parameters.get("ranks", 1) > 1 and (REAL or device == "triton"):
+            return False
     is_emulated = not REAL and device != "torch-cpu"
     return not is_emulated or parameters.get("format", "f32") in EMULATED_FORMATS

@@ -19,9 +19,9 @@ from tests.support.executors import load_executor, logits_in_chunks, relative_er
 from tests.support.faults import core_of
 from tests.support.images import about, noise
 from tokenmill import GenerationError, ModelLoadError
-from tokenmill.api.opening import open_model
 from tokenmill.backends.torch.executor import TorchExecutor
 from tokenmill.backends.torch.replay import Replayer
+from tokenmill.loading.checkpoints import open_model
 
 DENSE = ["llama", "gemma2", "gpt2", "bloom", "glm4", "olmo2"]
 OTHERS = ["qwen2_moe", "qwen3_next", "rwkv6"]
@@ -32,9 +32,9 @@ TORCH_DEVICES = [device for device in OTHER_DEVICES if not is_webgpu(device)]
 
 @pytest.fixture(autouse=True)
 def engines_know_triton(monkeypatch):
-    for module in ("runnable", "placement"):
-        monkeypatch.setattr(f"tokenmill.api.{module}.open_backend", open_device)
-    monkeypatch.setattr("tokenmill.api.placement.chosen_device", lambda device, threads: device)
+    for module in ("load", "placement"):
+        monkeypatch.setattr(f"tokenmill.loading.{module}.open_backend", open_device)
+    monkeypatch.setattr("tokenmill.loading.placement.chosen_device", lambda device, threads: device)
 
 
 def tolerance(device):
@@ -165,11 +165,15 @@ def test_want_of_memory_shrinks_a_step_or_fails_it_and_spares_the_engine(
         assert engine.metrics()["kv_cache_used_tokens"] == 0
 
 
-@pytest.mark.parametrize("name", ["qwen2_moe"] if KERNEL_DEVICE in TORCH_DEVICES else [])
-def test_the_profiling_run_needs_no_weights(family_folder, name):
+# The last two look each token up in tables of different widths.
+PROFILED = [(KERNEL_DEVICE, "qwen2_moe"), ("torch-cpu", "gemma4"), ("torch-cpu", "deepseek_v4")]
+
+
+@pytest.mark.parametrize(("device", "name"), [own for own in PROFILED if own[0] in TORCH_DEVICES])
+def test_the_profiling_run_needs_no_weights(family_folder, device, name):
     model = open_model(str(family_folder(name)))
     capacity = replace(roomy(model.plan), rows=3, out_rows=2)
-    executor, batch = open_device(KERNEL_DEVICE).rehearsal(model.plan, model.weights, capacity)
+    executor, batch = open_device(device).rehearsal(model.plan, model.weights, capacity)
     logits = executor.forward(batch)
     assert logits.shape == (2, model.plan.vocabulary_size)
     assert not logits.any()

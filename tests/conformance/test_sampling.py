@@ -11,8 +11,8 @@ from tokenmill.contracts.sampling import (
     INVALID_LOGITS,
     NO_MASKS,
     NOTHING_ALLOWED,
-    RULE,
-    SampleRows,
+    ROW_PARAMS,
+    SamplingMetadata,
 )
 from tokenmill.ir.tracer import Tracer
 
@@ -20,12 +20,12 @@ from tokenmill.ir.tracer import Tracer
 def sample(device, logits, rows, records=(), masks=NO_MASKS, **fields):
     model = ArrayModel(Tracer())
     executor = model.load(model.input(np.asarray(logits)), device)
-    rules = np.zeros(len(rows), RULE)
+    rules = np.zeros(len(rows), ROW_PARAMS)
     defaults = {"given_token": -1, "temperature": 1, "top_p": 1, "top_logprobs": -1}
     for name, value in (defaults | {"position": np.arange(len(rows))} | fields).items():
         rules[name] = value
-    how = SampleRows(rules, np.array(list(records), ADJUSTMENT), masks)
-    return executor.step(one_sequence(rows), how)
+    sampling = SamplingMetadata(rules, np.array(list(records), ADJUSTMENT), masks)
+    return executor.step(one_sequence(rows), sampling)
 
 
 def test_native_and_reference_choose_alike(device):

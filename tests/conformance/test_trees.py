@@ -9,9 +9,9 @@ from tests.support.devices import rounding_of
 from tests.support.executors import ArrayModel, one_sequence, relative_error
 from tests.support.traffic import limits_of
 from tokenmill.backends.batch_slices import rows_of
-from tokenmill.contracts.batch import indices
 from tokenmill.engine.speculation.heads import HiddenStates
-from tokenmill.ir.ops import AttentionStyle
+from tokenmill.ir.arrays import indices
+from tokenmill.ir.ops.attention import AttentionStyle
 from tokenmill.ir.tracer import Tracer
 from tokenmill.scheduler.draft_pages import add_node, settle_draft
 from tokenmill.scheduler.draft_tree import DraftNode
@@ -102,7 +102,7 @@ def test_a_head_finds_the_states_of_the_accepted_path():
     scheduler, plan = plan_tree(store_tokens_as_states)
     store_tokens_as_states(plan.batch())
     accept(scheduler, plan)
-    pages, expected = plan.work[0].sequence.holdings[0].pages, PROMPT + ACCEPTED
+    pages, expected = plan.work[0].sequence.block_tables[0].pages, PROMPT + ACCEPTED
     assert states.read(pages, 0, len(expected))[:, 0].tolist() == expected
 
 

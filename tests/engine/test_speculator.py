@@ -205,12 +205,12 @@ def test_the_shape_of_a_draft_without_speculation_is_reported(tiny, caplog, name
         ({"speculative_mode": "small_draft"}, "needs a model"),
         ({"speculative_mode": "ngram", "additional_models": ["a/b"]}, "uses no draft model"),
         ({"additional_models": ["a/b", "c/d"]}, "at most one"),
-        ({"additional_models": "a/b"}, "at most one"),
+        ({"additional_models": "a/b"}, "should be a valid list"),
         ({"additional_models": [7]}, "name or path"),
-        ({"spec_draft_length": 33}, "from 0 to 32"),
-        ({"spec_tree_width": 0}, "spec_tree_width must be from 1 to 16"),
-        ({"spec_tree_width": 17}, "spec_tree_width must be from 1 to 16"),
-        ({"spec_tree_width": 2.0}, "spec_tree_width must be from 1 to 16"),
+        ({"spec_draft_length": 33}, "less than or equal to 32"),
+        ({"spec_tree_width": 0}, "spec_tree_width should be greater"),
+        ({"spec_tree_width": 17}, "spec_tree_width should be less"),
+        ({"spec_tree_width": 2.5}, "spec_tree_width should be a valid integer"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(tiny, config, message):

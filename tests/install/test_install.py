@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import SMOL, make_checkpoint
-from tokenmill.backends.hardware import EXTRAS
+from tokenmill.system.hardware import EXTRAS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 

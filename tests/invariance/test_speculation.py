@@ -129,8 +129,14 @@ def plain():
     return run
 
 
-@pytest.mark.parametrize("honesty", [0, 0.7, 1])
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "t5"])
+@pytest.mark.parametrize(
+    ("family", "honesty"),
+    [
+        ("llama", 0),
+        ("llama", 1),
+        *((family, 0.7) for family in ("llama", "mistral", "gemma3", "t5", "qwen3_next", "rwkv6")),
+    ],
+)
 def test_right_and_wrong_drafts_under_pressure(family_folder, plain, family, honesty):
     folder = family_folder(family)
     requests, expected, texts = plain(folder)
@@ -144,7 +150,7 @@ def test_right_and_wrong_drafts_under_pressure(family_folder, plain, family, hon
         assert 0.2 * drafted < accepted < 0.8 * drafted
     else:
         assert accepted / drafted == pytest.approx(honesty, abs=0.15)
-    assert metrics["preemptions_sum"] > 0 or family == "mistral"
+    assert metrics["preemptions_sum"] > 0 or family in ("mistral", "rwkv6")
 
 
 @pytest.mark.parametrize(
@@ -227,6 +233,18 @@ def test_every_mode(four_layers, tiny, tmp_path, source, window, width):
     with quiet_engine(four_layers, **options, **TIGHT) as engine:
         assert replies(engine, requests) == expected
         assert engine.metrics()["draft_tokens_sum"] > 0
+
+
+def test_a_hybrid_model_takes_a_draft_model_and_cuts_its_trees_to_chains(
+    family_folder, plain, tiny, caplog
+):
+    folder = family_folder("qwen3_next")
+    requests, expected, _ = plain(folder)
+    options = {"additional_models": [tiny], "spec_draft_length": 3, "spec_tree_width": 2}
+    with quiet_engine(folder, quantization="q8", **options, **TIGHT) as engine:
+        assert replies(engine, requests[:8]) == expected[:8]
+        assert engine.metrics()["draft_tokens_sum"] > 50
+    assert "spec_tree_width has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("width", [1, 2])

@@ -7,8 +7,9 @@ import torch
 
 from tests.support.checkpoints import edit_json, edit_tensors, make_checkpoint
 from tests.support.stored import answer, assert_refused
-from tokenmill.loaders import weights
-from tokenmill.loaders.recognize import read_checkpoint
+from tokenmill.loaders import digest, weights
+from tokenmill.loaders.arrays import StoredArray
+from tokenmill.loading.checkpoints import open_model, read_checkpoint
 
 NORM = "model.norm.weight"
 
@@ -37,6 +38,13 @@ def test_bad_files_are_named(tiny_copy, name):
 def test_bad_tensors_are_named(tiny_copy, edit, message):
     edit_tensors(tiny_copy, edit)
     assert_refused(tiny_copy, message, quantization="q8")
+
+
+def test_a_stray_bias_is_passed_over_only_if_it_is_zero(tiny, tiny_copy):
+    edit_tensors(tiny_copy, lambda t: t.update({"model.norm.bias": torch.zeros(72).bfloat16()}))
+    assert answer(tiny_copy) == answer(tiny)
+    edit_tensors(tiny_copy, lambda t: t["model.norm.bias"][71].fill_(1e-3))
+    assert_refused(tiny_copy, "unexpected tensor model.norm.bias")
 
 
 def test_pickled_weights_are_never_read(tiny_copy):
@@ -103,9 +111,41 @@ def test_exactly_the_indexed_shards_are_loaded(tiny, tmp_path):
     assert_refused(tmp_path, "outside the model's folder")
 
 
-def test_a_tied_head_may_be_stored_again_but_must_be_equal(tiny_copy):
+@pytest.mark.parametrize("wrapper", ["_orig_mod.", "module._orig_mod."])
+def test_a_compiled_model_loads(tiny, tiny_copy, wrapper):
+    def wrap(tensors):
+        for name in list(tensors):
+            inner = name.replace("layers.1.", "layers.1._checkpoint_wrapped_module.")
+            tensors[wrapper + inner] = tensors.pop(name)
+
+    edit_tensors(tiny_copy, wrap)
+    assert answer(tiny_copy) == answer(tiny)
+
+
+@pytest.mark.parametrize("key", ["rotation", "is_marlin_format", "online_hadamard"])
+def test_a_quantizations_further_step_is_refused_by_name(tiny_copy, key):
+    settings = {"quant_method": "gptq", "damp_percent": 0.01, "true_sequential": True}
+    edit_json(tiny_copy / "config.json", quantization_config=settings | {key: None})
+    read_checkpoint(tiny_copy)
+    edit_json(tiny_copy / "config.json", quantization_config=settings | {key: True})
+    assert_refused(tiny_copy, f"{key} True is not supported")
+
+
+def test_a_warm_start_does_not_compare_a_tied_head_again(tiny_copy, monkeypatch):
     edit_json(tiny_copy / "config.json", tie_word_embeddings=True)
-    assert_refused(tiny_copy, "values differ")
+    monkeypatch.setattr(digest, "_SETTLED_AFTER_SECONDS", -1)
+    assert "lm_head.weight" in open_model(str(tiny_copy)).plan.weights
+    with monkeypatch.context() as patch:
+        patch.setattr(StoredArray, "read", lambda *arguments: pytest.fail("a tensor was read"))
+        assert "lm_head.weight" in open_model(str(tiny_copy)).plan.weights
+    edit_tensors(tiny_copy, lambda t: t["lm_head.weight"].copy_(t["model.embed_tokens.weight"]))
+    assert "lm_head.weight" not in open_model(str(tiny_copy)).plan.weights
+
+
+def test_a_stored_head_wins_over_a_tie(tiny, tiny_copy, caplog):
+    edit_json(tiny_copy / "config.json", tie_word_embeddings=True)
+    assert answer(tiny_copy) == answer(tiny)
+    assert "lm_head.weight differs from the embedding" in caplog.text
     edit_tensors(tiny_copy, lambda t: t["lm_head.weight"].copy_(t["model.embed_tokens.weight"]))
     stored_twice = answer(tiny_copy)
     edit_tensors(tiny_copy, lambda t: t.pop("lm_head.weight"))

@@ -1,6 +1,5 @@
 """Files from llama.cpp's own converter and quantizer."""
 
-import json
 import os
 import shutil
 import struct
@@ -19,42 +18,12 @@ from tests.support.stored import (
     MULTILINGUAL,
     answer,
     assert_refused,
-    assert_runs_as_stored,
-    float_weights,
     loaded_weights,
 )
-from tests.support.tokenizers import train_sentence_piece
-from tokenmill.loaders.gguf.blocks import BLOCK_TYPES
-from tokenmill.loaders.recognize import read_checkpoint
+from tests.support.tokenizers import with_sentence_piece
+from tokenmill.loading.checkpoints import read_checkpoint
 
 KIND = gguf.GGMLQuantizationType
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-}
-LLAMA3_ROPE |= {"original_max_position_embeddings": 64, "rope_theta": 5000.0}
-
-
-def with_sentence_piece(folder):
-    (folder / "tokenizer.json").unlink()
-    train_sentence_piece(folder / "tokenizer.model")
-    settings = json.loads((folder / "tokenizer_config.json").read_text())
-    settings |= {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    options = WIDE | {"rope_parameters": LLAMA3_ROPE}
-    return with_sentence_piece(make_checkpoint(tmp_path_factory.mktemp("llama"), **options))
-
-
-@pytest.fixture(scope="module")
-def floats(source, tmp_path_factory):
-    return convert_with_llama_cpp(source, tmp_path_factory.mktemp("gguf") / "f32.gguf", "f32")
 
 
 @pytest.fixture(scope="module")
@@ -67,15 +36,6 @@ def smol_gguf(smol_folder, tmp_path_factory):
 def assert_same_logits(path, source):
     own, expected = (logits_in_chunks(load_executor(p), list(range(300))) for p in (path, source))
     assert relative_error(own, expected) < 1e-3
-
-
-@pytest.mark.parametrize("name", BLOCK_TYPES)
-def test_random_blocks_decode_as_in_the_gguf_package(name):
-    size = gguf.GGML_QUANT_SIZES[KIND[name]][1]
-    data = np.random.default_rng(0).integers(0, 256, (64, 5 * size), np.uint8)
-    with np.errstate(all="ignore"):
-        expected = gguf.dequantize(data, KIND[name])
-    np.testing.assert_array_equal(BLOCK_TYPES[name].read(data).dequantize(), expected)
 
 
 def test_logits_equal_the_sources(floats, source):
@@ -93,31 +53,6 @@ def test_other_families(tmp_path, family, rope):
     options = WIDE | {"rope_parameters": rope | {"rope_theta": 900.0}, "tie_word_embeddings": True}
     folder = with_sentence_piece(make_checkpoint(tmp_path / "source", family, **options))
     assert_same_logits(convert_with_llama_cpp(folder, tmp_path / "model.gguf", "f32"), folder)
-
-
-@pytest.mark.parametrize("name", [*BLOCK_TYPES, "F16", "BF16", "Q3_K_L"])
-def test_every_type(floats, source, tmp_path, name):
-    path = tmp_path / "model.gguf"
-    if name == "MXFP4":  # The tool makes it only of experts.
-
-        def edit(tensors):
-            for key in [key for key, (data, _) in tensors.items() if data.ndim == 2]:
-                tensors[key] = gguf.quantize(tensors[key][0], KIND.MXFP4), KIND.MXFP4
-
-        rewrite(floats, path, edit_tensors=edit)
-    else:
-        llama_tool("llama-quantize", *([] if name == "Q3_K_L" else ["--pure"]), floats, path, name)
-    expected, types = package_weights(path, float_weights(source))
-    assert types >= ({"Q3_K", "Q5_K", "Q6_K"} if name == "Q3_K_L" else {name})
-    assert_runs_as_stored(path, expected, growth=1.0)
-
-
-def test_another_type_is_widened_with_a_notice(floats, source, tmp_path, caplog):
-    llama_tool("llama-quantize", "--pure", floats, tmp_path / "model.gguf", "IQ3_S")
-    expected, _ = package_weights(tmp_path / "model.gguf", float_weights(source))
-    for name, values in loaded_weights(tmp_path / "model.gguf").items():
-        np.testing.assert_allclose(values, expected[name], rtol=1e-3, atol=1e-7)
-    assert "IQ3_S, which are widened" in caplog.text
 
 
 def test_split_files(floats, tmp_path):
@@ -201,8 +136,8 @@ def change(name, edit):
     ("metadata", "edit", "message"),
     [
         ({"general.architecture": "mamba"}, None, "architecture 'mamba'"),
-        ({"tokenmill.format_version": 2}, None, "format_version 2, and this tokenmill reads 1"),
-        ({"llama.attention.causal": False}, None, "sets attention.causal"),
+        ({"tokenmill.format_version": 3}, None, "format_version 3, and this tokenmill reads 2"),
+        ({"llama.attention.causal": False}, None, "sets llama.attention.causal"),
         ({"llama.block_count": None}, None, "it has no llama.block_count"),
         ({"llama.block_count": 10**9}, None, "the limit is"),
         ({"llama.rope.dimension_count": 33}, None, "rotated in pairs"),

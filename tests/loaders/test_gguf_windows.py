@@ -4,8 +4,9 @@ import pytest
 
 from tests.support.commands import tokenmill
 from tests.support.gguf_files import rewrite
-from tokenmill.api.opening import open_model
-from tokenmill.loaders.gguf.windows import omitted_window
+from tokenmill.contracts.layouts import GgufHeader
+from tokenmill.loading.checkpoints import open_model
+from tokenmill.models.family import find_gguf_layout
 
 MISTRAL = {"general.name": "mistralai_mistral-7b-instruct-v0.1"}
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -40,4 +41,6 @@ def test_a_file_that_names_the_first_mistral(tiny, tmp_path, changes, kind):
     ids=["Zephyr", "Llama 3", "experts", "Llama 2", "StarCoder2"],
 )
 def test_a_shape_shows_the_model(changes, window):
-    assert omitted_window(SHAPE | {"max_position_embeddings": 16384} | changes, {}) == window
+    config, header = SHAPE | changes, GgufHeader({"context_length": 16384}, {}, list)
+    layout = find_gguf_layout(config["model_type"], "a file")
+    assert layout.config(header, config).get("sliding_window") == window

@@ -10,6 +10,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import gguf
 import pytest
 
 from tests.api.test_lora import make_adapter
@@ -17,8 +18,8 @@ from tests.support.checkpoints import make_checkpoint
 from tests.support.commands import tokenmill
 from tests.support.mlc import to_mlc
 from tokenmill import ModelLoadError
-from tokenmill.contracts.storage import home
 from tokenmill.loaders.sources.locate import locate
+from tokenmill.system.storage import home
 
 UNNEEDED = ["README.md", "pytorch_model.bin", "onnx/config.json", "consolidated.safetensors"]
 NEWER = "f" * 40
@@ -129,6 +130,26 @@ def test_a_mirror_whose_listing_of_gguf_files_is_ahead(hub, tiny, tmp_path):
     assert result.returncode == 0, result.stderr
     assert downloads_of(hub) == {"a-F16.gguf"}
     assert (tmp_path / "cache/hub/models--org--name/refs/main").read_text() == hub.commit
+
+
+@pytest.mark.slow
+def test_an_unknown_architecture_is_refused_before_its_weights(hub, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "a.gguf", "falcon-h9")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    folder, hub.files = hub.files, {"a.gguf": (tmp_path / "a.gguf").read_bytes()}
+    message = hub.run("org/name").stderr
+    assert "'falcon-h9', which is not supported in GGUF. llama.cpp may run" in message
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
+
+    config = {"model_type": "falcon_h9", "architectures": ["FalconH9ForCausalLM"]}
+    hub.files, hub.commit = folder | {"config.json": json.dumps(config).encode()}, "b" * 40
+    hub.requests.clear()
+    message = hub.run("org/name@v2").stderr
+    assert "FalconH9ForCausalLM (model_type 'falcon_h9') has no native kernels" in message
+    assert "pip install" in message
+    assert downloads_of(hub) == {"config.json"}
 
 
 def test_a_broken_download_is_finished_later(hub):

@@ -1,16 +1,20 @@
 import json
 import os
+import zlib
 
 import numpy as np
 import pytest
 
 from tests.support.checkpoints import HELLO, edit_json, quiet_engine
 from tests.support.executors import load_executor, logits_in_chunks, relative_error
-from tests.support.mlc import CHATML, to_mlc, write_shards
+from tests.support.mlc import CHATML, to_mlc, turing_order, write_shards
 from tests.support.stored import answer, assert_refused, assert_runs_as_stored, loaded_weights
+from tokenmill import ModelLoadError
 from tokenmill.loaders.arrays import ArrayCatalog
+from tokenmill.loaders.mlc.layouts import MlcLayout
 from tokenmill.loaders.mlc.shards import read_index
 from tokenmill.loaders.mlc.store import SCHEMES, MlcStore
+from tokenmill.loaders.tokenizers.folder import read_vocabulary
 from tokenmill.quant.recipes import RECIPES
 
 CONFIG = "mlc-chat-config.json"
@@ -25,6 +29,13 @@ TALK = [
 def folder(tiny, tmp_path):
     to_mlc(tiny, tmp_path / "mlc", "q4f16_1")
     return tmp_path / "mlc"
+
+
+def stored_tensor(folder, scheme, arrays, shape):
+    write_shards(folder, arrays, "index")
+    shards = read_index(folder / "index")
+    catalog = ArrayCatalog(folder, "", [array for shard in shards for array in shard.arrays])
+    return MlcStore(catalog, MlcLayout(), shards, scheme, {}).tensor("a.weight", shape)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -51,11 +62,37 @@ def test_other_families_and_their_settings(wide_qwen, tmp_path):
 )
 def test_worked_values(tmp_path, scheme, word, scale, values):
     arrays = {"a.q_weight": np.uint32([[word, 0, 0, 0]]), "a.q_scale": np.float32([[scale]])}
-    write_shards(tmp_path, arrays, "index")
-    shards = read_index(tmp_path / "index")
-    catalog = ArrayCatalog(tmp_path, "", [array for shard in shards for array in shard.arrays])
-    tensor = MlcStore(catalog, shards, scheme, 0, None).tensor("a.weight", (1, len(values)))
+    tensor = stored_tensor(tmp_path, scheme, arrays, (1, len(values)))
     assert tensor.read(0, 1).dequantize().tolist() == [values]
+
+
+def test_faster_transformers_order(tmp_path):
+    """The checksum is that of FasterTransformer's own preprocessor, for Ampere."""
+    outputs, inputs = np.mgrid[:64, :128]
+    codes = (inputs * inputs // 3 + 5 * outputs) % 15 - 7
+    codes[:, 0] = 7
+    packed = turing_order(codes)
+    assert zlib.crc32(packed.tobytes()) == 0xF646EC87
+    arrays = {"a.q_weight": packed, "a.q_scale": np.ones((1, 64), np.float16)}
+    tensor = stored_tensor(tmp_path, "q4f16_ft", arrays, codes.shape)
+    np.testing.assert_array_equal(tensor.read(5, 63).dequantize(), codes[5:63])
+
+
+def test_voltas_order_is_refused(tmp_path):
+    packed = np.full((64, 32), 0x88, np.uint8)
+    packed[0] = 0xFF  # Every output's largest weight is its first, and Volta's rows are inputs.
+    arrays = {"a.q_weight": packed.view(np.int8), "a.q_scale": np.ones((1, 64), np.float16)}
+    with pytest.raises(ModelLoadError, match="not in the order of Turing"):
+        stored_tensor(tmp_path, "q4f16_ft", arrays, (64, 64)).read(0, 64)
+
+
+def test_rwkvs_packed_tokenizer(tmp_path):
+    tokens = dict(enumerate([*(bytes([byte]) for byte in range(256)), b"ab", b"abc"], 1))
+    (tmp_path / "tokenizer_model").write_bytes(pytest.importorskip("msgpack").packb(tokens))
+    assert read_vocabulary(tmp_path).tokenizer.encode("abcab\n").ids == [258, 257, 11]
+    os.truncate(tmp_path / "tokenizer_model", 900)
+    with pytest.raises(ModelLoadError, match="tokenizer_model is damaged"):
+        read_vocabulary(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +156,7 @@ def test_a_folders_own_scheme_changes_nothing(wide, tmp_path, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("scheme", [*SCHEMES, "q4f16_autoawq", "q4f16_ft"])
+@pytest.mark.parametrize("scheme", SCHEMES)
 def test_scheme_names_quantize_other_models(tiny, scheme):
     own, source = loaded_weights(tiny, scheme), loaded_weights(tiny)
     errors = {name: np.linalg.norm(own[name] - w) / np.linalg.norm(w) for name, w in source.items()}
@@ -162,10 +199,10 @@ def test_bad_indexes(folder, edit, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization": "q4f16_ft"}, "the quantization 'q4f16_ft' is not supported"),
+        ({"quantization": "q2f16"}, "the quantization 'q2f16' is not supported"),
         ({"quantization": "q4f16_0"}, "q_weight has the shape"),
         ({"conv_template": "llama-2"}, "conv_template: .*gen_config"),
-        ({"model_type": "orion"}, "are supported, not 'orion'"),
+        ({"model_type": "bloom"}, "model_type 'bloom' is not supported"),
     ],
 )
 def test_bad_settings(folder, changes, message):

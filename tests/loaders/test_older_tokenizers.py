@@ -10,14 +10,16 @@ import sentencepiece
 import tiktoken
 import transformers
 from tokenizers import Tokenizer
+from transformers.integrations.mistral.tokenizer import MistralConverter
 
+from tests.support.checkpoints import edit_json
 from tests.support.stored import MULTILINGUAL
 from tests.support.tokenizers import byte_level, train_sentence_piece
 from tokenmill import ModelLoadError
-from tokenmill.contracts.byte_symbols import BYTE_OF_SYMBOL
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.loaders.tokenizers.folder import read_vocabulary
-from tokenmill.loaders.tokenizers.splitting import SPLITTINGS
+from tokenmill.loaders.tokenizers.pre_tokenizers import PRE_TOKENIZERS
+from tokenmill.text.byte_level import BYTE_OF_SYMBOL
 
 TEXT = MULTILINGUAL + " Hello there, the quick brown fox."
 
@@ -72,13 +74,34 @@ def test_ranks(tmp_path):
         text: len(ranks) + n
         for n, text in enumerate(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     }
-    (pattern,) = SPLITTINGS["qwen2"].patterns
+    (pattern,) = PRE_TOKENIZERS["qwen2"].patterns
     library = tiktoken.Encoding(
         "test", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special
     )
     vocabulary, text = read_vocabulary(tmp_path), f"<|im_start|>{TEXT}<|im_end|>"
     assert vocabulary.tokenizer.encode(text).ids == library.encode(text, allowed_special="all")
     assert vocabulary.end_tokens == {special["<|endoftext|>"], special["<|im_end|>"]}
+
+
+def test_tekken(tmp_path):
+    ranked = [base64.b64encode(token).decode() for token in token_bytes()]
+    controls = ["<unk>", "<s>", "</s>", "[INST]", "<pad>"]
+    config = {"default_vocab_size": len(ranked) - 12, "default_num_special_tokens": 8}
+    stored = {
+        "config": config | {"pattern": r" ?\p{L}{1,5}|\s+|.", "version": "v13"},
+        "vocab": [{"rank": n, "token_bytes": token} for n, token in enumerate(ranked)],
+        "special_tokens": [{"rank": n, "token_str": text} for n, text in enumerate(controls)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(stored))
+    library = MistralConverter(str(tmp_path / "tekken.json")).converted()
+    vocabulary, text = read_vocabulary(tmp_path), f"[INST]{TEXT}<SPECIAL_6>"
+    expected = library.encode(text, add_special_tokens=False).ids
+    assert vocabulary.tokenizer.encode(text).ids == [1, *expected]
+    assert vocabulary.tokenizer.get_vocab() == library.get_vocab()
+    assert vocabulary.end_tokens == {2}
+    edit_json(tmp_path / "tekken.json", vocab=stored["vocab"][:9])
+    with pytest.raises(ModelLoadError, match=r"tekken\.json is damaged"):
+        read_vocabulary(tmp_path)
 
 
 def test_the_world_tokenizer_takes_the_longest_token(tmp_path):

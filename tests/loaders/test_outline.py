@@ -9,11 +9,11 @@ from tests.support.checkpoints import SMOL, make_checkpoint
 from tests.support.commands import tokenmill
 from tests.support.mlc import to_mlc
 from tests.support.quantized import to_gptq
-from tokenmill.api.opening import open_model
 from tokenmill.backends.cpu.weights import WeightLayout
 from tokenmill.loaders.gguf.header import read_header
 from tokenmill.loaders.sources import outline
 from tokenmill.loaders.sources.locate import locate
+from tokenmill.loading.checkpoints import open_model
 
 ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ROPE |= {"original_max_position_embeddings": 64, "rope_theta": 10000.0}

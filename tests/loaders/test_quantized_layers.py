@@ -1,13 +1,22 @@
-"""GPTQ, AWQ, compressed-tensors and FP8."""
+"""GPTQ, AWQ, compressed-tensors, FP8, ModelOpt and bitsandbytes."""
 
 import json
 import shutil
+from itertools import product
 
 import pytest
 import torch
 
-from tests.support.checkpoints import edit_json, edit_tensors
-from tests.support.quantized import to_awq, to_compressed, to_fp8, to_gptq
+from tests.support.checkpoints import WIDE, edit_json, edit_tensors, make_checkpoint
+from tests.support.quantized import (
+    to_awq,
+    to_bitsandbytes,
+    to_compressed,
+    to_deepseek_v4,
+    to_fp8,
+    to_gptq,
+    to_modelopt,
+)
 from tests.support.stored import (
     answer,
     assert_refused,
@@ -63,7 +72,7 @@ def test_the_zero_convention_is_part_of_the_cache_key(wide_copy):
         ({"checkpoint_format": "gptq_v2"}, "qzeros holds zero points that contradict"),
         ({"checkpoint_format": "marlin"}, "config.json: the checkpoint_format 'marlin'"),
         ({"bits": 3}, "the bits '3' is not supported"),
-        ({"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported. Use the unquantized"),
+        ({"quant_method": "hqq"}, "'hqq' is not supported. Use the unquantized"),
         ({"quant_method": "awq"}, r"qweight has the shape \(32, 256\), not"),
     ],
 )
@@ -104,10 +113,80 @@ def test_compressed_tensors(wide_copy, preset):
     assert_runs_as_stored(wide_copy, to_compressed(wide_copy, preset))
 
 
-@pytest.mark.parametrize("preset", ["W2A16", "NVFP4A16"])
-def test_other_compressed_schemes_are_refused(wide_copy, preset):
-    to_compressed(wide_copy, preset)
+@pytest.mark.parametrize("preset", ["NVFP4", "MXFP4", "MXFP8"])
+def test_compressed_small_floats(wide_copy, preset):
+    # The library divides by NVFP4's global scale, and the kernels multiply by its inverse.
+    tolerance = 2e-7 if preset == "NVFP4" else 0
+    assert_runs_as_stored(wide_copy, to_compressed(wide_copy, preset), tolerance=tolerance)
+
+
+def test_other_compressed_schemes_are_refused(wide_copy):
+    to_compressed(wide_copy, "W2A16")
     assert_refused(wide_copy, "is not supported")
+
+
+def test_modelopt(wide_copy):
+    assert_runs_as_stored(wide_copy, to_modelopt(wide_copy), tolerance=2e-7)
+    edit_tensors(wide_copy, lambda t: t[f"{LAYER}.weight_scale"].view(torch.uint8)[0].fill_(0x7F))
+    assert_refused(wide_copy, "not finite")
+    edit_tensors(wide_copy, lambda tensors: tensors.pop(f"{LAYER}.weight_scale_2"))
+    assert_refused(wide_copy, "lacks the tensor .*weight_scale_2")
+    edit_json(wide_copy / "hf_quant_config.json", quantization={"quant_algo": "W4A16_AWQ"})
+    assert_refused(wide_copy, "hf_quant_config.json: the quant_algo 'W4A16_AWQ'")
+
+
+@pytest.mark.parametrize("scale_type", [torch.float8_e8m0fnu, torch.float32], ids=str)
+def test_fp4_and_fp8_as_deepseek_v4_has_them(wide_copy, scale_type):
+    assert_runs_as_stored(wide_copy, to_deepseek_v4(wide_copy, scale_type))
+
+
+def test_stacked_experts_as_transformers_saves_them(tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
+    folder = make_checkpoint(tmp_path, "qwen3_moe", **WIDE | experts)
+    expected = to_deepseek_v4(folder, torch.float8_e8m0fnu)
+
+    def stack(tensors):
+        for layer, (apart, whole) in product((0, 1), {"weight": "", "scale": "_scale_inv"}.items()):
+            prefix = f"model.layers.{layer}.mlp.experts"
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{prefix}.{n}.{part}_proj.{apart}") for n in range(4)])
+                for part in ("gate", "up", "down")
+            )
+            tensors[f"{prefix}.gate_up_proj{whole}"] = torch.cat([gate, up], dim=1)
+            tensors[f"{prefix}.down_proj{whole}"] = down
+
+    edit_tensors(folder, stack)
+    assert_runs_as_stored(folder, expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "tolerance"),
+    [
+        ("nf4", {"compress_statistics": False}, 0.003),
+        ("nf4", {"blocksize": 512, "quant_storage": torch.bfloat16}, 0.0035),
+        ("fp4", {}, 0.0035),
+        ("int8", {}, 2e-7),
+    ],
+    ids=str,
+)
+def test_bitsandbytes(wide_copy, kind, options, tolerance):
+    expected = to_bitsandbytes(wide_copy, kind, **options)
+    assert_runs_as_stored(wide_copy, expected, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (b"[1", "is not a JSON object"),
+        (b'{"shape": [512, 256]}', "not that of 256 by 512 codes"),
+        (b'{"shape": [256, 512], "blocksize": 0}', "has no valid blocksize"),
+    ],
+)
+def test_a_bad_bitsandbytes_state_is_named(wide_copy, state, message):
+    to_bitsandbytes(wide_copy, "nf4")
+    name = f"{LAYER}.weight.quant_state.bitsandbytes__nf4"
+    edit_tensors(wide_copy, lambda t: t.update({name: torch.tensor([*state], dtype=torch.uint8)}))
+    assert_refused(wide_copy, message)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])

@@ -11,10 +11,10 @@ from tests.support.checkpoints import edit_json
 from tests.support.stored import answer, assert_refused
 from tests.support.tokenizers import CORPUS, byte_level
 from tokenmill import ModelLoadError
-from tokenmill.api.opening import open_model
 from tokenmill.bench.prompts import sharegpt_prompts
-from tokenmill.loaders.peft import attach_adapters
 from tokenmill.loaders.tokenizers.folder import read_vocabulary
+from tokenmill.loading.adapters import attach
+from tokenmill.loading.checkpoints import open_model
 from tokenmill.workbench.texts import read_corpus
 
 TEMPLATE = "{% for m in messages %}\n{{ m.role }} é\n{{ m.content }}\n{% endfor %}\n"
@@ -43,7 +43,8 @@ def adapter(tmp_path):
 
 def scale_of(adapter, base):
     model = open_model(str(base))
-    plan, weights = attach_adapters(model.plan, model.weights, [adapter])
+    adapted = attach(model, [adapter], reopen=None)
+    plan, weights = adapted.plan, adapted.weights
     (part,) = weights.parts(next(name for name in plan.weights if name.startswith("adapter 0 up")))
     return next(part.slabs()).codes.max()
 

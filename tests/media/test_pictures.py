@@ -76,7 +76,7 @@ def test_tiles_equal_those_of_transformers(size, layout, kind, settings):
     expected = processor(picture, return_tensors="np").pixel_values.reshape(-1, 3 * 28 * 28)
     pieces = Tiler(ImageInput(layout, 0, 28, 28), processor.to_dict(), "").cut(picture, False)
     tiles = np.concatenate(
-        [piece.passage.features() for piece in pieces if isinstance(piece, Tile)]
+        [piece.encoder_input.features() for piece in pieces if isinstance(piece, Tile)]
     )
     np.testing.assert_allclose(tiles, expected, atol=1e-5)
 
@@ -93,7 +93,9 @@ def test_padding_a_strip_stays_within_the_limit_of_pixels(monkeypatch):
     monkeypatch.setattr(tiling, "MAX_IMAGE_PIXELS", 280**2)
     (tile,) = tiler.cut(strip, False)
     assert sizes == [(280, 280)]
-    np.testing.assert_allclose(tile.passage.features(), expected.passage.features(), atol=0.02)
+    np.testing.assert_allclose(
+        tile.encoder_input.features(), expected.encoder_input.features(), atol=0.02
+    )
 
 
 @pytest.mark.parametrize("port", [0, 2**16, 10**30])

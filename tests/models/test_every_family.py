@@ -1,6 +1,8 @@
 """Every family agrees with its oracle on both back ends, and is exact under batching."""
 
 import asyncio
+import importlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,12 +10,13 @@ import torch
 
 from tests.support.checkpoints import quiet_engine
 from tests.support.executors import relative_error
-from tests.support.families import FAMILIES, IMAGE
+from tests.support.families import FAMILIES
 from tests.support.images import about, noise
 from tests.support.recorder import Recorder
+from tests.support.tiny_models import IMAGE
 from tests.support.tokenizers import CORPUS
 from tokenmill import AsyncEngine
-from tokenmill.models import registry
+from tokenmill.models.family import all_families, find_family, find_gguf_layout
 
 # The cache keeps keys and values as half floats.
 TOLERANCE = 5e-3
@@ -73,17 +76,17 @@ class Pooling:
         output = self._model(torch.tensor([engine.tokenizer.encode(TEXTS[index])]))
         if self._family.kind:
             return output.logits
-        if "bert" in self._family.model_type:
+        if "bert" in self._family.model_type or self._family.model_type == "mpnet":
             return output.last_hidden_state.mean(1)
+        if self._family.model_type == "gemma3_text":
+            return torch.nn.functional.normalize(output.last_hidden_state.mean(1))
         return torch.nn.functional.normalize(output.last_hidden_state[:, -1])
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family(name, family_folder):
     family, folder = FAMILIES[name], family_folder(name)
-    task = (Pooling if family.kind in ("", "SequenceClassification") else Generating)(
-        family, folder
-    )
+    task = (Pooling if family.is_pooled else Generating)(family, folder)
     everyone = range(len(TEXTS))
 
     for device in ("reference", "cpu"):
@@ -110,5 +113,19 @@ def test_family(name, family_folder):
 
 
 def test_no_family_is_left_out():
-    planners = {registry.FAMILIES[family.model_type] for family in FAMILIES.values()}
-    assert planners == set(registry.FAMILIES.values())
+    tested = [find_family(entry.model_type) for entry in FAMILIES.values()]
+    assert {family.model for family in tested} == {family.model for family in all_families()}
+    from_gguf = {entry.model_type for entry in FAMILIES.values() if entry.gguf is not None}
+    assert not [own for own in all_families() if own.gguf and from_gguf.isdisjoint(own.model_types)]
+
+
+def test_a_search_imports_only_the_file_that_it_needs():
+    def files_imported(find, *arguments):
+        with mock.patch.object(importlib, "import_module", wraps=importlib.import_module) as spy:
+            assert find(*arguments) is not None
+        return sum(".families." in call.args[0] for call in spy.call_args_list)
+
+    for model_type in [name for family in all_families() for name in family.model_types]:
+        assert files_imported(find_family, model_type) == 1, model_type
+    for architecture in ("llama", "qwen3moe", "gptneox", "phi2"):
+        assert files_imported(find_gguf_layout, architecture, "a file") == 1, architecture

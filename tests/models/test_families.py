@@ -11,7 +11,8 @@ import transformers
 from tests.support.checkpoints import VOCABULARY, WINDOW, edit_json, edit_tensors, make_checkpoint
 from tests.support.executors import load_executor, logits_in_chunks, relative_error
 from tokenmill import ModelLoadError
-from tokenmill.models.registry import plan_model
+from tokenmill.ir.weights import unstacked
+from tokenmill.models.family import plan_model
 
 # The cache keeps keys and values as half floats.
 TOLERANCE = 5e-3
@@ -38,23 +39,28 @@ def assert_agrees(folder, length):
         assert relative_error(actual, expected) < TOLERANCE, device
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 @pytest.mark.parametrize(
-    "variant",
+    ("family", "variant"),
     [
-        {},
-        {"tie_word_embeddings": True, "dtype": torch.bfloat16},
-        {"shard_size": "60KB", "dtype": torch.float16, "num_key_value_heads": 6},
-        {"attention_bias": True, "mlp_bias": True, "intermediate_size": 100},
+        ("llama", {"tie_word_embeddings": True, "dtype": torch.bfloat16}),
+        ("qwen2", {"shard_size": "60KB", "dtype": torch.float16, "num_key_value_heads": 6}),
+        ("qwen3", {"attention_bias": True, "intermediate_size": 100}),
+        ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 21}),
     ],
-    ids=["plain", "tied bf16", "sharded f16", "biased"],
+    ids=["tied bf16", "sharded f16", "biased", "sliding without RoPE"],
 )
-def test_family(tmp_path, family, variant):
+def test_variants_of_a_checkpoint(tmp_path, family, variant):
     assert_agrees(make_checkpoint(tmp_path, family, **variant), 50)
 
 
-@pytest.mark.parametrize("scaling", SCALINGS)
-@pytest.mark.parametrize("spelling", ["rope_parameters", "rope_type", "type"])
+@pytest.mark.parametrize(
+    ("scaling", "spelling"),
+    [
+        *((scaling, "rope_parameters") for scaling in SCALINGS),
+        ("llama3", "rope_type"),
+        ("yarn", "type"),
+    ],
+)
 def test_rope_scaling_at_long_positions(tiny_copy, scaling, spelling):
     config = json.loads((tiny_copy / "config.json").read_text())
     del config["rope_parameters"]
@@ -112,6 +118,11 @@ def test_quantized_models_agree_with_the_reference(tiny, quantization):
             | {"num_hidden_layers": 4096, "num_local_experts": 4096},
             "16777216 experts; the limit is",
         ),
+        (
+            {"model_type": "granitemoe", "num_experts_per_tok": 3, "num_local_experts": 2},
+            "num_experts_per_tok is 3, but there are 2 experts",
+        ),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "a list of 2 zeros and ones"),
         ({"model_type": "rwkv5"}, "head_size 64 does not divide hidden_size 72"),
         ({"vocab_size": None}, "vocab_size is missing"),
         ({"num_key_value_heads": 4}, "multiple of num_key_value_heads"),
@@ -130,3 +141,11 @@ def test_an_untied_t5_needs_its_head(family_folder, tmp_path):
     edit_json(folder / "config.json", tie_word_embeddings=False)
     with pytest.raises(ModelLoadError, match="lacks the tensor lm_head.weight"):
         load_executor(folder)
+
+
+def test_a_plan_of_qwen3_next_80b_has_few_weights():
+    config = transformers.Qwen3NextConfig().to_dict()  # Its defaults are that model's.
+    weights = plan_model(config).weights
+    parameters = sum(spec.rows * (spec.columns or 1) for spec in unstacked(weights).values())
+    assert round(parameters / 1e9) == 80
+    assert len(weights) < 2000

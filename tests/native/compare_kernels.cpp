@@ -6,8 +6,9 @@
 #include <cstdio>
 #include <functional>
 #include <random>
+#include <tuple>
 
-#include "runtime/linear.h"
+#include "ops/linear.h"
 
 namespace tokenmill {
 namespace {
@@ -33,7 +34,9 @@ Floats product(Device& device, Coding coding, int tokens) {
   constexpr int kRows = 50, kColumns = 320, kTiles = 4;
   const MatrixKernels& kernels = device.kernels.matrix[static_cast<int>(coding)];
   MatrixFormat format{coding, {}, std::vector<int8_t>(16)};
-  for (int code = 0; code < 16; ++code) (*format.levels)[code] = int8_t(code * code - 127);
+  for (int code = 0; code < 16; ++code) {
+    (*format.levels)[code] = coding == Coding::small_levels ? 2 * code - 16 : code * code - 127;
+  }
   if (kernels.step) format.fields[kScale] = {FieldType::f16, kernels.step};
   const int scale_bytes = kernels.step ? kColumns / kernels.step * 2 * kTileRows : 0;
   Bytes data(kTiles * (scale_bytes + kColumns / kBlockColumns * kernels.block_bytes));
@@ -81,7 +84,33 @@ Floats scaled_product(Device& device, const MatrixFormat& format, int field_bits
   return out;
 }
 
-Floats attention(Device& device, CacheFormat format) {
+// Codes from a codebook of entries of `entry_bits`, from top bits, or from both.
+Floats compact_product(Device& device, int entry_group, int entry_bits, bool has_top_bits) {
+  constexpr int kTokens = 3, kColumns = 320;
+  MatrixFormat format{
+      Coding::levels_by_16, {{kScale, {FieldType::odd4, 16}}}, std::vector<int8_t>()};
+  if (!has_top_bits) format.fields[kScale].first = FieldType::ue4m3;
+  for (int code = 0; code < 16; ++code) format.levels->push_back(code * code - 127);
+  format.factor = 0.125f;
+  format.has_top_bits = has_top_bits;
+  format.entry_group = entry_group;
+  std::mt19937 generator(1);
+  format.codebook.resize(1 << entry_bits);
+  for (uint32_t& word : format.codebook) {
+    word = generator() & (entry_group == 4 ? 0x07070707 : 0x77777777);
+  }
+  Bytes data(kPanelRows * kColumns);
+  for (uint8_t& byte : data) byte = generator();
+  const PackedMatrix matrix(device, format, kPanelRows, kColumns, data.data(), data.size());
+  Floats input = normal(kTokens * kColumns, 2), out(kTokens * kPanelRows);
+  const Rows in_rows{input.data(), kColumns, kTokens, kColumns};
+  const Rows out_rows{out.data(), kPanelRows, kTokens, kPanelRows};
+  Linear{in_rows, matrix, {}, nullptr, Activation::identity, false, {}, out_rows}.run(device,
+                                                                                      kTokens);
+  return out;
+}
+
+Floats attention(Device& device, CacheFormat format, bool has_records) {
   constexpr int kHead = 72, kDim = padded(kHead), kTokens = 77, kQueries = 7;
   constexpr int kPageBytes = 4 * kPageTokens * kDim, kPartial = kDim + kPartialExtra;
   const CacheKernels& kernels = device.kernels.cache[static_cast<int>(format)];
@@ -89,21 +118,47 @@ Floats attention(Device& device, CacheFormat format) {
   Bytes cache(kSegmentPages * kPageBytes);
   const uint8_t* pages[kSegmentPages];
   for (int page = 0; page < kSegmentPages; ++page) pages[page] = &cache[page * kPageBytes];
+  constexpr HeadShape kShape = {kHead, kHead, kDim, kDim, false};
+  Bytes record_bytes(kSegmentTokens * 4 * kDim);
+  uint8_t* records[kSegmentTokens];
+  for (int t = 0; t < kSegmentTokens; ++t) records[t] = &record_bytes[t * 4 * kDim];
   for (int t = 0; t < kTokens; ++t) {
-    kernels.cache_token(&keys[t * kHead], &values[t * kHead], kHead, kDim, t % kPageTokens,
-                        &cache[t / kPageTokens * kPageBytes]);
+    uint8_t* page = &cache[t / kPageTokens * kPageBytes];
+    if (has_records) {
+      kernels.cache_record(&keys[t * kHead], &values[t * kHead], kShape, records[t]);
+      kernels.gather_page(records + t / kPageTokens * kPageTokens, kShape, page);
+    } else {
+      kernels.cache_token(&keys[t * kHead], &values[t * kHead], kShape, t % kPageTokens, page);
+    }
   }
   std::vector<AttentionRow> views;
   for (int row = 0; row < kQueries; ++row)
     views.push_back({row, 70 + row, 69 + row, 0.01f, nullptr});
   Floats queries = normal(kQueries * kDim, 6), partials(kQueries * kPartial), out(kQueries * kHead);
   kernels.attend(
-      {kQueries, kDim, queries.data(), views.data(), pages, 5.0f, 0, pages, partials.data()});
+      {kQueries, kDim, kDim, queries.data(), views.data(), pages, 5.0f, 0, pages, partials.data()});
   device.kernels.merge_partial(&partials[kPartial], kDim, partials.data());
   for (int row = 0; row < kQueries; ++row) {
     device.kernels.finish_attention(&partials[row * kPartial], kDim, kHead, &out[row * kHead]);
   }
   return out;
+}
+
+// Caches keys, reads them again, and multiplies them.
+Floats block_keys(Device& device, CacheFormat format) {
+  constexpr int kKeys = 11, kSize = 40, kDim = padded(kSize), kColumns = 32;
+  const CacheKernels& cache = device.kernels.cache[static_cast<int>(format)];
+  const Floats given = normal(kKeys * kSize, 10), queries = normal(kSize * kColumns, 11);
+  Floats keys(kKeys * kDim), scores(kKeys * kColumns);
+  Bytes record(2 * kDim);
+  for (int key = 0; key < kKeys; ++key) {
+    cache.cache_record(&given[key * kSize], nullptr, {kSize, kSize, kDim, kDim, true},
+                       record.data());
+    cache.read_key(record.data(), kDim, &keys[key * kDim]);
+  }
+  device.kernels.add_small_product(
+      {kKeys, kSize, kColumns, keys.data(), kDim, 1, queries.data(), scores.data()});
+  return scores;
 }
 
 constexpr int kWidth = 70;
@@ -129,9 +184,10 @@ void sample(const Kernels& kernels, float* logits, float*, float* out) {
 void recur(const Kernels& kernels, float* a, float* b, float* out) {
   constexpr int kKeys = 12, kValues = 20, kDim = padded(kValues);
   Floats state = normal(kKeys * kDim, 9);
-  for (const float* bonus : {b, static_cast<float*>(nullptr)}) {
-    kernels.recur(
-        {kKeys, kValues, kDim, a, a + 20, b + 20, a + 40, bonus, 0.4f, state.data(), out});
+  using enum RecurrentRule;
+  for (const RecurrentRule rule : {rwkv6, rwkv7, delta, mamba2}) {
+    kernels.recur({rule, kKeys, kValues, kDim, a, a + 20, b + 20, a + 40, b + 40, b, a + 8,
+                   state.data(), out});
   }
 }
 
@@ -161,8 +217,17 @@ std::vector<std::pair<std::string, Case>> cases() {
       return scaled_product(device, {Coding::u4, scaling.first, {}}, scaling.second);
     });
   }
+  for (const auto& kind : {std::tuple{4, 9, true}, {8, 8, true}, {8, 13, false}, {0, 0, true}}) {
+    const auto [group, bits, has_top_bits] = kind;
+    all.emplace_back("entries of " + std::to_string(bits) + " bits",
+                     std::bind(compact_product, std::placeholders::_1, group, bits, has_top_bits));
+  }
   for (CacheFormat format : {CacheFormat::f16, CacheFormat::q8}) {
-    all.emplace_back("attention", [=](Device& device) { return attention(device, format); });
+    all.emplace_back("block keys", [=](Device& device) { return block_keys(device, format); });
+    for (bool has_records : {false, true}) {
+      all.emplace_back("attention",
+                       [=](Device& device) { return attention(device, format, has_records); });
+    }
   }
   for (int function = 0; function <= static_cast<int>(Activation::softplus); ++function) {
     all.emplace_back("activation " + std::to_string(function),

@@ -25,10 +25,11 @@ from tokenmill import (
     GenerationError,
     ModelLoadError,
 )
-from tokenmill.api import rank_main
-from tokenmill.api.preparation import Allowance, prepare_model
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.contracts.errors import StepError
+from tokenmill.loading import rank_main
+from tokenmill.loading.load import prepare_model
+from tokenmill.loading.sizing import MemoryQuota
 
 TWO = {"pipeline_parallel_stages": 2}
 THREE = {"pipeline_parallel_stages": 3}
@@ -58,7 +59,16 @@ def most_in_flight(engine):
     return most
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", pytest.param("gemma3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_next",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("gemma3", "nemotron_h_moe", "rwkv7", "deepseek_v4", "qwen4_moe")
+        ),
+    ],
+)
 def test_load_and_tiers_change_no_bit(family_folder, family):
     folder = family_folder(family)
     expected = replies_alone(folder)
@@ -107,7 +117,7 @@ def test_a_tree_behind_a_chunk_of_its_own_sequence_keeps_its_pages(deep, monkeyp
         scheduler = core_of(engine).scheduler
         plan = scheduler.plan
 
-        def preempting(chunk_tokens, may_preempt):
+        def preempting(chunk_tokens, may_preempt, chain_to):
             if not (may_preempt and scheduler.running):
                 return plan(chunk_tokens, may_preempt)
             scheduler._preempt(sequence := scheduler.running.pop())
@@ -136,7 +146,7 @@ def test_a_leader_on_a_budget_leaves_layers_to_the_other_host(smol_folder, monke
     assert (entry.preload, entry.idle_seconds) == (True, "never")
     with isolated(), join([]) as rank:
         try:
-            prepared = prepare_model(entry.load_options(), Allowance(250_000_000, 250_000_000))
+            prepared = prepare_model(entry.load_options(), MemoryQuota(250_000_000, 250_000_000))
         finally:
             rank.kill()
     assert 240e6 < prepared.total_bytes <= 250e6

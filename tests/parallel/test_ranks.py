@@ -14,6 +14,7 @@ import psutil
 import pytest
 import transformers
 
+from tests.api.test_lora import make_adapter
 from tests.invariance.test_speculation import TIGHT, replies, varied_requests
 from tests.support.checkpoints import quiet_engine
 from tests.support.faults import wait_until
@@ -21,8 +22,8 @@ from tests.support.heads import KINDS
 from tests.support.images import about, noise
 from tests.support.namespaces import HEAD_ADDRESS, ip, isolated, other_host
 from tests.support.servers import running_server
-from tokenmill import ConfigError, EngineDeadError, ModelLoadError
-from tokenmill.api import rank_main
+from tokenmill import ConfigError, Engine, EngineConfig, EngineDeadError, ModelLoadError
+from tokenmill.loading import rank_main
 from tokenmill.parallel import link
 from tokenmill.parallel.messages import Message, receive_message, send_message
 
@@ -98,20 +99,24 @@ def test_load_drafts_and_tiers_change_no_reply(tiny, plain, tmp_path, kind, is_s
         assert engine.metrics()["restored_pages_sum"] > 0
 
 
-def test_an_image_reaches_every_rank(family_folder):
-    scores = []
-    for config in ({}, TWO):
-        with quiet_engine(family_folder("llava"), **config) as engine:
-            reply = engine.chat.completions.create(
-                messages=about(noise(0), "this"), temperature=0, max_tokens=4, logprobs=True
-            )
-        scores.append([entry.logprob for entry in reply.choices[0].logprobs.content])
-    assert scores[1] == pytest.approx(scores[0], abs=0.01)
+def test_adapters_and_images_reach_every_rank(family_folder, tmp_path):
+    folder, scores = family_folder("llava"), []
+    make_adapter(folder, tmp_path, "llava", target_modules=r".*language_model.*\.(v|down)_proj")
+    options = {"temperature": 0, "max_tokens": 4, "logprobs": True}
+    for ranks in ({}, TWO):
+        config = EngineConfig(verbose=False, **ranks)
+        with Engine(folder, engine_config=config, lora={"tuned": tmp_path}) as engine:
+            for model in (None, "tuned"):
+                messages = about(noise(0), "this")
+                reply = engine.chat.completions.create(messages=messages, model=model, **options)
+                scores.append([entry.logprob for entry in reply.choices[0].logprobs.content])
+    np.testing.assert_allclose(scores[2:], scores[:2], atol=0.01)
+    assert scores[1] != pytest.approx(scores[0], abs=0.01)
 
 
-def test_an_encoder_is_refused(family_folder):
-    with pytest.raises(ConfigError, match="needs a decoder"):
-        quiet_engine(family_folder("bert"), **TWO)
+def test_an_encoder_decoder_is_refused(family_folder):
+    with pytest.raises(ConfigError, match="not a model of both"):
+        quiet_engine(family_folder("t5"), **TWO)
 
 
 @pytest.mark.parametrize("is_busy", [False, True])

@@ -1,15 +1,21 @@
 """The pass that cuts a plan into pipeline stages, and the choice of the cuts."""
 
-from itertools import pairwise, takewhile
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
-from tests.support.executors import logits_in_chunks, one_sequence, roomy
+from tests.support.executors import ArrayModel, logits_in_chunks, one_sequence, roomy
 from tests.support.families import FAMILIES
-from tokenmill.api.opening import open_model
 from tokenmill.backends.cpu.backend import CpuBackend
+from tokenmill.backends.reference.backend import ReferenceBackend
 from tokenmill.contracts.backend import Capacity
+from tokenmill.ir.ops.attention import AttentionStyle
+from tokenmill.ir.ops.input import Input
+from tokenmill.ir.ops.rotation import Rotation
+from tokenmill.ir.tracer import Tracer
+from tokenmill.loading.checkpoints import open_model
 from tokenmill.parallel.partition import block_edges, partition
 from tokenmill.parallel.stage import Stage, step_message
 from tokenmill.parallel.stages import stage_capacity, stage_of
@@ -17,7 +23,7 @@ from tokenmill.parallel.stages import stage_capacity, stage_of
 TOKENS = list(range(5, 30))
 SMALL = Capacity(rows=64, out_rows=4, pages=(8,))
 PLENTY = 10**12
-DECODERS = list(takewhile(lambda name: name != "t5", FAMILIES))
+DECODERS = [name for name, own in FAMILIES.items() if own.kind in ("CausalLM", "ImageTextToText")]
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -34,6 +40,32 @@ def test_every_cut_of_every_decoder_keeps_the_bits(family_folder, name):
         logits.append(message.arrays["logits"].copy())
     whole = logits_in_chunks(backend.load(plan, weights, roomy(plan)), TOKENS)
     np.testing.assert_array_equal(np.vstack(logits), whole)
+
+
+def test_inputs_of_every_layer_cross_the_cuts_and_a_shared_cache_does_not():
+    """As in Gemma 4, with positions on two axes. The second layer reads the first one's cache."""
+    random, model = np.random.default_rng(0), ArrayModel(Tracer())
+    trace, style = model.tracer, AttentionStyle(8, 0.3)
+    x, layer_inputs = (model.input(random.normal(size=(9, width))) for width in (8, 32))
+    rotation = trace.emit(Rotation((1, 0.1), 1, trace.emit(Input("axes", 2, "i32")), (1, 0)))
+    for index, own in enumerate(layer_inputs.split(8, 8, 8, 8)):
+        queries = trace.rope(trace.multiply(x, own), rotation, 8)
+        if index != 1:
+            slot = trace.cache_slot(1, style)
+        x = trace.add(x, trace.attention(queries, 1 if index == 1 else (x, x), style, slot))
+    plan, backend = model.plan(x), ReferenceBackend()
+    spans = pairwise(block_edges(plan, 2))
+    stages = [Stage(n, backend, plan, model, span, roomy(plan)) for n, span in enumerate(spans)]
+    assert [stage.page_sizes[0] // 1024 for stage in stages] == [1, 1, 1, 0]
+
+    batch = replace(one_sequence(range(9)), inputs={"axes": random.integers(0, 9, (9, 2), "i4")})
+    message, carried = step_message(0, batch, None), []
+    for stage in stages:
+        message = stage.handle(message)
+        carried.append(sum(name.startswith("input value") for name in message.arrays))
+    assert carried == [2, 2, 1, 0]
+    whole = backend.load(plan, model, roomy(plan)).forward(batch)
+    np.testing.assert_array_equal(message.arrays["logits"], whole)
 
 
 @pytest.fixture(scope="module")

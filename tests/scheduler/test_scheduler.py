@@ -5,8 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.support.traffic import FULL, branching_texts, drive, limits_of, random_limits
-from tokenmill.contracts.batch import PAGE_TOKENS
-from tokenmill.ir.state import StateGroup
+from tokenmill.ir.state import PAGE_TOKENS, StateGroup
 from tokenmill.scheduler import prefix_index
 from tokenmill.scheduler.groups import most_pages_held
 from tokenmill.scheduler.prefix_index import PrefixIndex, common_length, root_key
@@ -55,12 +54,15 @@ def test_random_traffic_reads_the_right_pages_and_leaks_none(seed, states):
         assert len(plan.work) <= limits.sequences
         for group, source, target in batch.copies:
             memories[group][target] = dict(memories[group][source])
-        for state, memory, table in zip(states, memories, batch.page_tables, strict=True):
+        for state, memory, table in zip(states, memories, batch.block_tables, strict=True):
             check = check_recurrent if state.kind == "recurrent" else check_attention
             # The second round sees whether one sequence wrote over another's pages.
             for _ in range(1 if check is check_recurrent else 2):
                 for work, pages in zip(plan.work, table, strict=True):
                     check(state, memory, work, pages, text_of[work.sequence])
+        for group, row, page in () if batch.state_writes is None else batch.state_writes:
+            work = plan.work[batch.row_starts.searchsorted(row, "right") - 1]
+            memories[group][page]["state"] = text_of[work.sequence][: batch.positions[row] + 1]
         for work in plan.work:
             outputs[work.sequence] += work.outputs
 
@@ -155,10 +157,23 @@ def test_a_window_frees_the_pages_that_it_has_passed():
 
 def test_recurrent_state_is_resumed_only_where_it_was_saved():
     scheduler = Scheduler(limits_of(1, 64, pages=6, state=RECURRENT))
-    assert run(scheduler, Sequence(list(range(50)), b"root", 49, stops=(30,))) == 50
+    assert run(scheduler, Sequence(list(range(50)), b"root", 49, snapshot_lengths=(30,))) == 50
     assert run(scheduler, prompt(range(55))) == 5
     assert run(scheduler, prompt([*range(41), 0])) == 12
     assert run(scheduler, prompt(range(20))) == 20
+
+
+def test_snapshots_cut_no_chunk_and_a_failed_step_leaves_none():
+    scheduler = Scheduler(limits_of(1, 64, pages=6, state=RECURRENT))
+    scheduler.add(sequence := Sequence(list(range(50)), b"root", 49, snapshot_lengths=(30, 49)))
+    scheduler.commit(scheduler.plan(20))
+    plan = scheduler.plan()
+    assert [(work.start, work.end) for work in plan.work] == [(20, 50)]
+    assert plan.batch().state_writes[:, 1].tolist() == [9, 28]
+    scheduler.abandon(plan)
+    scheduler.finish(sequence)
+    scheduler.check()
+    assert run(scheduler, prompt(range(55))) == 55
 
 
 def test_the_best_partial_page_is_found_without_a_look_at_every_sibling(monkeypatch):

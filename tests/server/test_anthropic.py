@@ -122,6 +122,29 @@ def agent_tool(number):
     return {"name": f"mcp__files__tool_{number}", "input_schema": schema}
 
 
+@pytest.mark.parametrize("is_result", [False, True])
+def test_options_within_objects_are_named_if_they_have_no_effect(smol_server, is_result):
+    def ignored(cites, tool, thinking):
+        source = {"type": "text", "media_type": "text/plain", "data": "It rains."}
+        blocks = [{"type": "document", "source": source, "citations": {"enabled": cites}}]
+        turns = [{"role": "user", "content": blocks}]
+        if is_result:
+            call = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+            result = {"type": "tool_result", "tool_use_id": "a", "content": blocks}
+            turns = [*HELLO, {"role": "assistant", "content": [call]}]
+            turns.append({"role": "user", "content": [result]})
+        request = {"model": SMOL, "messages": turns, "tools": [WEATHER | tool]}
+        request["thinking"] = {"type": "adaptive"} | thinking
+        with client_of(smol_server) as client:
+            routes = client.messages.with_raw_response
+            replies = [routes.count_tokens(**request), routes.create(**request, max_tokens=1)]
+        return {reply.headers.get("x-tokenmill-ignored") for reply in replies}
+
+    named = "thinking.display,tools.defer_loading,citations"
+    assert ignored(True, {"defer_loading": True}, {"display": "omitted"}) == {named}
+    assert ignored(False, {"cache_control": {"type": "ephemeral"}}, {"display": None}) == {None}
+
+
 def test_a_coding_agents_traffic_reuses_its_prefix(smol_server):
     def ask(turn):
         system = [
@@ -154,7 +177,11 @@ def test_a_coding_agents_traffic_reuses_its_prefix(smol_server):
         ({"model": "other"}, 404, "does not exist"),
         ({"messages": [{"role": "user", "content": "a b " * 900}]}, 400, "^prompt is too long: "),
         ({"messages": [{"role": "user", "content": [{"type": "x"}]}]}, 400, r"content\[0\].type"),
-        ({"tools": [{"name": "a", "input_schema": {"type": "array"}}]}, 400, "input_schema"),
+        (
+            {"tools": [{"type": "bash_1"}, {"name": "a", "input_schema": {"type": "array"}}]},
+            400,
+            r"^tools\[1\].input_schema: ",
+        ),
         ({"mcp_servers": [{}]}, 400, "mcp_servers is not supported"),
         ({"stop": "a"}, 400, "stop belongs to chat completions"),
     ],

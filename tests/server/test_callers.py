@@ -178,7 +178,7 @@ def test_named_keys_alone_guard_the_server():
         (["--api-keys", "a=sesame,b=sesame"], "repeats"),
         (["--api-keys", "admin=sesame"], "reserved name"),
         (["--api-keys", "a=sesame", "--admin-key", "sesame"], "must differ"),
-        (["--share", "all"], "--share takes prefix-cache and responses"),
+        (["--share", "all"], "--share should be 'prefix-cache' or 'responses'"),
     ],
 )
 def test_bad_keys_are_refused_without_being_shown(flags, message):

@@ -25,8 +25,8 @@ from tests.support.servers import (
     server_in_thread,
 )
 from tokenmill import ConfigError
-from tokenmill.api.kv_transfer import microserving, worker
-from tokenmill.server.endpoints import Place, endpoint_entries
+from tokenmill.kv_transfer import microserving, worker
+from tokenmill.server.endpoints import EndpointSpec, endpoint_entries
 from tokenmill.server.settings import TransferSettings
 
 GREEDY = {"max_tokens": 6, "temperature": 0, "logprobs": 1}
@@ -302,7 +302,7 @@ def test_the_router_splits_long_prompts_and_outlives_an_endpoint(tiny):
         assert text == prefiller.client.chat.completions.create(**chat).choices[0].message.content
         assert counts(decoder) == (2, 0)
         with pytest.raises(openai.BadRequestError, match="max_tokens"):
-            router.client.completions.create(model=model.id, prompt="a", max_tokens=-1)
+            router.client.completions.create(model=model.id, prompt="a", max_tokens=-2)
 
         endless = {"max_tokens": None, "n": 100, "extra_body": {"ignore_eos": True}}
         stream = router.client.completions.create(
@@ -335,16 +335,16 @@ def test_round_robin_takes_the_least_busy_and_a_signal_ends_all(tiny):
 
 
 def test_endpoints_take_consecutive_gpus_or_share_the_host():
-    places = [Place("127.0.0.1", 0, ranks) for ranks in (2, 1, 1)]
+    specs = [EndpointSpec("127.0.0.1", 0, ranks) for ranks in (2, 1, 1)]
     entry = {"model": "m", "threads": None, "engine": {}}
-    on_gpus = endpoint_entries(entry | {"device": "cuda:1"}, places)
+    on_gpus = endpoint_entries(entry | {"device": "cuda:1"}, specs)
     assert [own["device"] for own in on_gpus] == ["cuda:1", "cuda:3", "cuda:4"]
     assert [own["engine"]["tensor_parallel_shards"] for own in on_gpus] == [2, 1, 1]
     staged = entry | {"device": "cuda", "engine": {"pipeline_parallel_stages": 2}}
-    assert [own["device"] for own in endpoint_entries(staged, places)] == [
+    assert [own["device"] for own in endpoint_entries(staged, specs)] == [
         f"cuda:{first}" for first in (0, 4, 6)
     ]
-    on_host = endpoint_entries(entry | {"device": "cpu"}, places)
+    on_host = endpoint_entries(entry | {"device": "cpu"}, specs)
     assert sum(own["engine"]["gpu_memory_utilization"] for own in on_host) == pytest.approx(0.8)
 
 

@@ -40,7 +40,7 @@ def interrupted(local):
             sent = pool.submit(local.http.post, path, json=body)
             try:
                 wait_until(lambda: loop.open_requests)
-                loop.abort(next(iter(loop._tickets)))
+                loop.abort(next(iter(loop._submissions)))
             finally:
                 gate.open()
             return sent.result()
@@ -67,7 +67,7 @@ def test_an_unexpected_fault_shows_nothing_of_itself(local, monkeypatch, caplog)
     def fail(*arguments):
         raise RuntimeError("a secret cause")
 
-    monkeypatch.setattr("tokenmill.server.models.jobs.tokenize", fail)
+    monkeypatch.setattr("tokenmill.server.registry.jobs.tokenize", fail)
     response = local.http.post("/tokenize", json={"prompt": "a"})
     message = "The server met an unexpected fault. Its log has the cause."
     assert (response.status_code, response.json()["error"]["message"]) == (500, message)

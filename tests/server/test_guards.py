@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from tests.support.commands import tokenmill
 from tests.support.servers import running_server
 from tokenmill import TokenmillError
-from tokenmill.server import guards
+from tokenmill.server.middleware import guards
 
 KEY = {"Authorization": "Bearer sesame"}
 PAGE = "https://app.example"
@@ -34,7 +34,7 @@ def test_the_key_guards_every_route_but_health(guarded):
     paths = guarded.http.get("/openapi.json", headers=KEY).json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
     assert len(routes) > 12
-    for method, path in [*routes, ("get", "/openapi.json")]:
+    for method, path in [*routes, ("get", "/openapi.json"), ("get", "/models"), ("get", "/no")]:
         for headers in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": b"Bearer \xe9"}):
             status = guarded.http.request(method, path, headers=headers).status_code
             assert status == (200 if path == "/health" else 401)
@@ -54,8 +54,17 @@ def test_the_key_guards_every_route_but_health(guarded):
         ({"Host": "[::1]:8000"}, 200),
         ({"Origin": PAGE}, 403),
         ({"Origin": "null"}, 403),
-        ({"Origin": "http://localhost:9", "Host": "localhost:8"}, 403),
-        ({"Origin": "http://localhost:8", "Host": "localhost:8"}, 200),
+        ({"Host": "host.docker.internal:8000"}, 200),
+        ({"Host": "llm.localhost"}, 200),
+        ({"Host": "host.docker.internal.other.example"}, 403),
+        ({"Host": "neighbour.local"}, 403),
+        ({"Host": "other.example", "Origin": "http://localhost"}, 403),
+        ({"Origin": "http://localhost.other.example"}, 403),
+        ({"Origin": "http://127.0.0.1.other.example"}, 403),
+        ({"Origin": "http://notlocalhost:3000"}, 403),
+        ({"Origin": "chrome-extension://abc"}, 403),
+        ({"Origin": "http://llm.internal:9", "Host": "llm.internal:8"}, 403),
+        ({"Origin": "http://llm.internal:8", "Host": "llm.internal:8"}, 200),
     ],
 )
 def test_host_and_origin_by_default(server, headers, status):
@@ -66,6 +75,23 @@ def test_host_and_origin_by_default(server, headers, status):
         answered = server.http.request(method, "/tokenize", json={"prompt": "a"}, headers=headers)
         usual = 200 if method == "POST" else 405
         assert answered.status_code == (403 if status == 403 else usual)
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        *("http://localhost:3000", "https://127.0.0.1", "http://[::1]:5173"),
+        *("app://obsidian.md", "tauri://localhost", "http://tauri.localhost", "file://"),
+        "vscode-webview://1a2b",
+    ],
+)
+def test_local_pages_and_apps_may_call_by_default(server, origin):
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+    preflight = server.http.options("/tokenize", headers={"Origin": origin} | asked)
+    response = server.http.post("/tokenize", json={"prompt": "a"}, headers={"Origin": origin})
+    for one in (preflight, response):
+        assert (one.status_code, one.headers["access-control-allow-origin"]) == (200, origin)
+    assert "x-tokenmill-ignored" in response.headers["access-control-expose-headers"]
 
 
 def test_it_listens_on_loopback_by_default(server):
@@ -82,7 +108,7 @@ def test_a_key_is_compared_in_constant_time(monkeypatch):
 def test_a_request_cannot_name_a_file(server, tiny):
     for path in ("/v1/completions", "/api/generate", "/api/show", "/tokenize"):
         assert server.http.post(path, json={"model": str(tiny), "prompt": "a"}).status_code == 404
-    for path in (f"/describe/{tiny}", "/assets/..%2Fpage.py", "/assets/%2E%2E/page.py"):
+    for path in (f"/describe/{tiny}", "/assets/..%2Froutes.py", "/assets/%2E%2E/routes.py"):
         assert server.http.get(path).status_code == 404
 
 
@@ -110,9 +136,9 @@ def test_debugging_routes(guarded):
     ("flags", "message"),
     [
         (["--overrides", "window=3"], "'window=3' is not key=value with one of"),
-        (["--overrides", "max_num_sequence=many"], "'many' is not a valid max_num_sequence"),
+        (["--overrides", "max_num_sequence=many"], "max_num_sequence should be a valid integer"),
         (["--overrides", "max_num_sequence=2", "--max-num-sequence", "3"], "given twice"),
-        (["--speculative-mode", "unheard-of"], "speculative_mode="),
+        (["--speculative-mode", "unheard-of"], "--speculative-mode should be"),
         (["--api-key", ""], "--api-key is empty"),
         (["--api-key", "a", "--admin-key", "a"], "must differ"),
         (["--memory-budget", "20MB"], "without a model"),

@@ -46,7 +46,7 @@ def test_listing_and_refusals(shop):
     for path, body, cause in [
         (BASE, {"prompt": "a " * 9}, "max_input_words is 8"),
         (BASE, {"prompt": "a", "n": 2}, "n is not supported"),
-        (BASE, {}, "prompt: Input should"),
+        (BASE, {}, "prompt: Field required"),
         ("/api/v1/other/plain", {"prompt": "a"}, "has no model 'plain'"),
     ]:
         assert cause in shop.http.post(f"{path}/run/predict", json=body).json()["error"]

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.checkpoints import HELLO, SMOL
 from tests.support.faults import wait_until
 from tests.support.servers import DIES_ON, running_server, server_in_thread
-from tokenmill.server.models import local
+from tokenmill.server.registry import local
 
 ADMIN = {"Authorization": "Bearer root"}
 
@@ -81,6 +82,17 @@ def test_a_model_leaves_when_idle_and_never_while_busy(many):
     wait_until(lambda: states(many)["brief"] == "unloaded")
 
 
+def test_each_loaded_model_has_every_metric(many):
+    complete(many, "a")
+    with complete(many, "brief", max_tokens=1000, stream=True) as stream:
+        next(stream)
+        families = list(text_string_to_metric_families(many.http.get("/metrics").text))
+    models = {one.name: [sample.labels.get("model") for sample in one.samples] for one in families}
+    assert len(models) == len(families)
+    for name in ("tokenmill_prompt_tokens", "prompt_tokens_sum", "kv_cache_capacity_tokens"):
+        assert sorted(models[name]) == ["a", "brief"]
+
+
 def test_a_dead_engine_is_loaded_again_and_spares_the_others(many):
     with pytest.raises(openai.InternalServerError, match="engine has failed"):
         complete(many, "a", prompt=DIES_ON)
@@ -137,8 +149,8 @@ def test_loading_and_unloading_need_the_admin_key(many, server):
     ],
 )
 def test_a_stream_gets_keep_alives_while_its_model_loads(tiny, monkeypatch, path, keep_alive):
-    may_load, locate = threading.Event(), local.locate
-    monkeypatch.setattr(local, "locate", lambda name: may_load.wait(30) and locate(name))
+    may_load, locate = threading.Event(), local.locate_model
+    monkeypatch.setattr(local, "locate_model", lambda name: may_load.wait(30) and locate(name))
     body = {"messages": [{"role": "user", "content": "a b " * 900}], "stream": True}
     with (
         server_in_thread([{"model": str(tiny)}], keep_alive_seconds=0.05) as server,
@@ -153,6 +165,7 @@ def test_a_stream_gets_keep_alives_while_its_model_loads(tiny, monkeypatch, path
 def test_a_wait_for_room_holds_up_nobody_and_ends_with_its_request(tiny, tmp_path):
     large = {"model": str(tiny), "engine": {"kv_cache_host_size": "400MB"}}
     models = [{"name": "a", **large}, {"name": "b", **large}, {"name": "small", "model": str(tiny)}]
+    models.append({"name": "typo", **large, "defaults": {"stop_token_ids": [10**6]}})
     path = write_file(tmp_path, models, memory_budget="900MB")
     with running_server(path, "--admin-key", "root", slowed=True) as server:
         with complete(server, "a", max_tokens=1000, stream=True):
@@ -161,7 +174,9 @@ def test_a_wait_for_room_holds_up_nobody_and_ends_with_its_request(tiny, tmp_pat
                 complete(server, "b", timeout=0.5)
             wait_until(lambda: states(server)["b"] == "unloaded")
             assert complete(server, "small", max_tokens=1).choices
-            assert states(server) == {"a": "ready", "b": "unloaded", "small": "ready"}
+        with pytest.raises(openai.InternalServerError, match="typo cannot be loaded"):
+            complete(server, "typo")
+        assert states(server) == {"a": "ready", "b": "unloaded", "small": "ready", "typo": "failed"}
 
         def traffic():
             while complete(server, "a", max_tokens=2).usage and not replaced.is_set():

@@ -31,6 +31,13 @@ def test_embeddings():
         with pytest.raises(openai.BadRequestError, match="gives embeddings"):
             server.client.completions.create(model=name, prompt="a")
         assert server.metric("tokenmill_finished_requests_total") == 4
+        (text,) = server.http.post("/pooling", json={"input": "A cat"}).json()["data"]
+        assert text["tokens"][2:] == [
+            {"id": 4937, "start": 2, "end": 5},
+            {"id": 102, "start": None, "end": None},
+        ]
+        mean, pooled = np.mean(text["data"], axis=0), create(model=name, input="A cat").data[0]
+        np.testing.assert_allclose(mean / np.linalg.norm(mean), pooled.embedding, atol=1e-5)
 
 
 def test_reranking_and_classifying():

@@ -200,6 +200,15 @@ def test_each_task_has_its_form(page, model, action, result):
     expect(page.get_by_label("Result")).to_contain_text(re.compile(result))
 
 
+@pytest.mark.slow
+def test_a_token_classifier_has_its_form(browser):
+    entries = [{"name": "tagger", "model": "dslim/bert-base-NER"}]
+    with server_in_thread(entries) as server, opened(browser, server.url) as page:
+        page.get_by_role("link", name="Tasks").click()
+        page.get_by_role("button", name="Label").click()
+        expect(page.get_by_label("Result")).to_contain_text(re.compile("Anna: B-PER.*Oslo: B-LOC"))
+
+
 def test_status_follows_the_traffic(theatre, page):
     page.get_by_role("link", name="Status").click()
     expect(page.get_by_role("row", name="puppet")).to_contain_text("ready")

@@ -5,7 +5,7 @@ import pytest
 from tests.support.checkpoints import HELLO
 from tests.support.faults import wait_until
 from tests.support.tool_templates import CLOCK
-from tokenmill.api import limits
+from tokenmill.contracts import limits
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 VALID = {
@@ -41,7 +41,7 @@ def nested(depth):
         ),
         (CHAT, {"stream": True, "n": 10**5}, "n"),
         (CHAT, {"chat_template_kwargs": {"a": nested(200)}}, "chat_template_kwargs"),
-        (CHAT, {"functions": [CLOCK["function"]]}, "functions"),
+        (CHAT, {"functions": [CLOCK["function"]], "tools": [CLOCK]}, "functions"),
         (CHAT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
         (
             CHAT,
@@ -61,14 +61,14 @@ def nested(depth):
         (RESPONSES, {"stop_token_ids": [3]}, "stop_token_ids"),
         (
             CHAT,
-            {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]},
-            "messages[0]",
+            {"messages": [{"role": "assistant", "function_call": {}}]},
+            "messages[0].function_call.name",
         ),
-        (RESPONSES, {"input": [{"type": "web_search_call"}]}, "input[0]"),
+        (RESPONSES, {"input": [{"type": "compaction"}]}, "input[0]"),
         (
             RESPONSES,
             {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
-            "input[0].content[0].type",
+            "input",
         ),
         (RESPONSES, {"background": True}, "background"),
         (
@@ -108,7 +108,7 @@ def test_a_body_over_the_limit(server):
 
 def test_unknown_routes_and_methods_have_the_error_shape(server):
     for path in ("/v1/nothing", "/docs", "/redoc"):
-        assert server.http.get(path).json()["error"]["message"] == "Not Found."
+        assert server.http.get(path).json()["error"]["message"].startswith("There is no route")
     response = server.http.get(CHAT)
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from tests.support.tool_templates import WRITERS
 from tokenmill.server.errors import ApiError
-from tokenmill.server.responses.store import ResponseStore
+from tokenmill.server.response_store import ResponseStore
 
 TOOLS = [
     {"type": "custom", "name": "shell"},

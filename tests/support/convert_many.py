@@ -36,17 +36,25 @@ def mend(kind):
 
 mend(conversion.get_model_class("BaichuanForCausalLM"))
 mend(conversion.get_model_class("StableLmForCausalLM"))
+# This class leaves its work to an inner one.
+conversion.get_model_class("Ministral3ForCausalLM").Ministral3Model.set_vocab = embed_tokenizer
+conversion.get_model_class("NomicBertModel")._is_tokenizer_xlmroberta = lambda model: False
 for folder in folders:
     config = json.loads((folder / "config.json").read_text())
     (architecture,) = config["architectures"]
     kind = conversion.get_model_class(architecture)
-    kind.set_vocab = embed_tokenizer
-    try:  # transformers would rename the keys that the converter reads of GPT-NeoX.
+    if not (folder / "rwkv_vocab_v20230424.txt").exists():
+        kind.set_vocab = embed_tokenizer
+    # transformers would rename the keys that the converter reads of these, or add others.
+    is_as_stored = any(part in architecture for part in ("NeoX", "NemotronH", "Qwen4"))
+    given = {key: value for key, value in config.items() if value is not None}
+    try:
         kind(
             folder,
             gguf.LlamaFileType.ALL_F32,
             folder / "model.gguf",
-            hparams=config if "NeoX" in architecture else None,
+            sentence_transformers_dense_modules=True,
+            hparams=given if is_as_stored else None,
         ).write()
     except Exception as error:  # Only this family's test is to fail.
         (folder / "error.txt").write_text(repr(error))

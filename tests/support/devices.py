@@ -41,6 +41,8 @@ def open_device(device, threads=None):
     if is_webgpu(device):  # Without a process for each executor.
         kind, _, index = device.partition(":")
         return WgpuBackend(kind, int(index or 0))
+    if device == "torch-cpu":  # Its threads would wait for the cores of other test processes.
+        return select.open_backend(device, threads or 1)
     if device != "triton":
         return select.open_backend(device, threads)
     return TorchBackend(Target(torch.device("cpu"), torch.float32, True, True), "triton")

@@ -17,11 +17,11 @@ class Gate:
         executor = core_of(engine)._executor
         real_step = executor.step
 
-        def step(batch, how):
+        def step(batch, sampling):
             self._permits.acquire()
             if self.error is not None:
                 raise self.error
-            return real_step(batch, how)
+            return real_step(batch, sampling)
 
         executor.step = step
 

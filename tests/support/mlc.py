@@ -63,17 +63,53 @@ def _small_floats(weight, scheme):
     return codes.astype(np.float32) * spread, arrays
 
 
-def _convert(name, weight, scheme):
+def turing_order(codes):
+    """Signed codes of [outputs, inputs], packed in the steps that FasterTransformer takes."""
+    rows, columns = codes.shape
+    for_cores = [8 * (n % 8 // 2) + n % 2 + 2 * (n // 8) for n in range(32)]
+    shuffled = (codes + 8).astype(np.uint8).reshape(-1, 32)[:, for_cores]
+    tiles = shuffled.reshape(rows // 4, 4, columns // 64, 64).swapaxes(1, 2)
+    words = tiles.reshape(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]]
+    return (words[:, ::2] | words[:, 1::2] << 4).reshape(columns, rows // 2).view(np.int8)
+
+
+def _by_row(weight):
+    scales = (np.abs(weight).max(axis=1, keepdims=True) / 7).astype(np.float16)
+    codes = np.rint(weight / scales)
+    return codes * scales, {"q_weight": turing_order(codes), "q_scale": scales.T}
+
+
+def _awq(weight):
+    def words(codes):
+        """A word holds eight outputs, the even ones first."""
+        eights = codes.T.astype(np.uint32).reshape(codes.shape[1], -1, 8)
+        return (eights << 4 * np.uint32([0, 4, 1, 5, 2, 6, 3, 7])).sum(axis=2, dtype=np.uint32)
+
+    groups = weight.reshape(len(weight), -1, 128)
+    scales = (np.ptp(groups, axis=2, keepdims=True) / 15).astype(np.float16)
+    zeros = np.rint(-groups.min(axis=2, keepdims=True) / scales)
+    codes = np.clip(np.rint(groups / scales) + zeros, 0, 15)
+    arrays = {"qweight": words(codes.reshape(weight.shape)), "qzeros": words(zeros[..., 0])}
+    return ((codes - zeros) * scales).reshape(weight.shape), arrays | {"scales": scales[..., 0].T}
+
+
+def quantized(name, weight, scheme):
+    """The values that the scheme keeps of a weight, and its arrays by their endings."""
     dtype = (
         ml_dtypes.bfloat16 if "bf16" in scheme else np.float32 if "f32" in scheme else np.float16
     )
     is_embedding = "embed" in name
-    stays = (is_embedding or "lm_head" in name) and (scheme == "q4f16_2" or scheme[0] != "q")
+    is_table = is_embedding or "lm_head" in name
+    stays = is_table and (scheme in ("q4f16_2", "q4f16_autoawq") or scheme[0] != "q")
     if weight.ndim == 1 or scheme.startswith("q0") or stays:
         stored = _as_stored(weight, dtype)
         return stored.astype(np.float32), {name.rpartition(".")[2]: stored}
     if scheme[0] != "q":
         return _small_floats(weight, scheme)
+    if scheme == "q4f16_autoawq":
+        return _awq(weight)
+    if scheme == "q4f16_ft" and not is_table:
+        return _by_row(weight)
     return _grouped(weight, int(scheme[1]), dtype, scheme.endswith("_0") and not is_embedding)
 
 
@@ -90,7 +126,7 @@ def to_mlc(source, folder, scheme, index="tensor-cache.json", **settings):
         members.setdefault(".".join([*parents, fused.get(layer, layer), kind]), []).append(name)
     expected, arrays = {}, {}
     for name, parts in members.items():
-        values, stored = _convert(name, np.concatenate([weights[part] for part in parts]), scheme)
+        values, stored = quantized(name, np.concatenate([weights[part] for part in parts]), scheme)
         edges = np.cumsum([len(weights[part]) for part in parts])
         expected |= zip(parts, np.split(values, edges[:-1]), strict=True)
         arrays |= {f"{name.rpartition('.')[0]}.{kind}": array for kind, array in stored.items()}

@@ -4,6 +4,7 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+from functools import cache
 from unittest import mock
 
 from benchmarks import llama_cpp
@@ -11,6 +12,7 @@ from benchmarks import llama_cpp
 _CONDA = llama_cpp.CACHE / "conda-9222"
 _REDIS = llama_cpp.CACHE / "redis"
 _PACKERS = llama_cpp.CACHE / "packers-1"
+_BITSANDBYTES = llama_cpp.CACHE / "bitsandbytes-0.51.0"
 
 
 def llama_tool(name, *arguments, **options):
@@ -40,6 +42,17 @@ def convert_with_llama_cpp(folder, target, kind):
     return target
 
 
+def q4_k_m_with_llama_cpp(folder, name):
+    """It takes minutes for a real model, so the file is kept."""
+    target = llama_cpp.CACHE / f"{name}-Q4_K_M.gguf"
+    if not target.exists():
+        floats = convert_with_llama_cpp(folder, target.with_suffix(".bf16"), "bf16")
+        llama_tool("llama-quantize", floats, target.with_suffix(".partial"), "Q4_K_M")
+        target.with_suffix(".partial").rename(target)
+        floats.unlink()
+    return target
+
+
 def packer(path):
     """One file of AutoGPTQ or AutoAWQ. Whole, they need a GPU and an old transformers."""
     spec = importlib.util.spec_from_file_location("packer", _packers() / path)
@@ -56,22 +69,48 @@ def packer(path):
 
 
 def _packers():
-    if not _PACKERS.exists():
-        # Only their Python is used, so one platform's wheels do everywhere.
-        wheels = ["--python-version=3.11", "--platform=manylinux2014_x86_64", "--only-binary=:all:"]
-        packages = ["auto-gptq==0.7.1", "autoawq==0.2.7.post3"]
-        run(
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--no-deps",
-            "--target",
-            _PACKERS,
-            *wheels,
-            *packages,
-        )
-    return _PACKERS
+    return _fetch(_PACKERS, "manylinux2014_x86_64", "auto-gptq==0.7.1", "autoawq==0.2.7.post3")
+
+
+def _fetch(folder, platform, *packages):
+    """Only their Python is used, so one platform's wheels do everywhere."""
+    if not folder.exists():
+        wheels = ["--python-version=3.11", f"--platform={platform}", "--only-binary=:all:"]
+        pip = [sys.executable, "-m", "pip", "install", "--no-deps"]
+        run(*pip, "--target", folder, *wheels, *packages)
+    return folder
+
+
+@cache
+def bitsandbytes():
+    return _package("bitsandbytes", _fetch_bitsandbytes() / "bitsandbytes")
+
+
+def _fetch_bitsandbytes():
+    """Its wheel for macOS has no CUDA libraries, and runs anywhere in plain torch."""
+    return _fetch(_BITSANDBYTES, "macosx_14_0_arm64", "bitsandbytes==0.51.0")
+
+
+@cache
+def newest_gguf():
+    """llama.cpp's own copy of the gguf package, which knows more types than the released one."""
+
+    def take_modules():
+        return {n: sys.modules.pop(n) for n in list(sys.modules) if n.split(".")[0] == "gguf"}
+
+    released = take_modules()
+    try:
+        return _package("gguf", llama_cpp.converter().parent / "gguf-py" / "gguf")
+    finally:
+        take_modules()
+        sys.modules.update(released)
+
+
+def _package(name, folder):
+    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def run(*command, **options):
@@ -83,6 +122,7 @@ def run(*command, **options):
 
 if __name__ == "__main__":
     _packers()
+    _fetch_bitsandbytes()
     redis_server()
     llama_cpp.converter()
     for name in ("llama-quantize", "llama-gguf-split", "llama-perplexity", "llama-tokenize"):

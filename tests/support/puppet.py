@@ -50,10 +50,10 @@ class Puppet:
     def will_write(self, text):
         self._text = text.encode()
 
-    def _step(self, batch, how):
-        result = self._real_step(batch, how)
-        for row in np.flatnonzero(how.rules["given_token"] < 0):
-            result["token"][row, 0] = self._next(how.masks[0] if len(how.masks) else None)
+    def _step(self, batch, sampling):
+        result = self._real_step(batch, sampling)
+        for row in np.flatnonzero(sampling.params["given_token"] < 0):
+            result["token"][row, 0] = self._next(sampling.masks[0] if len(sampling.masks) else None)
         return result
 
     def _next(self, mask):

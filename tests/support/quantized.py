@@ -1,4 +1,4 @@
-"""GPTQ, AWQ and compressed-tensors checkpoints from their makers' code, and FP8 ones by layout.
+"""Quantized checkpoints from their makers' code, and FP8 ones by layout.
 
 Each function changes a float checkpoint in place, and returns the weights that it then stands for.
 """
@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import edit_json
-from tests.support.peers import packer
+from tests.support.peers import bitsandbytes, packer
 from tests.support.stored import float_weights
 
 UNQUANTIZED = "model.layers.1.self_attn.k_proj"
@@ -92,10 +92,73 @@ def to_fp8(folder, dtype, block):
     return _replace_layers(folder, pack, settings)
 
 
+def to_deepseek_v4(folder, scale_type):
+    """FP8 attention and FP4 elsewhere, with e8m0 scales. transformers says what they stand for."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    def pack(weight):
+        rows, columns = weight.shape
+        if 512 in weight.shape:
+            codes = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8)
+            exponents = torch.randint(-8, -5, (rows, columns // 32))
+        else:
+            codes = (weight * 256).to(torch.float8_e4m3fn)
+            exponents = torch.randint(-9, -7, (rows // 128, columns // 128))
+        scales = exponents.float().exp2().to(scale_type)
+        values = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+        return values, {"weight": codes, "scale": scales}
+
+    return _replace_layers(folder, pack, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+
+
+@torch.compiler.set_stance("force_eager")  # The library would compile for half a minute.
+def to_bitsandbytes(folder, kind, **options):
+    library = bitsandbytes()
+
+    def pack(weight):
+        if kind == "int8":
+            layer = library.nn.Linear8bitLt(*weight.T.shape, bias=False, has_fp16_weights=False)
+            layer.weight = library.nn.Int8Params(weight, False, False).to("cpu")
+            values = library.functional.int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
+        else:
+            layer = library.nn.Linear4bit(*weight.T.shape, bias=False)
+            layer.weight = library.nn.Params4bit(weight, quant_type=kind, **options).to("cpu")
+            values = library.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        return values, layer.state_dict()
+
+    return _replace_layers(folder, pack, {"quant_method": "bitsandbytes"})
+
+
+def to_modelopt(folder):
+    """ModelOpt's NVFP4 has compressed-tensors' bytes under other names, and the inverse scale."""
+    from compressed_tensors import quantization as library
+    from compressed_tensors.compressors.nvfp4.base import NVFP4PackedCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme = library.preset_name_to_scheme("NVFP4A16", ["Linear"])
+
+    def pack(weight):
+        groups, overall = weight.reshape(len(weight), -1, 16), generate_gparam(*weight.aminmax())
+        scales, zeros = calculate_qparams(*groups.aminmax(dim=2), scheme.weights, overall)
+        state = {"weight": weight, "weight_scale": scales, "weight_global_scale": overall}
+        packed = NVFP4PackedCompressor.compress(state, scheme)
+        return library.fake_quantize(weight, scales, zeros, scheme.weights, global_scale=overall), {
+            "weight": packed["weight_packed"],
+            "weight_scale": packed["weight_scale"],
+            "weight_scale_2": 1 / overall[0],
+            "input_scale": torch.tensor(0.5),
+        }
+
+    expected = _replace_layers(folder, pack, {})
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    return expected
+
+
 def to_compressed(folder, preset):
     from compressed_tensors import ModelCompressor
     from compressed_tensors import quantization as library
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model.requires_grad_(False)
@@ -110,12 +173,17 @@ def to_compressed(folder, preset):
         scheme, shape = layer.quantization_scheme.weights, layer.weight_scale.shape
         height, groups = shape if len(shape) == 2 else (1, 1)
         blocks = layer.weight.reshape(height, len(layer.weight) // height, groups, -1)
-        scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme)
+        overall = None
+        if hasattr(layer, "weight_global_scale"):
+            overall = generate_gparam(layer.weight.min(), layer.weight.max())
+            layer.weight_global_scale.data = overall
+        limits = blocks.amin((1, 3)), blocks.amax((1, 3))
+        scales, zeros = calculate_qparams(*limits, scheme, global_scale=overall)
         layer.weight_scale.data = scales.reshape(shape)
         if hasattr(layer, "weight_zero_point"):
             layer.weight_zero_point.data = zeros.reshape(shape)
         rounded = library.fake_quantize(
-            layer.weight, scales.reshape(shape), zeros.reshape(shape), scheme
+            layer.weight, scales.reshape(shape), zeros.reshape(shape), scheme, global_scale=overall
         )
         expected[f"{name}.weight"] = rounded.numpy().copy()
     compressor = ModelCompressor.from_pretrained_model(model)

@@ -22,10 +22,10 @@ class Recorder:
     def tokens(self, seed):
         return [token for _, token in self.steps[seed].values()]
 
-    def _step(self, batch, how):
+    def _step(self, batch, sampling):
         logits = self._executor.forward(batch).copy()
-        result = sample(logits, how)
-        for rule, row, token in zip(how.rules, logits, result["token"][:, 0], strict=True):
+        result = sample(logits, sampling)
+        for rule, row, token in zip(sampling.params, logits, result["token"][:, 0], strict=True):
             # The rows after a wrong guess are sampled again, which replaces them.
             self.steps[int(rule["seed"])][int(rule["position"])] = (row, int(token))
         return result

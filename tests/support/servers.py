@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.faults import wait_until
 from tokenmill.catalog.reading import entry_of
-from tokenmill.server.models.local import LocalModels
+from tokenmill.server.registry.local import LocalModels
 from tokenmill.server.runner import HttpServer, bind
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
@@ -30,13 +30,13 @@ import time
 from tokenmill.backends.cpu.executor import CpuExecutor
 from tokenmill.cli.main import main
 
-def step(self, batch, how, real_step=CpuExecutor.step):
+def step(self, batch, sampling, real_step=CpuExecutor.step):
     time.sleep(0.02 + 0.002 * len(batch.tokens))
     if batch.tokens[-3:].tolist() == {DIES_ON}:
         raise MemoryError("a secret cause")
     if batch.tokens[-3:].tolist() == {HANGS_ON}:
         time.sleep(1000)
-    return real_step(self, batch, how)
+    return real_step(self, batch, sampling)
 
 CpuExecutor.step = step
 main()

@@ -7,8 +7,9 @@ from safetensors.torch import load_file
 from tests.support.checkpoints import HELLO, quiet_engine
 from tests.support.executors import load_executor, logits_in_chunks, relative_error
 from tokenmill import ModelLoadError
-from tokenmill.api.opening import open_model
 from tokenmill.backends.cpu.weights import WeightLayout
+from tokenmill.ir.weights import unstacked
+from tokenmill.loading.checkpoints import open_model
 from tokenmill.quant.formats import in_input_order
 
 MULTILINGUAL = (
@@ -26,7 +27,7 @@ def loaded_weights(path, quantization=None):
     """By the names of transformers."""
     model = open_model(str(path), quantization)
     weights = {}
-    for name, spec in model.plan.weights.items():
+    for name, spec in unstacked(model.plan.weights).items():
         tensors = model.weights.segments(name, model.weights.target(name))
         for segment, tensor in zip(spec.segments, tensors, strict=True):
             # Two reads, cut where no block or word ends.
@@ -36,14 +37,16 @@ def loaded_weights(path, quantization=None):
     return weights
 
 
-def assert_same_weights(actual, expected):
+def assert_same_weights(actual, expected, tolerance=0):
+    """`tolerance` is a share of each tensor's largest weight."""
     assert actual.keys() == expected.keys()
     for name, values in expected.items():
-        np.testing.assert_array_equal(actual[name], values, name)
+        limit = tolerance * np.abs(values).max()
+        np.testing.assert_allclose(actual[name], values, 0, limit, err_msg=name)
 
 
-def assert_runs_as_stored(path, expected, growth=1.04):
-    assert_same_weights(loaded_weights(path), expected)
+def assert_runs_as_stored(path, expected, growth=1.04, tolerance=0):
+    assert_same_weights(loaded_weights(path), expected, tolerance)
     model = open_model(str(path))
     stored = sum(array.size for array in model.checkpoint.tensors.arrays.all)
     assert WeightLayout(model.plan.weights, model.weights).size <= growth * stored

@@ -81,3 +81,12 @@ def word_piece():
 
 
 FAMILIES = [byte_level, byte_fallback, metaspace, word_piece]
+
+
+def with_sentence_piece(folder):
+    (folder / "tokenizer.json").unlink()
+    train_sentence_piece(folder / "tokenizer.model")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings |= {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder

@@ -62,14 +62,32 @@ WRITERS = {
 }
 MARKERS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>"]
 
+_FIRST, _LATER, _LAST = (
+    f"{{{{ %r if {when} }}}}" for when in ("loop.first", "not loop.first", "loop.last")
+)
+_EACH = "{% for k, v in f.arguments.items() %}"
 _HISTORY = {
-    "hermes": '<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }} }',
-    "qwen_xml": "<tool_call><function={{ f.name }}>{{ f.arguments | tojson }}",
-    "tagged_list": "<tool_call>[{{ f | tojson }}]",
-    "mistral": "[TOOL_CALLS][{{ f | tojson }}]{{ c.id }}",
+    "hermes": _LATER % "\n" + "<tool_call>\n{{ f | tojson }}\n</tool_call>",
+    "qwen_xml": _LATER % "\n"
+    + f"<tool_call>\n<function={{{{ f.name }}}}>\n{_EACH}<parameter={{{{ k }}}}>\n"
+    + "{{ v if v is string else v | tojson }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+    "tagged_list": _FIRST % "<tool_call>["
+    + _LATER % ", "
+    + "{{ f | tojson }}"
+    + _LAST % "]</tool_call>",
+    "mistral": _FIRST % "[TOOL_CALLS]["
+    + _LATER % ", "
+    + "{{ dict(f, id=c.id) | tojson }}"
+    + _LAST % "]",
     "mistral_args": "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
     "llama3": '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }} }',
-    "pythonic": "[{{ f.name }}({% for k in f.arguments %}{{k}}={{f.arguments[k]}}{% endfor %})]",
+    "pythonic": _FIRST % "["
+    + _LATER % ", "
+    + "{{ f.name }}("
+    + _EACH
+    + _LATER % ", "
+    + "{{ k }}={{ v | tojson }}{% endfor %})"
+    + _LAST % "]",
 }
 
 
@@ -79,6 +97,8 @@ def template_for(format, calls="m.tool_calls"):
         "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.tool_call_id }}"
         "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
         f"{{{{ m.content }}}}{{% for c in {calls} %}}{{% set f = c.function %}}{_HISTORY[format]}"
-        "{% endfor %}<|im_end|>{% endfor %}<|im_start|>assistant:"
+        "{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant:"
         "{% if opens %}<think>\n{% elif enable_thinking is false %}<think></think>\n{% endif %}"
+        "{% endif %}"
     )

@@ -2,8 +2,7 @@
 
 from collections import deque
 
-from tokenmill.contracts.batch import pages_for
-from tokenmill.ir.state import StateGroup
+from tokenmill.ir.state import StateGroup, pages_for
 from tokenmill.scheduler.groups import GroupLimits, most_pages_held
 from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.scheduler.sequence import Sequence
@@ -46,7 +45,7 @@ def drive(scheduler, random, texts, run_step, requests=12, depth=1):
             for sequence in [leader] + [
                 Sequence(text[:length], b"root", length - 1, leader) for _ in choices
             ]:
-                sequence.stops = tuple(sorted({length // 2, length - 1} - {0}))
+                sequence.snapshot_lengths = tuple(sorted({length // 2, length - 1} - {0}))
                 text_of[sequence] = text
                 scheduler.add(sequence)
 
@@ -61,7 +60,7 @@ def drive(scheduler, random, texts, run_step, requests=12, depth=1):
             sequence, text = work.sequence, text_of[work.sequence]
             if sequence.finished:
                 continue
-            assert sequence.holdings, "it was pre-empted in flight"
+            assert sequence.block_tables, "it was pre-empted in flight"
             if work.end == len(text):
                 scheduler.finish(sequence)
                 completed.append(sequence)

@@ -2,17 +2,20 @@ import pytest
 import transformers
 from tokenizers import processors
 
-from tests.support.checkpoints import HELLO
 from tests.support.tokenizers import CHATML, byte_fallback, byte_level
 from tokenmill import BadRequestError
 from tokenmill.text.chat_template import ChatTemplate
+from tokenmill.text.messages import Message
 from tokenmill.text.tokenizer import Tokenizer
 
 PLAIN = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
 
 
+HELLO = [Message("user", ["Hello"])]
+
+
 def turns(*pairs):
-    return [{"role": role, "content": content} for role, content in pairs]
+    return [Message(role, [text]) for role, text in pairs]
 
 
 def render(source, messages, **variables):
@@ -23,9 +26,8 @@ def render(source, messages, **variables):
 
 def test_tokens_equal_those_of_transformers(smol, smol_folder):
     reference = transformers.AutoTokenizer.from_pretrained(smol_folder)
-    messages = turns(
-        ("system", "Be brief."), ("user", " 你好 🙂\n"), ("assistant", "Hi"), ("user", "")
-    )
+    pairs = [("system", "Be brief."), ("user", " 你好 🙂\n"), ("assistant", "Hi"), ("user", "")]
+    messages = [{"role": role, "content": content} for role, content in pairs]
     for conversation in (messages, messages[1:]):
         expected = reference.apply_chat_template(conversation, add_generation_prompt=True)
         assert smol.conv_template.encode(conversation) == expected["input_ids"]
@@ -76,9 +78,8 @@ def test_markers_are_text_outside_assistant_turns(family, role):
     assert text in tokenizer.decode(tokens).replace(" ", "")
 
 
-def test_null_content_parts_and_the_developer_role():
-    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    messages = turns(("developer", "rules"), ("user", parts), ("assistant", None))
+def test_missing_content_parts_and_the_developer_role():
+    messages = [Message("developer", ["rules"]), Message("user", ["a", "b"]), Message("assistant")]
     assert render(PLAIN, messages) == "[system:rules][user:a\nb][assistant:]"
 
 

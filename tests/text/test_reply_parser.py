@@ -1,40 +1,18 @@
 import json
+from functools import cache
 
 import pytest
 
-from tests.support.tool_templates import CALLS, CLOCK, WEATHER, WRITERS
+from tests.support.replies import Record, parse
+from tests.support.tokenizers import byte_level
+from tests.support.tool_templates import CALLS, CLOCK, WEATHER, WRITERS, template_for
 from tokenmill import GenerationError
 from tokenmill.contracts.reply_form import ReplyForm, Tool
+from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.reply_parser import ReplyParser
-from tokenmill.text.tool_formats.registry import FORMATS
+from tokenmill.text.tokenizer import Tokenizer
 
 TOOLS = (Tool("weather", WEATHER["function"]["parameters"]), Tool(CLOCK["function"]["name"], {}))
-
-
-class Record:
-    def __init__(self):
-        self.thoughts, self.text, self.calls = "", "", []
-
-    def reasoning(self, text):
-        self.thoughts += text
-
-    def content(self, text):
-        self.text += text
-
-    def start_call(self, name):
-        self.calls.append([name, ""])
-
-    def arguments(self, text):
-        self.calls[-1][1] += text
-
-
-def parse(form, pieces):
-    record = Record()
-    parser = ReplyParser(form, record)
-    for piece in pieces:
-        parser.add(piece)
-    parser.finish()
-    return record.thoughts, record.text, record.calls
 
 
 def parse_at_every_cut(form, text):
@@ -45,17 +23,21 @@ def parse_at_every_cut(form, text):
     return whole
 
 
+@cache
+def derived(format):
+    tokenizer = Tokenizer(byte_level())
+    return ChatTemplate(
+        {"default": template_for(format)}, {}, tokenizer, end_tokens=[2]
+    ).call_format
+
+
 def form_of(format, tools=TOOLS):
-    return ReplyForm("optional", format, tools, calls_follow_text=True)
-
-
-def test_every_format_has_a_sample():
-    assert WRITERS.keys() == FORMATS.keys()
+    return ReplyForm("optional", (derived(format),), tools, calls_follow_text=True)
 
 
 @pytest.mark.parametrize("format", WRITERS)
 def test_reasoning_text_and_calls(format):
-    preface = "I will look <to it.\n" if FORMATS[format].marker else ""
+    preface = "I will look <to it.\n" if derived(format).starts_after_text else ""
     text = f"<think>\nUse <tool_call>?\n\nYes.\n</think>\n\n{preface}{WRITERS[format](CALLS)}"
     thoughts, content, calls = parse_at_every_cut(form_of(format), text)
     assert (thoughts, content) == ("Use <tool_call>?\n\nYes.", preface.rstrip())
@@ -116,7 +98,7 @@ def test_untyped_text_is_converted_by_the_schema(schema, text, expected):
 
 def test_a_malformed_call_is_an_error_and_not_a_call():
     with pytest.raises(GenerationError, match="malformed tool call"):
-        parse(form_of("hermes"), ["<tool_call>weather"])
+        parse(form_of("hermes"), ["<tool_call>weather now"])
 
 
 @pytest.mark.parametrize(("ending", "kept"), [("</think>", 0), ("b", 500), ("", 500)])

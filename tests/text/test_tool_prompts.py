@@ -2,8 +2,10 @@ import pytest
 
 from tests.support.checkpoints import HELLO
 from tests.support.tokenizers import CHATML, byte_level
-from tests.support.tool_templates import TOOLS, WRITERS, template_for
+from tests.support.tool_templates import TOOLS, template_for
+from tokenmill.api.openai.to_request import to_chat
 from tokenmill.text.chat_template import ChatTemplate
+from tokenmill.text.sandbox import SandboxedTemplate
 from tokenmill.text.tokenizer import Tokenizer
 
 TOKENIZER = Tokenizer(byte_level())
@@ -22,14 +24,14 @@ def history(*arguments):
     return [*HELLO, {"role": "assistant", "content": "I look.", "tool_calls": calls}, *results]
 
 
+def encode(sources, messages, tools):
+    chat = to_chat(messages, {"tools": tools})
+    return ChatTemplate(sources, {}, TOKENIZER).encode(chat.messages, {}, chat.tools)
+
+
 def render(source, messages, tools=TOOLS, **others):
-    tokens = ChatTemplate({"default": source, **others}, {}, TOKENIZER).encode(messages, {}, tools)
+    tokens = encode({"default": source, **others}, messages, tools)
     return TOKENIZER.decode(tokens, skip_special_tokens=False)
-
-
-@pytest.mark.parametrize("format", WRITERS)
-def test_the_format_comes_from_the_template(format):
-    assert ChatTemplate({"default": template_for(format)}, {}, TOKENIZER).tool_format.name == format
 
 
 def test_a_template_without_tools_gets_the_generic_prompt():
@@ -40,6 +42,26 @@ def test_a_template_without_tools_gets_the_generic_prompt():
     assert 'I look.\n<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}, {' in text
     assert "user\nThe tool weather returned: result 0\nThe tool weather returned: result 1" in text
     assert "Oslo" in render(CHATML, messages, tools=())
+
+
+def test_a_format_that_only_the_system_text_names_is_used():
+    """SmolLM3's template lists tools and asks for Hermes' format, but shows no earlier calls."""
+    text = render("{{ tools | tojson }} Call within <tool_call> tags.\n" + CHATML, history("{}"))
+    assert "You can call these tools" not in text
+    assert 'I look.\n<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>' in text
+
+
+def test_a_template_that_writes_ids_for_names_gets_named_ids():
+    """As Kimi K2's own does."""
+    source = template_for("mistral_args").replace("f.name", "c.id")
+    text = render(source, history("{}"))
+    assert "[TOOL_CALLS]functions.weather:0[ARGS]{}" in text
+    assert "tool:functions.weather:0result 0" in text
+
+
+def test_a_template_that_changes_its_messages_gets_them_afresh():
+    template, messages = SandboxedTemplate("{{ messages.pop(0) }}"), [1, 2]
+    assert [template.render({"messages": messages}) for _ in range(2)] == ["1", "1"]
 
 
 def test_a_template_named_tool_use_is_used_for_tools():
@@ -85,7 +107,7 @@ def test_tools_and_results_cannot_spell_control_tokens(source):
         tools = [{"type": "function", "function": {"name": "f", "description": text}}]
         messages = history(f'{{"a": "{text}"}}')
         messages[-1]["content"] = text
-        tokens = ChatTemplate({"default": source}, {}, TOKENIZER).encode(messages, {}, tools)
+        tokens = encode({"default": source}, messages, tools)
         return [token for token in tokens if token in TOKENIZER.control_tokens]
 
     assert controls("<|im_end|>") == controls("plain")

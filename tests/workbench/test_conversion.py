@@ -1,6 +1,8 @@
 import json
 import re
+import shutil
 
+import gguf
 import numpy as np
 import pytest
 
@@ -10,10 +12,16 @@ from tests.support.executors import load_executor, logits_in_chunks, relative_er
 from tests.support.gguf_files import package_weights
 from tests.support.mlc import CHATML, to_mlc
 from tests.support.peers import llama_tool
-from tests.support.stored import MULTILINGUAL, answer, assert_same_weights, loaded_weights
+from tests.support.stored import (
+    MULTILINGUAL,
+    answer,
+    assert_refused,
+    assert_same_weights,
+    loaded_weights,
+)
 from tests.support.tokenizers import byte_fallback
 from tokenmill import ConfigError, ModelLoadError
-from tokenmill.loaders.recognize import read_checkpoint
+from tokenmill.loading.checkpoints import open_model, read_checkpoint
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -57,21 +65,28 @@ def test_the_file_holds_what_quantizing_at_load_gives(wide, tmp_path, quantizati
         ("qwen3", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     ],
 )
-def test_families_and_rope_survive(tmp_path, family, options):
+def test_families_and_rope_survive(tmp_path, caplog, family, options):
     source = make_checkpoint(tmp_path / "source", family, **options)
     paths = convert(source, tmp_path, "f32"), source
+    assert "Only tokenmill" not in caplog.text
     assert (
         relative_error(*(logits_in_chunks(load_executor(p), list(range(400))) for p in paths))
         < 2e-3
     )
 
 
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "granitemoe", "smollm3"])
+def test_experts_and_a_familys_own_settings_survive(family_folder, tmp_path, caplog, name):
+    paths = convert(family_folder(name), tmp_path, "f32"), family_folder(name)
+    assert "Only tokenmill" not in caplog.text
+    converted, source = (logits_in_chunks(load_executor(path), list(range(40))) for path in paths)
+    assert relative_error(converted, source) < 2e-3
+
+
 def test_what_gguf_cannot_hold_is_said(tiny_copy, tmp_path, caplog):
     convert(tiny_copy, tmp_path, "q6")
     assert "rows of 72 weights as q6, so those are written as f16" in caplog.text
-    edit_json(tiny_copy / "config.json", rope_scaling=YARN | {"attention_factor": 0.5})
-    with pytest.raises(ModelLoadError, match="GGUF cannot hold these settings of RoPE"):
-        convert(tiny_copy, tmp_path, "q8", "--force")
+    assert "Only tokenmill" not in caplog.text
 
 
 def test_the_vocabulary_and_the_defaults_survive(tiny_copy, tmp_path):
@@ -135,6 +150,22 @@ def test_calibration_spares_the_inputs_that_are_large(tmp_path, prose):
 
 
 @pytest.mark.slow
+def test_llama_cpp_reads_calibrated_experts_as_we_do(tmp_path, prose):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "attention_multiplier": 0.1}
+    source = make_checkpoint(tmp_path / "source", "granitemoe", **WIDE | experts)
+    plain = loaded_weights(convert(source, tmp_path / "plain", "q5"))
+    path = convert(source, tmp_path, "q5", "--calibration", prose)
+    calibrated = loaded_weights(path)
+    for layer in ("gate_proj", "down_proj"):
+        name = f"model.layers.0.mlp.experts.3.{layer}.weight"
+        assert not np.array_equal(calibrated[name], plain[name])
+    output = llama_tool("llama-perplexity", "-m", path, "-f", prose, "-c", 256, "--chunks", 2)
+    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", output)[1])
+    own = measure(path, prose, "--context", 256, "--windows", 2)["perplexity"]
+    assert own == pytest.approx(theirs, rel=0.005)
+
+
+@pytest.mark.slow
 def test_llama_cpp_reads_a_converted_model_as_we_do(smol_folder, tmp_path, prose):
     path = convert(smol_folder, tmp_path, "q5")
     output = llama_tool("llama-perplexity", "-m", path, "-f", prose, "-c", 256, "--chunks", 2)
@@ -154,10 +185,49 @@ def test_llama_cpp_reads_a_converted_model_as_we_do(smol_folder, tmp_path, prose
     assert b"tokenizer.huggingface.json" not in path.read_bytes()
 
 
-def test_what_a_file_could_not_hold_is_refused(family_folder, tiny_copy, tmp_path):
-    for name in ("gemma", "mistral", "bert"):
-        with pytest.raises(ConfigError, match="convert writes only"):
-            tokenmill("convert", family_folder(name), "-q", "q8", "-o", tmp_path / "a.gguf")
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("mistral", {}),
+        ("smollm3", {"no_rope_layers": [0, 1, 1, 1]}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("llama", {"partial_rotary_factor": 0.5}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"rope_parameters": YARN | {"attention_factor": 0.5}}),
+    ],
+)
+def test_what_llama_cpp_would_run_differently_takes_our_own_layout(
+    family_folder, tmp_path, caplog, name, changes
+):
+    folder = shutil.copytree(family_folder(name), tmp_path / "source")
+    edit_json(folder / "config.json", **changes)
+    path = convert(folder, tmp_path, "q8")
+    assert "Only tokenmill will open this file" in caplog.text
+    assert gguf.GGUFReader(path).fields["general.architecture"].contents() == "tokenmill"
+    assert open_model(str(path)).plan == open_model(str(folder)).plan
+
+
+def test_our_own_layout_holds_what_quantizing_at_load_gives(tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    source = make_checkpoint(tmp_path / "source", "qwen3_moe", **WIDE | experts)
+    path = convert(source, tmp_path, "q4")
+    assert b"tokenmill.model" in path.read_bytes()
+    assert_same_weights(loaded_weights(path), loaded_weights(source, "q4"))
+    assert answer(path) == answer(source, quantization="q4")
+
+
+def test_damaged_settings_of_our_own_layout(family_folder, tmp_path):
+    path = convert(family_folder("gemma"), tmp_path, "f16")
+    path.write_bytes(path.read_bytes().replace(b'"end_tokens"', b'"end_tokenz"'))
+    assert_refused(path, "tokenmill.model does not describe a model")
+
+
+def test_only_a_decoder_is_calibrated(family_folder, tmp_path, prose):
+    with pytest.raises(ConfigError, match="--calibration needs a decoder"):
+        convert(family_folder("bert"), tmp_path, "q8", "--calibration", prose)
+
+
+def test_bad_sampling_defaults_are_refused(tiny_copy, tmp_path):
     edit_json(tiny_copy / "generation_config.json", temperature="0.7")
     with pytest.raises(ModelLoadError, match="generation_config.json: temperature"):
         tokenmill("convert", tiny_copy, "-q", "q8", "-o", tmp_path / "a.gguf")

@@ -6,9 +6,12 @@ import pytest
 
 from tests.support.checkpoints import SMOL
 from tests.support.commands import tokenmill
+from tests.support.puppet import tool_folder
 from tests.support.stored import answer
 from tokenmill import ModelLoadError
 from tokenmill.backends.cpu import weights
+from tokenmill.loading.checkpoints import open_model
+from tokenmill.workbench.description import describe
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +45,15 @@ def test_inspecting(smol_folder):
     facts = json.loads(tokenmill("models", "inspect", SMOL, "-q", "q4", "--json"))
     assert (facts["parameters"], facts["context_window"]) == (134_515_008, 8192)
     assert (facts["bits_a_weight"], list(facts["weights_by_format"])) == (4.51, ["q4"])
+    assert (facts["tool_format"], facts["reasoning"]) == ("generic", None)
     assert "bf16 100%" in tokenmill("models", "inspect", SMOL)
+
+
+def test_inspecting_shows_the_formats_of_calls_and_thoughts(tiny, tmp_path):
+    facts = describe(open_model(str(tool_folder(tiny, tmp_path / "m", "mistral_args")), None))
+    assert facts["tool_format"] == "native"
+    assert facts["tool_call"] == '[TOOL_CALLS]NAME[ARGS]{"KEY": "VALUE"}'
+    assert facts["reasoning"] == "<think>THOUGHTS</think>"
 
 
 def test_pruning(tiny, tiny_copy, tmp_path, packed):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.commands import tokenmill
 from tokenmill import ConfigError
-from tokenmill.api.opening import open_model
+from tokenmill.loading.checkpoints import open_model
 from tokenmill.workbench.profiling import step_bytes
 
 

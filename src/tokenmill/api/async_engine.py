@@ -1,54 +1,71 @@
 """The engine for asyncio. Tokenizing and generating both stay off the event loop."""
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, cast, overload
 
 from typing_extensions import Self, Unpack
 
-from tokenmill.api.async_updates import AsyncUpdates
+from tokenmill.api.async_subscription import AsyncUpdates, submit_async
 from tokenmill.api.base_engine import BaseEngine
-from tokenmill.api.batch import BatchResults, MakeCall, prepare_batch
-from tokenmill.api.call import Call, Chunk, Whole
-from tokenmill.api.chat_call import ChatCall
-from tokenmill.api.completion_call import CompletionCall
+from tokenmill.api.calls import ApiBatch, ApiCall, request_id_in
 from tokenmill.api.metrics import EngineMetrics, read_metrics
-from tokenmill.api.model_slot import ModelSlot, Prefiller
-from tokenmill.api.options import ChatOptions, CompletionOptions, Messages, Prompt, with_extra_body
-from tokenmill.api.pooled_calls import ClassifyCall, EmbeddingCall, RerankCall
-from tokenmill.api.pooled_options import (
+from tokenmill.api.model_slot import ModelSlot
+from tokenmill.api.openai.endpoints import (
+    CHAT,
+    CLASSIFY,
+    COMPLETIONS,
+    EMBEDDINGS,
+    ENCODE,
+    RERANK,
+    Endpoint,
+)
+from tokenmill.api.openai.from_events import Chunk, Whole
+from tokenmill.api.openai.results import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    Classifications,
+    Completion,
+    Embeddings,
+    EncodedTexts,
+    Ranking,
+)
+from tokenmill.api.openai.schema import (
+    ChatOptions,
     ClassifyInput,
     ClassifyOptions,
+    CompletionOptions,
     Document,
     EmbeddingInput,
     EmbeddingOptions,
+    EncodeInput,
+    EncodeOptions,
+    Messages,
+    PromptParam,
     RerankOptions,
 )
-from tokenmill.api.pooled_results import Classifications, Embeddings, Ranking
-from tokenmill.api.results import ChatCompletion, ChatCompletionChunk, Completion
 from tokenmill.contracts.errors import GenerationError
-from tokenmill.contracts.progress import progress_bar
+from tokenmill.system.progress import progress_bar
 
 
 class AsyncStream(AsyncIterator[Chunk], Generic[Chunk]):
     """A reply's chunks. Closing the stream, or dropping it, aborts the request."""
 
-    def __init__(self, call: Call[Any, Chunk], updates: AsyncUpdates) -> None:
+    def __init__(self, call: ApiCall[Any, Chunk], updates: AsyncUpdates) -> None:
         self._call = call
         self._updates = updates
-        self._unread: deque[Chunk] = deque()
-        self.prompt_tokens = call.prompt_tokens
+        self.prompt_tokens = call.prepared.prompt_tokens
 
     async def __anext__(self) -> Chunk:
-        while not self._unread:
-            self._unread.extend(self._call.chunks(await anext(self._updates)))
-        return self._unread.popleft()
+        while not self._call.unread:
+            self._call.add_chunks(await anext(self._updates))
+        return self._call.unread.popleft()
 
     async def aclose(self) -> None:
-        self._updates.subscription.close()
-        self._unread.clear()
+        self._updates.close()
+        self._call.unread.clear()
 
     close = aclose  # The openai package's name for it.
 
@@ -59,46 +76,29 @@ class AsyncStream(AsyncIterator[Chunk], Generic[Chunk]):
         await self.aclose()
 
 
-async def create_reply(
-    slot: ModelSlot,
-    make_call: MakeCall[Whole, Chunk],
-    arguments: Mapping[str, Any],
-    prefiller: Prefiller | None = None,
+async def _create(
+    slot: ModelSlot, endpoint: Endpoint[Whole, Chunk], arguments: Mapping[str, Any]
 ) -> Whole | AsyncStream[Chunk]:
-    with slot.arrival(with_extra_body(arguments).get("request_id")) as arrival:
-        call = await asyncio.to_thread(make_call, slot.get(), arguments)
-        async with (prefiller or slot.prefiller)(call, arrival):
-            updates = AsyncUpdates(slot, [call])
-    if arrival.is_aborted:
-        slot.abort(call.request.id)
+    with slot.pending(request_id_in(arguments)) as pending:
+        call = await asyncio.to_thread(ApiCall, slot.get(), endpoint, arguments)
+        updates = await submit_async(slot, call.prepared, pending, call.streams)
     if call.streams:
         return AsyncStream(call, updates)
-    try:
-        received = [update async for update in updates]
-    finally:
-        updates.subscription.close()
-    return await asyncio.to_thread(call.whole, received)
+    with closing(updates):
+        return await asyncio.to_thread(call.whole, [update async for update in updates])
 
 
-async def _batch(
-    slot: ModelSlot,
-    make_call: MakeCall[Whole, Any],
-    field: str,
-    inputs: Iterable[object],
-    options: Mapping[str, Any],
-    progress: bool,
+async def _run_batch(
+    slot: ModelSlot, batch: ApiBatch[Whole], progress: bool
 ) -> list[Whole | GenerationError]:
-    calls = await asyncio.to_thread(prepare_batch, make_call, slot.get(), field, inputs, options)
-    updates = AsyncUpdates(slot, calls)
-    results = BatchResults(calls)
-    try:
-        with progress_bar("Generating", len(calls), "prompt", shown=progress) as bar:
-            async for update in updates:
-                results.add(update)
-                bar.update(update.is_last)
-    finally:
-        updates.subscription.close()
-    return results.in_order()
+    with (
+        closing(AsyncUpdates(slot, batch.requests, streams=False)) as updates,
+        progress_bar("Generating", len(batch.requests), "prompt", shown=progress) as bar,
+    ):
+        async for update in updates:
+            batch.add(update)
+            bar.update(update.is_last)
+    return batch.results()
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class AsyncChatCompletions:
 
     async def create(self, **arguments: Any) -> ChatCompletion | AsyncStream[ChatCompletionChunk]:
         """Answer a conversation."""
-        return await create_reply(self._slot, ChatCall, arguments)
+        return await _create(self._slot, CHAT, arguments)
 
     async def batch(
         self,
@@ -127,7 +127,10 @@ class AsyncChatCompletions:
         **options: Unpack[ChatOptions],
     ) -> list[ChatCompletion | GenerationError]:
         """Answer many conversations, in order. One that fails has its error in its place."""
-        return await _batch(self._slot, ChatCall, "messages", conversations, options, progress)
+        batch = await asyncio.to_thread(
+            ApiBatch, self._slot.get(), CHAT, "messages", conversations, options
+        )
+        return await _run_batch(self._slot, batch, progress)
 
 
 @dataclass(frozen=True)
@@ -136,31 +139,34 @@ class AsyncCompletions:
 
     @overload
     async def create(
-        self, *, prompt: Prompt, stream: Literal[True], **options: Unpack[CompletionOptions]
+        self, *, prompt: PromptParam, stream: Literal[True], **options: Unpack[CompletionOptions]
     ) -> AsyncStream[Completion]: ...
 
     @overload
     async def create(
         self,
         *,
-        prompt: Prompt,
+        prompt: PromptParam,
         stream: Literal[False] = False,
         **options: Unpack[CompletionOptions],
     ) -> Completion: ...
 
     async def create(self, **arguments: Any) -> Completion | AsyncStream[Completion]:
         """Continue a text or a list of token ids, or each of several."""
-        return await create_reply(self._slot, CompletionCall, arguments)
+        return await _create(self._slot, COMPLETIONS, arguments)
 
     async def batch(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[PromptParam],
         *,
         progress: bool = True,
         **options: Unpack[CompletionOptions],
     ) -> list[Completion | GenerationError]:
         """Continue many prompts, in order. One that fails has its error in its place."""
-        return await _batch(self._slot, CompletionCall, "prompt", prompts, options, progress)
+        batch = await asyncio.to_thread(
+            ApiBatch, self._slot.get(), COMPLETIONS, "prompt", prompts, options
+        )
+        return await _run_batch(self._slot, batch, progress)
 
 
 @dataclass(frozen=True)
@@ -171,9 +177,7 @@ class AsyncEmbedder:
         self, *, input: EmbeddingInput, **options: Unpack[EmbeddingOptions]
     ) -> Embeddings:
         """A vector for a text, or for each of several."""
-        return cast(
-            Embeddings, await create_reply(self._slot, EmbeddingCall, {"input": input, **options})
-        )
+        return cast(Embeddings, await _create(self._slot, EMBEDDINGS, {"input": input, **options}))
 
 
 @dataclass(frozen=True)
@@ -201,7 +205,7 @@ class AsyncEngine(BaseEngine):
     ) -> Ranking:
         """Order documents by how well they answer a query."""
         arguments = {"query": query, "documents": documents, **options}
-        return cast(Ranking, await create_reply(self._slot, RerankCall, arguments))
+        return cast(Ranking, await _create(self._slot, RERANK, arguments))
 
     async def classify(
         self, input: ClassifyInput, **options: Unpack[ClassifyOptions]
@@ -209,8 +213,12 @@ class AsyncEngine(BaseEngine):
         """The likeliest class of a text, or of each of several texts or pairs."""
         return cast(
             Classifications,
-            await create_reply(self._slot, ClassifyCall, {"input": input, **options}),
+            await _create(self._slot, CLASSIFY, {"input": input, **options}),
         )
+
+    async def encode(self, input: EncodeInput, **options: Unpack[EncodeOptions]) -> EncodedTexts:
+        """A vector for each token of the texts, or with a token classifier its label and scores."""
+        return cast(EncodedTexts, await _create(self._slot, ENCODE, {"input": input, **options}))
 
     async def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". An unknown or finished id does nothing."""

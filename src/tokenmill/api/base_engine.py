@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self
 
-from tokenmill.api.config import EngineConfig, Mode, merge_arguments
 from tokenmill.api.model_slot import ModelSlot
-from tokenmill.api.preparation import PreparedModel, prepare_model
-from tokenmill.api.runnable import LoadOptions
 from tokenmill.api.token_ids import ConvTemplate, EngineTokenizer
+from tokenmill.config.engine import EngineConfig, Mode, merge_arguments
+from tokenmill.config.option import validate
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.loading.load import PreparedModel, prepare_model
+from tokenmill.loading.options import LoadOptions
 
 
 class BaseEngine:
@@ -39,13 +40,19 @@ class BaseEngine:
         """
         name = os.fspath(model)
         config = merge_arguments(engine_config, model=name, model_lib=model_lib, mode=mode)
-        adapters = _checked_adapters(lora, name)
-        if isinstance(allow_media_hosts, str):
-            allow_media_hosts = [allow_media_hosts]
-        hosts = list(allow_media_hosts)
+        hosts = [allow_media_hosts] if isinstance(allow_media_hosts, str) else allow_media_hosts
+        given = {
+            "device": device,
+            "quantization": quantization,
+            "threads": threads,
+            "lora": {} if lora is None else lora,
+            "allow_media_hosts": tuple(hosts),
+        }
         options = LoadOptions(
-            config, device, quantization, threads, enable_tracing, adapters, hosts
+            config=config, enable_tracing=enable_tracing, **validate(LoadOptions, given)
         )
+        if name in options.lora:
+            raise ConfigError(f"The adapter {name!r} has the name of its model. Give it another.")
         self._slot = ModelSlot(prepare_model(options))
 
     @property
@@ -121,21 +128,11 @@ class BaseEngine:
         self.terminate()
 
 
-def _checked_adapters(lora: object, model: str) -> dict[str, str | os.PathLike[str]]:
-    if lora is None:
-        return {}
-    if not isinstance(lora, Mapping) or not all(isinstance(name, str) and name for name in lora):
-        raise ConfigError("lora must map names to the folders of adapters.")
-    if model in lora:
-        raise ConfigError(f"The adapter {model!r} has the name of its model. Give it another.")
-    return dict(lora)
-
-
 SomeEngine = TypeVar("SomeEngine", bound=BaseEngine)
 
 
 def start_engine(kind: type[SomeEngine], prepared: PreparedModel) -> SomeEngine:
-    """For a server, which makes room between preparing a model and loading it."""
+    """Make an engine of a prepared model. A server makes room between preparing and loading."""
     engine = kind.__new__(kind)
     engine._slot = ModelSlot(prepared)
     return engine

@@ -4,12 +4,16 @@ from typing import Literal
 
 from pydantic import Field
 
-from tokenmill.api.preparation import PreparedModel
-from tokenmill.api.results import Result
+from tokenmill.api.openai.results import Result
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.text.thinking import THINK_CLOSE, knows_thinking
+from tokenmill.ir.weights import unstacked
+from tokenmill.loading.load import PreparedModel
+from tokenmill.text.infill import fills_in_middle
+from tokenmill.text.thinking import knows_thinking, mentions_thinking
 
-Use = Literal["chat", "complete", "translate", "embed", "rerank", "classify", "answer", "caption"]
+Use = Literal[
+    "chat", "complete", "translate", "embed", "rerank", "classify", "tag", "answer", "caption"
+]
 
 
 class ModelFacts(Result):
@@ -29,23 +33,26 @@ class ModelFacts(Result):
     thinks: bool
     device: str
     chat_template: str | None
+    fills_in_middle: bool = False
+    named_tokens: dict[str, str] = Field(default_factory=dict)
+    """The text of `bos_token`, `eos_token` and so on."""
     adapter_templates: dict[str, str] = Field(default_factory=dict)
-    """Of the adapters that were saved with a template of their own."""
+    """By name, the chat templates of the adapters that were saved with their own."""
 
     def of_adapter(self, name: str | None) -> "ModelFacts":
         if name not in self.adapter_templates:
             return self
         template = self.adapter_templates[name]
-        thinks = self.thinks or THINK_CLOSE in template
+        thinks = self.thinks or mentions_thinking(template)
         return self.model_copy(update={"use": "chat", "chat_template": template, "thinks": thinks})
 
 
 def facts_of(prepared: PreparedModel) -> ModelFacts:
-    model, sizing = prepared.runnable, prepared.sizing
+    model, sizing = prepared.model, prepared.sizing
     plan, vocabulary = model.plan, model.checkpoint.vocabulary
     template = vocabulary.chat_templates.get("default")
     use = _use_of(plan, template is not None)
-    counted = (spec for spec in plan.weights.values() if spec.role != "adapter")
+    counted = (spec for spec in unstacked(plan.weights).values() if spec.role != "adapter")
     return ModelFacts(
         use=use,
         architecture=str(model.checkpoint.config.get("model_type")),
@@ -62,6 +69,9 @@ def facts_of(prepared: PreparedModel) -> ModelFacts:
         thinks=knows_thinking(vocabulary.tokenizer, vocabulary.chat_templates.values()),
         device=model.device,
         chat_template=template,
+        fills_in_middle=use in ("chat", "complete")
+        and fills_in_middle(vocabulary.tokenizer, vocabulary.named_tokens),
+        named_tokens=dict(vocabulary.named_tokens),
         adapter_templates={
             name: own
             for name, adapted in zip(prepared.options.lora, model.adapter_checkpoints, strict=True)

@@ -1,35 +1,24 @@
 """Timings and totals, under MLC LLM's names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.api.results import CompletionTokensDetails, PromptTokensDetails, Usage
-from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.request import RequestStats
 from tokenmill.engine.core import EngineCore
-from tokenmill.engine.histogram import Histogram
+from tokenmill.engine.counters import Histogram
 from tokenmill.engine.tiers.peers import PeerCounters
+from tokenmill.ir.state import PAGE_TOKENS
 
 
-def usage_of(stats: RequestStats) -> Usage:
-    return Usage(
-        prompt_tokens=stats.prompt_tokens,
-        completion_tokens=stats.completion_tokens,
-        total_tokens=stats.prompt_tokens + stats.completion_tokens,
-        prompt_tokens_details=PromptTokensDetails(cached_tokens=stats.cached_tokens),
-        completion_tokens_details=CompletionTokensDetails(reasoning_tokens=stats.reasoning_tokens),
-        extra=_timings(stats),
-    )
-
-
-def _timings(stats: RequestStats) -> dict[str, int | float]:
+def timings_of(stats: RequestStats) -> dict[str, int | float]:
+    """One request's counts, seconds and rates."""
     # A request that was aborted before its first token has not computed its whole prompt.
     prefill_tokens = stats.prompt_tokens - stats.cached_tokens if stats.first_tokens else 0
     decode_tokens = stats.completion_tokens - stats.first_tokens
     first_token = stats.queue_seconds + stats.prefill_seconds
-    total = first_token + stats.decode_seconds
+    total = stats.total_seconds
     return {
         "prompt_tokens": stats.prompt_tokens,
         "completion_tokens": stats.completion_tokens,
@@ -48,6 +37,10 @@ def _rate(name: str, amount: float, per: float) -> dict[str, float]:
     return {name: amount / per} if amount and per else {}
 
 
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+
 @dataclass(frozen=True)
 class EngineMetrics:
     metrics: dict[str, Any]
@@ -61,15 +54,41 @@ class EngineMetrics:
         return str(self.metrics)
 
     def prometheus_text(self) -> str:
-        return "".join(f"{name}\t{value}\n" for name, value in _flatten(self.metrics, ""))
+        from prometheus_client import generate_latest  # Engine's start-up does not need it.
+
+        return generate_latest(MlcMetrics([({}, self)])).decode()
 
 
-def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
+LabelledMetrics = Sequence[tuple[Mapping[str, str], EngineMetrics]]
+"""Each engine's metrics, with the labels that tell it from the others."""
+
+
+@dataclass(frozen=True)
+class MlcMetrics:
+    """A collector for prometheus-client of MLC LLM's metrics, which have no prefix and no type."""
+
+    engines: LabelledMetrics
+
+    def collect(self) -> Iterable["Metric"]:
+        from prometheus_client import Metric
+
+        families: dict[str, Metric] = {}
+        for labels, engine in self.engines:
+            for name, own_labels, value in _samples(engine.metrics, ""):
+                if name not in families:
+                    families[name] = Metric(name, "As MLC LLM reports it.", "unknown")
+                families[name].add_sample(name, {**labels, **own_labels}, value)
+        return families.values()
+
+
+def _samples(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, dict[str, str], float]]:
+    """Flattens nested metrics. A key such as `mean{batch_size=2}` carries a label."""
+    for key, value in values.items():
+        name, _, label = key.removesuffix("}").partition("{")
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}_")
+            yield from _samples(value, f"{prefix}{name}_")
         else:
-            yield prefix + name.replace("=", '="').replace("}", '"}'), value
+            yield prefix + name, dict([label.split("=")] if label else []), value
 
 
 def read_metrics(core: EngineCore) -> EngineMetrics:
@@ -111,7 +130,7 @@ def read_metrics(core: EngineCore) -> EngineMetrics:
             "queued_tokens": sum(len(one.tokens) for one in list(scheduler.waiting)),
             "kv_cache_used_tokens": (pool.in_use if pool else 0) * PAGE_TOKENS,
             "kv_cache_capacity_tokens": (pool.capacity if pool else 0) * PAGE_TOKENS,
-            "last_finished_request": {} if last is None else _timings(last),
+            "last_finished_request": {} if last is None else timings_of(last),
             "decode_time_by_batch_size": by_batch_size,
         },
         {

@@ -5,44 +5,45 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from tokenmill.api.call import Call
-from tokenmill.api.loading import LoadedModel, load_model
-from tokenmill.api.preparation import PreparedModel, prepare_model
-from tokenmill.api.runnable import LoadOptions
 from tokenmill.contracts.errors import BadRequestError, EngineClosedError, TokenmillError
+from tokenmill.frontend.model import LoadedModel, load_model
+from tokenmill.frontend.prepared import PreparedRequest
+from tokenmill.loading.load import PreparedModel, prepare_model
+from tokenmill.loading.options import LoadOptions
 
 _UNLOADED = "The model is unloaded. Call reload() first."
 _TERMINATED = "The engine was terminated."
 
 
 @dataclass(eq=False)
-class Arrival:
+class PendingRequest:
     """A request that is being tokenized or prefilled elsewhere, and so is unknown to the loop."""
 
     request_id: object
     is_aborted: bool = False
 
 
-Prefiller = Callable[[Call[Any, Any], Arrival], contextlib.AbstractAsyncContextManager[None]]
-"""Brings a call's KV cache from another worker. The call is submitted within the context."""
+Prefiller = Callable[
+    [PreparedRequest, PendingRequest], contextlib.AbstractAsyncContextManager[None]
+]
+"""Brings a request's KV cache from another worker. It is submitted within the context."""
 
 
 def prefill_here(
-    call: Call[Any, Any], arrival: Arrival
+    prepared: PreparedRequest, pending: PendingRequest
 ) -> contextlib.AbstractAsyncContextManager[None]:
     return contextlib.nullcontext()
 
 
 class ModelSlot:
-    """The model stops when the last engine or stream that refers to its slot is gone."""
+    """An engine's current model. It stops when no engine or stream refers to the slot any more."""
 
     def __init__(self, prepared: PreparedModel) -> None:
         self._lock = threading.RLock()
         self._terminated = False
         self._model: LoadedModel | None = None
-        self._arrivals: set[Arrival] = set()
+        self._pending: set[PendingRequest] = set()
         self.prefiller: Prefiller = prefill_here
         self._load(prepared)
 
@@ -54,26 +55,26 @@ class ModelSlot:
         return model
 
     @contextlib.contextmanager
-    def arrival(self, request_id: object) -> Iterator[Arrival]:
-        arrival = Arrival(request_id)
-        self._arrivals.add(arrival)
+    def pending(self, request_id: object) -> Iterator[PendingRequest]:
+        pending = PendingRequest(request_id)
+        self._pending.add(pending)
         try:
-            yield arrival
+            yield pending
         finally:
-            self._arrivals.discard(arrival)
+            self._pending.discard(pending)
 
     def abort(self, request_id: str) -> None:
         if not isinstance(request_id, str):
             kind = type(request_id).__name__
             raise BadRequestError(f"request_id must be a string, not {kind}.", "request_id")
-        for arrival in self._arrivals.copy():
-            arrival.is_aborted |= arrival.request_id == request_id
+        for pending in self._pending.copy():
+            pending.is_aborted |= pending.request_id == request_id
         if (model := self._model) is not None:
             model.loop.abort(request_id)
 
     def reset(self) -> None:
-        for arrival in self._arrivals.copy():
-            arrival.is_aborted = True
+        for pending in self._pending.copy():
+            pending.is_aborted = True
         self.get().loop.reset()
 
     def unload(self) -> None:

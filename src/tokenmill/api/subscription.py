@@ -1,38 +1,41 @@
-"""A caller's hold on running requests."""
+"""Submits prepared requests, and carries their updates from the engine's thread to the caller."""
 
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Iterator, Sequence
+from queue import SimpleQueue
 
-from tokenmill.api.call import Call
-from tokenmill.api.model_slot import ModelSlot
+from tokenmill.api.model_slot import ModelSlot, PendingRequest
 from tokenmill.contracts.request import Deliver, Update, Wake
-from tokenmill.engine.loop import EngineLoop, Ticket
+from tokenmill.engine.loop import EngineLoop, Submission
+from tokenmill.frontend.prepared import PreparedRequest
 
 
 class Subscription:
     """Submits requests, and aborts those still running when it is closed or collected."""
 
-    def __init__(self, slot: ModelSlot, calls: Sequence[Call[Any, Any]], deliver: Deliver) -> None:
+    def __init__(
+        self, slot: ModelSlot, requests: Sequence[PreparedRequest], streams: bool, deliver: Deliver
+    ) -> None:
         self._slot = slot  # Keeps the engine alive.
-        self._open: dict[str, tuple[EngineLoop, Ticket]] = {}
-        self.close = weakref.finalize(self, _abort_all, self._open)
+        self._open: dict[str, tuple[EngineLoop, Submission]] = {}
+        self._finalizer = weakref.finalize(self, _abort_all, self._open)
         try:
-            for call in calls:
-                receiver = deliver if call.streams else _at_the_end(deliver)
-                loop = call.model.loop
-                self._open[call.request.id] = (loop, loop.submit(call.request, receiver))
+            for prepared in requests:
+                loop, request = prepared.model.loop, prepared.engine_request
+                submission = loop.submit(request, deliver if streams else _at_the_end(deliver))
+                self._open[request.id] = (loop, submission)
         except BaseException:
             self.close()
             raise
 
-    @property
-    def is_open(self) -> bool:
-        return bool(self._open)
+    def close(self) -> None:
+        self._finalizer()
 
-    def note(self, update: Update) -> None:
+    def _noted(self, update: Update) -> Update:
         if update.is_last:
             self._open.pop(update.request_id, None)
+        return update
 
 
 def _at_the_end(deliver: Deliver) -> Deliver:
@@ -46,7 +49,33 @@ def _at_the_end(deliver: Deliver) -> Deliver:
     return hold
 
 
-def _abort_all(running: dict[str, tuple[EngineLoop, Ticket]]) -> None:
+def _abort_all(running: dict[str, tuple[EngineLoop, Submission]]) -> None:
     while running:
-        _, (loop, ticket) = running.popitem()
-        loop.withdraw(ticket)
+        _, (loop, submission) = running.popitem()
+        loop.withdraw(submission)
+
+
+class Updates(Subscription, Iterator[Update]):
+    """For a thread, which blocks until the next update."""
+
+    def __init__(self, slot: ModelSlot, requests: Sequence[PreparedRequest], streams: bool) -> None:
+        self._inbox: SimpleQueue[list[Update]] = SimpleQueue()
+        self._unread: deque[Update] = deque()
+        super().__init__(slot, requests, streams, self._inbox.put)
+
+    def __next__(self) -> Update:
+        if not self._open:
+            raise StopIteration
+        if not self._unread:
+            self._unread.extend(self._inbox.get())
+        return self._noted(self._unread.popleft())
+
+
+def submit(
+    slot: ModelSlot, prepared: PreparedRequest, pending: PendingRequest, streams: bool
+) -> Updates:
+    """An abort that came while the request was being prepared takes effect now."""
+    updates = Updates(slot, [prepared], streams)
+    if pending.is_aborted:
+        slot.abort(prepared.engine_request.id)
+    return updates

@@ -1,71 +1,70 @@
 """The blocking engine. Any number of threads may call it at once."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from queue import SimpleQueue
 from typing import Any, Generic, Literal, cast, overload
 
 from typing_extensions import Self, Unpack
 
 from tokenmill.api.base_engine import BaseEngine
-from tokenmill.api.batch import BatchResults, MakeCall, prepare_batch
-from tokenmill.api.call import Call, Chunk, Whole
-from tokenmill.api.chat_call import ChatCall
-from tokenmill.api.completion_call import CompletionCall
+from tokenmill.api.calls import ApiBatch, ApiCall, request_id_in
 from tokenmill.api.metrics import EngineMetrics, read_metrics
 from tokenmill.api.model_slot import ModelSlot
-from tokenmill.api.options import ChatOptions, CompletionOptions, Messages, Prompt, with_extra_body
-from tokenmill.api.pooled_calls import ClassifyCall, EmbeddingCall, RerankCall
-from tokenmill.api.pooled_options import (
+from tokenmill.api.openai.endpoints import (
+    CHAT,
+    CLASSIFY,
+    COMPLETIONS,
+    EMBEDDINGS,
+    ENCODE,
+    RERANK,
+    Endpoint,
+)
+from tokenmill.api.openai.from_events import Chunk, Whole
+from tokenmill.api.openai.results import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    Classifications,
+    Completion,
+    Embeddings,
+    EncodedTexts,
+    Ranking,
+)
+from tokenmill.api.openai.schema import (
+    ChatOptions,
     ClassifyInput,
     ClassifyOptions,
+    CompletionOptions,
     Document,
     EmbeddingInput,
     EmbeddingOptions,
+    EncodeInput,
+    EncodeOptions,
+    Messages,
+    PromptParam,
     RerankOptions,
 )
-from tokenmill.api.pooled_results import Classifications, Embeddings, Ranking
-from tokenmill.api.results import ChatCompletion, ChatCompletionChunk, Completion
-from tokenmill.api.subscription import Subscription
+from tokenmill.api.subscription import Updates, submit
 from tokenmill.contracts.errors import GenerationError
-from tokenmill.contracts.progress import progress_bar
-from tokenmill.contracts.request import Update
-
-
-class _Updates(Iterator[Update]):
-    def __init__(self, slot: ModelSlot, calls: list[Call[Any, Any]]) -> None:
-        self._inbox: SimpleQueue[list[Update]] = SimpleQueue()
-        self._unread: deque[Update] = deque()
-        self.subscription = Subscription(slot, calls, self._inbox.put)
-
-    def __next__(self) -> Update:
-        if not self.subscription.is_open:
-            raise StopIteration
-        if not self._unread:
-            self._unread.extend(self._inbox.get())
-        update = self._unread.popleft()
-        self.subscription.note(update)
-        return update
+from tokenmill.system.progress import progress_bar
 
 
 class Stream(Iterator[Chunk], Generic[Chunk]):
     """A reply's chunks. Closing the stream, or dropping it, aborts the request."""
 
-    def __init__(self, call: Call[Any, Chunk], updates: _Updates) -> None:
+    def __init__(self, call: ApiCall[Any, Chunk], updates: Updates) -> None:
         self._call = call
         self._updates = updates
-        self._unread: deque[Chunk] = deque()
-        self.prompt_tokens = call.prompt_tokens
+        self.prompt_tokens = call.prepared.prompt_tokens
 
     def __next__(self) -> Chunk:
-        while not self._unread:
-            self._unread.extend(self._call.chunks(next(self._updates)))
-        return self._unread.popleft()
+        while not self._call.unread:
+            self._call.add_chunks(next(self._updates))
+        return self._call.unread.popleft()
 
     def close(self) -> None:
-        self._updates.subscription.close()
-        self._unread.clear()
+        self._updates.close()
+        self._call.unread.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -75,40 +74,28 @@ class Stream(Iterator[Chunk], Generic[Chunk]):
 
 
 def _create(
-    slot: ModelSlot, make_call: MakeCall[Whole, Chunk], arguments: Mapping[str, Any]
+    slot: ModelSlot, endpoint: Endpoint[Whole, Chunk], arguments: Mapping[str, Any]
 ) -> Whole | Stream[Chunk]:
-    with slot.arrival(with_extra_body(arguments).get("request_id")) as arrival:
-        call = make_call(slot.get(), arguments)
-        updates = _Updates(slot, [call])
-    if arrival.is_aborted:
-        slot.abort(call.request.id)
+    with slot.pending(request_id_in(arguments)) as pending:
+        call = ApiCall(slot.get(), endpoint, arguments)
+        updates = submit(slot, call.prepared, pending, call.streams)
     if call.streams:
         return Stream(call, updates)
-    try:
+    with closing(updates):
         return call.whole(updates)
-    finally:
-        updates.subscription.close()
 
 
-def _batch(
-    slot: ModelSlot,
-    make_call: MakeCall[Whole, Any],
-    field: str,
-    inputs: Iterable[object],
-    options: Mapping[str, Any],
-    progress: bool,
+def _run_batch(
+    slot: ModelSlot, batch: ApiBatch[Whole], progress: bool
 ) -> list[Whole | GenerationError]:
-    calls = prepare_batch(make_call, slot.get(), field, inputs, options)
-    updates = _Updates(slot, calls)
-    results = BatchResults(calls)
-    try:
-        with progress_bar("Generating", len(calls), "prompt", shown=progress) as bar:
-            for update in updates:
-                results.add(update)
-                bar.update(update.is_last)
-    finally:
-        updates.subscription.close()
-    return results.in_order()
+    with (
+        closing(Updates(slot, batch.requests, streams=False)) as updates,
+        progress_bar("Generating", len(batch.requests), "prompt", shown=progress) as bar,
+    ):
+        for update in updates:
+            batch.add(update)
+            bar.update(update.is_last)
+    return batch.results()
 
 
 @dataclass(frozen=True)
@@ -127,7 +114,7 @@ class ChatCompletions:
 
     def create(self, **arguments: Any) -> ChatCompletion | Stream[ChatCompletionChunk]:
         """Answer a conversation."""
-        return _create(self._slot, ChatCall, arguments)
+        return _create(self._slot, CHAT, arguments)
 
     def batch(
         self,
@@ -137,7 +124,8 @@ class ChatCompletions:
         **options: Unpack[ChatOptions],
     ) -> list[ChatCompletion | GenerationError]:
         """Answer many conversations, in order. One that fails has its error in its place."""
-        return _batch(self._slot, ChatCall, "messages", conversations, options, progress)
+        batch = ApiBatch(self._slot.get(), CHAT, "messages", conversations, options)
+        return _run_batch(self._slot, batch, progress)
 
 
 @dataclass(frozen=True)
@@ -146,31 +134,32 @@ class Completions:
 
     @overload
     def create(
-        self, *, prompt: Prompt, stream: Literal[True], **options: Unpack[CompletionOptions]
+        self, *, prompt: PromptParam, stream: Literal[True], **options: Unpack[CompletionOptions]
     ) -> Stream[Completion]: ...
 
     @overload
     def create(
         self,
         *,
-        prompt: Prompt,
+        prompt: PromptParam,
         stream: Literal[False] = False,
         **options: Unpack[CompletionOptions],
     ) -> Completion: ...
 
     def create(self, **arguments: Any) -> Completion | Stream[Completion]:
         """Continue a text or a list of token ids, or each of several."""
-        return _create(self._slot, CompletionCall, arguments)
+        return _create(self._slot, COMPLETIONS, arguments)
 
     def batch(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[PromptParam],
         *,
         progress: bool = True,
         **options: Unpack[CompletionOptions],
     ) -> list[Completion | GenerationError]:
         """Continue many prompts, in order. One that fails has its error in its place."""
-        return _batch(self._slot, CompletionCall, "prompt", prompts, options, progress)
+        batch = ApiBatch(self._slot.get(), COMPLETIONS, "prompt", prompts, options)
+        return _run_batch(self._slot, batch, progress)
 
 
 @dataclass(frozen=True)
@@ -179,7 +168,7 @@ class Embedder:
 
     def create(self, *, input: EmbeddingInput, **options: Unpack[EmbeddingOptions]) -> Embeddings:
         """A vector for a text, or for each of several."""
-        return cast(Embeddings, _create(self._slot, EmbeddingCall, {"input": input, **options}))
+        return cast(Embeddings, _create(self._slot, EMBEDDINGS, {"input": input, **options}))
 
 
 @dataclass(frozen=True)
@@ -207,11 +196,15 @@ class Engine(BaseEngine):
     ) -> Ranking:
         """Order documents by how well they answer a query."""
         arguments = {"query": query, "documents": documents, **options}
-        return cast(Ranking, _create(self._slot, RerankCall, arguments))
+        return cast(Ranking, _create(self._slot, RERANK, arguments))
 
     def classify(self, input: ClassifyInput, **options: Unpack[ClassifyOptions]) -> Classifications:
         """The likeliest class of a text, or of each of several texts or pairs."""
-        return cast(Classifications, _create(self._slot, ClassifyCall, {"input": input, **options}))
+        return cast(Classifications, _create(self._slot, CLASSIFY, {"input": input, **options}))
+
+    def encode(self, input: EncodeInput, **options: Unpack[EncodeOptions]) -> EncodedTexts:
+        """A vector for each token of the texts, or with a token classifier its label and scores."""
+        return cast(EncodedTexts, _create(self._slot, ENCODE, {"input": input, **options}))
 
     def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". An unknown or finished id does nothing."""

@@ -1,19 +1,21 @@
 """What users get of a model's tokenizer and chat template. The rest of those may change."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from typing_extensions import TypedDict
+from typing_extensions import Required
 
-from tokenmill.api.loading import LoadedModel
-from tokenmill.api.options import Conversation, Messages
-from tokenmill.api.validation import validate
-from tokenmill.contracts.errors import BadRequestError
-from tokenmill.text.chat_template import Tools
+from tokenmill.api.openai.schema import Conversation, Messages, TemplateOptions
+from tokenmill.api.openai.to_request import field_name, to_chat
+from tokenmill.contracts.errors import BadRequestError, reported_as
+from tokenmill.frontend.generation import chat_tokens
+from tokenmill.frontend.model import LoadedModel
+from tokenmill.frontend.validation import validate
 
 
-class _Chat(TypedDict):
-    messages: Conversation
+class _EncodeArguments(TemplateOptions, total=False):
+    messages: Required[Conversation]
 
 
 class EngineTokenizer:
@@ -27,7 +29,7 @@ class EngineTokenizer:
         return self._tokenizer.encode(text, add_special_tokens)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        """The rows that pad a model's vocabulary have no text."""
+        """The text of token ids. Those that only pad a model's vocabulary have none."""
         for token in ids:
             if token not in self._rows and not self.has(token):
                 raise BadRequestError(f"ids: the model has no token {token}.", "ids")
@@ -45,12 +47,18 @@ class ConvTemplate:
         self,
         messages: Messages,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        tools: Tools = (),
+        tools: Sequence[Mapping[str, Any]] = (),
         continue_final_message: bool = False,
         model: str | None = None,
     ) -> list[int]:
         """The prompt that a chat with these arguments gets."""
-        checked = validate(_Chat, {"messages": messages})["messages"]
+        arguments = {
+            "messages": messages,
+            "chat_template_kwargs": chat_template_kwargs,
+            "tools": tools,
+            "continue_final_message": bool(continue_final_message),
+        }
+        checked = validate(_EncodeArguments, arguments)
         self._model.adapter_of(model)  # Refuses a misspelled name.
-        template = self._model.named(model).chat_template
-        return template.encode(checked, chat_template_kwargs, tools, continue_final_message)
+        with reported_as(partial(field_name, checked)):
+            return chat_tokens(self._model.named(model), to_chat(checked["messages"], checked))

@@ -1,14 +1,20 @@
 """Cuts a batch into smaller ones that give the same results when they run in order."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from tokenmill.contracts.batch import I32, NO_COPIES, Batch
+from tokenmill.contracts.batch import NO_COPIES, Batch
+from tokenmill.ir.arrays import I32
 
 
 def rows_of(batch: Batch, start: int, stop: int) -> Batch:
-    """For a program that keeps its keys and values. The copies are left to the caller."""
+    """The batch's rows from `start` up to `stop`. The caller does the page copies.
+
+    The program must cache its keys and values, and have no recurrent state or chained rows.
+    """
     starts = batch.row_starts
     first = int(np.searchsorted(starts, start, "right")) - 1
     own = slice(first, int(np.searchsorted(starts, stop, "left")))
@@ -23,9 +29,10 @@ def rows_of(batch: Batch, start: int, stop: int) -> Batch:
         positions=batch.positions[rows],
         row_starts=(starts[own.start : own.stop + 1].clip(start, stop) - start).astype(np.int32),
         past_lens=(batch.past_lens[own] + np.maximum(0, start - starts[own])).astype(np.int32),
-        page_tables=tuple(table[own] for table in batch.page_tables),
+        block_tables=tuple(table[own] for table in batch.block_tables),
         out_rows=batch.out_rows[(batch.out_rows >= start) & (batch.out_rows < stop)] - start,
         copies=NO_COPIES,
+        inputs={name: values[rows] for name, values in batch.inputs.items()},
         token_types=part(batch.token_types, rows),
         adapters=part(batch.adapters, rows),
         source_lens=part(batch.source_lens, own),
@@ -39,3 +46,11 @@ def sequences_and_places(batch: Batch) -> tuple[I32, I32]:
     sequences = np.arange(len(counts), dtype=np.int32).repeat(counts)
     places = np.arange(len(sequences)) + (batch.past_lens - batch.row_starts[:-1])[sequences]
     return sequences, places.astype(np.int32)
+
+
+def output_runs(batch: Batch) -> Iterator[tuple[int, int, slice]]:
+    """The runs of `out_rows` at consecutive places, each with its sequence and first place."""
+    sequences, places = (values[batch.out_rows] for values in sequences_and_places(batch))
+    is_first = (np.diff(sequences, prepend=-1) != 0) | (np.diff(places, prepend=-1) != 1)
+    for start, stop in pairwise([*np.flatnonzero(is_first).tolist(), len(places)]):
+        yield int(sequences[start]), int(places[start]), slice(start, stop)

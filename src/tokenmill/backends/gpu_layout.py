@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.contracts.backend import WeightSource
-from tokenmill.ir.plan import WeightSpec
+from tokenmill.ir.weights import WeightSpec, unstacked
 from tokenmill.quant.formats import Format, Matrix
 
 BLOCK = 128
@@ -26,22 +26,25 @@ class Layout:
     coding: Coding
     columns: int
     group: int = 0
-    """0 where there are no scales."""
+    """The columns that share a scale, or 0 where there are no scales."""
     scale_type: Literal["f16", "f32"] = "f32"
     has_offsets: bool = False
     middle: int = 0
-    """Is taken from each code."""
+    """The zero point, which is subtracted from each code."""
+    levels: bytes = b""
+    """If there are any, each nibble picks its code from these 16."""
 
     @staticmethod
     def of(format: Format, columns: int) -> "Layout":
+        format = format.expanded()
         coding: Any = format.codes
         if format.is_integer:
-            coding = "u4" if format.bits <= 4 and format.levels is None else "u8"
+            coding = "u4" if format.bits <= 4 else "u8"
         if format.scale is None:
             return Layout(coding, columns)
         has_offsets = format.offset is not None or format.zero is not None
         middle = format.middle if format.is_integer and not has_offsets else 0
-        is_half = format.scale.type == "f16" and format.superscale is None
+        is_half = format.scale.type == "f16" and format.superscale is None and format.factor == 1
         return Layout(
             coding=coding,
             columns=columns,
@@ -49,6 +52,7 @@ class Layout:
             scale_type="f16" if is_half else "f32",
             has_offsets=has_offsets,
             middle=middle if format.levels is None else _BYTE_MIDDLE,
+            levels=bytes(level + _BYTE_MIDDLE for level in format.levels or ()),
         )
 
     @property
@@ -57,7 +61,7 @@ class Layout:
 
     @property
     def groups(self) -> int:
-        """An even number, so that half floats fill whole words."""
+        """The groups of a row, rounded up to an even number so that half floats fill words."""
         return 2 * -(-self.padded // (2 * self.group)) if self.group else 0
 
     @property
@@ -71,21 +75,23 @@ class Layout:
 
     def pack(self, matrix: Matrix) -> dict[str, NDArray[Any]]:
         """The "codes" as bytes, and the "scales" and "offsets" where there are any."""
+        matrix = matrix.expanded()
+        factor = np.float32(matrix.format.factor)
         arrays = {"codes": self._codes(matrix)}
         if self.group:
-            scales = self._by_group(matrix, "scale") * self._by_group(matrix, "superscale")
+            scales = self._by_group(matrix, "scale") * (
+                self._by_group(matrix, "superscale") * factor
+            )
             arrays["scales"] = scales.astype(np.float16 if self.scale_type == "f16" else np.float32)
             if "zero" in matrix.fields:
                 arrays["offsets"] = -self._by_group(matrix, "zero") * scales
             elif self.has_offsets:
                 offsets = self._by_group(matrix, "offset")
-                arrays["offsets"] = offsets * self._by_group(matrix, "superoffset")
+                arrays["offsets"] = offsets * (self._by_group(matrix, "superoffset") * factor)
         return {name: np.ascontiguousarray(array) for name, array in arrays.items()}
 
     def _codes(self, matrix: Matrix) -> NDArray[Any]:
         codes = matrix.codes
-        if (levels := matrix.format.levels) is not None:
-            codes = (np.array(levels) + _BYTE_MIDDLE).astype(np.uint8)[codes]
         padded = np.zeros((len(codes), self.padded), codes.dtype)
         padded[:, : self.columns] = codes
         if self.coding != "u4":
@@ -103,7 +109,7 @@ class Layout:
 
 def weight_bytes(specs: Mapping[str, WeightSpec], source: WeightSource) -> int:
     total = 0
-    for name, spec in specs.items():
+    for name, spec in unstacked(specs).items():
         if spec.columns is None:
             total += 4 * spec.rows
         else:

@@ -1,26 +1,14 @@
 """Finds the back end for a device name."""
 
 import logging
-import re
 from functools import cache
 
-from tokenmill.backends import hardware
+from tokenmill.config.models import checked_device
 from tokenmill.contracts.backend import Backend
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.system import hardware
 
 logger = logging.getLogger(__name__)
-
-_NAMES = re.compile(r"auto|reference|torch-cpu|mps|cpu(:0)?|(cuda|rocm|vulkan|metal)(:\d{1,3})?")
-
-
-def checked_device(device: str) -> str:
-    """Whether this machine has it shows only when it is opened."""
-    if not isinstance(device, str) or not _NAMES.fullmatch(device):
-        raise ConfigError(
-            f"The device {device!r} is not available. "
-            "Use auto, cpu, cuda[:N], rocm, mps, vulkan, metal, torch-cpu or reference."
-        )
-    return device
 
 
 def chosen_device(device: str, threads: int | None) -> str:
@@ -56,16 +44,14 @@ def open_backend(device: str, threads: int | None) -> Backend:
 @cache
 def best_device() -> str:
     """A real GPU whose extra is installed, or else the CPU, with a word on any that goes unused."""
-    for sighting in hardware.sightings():
+    for gpu in hardware.detect_gpus():
         reasons = []
-        for device in sighting.devices:
+        for device in gpu.devices:
             try:
                 if not open_backend(device, None).is_software:
                     return device
                 reasons.append(f"The device {device} has only a software adapter.")
             except ConfigError as error:
                 reasons.append(str(error))
-        logger.warning(
-            "This machine has %s, which is not used. %s", sighting.description, reasons[0]
-        )
+        logger.warning("This machine has %s, which is not used. %s", gpu.description, reasons[0])
     return "cpu"

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import httpx
 
 from tokenmill.bench.client import Outcome, time_request
-from tokenmill.contracts.progress import progress_bar
+from tokenmill.system.progress import progress_bar
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from tokenmill.contracts.errors import ConfigError
-from tokenmill.contracts.nesting import is_nested_deeper
 from tokenmill.loaders.files import read_text
+from tokenmill.text.nesting import is_nested_deeper
 
 Steps = Sequence[int | str]
 
@@ -50,7 +50,7 @@ class Document:
         return ConfigError(f"{self.path}, line {self._line_of(steps)}: {problem}")
 
     def _line_of(self, steps: Steps) -> int:
-        """That of the last step that the file has."""
+        """The line of the deepest part of the path that the file has."""
         node, line = self.root, self.root.start_mark.line
         for step in steps:
             if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
@@ -104,7 +104,7 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> ConfigE
 
 
 def _refuse_repeated_keys(path: Path, node: yaml.Node, visited: set[yaml.Node]) -> None:
-    """A parser would silently keep the last."""
+    """Raise for a repeated key, of which a YAML parser would silently keep the last."""
     if node in visited or isinstance(node, yaml.ScalarNode):
         return
     visited.add(node)

@@ -20,7 +20,7 @@ class Conversion:
         self._sources: dict[str, str] = {}
 
     def take(self, path: str, kind: type | tuple[type, ...] = object) -> Any:
-        """None if it is missing."""
+        """The value at `path`, or None if it is missing. It then counts as used."""
         value, steps = self._content, path.split(".")
         for depth, step in enumerate(steps):
             if not isinstance(value, dict):

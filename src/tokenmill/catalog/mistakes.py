@@ -1,16 +1,15 @@
 """Explains what is wrong in a model file or in one entry."""
 
-import contextlib
 import difflib
 from collections.abc import Callable, Iterator
-from functools import reduce
-from operator import getitem
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from tokenmill.api.validation import path_text, worst_problem
 from tokenmill.catalog.document import Steps
+from tokenmill.config.option import OptionError
+from tokenmill.contracts.errors import path_text
+from tokenmill.frontend.validation import worst_problem
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
@@ -23,6 +22,7 @@ def parse(
     fail: Callable[[Steps, str], Exception],
     whole: str = "The file",
 ) -> Parsed:
+    """Validate `content`. `fail` makes the error from the path to the mistake and its message."""
     try:
         return kind.model_validate(content)
     except ValidationError as error:
@@ -32,23 +32,15 @@ def parse(
     steps, message = worst_problem(unknown[:1] or problems, content)
     if unknown:
         message = f"This key is unknown. The nearest is {_nearest_key(kind, steps)}"
-    elif (key := message.split()[0].partition("=")[0]) in _engine_keys(content, steps):
-        steps = [*(step for step in steps if step != "engine"), "engine", key]
+    elif isinstance(cause := problems[0].get("ctx", {}).get("error"), OptionError):
+        steps = [*steps, "engine", cause.option]
     elif message.startswith("Input should be a valid dictionary"):
         message = "Input should be a mapping of keys to values"
     raise fail(steps, f"{path_text(steps) or whole}: {message.rstrip('.')}.")
 
 
-def _engine_keys(content: Any, steps: Steps) -> Any:
-    """The engine's checks see all of its settings at once, and start with the wrong one's name."""
-    with contextlib.suppress(LookupError, TypeError):
-        entry = reduce(getitem, (step for step in steps if step != "engine"), content)
-        return dict(entry["engine"]) if isinstance(entry["engine"], dict) else ()
-    return ()
-
-
 def _nearest_key(kind: type[BaseModel], steps: Steps) -> str:
-    """Beside the wrong one, or else in a section beside it."""
+    """The valid key most like the unknown one, in the same section or else in one inside it."""
     schema = kind.model_json_schema()
     definitions, section = schema.get("$defs", {}), schema["properties"]
     for step in steps[:-1]:

@@ -21,20 +21,20 @@ def is_model_file(name: str) -> bool:
 
 
 def read_entries(paths: Iterable[Path]) -> list[ModelEntry]:
-    """For a cluster, from files and from the folders that hold them."""
+    """The entries to deploy on a cluster, from files and from the folders that hold them."""
     files = [file for path in paths for file in (_files_in(path) if path.is_dir() else [path])]
     entries = [entry for file in files for entry in read_model_file(file, SERVER_KEYS).models]
     refuse_repeated_names(entries)
     return entries
 
 
-def read_model_file(path: Path, idle_keys: Collection[str] = ()) -> ModelFile:
-    """`idle_keys` have no effect where the models are to run."""
-    file, unused = model_file_of(read_document(path), idle_keys)
+def read_model_file(path: Path, ineffective_keys: Collection[str] = ()) -> ModelFile:
+    """Read a file, and warn of its `ineffective_keys`, which do nothing where the models run."""
+    file, unused = model_file_of(read_document(path), ineffective_keys)
     if unused:
         logger.warning("%s: these settings have no effect here: %s.", path, ", ".join(unused))
     for entry in file.models:
-        if entry.prefill is not None and "prefill" in idle_keys:
+        if entry.prefill is not None and "prefill" in ineffective_keys:
             logger.warning(
                 "%s runs in one process here, which does both prefill and decode. "
                 "`tokenmill deploy` gives it its prefill pool.",
@@ -44,8 +44,10 @@ def read_model_file(path: Path, idle_keys: Collection[str] = ()) -> ModelFile:
     return file
 
 
-def model_file_of(document: Document, idle_keys: Collection[str]) -> tuple[ModelFile, list[str]]:
-    """Ours, llm-inference's or wde's. Also returns the settings without effect."""
+def model_file_of(
+    document: Document, ineffective_keys: Collection[str]
+) -> tuple[ModelFile, list[str]]:
+    """A model file in our form, llm-inference's or wde's, and its settings without effect."""
     if llm_inference.is_llm_inference(document.content):
         entries, unused = llm_inference.convert(document)
         file = ModelFile(version=1, models=entries)
@@ -61,11 +63,11 @@ def model_file_of(document: Document, idle_keys: Collection[str]) -> tuple[Model
             raise document.error(("models", index), f"The name {min(repeated)!r} is taken.")
         taken.update(entry.names())
     given = file.model_fields_set.union(*(entry.model_fields_set for entry in file.models))
-    return file, unused + [key for key in idle_keys if key in given]
+    return file, unused + [key for key in ineffective_keys if key in given]
 
 
 def entry_of(fields: object) -> ModelEntry:
-    """For an entry that comes in a request."""
+    """Validate an entry that comes in a request."""
     return parse(ModelEntry, fields, lambda _, problem: BadRequestError(problem), "The entry")
 
 
@@ -75,7 +77,7 @@ def refuse_repeated_names(entries: Iterable[ModelEntry]) -> None:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Hidden ones are editors' and other programs' own."""
+    """The model files in a folder. Hidden files belong to editors and other programs."""
 
     def is_hidden(path: Path) -> bool:
         return any(part.startswith(".") for part in path.relative_to(folder).parts)
@@ -105,7 +107,7 @@ def _resolve_paths(entry: ModelEntry, folder: Path) -> None:
 
     engine = entry.engine
     entry.model = beside(entry.model)
-    entry.lora = {name: beside(path) for name, path in entry.lora.items()}
+    entry.lora = {name: beside(os.fspath(path)) for name, path in entry.lora.items()}
     engine.model = None
     engine.additional_models = [
         beside(draft) if isinstance(draft, str) else [beside(draft[0]), *draft[1:]]
@@ -113,3 +115,5 @@ def _resolve_paths(entry: ModelEntry, folder: Path) -> None:
     ]
     if engine.kv_cache_dir is not None:
         engine.kv_cache_dir = str(folder / os.path.expanduser(engine.kv_cache_dir))
+    if engine.chat_template is not None:
+        engine.chat_template = str(folder / os.path.expanduser(engine.chat_template))

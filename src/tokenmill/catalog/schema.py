@@ -4,24 +4,17 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     StrictBool,
+    field_validator,
     model_validator,
 )
 from typing_extensions import Self
 
-from tokenmill.api.config import EngineConfig, merge_arguments
-from tokenmill.api.opening import find_recipe
-from tokenmill.api.options import ServedDefaults
-from tokenmill.api.runnable import LoadOptions
-from tokenmill.api.sizing import batch_size_of
-from tokenmill.backends.select import checked_device
 from tokenmill.catalog.sections import (
     Amount,
     Autoscaling,
-    IdleTime,
     Name,
     Positive,
     PositiveAmount,
@@ -32,10 +25,16 @@ from tokenmill.catalog.sections import (
     Text,
     refuse_two_scales,
 )
+from tokenmill.config.engine import EngineConfig, merge_arguments
+from tokenmill.config.models import Adapters, IdleTime, ModelOptions, RegistryOptions, idle_option
+from tokenmill.config.option import options_of, read_size
+from tokenmill.contracts.options import ServedDefaults
 from tokenmill.loaders.sources.downloads import without_secrets
+from tokenmill.loading.options import LoadOptions
+from tokenmill.loading.sizing import batch_size_of
 
 VERSION = 1
-SERVER_KEYS = ("memory_budget", "idle_seconds", "preload")
+SERVER_KEYS = (*options_of(RegistryOptions), "preload")
 CLUSTER_KEYS = (
     *("replicas", "autoscaling", "max_ongoing_requests", "routing", "num_workers"),
     *("placement_strategy", "cpus", "gpus", "memory", "resources", "runtime_env"),
@@ -46,43 +45,29 @@ Pool = Literal["decode", "prefill"]
 """A model without a prefill pool has only the first, whose replicas then do all of the work."""
 
 
-def _known_quantization(name: str) -> str:
-    find_recipe(name)
-    return name
-
-
-def _without_booleans(settings: object) -> object:
-    for name, value in settings.items() if isinstance(settings, dict) else ():
-        if isinstance(value, bool) and name not in ("verbose", "shard_draft_model"):
-            raise ValueError(f"{name} should not be true or false")
-    return settings
-
-
 def _maps_to_text(value: object) -> bool:
     return isinstance(value, dict) and all(isinstance(text, str) for text in value.values())
 
 
-class ModelEntry(Section):
+class ModelEntry(Section, ModelOptions):
+    """One model, and how a server or a cluster runs it."""
+
     model: Text
     """A folder, a GGUF file, org/name[@revision][:tag] or a URL."""
     name: Name = ""
     """What requests call it. By default, `model` as written."""
     aliases: list[Name] = Field(default_factory=list)
-    quantization: Annotated[str, AfterValidator(_known_quantization)] | None = None
-    device: Annotated[str, AfterValidator(checked_device)] = "auto"
-    threads: Positive | None = None
-    lora: dict[Name, Text] = Field(default_factory=dict)
-    """PEFT adapters, by the names that requests call them."""
-    allow_media_hosts: list[Text] = Field(default_factory=list)
-    engine: Annotated[EngineConfig, BeforeValidator(_without_booleans)] = Field(
-        default_factory=EngineConfig
-    )
+    # pydantic inherits a dataclass's plain defaults, but not its factories.
+    lora: Adapters = Field(default_factory=dict)
+    engine: EngineConfig = Field(default_factory=EngineConfig)
     defaults: ServedDefaults = Field(default_factory=ServedDefaults)
     """Sampling values that a request may override."""
     preload: StrictBool = False
     """Load it at the start, not on first use."""
-    idle_seconds: IdleTime | None = None
-    """How long it stays loaded without a request. By default, as the file says."""
+    idle_seconds: Annotated[
+        IdleTime | None,
+        idle_option("How long it stays loaded without a request. By default, as the file says."),
+    ] = None
     predict: Prediction = Field(default_factory=Prediction)
 
     replicas: Positive | None = None
@@ -95,12 +80,12 @@ class ModelEntry(Section):
     """The workers of a replica. By default 1, or with pipeline stages, one for each rank."""
     placement_strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK"
     cpus: Amount | None = None
-    """Of a worker, as are the next three. By default `threads`, or 1."""
+    """The CPUs of one worker. By default `threads`, or 1. The next three are for one worker too."""
     gpus: Amount = 0
     memory: Size | None = None
     resources: dict[Text, Amount] = Field(default_factory=dict)
     runtime_env: dict[str, Any] = Field(default_factory=dict)
-    """Ray's, with keys such as `env_vars` and `pip`."""
+    """Ray's runtime environment, with keys such as `env_vars` and `pip`."""
     start_timeout_s: PositiveAmount = 600
     """How long a deployment or a request waits for a replica."""
     prefill: PrefillPool | None = None
@@ -153,7 +138,7 @@ class ModelEntry(Section):
 
     @property
     def workers(self) -> int:
-        """Of a replica. A lone worker starts any further ranks as its own children."""
+        """The workers of a replica. A lone worker starts any further ranks as its own children."""
         return self.num_workers or (self.shards * self.stages if self.stages > 1 else 1)
 
     @property
@@ -190,24 +175,20 @@ class ModelEntry(Section):
 
     @property
     def worker_resources(self) -> dict[str, float]:
-        """Under Ray's names."""
+        """The resources of one worker, under Ray's names."""
         usual = {"CPU": self.worker_cpus, "GPU": self.gpus, "memory": self.memory or 0}
         return {name: amount for name, amount in (usual | self.resources).items() if amount}
 
     def names(self) -> Iterator[str]:
-        """All that a request may call it or its adapters."""
+        """Every name by which a request may call the model or its adapters."""
         yield from (self.name, *self.aliases, *self.lora)
 
     def load_options(self, enable_tracing: bool = False) -> LoadOptions:
         return LoadOptions(
-            merge_arguments(self.engine, model=self.model),
-            self.device,
-            self.quantization,
-            self.threads,
-            enable_tracing,
-            self.lora,
-            self.allow_media_hosts,
-            self.defaults,
+            config=merge_arguments(self.engine, model=self.model),
+            enable_tracing=enable_tracing,
+            defaults=self.defaults,
+            **{name: getattr(self, name) for name in options_of(ModelOptions)},
         )
 
 
@@ -215,17 +196,17 @@ def _entry_of_text(value: object) -> object:
     return {"model": value} if isinstance(value, str) else value
 
 
-class ModelFile(Section):
+class ModelFile(Section, RegistryOptions):
+    """The models of a server or a cluster."""
+
     version: Literal[1]
     models: list[
         Annotated[
             ModelEntry, BeforeValidator(_entry_of_text, json_schema_input_type=ModelEntry | Text)
         ]
     ]
-    memory_budget: Size | None = None
-    """The most that a server's process holds. By default, 85% of the available memory."""
-    idle_seconds: IdleTime | None = None
-    """How long a model stays loaded without a request. By default, 300."""
+
+    _in_bytes = field_validator("memory_budget")(lambda size: read_size(size))
 
 
 def first_repeated(names: Iterable[str]) -> str | None:

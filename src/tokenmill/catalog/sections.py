@@ -1,7 +1,7 @@
 """The types and the smaller sections of a model file."""
 
 import string
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
@@ -23,15 +23,9 @@ def _printable(name: str) -> str:
 
 
 def _refuse_booleans(value: object) -> object:
-    """They would pass for 1 and 0."""
+    """Refuse true and false, which pydantic would take for 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("Input should not be true or false")
-    return value
-
-
-def _seconds_or_never(value: object) -> object:
-    if isinstance(value, str) and value != "never":
-        raise ValueError("Input should be a number of seconds, or never")
     return value
 
 
@@ -48,7 +42,6 @@ Count = Annotated[StrictInt, Field(ge=0)]
 Positive = Annotated[StrictInt, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, le=1e9, strict=True)]
 PositiveAmount = Annotated[float, Field(gt=0, le=1e9, strict=True)]
-IdleTime = Annotated[Amount | Literal["never"], BeforeValidator(_seconds_or_never)]
 Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_refuse_booleans)]
 
 
@@ -57,14 +50,14 @@ class Section(BaseModel):
 
 
 class Autoscaling(Section):
-    """The names are Ray Serve's."""
+    """How the number of replicas follows the load. The names are Ray Serve's."""
 
     min_replicas: Count = 1
     max_replicas: Positive = 1
     initial_replicas: Count | None = None
     """By default at least one, which shows that the model loads."""
     target_ongoing_requests: PositiveAmount | None = None
-    """For each replica. By default, the batch size."""
+    """The open requests that each replica should have. By default, the batch size."""
     upscale_delay_s: Amount = 10
     downscale_delay_s: Amount = 300
     metrics_interval_s: PositiveAmount = 2
@@ -94,7 +87,7 @@ class PrefillPool(Section):
     max_ongoing_requests: Positive = 256
     """The most prompts that a replica is given at once. Most of them wait in its queue."""
     cpus: Amount | None = None
-    """Of a worker, as are the next three. Each is by default the entry's."""
+    """The CPUs of one worker. This and the next three are by default the entry's."""
     gpus: Amount | None = None
     memory: Size | None = None
     resources: dict[Text, Amount] | None = None
@@ -111,7 +104,7 @@ def refuse_two_scales(replicas: int | None, autoscaling: Autoscaling | None) -> 
 
 
 class Prediction(Section):
-    """For llm-inference's routes."""
+    """The settings of llm-inference's routes."""
 
     app: Annotated[Name, Field(pattern="^[^/]+$")] = "default"
     prompt_format: Annotated[str, AfterValidator(_has_instruction)] | None = None

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tokenmill.api.options import ServedDefaults
 from tokenmill.catalog.document import Document
 from tokenmill.catalog.foreign import Conversion
 from tokenmill.catalog.schema import ModelEntry
+from tokenmill.contracts.options import ServedDefaults
 
 _KINDS = ("chat", "retriever", "reranker")
 _MOVES = {

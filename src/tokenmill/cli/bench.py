@@ -89,8 +89,8 @@ def bench(
             raise ConfigError(f"--{name.replace('_', '-')} does not go with {kind}.")
     file = None if output is None else ResultFile(output, force)
     if not is_server:
-        from tokenmill.api.opening import open_model
         from tokenmill.backends.cpu.backend import CpuBackend
+        from tokenmill.loading.checkpoints import open_model
         from tokenmill.workbench import profiling
 
         work = profiling.Workload(concurrency or 1, input_tokens or 128, output_tokens, temperature)

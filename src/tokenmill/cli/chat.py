@@ -1,20 +1,14 @@
 """`tokenmill chat`"""
 
 from tokenmill.cli import flags
+from tokenmill.config.engine import EngineConfig
 
 
 def chat(
     model: flags.Model,
-    quantization: flags.Quantization = None,
-    kv_cache_dtype: flags.CacheType = "f16",
-    kv_cache_dir: flags.CacheDir = None,
-    kv_cache_dir_size: flags.CacheDirSize = None,
-    speculative_mode: flags.SpeculativeMode = "auto",
-    draft_model: flags.DraftModel = None,
-    device: flags.Device = "auto",
-    threads: flags.Threads = None,
-    tensor_parallel: flags.TensorParallel = None,
-    pipeline_parallel: flags.PipelineParallel = None,
+    *,
+    model_options: flags.LocalModel,
+    engine_options: flags.InteractiveEngine,
     overrides: flags.Overrides = "",
     system: flags.System = None,
     temperature: flags.Temperature = None,
@@ -29,21 +23,9 @@ def chat(
     from tokenmill.api.sync_engine import Engine
     from tokenmill.cli.chat_input import read_lines
     from tokenmill.cli.chat_session import ChatSession
-    from tokenmill.cli.interactive import interactive_config
 
-    config = interactive_config(
-        kv_cache_dtype,
-        kv_cache_dir,
-        kv_cache_dir_size,
-        speculative_mode,
-        draft_model,
-        tensor_parallel,
-        pipeline_parallel,
-        overrides,
-    )
-    with Engine(
-        model, device, engine_config=config, quantization=quantization, threads=threads
-    ) as engine:
+    config = EngineConfig(**flags.engine_fields(engine_options, overrides, mode="interactive"))
+    with Engine(model, engine_config=config, **model_options) as engine:
         session = ChatSession(
             engine, system, {"temperature": temperature, "max_tokens": max_tokens}
         )

@@ -9,7 +9,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from tokenmill.cli.output import notice
 from tokenmill.contracts.errors import BadRequestError
-from tokenmill.contracts.storage import home
+from tokenmill.system.storage import home
 
 
 def read_lines() -> Iterator[str]:

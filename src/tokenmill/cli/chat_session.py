@@ -2,28 +2,21 @@
 
 import base64
 import os
-from collections.abc import Callable
+import textwrap
 from typing import Any
 
-from tokenmill.api.options import ChatOptions, parse
-from tokenmill.api.results import Usage
+from tokenmill.api.openai.results import Usage
 from tokenmill.api.sync_engine import Engine
 from tokenmill.cli.output import explain_length_stop, notice, write_answer
-from tokenmill.contracts.errors import BadRequestError, GenerationError
+from tokenmill.contracts.errors import BadRequestError, GenerationError, reported_as
+from tokenmill.contracts.options import CommonOptions, GenerationOptions
+from tokenmill.frontend.validation import validate
 from tokenmill.media.urls import MAX_IMAGE_BYTES
 
-_SETTINGS: dict[str, Callable[[str], object]] = {
-    "temperature": float,
-    "top_p": float,
-    "top_k": int,
-    "min_p": float,
-    "frequency_penalty": float,
-    "presence_penalty": float,
-    "repetition_penalty": float,
-    "max_tokens": int,
-    "seed": int,
-    "stop": lambda text: text.split(","),
-}
+_SETTINGS = [*CommonOptions.__annotations__, "max_tokens"]
+_SETTINGS_LINES = textwrap.fill(
+    ", ".join(_SETTINGS), 80, initial_indent=" " * 17, subsequent_indent=" " * 17
+)
 
 _HELP = f"""\
 /help            Show this.
@@ -33,7 +26,7 @@ _HELP = f"""\
 /stats           Show the speed of the last reply.
 /metrics         Show the engine's metrics.
 /set k=v;k=v     Change settings; `k=` restores a default, and /set alone shows them.
-                 {", ".join(_SETTINGS)}
+{_SETTINGS_LINES}
 Esc then Enter adds a line. Ctrl-C stops a reply.
 """
 
@@ -68,7 +61,8 @@ class ChatSession:
                 case "/stats":
                     self._show_stats()
                 case "/metrics":
-                    write_answer(self._engine.metrics().prometheus_text())
+                    lines = self._engine.metrics().prometheus_text().splitlines(keepends=True)
+                    write_answer("".join(line for line in lines if not line.startswith("#")))
                 case "/set":
                     self._set(argument)
                 case _ if line.startswith("/") and command[1:].isalpha():
@@ -126,12 +120,10 @@ class ChatSession:
             "type": "image_url",
             "image_url": {"url": f"data:;base64,{base64.b64encode(data).decode()}"},
         }
-        try:
+        with reported_as(lambda _: (path,)):
             self._engine.chat.completions.create(
                 messages=[{"role": "user", "content": [image]}], stream=True, max_tokens=1
             ).close()
-        except BadRequestError as error:
-            raise BadRequestError(str(error).replace(f"{error.param}", path, 1)) from None
         self._images.append(image)
         notice("The picture goes with your next message.")
 
@@ -153,10 +145,10 @@ class ChatSession:
             if name not in _SETTINGS or not has_value:
                 raise BadRequestError(f"Use /set name=value, with one of {', '.join(_SETTINGS)}.")
             try:
-                settings[name] = _SETTINGS[name](value) if value else None
+                settings[name] = _read_setting(name, value) if value else None
             except ValueError:
                 raise BadRequestError(f"{value!r} is not a valid {name}.") from None
-        parse(ChatOptions, settings)
+        validate(GenerationOptions, settings)
         self._settings = settings
         chosen = [f"{name}={value}" for name, value in settings.items() if value is not None]
         notice("; ".join(chosen) or "All settings are the model's defaults.")
@@ -172,3 +164,10 @@ class ChatSession:
         if self._usage is not None:
             cached = self._usage.prompt_tokens_details.cached_tokens
             write_answer(f"prompt: {self._usage.prompt_tokens} tokens, {cached} from the cache\n")
+
+
+def _read_setting(name: str, text: str) -> object:
+    """The declaration of the option then checks the type and the range."""
+    if name == "stop":
+        return text.split(",")
+    return int(text) if text.lstrip("+-").isdigit() else float(text)

@@ -9,7 +9,7 @@ from typer import Option
 
 from tokenmill.cli import flags
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
-from tokenmill.contracts.progress import readable_size
+from tokenmill.system.progress import readable_size
 
 
 def convert(
@@ -24,14 +24,14 @@ def convert(
     threads: flags.Threads = None,
     force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
 ) -> None:
-    """Quantize a model into a GGUF file, which llama.cpp opens too.
+    """Quantize a model into a GGUF file.
 
     \b
     Example:
       tokenmill convert HuggingFaceTB/SmolLM2-360M-Instruct -q q4 -o smol.gguf
     """
-    from tokenmill.api.opening import find_recipe, open_model
     from tokenmill.backends.cpu.backend import CpuBackend
+    from tokenmill.loading.checkpoints import find_recipe, open_model
     from tokenmill.quant.recipes import OWN_RECIPES
     from tokenmill.workbench import conversion
     from tokenmill.workbench.calibration import calibrate
@@ -49,13 +49,13 @@ def convert(
     backend = CpuBackend(threads)
     text = None if calibration is None else read_corpus(calibration)
     opened = open_model(model, quantization)
-    conversion.check_convertible(opened)
+    layout = conversion.choose_layout(opened)
     # As an exception, it removes the partial file.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     output.parent.mkdir(parents=True, exist_ok=True)
     if text is not None:
         opened.weights.importance = calibrate(opened, text, backend)
-    conversion.convert(opened, recipe.layers, output)
+    conversion.convert(opened, layout, recipe.layers, output)
     print(f"Wrote {output}, {readable_size(output.stat().st_size)}.")
 
 
@@ -66,8 +66,8 @@ def compile(model: flags.Model, quantization: flags.Quantization = None) -> None
     Example:
       tokenmill compile HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
     """
-    from tokenmill.api.opening import open_model
     from tokenmill.backends.cpu.weights import PackedWeights
+    from tokenmill.loading.checkpoints import open_model
 
     opened = open_model(model, quantization)
     entry = PackedWeights(opened.plan, opened.weights).entry

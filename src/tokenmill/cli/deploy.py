@@ -6,30 +6,27 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tokenmill.cli import flags, server_flags
-from tokenmill.cli.server_flags import listed, read_list
+from tokenmill.cli import flags
+from tokenmill.cli.option_flags import FlagsOf, Given
+from tokenmill.config.option import read_size
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.server.settings import ServerSettings, ingress_settings
 
 if TYPE_CHECKING:
     from tokenmill.catalog.schema import ModelEntry
+
+_INGRESS_FLAGS = FlagsOf(
+    ServerSettings,
+    *("host", "port", "api_key", "api_keys", "allow_no_key", "share", "admin_key"),
+    *("allow_hosts", "allow_origins", "max_queue"),
+)
 
 
 def deploy(
     files: Annotated[list[Path], Argument(metavar="FILE_OR_FOLDER...", help="Model files.")],
     address: flags.Address = None,
-    host: Annotated[str | None, Option(help="Where the head listens. At first, 127.0.0.1.")] = None,
-    port: Annotated[int | None, Option(min=0, max=65535, help="At first, 8000.")] = None,
-    api_key: server_flags.ApiKey = None,
-    api_keys: server_flags.ApiKeys = None,
-    allow_no_key: Annotated[
-        bool | None,
-        Option("--allow-no-key/--require-key", help="Listen beyond loopback even with no API key."),
-    ] = None,
-    share: server_flags.Share = None,
-    admin_key: server_flags.AdminKey = None,
-    allow_hosts: Annotated[str | None, listed("Further names of the server.")] = None,
-    allow_origins: Annotated[str | None, listed("Web origins that may call it.")] = None,
-    max_queue: Annotated[int | None, Option(min=0, help="Requests that may wait.")] = None,
+    *,
+    settings: Annotated[Given, _INGRESS_FLAGS],
     ingress_replicas: Annotated[
         int | None, Option(min=1, max=64, help="Processes that answer HTTP. At first, 1.")
     ] = None,
@@ -49,7 +46,8 @@ def deploy(
 ) -> None:
     """Run models on a Ray cluster, or on a new local one, and leave them running.
 
-    Deploying again changes only what differs. Flags that are left out keep their values.
+    Deploying again changes only what differs. Flags that are left out keep their values, so
+    their defaults apply only to the first deployment.
 
     \b
     Examples:
@@ -57,33 +55,20 @@ def deploy(
       tokenmill deploy models/ --address head.example:6379 --host 0.0.0.0 --api-key KEY
     """
     from tokenmill.catalog.reading import entry_of, read_entries
-    from tokenmill.server.settings import ingress_settings, read_api_keys
 
     entries = read_entries(files)
     if app is not None:
         fields = [entry.model_dump() for entry in entries]
         entries = [entry_of(one | {"predict": one["predict"] | {"app": app}}) for one in fields]
-    given: dict[str, Any] = {
-        "host": host,
-        "port": port,
-        "api_key": api_key,
-        "admin_key": admin_key,
-        "allow_no_key": allow_no_key,
-        "share": _given_list(share, "--share"),
-        "allow_hosts": _given_list(allow_hosts, "--allow-hosts"),
-        "allow_origins": _given_list(allow_origins, "--allow-origins"),
-        "max_queue": max_queue,
-    }
-    settings = {name: value for name, value in given.items() if value is not None}
-    if api_keys is not None:  # The list is complete, so an earlier --api-key ends too.
-        settings |= {"api_key": api_key, "api_keys": read_api_keys(api_keys)}
+    if "api_keys" in settings:  # The list is complete, so an earlier --api-key ends too.
+        settings.setdefault("api_key", None)
     # Its checks come ahead of a cluster's slow start. The cluster may have a key already.
     ingress_settings(settings | {"allow_no_key": True})
     if ingress_replicas is not None:
         settings["replicas"] = ingress_replicas
         if ingress_replicas > 1 and sys.platform != "linux" and not (kubernetes or address):
             raise ConfigError("--ingress-replicas needs Linux, which spreads a port's connections.")
-    if kubernetes and (api_key or admin_key or api_keys is not None):
+    if kubernetes and settings.keys() & {"api_key", "api_keys", "admin_key"}:
         raise ConfigError(
             "On Kubernetes the keys come from the secret named tokenmill. Unset them."
         )
@@ -92,7 +77,6 @@ def deploy(
             "--image and --storage need --kubernetes, and --cpus does not go with it."
         )
     if kubernetes:
-        from tokenmill.api.config import read_size
         from tokenmill.cluster.kubernetes.manifest import STORAGE, manifest
 
         size = read_size(storage, "--storage") or STORAGE
@@ -101,22 +85,17 @@ def deploy(
         print(_deploy(entries, settings, address, cpus))
 
 
-def _given_list(text: str | None, flag: str) -> list[str] | None:
-    return None if text is None else read_list(text, flag)
-
-
 def _deploy(
     entries: list["ModelEntry"], settings: dict[str, Any], address: str | None, cpus: int | None
 ) -> str:
-    from tokenmill.backends import host
     from tokenmill.cluster.connection import connect, require_ray
-    from tokenmill.cluster.local_cluster import running_cluster, start_cluster, starting_turn
-    from tokenmill.server.settings import ingress_settings
+    from tokenmill.cluster.local_cluster import running_cluster, start_cluster, start_lock
+    from tokenmill.system import host
 
     require_ray()
     started = None
     if address is None:
-        with starting_turn():
+        with start_lock():
             if running_cluster() is None:
                 ingress_settings(settings)  # A new cluster has no earlier key.
                 _show("ray", "starting a local cluster")
@@ -124,10 +103,11 @@ def _deploy(
     try:
         connect(address)
         from tokenmill.cluster import deploying, resources
+        from tokenmill.cluster.ingress_rollout import IngressRollout
 
         if cpus not in (None, resources.total_cpus()):
             raise ConfigError(f"--cpus cannot change a running cluster's {resources.total_cpus()}.")
-        ingress = deploying.IngressRollout(settings)
+        ingress = IngressRollout(settings)
         rollout = deploying.submit(entries)
     except BaseException:
         if started is not None:
@@ -141,5 +121,5 @@ def _deploy(
     return url
 
 
-def _show(name: str, news: str) -> None:
-    print(f"{name}: {news}", file=sys.stderr, flush=True)
+def _show(name: str, state: str) -> None:
+    print(f"{name}: {state}", file=sys.stderr, flush=True)

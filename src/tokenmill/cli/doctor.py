@@ -6,7 +6,7 @@ from typing import Any
 from tokenmill.cli import flags
 from tokenmill.cli.output import print_table
 from tokenmill.contracts.errors import ConfigError
-from tokenmill.contracts.progress import readable_size
+from tokenmill.system.progress import readable_size
 
 _MOST_OF_A_KIND = 64
 
@@ -20,9 +20,9 @@ def doctor(as_json: flags.Json = False) -> None:
     """
     from importlib.metadata import version
 
-    from tokenmill.backends import hardware, host
     from tokenmill.backends.select import best_device
     from tokenmill.native import _native
+    from tokenmill.system import hardware, host
 
     budget = host.thread_budget()
     report: dict[str, Any] = {

@@ -7,6 +7,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tokenmill.cli import flags
+from tokenmill.cli.option_flags import FlagsOf, Given
+from tokenmill.config.engine import EngineConfig
 
 
 def evaluate(
@@ -16,7 +18,8 @@ def evaluate(
         str | None, Option(metavar="REFERENCE", help="The model to compare with, as it is stored.")
     ] = None,
     quantization: flags.Quantization = None,
-    kv_cache_dtype: flags.CacheType = "f16",
+    *,
+    engine_options: Annotated[Given, FlagsOf(EngineConfig, "kv_cache_dtype")],
     context: Annotated[int, Option(min=4, help="Tokens in a window.")] = 512,
     windows: Annotated[int | None, Option(min=1, help="Stop after this many.")] = None,
     device: flags.Device = "auto",
@@ -31,14 +34,13 @@ def evaluate(
     """
     from dataclasses import asdict, replace
 
-    from tokenmill.api.config import checked_cache_format
-    from tokenmill.api.opening import open_model
     from tokenmill.backends.select import open_backend
+    from tokenmill.loading.checkpoints import open_model
     from tokenmill.workbench import evaluation
     from tokenmill.workbench.texts import read_corpus
 
     text, backend = read_corpus(text_file), open_backend(device, threads)
-    cache_format = checked_cache_format(kv_cache_dtype)
+    cache_format = EngineConfig(**engine_options).kv_cache_dtype
     opened = open_model(model, quantization)
     models = [replace(opened, plan=opened.plan.with_cache_format(cache_format))]
     models += [] if against is None else [open_model(against)]

@@ -1,8 +1,14 @@
 """The arguments that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from tokenmill.cli.option_flags import FlagsOf, Given, flag_of
+from tokenmill.config.engine import EngineConfig, check_together
+from tokenmill.config.models import ModelOptions
+from tokenmill.config.option import options_of
+from tokenmill.contracts.errors import ConfigError
 
 Model = Annotated[
     str,
@@ -10,20 +16,21 @@ Model = Annotated[
         metavar="MODEL", help="A folder, a GGUF file, org/name[@revision][:Q4_K_M] or a URL."
     ),
 ]
-Quantization = Annotated[
+Quantization = Annotated[str | None, flag_of(options_of(ModelOptions)["quantization"])]
+Threads = Annotated[int | None, flag_of(options_of(ModelOptions)["threads"])]
+Device = Annotated[str, flag_of(options_of(ModelOptions)["device"])]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+Address = Annotated[
     str | None,
+    typer.Option(envvar="RAY_ADDRESS", help="A Ray head's HOST:PORT. By default, a local cluster."),
+]
+MinPromptTokens = Annotated[
+    int | None,
     typer.Option(
-        "--quantization", "-q", help="q4, q5, q6 or q8. By default, weights run as stored."
+        min=1, help="With fewer uncached tokens, a prompt stays on the decoder. By default, 512."
     ),
 ]
-CacheType = Annotated[str, typer.Option(help="f16, or q8 for about half the memory.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
-Device = Annotated[
-    str, typer.Option(help="auto, cpu, cuda[:N], rocm, mps, vulkan, metal or torch-cpu.")
-]
-Threads = Annotated[
-    int | None, typer.Option(help="By default, one for each core that the process may use.")
-]
+
 System = Annotated[str | None, typer.Option(help="A system prompt.")]
 Temperature = Annotated[
     float | None,
@@ -32,29 +39,33 @@ Temperature = Annotated[
     ),
 ]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens in a reply.")]
-SpeculativeMode = Annotated[
-    str, typer.Option(help="auto, disable, ngram, small_draft, eagle or medusa.")
-]
-DraftModel = Annotated[
-    str | None, typer.Option(metavar="MODEL", help="A small model, or an EAGLE or Medusa head.")
-]
-CacheDir = Annotated[
-    str | None, typer.Option(metavar="DIR", help="Keep the prefix cache here across restarts.")
-]
-CacheDirSize = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="The most that it holds. By default, 20GB.")
+
+LocalModel = Annotated[Given, FlagsOf(ModelOptions, "quantization", "device", "threads")]
+InteractiveEngine = Annotated[
+    Given,
+    FlagsOf(
+        EngineConfig,
+        *("kv_cache_dtype", "kv_cache_dir", "kv_cache_dir_size"),
+        *("speculative_mode", "additional_models", "chat_template"),
+        *("tensor_parallel_shards", "pipeline_parallel_stages"),
+    ),
 ]
 Overrides = Annotated[
     str,
-    typer.Option(help="Engine settings in MLC LLM's form, such as 'context_window_size=2048'."),
+    typer.Option(help="Any engine options, such as 'max_num_sequence=8;context_window_size=2048'."),
 ]
-Address = Annotated[
-    str | None,
-    typer.Option(envvar="RAY_ADDRESS", help="A Ray head's HOST:PORT. By default, a local cluster."),
-]
-TensorParallel = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Split each layer over so many processes.")
-]
-PipelineParallel = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Divide the layers among so many stages.")
-]
+
+
+def engine_fields(flags: Given, overrides: str, **defaults: Any) -> Given:
+    """The fields of an EngineConfig from its flags and `--overrides`, over a command's defaults."""
+    from tokenmill.api.mlc.overrides import read_overrides
+
+    fields, keys = dict(flags), {}
+    for key, name, value in read_overrides(overrides):
+        if fields.setdefault(name, value) != value:
+            raise ConfigError(f"{key} is given twice, with different values.")
+        keys[name] = key
+    fields = defaults | fields
+    options = options_of(EngineConfig)
+    check_together(EngineConfig(**fields), lambda name: keys.get(name) or options[name].flag)
+    return fields

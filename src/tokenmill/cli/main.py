@@ -1,9 +1,11 @@
 """The entry point. Commands import the engine only when they run, so that help is quick."""
 
+import gc
 import io
 import logging
 import os
 import sys
+from collections.abc import Callable, Container
 from typing import Annotated
 
 import typer
@@ -16,6 +18,7 @@ from tokenmill.cli.doctor import doctor
 from tokenmill.cli.evaluate import evaluate
 from tokenmill.cli.manage import logs, status, stop
 from tokenmill.cli.models import models
+from tokenmill.cli.option_flags import with_option_flags
 from tokenmill.cli.predict import predict
 from tokenmill.cli.rank import rank
 from tokenmill.cli.router import RouterCommand, router
@@ -23,12 +26,24 @@ from tokenmill.cli.run import run
 from tokenmill.cli.serve import serve
 from tokenmill.contracts.errors import TokenmillError
 
-app = typer.Typer(
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+_OBJECTS_A_COLLECTION = 100_000
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "chat": chat,
+    "run": run,
+    "serve": serve,
+    "router": router,
+    "deploy": deploy,
+    "status": status,
+    "logs": logs,
+    "stop": stop,
+    "predict": predict,
+    "rank": rank,
+    "doctor": doctor,
+    "bench": bench,
+    "convert": convert,
+    "compile": compile,
+    "eval": evaluate,
+}
 
 
 def _show_version(is_asked: bool) -> None:
@@ -39,7 +54,6 @@ def _show_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def tokenmill(
     version: Annotated[
         bool,
@@ -56,25 +70,27 @@ def tokenmill(
     """
 
 
-app.command()(chat)
-app.command()(run)
-app.command()(serve)
-app.command(cls=RouterCommand)(router)
-app.command()(deploy)
-app.command()(status)
-app.command()(logs)
-app.command()(stop)
-app.command()(predict)
-app.command()(rank)
-app.command()(doctor)
-app.command()(bench)
-app.command()(convert)
-app.command()(compile)
-app.command("eval")(evaluate)
-app.add_typer(models, name="models")
+def create_app(wanted: Container[str] = _COMMANDS) -> typer.Typer:
+    """Commands that are not `wanted` are only listed, since building flags slows every start."""
+    app = typer.Typer(
+        callback=tokenmill,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, command in _COMMANDS.items():
+        add = app.command(
+            name, help=command.__doc__, cls=RouterCommand if command is router else None
+        )
+        add(with_option_flags(command) if name in wanted else lambda: None)
+    app.add_typer(models, name="models")
+    return app
 
 
 def main() -> None:
+    # Imports and vocabularies make many objects and no garbage, so frequent collections are waste.
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
     if sys.stderr is None:  # It was closed, and `print` would fall back to standard output.
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115 - needed until the process ends
     logging.basicConfig(format="tokenmill: %(message)s")
@@ -82,6 +98,7 @@ def main() -> None:
         # In a narrow locale, an escape shows more than a crash in the middle of an answer.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="tokenmill")
+        # A shell asks for completions without arguments, and needs every command.
+        create_app(sys.argv[1:] or _COMMANDS)(prog_name="tokenmill")
     except (TokenmillError, OSError) as error:
         sys.exit(f"error: {error}")

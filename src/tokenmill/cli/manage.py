@@ -7,10 +7,10 @@ from typer import Argument, Option
 from tokenmill.cli import flags
 from tokenmill.cli.output import print_table
 from tokenmill.contracts.errors import ClusterError, ConfigError
-from tokenmill.contracts.progress import readable_size
+from tokenmill.system.progress import readable_size
 
 if TYPE_CHECKING:
-    from tokenmill.server.models.status import PoolStatus, Status
+    from tokenmill.server.registry.status import PoolStatus, Status
 
 
 def status(address: flags.Address = None, as_json: flags.Json = False) -> None:

@@ -7,7 +7,7 @@ import typer
 
 from tokenmill.cli import flags
 from tokenmill.contracts.errors import ConfigError
-from tokenmill.contracts.progress import readable_size
+from tokenmill.system.progress import readable_size
 
 models = typer.Typer(rich_markup_mode=None)
 
@@ -64,7 +64,7 @@ def inspect(
     Example:
       tokenmill models inspect HuggingFaceTB/SmolLM2-360M-Instruct -q q4
     """
-    from tokenmill.api.opening import open_model
+    from tokenmill.loading.checkpoints import open_model
     from tokenmill.workbench import description
 
     facts = description.describe(open_model(model, quantization))
@@ -101,13 +101,13 @@ def prune(
     Example:
       tokenmill models prune --unused-days 7
     """
-    from tokenmill.workbench import pruning
+    from tokenmill.workbench import inventory
 
     if everything and unused_days is not None:
         raise ConfigError("Give either --all or --unused-days.")
     days = 0 if everything else _UNUSED_DAYS if unused_days is None else unused_days
     total = 0
-    for name, size in pruning.prune(days, downloads_too=everything):
+    for name, size in inventory.prune(days, downloads_too=everything):
         print(f"Removed {name}, {readable_size(size)}.")
         total += size
     print(f"Freed {readable_size(total)}." if total else "There is nothing to remove.")

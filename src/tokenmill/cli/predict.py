@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from tokenmill.cli import flags, server_flags
+from tokenmill.cli import flags
 from tokenmill.cli.result_file import ResultFile
 from tokenmill.contracts.errors import ConfigError, ServerError
 
@@ -34,7 +34,7 @@ def predict(
     force: Annotated[bool, Option("--force", help="Replace the output file.")] = False,
     print_stats: Annotated[bool, Option("--print-stats", help="Show counts and times.")] = False,
     url: Annotated[str | None, Option(help="By default, this machine at --port.")] = None,
-    port: server_flags.Port = 8000,
+    port: Annotated[int, Option(min=0, max=65535, help="Of a server on this machine.")] = 8000,
     api_key: Annotated[str | None, Option(help="By default, TOKENMILL_API_KEY.")] = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,

@@ -26,8 +26,8 @@ def rank(
       export TOKENMILL_RANK_TOKEN=A_SECRET_OF_THE_LEADER
       tokenmill rank 10.0.0.1:7000
     """
-    from tokenmill.api.config import read_size
-    from tokenmill.api.rank_main import join
+    from tokenmill.config.option import read_size
+    from tokenmill.loading.rank_main import join
     from tokenmill.parallel.launch import SECONDS_TO_JOIN, given_token
 
     size = read_size(memory, "--memory")

@@ -5,14 +5,13 @@ import itertools
 import json
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 from tokenmill.contracts.errors import ConfigError
 
 
 class ResultFile:
-    """It is made before the work starts, so that a bad path costs no results."""
+    """A file for results. It is checked before the work starts, so a bad path costs none."""
 
     def __init__(self, path: Path, force: bool, *, is_default: bool = False) -> None:
         self._path = path
@@ -25,6 +24,8 @@ class ResultFile:
         if path.is_symlink() and not self._is_stream:
             self._path = path.resolve()
         if not self._is_stream:
+            import tempfile  # It would slow down `--help`.
+
             try:
                 tempfile.TemporaryFile(dir=self._path.parent).close()
             except OSError as error:

@@ -6,14 +6,22 @@ from typing import Annotated, Any, TypeVar
 from typer import Option
 from typer.core import TyperCommand
 
-from tokenmill.cli import flags, server_flags
-from tokenmill.cli.overrides import config_fields
-from tokenmill.cli.server_flags import listed, read_list
+from tokenmill.cli import flags
+from tokenmill.cli.option_flags import LIST_HELP, FlagsOf, Given, read_list
+from tokenmill.config.engine import EngineConfig
+from tokenmill.config.models import ModelOptions
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.server.settings import MIN_PROMPT_TOKENS, ServerSettings
 
 Value = TypeVar("Value")
 
 _SPACED_FLAGS = ("--endpoint-ports", "--endpoint-num-gpus")
+_SERVER_FLAGS = FlagsOf(
+    ServerSettings,
+    *("host", "port", "api_key", "api_keys", "allow_no_key", "share"),
+    *("allow_hosts", "allow_origins"),
+    renamed={"host": "--router-host", "port": "--router-port"},
+)
 
 
 class RouterCommand(TyperCommand):
@@ -29,12 +37,14 @@ class RouterCommand(TyperCommand):
 
 def router(
     model: flags.Model,
+    *,
     router_mode: Annotated[
         str, Option(help="disagg: endpoint 0 prefills for the others. round-robin: all are alike.")
     ] = "disagg",
-    router_host: server_flags.Host = "127.0.0.1",
-    router_port: server_flags.Port = 8000,
-    endpoint_hosts: Annotated[str, listed("Each endpoint's address here.")] = "127.0.0.1",
+    server_options: Annotated[Given, _SERVER_FLAGS],
+    endpoint_hosts: Annotated[
+        str, Option(metavar="LIST", help=f"Each endpoint's address here. {LIST_HELP}")
+    ] = "127.0.0.1",
     endpoint_ports: Annotated[
         list[int] | None,
         Option(min=0, max=65535, metavar="PORT...", help="By default, two free ports."),
@@ -49,22 +59,13 @@ def router(
     pd_balance_factor: Annotated[
         float, Option(help="The share of a prompt that its decoder computes, from 0 to 1.")
     ] = 0.0,
-    min_prompt_tokens: server_flags.MinPromptTokens = None,
-    quantization: flags.Quantization = None,
-    kv_cache_dtype: flags.CacheType = "f16",
-    device: flags.Device = "auto",
+    min_prompt_tokens: flags.MinPromptTokens = None,
+    model_options: Annotated[Given, FlagsOf(ModelOptions, "quantization", "device")],
     threads: Annotated[
-        int | None, Option(help="Of each endpoint's rank. By default, they share the cores.")
+        int | None, Option(min=1, help="Of each endpoint's rank. By default, they share the cores.")
     ] = None,
+    engine_options: Annotated[Given, FlagsOf(EngineConfig, "kv_cache_dtype", "model_lib")],
     overrides: flags.Overrides = "",
-    api_key: server_flags.ApiKey = None,
-    api_keys: server_flags.ApiKeys = None,
-    allow_no_key: server_flags.AllowNoKey = False,
-    share: server_flags.Share = None,
-    allow_hosts: server_flags.AllowHosts = "",
-    allow_origins: server_flags.AllowOrigins = "",
-    # MLC LLM's, so that its command lines keep working.
-    model_lib: Annotated[str | None, Option(hidden=True)] = None,
 ) -> None:
     """Start several servers of one model, with prefill apart from decode, behind one port.
 
@@ -73,50 +74,32 @@ def router(
       tokenmill router HuggingFaceTB/SmolLM2-360M-Instruct --enable-prefix-cache
       tokenmill router model.gguf --router-mode round-robin --endpoint-ports 8080 8081 8082
     """
-    from tokenmill.server.endpoints import Place, Split, running_endpoints
+    from tokenmill.server.endpoints import Disaggregation, EndpointSpec, running_endpoints
     from tokenmill.server.proxy import Proxy
     from tokenmill.server.runner import bind
-    from tokenmill.server.settings import MIN_PROMPT_TOKENS, ServerSettings, read_api_keys
 
     hosts = read_list(endpoint_hosts, "--endpoint-hosts")
     ranks = endpoint_num_gpus or [1]
     ports = endpoint_ports or [0] * max(2, len(hosts), len(ranks))
     hosts = _one_each(hosts, len(ports), "--endpoint-hosts")
     ranks = _one_each(ranks, len(ports), "--endpoint-num-gpus")
-    places = [Place(*own) for own in zip(hosts, ports, ranks, strict=True)]
-    _check_mode(router_mode, len(places), pd_balance_factor, min_prompt_tokens)
+    specs = [EndpointSpec(*own) for own in zip(hosts, ports, ranks, strict=True)]
+    _check_mode(router_mode, len(specs), pd_balance_factor, min_prompt_tokens)
     split = None
     if router_mode == "disagg":
-        split = Split(min_prompt_tokens or MIN_PROMPT_TOKENS, pd_balance_factor)
+        split = Disaggregation(min_prompt_tokens or MIN_PROMPT_TOKENS, pd_balance_factor)
 
-    engine = config_fields(
-        overrides,
-        mode="server",
-        kv_cache_dtype=kv_cache_dtype,
-        model_lib=model_lib,
-        prefix_cache_mode="radix" if enable_prefix_cache else "disable",
+    if enable_prefix_cache:
+        engine_options["prefix_cache_mode"] = "radix"
+    engine = flags.engine_fields(
+        engine_options, overrides, mode="server", prefix_cache_mode="disable"
     )
-    entry = {
-        "model": model,
-        "device": device,
-        "quantization": quantization,
-        "threads": threads,
-        "engine": engine,
-    }
-    settings = ServerSettings(
-        host=router_host,
-        port=router_port,
-        api_key=api_key,
-        api_keys=read_api_keys(api_keys or ""),
-        allow_no_key=allow_no_key,
-        share=read_list(share or "", "--share"),
-        allow_hosts=read_list(allow_hosts, "--allow-hosts"),
-        allow_origins=read_list(allow_origins, "--allow-origins"),
-    )
+    entry = {"model": model, "threads": threads, "engine": engine, **model_options}
+    settings = ServerSettings(**server_options)
     logging.getLogger("tokenmill.server").setLevel(logging.INFO)
     with (
-        bind(router_host, router_port) as listener,
-        running_endpoints(entry, places, settings, split) as endpoints,
+        bind(settings.host, settings.port) as listener,
+        running_endpoints(entry, specs, settings, split) as endpoints,
     ):
         Proxy(endpoints, settings).run_on(listener)
 

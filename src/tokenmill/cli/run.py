@@ -8,6 +8,7 @@ import typer
 
 from tokenmill.cli import flags
 from tokenmill.cli.output import explain_length_stop, notice, write_answer
+from tokenmill.config.engine import EngineConfig
 from tokenmill.contracts.errors import BadRequestError
 
 _NOTICE_AFTER_SECONDS = 1.0
@@ -23,16 +24,9 @@ def run(
             "With it, piped input is added after it.",
         ),
     ] = None,
-    quantization: flags.Quantization = None,
-    kv_cache_dtype: flags.CacheType = "f16",
-    kv_cache_dir: flags.CacheDir = None,
-    kv_cache_dir_size: flags.CacheDirSize = None,
-    speculative_mode: flags.SpeculativeMode = "auto",
-    draft_model: flags.DraftModel = None,
-    device: flags.Device = "auto",
-    threads: flags.Threads = None,
-    tensor_parallel: flags.TensorParallel = None,
-    pipeline_parallel: flags.PipelineParallel = None,
+    *,
+    model_options: flags.LocalModel,
+    engine_options: flags.InteractiveEngine,
     overrides: flags.Overrides = "",
     system: flags.System = None,
     temperature: flags.Temperature = None,
@@ -49,23 +43,11 @@ def run(
       tokenmill run HuggingFaceTB/SmolLM2-360M-Instruct "Summarize:" < notes.txt
     """
     from tokenmill.api.sync_engine import Engine
-    from tokenmill.cli.interactive import interactive_config
 
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages.append({"role": "user", "content": _gather_prompt(prompt, stdin)})
-    config = interactive_config(
-        kv_cache_dtype,
-        kv_cache_dir,
-        kv_cache_dir_size,
-        speculative_mode,
-        draft_model,
-        tensor_parallel,
-        pipeline_parallel,
-        overrides,
-    )
-    with Engine(
-        model, device, engine_config=config, quantization=quantization, threads=threads
-    ) as engine:
+    config = EngineConfig(**flags.engine_fields(engine_options, overrides, mode="interactive"))
+    with Engine(model, engine_config=config, **model_options) as engine:
         finish_reason = None
         for chunk in engine.chat.completions.create(
             messages=messages,

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from tokenmill.api.config import EngineConfig, read_size
 from tokenmill.catalog.mistakes import parse
 from tokenmill.catalog.reading import is_model_file, read_model_file, refuse_repeated_names
 from tokenmill.catalog.schema import CLUSTER_KEYS, ModelEntry
-from tokenmill.catalog.sections import IdleTime
+from tokenmill.config.engine import EngineConfig
+from tokenmill.config.models import ModelOptions, RegistryOptions
+from tokenmill.config.option import options_of, read_size
 from tokenmill.contracts.errors import ConfigError
-from tokenmill.server.models.budget import Budget
-from tokenmill.server.models.local import LocalModels
+from tokenmill.server.registry.budget import Budget
+from tokenmill.server.registry.local import LocalModels
 from tokenmill.server.settings import MIN_PROMPT_TOKENS, ServerSettings, TransferSettings
 
 Value = TypeVar("Value")
@@ -25,30 +26,28 @@ _SHORTEST_SECRET = 16
 
 def served_models(
     arguments: Sequence[str],
-    shared: Mapping[str, Any],
-    memory_budget: str | None,
-    idle_seconds: float | None,
+    entry_fields: Mapping[str, Any],
+    registry_options: Mapping[str, Any],
     settings: ServerSettings,
 ) -> LocalModels:
-    """`shared` has the flags that apply to each model that is named on the command line."""
+    """`entry_fields` has the flags that apply to each model that is named on the command line."""
     names = [argument for argument in arguments if not is_model_file(argument)]
     files = [read_model_file(Path(name), CLUSTER_KEYS) for name in arguments if is_model_file(name)]
     is_alone = len(names) == 1 and not files
-    fields = {name: value for name, value in shared.items() if value is not None}
     if not names:
-        _refuse_model_flags(fields)
-    if len(names) > 1 and (fields.get("name") or fields["lora"]):
+        _refuse_model_flags(entry_fields)
+    if len(names) > 1 and entry_fields.keys() & {"name", "lora"}:
         raise ConfigError("--served-model-name and --lora need one MODEL. Use a model file.")
-    entries = [_entry({"model": name, "preload": is_alone, **fields}) for name in names]
+    entries = [_entry({"model": name, "preload": is_alone, **entry_fields}) for name in names]
     entries += [entry for file in files for entry in file.models]
     refuse_repeated_names(entries)
     if settings.transfer is not None and len(entries) != 1:
         raise ConfigError("--kv-transfer-address needs a server of one model.")
 
-    total = read_size(memory_budget, "--memory-budget") or _agreed(
-        [file.memory_budget for file in files], "memory_budget"
-    )
-    idle: IdleTime | None = idle_seconds
+    flagged = RegistryOptions(**registry_options)
+    budgets = [read_size(file.memory_budget) for file in files]
+    total = read_size(flagged.memory_budget) or _agreed(budgets, "memory_budget")
+    idle = flagged.idle_seconds
     if idle is None:
         idle = _agreed([file.idle_seconds for file in files], "idle_seconds")
     if idle is None:
@@ -101,14 +100,19 @@ def _entry(fields: Mapping[str, Any]) -> ModelEntry:
     return parse(ModelEntry, fields, fail)
 
 
-def _refuse_model_flags(fields: Mapping[str, Any]) -> None:
-    usual = {"device": "auto", **vars(EngineConfig(mode="local"))}
-    flat = {name: value for name, value in fields.items() if name != "engine"} | fields["engine"]
-    for name, value in flat.items():
-        if value and value != usual.get(name):
-            raise ConfigError(
-                f"The flag for {name} does not apply to a model file. Set it in the file."
-            )
+def _refuse_model_flags(entry_fields: Mapping[str, Any]) -> None:
+    given = {**entry_fields, **entry_fields["engine"]}
+    defaults = vars(ModelOptions()) | vars(EngineConfig(mode="local"))
+    options = {**options_of(ModelOptions), **options_of(EngineConfig)}
+    flags = [
+        declared.flag
+        for name, declared in options.items()
+        if given.get(name) not in (None, [], defaults[name])
+    ]
+    if "name" in given:
+        flags.append("--served-model-name")
+    if flags:
+        raise ConfigError(f"{flags[0]} does not apply to a model file. Set it in the file.")
 
 
 def _agreed(values: Sequence[Value | None], key: str) -> Value | None:

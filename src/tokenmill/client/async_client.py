@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Sequence
 import httpx
 from typing_extensions import Self, Unpack
 
-from tokenmill.api.options import CommonOptions
+from tokenmill.api.openai.schema import RequestOptions
 from tokenmill.client import calls
 from tokenmill.client.calls import Answer, Call, Deployable
-from tokenmill.server.llm_inference.results import PredictionResult
-from tokenmill.server.models.status import ModelStatus, Status
+from tokenmill.server.llm_inference.schema import PredictionResult
+from tokenmill.server.registry.status import ModelStatus, Status
 
 
 class AsyncClient:
@@ -40,7 +40,7 @@ class AsyncClient:
         *,
         app: str = "default",
         raw: bool = False,
-        **sampling: Unpack[CommonOptions],
+        **sampling: Unpack[RequestOptions],
     ) -> list[PredictionResult]:
         return await self._send(calls.predict(name, prompts, app, raw, sampling))
 
@@ -51,7 +51,7 @@ class AsyncClient:
         *,
         app: str = "default",
         raw: bool = False,
-        **sampling: Unpack[CommonOptions],
+        **sampling: Unpack[RequestOptions],
     ) -> AsyncIterator[str]:
         call = calls.stream(name, prompt, app, raw, sampling)
         headers = self._keys.headers_for(call)

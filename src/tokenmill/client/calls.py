@@ -14,9 +14,9 @@ from tokenmill.catalog.reading import entry_of, read_entries
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.contracts.errors import ConfigError, ServerError
 from tokenmill.loaders.sources.downloads import without_secrets
-from tokenmill.server.llm_inference.results import PredictionResult
-from tokenmill.server.models.status import ModelStatus, Status
+from tokenmill.server.llm_inference.schema import PredictionResult
 from tokenmill.server.paths import is_admin_path
+from tokenmill.server.registry.status import ModelStatus, Status
 
 Answer = TypeVar("Answer")
 Deployable = str | os.PathLike[str] | Mapping[str, Any]

@@ -5,15 +5,18 @@ from collections.abc import Iterator, Sequence
 import httpx
 from typing_extensions import Self, Unpack
 
-from tokenmill.api.options import CommonOptions
+from tokenmill.api.openai.schema import RequestOptions
 from tokenmill.client import calls
 from tokenmill.client.calls import Answer, Call, Deployable
-from tokenmill.server.llm_inference.results import PredictionResult
-from tokenmill.server.models.status import ModelStatus, Status
+from tokenmill.server.llm_inference.schema import PredictionResult
+from tokenmill.server.registry.status import ModelStatus, Status
 
 
 class Client:
-    """A failure raises ServerError. `deploy`, `stop` and `logs` need the admin key."""
+    """A client whose failures raise ServerError.
+
+    `deploy`, `stop` and `logs` need the admin key.
+    """
 
     def __init__(
         self, url: str = calls.USUAL_URL, api_key: str | None = None, *, timeout: float | None = 900
@@ -42,7 +45,7 @@ class Client:
         *,
         app: str = "default",
         raw: bool = False,
-        **sampling: Unpack[CommonOptions],
+        **sampling: Unpack[RequestOptions],
     ) -> list[PredictionResult]:
         """A result for each prompt, which is formatted for the model unless it is `raw`."""
         return self._send(calls.predict(name, prompts, app, raw, sampling))
@@ -54,7 +57,7 @@ class Client:
         *,
         app: str = "default",
         raw: bool = False,
-        **sampling: Unpack[CommonOptions],
+        **sampling: Unpack[RequestOptions],
     ) -> Iterator[str]:
         call = calls.stream(name, prompt, app, raw, sampling)
         headers = self._keys.headers_for(call)

@@ -13,28 +13,29 @@ from ray.runtime_env import RuntimeEnv
 from tokenmill.catalog.reading import refuse_repeated_names
 from tokenmill.catalog.schema import ModelEntry, Pool
 from tokenmill.cluster import shared_state
-from tokenmill.cluster.apps import SECONDS_TO_DRAIN, ingress_app, ingress_version, model_app
+from tokenmill.cluster.deployments import SECONDS_TO_DRAIN, model_app
 from tokenmill.cluster.naming import INGRESS_APP, app_of, version_of
 from tokenmill.cluster.ray_internals import submit_applications
-from tokenmill.cluster.resources import Room, refuse_what_cannot_fit
+from tokenmill.cluster.resources import FreeResources, refuse_what_cannot_fit
 from tokenmill.cluster.serve_state import App, read_apps, read_models
 from tokenmill.contracts.errors import ClusterError, ConfigError, ModelLoadError
-from tokenmill.server.settings import ingress_settings
 
 Progress = Callable[[str, str], None]
-"""Is told a model's name and what it is doing, whenever that changes."""
+"""A callback that gets a model's name and its state, whenever that changes."""
 
-_SECONDS_A_LOOK = 0.3
-_SECONDS_FOR_INGRESS = 180
+POLL_SECONDS = 0.3
+START_SECONDS = 180
 
 
 @dataclass(frozen=True)
 class Rollout:
+    """Entries that have been submitted to Serve, and may not be ready yet."""
+
     entries: Sequence[ModelEntry]
     earlier: Mapping[str, App]
-    """By their names in Serve."""
+    """The applications before the submission, by their names in Serve."""
 
-    def finish(self, progress: Progress = lambda name, news: None) -> None:
+    def finish(self, progress: Progress = lambda name, state: None) -> None:
         """Wait until each is ready or has failed. One whose update fails is put back as it was."""
         waiting, failures = list(self.entries), []
         shown: dict[str, str] = {}
@@ -44,41 +45,41 @@ class Rollout:
             for entry in list(waiting):
                 fields = entry.model_dump(mode="json")
                 pools = {
-                    pool: _as_submitted(apps.get(app_of(entry.name, pool)), fields)
+                    pool: as_submitted(apps.get(app_of(entry.name, pool)), fields)
                     for pool in entry.pools
                 }
                 for pool, app in pools.items():
-                    title, news = _title(entry, pool), self._news(fields, app)
-                    if shown.get(title) != news:
-                        shown[title] = news
-                        progress(title, news)
+                    title, state = _title(entry, pool), self._state_text(fields, app)
+                    if shown.get(title) != state:
+                        shown[title] = state
+                        progress(title, state)
                 unready = [p for p, app in pools.items() if app is None or app.status != "RUNNING"]
                 is_late = time.monotonic() > start + entry.start_timeout_s
-                failed = [pool for pool in unready if is_late or _has_failed(pools[pool])]
+                failed = [pool for pool in unready if is_late or has_failed(pools[pool])]
                 if failed:
                     problem = self._problem(entry, failed[0], pools[failed[0]])
                     failures.append(problem + self._roll_back(entry))
                 if failed or not unready:
                     waiting.remove(entry)
-            time.sleep(_SECONDS_A_LOOK if waiting else 0)
+            time.sleep(POLL_SECONDS if waiting else 0)
         if failures:
             raise ModelLoadError("\n".join(failures))
 
-    def _news(self, fields: Mapping[str, Any], app: App | None) -> str:
+    def _state_text(self, fields: Mapping[str, Any], app: App | None) -> str:
         if app is None:
             return "submitted"
-        if _is_settled(self.earlier.get(app.name), fields):
+        if is_settled(self.earlier.get(app.name), fields):
             return "unchanged"
         is_unplaced = any(replica.node is None for replica in app.replicas)
-        news = f"{app.state}, {app.running} of {app.wanted_replicas} replicas"
-        return f"{news}, waiting for a worker" if is_unplaced else news
+        state = f"{app.state}, {app.running} of {app.wanted_replicas} replicas"
+        return f"{state}, waiting for a worker" if is_unplaced else state
 
     def _problem(self, entry: ModelEntry, pool: Pool, app: App | None) -> str:
         if app is not None and app.error:
             return f"{_title(entry, pool)} cannot be loaded: {app.error}"
-        news = self._news(entry.model_dump(mode="json"), app)
+        state = self._state_text(entry.model_dump(mode="json"), app)
         problem = f"{_title(entry, pool)} was not ready in {entry.start_timeout_s:g} seconds."
-        return f"{problem} It is {news}. {'' if app is None else app.message}"
+        return f"{problem} It is {state}. {'' if app is None else app.message}"
 
     def _roll_back(self, entry: ModelEntry) -> str:
         """Both pools go back, since they must have the same model."""
@@ -87,7 +88,7 @@ class Rollout:
             return ""
         _delete_unwanted_pool(earlier.entry)
         arguments = {"entry": earlier.config, "surges": False}
-        _run(
+        run_apps(
             {
                 app_of(entry.name, pool): model_app(arguments | {"pool": pool})
                 for pool in earlier.entry.pools
@@ -97,7 +98,7 @@ class Rollout:
 
 
 def submit(entries: Sequence[ModelEntry]) -> Rollout:
-    """Nothing is changed if any entry is refused."""
+    """Deploy the entries that differ from what runs. Nothing is changed if any is refused."""
     names = {entry.name for entry in entries}
     staying = [app for name, app in read_models().items() if name not in names]
     refuse_repeated_names([*entries, *(app.entry for app in staying)])
@@ -105,35 +106,35 @@ def submit(entries: Sequence[ModelEntry]) -> Rollout:
     for entry in entries:
         _check_environment(entry)
     earlier = read_apps()
-    _start_serve()
+    start_serve()
     for entry in entries:
         _delete_unwanted_pool(entry)
-    changed, room = {}, Room()
+    changed, free = {}, FreeResources()
     for entry in entries:
         for pool in entry.pools:
             name = app_of(entry.name, pool)
-            if not _is_settled(earlier.get(name), entry.model_dump(mode="json")):
-                changed[name] = _next_app(entry, pool, earlier.get(name), room)
-    _run(changed)
+            if not is_settled(earlier.get(name), entry.model_dump(mode="json")):
+                changed[name] = _next_app(entry, pool, earlier.get(name), free)
+    run_apps(changed)
     return Rollout(entries, earlier)
 
 
-def _next_app(entry: ModelEntry, pool: Pool, earlier: App | None, room: Room) -> Any:
+def _next_app(entry: ModelEntry, pool: Pool, earlier: App | None, free: FreeResources) -> Any:
     version = version_of(entry, pool)
-    _forget_failure(app_of(entry.name, pool), earlier, version)
+    forget_failure(app_of(entry.name, pool), earlier, version)
     is_running = earlier is not None and earlier.running > 0
     keeps_replicas = earlier is not None and is_running and earlier.version == version
-    fits = keeps_replicas or room.take(entry.pools[pool])
+    fits = keeps_replicas or free.take(entry.pools[pool])
     arguments = {
         "entry": entry.model_dump(mode="json"),
         "pool": pool,
         "surges": fits,
-        "waits": not (fits or is_running or room.can_grow),
+        "waits": not (fits or is_running or free.can_grow),
     }
     return model_app(arguments)
 
 
-def _forget_failure(name: str, earlier: App | None, version: str) -> None:
+def forget_failure(name: str, earlier: App | None, version: str) -> None:
     if earlier is not None and earlier.state == "failed" and not earlier.running:
         _delete([name])  # Serve does not try again what it has given up.
     shared_state.call("erase", name, f"failure/{version}")
@@ -148,47 +149,14 @@ def _title(entry: ModelEntry, pool: Pool) -> str:
     return f"{entry.name} (prefill)" if pool == "prefill" else entry.name
 
 
-def _has_failed(app: App | None) -> bool:
+def has_failed(app: App | None) -> bool:
     return app is not None and (app.has_given_up or app.failure is not None)
 
 
-class IngressRollout:
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        """Settings that are not given stay as they are, so that a later call drops no key."""
-        self._earlier = app = read_apps().get(INGRESS_APP)
-        self._settings = {**({} if app is None else app.config), **given}
-        # What is kept and what is given must be right together, before anything changes.
-        ingress_settings(self._settings)
-
-    def submit(self) -> None:
-        _start_serve()
-        if not _is_settled(self._earlier, self._settings):
-            _forget_failure(INGRESS_APP, self._earlier, ingress_version(self._settings))
-            _run({INGRESS_APP: ingress_app(self._settings)})
-
-    def finish(self) -> str:
-        """Wait until it knows the models, and return its URL."""
-        deadline = time.monotonic() + _SECONDS_FOR_INGRESS
-        while time.monotonic() < deadline:
-            app = _as_submitted(read_apps().get(INGRESS_APP), self._settings)
-            if app is not None and _has_failed(app):
-                raise ClusterError(f"The ingress cannot start: {app.error}{self._roll_back()}")
-            if app is not None and app.status == "RUNNING":
-                return str(_ingress().refresh.remote().result(timeout_s=_SECONDS_FOR_INGRESS))
-            time.sleep(_SECONDS_A_LOOK)
-        raise ClusterError(f"The ingress was not ready in {_SECONDS_FOR_INGRESS} seconds.")
-
-    def _roll_back(self) -> str:
-        if self._earlier is None or not self._earlier.running:
-            return ""
-        _run({INGRESS_APP: ingress_app(self._earlier.config)})
-        return " Its earlier settings stay."
-
-
 def stop(name: str) -> None:
-    """Through the ingress if there is one, since that knows when the requests have finished."""
+    """Stop a model, through the ingress if there is one, which knows when its requests end."""
     if (app := read_apps().get(INGRESS_APP)) is not None and app.running:
-        _ingress().remove.remote(name).result(timeout_s=3 * SECONDS_TO_DRAIN)
+        ingress_handle().remove.remote(name).result(timeout_s=3 * SECONDS_TO_DRAIN)
     else:
         delete_model(name)
 
@@ -199,13 +167,13 @@ def delete_model(name: str) -> None:
 
 
 def stop_all() -> None:
-    """Other programs' applications stay."""
+    """Delete tokenmill's applications and its shared actor. Other programs' applications stay."""
     _delete([INGRESS_APP])
     _delete(list(read_apps()))
     shared_state.stop()
 
 
-def _ingress() -> Any:
+def ingress_handle() -> Any:
     return serve.get_app_handle(INGRESS_APP)
 
 
@@ -222,7 +190,7 @@ def _delete(apps: list[str]) -> None:
     while left := serve.status().applications.keys() & apps:
         if time.monotonic() > deadline:
             raise ClusterError(f"Ray Serve has not stopped {', '.join(left)}.")
-        time.sleep(_SECONDS_A_LOOK)
+        time.sleep(POLL_SECONDS)
     for app in apps:
         shared_state.call("erase", app)
 
@@ -236,22 +204,22 @@ def _check_environment(entry: ModelEntry) -> None:
         raise ConfigError(f"The runtime_env of {entry.name} is not valid: {error}") from None
 
 
-def _is_settled(app: App | None, config: Mapping[str, Any]) -> bool:
+def is_settled(app: App | None, config: Mapping[str, Any]) -> bool:
     return app is not None and app.config == config and app.state not in ("failed", "unloading")
 
 
-def _as_submitted(app: App | None, config: Mapping[str, Any]) -> App | None:
-    """For a moment, Serve still shows what was there before."""
+def as_submitted(app: App | None, config: Mapping[str, Any]) -> App | None:
+    """The application, or None while Serve still shows the one from before the submission."""
     return app if app is not None and app.config == config else None
 
 
-def _start_serve() -> None:
+def start_serve() -> None:
     serve.start(proxy_location="Disabled")
 
 
-def _run(apps: Mapping[str, Any]) -> None:
+def run_apps(apps: Mapping[str, Any]) -> None:
     if apps:
         submit_applications(apps)
-    deadline = time.monotonic() + _SECONDS_FOR_INGRESS
+    deadline = time.monotonic() + START_SECONDS
     while apps.keys() - read_apps().keys() and time.monotonic() < deadline:
-        time.sleep(_SECONDS_A_LOOK)  # A new one shows only after the controller's next round.
+        time.sleep(POLL_SECONDS)  # A new one shows only after the controller's next round.

@@ -5,7 +5,6 @@ It listens by itself. Serve's proxy would add a hop to every token, and fixes it
 
 import asyncio
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,16 +15,17 @@ from tokenmill.cluster.remote_models import RemoteModels
 from tokenmill.cluster.serve_state import read_apps
 from tokenmill.cluster.shared_state import SharedResponses
 from tokenmill.cluster.starting import starting
+from tokenmill.config.option import from_environment
 from tokenmill.contracts.errors import ClusterError
 from tokenmill.server.runner import HttpServer
 from tokenmill.server.service import Service
-from tokenmill.server.settings import ServerSettings, api_keys_from_environment, ingress_settings
+from tokenmill.server.settings import ServerSettings, ingress_settings
 
 
 class _Server(HttpServer):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They are Ray's."""
+        """Leave the process's signals to Ray."""
         yield
 
 
@@ -74,6 +74,5 @@ class Ingress:
 
 
 def _settings(fields: dict[str, Any]) -> ServerSettings:
-    """On Kubernetes the keys come from a secret, as variables."""
-    keys = api_keys_from_environment() | {"admin_key": os.environ.get("TOKENMILL_ADMIN_KEY")}
-    return ingress_settings(keys | fields)
+    """The ingress's settings. On Kubernetes the keys come from a secret, as variables."""
+    return ingress_settings(from_environment(ServerSettings) | fields)

@@ -17,31 +17,33 @@ class IngressReport:
 
     asked_port: int = 0
     port: int = 0
-    """It differs from `asked_port` where that is 0."""
+    """The port that the replica listens on. It differs from `asked_port` where that is 0."""
     url: str | None = None
     in_progress: int = 0
     refused: int = 0
     tokens: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """By the name of a key, and the kind of token."""
+    """Token counts, by the name of an API key and the kind of token."""
     open_requests: Counter[str] = field(default_factory=Counter)
-    """By model."""
-    offered: set[str] = field(default_factory=set)
+    """Counts of open requests, by model."""
+    served_models: set[str] = field(default_factory=set)
     """The models for which it takes requests."""
     withdrawn: set[str] = field(default_factory=set)
-    """The models that it is removing, which no replica may offer."""
+    """The models that it is removing, which no replica may serve."""
     refreshed_at: float = 0.0
     """When it last began to read Serve's state. All replicas have the head node's clock."""
 
 
 @dataclass(frozen=True)
-class News:
+class PeerUpdate:
+    """What one ingress replica learns about the others in an exchange."""
+
     others: list[IngressReport]
     placements: list[Placement]
     """Where the others have sent requests since the last exchange."""
     refused: int
-    """By all replicas, including those that have ended, so that it never falls."""
+    """Requests refused by all replicas, including ended ones, so that the count never falls."""
     tokens: Counter[tuple[str, str]]
-    """Of all replicas too."""
+    """The token counts of all replicas, including ended ones."""
 
 
 class IngressTable:
@@ -62,7 +64,9 @@ class IngressTable:
             self.exchange(replica, IngressReport(asked_port, port), [])
         return port
 
-    def exchange(self, replica: str, report: IngressReport, placements: list[Placement]) -> News:
+    def exchange(
+        self, replica: str, report: IngressReport, placements: list[Placement]
+    ) -> PeerUpdate:
         self._reports[replica], self._heard_at[replica] = report, time.monotonic()
         self._refused[replica], self._tokens[replica] = report.refused, report.tokens
         others = {name: other for name, other in self._live().items() if name != replica}
@@ -71,14 +75,14 @@ class IngressTable:
         unread = list(self._unread.get(replica, ()))
         self._unread[replica] = deque(maxlen=_MOST_UNREAD_PLACEMENTS)
         tokens = sum(self._tokens.values(), Counter[tuple[str, str]]())
-        return News(list(others.values()), unread, sum(self._refused.values()), tokens)
+        return PeerUpdate(list(others.values()), unread, sum(self._refused.values()), tokens)
 
     def leave(self, replica: str) -> None:
         for table in (self._reports, self._heard_at, self._unread):
             table.pop(replica, None)
 
     def url(self) -> str | None:
-        """That of the newest replica, since older ones may be leaving an earlier address."""
+        """The URL of the newest replica, since older ones may be leaving an earlier address."""
         return next((one.url for one in reversed(self._live().values()) if one.url), None)
 
     def _live(self) -> dict[str, IngressReport]:

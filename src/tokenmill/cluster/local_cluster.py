@@ -17,8 +17,8 @@ from filelock import FileLock
 
 from tokenmill.cluster.ray_internals import LOCAL_CLUSTER_VARIABLES, START_MODULE, STARTED_TEXT
 from tokenmill.contracts.errors import ClusterError
-from tokenmill.contracts.processes import module_command
-from tokenmill.contracts.storage import home, write_atomically
+from tokenmill.system.processes import module_command
+from tokenmill.system.storage import home, write_atomically
 
 _SECONDS_TO_START = 120
 _SECONDS_TO_STOP = 10
@@ -31,7 +31,7 @@ class LocalCluster:
     folder: str
     pid: int
     started: float
-    """With the pid, it tells our process from a later one."""
+    """The process's creation time, which tells it from a later one with the same pid."""
 
     def environment(self) -> dict[str, str]:
         return _environment(Path(self.folder))
@@ -59,13 +59,13 @@ class LocalCluster:
         _record().unlink(missing_ok=True)
 
 
-def starting_turn() -> FileLock:
+def start_lock() -> FileLock:
     home().mkdir(parents=True, exist_ok=True)
     return FileLock(home() / "cluster.lock")
 
 
 def running_cluster() -> LocalCluster | None:
-    """What a dead one has left is cleared away."""
+    """The local cluster, if it runs. The files of a dead one are removed."""
     try:
         cluster = LocalCluster(**json.loads(_record().read_text()))
     except (FileNotFoundError, ValueError, TypeError):
@@ -114,7 +114,7 @@ def start_cluster(cpus: int) -> LocalCluster:
 
 
 def _free_ports(count: int) -> list[int]:
-    """Ray's usual ones may belong to another cluster."""
+    """Unused ports on loopback, since Ray's default ones may belong to another cluster."""
     with contextlib.ExitStack() as held:
         probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [probe.getsockname()[1] for probe in probes]

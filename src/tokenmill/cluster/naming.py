@@ -14,7 +14,14 @@ PREFILL_PREFIX = "tokenmill-prefill-"
 DEPLOYMENT = "main"
 
 # The keys of an entry that can change while its replicas run.
-_LIGHT_KEYS = {"aliases", "replicas", "autoscaling", "routing", "predict", "start_timeout_s"}
+_RECONFIGURABLE_KEYS = {
+    "aliases",
+    "replicas",
+    "autoscaling",
+    "routing",
+    "predict",
+    "start_timeout_s",
+}
 
 
 def app_of(model: str, pool: Pool = "decode") -> str:
@@ -24,8 +31,8 @@ def app_of(model: str, pool: Pool = "decode") -> str:
 
 
 def version_of(entry: ModelEntry, pool: Pool = "decode") -> str:
-    """The pool's replicas are replaced when this changes."""
-    fields = entry.pools[pool].model_dump(mode="json", exclude={*_LIGHT_KEYS, "prefill"})
+    """A digest of the settings whose change replaces the pool's replicas."""
+    fields = entry.pools[pool].model_dump(mode="json", exclude={*_RECONFIGURABLE_KEYS, "prefill"})
     return digest(fields, entry.prefill is not None, version("tokenmill"))
 
 

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.api.metrics import EngineMetrics
+from tokenmill.api.metrics import EngineMetrics, LabelledMetrics
 from tokenmill.cluster import ray_internals, shared_state
 from tokenmill.cluster.resources import free_resources, total_resources
 from tokenmill.cluster.serve_state import App
-from tokenmill.engine.histogram import Histogram
-from tokenmill.server.models.directory import LabelledMetrics
-from tokenmill.server.models.status import (
+from tokenmill.engine.counters import Histogram
+from tokenmill.server.registry.status import (
     Memory,
     ModelStatus,
     NodeStatus,
@@ -61,7 +60,7 @@ def status_of(apps: Mapping[str, App], is_served: bool = True) -> Status:
 
 
 def _pool_status(app: App) -> tuple[PoolStatus, int]:
-    """Also returns the resident bytes of its replicas."""
+    """A pool's status, and the resident bytes of its replicas."""
     reports = _reports_of(app).values()
     counters: Counter[str] = Counter()
     for report in reports:
@@ -79,7 +78,7 @@ def _pool_status(app: App) -> tuple[PoolStatus, int]:
 
 
 def _reports_of(app: App) -> dict[str, Any]:
-    """What each of its replicas has last posted, by their ids."""
+    """The latest metrics of each replica of an application, by replica id."""
     posted = shared_state.call("get", [(app.name, f"report/{one.id}") for one in app.replicas])
     pairs = zip(app.replicas, posted, strict=True)
     return {replica.id: report for replica, report in pairs if report is not None}

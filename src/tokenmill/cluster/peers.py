@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 
 from tokenmill.cluster import prefixes, shared_state
-from tokenmill.cluster.ingress_table import IngressReport, News
+from tokenmill.cluster.ingress_table import IngressReport, PeerUpdate
 from tokenmill.contracts.errors import ClusterError, ConfigError
-from tokenmill.server.admission import Load
+from tokenmill.server.middleware.admission import Load
 from tokenmill.server.runner import bind
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _SECONDS_TO_CATCH_UP = 60
 class Peers:
     def __init__(self, replica: str) -> None:
         self.own = IngressReport()
-        """Whoever changes what it describes updates it."""
+        """This replica's report. The code that changes what it describes updates it."""
         self.others: list[IngressReport] = []
         self._replica = replica
         self._load = Load(lambda: 0)
@@ -62,13 +62,13 @@ class Peers:
         async with self._exchanging:
             self.own.in_progress, self.own.refused = load.in_progress, load.refused
             self.own.tokens = load.tokens
-            news: News = await shared_state.call_async(
+            update: PeerUpdate = await shared_state.call_async(
                 "exchange", self._replica, self.own, prefixes.table.take_new()
             )
-            self.others = news.others
-            load.in_progress_elsewhere = sum(other.in_progress for other in news.others)
-            load.refused_everywhere, load.tokens_everywhere = news.refused, news.tokens
-            for placement in news.placements:
+            self.others = update.others
+            load.in_progress_elsewhere = sum(other.in_progress for other in update.others)
+            load.refused_everywhere, load.tokens_everywhere = update.refused, update.tokens
+            for placement in update.placements:
                 prefixes.table.learn(placement)
 
     def open_requests(self, model: str) -> int:
@@ -78,7 +78,7 @@ class Peers:
         return self.own.withdrawn.union(*(other.withdrawn for other in self.others))
 
     async def wait_for_all(self, is_done: Callable[[IngressReport], bool], seconds: float) -> None:
-        """Until it holds for every replica, or the time is up."""
+        """Wait until `is_done` holds for every replica's report, or the time is up."""
         deadline = time.monotonic() + seconds
         await self.exchange()
         while not all(map(is_done, (self.own, *self.others))) and time.monotonic() < deadline:

@@ -3,12 +3,11 @@
 import json
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
-if TYPE_CHECKING:  # The shared actor imports this module, and needs no engine.
-    from tokenmill.server.models.jobs import Job
+from tokenmill.frontend.request import Chat, Completions, Request
 
 _BLOCK = 128
 # Many conversations share a short system prompt, and it is not worth sending them all one way.
@@ -26,7 +25,7 @@ class Placement(NamedTuple):
 
 
 class PrefixTable:
-    """The least recently used keys go first."""
+    """The replica that last had each prefix key. The least recently used keys are evicted."""
 
     def __init__(self) -> None:
         self._holders: OrderedDict[int, str] = OrderedDict()
@@ -38,7 +37,7 @@ class PrefixTable:
         return next((one for one in holders if one is not None and one in replicas), None)
 
     def record(self, placement: Placement) -> None:
-        """One of this process's own, which `take_new` passes on."""
+        """Note a request that this process has routed, for `take_new` to pass on to its peers."""
         self.learn(placement)
         self._new.append(placement)
 
@@ -56,15 +55,16 @@ class PrefixTable:
 
 
 table = PrefixTable()
-"""This process's own. Serve builds the request routers, so they cannot be handed one."""
+"""The table of this process. Serve builds the request routers, so they cannot be handed one."""
 
 
-def prefix_keys(model: str, job: "Job") -> list[int]:
-    """Shortest first. The request has not been checked yet, so its fields may be anything."""
-    given = job.arguments
-    chain = xxhash.xxh3_64(_bytes([model, given.get("model"), given.get("cache_salt")]))
+def prefix_keys(model: str, work: object) -> list[int]:
+    """The hashes of the prefixes of a request for text, shortest first."""
+    if not isinstance(work, Request):
+        return []
+    chain = xxhash.xxh3_64(_bytes([model, work.model, work.cache_salt]))
     keys, size = [], 0
-    for piece, is_own in _pieces(given.get("tools"), given.get("messages"), given.get("prompt")):
+    for piece, is_own in _pieces(work.input):
         chain.update(piece)
         size += len(piece)
         if is_own or size >= _SHORTEST_OPENING:
@@ -73,20 +73,17 @@ def prefix_keys(model: str, job: "Job") -> list[int]:
     return keys if len(keys) <= _MOST_KEYS else keys[: _MOST_KEYS // 2] + keys[-_MOST_KEYS // 2 :]
 
 
-def _pieces(tools: object, messages: object, prompt: object) -> Iterator[tuple[bytes, bool]]:
-    """Each with whether it belongs to this conversation alone."""
-    if isinstance(messages, list):
-        yield _bytes(tools), False
-        for message in messages:
-            is_rule = isinstance(message, dict) and message.get("role") in ("system", "developer")
-            yield _bytes(message), not is_rule
-    elif isinstance(prompt, str | list):
+def _pieces(given: Chat | Completions) -> Iterator[tuple[bytes, bool]]:
+    """The parts of a prompt, each with whether it belongs to this conversation alone."""
+    if isinstance(given, Chat):
+        yield _bytes(given.tools), False
+        for message in given.messages:
+            yield _bytes(message), message.role not in ("system", "developer")
+    else:
+        prompt = given.prompts[0]
         for start in range(0, min(len(prompt), _BLOCK * 4096), _BLOCK):
             yield _bytes(prompt[start : start + _BLOCK]), True
 
 
 def _bytes(value: object) -> bytes:
-    try:
-        return json.dumps(value).encode()
-    except RecursionError:  # The replica will refuse it.
-        return b""
+    return json.dumps(value, default=vars).encode()

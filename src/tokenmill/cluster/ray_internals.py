@@ -49,7 +49,7 @@ class Node(NamedTuple):
 
 
 def nodes() -> list[Node]:
-    """Ray's state API would need the dashboard, which a cluster may lack."""
+    """The cluster's nodes. Ray's state API would need the dashboard, which a cluster may lack."""
     import ray
 
     return [
@@ -72,7 +72,7 @@ def own_address() -> str:
 
 
 def free_resources() -> list[dict[str, float]]:
-    """Of each live node. No public call gives them node by node."""
+    """The free resources of each live node. No public call gives them node by node."""
     from ray._private.state import available_resources_per_node
 
     return list(available_resources_per_node().values())
@@ -97,7 +97,7 @@ def serve_applications() -> dict[str, Any]:
 
 
 def submit_applications(apps: Mapping[str, Any]) -> None:
-    """Returns at once. `serve.run` would wait, without a limit, until a replica is placed."""
+    """Deploy without waiting. `serve.run` would wait, without a limit, for a placed replica."""
     from ray import serve
 
     targets = [serve.RunTarget(app, name, route_prefix=None) for name, app in apps.items()]
@@ -107,7 +107,7 @@ def submit_applications(apps: Mapping[str, Any]) -> None:
 
 
 def with_version(deployment: Any, version: str) -> Any:
-    """Replicas then restart only for a new version, and not for every change.
+    """Make a deployment's replicas restart only for a new version, and not for every change.
 
     The public way is a Serve config, which needs the dashboard and deletes what it does not list.
     """
@@ -115,19 +115,19 @@ def with_version(deployment: Any, version: str) -> Any:
 
 
 def own_replica_id() -> str:
-    """As Serve's status and its request router name the replica that calls this."""
+    """The calling replica's id, as Serve's status and its request router give it."""
     from ray import serve
 
     return str(serve.get_replica_context().replica_id.unique_id)
 
 
 def replica_id_of(replica_id: Any) -> str:
-    """The same name, from a request router's ReplicaID."""
+    """The id that `own_replica_id` gives, from a request router's ReplicaID."""
     return str(replica_id.unique_id)
 
 
 def replica_log_files(folder: Path, app: str) -> dict[str, Path]:
-    """By replica id. `folder` is a node's `serve_logs`."""
+    """An application's log files, by replica id. `folder` is a node's `serve_logs`."""
     return {path.stem.rpartition("_")[2]: path for path in folder.glob(f"replica_{app}_*.log")}
 
 

@@ -12,14 +12,16 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 
 from tokenmill.api.facts import ModelFacts
+from tokenmill.api.metrics import LabelledMetrics
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.cluster import deploying, overview
-from tokenmill.cluster.apps import SECONDS_TO_DRAIN
+from tokenmill.cluster.deployments import SECONDS_TO_DRAIN
 from tokenmill.cluster.logs import read_model_logs
 from tokenmill.cluster.peers import Peers
 from tokenmill.cluster.prefixes import prefix_keys
 from tokenmill.cluster.serve_state import App, read_models
 from tokenmill.contracts.errors import BadRequestError, EngineClosedError, ModelLoadError
+from tokenmill.frontend.events import Error
 from tokenmill.server.errors import (
     RETRY_SOON,
     ApiError,
@@ -27,21 +29,21 @@ from tokenmill.server.errors import (
     load_failure_notice,
     shutting_down,
 )
-from tokenmill.server.models.directory import Directory, LabelledMetrics
-from tokenmill.server.models.jobs import Job, check_job
-from tokenmill.server.models.status import Status
-from tokenmill.server.models.threads import in_own_thread
+from tokenmill.server.registry.base import ModelRegistry
+from tokenmill.server.registry.jobs import Job
+from tokenmill.server.registry.status import Status
+from tokenmill.server.registry.threads import in_own_thread
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_A_LOOK = 1.0
+_POLL_SECONDS = 1.0
 _SECONDS_TO_ROLL_BACK = 10
 # A request that kills its replica must not go on to kill them all, again and again.
 _MOST_ATTEMPTS = 3
 _LOSSES = (RayError, RayServeException, EngineClosedError)
 
 
-class RemoteModels(Directory):
+class RemoteModels(ModelRegistry):
     has_idle_times = False
 
     def __init__(self, peers: Peers) -> None:
@@ -52,8 +54,8 @@ class RemoteModels(Directory):
         self._open = peers.own.open_requests
         self._served_versions: dict[str, str] = {}
         self._is_closed = False
-        self._looking = asyncio.Lock()
-        self._editing = asyncio.Lock()
+        self._refresh_lock = asyncio.Lock()
+        self._edit_lock = asyncio.Lock()
 
     @property
     def batch_size(self) -> int:
@@ -66,19 +68,17 @@ class RemoteModels(Directory):
         wait, given, losses = _Wait(app, self._served_versions.get(name)), 0, 0
         self._open[name] += 1
         try:
-            if not app.running:
-                await asyncio.to_thread(check_job, job)
             while True:
                 try:
                     async with contextlib.aclosing(self._attempt(name, job, wait)) as results:
                         if given:
-                            await anext(results)  # The prompt's count, once more.
+                            await anext(results)  # `Start`, once more.
                         async for result in results:
                             given += 1
                             yield result
                     return
                 except DeploymentUnavailableError:  # Its earlier settings may be about to return.
-                    await asyncio.sleep(_SECONDS_A_LOOK / 2)
+                    await asyncio.sleep(_POLL_SECONDS / 2)
                 except _LOSSES as error:
                     losses += 1
                     _refuse_retry(name, error, given > 1 or losses == _MOST_ATTEMPTS)
@@ -109,12 +109,12 @@ class RemoteModels(Directory):
         return await in_own_thread(lambda: read_model_logs(name, lines))
 
     async def submit(self, entry: ModelEntry) -> None:
-        async with self._editing:
+        async with self._edit_lock:
             await in_own_thread(lambda: deploying.submit([entry]))
         await self.refresh_everywhere()
 
     async def put(self, entry: ModelEntry) -> None:
-        async with self._editing:
+        async with self._edit_lock:
             rollout = await in_own_thread(lambda: deploying.submit([entry]))
         try:
             await in_own_thread(rollout.finish)
@@ -129,7 +129,7 @@ class RemoteModels(Directory):
         try:
             await self.refresh()
             await self._peers.wait_for_all(
-                lambda one: name not in one.offered and not one.open_requests[name],
+                lambda one: name not in one.served_models and not one.open_requests[name],
                 SECONDS_TO_DRAIN,
             )
             await in_own_thread(lambda: deploying.delete_model(name))
@@ -156,7 +156,7 @@ class RemoteModels(Directory):
         await self._peers.wait_for_refresh(now)
 
     async def refresh(self) -> None:
-        async with self._looking:
+        async with self._refresh_lock:
             start = time.monotonic()
             apps = await asyncio.to_thread(read_models)
             for name in apps.keys() - self._handles.keys():
@@ -177,7 +177,7 @@ class RemoteModels(Directory):
                 # Serve keeps the handle, and gives it out again if the name returns.
                 del self._handles[name]
                 self._served_versions.pop(name, None)
-            self._peers.own.offered, self._peers.own.refreshed_at = set(self.entries), start
+            self._peers.own.served_models, self._peers.own.refreshed_at = set(self.entries), start
 
     def _follow(self, name: str, app: App) -> None:
         if name not in self.entries or app.config != self._apps[name].config:
@@ -187,7 +187,7 @@ class RemoteModels(Directory):
 
     async def _watch(self) -> None:
         while not self._is_closed:
-            await asyncio.sleep(_SECONDS_A_LOOK)
+            await asyncio.sleep(_POLL_SECONDS)
             try:
                 await self.refresh()
             except Exception:  # Requests go on with what is known, while the controller restarts.
@@ -196,13 +196,13 @@ class RemoteModels(Directory):
     async def _attempt(self, name: str, job: Job, wait: "_Wait") -> AsyncGenerator[Any]:
         wait.is_over = False
         wait.check(self._apps.get(name))
-        keys = prefix_keys(name, job) if self._apps[name].entry.routing == "prefix" else None
+        keys = prefix_keys(name, job.work) if self._apps[name].entry.routing == "prefix" else None
         batches = self._handles[name].remote(job, keys)
         arrival: asyncio.Future[list[Any] | None] | None = None
         try:
             while True:
                 arrival = asyncio.ensure_future(anext(batches, None))
-                while not (await asyncio.wait([arrival], timeout=_SECONDS_A_LOOK))[0]:
+                while not (await asyncio.wait([arrival], timeout=_POLL_SECONDS))[0]:
                     if self._is_closed:
                         raise shutting_down()
                     wait.check(self._apps.get(name))
@@ -210,8 +210,8 @@ class RemoteModels(Directory):
                     return
                 wait.is_over = True
                 for result in batch:
-                    if isinstance(result, Exception):
-                        raise result
+                    if isinstance(result, Error):
+                        raise result.error
                     yield result
         finally:
             if arrival is not None:
@@ -236,21 +236,21 @@ class _Wait:
         self._name = app.entry.name
         self._served_version = served_version
         self._earlier_failure = app.failure
-        self._last_served = self._last_hope = time.monotonic()
+        self._last_served = self._last_without_failure = time.monotonic()
 
     def check(self, app: App | None) -> None:
         now = time.monotonic()
         if self.is_over or (app is not None and app.running):
-            self._last_served = self._last_hope = now
+            self._last_served = self._last_without_failure = now
         elif app is None:
             raise ApiError(404, f"{self._name} was stopped.", code="model_not_found")
         elif app.has_given_up or app.failure not in (None, self._earlier_failure):
             may_roll_back = self._served_version not in (None, app.version)
-            if not may_roll_back or now > self._last_hope + _SECONDS_TO_ROLL_BACK:
+            if not may_roll_back or now > self._last_without_failure + _SECONDS_TO_ROLL_BACK:
                 raise load_failed(self._name, ModelLoadError(app.error))
         elif now > self._last_served + app.entry.start_timeout_s:
             message = f"No replica of {self._name} has started in time."
             logger.warning("%s %s", message, app.message)
             raise ApiError(503, message, code="no_replica", headers=RETRY_SOON)
         else:
-            self._last_hope = now
+            self._last_without_failure = now

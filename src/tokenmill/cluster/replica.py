@@ -14,8 +14,6 @@ from typing import Any, NoReturn
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.base_engine import start_engine
 from tokenmill.api.facts import facts_of
-from tokenmill.api.kv_transfer import KvTransfer, PrefillOrder
-from tokenmill.api.preparation import Allowance, prepare_model
 from tokenmill.catalog.reading import entry_of
 from tokenmill.catalog.schema import ModelEntry, Pool
 from tokenmill.cluster import shared_state
@@ -25,10 +23,14 @@ from tokenmill.cluster.ranks import ray_launcher
 from tokenmill.cluster.ray_internals import own_address, own_replica_id
 from tokenmill.cluster.starting import starting
 from tokenmill.contracts.errors import ClusterError, EngineDeadError, TokenmillError
+from tokenmill.frontend.events import Error
+from tokenmill.kv_transfer import KvTransfer, PrefillOrder
+from tokenmill.loading.load import prepare_model
+from tokenmill.loading.sizing import MemoryQuota
 from tokenmill.parallel.launch import Launcher
-from tokenmill.server.models.jobs import Job, perform, warm_up
-from tokenmill.server.models.threads import in_own_thread
-from tokenmill.server.process_memory import resident_bytes, settle_memory
+from tokenmill.server.registry.jobs import Job, perform, warm_up
+from tokenmill.server.registry.threads import in_own_thread
+from tokenmill.system.process_memory import resident_bytes, settle_memory
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ _SECONDS_A_REPORT = 0.5
 # An idle replica reports too, in case the shared actor has restarted.
 _SECONDS_AN_IDLE_REPORT = 10
 
-# Those of the request that is being run, by which the prefill pool is routed too.
+# The prefix keys of the request that is being run, by which the prefill pool is routed too.
 _prefix_keys: ContextVar[list[int] | None] = ContextVar("prefix_keys", default=None)
 
 
@@ -99,10 +101,10 @@ class Replica:
         if entry.workers > 1:
             options.config.tensor_parallel_shards = entry.shards
             options = replace(options, rank_launcher=launcher)
-        # The allowance is that of the first stage's workers. A lone worker holds all stages.
+        # The quota is that of the first stage's workers. A lone worker holds all stages.
         memory = min(entry.workers, entry.shards) * (entry.memory or 0)
-        allowance = Allowance(memory, memory) if memory else None
-        prepared = prepare_model(options, allowance)
+        quota = MemoryQuota(memory, memory) if memory else None
+        prepared = prepare_model(options, quota)
         self._facts = facts_of(prepared).model_dump()
         return start_engine(AsyncEngine, prepared)
 
@@ -192,7 +194,7 @@ class PrefillReplica(Replica):
 
 
 async def _with_error(results: AsyncGenerator[Any]) -> AsyncGenerator[Any]:
-    """Ray would wrap a raised error in a class of its own, with a traceback in its message."""
+    """Yield an error as a value. Ray would wrap a raised one, and add a traceback to its text."""
     async with contextlib.aclosing(results):
         try:
             async for result in results:
@@ -200,18 +202,18 @@ async def _with_error(results: AsyncGenerator[Any]) -> AsyncGenerator[Any]:
         except EngineDeadError as error:
             _exit_process(error)
         except TokenmillError as error:
-            yield error
+            yield Error(error)
 
 
 def _exit_process(cause: EngineDeadError) -> NoReturn:
-    """Serve would route retries here until three health checks had failed."""
+    """Exit at once, or Serve would route retries here until three health checks had failed."""
     logger.error("The replica ends: %s", cause)
     logging.shutdown()
     os._exit(1)
 
 
 async def _in_batches(results: AsyncIterator[Any]) -> AsyncGenerator[list[Any]]:
-    """The prompt's count and the first chunk go at once, and so does the end."""
+    """Group results into batches. The first two results and the last are sent without delay."""
     unsent: list[Any] = []
     has_news = asyncio.Event()
 

@@ -7,11 +7,11 @@ from copy import deepcopy
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.cluster import ray_internals
 from tokenmill.contracts.errors import ClusterError
-from tokenmill.contracts.progress import readable_size
+from tokenmill.system.progress import readable_size
 
 
 def refuse_what_cannot_fit(new: Sequence[ModelEntry], staying: Iterable[ModelEntry]) -> None:
-    """Serve would wait for ever. A cluster that can grow is judged at its largest."""
+    """Raise where Serve would wait for ever. An autoscaling cluster is judged at its largest."""
     limits = _limits_of_growth()
     totals = total_resources() | limits
     needed: Counter[str] = Counter()
@@ -44,8 +44,8 @@ def total_cpus() -> int:
     return int(total_resources().get("CPU", 0))
 
 
-class Room:
-    """What is free now, node by node."""
+class FreeResources:
+    """The resources that are free now, node by node."""
 
     def __init__(self) -> None:
         self.can_grow = bool(_limits_of_growth())
@@ -78,7 +78,7 @@ def _require_nodes(entry: ModelEntry) -> None:
 
 
 def _needs(entry: ModelEntry, replicas_of: Callable[[ModelEntry], int]) -> dict[str, float]:
-    """The resources of all its pools together."""
+    """The resources that all of an entry's pools need together."""
     needs: Counter[str] = Counter()
     for own in entry.pools.values():
         workers = replicas_of(own) * own.workers
@@ -102,7 +102,7 @@ def _sum(amounts: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 def _limits_of_growth() -> dict[str, float]:
-    """Empty without an autoscaler that can add nodes."""
+    """The cluster's resources at its largest, or nothing if no autoscaler can add nodes."""
     limits, present = ray_internals.autoscaler_limits(), total_resources()
     can_grow = any(amount > present.get(name, 0) for name, amount in limits.items())
     return limits if can_grow else {}

@@ -7,7 +7,7 @@ _WANTED_DEMAND = 0.8
 
 
 def wanted_replicas(context: Any) -> tuple[float, dict[str, Any]]:
-    """By requests, or by their tokens where those are many."""
+    """The replicas that the open requests need, by their number or else by their KV cache."""
     if context.current_num_replicas == 0:
         return context.target_num_replicas, {}
     requests = context.total_num_requests

@@ -10,13 +10,15 @@ from tokenmill.catalog.schema import ModelEntry
 from tokenmill.cluster import shared_state
 from tokenmill.cluster.naming import DEPLOYMENT, INGRESS_APP, MODEL_PREFIX, PREFILL_PREFIX, app_of
 from tokenmill.cluster.ray_internals import serve_applications
-from tokenmill.server.models.status import ReplicaStatus, State
+from tokenmill.server.registry.status import ReplicaStatus, State
 
 _last_seen: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
 class App:
+    """One Serve application: a model's pool of replicas, or the ingress."""
+
     name: str
     status: str
     message: str
@@ -61,14 +63,14 @@ class App:
 
 
 def read_apps() -> dict[str, App]:
-    """Ours, by their names in Serve."""
+    """tokenmill's applications, by their names in Serve."""
     ours = {
         name: app
         for name, app in _with_deployments(serve_applications()).items()
         if name == INGRESS_APP or name.startswith((MODEL_PREFIX, PREFILL_PREFIX))
     }
     keys = [
-        (name, f"{kind}/{_posted(app)['version']}")
+        (name, f"{kind}/{_user_config(app)['version']}")
         for name, app in ours.items()
         for kind in ("failure", "facts")
     ]
@@ -77,7 +79,7 @@ def read_apps() -> dict[str, App]:
 
 
 def read_models() -> dict[str, App]:
-    """By the models' own names."""
+    """The decode pool's application of each model, by the model's name."""
     apps, models = read_apps(), {}
     for app in apps.values():
         if app.name.startswith(MODEL_PREFIX):
@@ -101,12 +103,12 @@ def _with_deployments(apps: dict[str, Any]) -> dict[str, Any]:
     return seen
 
 
-def _posted(app: dict[str, Any]) -> Any:
+def _user_config(app: dict[str, Any]) -> Any:
     return app["deployments"][DEPLOYMENT]["deployment_config"]["user_config"]
 
 
 def _app(name: str, app: dict[str, Any], failure: Any, facts: Any) -> App:
-    deployment, posted = app["deployments"][DEPLOYMENT], _posted(app)
+    deployment, user_config = app["deployments"][DEPLOYMENT], _user_config(app)
     replicas = [
         ReplicaStatus(
             id=one["replica_id"], state=_text(one["state"]).lower(), node=one.get("node_id")
@@ -117,8 +119,8 @@ def _app(name: str, app: dict[str, Any], failure: Any, facts: Any) -> App:
         name=name,
         status=_text(app["status"]),
         message=_without_traceback(deployment["message"] or app["message"]),
-        config=posted["config"],
-        version=posted["version"],
+        config=user_config["config"],
+        version=user_config["version"],
         wanted_replicas=deployment["target_num_replicas"],
         replicas=replicas,
         failure=failure,
@@ -127,7 +129,7 @@ def _app(name: str, app: dict[str, Any], failure: Any, facts: Any) -> App:
 
 
 def _without_traceback(message: str) -> str:
-    """As when pip fails. Serve's own log keeps the whole."""
+    """The main line of a message such as pip's failure. Serve's own log keeps the traceback."""
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     if "Traceback" not in message:
         return " ".join(lines)

@@ -19,14 +19,14 @@ from tokenmill.cluster.ray_internals import ON_HEAD
 from tokenmill.contracts.errors import ClusterError
 from tokenmill.server.bodies import Json
 from tokenmill.server.errors import ApiError
-from tokenmill.server.responses.store import ResponseStore, Stored
+from tokenmill.server.response_store import ResponseStore, Stored
 
 _NAME = "tokenmill-shared-state"
 _SECONDS_TO_ANSWER = 120
 
 
 class SharedState(IngressTable):
-    """Its values are filed under the name of a Serve application, and a key."""
+    """Holds the replicas' metrics and failures, by Serve application and key."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class SharedState(IngressTable):
         self._values[app] |= values
 
     def get(self, keys: list[tuple[str, str]]) -> list[Any]:
-        """None for each pair of an application and a key that has no value."""
+        """The value of each pair of an application and a key, or None where there is none."""
         return [self._values.get(app, {}).get(key) for app, key in keys]
 
     def erase(self, app: str, key: str | None = None) -> None:

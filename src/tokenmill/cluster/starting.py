@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def starting(app: str, version: str) -> Iterator[None]:
-    """The cause of a failure is posted, since Serve would bury it in a traceback."""
+    """Wraps a replica's start. A failure goes to the shared actor, as Serve would bury it."""
     _log_through_serve()
     keep_replica_on_loopback()
     try:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from tokenmill.contracts.batch import F32, I32, Batch
-from tokenmill.contracts.sampling import Records, SampleRows
+from tokenmill.contracts.batch import Batch
+from tokenmill.contracts.sampling import Records, SamplingMetadata
+from tokenmill.ir.arrays import F32, I32
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.native import _native
 from tokenmill.quant.formats import Format, Matrix
@@ -48,7 +50,7 @@ class Capacity:
     rows: int
     out_rows: int
     pages: tuple[int, ...]
-    """Of each state group."""
+    """The number of pages of each state group."""
     input_rows: int = 0
     """The most rows in a batch of whole inputs, for the programs that take those."""
 
@@ -61,14 +63,14 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes of memory."""
+    """The memory that a loaded model takes, in bytes."""
 
     weights: int
     buffers: int
     pages: tuple[int, ...]
-    """Of one page of each state group."""
+    """The size of one page of each state group."""
     most_inferred_state: float = math.inf
-    """Where the available memory says nothing of what the device can hold."""
+    """A bound on an inferred cache, for a device that does not report its free memory."""
     stages: tuple["StageFootprint", ...] = ()
     """Pipeline stages that do not share the leader's memory. They are not counted above."""
 
@@ -95,15 +97,15 @@ class Executor(Protocol):
     def forward(self, batch: Batch) -> F32:
         """Run the batch and return its output rows' logits, valid until the next call."""
 
-    def step(self, batch: Batch, how: SampleRows) -> Records:
-        """Run the batch and sample its output rows; see `SampleRows.empty_result`."""
+    def step(self, batch: Batch, sampling: SamplingMetadata) -> Records:
+        """Run the batch and sample its output rows; see `SamplingMetadata.empty_result`."""
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
         """Run another program, pausing about every so many seconds. Steps may run meanwhile."""
 
 
 class NativeExecutor(Executor, Protocol):
-    """One that runs the plan's own programs, and so can show what lies inside."""
+    """An executor of the plan's own programs, which can show hidden states and move pages."""
 
     def tapped(self, batch: Batch) -> F32:
         """A copy of the taps of "main", side by side, for the batch that it has just run."""
@@ -121,15 +123,25 @@ class StepResult(NamedTuple):
 
 
 @runtime_checkable
-class PipelinedExecutor(Protocol):
-    """An executor on which several steps may be in flight. They, and any page's export or import,
-    take effect in the order of the calls."""
+class AsyncExecutor(Protocol):
+    """An executor on which several steps may be in flight.
+
+    Forward passes, exports and imports take effect in the order of the calls. So a page that the
+    scheduler frees may go to the very next step, although an earlier one still uses it.
+    """
 
     depth: int
-    """How many steps keep it busy."""
+    """How many steps over different sequences keep it busy, such as a pipeline's stages."""
+    chains_steps: bool
+    """Whether it takes `Batch.token_sources`, so that a sequence can be in two steps at once."""
 
-    def submit(self, batch: Batch, how: SampleRows) -> Callable[[], StepResult]:
-        """Starts a step. The function waits for it, and `tapped` then speaks of that step."""
+    def submit(self, batch: Batch, sampling: Future[SamplingMetadata]) -> Callable[[], StepResult]:
+        """Start a step, and return the function that collects it. `tapped` then is of that step.
+
+        A grammar's mask and the penalties depend on a chained row's token. So a batch with such
+        rows gets its `sampling` after the step before is collected, and always before the next
+        submit. Exports must not wait for it. Any other batch has its `sampling` at once.
+        """
 
 
 class Peers(Protocol):
@@ -145,10 +157,10 @@ class Peers(Protocol):
         """Every rank gets rank 0's value, which must be JSON."""
 
     def communicator(self) -> _native.Communicator:
-        """For the CPU's exchanges. All ranks must ask for it at the same point."""
+        """The CPU's all-reduce and all-gather use it. All ranks must ask at the same point."""
 
     def on_close(self, action: Callable[[], None]) -> None:
-        """Any thread may call it, once, when the ranks part."""
+        """Register an action, which any thread may call once when the ranks disconnect."""
 
 
 class Backend(Protocol):
@@ -158,7 +170,7 @@ class Backend(Protocol):
 
     @property
     def kernels(self) -> str:
-        """Must be equal on all ranks."""
+        """Names the kernels, which must be the same on all ranks."""
 
     @property
     def arithmetic(self) -> str:
@@ -166,16 +178,16 @@ class Backend(Protocol):
 
     @property
     def has_own_memory(self) -> bool:
-        """Whether models lie outside the host's."""
+        """Whether models lie in a device's memory, and not in the host's."""
 
     @property
     def is_software(self) -> bool:
-        """Whether it only stands in for a GPU."""
+        """Whether the device is a GPU that is emulated on the CPU."""
 
     def available_memory(self) -> int: ...
 
     def refusal(self, plan: ModelPlan) -> str | None:
-        """What the plan has that it cannot run."""
+        """Names what the plan needs and this back end lacks, or None if it can run the plan."""
 
     def footprint(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
@@ -184,4 +196,4 @@ class Backend(Protocol):
     def load(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
     ) -> NativeExecutor:
-        """A plan with exchanges needs `peers`."""
+        """A plan with an all-reduce or an all-gather needs `peers`."""

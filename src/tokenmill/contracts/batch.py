@@ -1,25 +1,14 @@
 """One step's input to a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
-I32 = NDArray[np.int32]
-F32 = NDArray[np.float32]
+from tokenmill.ir.arrays import F32, I32, indices
 
-PAGE_TOKENS = 16
 MOST_EXTRA_PAGES = 32
 NO_COPIES = np.zeros((0, 3), np.int32)
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
-def indices(values: Sequence[int]) -> I32:
-    return np.array(values, np.int32)
 
 
 @dataclass(frozen=True)
@@ -33,7 +22,7 @@ class Batch:
     """Each sequence's first row, then the number of rows."""
     past_lens: I32
     """The tokens of each sequence that the cache already holds."""
-    page_tables: tuple[I32, ...]
+    block_tables: tuple[I32, ...]
     """For each state group, [sequence, page]. Page 0 stands where a sequence has none."""
     out_rows: I32
     """Only these rows reach the output head."""
@@ -52,13 +41,31 @@ class Batch:
     the batch. It reads those from the pages that it shares with them, or from these copies,
     in which a row's key and value have the same slot as in its own page.
     """
+    state_reads: I32 | None = None
+    """[state group, sequence]: the page with the recurrent state before the sequence's first row.
 
+    With -1, or None, it is the page of the block table. That page always gets the state after
+    the sequence's last row. Any other page that is read changes only by `state_writes`.
+    """
+    state_writes: I32 | None = None
+    """[write, (state group, row, page)], sorted by row: more pages for recurrent state.
 
-def loose_rows(rows: I32 | F32) -> Batch:
-    """Tokens or features for a program that treats each row alone."""
-    numbers = np.arange(len(rows), dtype=np.int32)
-    features = None if rows.ndim == 1 else rows.astype(np.float32, copy=False)
-    tokens = rows.astype(np.int32) if features is None else -1 - numbers
-    return Batch(
-        tokens, numbers, indices([0, len(rows)]), indices([0]), (), numbers, features=features
-    )
+    Each gets the state of its row's sequence as it is after that row, so that a later batch can
+    go back to it. No page is written twice, or read by one sequence and written by another.
+    """
+    inputs: Mapping[str, F32 | I32] = field(default_factory=dict)
+    """The program's named inputs, each of [tokens, width]."""
+    token_sources: I32 | None = None
+    """[chained row, (row, output row of the step before)], for an executor that chains steps.
+
+    The row's token is the one sampled at that output row, or 0 where the sampling failed.
+    """
+
+    @classmethod
+    def of_rows(cls, rows: I32 | F32) -> "Batch":
+        """A batch of tokens, or of features, for a program that treats each row alone."""
+        numbers = np.arange(len(rows), dtype=np.int32)
+        features = None if rows.ndim == 1 else rows.astype(np.float32, copy=False)
+        tokens = rows.astype(np.int32) if features is None else -1 - numbers
+        row_starts, past_lens = indices([0, len(rows)]), indices([0])
+        return cls(tokens, numbers, row_starts, past_lens, (), numbers, features=features)

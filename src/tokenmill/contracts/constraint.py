@@ -9,8 +9,8 @@ Mask = NDArray[np.uint32]
 """Bit t % 32 of word t // 32 says whether token t is allowed."""
 
 
-def mask_words(vocabulary_size: int) -> int:
-    return -(-vocabulary_size // 32)
+def allows(mask: Mask, token: int) -> bool:
+    return bool(mask[token // 32] >> token % 32 & 1)
 
 
 class Constraint(Protocol):

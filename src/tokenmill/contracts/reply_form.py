@@ -1,4 +1,7 @@
-"""The parts that a reply may have: reasoning, then an answer or calls of tools."""
+"""The parts that a reply may have: reasoning, then an answer or calls of tools.
+
+The formats' strings are patterns, as `text/tool_formats/patterns.py` defines them.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +10,65 @@ from typing import Any, Literal
 from tokenmill.contracts.constraint import Grammar
 
 Thinking = Literal["off", "optional", "open"]
-"""With "open", the prompt has already begun the reasoning."""
+"""Whether a reply starts with reasoning. With "open", the prompt has already begun it."""
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """The delimiters of a model's thoughts. Either may span tokens, control tokens included."""
+
+    open: str = "<think>"
+    close: str = "</think>"
+    is_message: bool = False
+    """Whether thoughts are a message of their own, so that any prompt ends as `close` does."""
+
+
+@dataclass(frozen=True)
+class AnswerFormat:
+    """What a model may write around the text of its answer. Most write nothing."""
+
+    opens: tuple[str, ...] = ()
+    closes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Slot:
+    """What stands before and after one argument's value."""
+
+    open: str
+    close: str = ""
+
+
+@dataclass(frozen=True)
+class KeywordFormat:
+    """Arguments that are written one by one, and not as a JSON object."""
+
+    values: tuple[Slot, ...]
+    """There are several where a slot names the value's type."""
+    text: Slot | None = None
+    """The slot of a string without quotes. Without one, strings are quoted values."""
+    separator: str = ""
+    quote: str = '"'
+    """What encloses strings within values: JSON's quote, Python's, or a marker as Gemma 4's."""
+    escaped_text: Slot | None = None
+    """Another slot for a string that has markup in it, such as XML's CDATA."""
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are `start head arguments (separator head arguments)* end`. Tuples are alternatives."""
+
+    starts: tuple[str, ...]
+    """What precedes the first name, where calls open the reply."""
+    heads: tuple[str, ...]
+    """From a tool's name to its arguments."""
+    ends: tuple[str, ...]
+    separators: tuple[str, ...] = ()
+    """From one call's arguments to the next name. Without any, a reply has one call."""
+    starts_after_text: tuple[str, ...] = ()
+    """Each has a marker, which ends the text."""
+    keywords: KeywordFormat | None = None
+    allows_text_after: bool = False
 
 
 @dataclass(frozen=True)
@@ -15,18 +76,20 @@ class Tool:
     name: str
     parameters: Mapping[str, Any]
     """A JSON schema that is known to compile."""
-    is_strict: bool = True
 
 
 @dataclass(frozen=True)
 class ReplyForm:
-    """The default is plain text."""
+    """How a reply is parsed and constrained. The default is plain text."""
 
     thinking: Thinking = "off"
-    tool_format: str | None = None
+    call_formats: tuple[CallFormat, ...] = ()
+    """The model's own format, and then others in which calls may open a reply."""
     tools: tuple[Tool, ...] = ()
     calls_follow_text: bool = False
-    """Otherwise a reply is calls from its start, or has none."""
+    """Whether text may precede calls. Otherwise a reply is calls from its start, or has none."""
     grammar: Grammar | None = None
     keeps_leading_space: bool = False
-    """Some tokenizers drop it at a text's start, but to a completion or a grammar it is text."""
+    """Whether a first space stays, which some tokenizers drop. Completions and grammars need it."""
+    reasoning: ReasoningFormat = ReasoningFormat()
+    answer: AnswerFormat = AnswerFormat()

@@ -4,27 +4,31 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tokenmill.contracts.batch import F32
-from tokenmill.contracts.prompt import Passage, Prompt
+from tokenmill.contracts.options import SamplingOptions
+from tokenmill.contracts.prompt import EncoderInput, Prompt
 from tokenmill.contracts.reply_form import ReplyForm
 from tokenmill.contracts.token_rules import TokenRules
+from tokenmill.ir.arrays import F32
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
+
+
+@dataclass(frozen=True)
+class ThinkingBudget:
+    tokens: int
+    closing: tuple[int, ...]
+    """The model's delimiter, which is forced after so many tokens of thoughts."""
+    vocabulary_size: int
 
 
 @dataclass(frozen=True)
 class SamplingParams:
     """Checked values, with the model's defaults filled in."""
 
+    options: SamplingOptions = field(default_factory=SamplingOptions)
+    """Temperature, filters and penalties. One that is missing is off, and so is a `top_k` of 0."""
     max_tokens: int | None = None
     min_tokens: int = 0
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
     repeat_last_n: int | None = None
     """If set, all three penalties count this many last tokens of prompt and reply, or -1 all."""
     rules: TokenRules | None = None
@@ -32,9 +36,11 @@ class SamplingParams:
     seed: int = 0
     stop: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
+    shows_control_tokens: bool = field(default=False, kw_only=True)
     top_logprobs: int | None = None
     """None asks for no log probabilities, and 0 for the chosen token's alone."""
     prompt_top_logprobs: int | None = None
+    thinking_budget: ThinkingBudget | None = None
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class RemotePrefill:
 
 
 @dataclass(frozen=True)
-class Request:
+class EngineRequest:
     """`n` choices for each prompt. Choice j of prompt p has the index p * n + j."""
 
     id: str
@@ -74,10 +80,10 @@ class Request:
 
 @dataclass(frozen=True)
 class EncodeRequest:
-    """For the output rows of each passage."""
+    """Asks for an encoder's output rows for each input, as embedding and classifying do."""
 
     id: str
-    passages: Sequence[Passage]
+    encoder_inputs: Sequence[EncoderInput]
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,7 @@ class Delta:
     """For every prompt token but the first. Comes with the choice's first delta."""
     finish_reason: FinishReason | None = None
     stop_string: str | None = None
-    """The one that ended the choice."""
+    """The stop string that ended the choice, if one did."""
 
 
 @dataclass(frozen=True)
@@ -126,17 +132,21 @@ class RequestStats:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
 
+    @property
+    def total_seconds(self) -> float:
+        return self.queue_seconds + self.prefill_seconds + self.decode_seconds
+
 
 @dataclass(frozen=True)
 class Update:
-    """News of a request. The last one has `stats` or `error`."""
+    """What a request has gained. The last update has `stats` or `error`."""
 
     request_id: str
     deltas: Sequence[Delta] = ()
     stats: RequestStats | None = None
     error: BaseException | None = None
     outputs: Sequence[F32] = ()
-    """Of an `EncodeRequest`."""
+    """For an `EncodeRequest`, each input's [output row, width]."""
 
     @property
     def is_last(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-RULE = np.dtype(
+ROW_PARAMS = np.dtype(
     [
         ("seed", np.uint64),
         ("position", np.int32),  # with the seed, it alone decides the random draw
@@ -46,11 +46,16 @@ NO_MASKS = np.zeros((0, 0), np.uint32)
 
 
 @dataclass(frozen=True)
-class SampleRows:
-    """A rule for each output row. In order: adjustments, mask, temperature, top-k, top-p, min-p."""
+class SamplingMetadata:
+    """How to sample each output row of a batch.
 
-    rules: Records
+    The order is: adjustments, mask, temperature, top-k, top-p, min-p.
+    """
+
+    params: Records
+    """[output row] of `ROW_PARAMS`."""
     adjustments: Records
+    """What the logits processors ask for, as `ADJUSTMENT` records, row after row."""
     masks: NDArray[np.uint32] = field(default_factory=NO_MASKS.view)
     """[masked row, word]; see `constraint.Mask`."""
 
@@ -59,5 +64,5 @@ class SampleRows:
 
         Log probabilities are the model's own, before any adjustment or filter.
         """
-        columns = 1 + self.rules["top_logprobs"].max(initial=0)
-        return np.zeros((len(self.rules), columns), SCORED_TOKEN)
+        columns = 1 + self.params["top_logprobs"].max(initial=0)
+        return np.zeros((len(self.params), columns), SCORED_TOKEN)

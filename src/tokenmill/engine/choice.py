@@ -4,29 +4,38 @@ from collections import Counter
 from collections.abc import Sequence as Items
 from functools import cached_property
 
-from tokenmill.contracts.constraint import Constraint, Mask
+from tokenmill.contracts.constraint import Constraint, Mask, allows
 from tokenmill.contracts.errors import ConstraintError, GenerationError
-from tokenmill.contracts.request import Delta, FinishReason, Request, TokenLogprob
+from tokenmill.contracts.options import SamplingOptions
+from tokenmill.contracts.request import Delta, EngineRequest, FinishReason, TokenLogprob
 from tokenmill.contracts.sampling import INVALID_LOGITS, NOTHING_ALLOWED, Records
-from tokenmill.engine.adjustments import Adjustments
-from tokenmill.engine.attachments import AttachedRows
+from tokenmill.engine.encoder import AttachedRows
+from tokenmill.engine.logits_processors import LogitsProcessors
 from tokenmill.engine.reply import Reply
+from tokenmill.engine.thinking_budget import ThoughtCounter
 from tokenmill.scheduler.draft_tree import DraftNode, confirmed_nodes
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import Work
 from tokenmill.text.tokenizer import Tokenizer
 
-Rule = tuple[int, int, int, float, float, float, int, int, int, bool]
-"""The fields of `contracts.sampling.RULE`."""
-RowRule = tuple[Rule, Records | None, Mask | None]
+RowParams = tuple[int, int, int, float, float, float, int, int, int, bool]
+"""The fields of `contracts.sampling.ROW_PARAMS`."""
+RowSampling = tuple[RowParams, Records | None, Mask | None]
+"""A row's parameters, its logit adjustments and its grammar's mask."""
 ScoredRow = Items[tuple[int, float]]
+"""The chosen token and then the likeliest ones, each with its log probability."""
 
 _SEED_STRIDE = 0xD1B54A32D192ED03
 
 
 class Choice:
     def __init__(
-        self, request: Request, index: int, sequence: Sequence, tokenizer: Tokenizer, window: int
+        self,
+        request: EngineRequest,
+        index: int,
+        sequence: Sequence,
+        tokenizer: Tokenizer,
+        window: int,
     ) -> None:
         params = self._params = request.sampling
         self.request_id = request.id
@@ -47,73 +56,80 @@ class Choice:
 
         room = window + self.prompt.source_length - self.prompt_length
         self._max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
+        sequence.max_length = self.prompt_length + self._max_tokens
         self._seed = (params.seed + index % request.n * _SEED_STRIDE) % 2**64
+        self._filters = _filters(params.options)
         self._reply = Reply(request, tokenizer)
         self._grammar = request.form.grammar
         self._mask = None if self._grammar is None else self._grammar.first_mask
+        budget = params.thinking_budget
+        self._thoughts = None if budget is None else ThoughtCounter(budget, tokenizer)
+        if self._thoughts is not None and self._reply.is_thinking:
+            self._mask = self._thoughts.first_mask(self._mask)
 
     @cached_property
-    def _adjustments(self) -> Adjustments:
-        return Adjustments(self._params, self.prompt, self._max_tokens)
+    def _processors(self) -> LogitsProcessors:
+        return LogitsProcessors(self._params, self.prompt, self._max_tokens)
 
     @cached_property
     def _constraint(self) -> Constraint | None:
         return None if self._grammar is None else self._grammar.start()
 
-    def rule(self, position: int) -> RowRule:
+    def sampling_at(self, position: int) -> RowSampling:
         """How to treat the logits at `position`: score the token that follows, or choose one."""
         params = self._params
         if position + 1 < len(self.sequence.tokens):
             in_prompt = position + 1 < self.prompt_length
             alternatives = params.prompt_top_logprobs if in_prompt else params.top_logprobs
-            given = self.sequence.tokens[position + 1]
-            return (0, position, given, 0, 1, 0, 0, alternatives or 0, 0, False), None, None
-        return self._choosing(position, self._adjustments, self._mask)
+            return scoring(position, self.sequence.tokens[position + 1], alternatives or 0)
+        return self._choosing(position, self._processors, self._mask)
 
     def draft_room(self, work: Work) -> int:
         """The greatest depth to which a draft beyond this work is of use."""
         decodes = self.generated > 0 and work.start == len(self.sequence.tokens) - 1
         return self._room - 1 if decodes else 0
 
-    def draft_rules(self, draft: Items[DraftNode]) -> dict[DraftNode, RowRule]:
-        """The rule after each node of a draft, as if it and its ancestors had been sampled.
+    def draft_sampling(self, draft: Items[DraftNode]) -> dict[DraftNode, RowSampling]:
+        """How to sample after each node of a draft, as if it and its ancestors had been sampled.
 
         A node after which nothing would be sampled is left out, and so are its descendants.
         """
         root = draft[0].parent
-        states = {root: (self._adjustments, self._constraint, self._mask)}
+        states = {root: (self._processors, self._constraint, self._mask)}
         children_left = Counter(node.parent for node in draft)
-        rules: dict[DraftNode, RowRule] = {}
+        rows: dict[DraftNode, RowSampling] = {}
         for node in draft:
             children_left[node.parent] -= 1
             if node.parent not in states or node.token in self._params.stop_tokens:
                 continue
-            adjustments, constraint, mask = states[node.parent]
+            processors, constraint, mask = states[node.parent]
             # Copies cost time, so a node's last child advances the node's own state.
             if node.parent is root or children_left[node.parent]:
-                adjustments = adjustments.copy()
+                processors = processors.copy()
                 constraint = None if constraint is None else constraint.copy()
             if constraint is not None:
                 mask = _mask_after(constraint, mask, node.token)
                 if mask is None:
                     continue
-            adjustments.count(node.token)
-            states[node] = adjustments, constraint, mask
-            rule, records, _ = self._choosing(node.position, adjustments, mask)
-            rules[node] = rule, None if records is None else records.copy(), mask
-        return rules
+            processors.count(node.token)
+            states[node] = processors, constraint, mask
+            row_params, records, _ = self._choosing(node.position, processors, mask)
+            rows[node] = row_params, None if records is None else records.copy(), mask
+        return rows
 
-    def _choosing(self, position: int, adjustments: Adjustments, mask: Mask | None) -> RowRule:
+    def _choosing(
+        self, position: int, processors: LogitsProcessors, mask: Mask | None
+    ) -> RowSampling:
         params = self._params
         too_early = position + 1 - self.prompt_length < params.min_tokens
-        records = adjustments.records(params.stop_tokens if too_early else ())
+        records = processors.records(params.stop_tokens if too_early else ())
         top_logprobs = -1 if params.top_logprobs is None else params.top_logprobs
-        filters = (params.temperature, params.top_p, params.min_p, params.top_k)
-        rule = (self._seed, position, -1, *filters, top_logprobs, len(records), mask is not None)
-        return rule, records if len(records) else None, mask
+        counts = top_logprobs, len(records), mask is not None
+        row_params = (self._seed, position, -1, *self._filters, *counts)
+        return row_params, records if len(records) else None, mask
 
     def accept_all(self, work: Work, rows: list[ScoredRow]) -> tuple[list[Delta], int]:
-        """Returns the news, and how many of the draft's tokens were the ones sampled."""
+        """Take a work's samples. Returns the deltas, and how many draft tokens were confirmed."""
         deltas, confirmed = [], 0
         for position, row in zip(work.outputs, rows, strict=False):
             if not self.has_ended and (delta := self._accept(position, row)) is not None:
@@ -128,7 +144,7 @@ class Choice:
         return deltas, confirmed
 
     def _accept(self, position: int, row: ScoredRow) -> Delta | None:
-        """Take the sampler's result for `position`. Returns news, unless it was a prompt token."""
+        """Take the sampler's result for `position`. Returns a delta, unless nothing is new."""
         params, tokens = self._params, self.sequence.tokens
         token = _checked(row[0][0])
         if position + 1 < self.prompt_length:
@@ -140,19 +156,24 @@ class Choice:
             delta.prompt_logprobs = self.prompt_logprobs
         if self._max_tokens == 0:
             return self.finish("length", delta)
-        if position + 1 == len(tokens):
+        if is_sampled := position + 1 == len(tokens):
             if token in params.stop_tokens:
                 self.generated += 1
                 if params.top_logprobs is not None:
                     delta.logprobs.append(_logprob(row, params.top_logprobs))
                 # An end that the limit forces still cuts the reply short.
-                return self.finish("length" if self._adjustments.forces_end else "stop", delta)
-            self._extend(token)
+                return self.finish("length" if self._processors.forces_end else "stop", delta)
+            self._extend([token])
+        elif not self._has_unreported:  # A chained row, after which the grammar forced tokens.
+            return None
 
         if params.top_logprobs is not None:
-            # Forced tokens wait for their own rows, which the next step brings together.
             delta.logprobs.append(_logprob(row, params.top_logprobs))
-            self._report_next_token(delta)
+        self._report_next_token(delta)
+        if is_sampled:
+            self._close_spent_thoughts()
+        if params.top_logprobs is not None:
+            # Forced tokens wait for their own rows, which the next step brings together.
             return delta
         self.sequence.wants_logits_from = len(tokens) - 1
         while self._has_unreported and not self.has_ended:
@@ -168,10 +189,20 @@ class Choice:
     def _has_unreported(self) -> bool:
         return self.prompt_length + self.generated < len(self.sequence.tokens)
 
-    def _extend(self, token: int) -> None:
-        """Add a sampled token to the sequence, and those that the grammar then forces."""
-        self._append(token)
+    def _close_spent_thoughts(self) -> None:
+        """It follows a sampled token only: after a forced one, the next may be drawn already."""
+        if self._thoughts is None or self.has_ended or self._has_unreported:
+            return
+        if self._reply.is_thinking and (closing := self._thoughts.take_closing(self._constraint)):
+            self.forced_tokens += min(len(closing), self._room)
+            self._extend(closing[: self._room])
+
+    def _extend(self, tokens: Items[int]) -> None:
+        """Add tokens to the sequence, and those that the grammar then forces."""
+        for token in tokens:
+            self._append(token)
         if (constraint := self._constraint) is None:
+            self._mask = None
             return
         while self._room and (forced := constraint.forced()):
             for token in forced[: self._room]:
@@ -181,11 +212,11 @@ class Choice:
 
     @property
     def _room(self) -> int:
-        return self.prompt_length + self._max_tokens - len(self.sequence.tokens)
+        return self.sequence.max_length - len(self.sequence.tokens)
 
     def _append(self, token: int) -> None:
         self.sequence.tokens.append(token)
-        self._adjustments.count(token)
+        self._processors.count(token)
         if self._constraint is not None:
             self._constraint.advance(token)
 
@@ -195,6 +226,8 @@ class Choice:
         was_thinking = self._reply.is_thinking
         self._reply.add(token, delta, watches_stops=self.generated > self._params.min_tokens)
         self.reasoning_tokens += was_thinking or self._reply.is_thinking
+        if was_thinking and self._thoughts is not None:
+            self._thoughts.count(token)
         is_complete = self._constraint is not None and self._constraint.is_complete
         if self._reply.has_met_stop or (is_complete and not self._has_unreported):
             self.finish("stop", delta)
@@ -202,9 +235,28 @@ class Choice:
             self.finish("length", delta)
 
 
+def _filters(options: SamplingOptions) -> tuple[float, float, float, int]:
+    """Temperature, top-p, min-p and top-k, each with the value that is off if it is not set."""
+    temperature, top_p = options.get("temperature"), options.get("top_p")
+    return (
+        1.0 if temperature is None else temperature,
+        1.0 if top_p is None else top_p,
+        options.get("min_p") or 0.0,
+        options.get("top_k") or 0,
+    )
+
+
+def scoring(position: int, token: int, top_logprobs: int) -> RowSampling:
+    """A row that gives the log probability of a known token, and samples nothing."""
+    return (0, position, token, 0, 1, 0, 0, top_logprobs, 0, False), None, None
+
+
 def _mask_after(constraint: Constraint, mask: Mask | None, token: int) -> Mask | None:
-    """Advances. None if the token is ruled out, or the grammar alone decides what follows it."""
-    if mask is None or not mask[token // 32] >> token % 32 & 1:
+    """Advance the grammar by a token, and return the next mask.
+
+    Returns None if the token is ruled out, or if the grammar alone decides what follows it.
+    """
+    if mask is None or not allows(mask, token):
         return None
     try:
         constraint.advance(token)

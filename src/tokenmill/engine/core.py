@@ -1,4 +1,4 @@
-"""Steps the engine. It has no thread of its own; `loop` gives it one."""
+"""The engine core: plans, submits and collects steps. `loop` runs it on a thread."""
 
 import time
 import uuid
@@ -7,16 +7,14 @@ from dataclasses import dataclass
 
 from tokenmill.contracts.backend import Executor
 from tokenmill.contracts.errors import GenerationError, StepError
-from tokenmill.contracts.request import Delta, EncodeRequest, Request, Update
+from tokenmill.contracts.request import Delta, EncodeRequest, EngineRequest, Update
 from tokenmill.engine.choice import Choice, ScoredRow
-from tokenmill.engine.counters import Counters
-from tokenmill.engine.encoder import Encoder
-from tokenmill.engine.encoding import Encoding
+from tokenmill.engine.chunk_sizer import ChunkSizer, step_seconds
+from tokenmill.engine.counters import Counters, observe
+from tokenmill.engine.encoder import Encoder, Encoding
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.histogram import observe
-from tokenmill.engine.in_flight import StepQueue
-from tokenmill.engine.pacer import Pacer, step_seconds
 from tokenmill.engine.speculation.speculator import Speculator
+from tokenmill.engine.steps import StepQueue
 from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.engine.trace import Traces
 from tokenmill.scheduler.draft_pages import settle_draft
@@ -35,6 +33,7 @@ class CoreSettings:
     """Whether one request may reuse another's pages. Its own choices always do."""
     tracing: bool = False
     adapter_digests: tuple[str, ...] = ()
+    adapter_tokenizers: tuple[Tokenizer, ...] = ()
 
 
 class EngineCore:
@@ -53,14 +52,14 @@ class EngineCore:
         self._choices: dict[Sequence, Choice] = {}
         self._in_flight = StepQueue(executor, self._choices, speculator)
         self._last_collected = 0.0
-        self.scheduler = Scheduler(settings.limits, self._delays, self._in_flight.depth)
+        self.scheduler = Scheduler(settings.limits, self._delays, self._in_flight.stages)
         self.counters = Counters()
         self.traces = Traces() if settings.tracing else None
         self._executor = executor
         self._tokenizer = tokenizer
         self._settings = settings
         self._speculator = speculator
-        self._pacer = Pacer()
+        self._chunk_sizer = ChunkSizer()
         self._encoder = Encoder(executor, settings.limits.input_rows)
         self._encodings: dict[str, Encoding] = {}
         self._generations: dict[str, Generation] = {}
@@ -78,23 +77,26 @@ class EngineCore:
     def adapter_digests(self) -> tuple[str, ...]:
         return self._settings.adapter_digests
 
-    def cache_root(self, request: Request) -> bytes:
-        """Without the prefix cache, each call gives a new one. Any thread may call it."""
+    def cache_root(self, request: EngineRequest) -> bytes:
+        """The root of a request's hash chain; a new one without the prefix cache. Thread-safe."""
         audience = "everyone" if self._settings.shares_prefixes else uuid.uuid4().hex
         adapter = "" if request.adapter is None else self._settings.adapter_digests[request.adapter]
         return root_key(audience, request.cache_salt, adapter)
 
-    def add(self, request: Request | EncodeRequest, arrived: float) -> None:
-        """The request must be valid: its tokens in the vocabulary and its prompts in the window."""
+    def add(self, request: EngineRequest | EncodeRequest, arrived: float) -> None:
+        """Queue a request, whose tokens must be in the vocabulary and prompts in the window."""
         if isinstance(request, EncodeRequest):
             self._encodings[request.id] = Encoding(
                 request, arrived, self._encoder, self._finish_encoding
             )
             return
         root = self.cache_root(request)
-        window, saves_state = self._settings.context_window, self._settings.limits.takes_snapshots
+        window, snapshots = self._settings.context_window, self._settings.limits.takes_snapshots
+        tokenizer = self._tokenizer
+        if request.adapter is not None:
+            tokenizer = self._settings.adapter_tokenizers[request.adapter]
         try:
-            generation = Generation(request, arrived, root, self._tokenizer, window, saves_state)
+            generation = Generation(request, arrived, root, tokenizer, window, snapshots)
         except Exception as error:
             self._updates.append(Update(request.id, error=_as_generation_error(error)))
             return
@@ -124,7 +126,7 @@ class EngineCore:
             self.abort(request_id)
         while self._in_flight:
             self._collect()
-        self.scheduler = Scheduler(self._settings.limits, self._delays, self._in_flight.depth)
+        self.scheduler = Scheduler(self._settings.limits, self._delays, self._in_flight.stages)
         self.counters = Counters()
 
     def close(self) -> None:
@@ -143,7 +145,8 @@ class EngineCore:
         streams = any(self._choices[sequence].generated for sequence in self.scheduler.running)
         if self._transfers is not None:
             self.counters.restored_pages += self._transfers.restore(self.scheduler)
-        plan = self.scheduler.plan(self._pacer.chunk_tokens(streams), not self._in_flight)
+        chunk_tokens = self._chunk_sizer.chunk_tokens(streams)
+        plan = self.scheduler.plan(chunk_tokens, not self._in_flight, self._in_flight.chain_to)
         if plan.work:
             try:
                 self._submit(plan, start)
@@ -173,13 +176,16 @@ class EngineCore:
         """Wait for the oldest step in flight, and accept its tokens."""
         step = self._in_flight.collect()
         self._account(step.plan, step.start, time.monotonic())
-        self._pacer.observe(step.plan.rows, step.seconds)
+        self._chunk_sizer.observe(step.plan.rows, step.seconds)
         if step.error is not None:
             self._fail_plan(step.plan, step.error)
             return
         self._accept(step.samples)
         if self._speculator is not None:
             self._speculator.observe(step.drafts, step.plan.rows, step.seconds)
+        if (following := self._in_flight.chain_to) is not None:
+            self._commit(self.scheduler.confirm_chained_rows(following))
+            self._in_flight.send_sampling()
 
     def _commit(self, plan: StepPlan) -> None:
         if self._transfers is not None:
@@ -187,7 +193,7 @@ class EngineCore:
         self.scheduler.commit(plan)
 
     def _move_barriers(self) -> bool:
-        """Returns whether one has moved."""
+        """Let sequences pass the encoder outputs that have arrived. Returns whether any could."""
         has_moved = False
         for sequence in self.scheduler.running:
             if (attached := self._choices[sequence].attached) is not None:
@@ -209,24 +215,25 @@ class EngineCore:
                 continue
             choice = self._choices[work.sequence]
             try:
-                news, confirmed = choice.accept_all(work, rows)
+                new_deltas, confirmed = choice.accept_all(work, rows)
             except Exception as error:
                 deltas.pop(choice.request_id, None)
                 self._fail(self._generations[choice.request_id], error)
                 continue
             self.counters.count_draft(len(work.draft), confirmed)
-            if work.end == work.sequence.computed:  # Otherwise a later step holds the draft.
+            # Where the sequence is further on, a later step holds its draft.
+            if self._speculator is not None and work.end == work.sequence.computed:
                 settle_draft(self.scheduler.groups, work, confirmed)
             if confirmed:
                 self._commit(
                     StepPlan([Work(work.sequence, work.end, work.end + confirmed, range(0))])
                 )
-            if news:
-                deltas.setdefault(choice.request_id, []).extend(news)
-        for request_id, news in deltas.items():
+            if new_deltas:
+                deltas.setdefault(choice.request_id, []).extend(new_deltas)
+        for request_id, new_deltas in deltas.items():
             generation = self._generations[request_id]
-            self._time_tokens(generation, news)
-            self._report(generation, news)
+            self._time_tokens(generation, new_deltas)
+            self._report(generation, new_deltas)
 
     def _time_tokens(self, generation: Generation, deltas: list[Delta]) -> None:
         now = time.monotonic()
@@ -256,12 +263,13 @@ class EngineCore:
         self._updates.append(Update(generation.request.id, error=_as_generation_error(error)))
 
     def _fail_plan(self, plan: StepPlan, error: StepError) -> None:
+        self.scheduler.abandon(plan)
         sequences = (work.sequence for work in plan.work if not work.sequence.finished)
         ids = {self._choices[sequence].request_id for sequence in sequences}
         self._fail_all([self._generations[one] for one in ids], error)
 
     def _fail_all(self, owners: Iterable[object], error: StepError) -> None:
-        """Each gets its own error, without the traceback, which would hold the step's memory."""
+        """Give each request a new error, since the traceback would hold the step's memory."""
         for owner in owners:
             if isinstance(owner, Generation):
                 self._fail(owner, GenerationError(str(error)))

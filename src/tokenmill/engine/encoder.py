@@ -1,27 +1,38 @@
-"""Batches passages, without padding, and runs them a slice of time at once."""
+"""Runs encoders beside the steps: for embeddings, for images, and for an encoder-decoder's source.
+
+Inputs are batched without padding, and a batch runs in slices of time.
+"""
 
 import math
+import sys
+import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain
 
 import numpy as np
 
 from tokenmill.contracts.backend import Executor
-from tokenmill.contracts.batch import F32, I32, Batch, indices
-from tokenmill.contracts.prompt import Passage
+from tokenmill.contracts.batch import Batch
+from tokenmill.contracts.errors import GenerationError
+from tokenmill.contracts.prompt import Attachment, EncoderInput
+from tokenmill.contracts.request import EncodeRequest, RequestStats, Update
+from tokenmill.ir.arrays import F32, I32, indices
+
+NO_BARRIER = sys.maxsize
 
 
 @dataclass(frozen=True)
 class _Job:
     owner: object
-    passage: Passage
+    encoder_input: EncoderInput
     take: Callable[[F32], None]
 
 
 class Encoder:
-    """Requests take turns, so that one with thousands of passages holds up no other."""
+    """Batches inputs round-robin by request, so that one with thousands holds up no other."""
 
     def __init__(self, executor: Executor, rows: int) -> None:
         self._executor = executor
@@ -39,8 +50,8 @@ class Encoder:
     def owners_at_work(self) -> list[object]:
         return list(self._awaited)
 
-    def add(self, owner: object, passage: Passage, take: Callable[[F32], None]) -> None:
-        self._queues.setdefault(owner, deque()).append(_Job(owner, passage, take))
+    def add(self, owner: object, encoder_input: EncoderInput, take: Callable[[F32], None]) -> None:
+        self._queues.setdefault(owner, deque()).append(_Job(owner, encoder_input, take))
 
     def cancel(self, owner: object) -> None:
         self._queues.pop(owner, None)
@@ -52,18 +63,20 @@ class Encoder:
         if self._run is None:
             self._jobs = self._next_jobs()
             self._awaited = {job.owner for job in self._jobs}
-            passages = [job.passage for job in self._jobs]
-            self._run = self._executor.encode(passages[0].program, passage_batch(passages), seconds)
+            encoder_inputs = [job.encoder_input for job in self._jobs]
+            self._run = self._executor.encode(
+                encoder_inputs[0].program, encoder_input_batch(encoder_inputs), seconds
+            )
         try:
             next(self._run)
         except StopIteration as finished:
-            self._hand_out(finished.value.copy())
+            self._deliver(finished.value.copy())
 
-    def _hand_out(self, rows: F32) -> None:
+    def _deliver(self, rows: F32) -> None:
         jobs, awaited = self._jobs, self._awaited
         self._jobs, self._awaited, self._run = [], set(), None
         for job in jobs:
-            count = len(job.passage.out_rows)
+            count = len(job.encoder_input.out_rows)
             if job.owner in awaited:
                 job.take(rows[:count])
             rows = rows[count:]
@@ -73,40 +86,38 @@ class Encoder:
         room = self._rows
         while self._queues:
             owner, queue = next(iter(self._queues.items()))
-            passage = queue[0].passage
-            if jobs and (len(passage.tokens) > room or passage.program != jobs[0].passage.program):
+            encoder_input = queue[0].encoder_input
+            is_alike = not jobs or encoder_input.program == jobs[0].encoder_input.program
+            if jobs and not (is_alike and len(encoder_input.tokens) <= room):
                 break
             jobs.append(queue.popleft())
-            room -= len(passage.tokens)
+            room -= len(encoder_input.tokens)
             self._queues.move_to_end(owner)
             if not queue:
                 del self._queues[owner]
         return jobs
 
 
-def passage_batch(passages: Sequence[Passage]) -> Batch:
-    def joined(own: Callable[[Passage], Sequence[int]]) -> I32:
-        return np.fromiter(chain.from_iterable(map(own, passages)), np.int32)
+def encoder_input_batch(inputs: Sequence[EncoderInput]) -> Batch:
+    """A batch without a cache, in which each input is one whole sequence."""
 
-    starts = [0, *accumulate(len(passage.tokens) for passage in passages)]
-    tokens = joined(lambda passage: passage.tokens)
-    features = [passage.features() for passage in passages if passage.features is not None]
+    def joined(parts: Iterable[Sequence[int]]) -> I32:
+        return np.fromiter(chain.from_iterable(parts), np.int32)
+
+    starts = [0, *accumulate(len(one.tokens) for one in inputs)]
+    tokens = joined(one.tokens for one in inputs)
+    features = [one.features() for one in inputs if one.features is not None]
     tokens[tokens < 0] = -1 - np.arange(sum(map(len, features)))
+    pairs = zip(starts, inputs, strict=False)
     return Batch(
         tokens=tokens,
-        positions=joined(lambda passage: passage.positions or range(len(passage.tokens))),
+        positions=joined(one.positions or range(len(one.tokens)) for one in inputs),
         row_starts=indices(starts),
-        past_lens=np.zeros(len(passages), np.int32),
-        page_tables=(),
-        out_rows=indices(
-            [
-                start + row
-                for start, own in zip(starts, passages, strict=False)
-                for row in own.out_rows
-            ]
-        ),
+        past_lens=np.zeros(len(inputs), np.int32),
+        block_tables=(),
+        out_rows=indices([start + row for start, one in pairs for row in one.out_rows]),
         features=np.concatenate(features) if features else None,
-        token_types=joined(lambda passage: passage.token_types or [0] * len(passage.tokens)),
+        token_types=joined(one.token_types or [0] * len(one.tokens) for one in inputs),
     )
 
 
@@ -119,3 +130,70 @@ def run_whole(executor: Executor, program: str, batch: Batch) -> F32:
         except StopIteration as finished:
             result: F32 = finished.value
             return result
+
+
+class Encoding:
+    """An `EncodeRequest` while the engine works on it."""
+
+    def __init__(
+        self,
+        request: EncodeRequest,
+        arrived: float,
+        encoder: Encoder,
+        finish: Callable[[Update], None],
+    ) -> None:
+        self.request_id = request.id
+        self._request = request
+        self._arrived = arrived
+        self._finish = finish
+        self._outputs: dict[int, F32] = {}
+        for index, encoder_input in enumerate(request.encoder_inputs):
+            encoder.add(self, encoder_input, partial(self._take, index))
+
+    def _take(self, index: int, rows: F32) -> None:
+        self._outputs[index] = rows
+        request = self._request
+        if len(self._outputs) < len(request.encoder_inputs):
+            return
+        outputs = [self._outputs[index] for index in range(len(request.encoder_inputs))]
+        if not np.isfinite(np.concatenate(outputs)).all():
+            problem = "The model produced NaN or infinite values. Its weights may be damaged."
+            self._finish(Update(request.id, error=GenerationError(problem)))
+            return
+        tokens = sum(len(encoder_input.tokens) for encoder_input in request.encoder_inputs)
+        stats = RequestStats(prompt_tokens=tokens, prefill_seconds=time.monotonic() - self._arrived)
+        self._finish(Update(request.id, stats=stats, outputs=outputs))
+
+
+class AttachedRows:
+    """The encoder outputs of one prompt. Only those that the cache does not cover are computed."""
+
+    def __init__(
+        self, attachments: Sequence[Attachment], owner: object, last_barrier: int = NO_BARRIER
+    ) -> None:
+        """`last_barrier` is the position at which sequences wait once all outputs are there."""
+        self._last_barrier = last_barrier
+        self._attachments = attachments
+        self._owner = owner
+        self._asked: set[int] = set()
+        self._rows: dict[int, F32] = {}
+
+    def barrier(self, computed: int, encoder: Encoder) -> int:
+        """Ask for what a sequence still needs, and return how far it can go meanwhile."""
+        missing = [
+            own for own in self._attachments if own.stop > computed and own.start not in self._rows
+        ]
+        for attachment in missing:
+            if attachment.start not in self._asked:
+                self._asked.add(attachment.start)
+                encoder.add(
+                    self._owner,
+                    attachment.encoder_input,
+                    partial(self._rows.__setitem__, attachment.start),
+                )
+        return max(computed, missing[0].start) if missing else self._last_barrier
+
+    def between(self, start: int, end: int) -> Iterator[F32]:
+        for own in self._attachments:
+            if own.start < end and start < own.stop:
+                yield self._rows[own.start][max(0, start - own.start) : end - own.start]

@@ -3,9 +3,9 @@
 import time
 
 from tokenmill.contracts.prompt import Prompt
-from tokenmill.contracts.request import Request, RequestStats
-from tokenmill.engine.attachments import AttachedRows
+from tokenmill.contracts.request import EngineRequest, RequestStats
 from tokenmill.engine.choice import Choice
+from tokenmill.engine.encoder import AttachedRows
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -13,14 +13,14 @@ from tokenmill.text.tokenizer import Tokenizer
 class Generation:
     def __init__(
         self,
-        request: Request,
+        request: EngineRequest,
         arrived: float,
         root: bytes,
         tokenizer: Tokenizer,
         window: int,
-        saves_state: bool,
+        takes_snapshots: bool,
     ) -> None:
-        """With `saves_state`, the cache can go on only from where a sequence has stopped."""
+        """`takes_snapshots` says that the model has recurrent state."""
         self.request = request
         self.started = min((one.started for one in request.prefills.values()), default=None)
         self.arrived = self.started or arrived
@@ -28,9 +28,7 @@ class Generation:
         self.choices: list[Choice] = []
         for number, prompt in enumerate(request.prompts):
             last, first = len(prompt.tokens) - 1, len(self.choices)
-            stops = {prompt.source_length}
-            if saves_state:
-                stops.update(_likely_forks(prompt, tokenizer))
+            snapshots = _snapshot_lengths(prompt, tokenizer) if takes_snapshots else ()
             attached = AttachedRows(prompt.attachments, self) if prompt.attachments else None
             if request.is_export:
                 attached = AttachedRows(prompt.attachments, self, last_barrier=last)
@@ -42,7 +40,8 @@ class Generation:
                     root,
                     0 if scores_prompt else last,
                     leader,
-                    tuple(sorted(stops - {0})),
+                    snapshots,
+                    prompt.source_length,
                 )
                 sequence.barrier = None if attached is None else 0
                 if request.is_export:
@@ -80,12 +79,14 @@ class Generation:
         return min(choice.sequence.cached_tokens or 0, most)
 
 
-def _likely_forks(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
-    """Other choices go on from the last token. A chat's next turn may spell this reply otherwise,
-    and then goes on from the control token that opens it.
+def _snapshot_lengths(prompt: Prompt, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The lengths from which other sequences are likely to go on.
+
+    Other choices go on from the last token. A chat's next turn may spell this reply otherwise, and
+    then goes on from the control token that opens it.
     """
     places = reversed(range(len(prompt.tokens)))
     opening = next(
         (place + 1 for place in places if prompt.tokens[place] in tokenizer.control_tokens), 0
     )
-    return [opening, len(prompt.tokens) - 1]
+    return tuple(sorted({opening, len(prompt.tokens) - 1} - {0}))

@@ -19,7 +19,7 @@ from tokenmill.contracts.errors import (
     TokenmillError,
     TransferError,
 )
-from tokenmill.contracts.request import Deliver, EncodeRequest, Request, Update, Wake
+from tokenmill.contracts.request import Deliver, EncodeRequest, EngineRequest, Update, Wake
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.tiers.peers import PeerCounters
 from tokenmill.engine.watchdog import Watchdog
@@ -30,18 +30,18 @@ Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
-class Ticket:
-    """One submission. Its id is free for the next as soon as it has been told to abort."""
+class Submission:
+    """A request in the loop. Its id is free for another as soon as it has been told to abort."""
 
     request_id: str
     deliver: Deliver
     transfer_ids: Sequence[str] = ()
-    """These end with the request, however that ends."""
+    """The KV transfers that end with the request, however that ends."""
     is_aborted: bool = False
 
 
 class EngineLoop:
-    """Every method may be called from any thread."""
+    """Runs an `EngineCore` on a thread of its own. Every method may be called from any thread."""
 
     def __init__(self, core: EngineCore, stall_seconds: float) -> None:
         self._core: EngineCore | None = core
@@ -50,8 +50,8 @@ class EngineLoop:
         # SimpleQueue may be used from a finalizer, which is how an abandoned stream aborts.
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.RLock()
-        # The oldest ticket of an id is the one that runs.
-        self._tickets: dict[str, deque[Ticket]] = {}
+        # The oldest submission of an id is the one that runs.
+        self._submissions: dict[str, deque[Submission]] = {}
         self._calls: set[Future[Any]] = set()
         self.last_step_seconds = 0.0
         self._ending: tuple[type[TokenmillError], str, BaseException | None] | None = None
@@ -62,14 +62,14 @@ class EngineLoop:
 
     @property
     def core(self) -> EngineCore:
-        """Other threads may only read from it."""
+        """The running core. Other threads may only read from it."""
         if (core := self._core) is None:
             raise self._error()
         return core
 
     @property
     def open_requests(self) -> int:
-        return len(self._tickets)
+        return len(self._submissions)
 
     def check(self) -> None:
         """Raise the reason why the engine cannot take requests, if there is one."""
@@ -78,18 +78,20 @@ class EngineLoop:
         if self._ending is not None:
             raise self._error()
 
-    def submit(self, request: Request | EncodeRequest, deliver: Deliver) -> Ticket:
+    def submit(self, request: EngineRequest | EncodeRequest, deliver: Deliver) -> Submission:
         arrived = time.monotonic()
         self.check()
         with self._lock:
             self.check()
-            if not all(ticket.is_aborted for ticket in self._tickets.get(request.id, ())):
+            if not all(
+                submission.is_aborted for submission in self._submissions.get(request.id, ())
+            ):
                 raise BadRequestError(f"The request {request.id!r} is still running.", "request_id")
-            transfer_ids = request.transfer_ids if isinstance(request, Request) else []
-            ticket = Ticket(request.id, deliver, transfer_ids)
-            self._tickets.setdefault(request.id, deque()).append(ticket)
+            transfer_ids = request.transfer_ids if isinstance(request, EngineRequest) else []
+            submission = Submission(request.id, deliver, transfer_ids)
+            self._submissions.setdefault(request.id, deque()).append(submission)
             self._commands.put(lambda: self.core.add(request, arrived))
-        return ticket
+        return submission
 
     def call(self, action: Callable[[EngineCore], Result]) -> Future[Result]:
         """Run a transfer's action between two steps. Only a TransferError spares the engine."""
@@ -121,18 +123,18 @@ class EngineLoop:
 
     def abort(self, request_id: str) -> None:
         with self._lock:
-            for ticket in self._tickets.get(request_id, ()):
-                self.withdraw(ticket)
+            for submission in self._submissions.get(request_id, ()):
+                self.withdraw(submission)
 
-    def withdraw(self, ticket: Ticket) -> None:
+    def withdraw(self, submission: Submission) -> None:
         """Abort one submission, and spare a later one that has taken its id."""
 
         def abort() -> None:
-            if self._running(ticket.request_id) is ticket:
-                self.core.abort(ticket.request_id)
+            if self._running(submission.request_id) is submission:
+                self.core.abort(submission.request_id)
 
         self._commands.put(abort)
-        ticket.is_aborted = True
+        submission.is_aborted = True
 
     def reset(self) -> None:
         self.check()
@@ -143,7 +145,7 @@ class EngineLoop:
             self.check()
 
     def fail(self, message: str) -> None:
-        """For a fault that shows outside a step."""
+        """End the engine for a fault that shows outside a step, such as a lost rank."""
         logger.error(message)
         self._end(EngineDeadError, message, None)
 
@@ -160,11 +162,11 @@ class EngineLoop:
         try:
             while self._ending is None:
                 if not self.core.has_work and self._commands.empty():
-                    self._watchdog.rest()
-                    self._obey(self._commands.get())
+                    self._watchdog.idle()
+                    self._run_command(self._commands.get())
                 self._watchdog.advance()
                 for _ in range(self._commands.qsize()):
-                    self._obey(self._commands.get())
+                    self._run_command(self._commands.get())
                 if self.core.has_work and self._ending is None:
                     start = time.monotonic()
                     self.core.step()
@@ -186,45 +188,45 @@ class EngineLoop:
             transfers.peers.counters = PeerCounters()
 
     def _claim(self, future: Future[Any]) -> bool:
-        """Whether the caller is the first to settle it. `_end` may race with the engine."""
+        """Whether the caller is the first to settle a future. `_end` may race with the engine."""
         with self._lock:
             is_open = future in self._calls
             self._calls.discard(future)
         return is_open
 
-    def _obey(self, command: Callable[[], None]) -> None:
+    def _run_command(self, command: Callable[[], None]) -> None:
         command()
         self._deliver(self.core.take_updates())
 
     def _deliver(self, updates: list[Update]) -> None:
-        sleepers: dict[Wake, list[Ticket]] = {}
+        sleepers: dict[Wake, list[Submission]] = {}
         # Under the lock, so that no update can follow the error from `_end`.
         with self._lock:
             for update in updates:
-                if (ticket := self._running(update.request_id)) is None:
+                if (submission := self._running(update.request_id)) is None:
                     continue
                 if update.is_last:
-                    self._retire(ticket)
-                if wake := ticket.deliver([update]):
-                    sleepers.setdefault(wake, []).append(ticket)
-        for wake, tickets in sleepers.items():
+                    self._retire(submission)
+                if wake := submission.deliver([update]):
+                    sleepers.setdefault(wake, []).append(submission)
+        for wake, submissions in sleepers.items():
             try:
                 wake()
             except RuntimeError:  # The callers' event loop has closed.
-                for ticket in tickets:
-                    self.withdraw(ticket)
+                for submission in submissions:
+                    self.withdraw(submission)
 
-    def _running(self, request_id: str) -> Ticket | None:
+    def _running(self, request_id: str) -> Submission | None:
         with self._lock:
-            tickets = self._tickets.get(request_id)
-            return tickets[0] if tickets else None
+            submissions = self._submissions.get(request_id)
+            return submissions[0] if submissions else None
 
-    def _retire(self, ticket: Ticket) -> None:
-        tickets = self._tickets[ticket.request_id]
-        tickets.popleft()
-        if not tickets:
-            del self._tickets[ticket.request_id]
-        for transfer_id in ticket.transfer_ids:
+    def _retire(self, submission: Submission) -> None:
+        submissions = self._submissions[submission.request_id]
+        submissions.popleft()
+        if not submissions:
+            del self._submissions[submission.request_id]
+        for transfer_id in submission.transfer_ids:
             self.end_transfer(transfer_id)
 
     def _give_up(self) -> None:
@@ -238,8 +240,14 @@ class EngineLoop:
             if self._ending is not None:
                 return
             self._ending = (kind, message, cause)
-            waiting = [ticket for tickets in self._tickets.values() for ticket in tickets]
-        self._deliver([Update(ticket.request_id, error=self._error()) for ticket in waiting])
+            waiting = [
+                submission
+                for submissions in self._submissions.values()
+                for submission in submissions
+            ]
+        self._deliver(
+            [Update(submission.request_id, error=self._error()) for submission in waiting]
+        )
         for future in filter(self._claim, self._calls.copy()):
             future.set_exception(self._error())
         self._commands.put(lambda: None)  # Wakes an idle loop.

@@ -1,8 +1,8 @@
 """Turns one choice's tokens into the text, reasoning and calls of its deltas."""
 
-from tokenmill.contracts.request import CallDelta, Delta, FinishReason, Request
+from tokenmill.contracts.request import CallDelta, Delta, EngineRequest, FinishReason
 from tokenmill.text.detokenizer import Detokenizer
-from tokenmill.text.reply_parser import ReplyParser, markers_of
+from tokenmill.text.reply_parser import ReplyParser, markup_of
 from tokenmill.text.stop_strings import StopStrings
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -37,9 +37,12 @@ class _Collector:
 
 
 class Reply:
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: EngineRequest, tokenizer: Tokenizer) -> None:
         controls = tokenizer.control_ids
-        visible = {controls[marker] for marker in markers_of(request.form) if marker in controls}
+        markup = markup_of(request.form)
+        visible = {token for text, token in controls.items() if text in markup}
+        if request.sampling.shows_control_tokens:
+            visible = set(controls.values())
         self._detokenizer = Detokenizer(tokenizer, request.form.keeps_leading_space, visible)
         self._collector = _Collector(StopStrings(request.sampling.stop))
         self._parser = ReplyParser(request.form, self._collector)

@@ -1,98 +1,195 @@
-"""Turns a step's plan into the executor's input, with what the scheduler does not know."""
+"""Turns plans into the executor's input, and keeps the steps that are in flight."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 
-from tokenmill.contracts.backend import Executor
-from tokenmill.contracts.batch import Batch, indices
+from tokenmill.contracts.backend import AsyncExecutor, Executor, StepResult
+from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.constraint import Mask
-from tokenmill.contracts.sampling import ADJUSTMENT, NO_MASKS, RULE, Records, SampleRows
-from tokenmill.engine.choice import Choice, RowRule, Rule, ScoredRow
+from tokenmill.contracts.errors import StepError
+from tokenmill.contracts.sampling import ADJUSTMENT, NO_MASKS, ROW_PARAMS, Records, SamplingMetadata
+from tokenmill.engine.choice import Choice, RowParams, RowSampling, ScoredRow, scoring
 from tokenmill.engine.encoder import run_whole
+from tokenmill.engine.speculation.speculator import Draft, Speculator
+from tokenmill.ir.arrays import indices
+from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan, Work
 
 _NO_ADJUSTMENTS = np.zeros(0, ADJUSTMENT)
 
 
-@dataclass(frozen=True)
-class PreparedStep:
-    """The arguments of `Executor.step`, and the works that they stand for."""
+@dataclass
+class Step:
+    """A submitted plan. Collecting it fills in `samples`."""
 
-    batch: Batch
-    how: SampleRows
+    plan: StepPlan
+    drafts: list[Draft]
+    start: float
+    """When its planning began, by `time.monotonic`."""
+    seconds: float = 0.0
+    """Spent computing, without drafting and without the waits behind other steps."""
+    samples: list[tuple[Work, list[ScoredRow]]] = field(default_factory=list)
+    """For each work, the samples of its output rows, and then those of its draft."""
+    error: StepError | None = None
+    """Set if the drafter has found no memory for the step's hidden states."""
+
+
+@dataclass
+class _Run:
+    """The part of a step that goes through the main program."""
+
     works: list[Work]
-
-    def samples(self, records: Records) -> list[tuple[Work, list[ScoredRow]]]:
-        """For each work, the samples of its output rows, and then of its draft."""
-        rows = iter(records.tolist())
-        return [(w, list(islice(rows, len(w.outputs) + len(w.draft)))) for w in self.works]
+    batch: Batch
+    wait: Callable[[], StepResult]
+    late_sampling: Future[SamplingMetadata] | None = None
 
 
-def prepare_step(
-    executor: Executor, plan: StepPlan, choices: Mapping[Sequence, Choice]
-) -> PreparedStep | None:
-    """Runs the works that store an encoder's output. Returns the others, if there are any."""
-    main = plan
-    sources = [w for w in plan.work if w.start < choices[w.sequence].prompt.source_length]
-    if sources:
-        run_whole(executor, "source", _batch(StepPlan(sources, plan.copies), choices))
-        main = StepPlan([work for work in plan.work if work not in sources])
-    if not main.work:
-        return None
-    rules = [rule for work in main.work for rule in _rules(work, choices[work.sequence])]
-    return PreparedStep(_batch(main, choices), _sample_rows(rules), main.work)
+class StepQueue:
+    """The steps that were submitted and not yet collected, in that order.
+
+    A plain `Executor` runs a step as it is submitted. An `AsyncExecutor` has one in flight for each
+    of its stages, or two if it chains steps.
+    """
+
+    def __init__(
+        self, executor: Executor, choices: Mapping[Sequence, Choice], speculator: Speculator | None
+    ) -> None:
+        self._executor = executor
+        self._async = executor if isinstance(executor, AsyncExecutor) else None
+        self._choices = choices
+        self._speculator = speculator
+        # A step that only stores an encoder's output has no run.
+        self._steps: deque[tuple[Step, _Run | None]] = deque()
+        self.stages = 1 if self._async is None else self._async.depth
+        # After a draft, the position of a sequence's next row is unknown until the collect.
+        can_chain = self._async is not None and self._async.chains_steps
+        self._chains = can_chain and self.stages == 1 and speculator is None
+        self.depth = 2 if self._chains else self.stages
+        """How many steps in flight keep the executor busy."""
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    @property
+    def chain_to(self) -> StepPlan | None:
+        """The newest plan in flight, if the next one may take tokens from it."""
+        return self._steps[-1][0].plan if self._chains and self._steps else None
+
+    def submit(self, plan: StepPlan, scheduler: Scheduler, start: float) -> None:
+        """Add drafts to the plan, and start it."""
+        drafts = []
+        if self._speculator is not None:
+            drafts = self._speculator.draft(plan, scheduler, self._draft_room)
+        step, main = Step(plan, drafts, start), plan
+        sources = [work for work in plan.work if work.start < work.sequence.source_length]
+        if sources:
+            began = time.monotonic()
+            run_whole(self._executor, "source", self._batch(StepPlan(sources, plan.copies)))
+            step.seconds = time.monotonic() - began
+            main = StepPlan([work for work in plan.work if work not in sources])
+        self._steps.append((step, self._start(main) if main.work else None))
+
+    def send_sampling(self) -> None:
+        """Tell the newest step how to sample, once the tokens of its chained rows are known."""
+        _, run = self._steps[-1]
+        if run is not None and run.late_sampling is not None:
+            run.late_sampling.set_result(self._sampling(run.works))
+
+    def collect(self) -> Step:
+        """Wait for the oldest step."""
+        step, run = self._steps.popleft()
+        if run is None:
+            return step
+        result = run.wait()
+        rows = iter(result.records.tolist())
+        step.samples = [(w, list(islice(rows, len(w.outputs) + len(w.draft)))) for w in run.works]
+        step.seconds += result.seconds
+        if self._speculator is not None:
+            try:
+                self._speculator.drafter.observe(run.batch)
+            except StepError as error:
+                step.error = error
+        return step
+
+    def _draft_room(self, work: Work) -> int:
+        return self._choices[work.sequence].draft_room(work)
+
+    def _start(self, plan: StepPlan) -> _Run:
+        if self._async is None:
+            began = time.monotonic()
+            sampling, batch = self._sampling(plan.work), self._batch(plan)
+            result = StepResult(self._executor.step(batch, sampling), time.monotonic() - began)
+            return _Run(plan.work, batch, lambda: result)
+        future: Future[SamplingMetadata] = Future()
+        is_late = any(work.token_source is not None for work in plan.work)
+        if not is_late:
+            future.set_result(self._sampling(plan.work))
+        batch = self._batch(plan)
+        return _Run(
+            plan.work, batch, self._async.submit(batch, future), future if is_late else None
+        )
+
+    def _sampling(self, works: Iterable[Work]) -> SamplingMetadata:
+        """How to sample each output row. It cuts drafts short, so it comes before their batch."""
+        rows: list[RowSampling] = []
+        for work in works:
+            if work.sequence.finished:  # It has ended since the submit, so no token is wanted.
+                rows += [scoring(position, 0, 0) for position in work.outputs]
+                continue
+            choice = self._choices[work.sequence]
+            rows += map(choice.sampling_at, work.outputs)
+            if work.draft:
+                possible = choice.draft_sampling(work.draft)
+                work.draft[:] = possible
+                rows += possible.values()
+        return _sampling_metadata(rows)
+
+    def _batch(self, plan: StepPlan) -> Batch:
+        """The plan's batch, with what the scheduler does not know: encoder outputs and adapters."""
+        batch, choices = plan.batch(), self._choices
+        # The choice of each of the batch's sequences, of which a tree of drafts has several.
+        own = [choices[work.sequence] for work in plan.work for _ in range(1 + len(work.forks))]
+        if all(choice.attached is None and choice.adapter is None for choice in own):
+            return batch
+        counts = np.diff(batch.row_starts)
+        source_lens = np.minimum(
+            batch.past_lens, indices([choice.prompt.source_length for choice in own])
+        )
+        features = [
+            rows
+            for work in plan.work
+            if (attached := choices[work.sequence].attached) is not None
+            for rows in attached.between(work.start, work.end)
+        ]
+        adapters = indices([-1 if choice.adapter is None else choice.adapter for choice in own])
+        return replace(
+            batch,
+            positions=batch.positions - source_lens.repeat(counts),
+            features=np.concatenate(features) if features else None,
+            adapters=adapters.repeat(counts),
+            source_lens=source_lens,
+        )
 
 
-def _rules(work: Work, choice: Choice) -> list[RowRule]:
-    """It cuts the draft to the part that the choice could take."""
-    rules = [choice.rule(position) for position in work.outputs]
-    if work.draft:
-        further = choice.draft_rules(work.draft)
-        work.draft[:] = further
-        rules += further.values()
-    return rules
-
-
-def _batch(plan: StepPlan, choices: Mapping[Sequence, Choice]) -> Batch:
-    batch = plan.batch()
-    # The choice of each of the batch's sequences, of which a tree of drafts has several.
-    own = [choices[work.sequence] for work in plan.work for _ in range(1 + len(work.forks))]
-    if all(choice.attached is None and choice.adapter is None for choice in own):
-        return batch
-    counts = np.diff(batch.row_starts)
-    source_lens = np.minimum(
-        batch.past_lens, indices([choice.prompt.source_length for choice in own])
-    )
-    features = [
-        rows
-        for work in plan.work
-        if (attached := choices[work.sequence].attached) is not None
-        for rows in attached.between(work.start, work.end)
-    ]
-    return replace(
-        batch,
-        positions=batch.positions - source_lens.repeat(counts),
-        features=np.concatenate(features) if features else None,
-        adapters=indices(
-            [-1 if choice.adapter is None else choice.adapter for choice in own]
-        ).repeat(counts),
-        source_lens=source_lens,
-    )
-
-
-def _sample_rows(rows: Iterable[RowRule]) -> SampleRows:
-    rules: list[Rule] = []
+def _sampling_metadata(rows: Iterable[RowSampling]) -> SamplingMetadata:
+    params: list[RowParams] = []
     adjustments: list[Records] = []
     masks: list[Mask] = []
-    for rule, own, mask in rows:
-        rules.append(rule)
-        if own is not None:
-            adjustments.append(own)
+    for row_params, row_adjustments, mask in rows:
+        params.append(row_params)
+        if row_adjustments is not None:
+            adjustments.append(row_adjustments)
         if mask is not None:
             masks.append(mask)
-    joined = np.concatenate(adjustments) if adjustments else _NO_ADJUSTMENTS
-    return SampleRows(np.array(rules, RULE), joined, np.array(masks) if masks else NO_MASKS)
+    return SamplingMetadata(
+        np.array(params, ROW_PARAMS),
+        np.concatenate(adjustments) if adjustments else _NO_ADJUSTMENTS,
+        np.array(masks) if masks else NO_MASKS,
+    )

@@ -21,7 +21,7 @@ class Watchdog:
         if not self._busy.is_set():
             self._busy.set()
 
-    def rest(self) -> None:
+    def idle(self) -> None:
         self._busy.clear()
 
     def stop(self) -> None:

@@ -6,6 +6,7 @@ Plans name weights as Llama does, and each family says how its own checkpoints d
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 NOTHING = "(?!)"
 # The parts that a family adds around a text model have their own names.
@@ -35,6 +36,9 @@ class Source:
     is_transposed: bool = False
     adds_one: bool = False
     has_unit_rows: bool = False
+    has_integers: bool = False
+    transposed_blocks: int = 0
+    """The plan's matrix is so many blocks of the picked rows, each transposed."""
 
 
 Fusions = dict[str, tuple[str, Pick]]
@@ -51,11 +55,13 @@ def fused(stored: str, widths: Mapping[str, int], groups: int = 1) -> Fusions:
 
 @dataclass(frozen=True)
 class Naming:
-    """The patterns are regular expressions. The last three are searched for in the plan's names."""
+    """The patterns are regular expressions. A lone one is searched for in the plan's names."""
 
     renames: Mapping[str, str] = field(default_factory=dict)
     """From parts of the plan's names to the stored ones."""
     fusions: Mapping[str, tuple[str, Pick]] = field(default_factory=dict)
+    transposed_blocks: Mapping[str, int] = field(default_factory=dict, kw_only=True)
+    """For a key of `fusions` whose rows are transposed head by head, the number of heads."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Patterns and replacements that bring other spellings of stored names to the usual ones."""
     ignored: tuple[str, ...] = ()
@@ -63,6 +69,12 @@ class Naming:
     transposed: str = NOTHING
     adds_one: str = NOTHING
     unit_rows: str = NOTHING
+    integers: str = NOTHING
+    """Tables of whole numbers, such as experts by token. They are read as float32."""
+    constants: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Integer tensors whose values the plan derived from the config. Stored ones must agree."""
+    expert_stacks: Literal["plain", "transposed", "transposed and interleaved"] = "plain"
+    """How a layer's experts lie where they are stacked. Interleaved, gate and up take turns."""
 
     def source(self, name: str) -> Source:
         """A name that ends in [n] is a member of a stack."""
@@ -82,6 +94,8 @@ class Naming:
             is_transposed=re.search(self.transposed, name) is not None,
             adds_one=re.search(self.adds_one, name) is not None,
             has_unit_rows=re.search(self.unit_rows, name) is not None,
+            has_integers=re.search(self.integers, name) is not None,
+            transposed_blocks=self.transposed_blocks.get(part or "", 0),
         )
 
     def usual_name(self, stored: str) -> str:

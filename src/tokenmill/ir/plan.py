@@ -5,29 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tokenmill.ir.naming import Naming
-from tokenmill.ir.ops import Activation, Embed, Program
+from tokenmill.ir.ops import Activation, Program
+from tokenmill.ir.ops.embed import Embed
 from tokenmill.ir.state import CacheFormat, StateGroup
+from tokenmill.ir.weights import WeightSpec
 
-Role = Literal["layer", "vocabulary", "exact", "adapter"]
-"""The embedding and the output head are "vocabulary". The last two are never quantized."""
-Task = Literal["generate", "embed", "classify", "answer", "caption"]
-
-
-@dataclass(frozen=True)
-class WeightSpec:
-    """A matrix or vector, made by stacking a checkpoint's tensors along their first axis."""
-
-    segments: Mapping[str, int]
-    """Each tensor's name, and its length along that axis."""
-    columns: int | None = None
-    """None for a vector."""
-    role: Role = "layer"
-    copies: tuple[str, ...] = ()
-    """Names under which a checkpoint may store the same values again."""
-
-    @property
-    def rows(self) -> int:
-        return sum(self.segments.values())
+Task = Literal["generate", "embed", "classify", "tag", "answer", "caption"]
+"""What a model is for. "classify" scores whole texts, and "tag" each of their tokens."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +39,10 @@ class Pooling:
     default_prompt: str | None = None
     skips_prompt: bool = False
     """Whether the prompt's rows are left out of the pooling."""
+    is_prompted: bool = False
+    """Whether this is a decoder that reads a query and a document in a template, to rerank."""
+    answer_tokens: tuple[int, ...] = ()
+    """Where that has no head of its own: its token for "yes", and perhaps that for "no"."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +62,7 @@ class ImageInput:
     tile_size: int
     patch_size: int
     has_class_row: bool = False
-    """It comes first, and one more column marks it."""
+    """Whether a row for the class token comes first. One more column marks it."""
     keeps_class_row: bool = False
     fold: int = 1
     """The side of the squares of patches that become one token."""
@@ -97,7 +85,7 @@ class SourceInput:
 @dataclass(frozen=True)
 class ModelPlan:
     programs: Mapping[str, Program]
-    """By name. "main" gives logits, while "encoder" and "vision" take whole inputs."""
+    """The programs by name. "main" gives logits, while "encoder" and "vision" take whole inputs."""
     weights: Mapping[str, WeightSpec]
     state: tuple[StateGroup, ...]
     context_window: int
@@ -110,6 +98,11 @@ class ModelPlan:
     task: Task = "generate"
 
     @property
+    def chief_program(self) -> str:
+        """The name of the program that does most of the work, and that ranks share."""
+        return "main" if self.pooling is None else "encoder"
+
+    @property
     def token_types(self) -> int:
         """How many kinds of segment the model tells apart."""
         embeds = (
@@ -118,6 +111,10 @@ class ModelPlan:
         return next(
             (self.weights[str(op.table)].rows for op in embeds if op.index == "token_types"), 1
         )
+
+    def without_unused_weights(self) -> "ModelPlan":
+        used = set().union(*(program.weight_names() for program in self.programs.values()))
+        return replace(self, weights={n: spec for n, spec in self.weights.items() if n in used})
 
     def with_cache_format(self, format: CacheFormat) -> "ModelPlan":
         return replace(self, state=tuple(replace(group, format=format) for group in self.state))

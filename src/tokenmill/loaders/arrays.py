@@ -29,13 +29,13 @@ class StoredArray:
     shape: tuple[int, ...]
     dtype: str
     stamp: Stamp | None = field(default=None, repr=False, compare=False)
-    """Of the file when it was listed. Caches are keyed by that file, so no other may be read."""
+    """The file's stamp when it was listed. Caches are keyed by it, so no other may be read."""
 
     def __str__(self) -> str:
         return f"{self.path}: {self.name}"
 
     def read(self, index: Any = ...) -> NDArray[Any]:
-        """32-bit integers come as unsigned words."""
+        """A copy of the values at a NumPy index. 32-bit integers come as unsigned words."""
         dtype = np.uint32 if self.dtype in ("i32", "u32") else numpy_type(self.dtype)
         return self._copy(lambda data: data.view(dtype).reshape(self.shape)[index])
 
@@ -153,7 +153,7 @@ class ArrayCatalog:
         return replace(array, offset=array.offset + index * size, size=size, shape=array.shape[1:])
 
     def flattened(self, array: StoredArray, shape: tuple[int, ...]) -> StoredArray:
-        """With any further axes merged into the last, as a convolution's are."""
+        """The array in `shape`, with further axes (as of a convolution) merged into the last."""
         kept = len(shape) - 1
         if (
             len(array.shape) < len(shape)

@@ -29,7 +29,7 @@ class Checkpoint:
     scheme: str | None
     """The stored quantization, where the files name one."""
     config: Mapping[str, Any]
-    """In the terms of transformers, as is the next."""
+    """As in transformers' config.json, whatever the format. So is `generation_config`."""
     generation_config: Mapping[str, Any]
     config_origin: str
     generation_origin: str
@@ -37,3 +37,10 @@ class Checkpoint:
     tensors: TensorStore
     pooling: Pooling | None = None
     image_settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+def with_text_settings(config: Mapping[str, Any], **settings: Any) -> dict[str, Any]:
+    """A config.json with these settings for its text model, wherever it keeps that."""
+    if isinstance(inner := config.get("text_config"), Mapping):
+        return {**config, **settings, "text_config": {**inner, **settings}}
+    return {**config, **settings}

@@ -35,7 +35,7 @@ def token_ids(settings: Mapping[str, Any], key: str, path: Path) -> frozenset[in
 
 
 def require_flags(settings: Mapping[str, Any], keys: Iterable[str], path: Path) -> None:
-    """The text "false" would count as true."""
+    """Raises unless each of the keys is a boolean, since the text "false" would count as true."""
     for key in keys:
         if not isinstance(settings.get(key), bool | None):
             raise ModelLoadError(f"{path}: {key} must be true or false, not {settings[key]!r}.")
@@ -64,7 +64,7 @@ Stamp = tuple[int, int, int, int]
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
-    """It differs once a file has been written to or replaced."""
+    """A file's identity, which differs once it has been written to or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -79,7 +79,7 @@ def read_blocks(path: Path) -> Iterator[bytes]:
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8 with any line ends. The error's message follows the name of what was read."""
+    """Decodes UTF-8 with any line ends. The error's message continues the input's name."""
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:

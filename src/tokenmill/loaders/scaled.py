@@ -1,4 +1,4 @@
-"""Scales that a whole tensor, a row or a block of rows and columns share, as with 8-bit floats."""
+"""Scales that a whole tensor, a row or a block of rows and columns share, as with small floats."""
 
 import math
 from collections.abc import Iterable
@@ -11,9 +11,19 @@ from numpy.typing import NDArray
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.arrays import ArrayCatalog, StoredArray
 from tokenmill.loaders.tensors import Tensor
-from tokenmill.quant.formats import CodeType, Field, FieldType, Format, Matrix, group_for
+from tokenmill.quant.formats import (
+    SUPER_GROUP,
+    CodeType,
+    Field,
+    FieldType,
+    Format,
+    Matrix,
+    group_for,
+)
 
 SMALL_FLOATS = ("e4m3", "e5m2")
+POWERS_OF_TWO = ("e8m0", "u8")
+"""The types under which e8m0 scales are saved."""
 GROUP_MULTIPLE = 32
 
 
@@ -44,7 +54,8 @@ def scale_grid(
         match block:
             case [int(height), int(width)] if min(height, width) > 0:
                 shape = (-(-rows // height), -(-columns // width))
-                if scales.shape == shape:
+                # ModelOpt's have axes of 1 for the rows and the columns within a block.
+                if scales.shape in (shape, (shape[0], 1, shape[1], 1)):
                     return ScaleGrid(scales, shape, height, checked_group(scales, width, columns))
     raise arrays.misshapen(scales, f"that of the declared blocks of {rows} by {columns} weights")
 
@@ -61,11 +72,14 @@ def checked_group(scales: StoredArray, size: int, columns: int) -> int:
 
 def small_float_tensor(codes: StoredArray, grid: ScaleGrid | None) -> Tensor:
     rows, columns = codes.shape
+    factor = 1.0
     if grid is None:
         scale = Field("f16", group_for(columns, columns))
+    elif grid.array.dtype in POWERS_OF_TWO:
+        scale, factor = Field("e8m0", grid.group), 2.0  # Their bias is 127, and ours is 128.
     else:
         scale = Field(cast(FieldType, grid.array.dtype), grid.group)
-    format = Format(f"fp8 {codes.dtype}", cast(CodeType, codes.dtype), scale)
+    format = Format(f"fp8 {codes.dtype}", cast(CodeType, codes.dtype), scale, factor=factor)
 
     def read(start: int, stop: int) -> Matrix:
         scales = (
@@ -74,3 +88,21 @@ def small_float_tensor(codes: StoredArray, grid: ScaleGrid | None) -> Tensor:
         return Matrix(format, codes.read(slice(start, stop)), {"scale": scales})
 
     return Tensor(codes, rows, format, read)
+
+
+def with_global_scale(tensor: Tensor, scale: StoredArray, divides: bool = False) -> Tensor:
+    """An NVFP4 or FP8 tensor times one more number, or divided by it.
+
+    That number becomes a superscale. As part of the format it would give each matrix a format of
+    its own, so that none could be fused or stacked.
+    """
+    format = replace(tensor.format, superscale=Field("f32", SUPER_GROUP))
+
+    def read(start: int, stop: int) -> Matrix:
+        matrix, value = tensor.read(start, stop), np.float32(scale.read().item())
+        shape = len(matrix), -(-matrix.codes.shape[1] // SUPER_GROUP)
+        with np.errstate(divide="ignore"):
+            superscales = np.full(shape, np.float32(1) / value if divides else value)
+        return Matrix(format, matrix.codes, {**matrix.fields, "superscale": superscales})
+
+    return replace(tensor, format=format, read=read)

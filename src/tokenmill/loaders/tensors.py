@@ -1,19 +1,24 @@
-"""What each format's loader makes of its arrays."""
+"""Tensors that are read lazily by rows, and the store in which each format's loader finds them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenmill.contracts.batch import F32, I32
 from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.ir.arrays import F32, I32
 from tokenmill.ir.naming import Naming
 from tokenmill.loaders.arrays import ArrayCatalog, StoredArray
-from tokenmill.quant.formats import FLOATS, Format, Matrix, numpy_type, stack
+from tokenmill.quant.formats import FLOATS, Format, Matrix, in_input_order, numpy_type, stack
 
 Shape = tuple[int] | tuple[int, int]
+_INTEGERS = {"i32": np.int32, "i64": np.int64}
+
+# Every read maps the file, so rows that lie close together are read with those between them.
+_MOST_ROWS_A_PICK = 4
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Tensor:
     rows: int
     format: Format
     read: Callable[[int, int], Matrix]
-    """The rows from a start up to a stop."""
+    """Reads the rows from a start up to a stop."""
     order: I32 | None = None
     """The input that each column multiplies, if they are not in order."""
 
@@ -42,19 +47,40 @@ class Tensor:
     def picked(self, rows: Sequence[int]) -> "Tensor":
         def read(start: int, stop: int) -> Matrix:
             wanted = np.array(rows[start:stop])
+            first, end = int(wanted.min()), int(wanted.max()) + 1
+            if end - first <= _MOST_ROWS_A_PICK * len(wanted):
+                return self.read(first, end).take(wanted - first)
             runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
             return stack([self.read(int(run[0]), int(run[-1]) + 1) for run in runs])
 
         return replace(self, rows=len(rows), read=read)
 
     def changed(self, change: Callable[[F32], F32], format: Format) -> "Tensor":
-        """Each row's values are changed, and become floats."""
+        """This tensor with `change` applied to its dequantized rows, in a float `format`."""
 
         def read(start: int, stop: int) -> Matrix:
             values = change(self.read(start, stop).dequantize())
             return Matrix(format, values.astype(numpy_type(format.codes)))
 
         return replace(self, format=format, read=read)
+
+    def with_blocks_transposed(self, blocks: int, columns: int) -> "Tensor":
+        """From [blocks * height, columns] to [blocks * columns, height].
+
+        Quantization groups run along rows, so a quantized tensor becomes half floats.
+        """
+        height = self.rows // blocks
+        format = FLOATS.get(self.format.codes, FLOATS["f16"])
+
+        def read(start: int, stop: int) -> Matrix:
+            first, end = start // columns, -(-stop // columns)
+            stored = self.read(first * height, end * height).dequantize()
+            by_block = in_input_order(stored, self.order).reshape(-1, height, columns)
+            rows = by_block.transpose(0, 2, 1).reshape(-1, height)
+            wanted = rows[start - first * columns : stop - first * columns]
+            return Matrix(format, wanted.astype(numpy_type(format.codes), order="C"))
+
+        return Tensor(self.origin, blocks * columns, format, read)
 
     def with_unit_rows(self) -> "Tensor":
         def normalize(rows: F32) -> F32:
@@ -69,7 +95,7 @@ class Tensor:
             if matrix.dequantize().tobytes() != copied.dequantize().tobytes():
                 raise ModelLoadError(
                     f"{copy.origin} is tied to {self.origin.name}, but their values differ. "
-                    'Set "tie_word_embeddings" to false to use both.'
+                    "This model has one tensor for both, so save it again without the other."
                 )
             return matrix
 
@@ -78,6 +104,11 @@ class Tensor:
 
 def shape_of(rows: int, columns: int | None) -> Shape:
     return (rows,) if columns is None else (rows, columns)
+
+
+def with_blocks_transposed(shape: Shape, blocks: int) -> Shape:
+    """The shape of a matrix once each of its `blocks` is transposed. With none it stays."""
+    return (blocks * shape[-1], shape[0] // blocks) if blocks else shape
 
 
 def float_tensor(array: StoredArray, is_transposed: bool = False) -> Tensor:
@@ -91,6 +122,10 @@ def float_tensor(array: StoredArray, is_transposed: bool = False) -> Tensor:
     return Tensor(array, array.shape[is_transposed], format, read)
 
 
+def _integers(array: StoredArray, rows: slice) -> NDArray[np.integer]:
+    return array.read_bytes(rows).view(_INTEGERS[array.dtype])
+
+
 class TensorStore(ABC):
     """A model's tensors, under the names that its plan gives them."""
 
@@ -101,8 +136,13 @@ class TensorStore(ABC):
         self.naming = Naming()
 
     def adopt(self, naming: Naming) -> None:
-        """Called before any tensor is looked for."""
+        """Takes the family's tensor names. It is called before any tensor is looked for."""
         self.naming = naming
+
+    @property
+    def stored_names(self) -> Container[str]:
+        """Where a family looks for the tensors that its config does not announce."""
+        return self.arrays
 
     def has(self, name: str) -> bool:
         return name in self.arrays
@@ -113,6 +153,21 @@ class TensorStore(ABC):
 
     @abstractmethod
     def tensor(self, name: str, shape: Shape) -> Tensor: ...
+
+    def integer_tensor(self, stored: str, shape: Shape) -> Tensor:
+        array, format = self.arrays.take(stored, _INTEGERS, shape), FLOATS["f32"]
+
+        def read(start: int, stop: int) -> Matrix:
+            return Matrix(format, _integers(array, slice(start, stop)).astype(np.float32))
+
+        return Tensor(array, shape[0], format, read)
+
+    def check_constants(self) -> None:
+        for name, values in self.naming.constants.items():
+            if name in self.arrays:
+                array = self.arrays.take(name, _INTEGERS, (len(values),))
+                if _integers(array, slice(None)).ravel().tolist() != list(values):
+                    raise ModelLoadError(f"{array} is not {list(values)}. {self.arrays.mismatch}")
 
     def finish(self) -> None:
         """Called when all that the model needs is found, to pass over harmless leftovers."""

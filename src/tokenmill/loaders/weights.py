@@ -8,13 +8,15 @@ from itertools import groupby
 import numpy as np
 
 from tokenmill.contracts.backend import SLAB_ROW_MULTIPLE, WeightPart
-from tokenmill.contracts.batch import F32
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.ir.plan import ModelPlan, WeightSpec
+from tokenmill.ir.arrays import F32
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.weights import WeightSpec, unstacked
+from tokenmill.loaders.arrays import StoredArray
 from tokenmill.loaders.digest import digest_files
 from tokenmill.loaders.files import damaged
 from tokenmill.loaders.tensors import Tensor, TensorStore, shape_of
-from tokenmill.quant.formats import Format, Matrix, in_input_order, stack
+from tokenmill.quant.formats import FLOATS, Format, Matrix, in_input_order, stack
 from tokenmill.quant.quantize import QUANTIZER_VERSION, quantize
 from tokenmill.quant.recipes import Recipe
 
@@ -25,20 +27,22 @@ _SLAB_VALUES = 1 << 19
 
 
 class CheckpointWeights:
-    """A `WeightSource` over a checkpoint."""
+    """A `WeightSource` over a checkpoint. A stack is read member by member, by their names."""
 
     def __init__(self, store: TensorStore, plan: ModelPlan, recipe: Recipe | None = None) -> None:
         self.description = str(store.arrays.location)
         self.importance: Mapping[str, F32] | None = None
-        """Of each matrix's inputs, for the quantizer. Once it is set, nothing is cached."""
+        """The importance matrix: [inputs] for each weight. Once it is set, nothing is cached."""
         self._store = store
-        self._plan = plan
+        self._naming = plan.naming
+        self._specs = unstacked(plan.weights)
         self._recipe = recipe
         store.adopt(plan.naming)
-        self._stored = {name: self._find(spec) for name, spec in plan.weights.items()}
+        self._stored = {name: self._find(spec) for name, spec in self._specs.items()}
+        store.check_constants()
         store.finish()
         store.arrays.skip_all(plan.naming.is_ignored)
-        if unexpected := store.arrays.untaken:
+        if unexpected := [array for array in store.arrays.untaken if not _is_zero_bias(array)]:
             others = f" and {len(unexpected) - 1} more" if len(unexpected) > 1 else ""
             raise ModelLoadError(
                 f"{unexpected[0].path} has the unexpected tensor {unexpected[0].name}{others}. "
@@ -52,7 +56,7 @@ class CheckpointWeights:
         how = None if self._recipe is None else (self._recipe, QUANTIZER_VERSION)
         content = digest_files(self._store.arrays.paths)
         self._store.arrays.require_unchanged()
-        return repr((content, self._store.settings, self._plan.naming, how))
+        return repr((content, self._store.settings, self._naming, how))
 
     def vector(self, name: str) -> F32:
         parts = [tensor.read(0, tensor.rows).dequantize() for tensor in self._stored[name]]
@@ -66,13 +70,13 @@ class CheckpointWeights:
         for _, group in groupby(self.segments(name, self.target(name)), kind):
             tensors = list(group)
             rows, first = sum(tensor.rows for tensor in tensors), tensors[0]
-            read = partial(slabs, tensors, self._plan.weights[name].columns or 1)
+            read = partial(slabs, tensors, self._specs[name].columns or 1)
             parts.append(WeightPart(rows, first.format, read, first.order, section=read))
         return parts
 
     def target(self, name: str) -> Format | None:
         """The format that the recipe gives this weight."""
-        spec = self._plan.weights[name]
+        spec = self._specs[name]
         if self._recipe is None or spec.columns is None or spec.role == "exact":
             return None
         return self._recipe.vocabulary if spec.role == "vocabulary" else self._recipe.layers
@@ -86,13 +90,18 @@ class CheckpointWeights:
             for tensor in self._stored[name]
         ]
 
-    def _find(self, spec: WeightSpec) -> list[Tensor]:
-        tensors = self._store.find(spec.segments, spec.columns)
-        for name in spec.copies:
-            if self._store.has(name):
-                copy = self._store.tensor(name, shape_of(spec.rows, spec.columns))
-                tensors = [tensor.checked_against(copy) for tensor in tensors]
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """Every tensor as it is stored, by the plan's name. A tied head has its own name too."""
+        tensors: dict[str, Tensor] = {}
+        for name, spec in self._specs.items():
+            tensors.update(zip(spec.segments, self._stored[name], strict=True))
+            tensors.update(dict.fromkeys(spec.copies, self._stored[name][0]))
         return tensors
+
+    def _find(self, spec: WeightSpec) -> list[Tensor]:
+        for name in filter(self._store.has, spec.copies):  # `differing_head` compares them.
+            self._store.tensor(name, shape_of(spec.rows, spec.columns))
+        return self._store.find(spec.segments, spec.columns)
 
     def _converted(self, name: str, tensor: Tensor, format: Format) -> Tensor:
         def read(start: int, stop: int) -> Matrix:
@@ -120,14 +129,25 @@ class CheckpointWeights:
             )
 
 
+def _is_zero_bias(array: StoredArray) -> bool:
+    """Some checkpoints, such as Command R7B's, have these for layers that take no bias."""
+    is_bias = array.name.endswith(".bias") and len(array.shape) == 1 and array.dtype in FLOATS
+    return is_bias and not array.read().any()
+
+
+def slab_ranges(first: int, end: int, columns: int) -> list[tuple[int, int]]:
+    """The start and the stop of each slab, which has a multiple of 32 rows."""
+    rows = max(1, _SLAB_VALUES // (SLAB_ROW_MULTIPLE * columns)) * SLAB_ROW_MULTIPLE
+    return [(start, min(end, start + rows)) for start in range(first, end, rows)]
+
+
 def slabs(
     tensors: Sequence[Tensor], columns: int, first: int = 0, end: int | None = None
 ) -> Iterator[Matrix]:
     """Tensors of one format, top to bottom, in slabs of a multiple of 32 rows."""
-    slab_rows = max(1, _SLAB_VALUES // (SLAB_ROW_MULTIPLE * columns)) * SLAB_ROW_MULTIPLE
     end = sum(tensor.rows for tensor in tensors) if end is None else end
-    for start in range(first, end, slab_rows):
-        stop, pieces = min(end, start + slab_rows), []
+    for start, stop in slab_ranges(first, end, columns):
+        pieces = []
         for tensor in tensors:
             if start < tensor.rows and stop > 0:
                 pieces.append(_read_checked(tensor, max(start, 0), min(stop, tensor.rows)))

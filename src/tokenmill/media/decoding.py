@@ -16,7 +16,7 @@ _TOO_LARGE = f"has over {MAX_IMAGE_PIXELS} pixels"
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """Of an animation, the first frame."""
+    """Decodes an image file to RGB. An animation gives its first frame."""
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_IMAGE_PIXELS:

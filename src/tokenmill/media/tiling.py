@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
-from tokenmill.contracts.batch import F32
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.contracts.prompt import Passage
+from tokenmill.contracts.prompt import EncoderInput
+from tokenmill.ir.arrays import F32
 from tokenmill.ir.plan import ImageInput
 from tokenmill.media.decoding import MAX_IMAGE_PIXELS
 
@@ -24,12 +24,12 @@ _AROUND = "<fake_token_around_image>"
 
 @dataclass(frozen=True)
 class Tile:
-    passage: Passage
+    encoder_input: EncoderInput
     content: bytes
 
 
 Cut = Callable[[Image.Image, bool], list[str | Tile]]
-"""From a picture, and whether a coarse view will do, to its tiles and the text around them."""
+"""Takes an image and whether `detail` is low, and returns its tiles and the text around them."""
 
 
 class _Settings(BaseModel):
@@ -109,13 +109,13 @@ class Tiler:
         positions = [0] * images.has_class_row + patch_positions.tolist()
         first = int(images.has_class_row and not images.keeps_class_row)
         outputs = range(first, images.rows, images.fold**2)
-        passage = Passage(
+        encoder_input = EncoderInput(
             "vision", [-1] * images.rows, outputs, None, positions, partial(self._rows, pixels)
         )
-        return Tile(passage, pixels.tobytes())
+        return Tile(encoder_input, pixels.tobytes())
 
     def _patch_order(self) -> NDArray[np.intp]:
-        """The patches that fold into one token follow each other."""
+        """The order of a tile's patches, in which those that are shuffled into one token adjoin."""
         count, fold = self._side // self._images.patch_size, self._images.fold
         squares = np.arange(count**2).reshape(-1, fold, count // fold, fold)
         return squares.transpose(0, 2, 1, 3).ravel()
@@ -158,11 +158,11 @@ def _in_whole_tiles(image: Image.Image, tile: int) -> tuple[int, int]:
 
 
 def as_one_row(pixel_values: Callable[[Image.Image], F32]) -> Cut:
-    """For a model that prepares its own pictures. The row is their height, width and values."""
+    """A `Cut` for a model with its own image processor: one row of height, width and pixels."""
 
     def cut(image: Image.Image, is_coarse: bool) -> list[str | Tile]:
         values = pixel_values(image)
         row = np.concatenate([values.shape[1:], values.ravel()], dtype=np.float32)[None]
-        return [Tile(Passage("encoder", [-1], range(1), features=lambda: row), row.tobytes())]
+        return [Tile(EncoderInput("encoder", [-1], range(1), features=lambda: row), row.tobytes())]
 
     return cut

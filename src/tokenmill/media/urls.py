@@ -1,4 +1,4 @@
-"""The bytes behind an image's URL."""
+"""Reads the bytes of an image from a data URL, or from an allowed host."""
 
 import base64
 import re
@@ -14,7 +14,7 @@ _MOST_REDIRECTS = 5
 
 
 class ImageError(ValueError):
-    """The image is at fault. The message goes on from its name."""
+    """An image that cannot be used. The message continues the image's name: "is damaged"."""
 
 
 def read_url(url: str, allowed_hosts: Collection[str]) -> bytes:

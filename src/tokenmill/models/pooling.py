@@ -1,29 +1,32 @@
-"""Makes a model that gives one vector for a text: an embedding, or the scores of classes."""
+"""Ends a model with embeddings, or the scores of classes, for texts or their tokens."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
-from tokenmill.ir.naming import Naming
+from tokenmill.ir.naming import Naming, Pick
 from tokenmill.ir.ops import Value
 from tokenmill.ir.plan import Classes, ModelPlan, Pooling
-from tokenmill.models.builder import Builder
 from tokenmill.models.config import Config
+from tokenmill.models.layers import Layers
 
-_HEADLESS_DECODERS = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
+PoolingMode = Literal["first", "last", "mean"]
 Classifier = Callable[[Value, int], Value]
-"""From the pooled row and the number of classes to their scores."""
+"""From the output rows and the number of classes to their scores."""
 
 
-def pooling_of(config: Config, classifies_by: Literal["first", "last"]) -> Pooling | None:
+def pooling_of(config: Config, classifies_by: PoolingMode) -> Pooling | None:
+    """The pooling that the checkpoint asks for. A classifier of texts pools by `classifies_by`."""
+    stated = config.overrides.pooling
+    if config.is_architecture("ForTokenClassification"):
+        return Pooling("first")
     if config.is_architecture("ForSequenceClassification"):
-        return Pooling(classifies_by)
-    if config.wishes.pooling is None and any(map(config.is_architecture, _HEADLESS_DECODERS)):
-        return Pooling("last", normalizes=True)
-    return config.wishes.pooling
+        return stated if stated and stated.is_prompted else Pooling(classifies_by)
+    return stated
 
 
 def pooled_plan(
-    builder: Builder,
+    layers: Layers,
     x: Value,
     pooling: Pooling,
     window: int,
@@ -31,20 +34,36 @@ def pooled_plan(
     naming: Naming,
     classifier: Classifier | None = None,
 ) -> ModelPlan:
-    trace, config, classes = builder.trace, builder.config, None
+    """Ends a trace whose last hidden states are x: pools them, then embeds or classifies.
+
+    A batch that names every row as an output row gets a result for each token.
+    """
+    trace, config, classes = layers.trace, layers.config, None
     if trace.state:
         raise config.error("a recurrent model cannot embed or classify")
     x = trace.mean_rows(x) if pooling.mode == "mean" else trace.output_rows(x)
     for layer in pooling.dense:
         x = trace.activate(
-            builder.linear(x, layer.name, layer.width, layer.has_bias, "exact"), layer.function
+            layers.linear(x, layer.name, layer.width, layer.has_bias, "exact"), layer.function
         )
-    if config.is_architecture("ForSequenceClassification"):
+    by_token = config.is_architecture("ForTokenClassification")
+    if pooling.answer_tokens:
+        x, naming = _answer_logits(layers, x, pooling.answer_tokens, vocabulary_size, naming)
+    elif by_token or config.is_architecture("ForSequenceClassification"):
         classes = _read_classes(config)
         count = len(classes.labels)
-        x = classifier(x, count) if classifier else builder.linear(x, "score", count, role="exact")
+        has_bias = by_token and config.flag("token_classification_bias", True)
+        x = (
+            classifier(x, count)
+            if classifier
+            else layers.linear(x, "score", count, has_bias, "exact")
+        )
+    if pooling.is_prompted:
+        # The softmax of "yes" and "no" is the sigmoid of their difference.
+        x = trace.subtract(*x.split(1, 1)) if x.width == 2 else x
+        classes = Classes(("relevant",), "sigmoid") if x.width == 1 else classes
     if pooling.longest is not None:  # The length that it was trained for, unless more is asked for.
-        window = min(window, max(pooling.longest, config.wishes.context_window or 0))
+        window = min(window, max(pooling.longest, config.overrides.context_window or 0))
     programs = {"encoder": trace.program(x)}
     return ModelPlan(
         programs,
@@ -55,8 +74,24 @@ def pooled_plan(
         naming,
         pooling,
         classes,
-        task="embed" if classes is None else "classify",
+        task="embed" if classes is None else "tag" if by_token else "classify",
     )
+
+
+def _answer_logits(
+    layers: Layers, x: Value, tokens: tuple[int, ...], vocabulary_size: int, naming: Naming
+) -> tuple[Value, Naming]:
+    """The logits of a few tokens, from only their rows of a decoder's head."""
+    if max(tokens) >= vocabulary_size:
+        raise layers.config.error(f"the token {max(tokens)} of its scores is not in the vocabulary")
+    is_tied = "lm_head.weight" not in layers.config.overrides.stored_tensors
+    head = "model.embed_tokens" if is_tied else "lm_head"
+    rows = {
+        f"answer_{number}": (head, Pick(token, 1, vocabulary_size, vocabulary_size))
+        for number, token in enumerate(tokens)
+    }
+    logits = layers.fused_linear(x, dict.fromkeys(rows, 1), False, "exact")
+    return logits, replace(naming, fusions={**naming.fusions, **rows})
 
 
 def _read_classes(config: Config) -> Classes:

@@ -1,4 +1,4 @@
-"""Rotary position frequencies, from the old and the new spellings in a config."""
+"""The frequencies of rotary position embeddings (RoPE, arXiv:2104.09864), and their scalings."""
 
 import math
 from collections.abc import Callable
@@ -11,16 +11,30 @@ from tokenmill.models.config import Config
 
 Frequencies = NDArray[np.float64]
 
+_WITHOUT_EFFECT = (
+    # Each of these belongs to some of the scalings, and means nothing to the others.
+    *("type", "rope_type", "factor", "original_max_position_embeddings", "attention_factor"),
+    *("low_freq_factor", "high_freq_factor", "long_factor", "short_factor", "truncate"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "finetuned", "max_position_embeddings"),
+    # Text has the same position on every axis.
+    *("mrope_section", "mrope_interleaved"),
+)
+
 
 @dataclass(frozen=True)
 class Rope:
     frequencies: Frequencies
+    """[rotated values of a head / 2], in radians for each position."""
     context_window: int
     scale: float = 1.0
+    """A factor on the cosines and sines, which transformers calls `attention_factor`."""
 
 
-def read_rope(config: Config, head_size: int, context_window: int, slides: bool = False) -> Rope:
-    kind, settings, theta = rope_settings(config, slides)
+def read_rope(
+    config: Config, head_size: int, context_window: int, is_sliding: bool = False
+) -> Rope:
+    """The RoPE of a config's full-attention layers, or of its sliding-window layers."""
+    kind, settings, theta = rope_settings(config, is_sliding)
     share = config.number("partial_rotary_factor", 1)
     for section in (config.section("rope_parameters"), settings):
         share = section.number("partial_rotary_factor", share)
@@ -28,22 +42,30 @@ def read_rope(config: Config, head_size: int, context_window: int, slides: bool 
     if rotated % 2 or not 0 < rotated <= head_size:
         raise config.error(f"{rotated} values of a head of {head_size} cannot be rotated in pairs")
     frequencies = theta ** -(np.arange(0, rotated, 2) / rotated)
+    if kind == "proportional":  # Gemma 4 pairs the whole head, and holds its slowest pairs still.
+        frequencies = theta ** -(np.arange(0, head_size, 2) / head_size)
+        frequencies[rotated // 2 :] = 0
     if "divisors" in settings:  # GGUF stores Llama 3's scaling as its result.
         frequencies /= settings.numbers("divisors", len(frequencies))
     return _SCALINGS[kind](Rope(frequencies, context_window), settings, theta)
 
 
-def rope_settings(config: Config, slides: bool = False) -> tuple[str, Config, float]:
-    """The kind of scaling, its settings, and the base."""
+def rope_settings(config: Config, is_sliding: bool = False) -> tuple[str, Config, float]:
+    """The `rope_type`, its settings and the base, from `rope_scaling` or `rope_parameters`."""
     settings = config.section("rope_scaling")
     if not settings.values:
         settings = config.section("rope_parameters")
-    is_local = slides and "rope_local_base_freq" in config
+    else:  # It replaces rope_parameters, but for the base and the rotated share.
+        replaced = config.section("rope_parameters")
+        replaced.ignore(*replaced.values)
+    settings.ignore(*_WITHOUT_EFFECT)
+    is_local = is_sliding and "rope_local_base_freq" in config
     if any(isinstance(value, dict) for value in settings.values.values()):
-        layer_type = "sliding_attention" if slides else "full_attention"
+        layer_type = "sliding_attention" if is_sliding else "full_attention"
         if layer_type not in settings:
             raise settings.error(f"there are no settings for {layer_type} layers")
         settings = settings.section(layer_type)
+        settings.ignore(*_WITHOUT_EFFECT)
     elif is_local:
         return "default", Config({}), config.number("rope_local_base_freq")
     # Users add rope_scaling by hand, also to configs that keep the base under rope_parameters.
@@ -54,7 +76,7 @@ def rope_settings(config: Config, slides: bool = False) -> tuple[str, Config, fl
         raise config.error(f"rope_theta must be above 1, not {theta}")
     key = "rope_type" if "rope_type" in settings or "type" not in settings else "type"
     kind = settings.choice(key, tuple(_SCALINGS), "default")
-    if _SCALINGS[kind] is _long:
+    if _SCALINGS[kind] is _longrope:
         trained = "original_max_position_embeddings"
         settings = settings.with_values(**{trained: config.values.get(trained)})
     return kind, settings, theta
@@ -68,6 +90,10 @@ def _linear(plain: Rope, settings: Config, theta: float) -> Rope:
     return Rope(plain.frequencies / settings.number("factor"), plain.context_window)
 
 
+def _proportional(plain: Rope, settings: Config, theta: float) -> Rope:
+    return _linear(plain, settings.with_defaults(factor=1), theta)
+
+
 def _slow_down(frequencies: Frequencies, factor: float, share: Frequencies) -> Frequencies:
     """Divide by `factor` where `share` is 1 or more, not at all from 0 down, and blend between."""
     share = np.clip(share, 0, 1)
@@ -75,6 +101,7 @@ def _slow_down(frequencies: Frequencies, factor: float, share: Frequencies) -> F
 
 
 def _llama3(plain: Rope, settings: Config, theta: float) -> Rope:
+    """Llama 3.1 slows the frequencies that turn only a few times within the trained window."""
     trained_window = settings.size("original_max_position_embeddings", plain.context_window)
     few, many = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     if few > many:
@@ -86,6 +113,7 @@ def _llama3(plain: Rope, settings: Config, theta: float) -> Rope:
 
 
 def _yarn(plain: Rope, settings: Config, theta: float) -> Rope:
+    """YaRN (arXiv:2309.00071) slows the low frequencies, and sharpens attention."""
     trained_window = settings.size("original_max_position_embeddings", plain.context_window)
     factor = settings.number("factor", plain.context_window / trained_window)
     pairs = len(plain.frequencies)
@@ -105,18 +133,25 @@ def _yarn(plain: Rope, settings: Config, theta: float) -> Rope:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
     scale = magnitude(1)
-    if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
+    if settings.values.get("mscale_all_dim"):
         scale = magnitude(settings.number("mscale")) / magnitude(settings.number("mscale_all_dim"))
+    elif settings.values.get("mscale"):  # Alone, DeepSeek's code uses it and transformers does not.
+        settings.refuse("mscale", unless=1)
+    scale *= settings.number("attn_factor", 1)  # As in vLLM and llama.cpp.
+    settings.refuse("extrapolation_factor", unless=1)
     # Qwen's instructions add the scaling and leave max_position_embeddings as it was.
     window = max(plain.context_window, int(trained_window * factor))
     frequencies = _slow_down(plain.frequencies, factor, share)
     return Rope(frequencies, window, settings.number("attention_factor", scale))
 
 
-def _long(plain: Rope, settings: Config, theta: float) -> Rope:
-    """transformers changes the factors as a text grows. Here the window decides, once."""
+def _longrope(plain: Rope, settings: Config, theta: float) -> Rope:
+    """LongRoPE (arXiv:2402.13753) has a divisor for each frequency, for short and for long texts.
+
+    transformers switches between them as a text grows. Here the context window decides, once.
+    """
     trained_window = settings.size("original_max_position_embeddings", plain.context_window)
-    is_long = (settings.wishes.context_window or 0) > trained_window
+    is_long = (settings.overrides.context_window or 0) > trained_window
     divisors = settings.numbers(
         "long_factor" if is_long else "short_factor", len(plain.frequencies)
     )
@@ -130,8 +165,9 @@ _SCALINGS: dict[str, Callable[[Rope, Config, float], Rope]] = {
     "default": _unscaled,
     "dynamic": _unscaled,  # It scales only past the window.
     "linear": _linear,
-    "longrope": _long,
-    "su": _long,
+    "proportional": _proportional,
+    "longrope": _longrope,
+    "su": _longrope,
     "llama3": _llama3,
     "yarn": _yarn,
 }

@@ -1,82 +1,119 @@
 """Finds what can be split: a product whose inputs come, column by column, from other products.
 
-Attention with its projections is such a block, and so is an MLP. A rank computes some of the
-columns in between, and the last products of all ranks add up to the whole.
+Attention with its projections is such a block, and so is an MLP or a recurrence. A rank computes
+some of the columns in between, and the last products of all ranks add up to the whole. Each
+operation says which columns of its inputs it needs for some columns of its result.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from tokenmill.contracts.backend import WeightPart
-from tokenmill.ir import ops
-from tokenmill.ir.ops import Op, Program, Value
-from tokenmill.parallel.cuts import Indices, can_cut, column_shares, shares
+from tokenmill.ir.ops import ColumnReads, Program, Value
+from tokenmill.ir.ops.linear import Linear
+from tokenmill.ir.ops.lora import LoRA
+from tokenmill.ir.ops.norm import Norm
+from tokenmill.ir.splitting import Columns, Heads
+from tokenmill.parallel.cuts import can_cut, column_shares, inputs_in, shares
 
-Block = dict[int, Indices]
+Block = dict[int, Columns]
 """The columns that one rank keeps of each result, by its source."""
-_Needs = list[tuple[Value, Indices]]
+
+_OUTSIDE = -1
 
 
 class Blocks:
-    def __init__(self, program: Program, ranks: int) -> None:
+    def __init__(self, program: Program, ranks: int, whole: set[int]) -> None:
+        """`whole` has the sources of the results that must not be split."""
         self._ranks = ranks
-        self._makers = {op.out.source: op for op in program.ops}
+        self._makers = {value.source: op for op in program.ops for value in op.outputs()}
+        self._places = {source: place for place, source in enumerate(self._makers)}
+        self._adapters = {op.base: op for op in program.ops if isinstance(op, LoRA)}
         self._readers: defaultdict[int, set[int]] = defaultdict(set)
         for op in program.ops:
             for value in op.inputs():
                 self._readers[value.source].add(op.out.source)
-        for value in program.outputs:
-            self._readers[value.source].add(-1)
+        for source in whole | {value.source for value in program.outputs.values()}:
+            self._readers[source].add(_OUTSIDE)
+
+    def adapter_of(self, last: Linear) -> LoRA | None:
+        """The adapters of a product, which read its inputs too and so belong to its block."""
+        return self._adapters.get(last.out)
 
     def ending_in(
-        self, last: ops.Linear, parts: Sequence[WeightPart]
+        self, last: Linear, parts: Sequence[WeightPart]
     ) -> list[tuple[range, Block]] | None:
         """Each rank's columns of the last weight, and its block. None if any rank has none."""
-        if len(parts) > 1 or isinstance(self._makers[last.x.source], ops.Linear):
+        width = last.x.width
+        if len(parts) > 1 or isinstance(self._makers[last.x.source], Linear):
             return None
-        if (attention := next(self._attentions_behind(last.x), None)) is None:
-            spans = column_shares(parts, last.x.width, self._ranks)
+        if self.adapter_of(last) and parts[0].order is not None:  # Its inputs would be scattered.
+            return None
+        if (heads := self._heads_behind(last.x)) is None:
+            spans = column_shares(parts, width, self._ranks)
         else:
-            spans = _head_shares(attention, self._ranks)
-        if spans is None or not can_cut(parts, last.x.width, spans):
+            spans = _head_shares(heads, width, self._ranks)
+        if spans is None or not can_cut(parts, width, spans):
             return None
+        readers = {last.out.source, (self.adapter_of(last) or last).out.source}
+        return self._for_spans(last.x, readers, [(own, inputs_in(parts[0], own)) for own in spans])
+
+    def before_norm(self, norm: Norm) -> list[tuple[range, Block]] | None:
+        """The same for a norm over all heads, as in Mamba-2, whose input the ranks must gather."""
+        is_only_reader = self._readers[norm.x.source] == {norm.out.source}
+        if norm.group != norm.x.width or not is_only_reader:
+            return None
+        heads = self._heads_behind(norm.x)
+        if heads is None or (spans := _head_shares(heads, norm.x.width, self._ranks)) is None:
+            return None
+        return self._for_spans(norm.x, {norm.out.source}, [(own, np.array(own)) for own in spans])
+
+    def _for_spans(
+        self, end: Value, readers: set[int], spans: Sequence[tuple[range, Columns]]
+    ) -> list[tuple[range, Block]] | None:
         found = []
-        for span in spans:
-            columns = np.array(span) if (order := parts[0].order) is None else np.sort(order[span])
-            if (block := self._block(last, columns.astype(np.intp))) is None:
+        for span, columns in spans:
+            if (block := self._block(end, readers, columns)) is None:
                 return None
             found.append((span, block))
         return found
 
-    def _attentions_behind(self, value: Value) -> Iterator[ops.Attention]:
-        op = self._makers[value.source]
-        if isinstance(op, ops.Attention):
-            yield op
-        elif isinstance(op, ops.OutputRows) or (
-            isinstance(op, ops.Combine) and op.how == "multiply"
-        ):
-            for inner in op.inputs():
-                yield from self._attentions_behind(inner)
-
-    def _block(self, last: ops.Linear, columns: Indices) -> Block | None:
-        block: Block = {}
-        needs: _Needs = [(last.x, columns)]
-        waiting = {last.x.source: last.x.start + columns}
+    def _heads_behind(self, value: Value) -> Heads | None:
+        """Those of an operation with heads whose columns reach the value one for one."""
+        waiting, seen = [value], {value}
         while waiting:
-            source = max(waiting)
-            block[source] = waiting.pop(source)
-            if (own := _needs_of(self._makers[source], block[source])) is None:
+            op = self._makers[waiting.pop().source]
+            if op.out.width != value.width:
+                continue
+            if (heads := op.heads()) is not None:
+                return heads
+            behind = {own for own, _ in op.columns_read(np.arange(value.width)) or ()} - seen
+            waiting += sorted(behind, key=lambda own: own.source)
+            seen |= behind
+        return None
+
+    def _block(self, end: Value, readers: set[int], columns: Columns) -> Block | None:
+        """What makes these columns of `end`. Only `readers` may use it from outside."""
+        block: Block = {}
+        reads: ColumnReads = [(end, columns)]
+        read_whole: set[int] = set()
+        waiting = {end.source: end.start + columns}
+        while waiting:
+            source = max(waiting, key=self._places.__getitem__)
+            op, block[source] = self._makers[source], waiting.pop(source)
+            if (own := op.columns_read(block[source])) is None:
                 return None
-            needs += own
+            reads += own
+            read_whole |= {value.source for value in {*op.inputs()} - {value for value, _ in own}}
             for value, wanted in own:
                 earlier = waiting.get(value.source, wanted[:0])
                 waiting[value.source] = np.union1d(earlier, value.start + wanted)
-        members = {*block, last.out.source}
+        members = {*block, *readers}
         is_private = all(self._readers[source] <= members for source in block)
-        is_exact = all(narrowed(value, block).width == len(wanted) for value, wanted in needs)
-        return block if is_private and is_exact else None
+        is_exact = all(narrowed(value, block).width == len(wanted) for value, wanted in reads)
+        return block if is_private and is_exact and read_whole.isdisjoint(block) else None
 
 
 def narrowed(value: Value, block: Block) -> Value:
@@ -84,54 +121,17 @@ def narrowed(value: Value, block: Block) -> Value:
     if value.source not in block:
         return value
     start, stop = np.searchsorted(block[value.source], [value.start, value.start + value.width])
-    return Value(value.source, value.rows, int(stop - start), int(start))
+    return Value(value.source, value.rows, int(stop - start), int(start), value.dtype)
 
 
-def _head_shares(op: ops.Attention, ranks: int) -> list[range] | None:
-    """Whole key heads. With more ranks than those, each is copied to the ranks that share it."""
-    size, group = op.style.head_size, op.out.width // op.kv_heads
-    if ranks <= op.kv_heads:
-        return shares(op.out.width, group, ranks)
+def _head_shares(heads: Heads, width: int, ranks: int) -> list[range] | None:
+    """Whole groups of heads. With more ranks than groups, a group's keys go to several ranks."""
+    group = width // heads.groups
+    if ranks <= heads.groups:
+        return shares(width, group, ranks)
     spans = []
-    for head, sharing in enumerate(shares(ranks, 1, op.kv_heads) or ()):
-        if (own := shares(group, size, len(sharing))) is None:
+    for index, sharing in enumerate(shares(ranks, 1, heads.groups) or ()):
+        if (own := shares(group, heads.size, len(sharing))) is None:
             return None
-        spans += [range(head * group + span.start, head * group + span.stop) for span in own]
+        spans += [range(index * group + span.start, index * group + span.stop) for span in own]
     return spans
-
-
-def _whole_units(columns: Indices, size: int) -> Indices | None:
-    units = np.unique(columns // size)
-    return units if len(units) * size == len(columns) else None
-
-
-def _needs_of(op: Op, columns: Indices) -> _Needs | None:
-    """The columns of its inputs from which it makes these. None if it needs them all."""
-    match op:
-        case ops.Linear():
-            return []
-        case ops.Activate():
-            return [(op.x, columns)]
-        case ops.OutputRows() if op.out.width == op.x.width:
-            return [(op.x, columns)]
-        case ops.Gate():
-            return [(op.x, np.concatenate([columns, op.out.width + columns]))]
-        case ops.Combine(how="multiply") if op.a.width == op.b.width:
-            return [(op.a, columns), (op.b, columns)]
-        case ops.Norm() if _whole_units(columns, op.group) is not None:
-            return [(op.x, columns)]
-        case ops.Rope() if _whole_units(columns, op.head_size) is not None:
-            return [(op.x, columns)]
-        case ops.Attention():
-            return _needs_of_attention(op, columns)
-    return None
-
-
-def _needs_of_attention(op: ops.Attention, columns: Indices) -> _Needs | None:
-    size, heads = op.style.head_size, _whole_units(columns, op.style.head_size)
-    if heads is None or not (op.queries and op.keys and op.values) or op.style.distance_bias:
-        return None
-    kv_heads, counts = np.unique(heads * size // (op.out.width // op.kv_heads), return_counts=True)
-    shared = (kv_heads[:, None] * size + np.arange(size)).ravel()
-    needs = [(op.queries, columns), (op.keys, shared), (op.values, shared)]
-    return needs if counts.min() == counts.max() else None

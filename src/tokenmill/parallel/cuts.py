@@ -1,42 +1,46 @@
 """One rank's parts of weights, taken without changing any value."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.contracts.backend import SLAB_ROW_MULTIPLE, WeightPart, WeightSource
-from tokenmill.contracts.batch import F32
+from tokenmill.ir.arrays import F32
+from tokenmill.ir.splitting import Columns
+from tokenmill.ir.weights import WeightSpec, WeightSpecs, unstacked
 from tokenmill.quant.formats import SUPER_GROUP, Field, Format, Matrix, stack
 
-Indices = NDArray[np.intp]
-"""In rising order."""
-
 UNIT = 32
-"""Kernels take groups that are multiples of this."""
+"""The columns of a quantization group must be a multiple of this for the kernels."""
 
 
 @dataclass(frozen=True)
-class Cut:
+class _Cut:
     weight: str
-    rows: Indices | None = None
+    width: int | None
+    """The whole weight's columns."""
+    rows: Columns | None = None
     columns: range | None = None
-    """As they are stored, which may not be the order of the inputs."""
+    """The columns in their stored order, which may not be that of the inputs."""
 
 
 def shares(total: int, unit: int, ranks: int) -> list[range] | None:
-    """Whole units, as equal as may be. None if there are too few."""
+    """Each rank's nearly equal range of whole units. None if there are fewer units than ranks."""
     units = -(-total // unit)
     edges = [min(total, unit * -(-units * rank // ranks)) for rank in range(ranks + 1)]
     return [range(a, b) for a, b in pairwise(edges)] if units >= ranks else None
 
 
 def column_shares(parts: Sequence[WeightPart], columns: int, ranks: int) -> list[range] | None:
-    """Between whole groups if that is nearly even, since a cut within one makes groups smaller."""
+    """Each rank's columns of a matrix.
+
+    The cuts lie between quantization groups if that is nearly even, since a cut within a group
+    makes all groups smaller.
+    """
     groups = [field.group for part in parts for field in part.format.fields.values()]
     unit = math.lcm(UNIT, *(group for group in groups if group < columns))
     is_even = columns % (unit * ranks) == 0 or columns >= 8 * unit * ranks
@@ -63,16 +67,59 @@ def _regrouped(field: Field, columns: int, start: int) -> Field:
     return field if field.group >= columns else replace(field, group=math.gcd(field.group, start))
 
 
-class CutWeights:
-    """A `WeightSource` that has the cuts under their names, beside the whole weights."""
+def inputs_in(part: WeightPart, span: range) -> Columns:
+    """The inputs that these stored columns multiply."""
+    return (np.array(span) if part.order is None else np.sort(part.order[span])).astype(np.intp)
 
-    def __init__(
-        self, whole: WeightSource, cuts: Mapping[str, Cut], widths: Mapping[str, int | None]
-    ) -> None:
+
+class RankWeights:
+    """A `WeightSlicer`, and the `WeightSource` that has its slices beside the whole weights."""
+
+    def __init__(self, whole: WeightSource, specs: WeightSpecs, rank: int, ranks: int) -> None:
         self.description = whole.description
+        self.specs = dict(specs)
+        self.rank, self.ranks = rank, ranks
         self._whole = whole
-        self._cuts = cuts
-        self._widths = widths
+        self._cuts: dict[str, _Cut] = {}
+
+    def spec(self, name: str) -> WeightSpec:
+        return self.specs[name]
+
+    def rows(self, name: str, rows: Columns) -> str:
+        whole = self.specs[name]
+        own = self._declare(name, "rows", rows.shape[-1], whole.columns)
+        for (source, cut), picked in zip(self._pairs(name, own), np.atleast_2d(rows), strict=True):
+            self._cuts[cut] = _Cut(source, whole.columns, rows=picked)
+        return own
+
+    def columns(self, name: str, span: range) -> str:
+        whole = self.specs[name]
+        own = self._declare(name, "columns", whole.rows, len(span))
+        for source, cut in self._pairs(name, own):
+            self._cuts[cut] = _Cut(source, whole.columns, columns=span)
+        return own
+
+    def input_share(self, stack: str) -> tuple[str, Columns] | None:
+        members = [self._whole.parts(name) for name in self._stored_names(stack)]
+        if any(len(parts) > 1 for parts in members):
+            return None
+        parts = [parts[0] for parts in members]
+        if (spans := column_shares(parts, self.specs[stack].columns or 0, self.ranks)) is None:
+            return None
+        own = spans[self.rank]
+        return self.columns(stack, own), np.stack([inputs_in(part, own) for part in parts])
+
+    def _declare(self, name: str, axis: str, rows: int, columns: int | None) -> str:
+        whole, own = self.specs[name], f"{name}, {axis} of rank {self.rank} of {self.ranks}"
+        self.specs[own] = WeightSpec({own: rows}, columns, whole.role, members=whole.members)
+        return own
+
+    def _stored_names(self, name: str) -> list[str]:
+        """Those of a stack's members, or else the weight's own."""
+        return list(unstacked({name: self.specs[name]}))
+
+    def _pairs(self, whole: str, own: str) -> Iterator[tuple[str, str]]:
+        return zip(self._stored_names(whole), self._stored_names(own), strict=True)
 
     def digest(self) -> str | None:
         """The names of the cuts tell the ranks apart."""
@@ -88,9 +135,7 @@ class CutWeights:
             return self._whole.parts(name)
         parts = self._whole.parts(cut.weight)
         if cut.columns is not None:
-            return [
-                _with_columns(part, cut.columns, self._widths[cut.weight] or 0) for part in parts
-            ]
+            return [_with_columns(part, cut.columns, cut.width or 0) for part in parts]
         assert cut.rows is not None
         own, first = [], 0
         for part in parts:
@@ -122,11 +167,11 @@ def _with_columns(part: WeightPart, span: range, width: int) -> WeightPart:
 
 
 def _in_one_level(part: WeightPart) -> WeightPart:
-    """Kernels take a superscale for 256 columns only. Floats hold its products exactly."""
+    """Multiplies out two-level scales, which kernels take for aligned runs of 256 columns only."""
     fields = {
         role: Field("f32", field.group)
         for role, field in part.format.fields.items()
-        if not role.startswith("super")
+        if role in ("scale", "offset")
     }
     format = replace(part.format, superscale=None, superoffset=None, **fields)  # type: ignore[arg-type]
 
@@ -136,12 +181,13 @@ def _in_one_level(part: WeightPart) -> WeightPart:
             for role, field in fields.items():
                 upper = np.arange(numbers[role].shape[1]) * field.group // SUPER_GROUP
                 numbers[role] *= slab.numbers(f"super{role}")[:, upper]
-            yield Matrix(format, slab.codes, numbers)
+            kept = {role: slab.fields[role] for role in format.fields}
+            yield Matrix(format, slab.codes, kept | numbers)
 
     return WeightPart(part.rows, format, slabs, part.order)
 
 
-def _slabs_of_rows(part: WeightPart, rows: Indices) -> Iterator[Matrix]:
+def _slabs_of_rows(part: WeightPart, rows: Columns) -> Iterator[Matrix]:
     held: list[Matrix] = []
     for piece in _pieces(part, rows):
         joined = stack([*held, piece])
@@ -152,7 +198,7 @@ def _slabs_of_rows(part: WeightPart, rows: Indices) -> Iterator[Matrix]:
     yield from held
 
 
-def _pieces(part: WeightPart, rows: Indices) -> Iterator[Matrix]:
+def _pieces(part: WeightPart, rows: Columns) -> Iterator[Matrix]:
     """Runs of rows are read alone. Scattered ones are picked from the stretch that holds them."""
     for near in np.split(rows, np.flatnonzero(np.diff(rows) > SLAB_ROW_MULTIPLE) + 1):
         first = 0 if part.section is None else int(near[0])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.contracts.patience import stall_seconds
+from tokenmill.config.stall_timeout import stall_seconds
 from tokenmill.native import _native
 from tokenmill.parallel.launch import connect_to_rank, invite
 from tokenmill.parallel.link import Link
@@ -65,7 +65,7 @@ class RankGroup:
         return values
 
     def _over_shared_memory(self) -> _native.Communicator | None:
-        """None where some rank cannot map it, as in containers that share only the network."""
+        """None if a rank cannot map the memory, as in containers that share only the network."""
         size, memory = _native.SharedMemoryCommunicator.bytes_for(self.size), None
         # The file has a name only until all have mapped it, so that no crash leaves it behind.
         with contextlib.ExitStack() as cleanup:
@@ -99,7 +99,7 @@ class RankGroup:
 
 
 def _shared_file(size: int, cleanup: contextlib.ExitStack) -> str | None:
-    """It is written, since running out of a container's shared memory later would be fatal."""
+    """A file to map. It is filled now, since running out of shared memory later would be fatal."""
     folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
     try:
         file = cleanup.enter_context(

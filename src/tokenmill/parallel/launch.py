@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
-from tokenmill.contracts.processes import module_command
-from tokenmill.parallel.link import Link, prove
+from tokenmill.parallel.link import Link, authenticate
+from tokenmill.system.processes import module_command
 
 logger = logging.getLogger(__name__)
 
@@ -177,7 +177,7 @@ def _connect_ranks(launcher: Launcher, count: int) -> Joined:
 
 
 def connect_to_rank(address: str, token: str, peer: str) -> Link:
-    """Follows an invitation."""
+    """Connects to a rank that has called `invite`."""
     try:
         connection = socket.create_connection(host_and_port(address), timeout=10)
     except OSError as error:
@@ -185,7 +185,7 @@ def connect_to_rank(address: str, token: str, peer: str) -> Link:
             f"{peer} cannot be reached at {address}: {error.strerror or error}. "
             "Every rank must be able to connect to every other."
         ) from None
-    if not prove(connection, token, is_leader=False):
+    if not authenticate(connection, token, is_leader=False):
         connection.close()
         raise ModelLoadError(f"{peer} does not answer at {address}.")
     return Link(connection, peer)
@@ -196,7 +196,7 @@ def _accept(listener: socket.socket, token: str) -> socket.socket | None:
         connection, (host, *_) = listener.accept()
     except TimeoutError:
         return None
-    if prove(connection, token, is_leader=True):
+    if authenticate(connection, token, is_leader=True):
         return connection
     logger.warning("%s does not have the ranks' token, and was turned away.", host)
     connection.close()
@@ -213,7 +213,7 @@ def connect_to_leader(address: str, token: str, seconds: float) -> Link:
             if time.monotonic() > deadline:
                 raise ConfigError(f"No leader has answered at {address}.") from None
             time.sleep(0.2)
-    if not prove(connection, token, is_leader=False):
+    if not authenticate(connection, token, is_leader=False):
         connection.close()
         raise ConfigError(f"The leader at {address} has another {TOKEN_VARIABLE}, or is none.")
     return Link(connection, "The leader")

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.backends import host
 from tokenmill.contracts.backend import Backend, Capacity, Footprint, NativeExecutor, WeightSource
-from tokenmill.contracts.batch import F32, Batch
+from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.contracts.sampling import Records, SampleRows
+from tokenmill.contracts.sampling import Records, SamplingMetadata
+from tokenmill.ir.arrays import F32
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.native import _native
 from tokenmill.parallel.group import RankGroup
@@ -23,13 +23,14 @@ from tokenmill.parallel.link import RankError
 from tokenmill.parallel.messages import Message, batch_message, receive_message, send_message
 from tokenmill.parallel.sharding import Shard, shard_of
 from tokenmill.parallel.stages import Span
-from tokenmill.parallel.worker import SECONDS_A_LOOK, own_batch
+from tokenmill.parallel.worker import POLL_SECONDS, own_batch
+from tokenmill.system import host
 
 logger = logging.getLogger(__name__)
 
 
 class Ranks:
-    """They are connected by the first load."""
+    """The ranks of one tensor-parallel group, seen from rank 0. The first load connects them."""
 
     def __init__(
         self, local: Backend, size: int, connect: Callable[[], Joined], order: Mapping[str, Any]
@@ -58,13 +59,13 @@ class Ranks:
 
     def loss(self) -> str | None:
         """What has become of a rank that is gone, if one is."""
-        return next((link.last_words() for link in self.group().links if not link.is_open), None)
+        return next((link.close_reason() for link in self.group().links if not link.is_open), None)
 
     def watch(self, on_loss: Callable[[str], None]) -> None:
-        """A rank may be lost while the engine is idle, or while it waits in an exchange."""
+        """Polls for a lost rank, which may go while the engine is idle or in an all-reduce."""
 
         def look() -> None:
-            while not self._is_closed.wait(SECONDS_A_LOOK):
+            while not self._is_closed.wait(POLL_SECONDS):
                 if (loss := self.loss()) is not None and not self._is_closed.is_set():
                     on_loss(loss)
                     self.close()
@@ -78,7 +79,10 @@ class Ranks:
 
 
 class ShardedBackend:
-    """Sizes are of all ranks together. Where each has its own memory, all count as the fullest."""
+    """A back end over all ranks of a group.
+
+    Sizes are of all ranks together. Where each has its own memory, all count as the fullest.
+    """
 
     is_software = False
 
@@ -158,12 +162,27 @@ class _ShardedExecutor:
         with self._together(batch) as own:
             return self._own.forward(own)
 
-    def step(self, batch: Batch, how: SampleRows) -> Records:
+    def step(self, batch: Batch, sampling: SamplingMetadata) -> Records:
         with self._together(batch) as own:
-            return self._own.step(own, how)
+            return self._own.step(own, sampling)
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
-        return self._own.encode(program, batch, seconds)
+        if program != self._shard.plan.chief_program:
+            return (yield from self._own.encode(program, batch, seconds))
+        self._tell(batch_message({"do": "encode", "role": self._role}, batch))
+        run, is_wanted = self._own.encode(program, batch, seconds), True
+        while True:
+            try:
+                with self._in_step():
+                    next(run)
+            except StopIteration as finished:
+                rows: F32 = finished.value
+                return rows
+            try:
+                if is_wanted:
+                    yield
+            except GeneratorExit:  # The other ranks cannot stop halfway, so the run goes on.
+                is_wanted = False
 
     def tapped(self, batch: Batch) -> F32:
         return self._own.tapped(batch)
@@ -192,8 +211,13 @@ class _ShardedExecutor:
     @contextlib.contextmanager
     def _together(self, batch: Batch) -> Iterator[Batch]:
         self._tell(batch_message({"do": "run", "role": self._role}, batch))
+        with self._in_step():
+            yield own_batch(batch, self._shard)
+
+    @contextlib.contextmanager
+    def _in_step(self) -> Iterator[None]:
         try:
             with host.pinned(self._ranks.cpus):
-                yield own_batch(batch, self._shard)
+                yield
         except _native.PeerLost as error:
             raise RankError(self._ranks.loss() or str(error)) from None

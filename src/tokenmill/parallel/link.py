@@ -12,16 +12,16 @@ import threading
 import time
 from typing import Any
 
+from tokenmill.config.stall_timeout import stall_seconds
 from tokenmill.contracts.errors import EngineDeadError
-from tokenmill.contracts.patience import stall_seconds
 
 _HEADER = struct.Struct("<cQ")
 _MESSAGE, _BYTES, _FAILURE, _READY = b"M", b"B", b"F", b"R"
-# More waits until the reader is ready. Left unread, it would make a busy rank look lost.
+# A larger frame waits until the reader is ready. Left unread, it would make a busy rank look lost.
 _LARGEST_UNASKED = 1 << 15
 _LARGEST_MESSAGE = 1 << 24
 _SECRET_BYTES = 32
-_SECONDS_TO_PROVE = 5
+_HANDSHAKE_SECONDS = 5
 # Waking a sleeping process takes longer than the usual wait between two steps.
 _SPINNING_SECONDS = 0.002
 # With these, the system gives up on a silent host within about six seconds.
@@ -33,8 +33,8 @@ class RankError(EngineDeadError):
     """Another rank has failed, or is gone."""
 
 
-def prove(connection: socket.socket, token: str, is_leader: bool) -> bool:
-    """Whether the other side has the token too, which is itself never sent."""
+def authenticate(connection: socket.socket, token: str, is_leader: bool) -> bool:
+    """Whether the other side has the same token, by an HMAC challenge that never sends it."""
 
     def proof(as_leader: bool, own: bytes, other: bytes) -> bytes:
         return hmac.digest(token.encode(), bytes([as_leader]) + own + other, "sha256")
@@ -47,7 +47,7 @@ def prove(connection: socket.socket, token: str, is_leader: bool) -> bool:
         return received
 
     # The leader hears one at a time, so a rank may have to wait for others.
-    connection.settimeout(_SECONDS_TO_PROVE if is_leader else stall_seconds())
+    connection.settimeout(_HANDSHAKE_SECONDS if is_leader else stall_seconds())
     try:
         theirs = swap(ours := secrets.token_bytes(_SECRET_BYTES))
         given = swap(proof(is_leader, ours, theirs))
@@ -57,7 +57,7 @@ def prove(connection: socket.socket, token: str, is_leader: bool) -> bool:
 
 
 class Link:
-    """One thread reads it. Once it `streams`, another may write meanwhile."""
+    """A TCP connection to a peer. One thread reads it, and once it `streams` another may write."""
 
     def __init__(self, connection: socket.socket, peer: str) -> None:
         self.peer = peer
@@ -68,7 +68,7 @@ class Link:
         """Both sides set it at the same point of their exchange, and promise a thread that always
         reads. Large frames then need no permission, and a wait does not spin."""
         self._socket = connection
-        self._patience = stall_seconds()
+        self._stall_seconds = stall_seconds()
         self._writing = threading.Lock()
         connection.setblocking(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -81,7 +81,7 @@ class Link:
 
     @property
     def is_open(self) -> bool:
-        """Where the system tells of a hang-up, unread data does not hide it."""
+        """Whether the peer is connected. With POLLRDHUP, unread data does not hide a hang-up."""
         hang_up = select.poll()
         try:
             hang_up.register(self._socket, getattr(select, "POLLRDHUP", 0))
@@ -108,13 +108,13 @@ class Link:
             self._send([(_FAILURE, cause.encode(errors="replace")[:_LARGEST_UNASKED])])
 
     def receive(self, may_take_long: bool = False) -> Any:
-        size = self._header(None if may_take_long else self._patience)
-        return json.loads(self._read(min(size, _LARGEST_MESSAGE), self._patience))
+        size = self._header(None if may_take_long else self._stall_seconds)
+        return json.loads(self._read(min(size, _LARGEST_MESSAGE), self._stall_seconds))
 
     def receive_bytes(self) -> bytearray:
-        return self._read(self._header(self._patience), self._patience)
+        return self._read(self._header(self._stall_seconds), self._stall_seconds)
 
-    def last_words(self) -> str:
+    def close_reason(self) -> str:
         """Why a link that is no longer open has closed: the peer's own report, if it sent one."""
         with contextlib.suppress(OSError, struct.error):
             unread = self._socket.recv(_HEADER.size + _LARGEST_UNASKED, socket.MSG_PEEK)
@@ -126,7 +126,7 @@ class Link:
         """Returns the size of the frame that follows."""
         kind, size = _HEADER.unpack(self._read(_HEADER.size, seconds))
         if kind == _FAILURE:
-            raise self._failed(self._read(min(size, _LARGEST_UNASKED), self._patience))
+            raise self._failed(self._read(min(size, _LARGEST_UNASKED), self._stall_seconds))
         if size > _LARGEST_UNASKED and not self.streams:
             self._write(_HEADER.pack(_READY, 0))
         return int(size)
@@ -138,7 +138,7 @@ class Link:
                 unsent += _HEADER.pack(kind, len(data))
                 if len(data) > _LARGEST_UNASKED and not self.streams:
                     self._write(unsent)
-                    self._header(self._patience)
+                    self._header(self._stall_seconds)
                     unsent = b""
                 unsent += data
             self._write(unsent)
@@ -149,7 +149,7 @@ class Link:
             try:
                 unsent = unsent[self._socket.send(unsent) :]
             except BlockingIOError:
-                self._wait(select.POLLOUT, self._patience)
+                self._wait(select.POLLOUT, self._stall_seconds)
             except OSError as error:
                 raise self._lost(error.strerror) from None
 

@@ -14,6 +14,8 @@ Arrays = dict[str, NDArray[Any]]
 
 # Every array starts at a multiple of this, so that a view of any type is aligned.
 _ALIGNMENT = 8
+INPUT_PREFIX = "input "
+"""Comes before the name of each of a batch's named inputs."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,15 @@ def receive_message(link: Link, may_take_long: bool = False) -> Message:
 
 
 def batch_message(header: dict[str, Any], batch: Batch) -> Message:
-    """A field that is a tuple, such as `page_tables`, becomes `page_tables 0` and so on."""
+    """A field that is a tuple, such as `block_tables`, becomes `block_tables 0` and so on."""
     arrays: Arrays = {}
     tuples: dict[str, int] = {}
     for name, value in vars(batch).items():
         if isinstance(value, tuple):
             tuples[name] = len(value)
             arrays |= {f"{name} {index}": array for index, array in enumerate(value)}
+        elif name == "inputs":
+            arrays |= {INPUT_PREFIX + key: array for key, array in value.items()}
         elif value is not None:
             arrays[name] = value
     return Message(header | {"tuples": tuples}, arrays)
@@ -60,4 +64,9 @@ def batch_of(message: Message) -> Batch:
     }
     for name, length in message.header["tuples"].items():
         values[name] = tuple(arrays[f"{name} {index}"] for index in range(length))
-    return Batch(**values)
+    inputs = {
+        name.removeprefix(INPUT_PREFIX): arrays[name]
+        for name in arrays
+        if name.startswith(INPUT_PREFIX)
+    }
+    return Batch(**values, inputs=inputs)

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from tokenmill.contracts.backend import Backend, Capacity, Footprint, WeightSource
 from tokenmill.contracts.errors import ConfigError
-from tokenmill.ir import ops
-from tokenmill.ir.ops import Program
+from tokenmill.ir.passes import cut_points
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.parallel.stages import Span, cut_points, stage_capacity, stage_of
+from tokenmill.parallel.stages import Span, stage_capacity, stage_of
 
 Costs = NDArray[np.float64]
 """[first block, block after the last] of a stage. Infinite where that is no span of blocks."""
@@ -48,7 +47,7 @@ def partition(
         )
 
     blocks = list(pairwise(edges))
-    work = _sums([_multiplications(stage_of(plan, span).programs["main"]) for span in blocks])
+    work = _sums([_multiplications(stage_of(plan, span)) for span in blocks])
     parts = list(map(footprint, blocks))
     held = _sums([part.weights + part.of_state(capacity.pages) for part in parts])
     estimates = held + _maxima([part.buffers for part in parts])
@@ -74,16 +73,13 @@ def _fitting_cuts(work: Costs, needs: Sequence[Costs], memories: Sequence[int]) 
     return _best_cuts([np.where(fill <= fullest, work, np.inf) for fill in fills])[1]
 
 
-def _multiplications(program: Program) -> float:
-    """For one token. Of a mixture of experts, only the chosen ones count."""
-    total = 0.0
-    for op in program.ops:
-        if isinstance(op, ops.Linear):
-            total += op.x.width * op.out.width
-        elif isinstance(op, ops.Branches) and op.scores is not None:
-            experts = [_multiplications(expert) for expert in op.programs if expert]
-            total += op.chosen * sum(experts) / len(experts)
-    return total
+def _multiplications(plan: ModelPlan) -> int:
+    """Those by weights, for one token. Of a mixture of experts, only the chosen ones count."""
+    return sum(
+        times * plan.weights[name].rows * (plan.weights[name].columns or 0)
+        for op in plan.programs["main"].ops
+        for name, times in op.products()
+    )
 
 
 def _sums(values: Sequence[float]) -> Costs:

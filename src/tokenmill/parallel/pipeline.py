@@ -85,7 +85,7 @@ class Pipeline:
         self.reports("checked")
 
     def reports(self, topic: str) -> list[dict[str, Any]]:
-        """Waits for one from each further stage."""
+        """Waits for a report on this topic from each further stage."""
         return [self.inbox.take(f"{topic} {stage}").header for stage in range(1, self.stages)]
 
     def watch(self, on_loss: Callable[[str], None]) -> None:
@@ -106,7 +106,7 @@ class Pipeline:
             self._joined.close()
 
     def _hand_over(self, stage: int, shards: Sequence[Link]) -> None:
-        """These ranks follow their stage's first one from now on."""
+        """Tells these ranks to leave the leader, and to follow their stage's first rank."""
         address = self.inbox.take(f"shards {stage}").header["address"]
         for link in shards:
             link.send({"do": "follow", "address": address, "peer": f"Stage {stage}"})

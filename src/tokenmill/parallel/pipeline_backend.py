@@ -1,11 +1,13 @@
 """Makes the stages of a pipeline look like one back end, with several steps in flight."""
 
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from itertools import accumulate, count
 
 import numpy as np
 
+from tokenmill.config.stall_timeout import stall_seconds
 from tokenmill.contracts.backend import (
     Backend,
     Capacity,
@@ -15,10 +17,10 @@ from tokenmill.contracts.backend import (
     StepResult,
     WeightSource,
 )
-from tokenmill.contracts.batch import F32, Batch
+from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.contracts.patience import stall_seconds
-from tokenmill.contracts.sampling import SCORED_TOKEN, Records, SampleRows
+from tokenmill.contracts.sampling import SCORED_TOKEN, Records, SamplingMetadata
+from tokenmill.ir.arrays import F32
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.parallel.identity import identity_of
 from tokenmill.parallel.leader import ShardedBackend
@@ -26,12 +28,12 @@ from tokenmill.parallel.link import RankError
 from tokenmill.parallel.messages import Arrays, Message, send_message
 from tokenmill.parallel.partition import partition
 from tokenmill.parallel.pipeline import Pipeline
-from tokenmill.parallel.stage import Stage, step_message
+from tokenmill.parallel.stage import TAP_PREFIX, Stage, step_message
 from tokenmill.parallel.stages import Span, stage_capacity, stage_of
 
 
 class PipelineBackend:
-    """It serves the one plan that it was made for. Sizes are those of the leader's memory."""
+    """A back end over all stages, for the one plan that it has cut. Sizes are the leader's."""
 
     is_software = False
 
@@ -95,7 +97,9 @@ class PipelineBackend:
         others = [report["arithmetic"] for report in reports]
         self.arithmetic = repr((self.spans, self.arithmetic, others))
         page_sizes = [first.page_sizes, *(report["page_sizes"] for report in reports)]
-        return _PipelineExecutor(pipeline, first, page_sizes, len(plan.programs["main"].taps))
+        return _PipelineExecutor(
+            pipeline, first, page_sizes, list(plan.programs["main"].outputs)[1:]
+        )
 
     def _stage_backend(self, span: Span | None = None) -> Backend:
         ranks = self._pipeline.first_stage
@@ -113,21 +117,29 @@ def _sum(footprints: Sequence[Footprint]) -> Footprint:
 
 class _PipelineExecutor:
     def __init__(
-        self, pipeline: Pipeline, first: Stage, page_sizes: Sequence[Sequence[int]], taps: int
+        self,
+        pipeline: Pipeline,
+        first: Stage,
+        page_sizes: Sequence[Sequence[int]],
+        taps: Sequence[str],
     ) -> None:
-        """`page_sizes` are bytes by [stage, state group]."""
+        """`page_sizes` are bytes by [stage, state group], and `taps` the names of the taps."""
         self.depth = pipeline.stages
+        self.chains_steps = False
         self._pipeline = pipeline
         self._first = first
         self._page_sizes = page_sizes
         self._taps = taps
         self._keys = count()
-        self._patience = stall_seconds()
+        self._stall_seconds = stall_seconds()
         self._collected: Arrays = {}
 
-    def submit(self, batch: Batch, how: SampleRows) -> Callable[[], StepResult]:
+    def submit(self, batch: Batch, sampling: Future[SamplingMetadata]) -> Callable[[], StepResult]:
+        return self._start(batch, sampling.result())
+
+    def _start(self, batch: Batch, sampling: SamplingMetadata) -> Callable[[], StepResult]:
         key = next(self._keys)
-        self._send(step_message(key, batch, how))
+        self._send(step_message(key, batch, sampling))
 
         def collect() -> StepResult:
             answer = self._answer(key)
@@ -136,8 +148,8 @@ class _PipelineExecutor:
 
         return collect
 
-    def step(self, batch: Batch, how: SampleRows) -> Records:
-        return self.submit(batch, how)().records
+    def step(self, batch: Batch, sampling: SamplingMetadata) -> Records:
+        return self._start(batch, sampling)().records
 
     def forward(self, batch: Batch) -> F32:
         key = next(self._keys)
@@ -149,7 +161,7 @@ class _PipelineExecutor:
         return self._first.executor.encode(program, batch, seconds)
 
     def tapped(self, batch: Batch) -> F32:
-        return np.hstack([self._collected[f"tap {index}"] for index in range(self._taps)])
+        return np.hstack([self._collected[TAP_PREFIX + name] for name in self._taps])
 
     def export_page(self, group: int, page: int) -> memoryview:
         key = next(self._keys)
@@ -168,4 +180,4 @@ class _PipelineExecutor:
         send_message(self._pipeline.links[0], passed)
 
     def _answer(self, key: int) -> Message:
-        return self._pipeline.inbox.take(key, self._patience)
+        return self._pipeline.inbox.take(key, self._stall_seconds)

@@ -1,18 +1,25 @@
-"""Rewrites a plan for one rank. What cannot be cut without loss stays whole on every rank."""
+"""Rewrites a plan for one rank of tensor parallelism.
 
+What cannot be cut without loss stays whole on every rank.
+"""
+
+from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from tokenmill.contracts.backend import WeightSource
-from tokenmill.ir import ops
 from tokenmill.ir.ops import Op, Program, Value
-from tokenmill.ir.passes import weights_of
-from tokenmill.ir.plan import ModelPlan, WeightSpec
-from tokenmill.ir.state import KeysAndValues
+from tokenmill.ir.ops.all_gather import AllGather
+from tokenmill.ir.ops.all_reduce import AllReduce
+from tokenmill.ir.ops.embed import Embed
+from tokenmill.ir.ops.linear import Linear
+from tokenmill.ir.ops.lora import LoRA
+from tokenmill.ir.ops.norm import Norm
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.state import StateGroup
 from tokenmill.parallel.blocks import Block, Blocks, narrowed
-from tokenmill.parallel.cuts import UNIT, Cut, CutWeights, Indices, column_shares, shares
+from tokenmill.parallel.cuts import UNIT, RankWeights, column_shares, shares
 
 
 @dataclass(frozen=True)
@@ -24,160 +31,142 @@ class Shard:
 
 
 def shard_of(plan: ModelPlan, weights: WeightSource, rank: int, ranks: int) -> Shard:
-    """Only the main program is split. Rank 0 runs the others alone."""
-    sharder = _Sharder(plan, weights, rank, ranks)
-    programs = {**(plan.programs if rank == 0 else {}), "main": sharder.main()}
-    used = {name for program in programs.values() for name in weights_of(program)}
-    specs = {name: spec for name, spec in sharder.specs.items() if name in used}
-    state = tuple(
-        replace(group, layers=tuple(layers))
-        for group, layers in zip(plan.state, sharder.layers, strict=True)
-    )
-    widths = {name: spec.columns for name, spec in plan.weights.items()}
-    return Shard(
-        replace(plan, programs=programs, weights=specs, state=state),
-        CutWeights(weights, sharder.cuts, widths),
-        sharder.feature_columns,
-    )
+    """Only the chief program is split. Rank 0 runs the others alone."""
+    own = RankWeights(weights, plan.weights, rank, ranks)
+    sharder = _Sharder(plan, own)
+    main = sharder.main()
+    programs = {**(plan.programs if rank == 0 else {}), plan.chief_program: main}
+    sharded = replace(plan, programs=programs, weights=own.specs, state=_state_of(main, plan))
+    return Shard(sharded.without_unused_weights(), own, sharder.feature_columns)
+
+
+def _state_of(main: Program, whole: ModelPlan) -> tuple[StateGroup, ...]:
+    """Each layer's state, as large as the rank's own operation asks."""
+    layers = [list(group.layers) for group in whole.state]
+    for op in main.ops:
+        if op.slot is not None and (state := op.state()) is not None:
+            (layers[op.slot.group][op.slot.layer],) = state.layers
+    groups = zip(whole.state, layers, strict=True)
+    return tuple(replace(group, layers=tuple(own)) for group, own in groups)
 
 
 class _Sharder:
-    def __init__(self, plan: ModelPlan, weights: WeightSource, rank: int, ranks: int) -> None:
-        self.specs = dict(plan.weights)
-        self.cuts: dict[str, Cut] = {}
-        self.layers = [list(group.layers) for group in plan.state]
+    def __init__(self, plan: ModelPlan, weights: RankWeights) -> None:
         self.feature_columns = slice(None)
-        self._main = plan.programs["main"]
-        # A pipeline stage keeps the whole program's numbers for its values.
-        self._first_new_value = 1 + max(op.out.source for op in self._main.ops)
+        self._plan = plan
+        self._main = plan.programs[plan.chief_program]
+        self._first_new_source = self._main.next_source
         self._weights = weights
-        self._rank, self._ranks = rank, ranks
-        self._embedding: tuple[str, list[range]] | None = None
+        self._rank, self._ranks = weights.rank, weights.ranks
+        self._embeddings: dict[str, list[range]] = {}
+        """The ranks' columns of each table. There are none if it stays whole."""
+        self._gathering_norms: dict[int, list[range]] = {}
+        """By its result, each norm whose input is split, with every rank's columns of that."""
 
     def main(self) -> Program:
-        program, partial_sums = self._with_blocks_cut(self._main)
+        blocks = Blocks(self._main, self._ranks, whole=self._sharing_a_slot())
+        kept, lasts = self._chosen(blocks)
         rewritten: list[Op] = []
-        for op in program.ops:
-            exchange: ops.Exchange | None = None
-            if op.out.source in partial_sums:
-                op, exchange = self._exchanged(op, op.out.width)
-            elif isinstance(op, ops.Branches):
-                op, exchange = self._mixture(op)
-            elif isinstance(op, ops.Embed) and self._is_vocabulary(op.table):
-                op, exchange = self._embed(op)
-            elif isinstance(op, ops.Linear) and self._is_vocabulary(op.weight):
-                op, exchange = self._head(op)
-            rewritten += [op] if exchange is None else [op, exchange]
-        return replace(program, ops=tuple(rewritten))
+        for op in self._main.ops:
+            if isinstance(op, Linear) and op.out.source in lasts:
+                product = self._partial_product(op, narrowed(op.x, kept), lasts[op.out.source])
+                rewritten += [product] if blocks.adapter_of(op) else self._reduced(product)
+            elif isinstance(op, LoRA) and op.base.source in lasts:
+                span = lasts[op.base.source]
+                rewritten += self._reduced(op.for_inputs(narrowed(op.x, kept), span, self._weights))
+            elif isinstance(op, Norm) and op.out.source in self._gathering_norms:
+                rewritten += self._norm_of_gathered(op, narrowed(op.x, kept))
+            elif op.out.source in kept:
+                rewritten.append(self._narrowed(op, kept))
+            elif isinstance(op, Embed) and self._is_vocabulary(op.table):
+                rewritten += self._embed(op)
+            elif isinstance(op, Linear) and self._is_vocabulary(op.weight):
+                rewritten += self._head(op)
+            elif (term := op.as_partial_sum(self._weights)) is not None:
+                rewritten += self._reduced(term)
+            else:
+                rewritten.append(op)
+        return replace(self._main, ops=tuple(rewritten))
 
     def _is_vocabulary(self, name: str | None) -> bool:
-        return name is not None and self.specs[name].role == "vocabulary"
+        return name is not None and self._weights.spec(name).role == "vocabulary"
 
-    def _exchanged(self, op: Op, width: int, **how: Any) -> tuple[Op, ops.Exchange]:
-        """The exchange takes over the operation's result, so that its readers stay as they are."""
-        own = Value(self._first_new_value + op.out.source, op.out.rows, width)
-        return replace(op, out=own), ops.Exchange(op.out, own, **how)
+    def _sharing_a_slot(self) -> set[int]:
+        """Operations that share a cache stay whole, since they would have to be split alike."""
+        users = Counter(op.slot for program in self._plan.programs.values() for op in program.ops)
+        return {op.out.source for op in self._main.ops if op.slot and users[op.slot] > 1}
 
-    def _with_blocks_cut(self, program: Program) -> tuple[Program, set[int]]:
-        """Also returns the results that are now partial sums."""
-        blocks = Blocks(program, self._ranks)
+    def _chosen(self, blocks: Blocks) -> tuple[Block, dict[int, range]]:
+        """The columns kept of the results within blocks, and those of each block's last weight."""
         kept: Block = {}
         lasts: dict[int, range] = {}
-        for op in program.ops:
-            if isinstance(op, ops.Linear) and not self._is_vocabulary(op.weight):
-                found = blocks.ending_in(op, self._weights.parts(op.weight))
-                if found is not None and not found[self._rank][1].keys() & lasts.keys():
-                    lasts[op.out.source], block = found[self._rank]
-                    kept |= block
-        rewritten = []
-        for op in program.ops:
-            if isinstance(op, ops.Linear) and op.out.source in lasts:
-                op = self._partial_product(op, narrowed(op.x, kept), lasts[op.out.source])
-            elif op.out.source in kept:
-                op = self._narrowed(op, kept)
-            rewritten.append(op)
-        return replace(program, ops=tuple(rewritten)), set(lasts)
-
-    def _partial_product(self, op: ops.Linear, x: Value, span: range) -> ops.Linear:
-        bias = op.bias if self._rank == 0 else None
-        return replace(op, x=x, weight=self._cut(Cut(op.weight, columns=span)), bias=bias)
+        # From the end, so that a large block wins over a small one that feeds it.
+        for op in reversed(self._main.ops):
+            if op.out.source in kept:
+                continue
+            if isinstance(op, Norm) and (found := blocks.before_norm(op)):
+                self._gathering_norms[op.out.source] = [span for span, _ in found]
+                kept |= found[self._rank][1]
+            if not isinstance(op, Linear):
+                continue
+            if self._is_vocabulary(op.weight):
+                continue
+            if found := blocks.ending_in(op, self._weights.parts(op.weight)):
+                lasts[op.out.source], block = found[self._rank]
+                kept |= block
+        return kept, lasts
 
     def _narrowed(self, op: Op, kept: Block) -> Op:
-        columns = kept[op.out.source]
-        values = {n: narrowed(v, kept) for n, v in vars(op).items() if isinstance(v, Value)}
-        own: Any = replace(op, **values)  # type: ignore[arg-type]
-        if isinstance(op, ops.Linear):
-            own = self._with_rows(own, columns)
-        elif isinstance(op, ops.Norm):
-            own = replace(
-                own,
-                weight=self._rows(op.weight, op, columns),
-                bias=self._rows(op.bias, op, columns),
-            )
-        elif isinstance(op, ops.Attention):
-            size = op.style.head_size
-            slopes = op.style.slopes and tuple(
-                op.style.slopes[head] for head in columns[::size] // size
-            )
-            own = replace(
-                own, kv_heads=own.keys.width // size, style=replace(op.style, slopes=slopes)
-            )
-            if op.slot is not None:
-                self.layers[op.slot.group][op.slot.layer] = KeysAndValues(own.kv_heads, size)
-        narrow: Op = own
-        return narrow
+        values = {"out": op.out, **op.named_inputs()}
+        own = op.for_columns(kept[op.out.source], self._weights)
+        return own.with_values({name: narrowed(value, kept) for name, value in values.items()})
 
-    def _rows(self, vector: str | None, op: ops.Norm, columns: Indices) -> str | None:
-        """A norm's vector that repeats for each group serves as it is."""
-        if vector is None or self.specs[vector].rows == op.group:
-            return vector
-        return self._cut(Cut(vector, rows=columns % self.specs[vector].rows))
+    def _partial_product(self, op: Linear, x: Value, span: range) -> Linear:
+        bias = op.bias if self._rank == 0 else None
+        return replace(op, x=x, weight=self._weights.columns(op.weight, span), bias=bias)
 
-    def _with_rows(self, op: ops.Linear, rows: Indices) -> ops.Linear:
-        bias = None if op.bias is None else self._cut(Cut(op.bias, rows=rows))
-        return replace(op, weight=self._cut(Cut(op.weight, rows=rows)), bias=bias)
+    def _with_own_result(self, op: Op, width: int) -> Op:
+        """The collective takes over the operation's result, so its readers stay as they are."""
+        return replace(op, out=Value(self._first_new_source + op.out.source, op.out.rows, width))
 
-    def _mixture(self, op: ops.Branches) -> tuple[Op, ops.Exchange | None]:
-        """Each expert is split, so the ranks have equal work however rows are routed."""
-        experts = [self._with_blocks_cut(program) for program in op.programs if program]
-        is_split = all(sums == {expert.result.source} for expert, sums in experts)
-        if op.scores is None or op.base is not None or not is_split:
-            return op, None
-        return self._exchanged(replace(op, programs=tuple(own for own, _ in experts)), op.out.width)
+    def _reduced(self, op: Op, root_only: bool = False) -> list[Op]:
+        own = self._with_own_result(op, op.out.width)
+        return [own, AllReduce(own.out, root_only, out=op.out)]
 
-    def _embed(self, op: ops.Embed) -> tuple[Op, ops.Exchange | None]:
-        """By columns, so that every rank has a part of every token."""
+    def _gathered(self, op: Op, spans: list[range], root_only: bool = False) -> list[Op]:
+        own = self._with_own_result(op, len(spans[self._rank]))
+        edges = (0, *(span.stop for span in spans))
+        return [own, AllGather(own.out, edges, root_only, out=op.out)]
+
+    def _norm_of_gathered(self, op: Norm, own: Value) -> list[Op]:
+        whole = self._with_own_result(op, op.x.width).out
+        edges = (0, *(span.stop for span in self._gathering_norms[op.out.source]))
+        return [AllGather(own, edges, False, out=whole), replace(op, x=whole)]
+
+    def _embed(self, op: Embed) -> list[Op]:
+        """The table is cut by columns, so that every rank has a part of every token."""
         assert op.table is not None
-        spans = column_shares(self._weights.parts(op.table), op.out.width, self._ranks)
-        if spans is None or any(part.order is not None for part in self._weights.parts(op.table)):
-            self._embedding = op.table, []
-            return op, None
-        own, self._embedding = spans[self._rank], (op.table, spans)
-        self.feature_columns = slice(own.start, own.stop)
-        cut = replace(op, table=self._cut(Cut(op.table, columns=own)))
-        return self._exchanged(cut, len(own), edges=_edges(spans))
-
-    def _head(self, op: ops.Linear) -> tuple[Op, ops.Exchange | None]:
-        if self._embedding is not None and self._embedding[0] == op.weight:
-            if not self._embedding[1]:
-                return op, None
-            own = self._embedding[1][self._rank]
-            x = replace(op.x, start=op.x.start + own.start, width=len(own))
-            return self._exchanged(self._partial_product(op, x, own), op.out.width, is_last=True)
-        if (spans := shares(op.out.width, UNIT, self._ranks)) is None:
-            return op, None
+        parts = self._weights.parts(op.table)
+        spans = column_shares(parts, op.width, self._ranks)
+        if spans is None or any(part.order is not None for part in parts):
+            self._embeddings[op.table] = []
+            return [op]
         own = spans[self._rank]
-        cut = self._with_rows(op, np.array(own))
-        return self._exchanged(cut, len(own), edges=_edges(spans), is_last=True)
+        if not self._embeddings:  # Features stand in for the first table's rows.
+            self.feature_columns = slice(own.start, own.stop)
+        self._embeddings[op.table] = spans
+        table = self._weights.columns(op.table, own)
+        return self._gathered(replace(op, table=table, width=len(own)), spans)
 
-    def _cut(self, cut: Cut) -> str:
-        spec, axis = self.specs[cut.weight], "columns" if cut.rows is None else "rows"
-        name = f"{cut.weight}, {axis} of rank {self._rank} of {self._ranks}"
-        rows = spec.rows if cut.rows is None else len(cut.rows)
-        columns = spec.columns if cut.columns is None else len(cut.columns)
-        self.cuts[name], self.specs[name] = cut, WeightSpec({name: rows}, columns, spec.role)
-        return name
-
-
-def _edges(spans: list[range]) -> tuple[int, ...]:
-    return (0, *(span.stop for span in spans))
+    def _head(self, op: Linear) -> list[Op]:
+        """A head that is tied to the embedding shares its cut. Any other is cut by rows."""
+        if op.weight in self._embeddings:
+            if not self._embeddings[op.weight]:
+                return [op]
+            own = self._embeddings[op.weight][self._rank]
+            x = replace(op.x, start=op.x.start + own.start, width=len(own))
+            return self._reduced(self._partial_product(op, x, own), root_only=True)
+        if (spans := shares(op.out.width, UNIT, self._ranks)) is None:
+            return [op]
+        cut = op.for_columns(np.array(spans[self._rank]), self._weights)
+        return self._gathered(cut, spans, root_only=True)

@@ -11,19 +11,23 @@ import numpy as np
 
 from tokenmill.contracts.backend import Backend, Capacity, WeightSource
 from tokenmill.contracts.batch import Batch
-from tokenmill.contracts.sampling import ADJUSTMENT, RULE, SampleRows
+from tokenmill.contracts.sampling import ADJUSTMENT, ROW_PARAMS, SamplingMetadata
+from tokenmill.ir.passes import crossing
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.parallel import stages
-from tokenmill.parallel.messages import Arrays, Message, batch_message, batch_of
+from tokenmill.parallel.messages import INPUT_PREFIX, Arrays, Message, batch_message, batch_of
+
+TAP_PREFIX = "output "
+"""Comes before the name of each of the whole program's taps in a step's answer."""
 
 
-def step_message(key: int, batch: Batch, how: SampleRows | None) -> Message:
-    """Without `how`, the answer has the output rows' logits in place of their samples."""
+def step_message(key: int, batch: Batch, sampling: SamplingMetadata | None) -> Message:
+    """Without `sampling`, the answer has the output rows' logits in place of their samples."""
     message = batch_message({"do": "run", "id": key, "seconds": 0.0}, batch)
-    if how is not None:
-        message.arrays["rules"] = how.rules.view(np.uint8)
-        message.arrays["adjustments"] = how.adjustments.view(np.uint8)
-        message.arrays["masks"] = how.masks
+    if sampling is not None:
+        message.arrays["params"] = sampling.params.view(np.uint8)
+        message.arrays["adjustments"] = sampling.adjustments.view(np.uint8)
+        message.arrays["masks"] = sampling.masks
     return message
 
 
@@ -44,9 +48,17 @@ class Stage:
             self.executor.export_page(group, 0).nbytes for group in range(len(plan.state))
         ]
         self._page = f"page {index}"
-        self._is_last = stages.is_last(plan, span)
-        self._taps = stages.own_taps(plan, span)
-        self._tap_ends = list(accumulate(tap.width for tap in own.programs["main"].taps))
+        whole, main = plan.programs["main"], own.programs["main"]
+        self._hidden = None if stages.is_last(plan, span) else stages.hidden_state_name(plan, span)
+        handed_on = crossing(whole, span[1])
+        # The arrays that no later stage reads.
+        spent = crossing(whole, span[0]).keys() - handed_on.keys()
+        self._spent = {"features", *(INPUT_PREFIX + name for name in spent)}
+        self._taps = [
+            (INPUT_PREFIX if name in handed_on else TAP_PREFIX) + name
+            for name in list(main.outputs)[1:]
+        ]
+        self._tap_ends = list(accumulate(tap.width for tap in main.taps))
 
     def handle(self, message: Message) -> Message | None:
         """None where nothing is left to pass on."""
@@ -61,24 +73,25 @@ class Stage:
 
     def _run(self, message: Message) -> Message:
         start, batch, arrays = time.monotonic(), batch_of(message), message.arrays
-        if self._is_last:
-            taps = {name: array for name, array in arrays.items() if name.startswith("tap ")}
+        if self._hidden is None:
+            taps = {name: array for name, array in arrays.items() if name.startswith(TAP_PREFIX)}
             passed = taps | self._finish(batch, arrays)
         else:
             batch = stages.with_every_row(batch)
-            hidden = self.executor.forward(batch)
-            # The next stage's token -1 - n stands for row n of its features.
-            passed = arrays | {"tokens": -1 - batch.out_rows, "features": hidden}
+            passed = {name: array for name, array in arrays.items() if name not in self._spent}
+            passed[INPUT_PREFIX + self._hidden] = self.executor.forward(batch)
         if self._taps:
             own = np.hsplit(self.executor.tapped(batch), self._tap_ends[:-1])
-            passed |= {f"tap {index}": tap for index, tap in zip(self._taps, own, strict=True)}
+            passed |= zip(self._taps, own, strict=True)
         seconds = message.header["seconds"] + time.monotonic() - start
         return replace(message, header=message.header | {"seconds": seconds}, arrays=passed)
 
     def _finish(self, batch: Batch, arrays: Arrays) -> Arrays:
-        if "rules" not in arrays:
+        if "params" not in arrays:
             return {"logits": self.executor.forward(batch)}
-        how = SampleRows(
-            arrays["rules"].view(RULE), arrays["adjustments"].view(ADJUSTMENT), arrays["masks"]
+        sampling = SamplingMetadata(
+            arrays["params"].view(ROW_PARAMS),
+            arrays["adjustments"].view(ADJUSTMENT),
+            arrays["masks"],
         )
-        return {"samples": self.executor.step(batch, how).view(np.uint8)}
+        return {"samples": self.executor.step(batch, sampling).view(np.uint8)}

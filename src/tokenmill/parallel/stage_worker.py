@@ -22,7 +22,7 @@ def hold_stage(
     token: str,
     open_models: Callable[[], tuple[Backend, Models]],
 ) -> None:
-    """`pipeline.Pipeline.start` is the leader's side of this."""
+    """Joins the ring, loads a stage and runs it. `Pipeline.start` is the leader's side of this."""
     index, span, capacity = order["stage"], order["span"], Capacity(**order["capacity"])
     inbox = Inbox()
     inbox.listen(leader)

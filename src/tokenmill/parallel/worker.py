@@ -1,6 +1,7 @@
 """A tensor-parallel rank other than 0, which does what its leader says until that is gone."""
 
 import contextlib
+import math
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,6 @@ import numpy as np
 from tokenmill.contracts.backend import Backend, Capacity, Footprint, NativeExecutor, WeightSource
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import ModelLoadError, TokenmillError
-from tokenmill.contracts.progress import readable_size
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.native import _native
 from tokenmill.parallel.group import RankGroup
@@ -21,11 +21,12 @@ from tokenmill.parallel.link import Link, RankError
 from tokenmill.parallel.messages import Message, batch_of, receive_message, send_message
 from tokenmill.parallel.sharding import Shard, shard_of
 from tokenmill.parallel.stages import stage_of
+from tokenmill.system.progress import readable_size
 
 Models = Mapping[str, tuple[ModelPlan, WeightSource]]
 """The target and any draft, by role."""
 
-SECONDS_A_LOOK = 0.5
+POLL_SECONDS = 0.5
 
 
 def own_batch(batch: Batch, shard: Shard) -> Batch:
@@ -44,12 +45,12 @@ def require_room(available: int, footprint: Footprint, capacity: Capacity) -> No
 
 @contextlib.contextmanager
 def following(leader: Link) -> Iterator[None]:
-    """Reports a failure to the leader. Ends when that is gone: in a long load, with the process."""
+    """Reports failures to the leader. If that is gone during a long load, ends the process."""
     is_done = threading.Event()
 
     def end_with_leader() -> None:
-        while not is_done.wait(SECONDS_A_LOOK):
-            if not leader.is_open and not is_done.wait(2 * SECONDS_A_LOOK):
+        while not is_done.wait(POLL_SECONDS):
+            if not leader.is_open and not is_done.wait(2 * POLL_SECONDS):
                 os._exit(1)
 
     threading.Thread(target=end_with_leader, daemon=True).start()
@@ -73,7 +74,7 @@ def hold_shards(
     models: Models,
     memory: int | None,
 ) -> None:
-    """`memory` is the most bytes that a shard may take."""
+    """Loads and runs shards as the leader says. `memory` is the most bytes that one may take."""
     group = RankGroup([leader], order["rank"], order["size"], order["share_host"], token)
     loaded: dict[str, tuple[Shard, NativeExecutor]] = {}
     while True:
@@ -85,6 +86,9 @@ def hold_shards(
         shard, executor = loaded[role]
         if command["do"] == "run":
             executor.forward(own_batch(batch_of(message), shard))
+        elif command["do"] == "encode":
+            for _ in executor.encode(shard.plan.chief_program, batch_of(message), math.inf):
+                pass
         elif command["do"] == "export":
             page = executor.export_page(command["group"], command["page"])
             send_message(leader, Message({}, {"page": np.frombuffer(page, np.uint8)}))

@@ -9,7 +9,10 @@ Bytes = NDArray[np.uint8]
 
 
 def unpack_bits(data: Bytes, bits: int, run: int = 1) -> Bytes:
-    """Along the last axis. Each `run` of bytes gives all its lowest fields, then all the next."""
+    """Unpacks fields of `bits` bits along the last axis, to one byte each.
+
+    Each `run` of bytes gives all its lowest fields, then all the next, as in GGUF's blocks.
+    """
     runs = data.reshape(*data.shape[:-1], -1, run)
     values = np.empty((*runs.shape[:-1], 8 // bits, run), np.uint8)
     for place in range(8 // bits):

@@ -1,25 +1,38 @@
 """The description of a matrix that every loader ends in, and every back end packs from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-CodeType = Literal["f32", "f16", "bf16", "e4m3", "e5m2", "u2", "u3", "u4", "u5", "u6", "u8"]
-FieldType = Literal["f32", "f16", "bf16", "e8m0", "u4", "u6", "u8", "i6", "i8"]
-"""An e8m0 byte stands for 2 ** (byte - 128)."""
-FIELD_ROLES = ("superscale", "scale", "superoffset", "offset", "zero")
+CodeType = Literal[
+    "f32", "f16", "bf16", "e4m3", "e5m2", "u0", "u1", "u2", "u3", "u4", "u5", "u6", "u8"
+]
+EntryType = Literal["u9", "u10", "u12", "u13"]
+FieldType = (
+    Literal["f32", "f16", "bf16", "e8m0", "ue4m3", "odd4", "u4", "u6", "u8", "i6", "i8"] | EntryType
+)
+"""An e8m0 byte n stands for 2 ** (n - 128), and an odd4 for 2n + 1. A ue4m3 byte is an e4m3 float
+without a sign."""
+FIELD_ROLES = ("superscale", "scale", "superoffset", "offset", "zero", "entry")
 
 SUPER_GROUP = 256
 
-_PLAIN_TYPES = {"f32": np.float32, "f16": np.float16, "i6": np.int8, "i8": np.int8}
+_PLAIN_TYPES: dict[str, type[np.generic]] = {
+    "f32": np.float32,
+    "f16": np.float16,
+    "i6": np.int8,
+    "i8": np.int8,
+}
+_PLAIN_TYPES |= dict.fromkeys(get_args(EntryType), np.uint16)
 _LIBRARY_TYPES = {"bf16": "bfloat16", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+_FIRST_NANS = {"e8m0": 0xFF, "ue4m3": 0x7F}
 
 
 def bits_of(kind: CodeType | FieldType) -> int:
-    return 8 if kind.startswith("e") else int(kind.lstrip("bfiu"))
+    return 8 if "m" in kind else int(kind.lstrip("bdfiou"))
 
 
 def numpy_type(kind: str) -> np.dtype[Any]:
@@ -45,7 +58,7 @@ SUPER = Field("f16", SUPER_GROUP)
 
 
 def group_for(size: int, columns: int) -> int:
-    """One group for a whole row is given a size that suits every kernel."""
+    """A format's group size. A group that spans the whole row is rounded up to suit the kernels."""
     return size if size < columns else -(-columns // SUPER_GROUP) * SUPER_GROUP
 
 
@@ -54,7 +67,11 @@ class Format:
     """A weight is its code's value times scale times superscale, plus offset times superoffset.
 
     A float code is its own value. An integer one picks from `levels`, or counts from `zero`, or
-    from 0 if there is an offset, or else from the middle of its range.
+    from 0 if there is an offset, or else from the middle of its range. `factor` multiplies every
+    weight, and so keeps levels and scales whole numbers.
+
+    The four bits that pick one of the 16 levels may be stored in less. The field `entry` then gives
+    each group's row of the `codebook`, and a code of one bit is the top bit of the four.
     """
 
     name: str = field(compare=False, repr=False)
@@ -65,6 +82,10 @@ class Format:
     superoffset: Field | None = None
     zero: Field | None = None
     levels: tuple[int, ...] | None = None
+    factor: float = 1.0
+    entry: Field | None = None
+    codebook: bytes = field(default=b"", repr=False)
+    """[entries, entry.group]"""
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -81,6 +102,18 @@ class Format:
     @property
     def is_integer(self) -> bool:
         return self.codes.startswith("u")
+
+    @property
+    def is_compact(self) -> bool:
+        return self.codes in ("u0", "u1")
+
+    def expanded(self) -> "Format":
+        """The same values with a 4-bit code for each, if they are stored in less."""
+        return replace(self, codes="u4", entry=None, codebook=b"") if self.is_compact else self
+
+    def codebook_rows(self) -> NDArray[np.uint8]:
+        assert self.entry is not None
+        return np.frombuffer(self.codebook, np.uint8).reshape(-1, self.entry.group)
 
 
 FLOATS = {
@@ -105,8 +138,20 @@ class Matrix:
         fields = {role: numbers[rows] for role, numbers in self.fields.items()}
         return Matrix(self.format, self.codes[rows], fields)
 
+    def expanded(self) -> "Matrix":
+        """This matrix in `Format.expanded`."""
+        if not self.format.is_compact:
+            return self
+        codes, fields = self.codes << 3, dict(self.fields)
+        if (entries := fields.pop("entry", None)) is not None:
+            rows = self.format.codebook_rows().take(entries, axis=0)
+            codes |= rows.reshape(len(codes), -1)[:, : codes.shape[1]]
+        return Matrix(self.format.expanded(), codes, fields)
+
     def dequantize(self) -> NDArray[np.float32]:
         format = self.format
+        if format.is_compact:
+            return self.expanded().dequantize()
         values: NDArray[np.float32]
         if format.levels is not None:
             values = np.array(format.levels, np.float32)[self.codes]
@@ -116,25 +161,37 @@ class Matrix:
             values -= self._spread("zero")
         elif format.is_integer and format.levels is None and format.offset is None:
             values -= format.middle
+        factor = np.float32(format.factor)
         with np.errstate(over="ignore", invalid="ignore"):
             if format.scale is not None:
-                values *= self._spread("scale") * self._spread("superscale")
+                values *= self._spread("scale") * (self._spread("superscale") * factor)
             if format.offset is not None:
-                values += self._spread("offset") * self._spread("superoffset")
+                values += self._spread("offset") * (self._spread("superoffset") * factor)
         return values
 
     def is_finite(self) -> bool:
-        """Of a quantized matrix. The kernels would turn some of its NaNs into numbers."""
-        arrays = [self.numbers(role) for role in self.fields]
-        if not self.format.is_integer:
-            arrays.append(self.codes)
-        return all(np.isfinite(array).all() for array in arrays)
+        """Whether a quantized matrix is free of NaN and infinity, which the kernels may hide."""
+        for role, stored in self.fields.items():
+            nan = _FIRST_NANS.get(self.format.fields[role].type)
+            if not (np.isfinite(stored) if nan is None else stored < nan).all():
+                return False
+        return self.format.is_integer or bool(np.isfinite(self.codes).all())
 
     def numbers(self, role: str) -> NDArray[np.float32]:
-        if self.format.fields[role].type == "e8m0":
-            powers: NDArray[np.float32] = np.ldexp(np.float32(1), self.fields[role] - np.int32(128))
-            return powers
-        return self.fields[role].astype(np.float32)
+        stored = self.fields[role]
+        numbers: NDArray[np.float32]
+        match self.format.fields[role].type:
+            case "e8m0":
+                numbers = np.ldexp(np.float32(1), stored - np.int32(128))
+            case "ue4m3":
+                exponents = (stored >> 3).astype(np.int32)
+                fractions = (stored & 7).astype(np.float32) + np.float32(8) * (exponents > 0)
+                numbers = np.ldexp(fractions, np.maximum(exponents, 1) - 10)
+            case "odd4":
+                numbers = 2 * stored.astype(np.float32) + 1
+            case _:
+                numbers = stored.astype(np.float32)
+        return numbers
 
     def _spread(self, role: str) -> NDArray[np.float32] | np.float32:
         if role not in self.fields:

@@ -19,7 +19,7 @@ _LARGEST_FLOATS = {"e4m3": 448.0, "e5m2": 57344.0}
 
 
 def quantize(values: Floats, format: Format, importance: Floats | None = None) -> Matrix:
-    """`importance` weighs each column's squared errors.
+    """Quantizes [rows, columns]. `importance`, [columns], weighs each column's squared errors.
 
     Raises ValueError if a weight is not finite, or too large for the format.
     """
@@ -80,7 +80,7 @@ def _error_weights(groups: Floats, importance: Floats | None) -> Floats:
 
 
 def _targets(lowest: int, highest: int) -> Floats:
-    """The multiples to try for a group's largest weight: around either end of the range."""
+    """The codes to try for a group's largest weight, which lie around either end of the range."""
     reach = max(1.0, highest / 12)
     lower = lowest + reach * np.linspace(-1.2, 1.8, 16)
     upper = highest + reach * np.linspace(-1.0, 0.75, 8)
@@ -88,7 +88,7 @@ def _targets(lowest: int, highest: int) -> Floats:
 
 
 def _in_two_levels(scales: Floats, run: int) -> tuple[dict[str, NDArray[np.generic]], Floats]:
-    """As bytes times a half float for each `run` of them. Also returns the products."""
+    """Stores scales as int8 times an f16 superscale for each `run`. Also returns the products."""
     runs = _grouped(scales, run)
     largest = np.take_along_axis(runs, np.abs(runs).argmax(axis=2, keepdims=True), axis=2)
     superscales = (largest / -128).astype(np.float16)
@@ -103,7 +103,7 @@ def _in_two_levels(scales: Floats, run: int) -> tuple[dict[str, NDArray[np.gener
 
 
 def _grouped(values: Floats, size: int) -> Floats:
-    """[rows, groups, size], filled up with zeros."""
+    """Reshapes [rows, columns] to [rows, groups, size], padded with zeros."""
     if missing := -values.shape[1] % size:
         values = np.pad(values, ((0, 0), (0, missing)))
     return np.ascontiguousarray(values, np.float32).reshape(len(values), -1, size)

@@ -8,6 +8,9 @@ Q8 = Format("q8", "u8", Field("f16", 32))
 Q6 = Format("q6", "u6", Field("i8", 16), SUPER)
 Q5 = Format("q5", "u5", Field("f16", 32))
 Q4 = Format("q4", "u4", Field("f16", 32))
+_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+MXFP4 = Format("MXFP4", "u4", Field("e8m0", 32), levels=_DOUBLED_E2M1)
+NVFP4 = Format("NVFP4", "u4", Field("ue4m3", 16), levels=_DOUBLED_E2M1, factor=0.5)
 _Q3 = Format("q3", "u3", Field("f16", 40))
 _E4M3 = Format("fp8 e4m3", "e4m3", Field("f32", SUPER_GROUP))
 _E5M2 = Format("fp8 e5m2", "e5m2", Field("f32", SUPER_GROUP))
@@ -17,7 +20,7 @@ _E5M2 = Format("fp8 e5m2", "e5m2", Field("f32", SUPER_GROUP))
 class Recipe:
     layers: Format
     vocabulary: Format | None
-    """For the embedding and the output head. None leaves them as they are stored."""
+    """The format of the embedding and the output head. None leaves them as they are stored."""
 
 
 OWN_RECIPES = {format.name: Recipe(format, format) for format in (Q4, Q5, Q6, Q8, *FLOATS.values())}

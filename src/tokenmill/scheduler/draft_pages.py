@@ -3,7 +3,7 @@
 from collections.abc import Sequence as Items
 from itertools import islice
 
-from tokenmill.contracts.batch import PAGE_TOKENS
+from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.scheduler.draft_tree import Branch, DraftNode, confirmed_nodes
 from tokenmill.scheduler.groups import Group
 from tokenmill.scheduler.step_plan import StepPlan, Work
@@ -12,7 +12,7 @@ from tokenmill.scheduler.step_plan import StepPlan, Work
 def add_node(
     groups: Items[Group], plan: StepPlan, work: Work, parent: DraftNode, token: int
 ) -> DraftNode | None:
-    """Returns None where there is no room. A draft pre-empts nobody."""
+    """Add a guessed token to a work's draft. Without room it returns None, and pre-empts nobody."""
     if not plan.spare_rows:
         return None
     position, branch = parent.position + 1, parent.branch
@@ -38,5 +38,5 @@ def settle_draft(groups: Items[Group], work: Work, confirmed: int) -> None:
     path = list(islice(confirmed_nodes(work.draft), confirmed))
     for index, group in enumerate(groups):
         if path:
-            group.adopt_branch(work.sequence, path[-1].branch.pages[index])
-        group.release_branches(work.sequence)
+            group.confirm(work.sequence, path[-1].branch.pages[index], confirmed)
+        group.release_scratch(work.sequence)

@@ -16,7 +16,7 @@ class Branch:
     start: int
     """The position of its first node."""
     pages: list[list[int]]
-    """Its page table in each state group.
+    """Its block table in each state group.
 
     The root's branch uses the sequence's own tables. Any other shares the pages before the one
     that holds `start` with the branch that it leaves, and has private pages from there on.
@@ -34,7 +34,7 @@ class DraftNode:
     @staticmethod
     def root_of(sequence: Sequence) -> "DraftNode":
         position = len(sequence.tokens) - 1
-        branch = Branch(position, [holding.pages for holding in sequence.holdings])
+        branch = Branch(position, [table.pages for table in sequence.block_tables])
         return DraftNode(sequence, sequence.tokens[position], position, None, branch)
 
     @property

@@ -1,4 +1,4 @@
-"""Who holds each page of the cache. A page is in use, idle with reusable content, or free.
+"""Counts references to the cache's pages. A page is in use, idle with reusable content, or free.
 
 An idle page may be reserved for a request that is about to come. It is then evicted only when a
 running sequence can get no other, so a reservation never keeps a sequence from finishing.
@@ -46,12 +46,12 @@ class PagePool:
         self._users[page] = self._users.get(page, 0) + 1
 
     def refresh(self, page: int) -> None:
-        """If it is idle, it becomes the last to be evicted."""
+        """Make an idle page the last to be evicted."""
         if page in self._idle:
             self._idle.move_to_end(page)
 
     def reserve(self, page: int, owner: object) -> None:
-        """The page must be in the index."""
+        """Keep an indexed page for a request that is about to come."""
         self._idle.pop(page, None)
         self._reserved.setdefault(page, set()).add(owner)
 
@@ -115,7 +115,7 @@ class PagePool:
             self._evict(page)
 
     def check(self, held: Iterable[int]) -> None:
-        """Raise AssertionError unless the books agree with the pages that sequences hold."""
+        """Raise AssertionError unless the counts agree with the pages that sequences hold."""
         assert Counter(held) == self._users, "the counts of users are wrong"
         idle = [*self._idle, *(page for page in self._reserved if page not in self._users)]
         accounted = sorted([*self._users, *idle, *self._free])

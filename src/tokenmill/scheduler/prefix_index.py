@@ -1,4 +1,4 @@
-"""Finds the pages that already hold the start of a sequence."""
+"""The prefix cache's index: pages by the hash of all earlier tokens, and their own tokens."""
 
 import hashlib
 import struct
@@ -10,7 +10,7 @@ Tokens = tuple[int, ...]
 
 
 def root_key(*fields: str) -> bytes:
-    """Each field is hashed alone, so that no two lists of them give the same key."""
+    """The start of a hash chain. Each field is hashed alone, so that no two lists collide."""
     digests = (hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in fields)
     return hashlib.sha256(b"".join(digests)).digest()
 
@@ -63,7 +63,7 @@ class PrefixIndex:
         return max(lengths, key=itemgetter(1), default=(0, 0))
 
     def longest_whole(self, parent: bytes, wanted: Tokens) -> tuple[int, int]:
-        """The same, of the pages that hold nothing beyond those tokens."""
+        """Like `longest_common`, among the pages that hold nothing beyond those tokens."""
         if parent in self._children:
             for length in range(len(wanted), 0, -1):
                 if (page := self._pages.get((parent, wanted[:length]))) is not None:

@@ -1,4 +1,4 @@
-"""Continuous batching, first come first served.
+"""Continuous batching (Orca, OSDI 2022) with chunked prefill, first come first served.
 
 The oldest sequence is never pre-empted and fits the pool alone, so every sequence finishes.
 """
@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 
 from tokenmill.contracts.backend import Capacity
-from tokenmill.contracts.batch import PAGE_TOKENS
+from tokenmill.ir.state import PAGE_TOKENS, pages_for
 from tokenmill.scheduler.groups import Copies, GroupLimits, open_group
 from tokenmill.scheduler.sequence import Sequence
-from tokenmill.scheduler.step_plan import StepPlan, Work
+from tokenmill.scheduler.step_plan import Snapshot, StepPlan, Work
 
 # Logits are a vocabulary wide, so a step gives only so many beyond one for each sequence.
-_EXTRA_OUT_ROWS = 32
+EXTRA_OUT_ROWS = 32
 _MOST_DELAYED = 8
 
 
@@ -35,21 +35,21 @@ class SchedulerLimits:
 
     @property
     def takes_snapshots(self) -> bool:
-        """Whether the cache can go on only from where a sequence has stopped."""
+        """Whether there is recurrent state, which can be resumed only from a snapshot."""
         return any(group.state.kind == "recurrent" for group in self.groups)
 
     @property
     def capacity(self) -> Capacity:
         rows = self.chunk_tokens + self.sequences
         pages = tuple(group.pages for group in self.groups)
-        return Capacity(rows, self.sequences + _EXTRA_OUT_ROWS, pages, self.input_rows)
+        return Capacity(rows, self.sequences + EXTRA_OUT_ROWS, pages, self.input_rows)
 
 
 @dataclass
 class _Budget:
     tokens: int
     decoders: int
-    extra_out_rows: int = _EXTRA_OUT_ROWS
+    extra_out_rows: int = EXTRA_OUT_ROWS
 
 
 Delays = Callable[["Scheduler", Sequence, int], bool]
@@ -65,6 +65,9 @@ class Scheduler:
         self.limits = limits
         self._delays = delays
         self.groups = [open_group(*pair, limits.chunk_tokens) for pair in enumerate(limits.groups)]
+        self._recurrent = [
+            index for index, own in enumerate(limits.groups) if own.state.kind == "recurrent"
+        ]
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -74,7 +77,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         if self.limits.takes_snapshots:
             for other in [*self.running, *islice(reversed(self.waiting), 1)]:
-                _stop_where_they_part(other, sequence)
+                _snapshot_common_prefix(other, sequence)
         self.waiting[sequence] = None
 
     def finish(self, sequence: Sequence) -> None:
@@ -86,11 +89,17 @@ class Scheduler:
             self._release(sequence)
         sequence.finished = True
 
-    def plan(self, chunk_tokens: int | None = None, may_preempt: bool = True) -> StepPlan:
+    def plan(
+        self,
+        chunk_tokens: int | None = None,
+        may_preempt: bool = True,
+        chain_to: StepPlan | None = None,
+    ) -> StepPlan:
         """Plan a token for each sequence that decodes, and a chunk for those further behind.
 
         A step in flight needs its sequences' pages. So without `may_preempt`, the plan is empty
-        when pages are short.
+        when pages are short. `chain_to` is the one step in flight: each sequence whose next token
+        it samples gets a chained row, where there is room.
         """
         plan = StepPlan()
         tokens = min(chunk_tokens or self.limits.chunk_tokens, self.limits.chunk_tokens)
@@ -104,8 +113,13 @@ class Scheduler:
         has_room = preemptions == self.preemptions
         while has_room and budget.tokens > 0 and (admitted := self._admit_next()):
             self._add_work(plan, admitted, budget)
-        if not self.limits.mixes_phases:
-            plan.work = [work for work in plan.work if work.sequence.pending > 1] or plan.work
+        prefills = [work for work in plan.work if work.sequence.pending > 1]
+        if prefills and not self.limits.mixes_phases:
+            plan.work = prefills
+        elif chain_to is not None:
+            self._add_chained_rows(plan, chain_to)
+        if self._recurrent:
+            self._add_snapshots(plan)
         if plan.work:  # Otherwise no batch runs, and they wait for the next.
             plan.copies = self.take_copies()
         plan.spare_rows = min(budget.tokens, budget.extra_out_rows)
@@ -117,7 +131,15 @@ class Scheduler:
         return copies
 
     def commit(self, plan: StepPlan) -> None:
+        """Count a submitted plan as computed, all but its drafts and chained rows."""
+        while plan.snapshots:
+            sequence, length, index, page = plan.snapshots.pop()
+            pool = self.groups[index].pool
+            pool.publish(page, *sequence.page_content(pages_for(length) - 1, length))
+            pool.release_early(page, is_expendable=False)
         for work in plan.work:
+            if work.token_source is not None:
+                continue
             sequence = work.sequence
             sequence.computed = work.end
             sequence.wants_logits_from = max(sequence.wants_logits_from, work.end)
@@ -125,11 +147,37 @@ class Scheduler:
                 group.advance(sequence)
             sequence.caught_up_once |= sequence.pending == 0
 
+    def confirm_chained_rows(self, plan: StepPlan) -> StepPlan:
+        """Keep the chained rows of the sequences that have gone on. The caller commits the result.
+
+        Call it once the tokens of the step before `plan` are in their sequences.
+        """
+        confirmed = StepPlan()
+        for work in plan.work:
+            sequence = work.sequence
+            if work.token_source is None or sequence.finished:
+                continue
+            for group, table in zip(self.groups, sequence.block_tables, strict=True):
+                group.confirm(sequence, table.pages, 1)
+                group.release_scratch(sequence)
+            confirmed.work.append(Work(sequence, work.start, work.end, work.outputs))
+        return confirmed
+
+    def abandon(self, plan: StepPlan) -> None:
+        """Keep what a failed step has half written out of the cache. Finish its sequences next."""
+        while plan.snapshots:
+            snapshot = plan.snapshots.pop()
+            self.groups[snapshot.group].pool.release_early(snapshot.page, is_expendable=True)
+        for work in plan.work:
+            work.sequence.computed = 0
+
     def check(self) -> None:
         """Raise AssertionError if a page has leaked."""
-        assert not any(sequence.holdings for sequence in self.waiting)
+        assert not any(sequence.block_tables for sequence in self.waiting)
         for index, group in enumerate(self.groups):
-            group.pool.check(page for own in self.running for page in own.holdings[index].held())
+            group.pool.check(
+                page for own in self.running for page in own.block_tables[index].held()
+            )
 
     def _add_work(self, plan: StepPlan, sequence: Sequence, budget: _Budget) -> None:
         start = sequence.computed
@@ -138,7 +186,8 @@ class Scheduler:
         if sequence.barrier is not None:
             end = min(end, sequence.barrier)
         if sequence.pending > 1:
-            end = min(end, next((stop for stop in sequence.stops if stop > start), end))
+            if start < sequence.source_length:
+                end = min(end, sequence.source_length)
             end = min(end, start + budget.tokens, first_output + 1 + budget.extra_out_rows)
             budget.tokens -= end - start
             budget.extra_out_rows -= max(0, end - first_output - 1)
@@ -148,8 +197,35 @@ class Scheduler:
         if end > start:
             plan.work.append(Work(sequence, start, end, range(first_output, end)))
 
+    def _add_chained_rows(self, plan: StepPlan, earlier: StepPlan) -> None:
+        out_rows = 0
+        for work in earlier.work:
+            out_rows += len(work.outputs)
+            sequence, position = work.sequence, work.end
+            awaits_token = position == len(sequence.tokens) and not sequence.finished
+            if not awaits_token or position + 1 >= sequence.max_length:
+                continue
+            tables = zip(self.groups, sequence.block_tables, strict=True)
+            if all(group.reserve(sequence, own.pages, position + 1) for group, own in tables):
+                outputs = range(position, position + 1)
+                plan.work.append(Work(sequence, position, position + 1, outputs, [], out_rows - 1))
+            else:
+                for group in self.groups:
+                    group.release_scratch(sequence)
+
+    def _add_snapshots(self, plan: StepPlan) -> None:
+        """Give pages to the snapshots within the plan's chunks, the latest first."""
+        for work in plan.work:
+            for length in reversed(work.sequence.snapshot_lengths):
+                has_room = all(self.groups[index].pool.has_room(1) for index in self._recurrent)
+                if work.start < length <= work.end and has_room:
+                    plan.snapshots += [
+                        Snapshot(work.sequence, length, index, self.groups[index].pool.allocate())
+                        for index in self._recurrent
+                    ]
+
     def _decoders_per_step(self) -> int:
-        """A sequence is in one of `depth` successive steps at most, so each gets its turn."""
+        """A share of the decoding sequences, so that each step in flight has some."""
         if self._depth == 1:
             return self.limits.sequences
         return math.ceil(sum(own.caught_up_once for own in self.running) / self._depth) or 1
@@ -159,7 +235,7 @@ class Scheduler:
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if all(group.grow(sequence, self._copies) for group in self.groups):
+            if all(group.grow(sequence) for group in self.groups):
                 index += 1
             elif may_preempt:
                 self._preempt(self.running.pop())
@@ -185,8 +261,7 @@ class Scheduler:
             cached = self.cached_length(sequence)
             if not all(group.can_admit(sequence, cached) for group in self.groups):
                 # Decoding frees nothing, so its pages are not looked up again until a release.
-                has_branches = any(group.has_branches for group in self.groups)
-                if not has_branches and all(other.pending <= 1 for other in self.running):
+                if all(map(_only_decodes, self.running)):
                     self._lacks_room = sequence
                 break
             if self._is_being_computed(sequence, cached):
@@ -206,7 +281,9 @@ class Scheduler:
         return False
 
     def _admit(self, sequence: Sequence, cached: int) -> Sequence:
-        sequence.holdings = [group.admit(sequence, cached, self._copies) for group in self.groups]
+        sequence.block_tables = [
+            group.admit(sequence, cached, self._copies) for group in self.groups
+        ]
         sequence.computed = cached
         if sequence.barrier is not None:
             sequence.barrier = cached
@@ -229,7 +306,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         for group in self.groups:
             group.release(sequence)
-        sequence.holdings, sequence.computed = [], 0
+        sequence.block_tables, sequence.computed = [], 0
         self._lacks_room = None
 
     def _trim_cache(self) -> None:
@@ -240,10 +317,15 @@ class Scheduler:
                 group.pool.keep_only_latest(self.limits.kept_sequences)
 
 
-def _stop_where_they_part(earlier: Sequence, later: Sequence) -> None:
+def _only_decodes(sequence: Sequence) -> bool:
+    return sequence.pending <= 1 and not any(table.scratch for table in sequence.block_tables)
+
+
+def _snapshot_common_prefix(earlier: Sequence, later: Sequence) -> None:
+    """Have the earlier sequence save its recurrent state after the pages that both begin with."""
     counts = range(1, later.wants_logits_from // PAGE_TOKENS + 1)
     shared = PAGE_TOKENS * bisect_left(
         counts, True, key=lambda n: not later.shares_pages(earlier, n)
     )
     if shared > earlier.computed and later.leader is None:
-        earlier.stops = tuple(sorted({*earlier.stops, shared}))
+        earlier.snapshot_lengths = tuple(sorted({*earlier.snapshot_lengths, shared}))

@@ -1,54 +1,67 @@
-"""One line of tokens on its way through the model."""
+"""A prompt and its continuation as the scheduler sees them, with the pages that they hold."""
 
+import sys
 from dataclasses import dataclass, field
 
-from tokenmill.contracts.batch import PAGE_TOKENS
+from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.scheduler.prefix_index import Tokens, page_key
 
 
 @dataclass
-class Holding:
+class BlockTable:
     """A sequence's pages in one state group."""
 
     pages: list[int] = field(default_factory=list)
-    gone: range = range(0)
-    """The places among them that were given back, and now hold page 0."""
+    freed: range = range(0)
+    """The entries that a sliding window has passed. They now hold page 0."""
     published: int = 0
     """How many whole pages are in the prefix index."""
-    is_snapshot: bool = False
-    """Whether a recurrent page is in the index, and so must not be written to."""
+    scratch: list[int] = field(default_factory=list)
+    """Further pages, for tokens that are scheduled and not confirmed.
+
+    For attention they are the private pages of a draft's branches. For recurrent state, entry n
+    gets the state after n + 1 such tokens.
+    """
+    is_recurrent: bool = False
 
     def held(self) -> list[int]:
-        return self.pages[: self.gone.start] + self.pages[self.gone.stop :]
+        return self.pages[: self.freed.start] + self.pages[self.freed.stop :] + self.scratch
 
 
 @dataclass(eq=False)
 class Sequence:
-    """A count of computed tokens chasing a count of known tokens."""
+    """The known tokens of one choice, and how many of them are computed."""
 
     tokens: list[int]
-    """A negative one stands for a row that an encoder gives, and is a digest of that."""
+    """A negative token is the placeholder for a row of an encoder's output, and a digest of it."""
     root: bytes
-    """Sequences share pages only under the same root."""
+    """The start of the hash chain. Sequences share pages only under the same root."""
     wants_logits_from: int
     """The first position whose logits are still needed. The cache cannot stand in from there."""
     leader: "Sequence | None" = None
     """A sequence with the same prompt. This one waits for its pages instead of computing them."""
-    stops: tuple[int, ...] = ()
-    """Rising lengths at which a chunk must end. Recurrent state is saved there."""
+    snapshot_lengths: tuple[int, ...] = ()
+    """Rising lengths at which recurrent state is saved for the prefix cache."""
+    source_length: int = 0
+    """How many of the first tokens are an encoder-decoder's source. A chunk ends there."""
+    max_length: int = sys.maxsize
+    """The most tokens that the sequence may come to have."""
     barrier: int | None = None
-    """The tokens from here on wait for their inputs. Admission lowers it to what is cached."""
+    """The tokens from here on wait for an encoder. Admission lowers it to what is cached."""
     transfer_id: str | None = None
     """Names the transfer that brought its pages from another worker, or that takes them to one."""
 
     computed: int = 0
-    holdings: list[Holding] = field(default_factory=list)
+    """The known tokens whose step was submitted. Drafts and chained rows count once confirmed."""
+    block_tables: list[BlockTable] = field(default_factory=list)
+    """One for each state group, while the sequence runs."""
     cached_tokens: int | None = None
     """How many tokens the cache supplied when the sequence was first admitted."""
     caught_up_once: bool = False
+    """Whether its prompt has been computed to the end."""
     finished: bool = False
     page_keys: list[bytes] = field(default_factory=list)
-    """The root, and then the identity of each whole page so far as it has been needed."""
+    """The root, and then the hash of each whole page so far as it has been needed."""
 
     @property
     def pending(self) -> int:
@@ -59,13 +72,13 @@ class Sequence:
         return self.leader is None or self.leader.caught_up_once or self.leader.finished
 
     def shares_pages(self, other: "Sequence", count: int) -> bool:
-        """Whether so many whole pages begin both."""
+        """Whether both sequences begin with the same `count` whole pages."""
         if count * PAGE_TOKENS > min(len(self.tokens), len(other.tokens)):
             return False
         return self.page_content(count, 0)[0] == other.page_content(count, 0)[0]
 
     def page_content(self, index: int, limit: int) -> tuple[bytes, Tokens]:
-        """The identity of all before a page, and those of its tokens that lie within `limit`."""
+        """The hash of all before page `index`, and those of its tokens that lie before `limit`."""
         keys = self.page_keys
         while len(keys) <= index:
             start = (len(keys) - 1) * PAGE_TOKENS

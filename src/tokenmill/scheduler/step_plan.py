@@ -1,12 +1,15 @@
 """What one step computes, and its form as a batch."""
 
 from collections.abc import Sequence as Items
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.contracts.batch import I32, NO_COPIES, PAGE_TOKENS, Batch, indices
+from tokenmill.contracts.batch import NO_COPIES, Batch
+from tokenmill.ir.arrays import I32, indices
+from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.sequence import Sequence
 
@@ -25,6 +28,11 @@ class Work:
 
     They are in the order of their rows: branch by branch, with parents before their children.
     """
+    token_source: int | None = None
+    """Makes this a chained row, whose one token is what this output row of the step before samples.
+
+    Like a draft, it counts as computed only once the sequence is known to go on with that token.
+    """
 
     @property
     def rows(self) -> int:
@@ -36,31 +44,46 @@ class Work:
         return [node for node in self.draft if node.is_fork]
 
 
+class Snapshot(NamedTuple):
+    """A page that gets a sequence's recurrent state after `length` tokens, for the prefix cache."""
+
+    sequence: Sequence
+    length: int
+    group: int
+    page: int
+
+
 @dataclass
 class StepPlan:
     work: list[Work] = field(default_factory=list)
     copies: list[tuple[int, int, int]] = field(default_factory=list)
     spare_rows: int = 0
     """How many draft tokens still fit."""
+    snapshots: list[Snapshot] = field(default_factory=list)
 
     @property
     def rows(self) -> int:
         return sum(work.rows for work in self.work)
 
     def batch(self) -> Batch:
-        """Each work is a sequence, followed by one for each further branch of its draft.
+        """The plan as arrays. Each work is a sequence, and so is each further branch of its draft.
 
-        Its negative tokens count up from the first; the caller adds their features.
+        Placeholder tokens are numbered from -1 down, and the caller adds their features.
         """
         tokens: list[int] = []
         positions: list[int] = []
         out_rows: list[int] = []
         row_starts: list[int] = []
+        token_sources: list[tuple[int, int]] = []
         tables: list[list[list[int]]] = []
         for work in self.work:
             row_starts.append(len(tokens))
-            tables.append([holding.pages for holding in work.sequence.holdings])
-            tokens += work.sequence.tokens[work.start : work.end]
+            tables.append([table.pages for table in work.sequence.block_tables])
+            if work.token_source is None:
+                tokens += work.sequence.tokens[work.start : work.end]
+            else:
+                token_sources.append((len(tokens), work.token_source))
+                tokens.append(0)
             positions += range(work.start, work.end)
             out_rows += range(len(tokens) - len(work.outputs), len(tokens) + len(work.draft))
             for node in work.draft:
@@ -74,15 +97,50 @@ class StepPlan:
             tokens = [token if token >= 0 else -1 - next(rows) for token in tokens]
         has_forks = len(row_starts) > len(self.work)
         copies = self.copies + self._fork_copies() if has_forks else self.copies
-        return Batch(
+        batch = Batch(
             tokens=indices(tokens),
             positions=indices(positions),
             row_starts=indices([*row_starts, len(tokens)]),
             past_lens=indices([positions[row] for row in row_starts]),
-            page_tables=tuple(map(page_table, zip(*tables, strict=True))),
+            block_tables=tuple(map(block_table, zip(*tables, strict=True))),
             out_rows=indices(out_rows),
             copies=np.array(copies, np.int32) if copies else NO_COPIES,
             extra_pages=self._extra_pages() if has_forks else None,
+            token_sources=np.array(token_sources, np.int32) if token_sources else None,
+        )
+        tables_of_one = self.work[0].sequence.block_tables
+        may_go_back = self.snapshots or token_sources or any(work.draft for work in self.work)
+        if may_go_back and any(table.is_recurrent for table in tables_of_one):
+            return self._with_recurrent_pages(batch)
+        return batch
+
+    def _with_recurrent_pages(self, batch: Batch) -> Batch:
+        """Name the pages that let recurrent state go back: snapshots, and unconfirmed tokens'.
+
+        A sequence's own page always ends up with the state after its last known token.
+        """
+        tables = batch.block_tables
+        reads = np.full((len(tables), len(self.work)), -1, np.int32)
+        writes: list[tuple[int, int, int]] = []
+        row_offsets: dict[Sequence, int] = {}
+        for number, work in enumerate(self.work):
+            offset = row_offsets[work.sequence] = int(batch.row_starts[number]) - work.start
+            unconfirmed = len(work.draft) if work.token_source is None else 1
+            for group, table in enumerate(work.sequence.block_tables):
+                if not (table.is_recurrent and unconfirmed):
+                    continue
+                *earlier, last = table.pages + table.scratch[:unconfirmed]
+                reads[group, number], tables[group][number, 0] = table.pages[0], last
+                if work.draft:
+                    rows = enumerate(earlier, offset + work.end - 1)
+                    writes += [(group, row, page) for row, page in rows]
+        for sequence, length, group, page in self.snapshots:
+            writes.append((group, row_offsets[sequence] + length - 1, page))
+        writes.sort(key=lambda write: write[1])
+        return replace(
+            batch,
+            state_reads=reads if (reads >= 0).any() else None,
+            state_writes=np.array(writes, np.int32) if writes else None,
         )
 
     def _fork_copies(self) -> list[tuple[int, int, int]]:
@@ -93,14 +151,14 @@ class StepPlan:
             for fork in work.forks:
                 if computed and fork.position // PAGE_TOKENS == index:
                     copies += [
-                        (group, holding.pages[index], fork.branch.pages[group][index])
-                        for group, holding in enumerate(work.sequence.holdings)
+                        (group, table.pages[index], fork.branch.pages[group][index])
+                        for group, table in enumerate(work.sequence.block_tables)
                     ]
         return copies
 
     def _extra_pages(self) -> I32:
         """A branch's first private page also needs the tokens in it that this step computes."""
-        groups = len(self.work[0].sequence.holdings)
+        groups = len(self.work[0].sequence.block_tables)
         extra = np.full((groups, self.rows, max(len(w.forks) for w in self.work)), -1, np.int32)
         end = 0
         for work in self.work:
@@ -115,7 +173,8 @@ class StepPlan:
         return extra
 
 
-def page_table(rows: Items[list[int]]) -> I32:
+def block_table(rows: Items[list[int]]) -> I32:
+    """[sequence, page], padded with page 0."""
     table = np.zeros((len(rows), max(map(len, rows))), np.int32)
     for index, pages in enumerate(rows):
         table[index, : len(pages)] = pages

@@ -8,14 +8,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from tokenmill.api.validation import validate
 from tokenmill.catalog.document import document_of
 from tokenmill.catalog.reading import entry_of, model_file_of
 from tokenmill.catalog.schema import CLUSTER_KEYS, SERVER_KEYS
 from tokenmill.contracts.errors import BadRequestError, ConfigError
+from tokenmill.frontend.validation import validate
 from tokenmill.server.bodies import Json, json_response, read_object
-from tokenmill.server.models.status import ModelStatus
 from tokenmill.server.openapi import described
+from tokenmill.server.registry.status import ModelStatus
 from tokenmill.server.service import service_of
 
 router = APIRouter(prefix="/admin")
@@ -34,7 +34,7 @@ async def load(request: Request) -> Response:
     """Answers when the model is ready."""
     model = service_of(request).model((await read_object(request)).get("model"))
     await model.call("load")
-    return await _status_of(request, model.offer.entry.name)
+    return await _status_of(request, model.served_name.entry.name)
 
 
 @router.post("/unload", **described(NamedModel, ModelStatus))
@@ -61,9 +61,9 @@ async def deploy_file(request: Request) -> Response:
     """Add or replace the models of a file's `text`. `unused` has its settings without effect."""
     models = service_of(request).models
     text = validate(FileText, await read_object(request))["text"]
-    idle_keys = CLUSTER_KEYS if models.has_idle_times else SERVER_KEYS
+    ineffective_keys = CLUSTER_KEYS if models.has_idle_times else SERVER_KEYS
     try:
-        file, unused = model_file_of(document_of(text, Path("The file")), idle_keys)
+        file, unused = model_file_of(document_of(text, Path("The file")), ineffective_keys)
     except ConfigError as error:
         raise BadRequestError(str(error), "text") from None
     for entry in file.models:

@@ -11,28 +11,27 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenmill.server import (
-    admin_routes,
-    generation_routes,
-    microserving_routes,
-    model_routes,
-    operation_routes,
-    page,
-    pooled_routes,
-)
-from tokenmill.server.admission import Admission, Load
+from tokenmill.server import admin_routes, operation_routes
 from tokenmill.server.anthropic import routes as anthropic_routes
+from tokenmill.server.bodies import NOTICE_HEADERS
 from tokenmill.server.errors import as_api_error
-from tokenmill.server.guards import BrowserGuard, KeyGuard
-from tokenmill.server.llm_inference import prediction_routes, serving_routes
-from tokenmill.server.ollama import generation_routes as ollama_generation
-from tokenmill.server.ollama import model_routes as ollama_models
-from tokenmill.server.ollama import pooled_routes as ollama_pooled
+from tokenmill.server.llama_cpp import routes as llama_cpp_routes
+from tokenmill.server.llm_inference import routes as llm_inference_routes
+from tokenmill.server.llm_inference import serving_routes
+from tokenmill.server.middleware.admission import Admission, Load
+from tokenmill.server.middleware.base_url import OptionalVersion
+from tokenmill.server.middleware.guards import LOCAL_ORIGINS, BrowserGuard, KeyGuard
+from tokenmill.server.middleware.request_log import RequestLog, note
+from tokenmill.server.ollama import model_routes as ollama_model_routes
+from tokenmill.server.ollama import routes as ollama_routes
+from tokenmill.server.openai import microserving_routes, model_routes
+from tokenmill.server.openai import routes as openai_routes
 from tokenmill.server.openapi import document
-from tokenmill.server.request_log import RequestLog, note
+from tokenmill.server.page import routes as page
 from tokenmill.server.responses import routes as responses_routes
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
+from tokenmill.server.unknown_paths import UnknownPaths
 
 
 def create_app(service: Service) -> FastAPI:
@@ -45,11 +44,20 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
-    routers = [generation_routes.router, responses_routes.router, model_routes.router]
-    routers += [pooled_routes.router, operation_routes.router, admin_routes.router, page.router]
-    routers += [anthropic_routes.router, ollama_generation.router]
-    routers += [ollama_pooled.router, ollama_models.router]
-    routers += [prediction_routes.router, serving_routes.router]
+    routers = [
+        openai_routes.router,
+        responses_routes.router,
+        model_routes.router,
+        operation_routes.router,
+        admin_routes.router,
+        page.router,
+        anthropic_routes.router,
+        ollama_routes.router,
+        ollama_model_routes.router,
+        llama_cpp_routes.router,
+        llm_inference_routes.router,
+        serving_routes.router,
+    ]
     if service.settings.enable_tracing:
         routers.append(operation_routes.tracing_router)
     if service.settings.enable_debug:
@@ -58,24 +66,32 @@ def create_app(service: Service) -> FastAPI:
         routers.append(microserving_routes.router)
     for router in routers:
         app.include_router(router)
+    routes = [route for router in routers for route in router.routes]
+    app.add_exception_handler(404, UnknownPaths(routes))
     app.openapi = cache(partial(document, app))  # type: ignore[method-assign]
     return app
 
 
 def middleware(settings: ServerSettings, load: Load) -> list[Middleware]:
     """Outermost first. A browser's preflight carries no key, so CORS comes before that."""
-    layers = [Middleware(RequestLog), Middleware(BrowserGuard, settings)]
-    if settings.allow_origins:
-        cors = Middleware(
-            CORSMiddleware,
-            allow_origins=settings.allow_origins,
-            allow_methods=settings.allow_methods,
-            allow_headers=settings.allow_headers,
-            allow_credentials=settings.allow_credentials,
-        )
-        layers.append(cors)
-    admission = Middleware(Admission, load)
-    return [*layers, Middleware(KeyGuard, settings), admission, Middleware(_ErrorAnswers)]
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=settings.allow_origins,
+        allow_origin_regex=LOCAL_ORIGINS.pattern,
+        allow_methods=settings.allow_methods,
+        allow_headers=settings.allow_headers,
+        allow_credentials=settings.allow_credentials,
+        expose_headers=NOTICE_HEADERS,
+    )
+    return [
+        Middleware(RequestLog),
+        Middleware(OptionalVersion),
+        Middleware(BrowserGuard, settings),
+        cors,
+        Middleware(KeyGuard, settings),
+        Middleware(Admission, load),
+        Middleware(_ErrorAnswers),
+    ]
 
 
 async def answer_with_error(request: Request, error: Exception) -> Response:

@@ -10,12 +10,17 @@ from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenmill.api.validation import check_nesting
 from tokenmill.contracts.errors import BadRequestError
-from tokenmill.server.request_log import note
+from tokenmill.frontend.validation import check_nesting
+from tokenmill.server.middleware.request_log import note
 from tokenmill.text.tokenizer import repair
 
 Json = dict[str, Any]
+
+NOTICE_HEADERS = (
+    "x-tokenmill-ignored",
+    *(f"x-tokenmill-truncated-{unit}" for unit in ("items", "messages", "tokens")),
+)
 
 # Without one of these a body holds no surrogate: an escaped one, a raw one, or wider code units.
 _SIGNS_OF_SURROGATES = [
@@ -45,7 +50,7 @@ async def read_value(request: Request) -> Any:
         raise BadRequestError("The body is nested too deeply.") from None
     if any(sign.search(content) for sign in _SIGNS_OF_SURROGATES):
         for name, value in body.items() if isinstance(body, dict) else [("The body", body)]:
-            check_nesting(value, name)
+            check_nesting(value, (name,))
         body = json.loads(repair(json.dumps(body, ensure_ascii=False)))
     return body
 
@@ -60,7 +65,7 @@ def split_known(body: Mapping[str, Any], known: Collection[str]) -> tuple[Json, 
     others = [name for name in body if name not in known]
     for name in others:
         if name.lower() in known:  # It was meant to have an effect.
-            raise BadRequestError(f"{name} must be in lower case: {name.lower()}.", name)
+            raise BadRequestError.at(name, f" must be in lower case: {name.lower()}.")
     return kept, others
 
 

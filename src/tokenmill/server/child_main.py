@@ -10,7 +10,7 @@ import threading
 from tokenmill.catalog.reading import entry_of
 from tokenmill.contracts.errors import TokenmillError
 from tokenmill.server import runner
-from tokenmill.server.models.local import LocalModels
+from tokenmill.server.registry.local import LocalModels
 from tokenmill.server.settings import ServerSettings, TransferSettings
 
 

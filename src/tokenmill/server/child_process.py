@@ -11,16 +11,17 @@ from typing import Any
 
 from typing_extensions import Self
 
-from tokenmill.api.config import EngineConfig, Mode, merge_arguments
+from tokenmill.config.engine import EngineConfig, Mode, merge_arguments
+from tokenmill.config.option import from_environment, validate
 from tokenmill.contracts.errors import EngineDeadError, ModelLoadError
-from tokenmill.contracts.processes import module_command
-from tokenmill.server.settings import ServerSettings, api_keys_from_environment
+from tokenmill.server.settings import ServerSettings
+from tokenmill.system.processes import module_command
 
 _SECONDS_TO_DRAIN = 5
 
 
 class ChildServer:
-    """The child ends with this process, however that ends."""
+    """A server of one model in a child process, which ends with this one, however that ends."""
 
     def __init__(self, entry: Mapping[str, Any], settings: ServerSettings) -> None:
         """`entry` is its one model, as in a model file."""
@@ -51,7 +52,7 @@ class ChildServer:
             raise
 
     def terminate(self) -> None:
-        """Calling it again does nothing."""
+        """Stop the server. Calling it again does nothing."""
         process, self._process = self._process, None
         if process is None:
             return
@@ -107,15 +108,16 @@ class PopenServer(ChildServer):
         """Port 0 takes any free one. The keys come from the environment, as for `serve`."""
         self.model = os.fspath(model)
         config = merge_arguments(engine_config, model=self.model, model_lib=model_lib, mode=mode)
+        given = {
+            "host": host,
+            "port": port,
+            "allow_no_key": allow_no_key,
+            "drain_seconds": _SECONDS_TO_DRAIN,
+            "enable_debug": enable_debug,
+            "enable_tracing": enable_tracing,
+        }
         settings = ServerSettings(
-            host,
-            port,
-            **api_keys_from_environment(),
-            admin_key=os.environ.get("TOKENMILL_ADMIN_KEY") or None,
-            allow_no_key=allow_no_key,
-            drain_seconds=_SECONDS_TO_DRAIN,
-            enable_debug=enable_debug,
-            enable_tracing=enable_tracing,
+            **from_environment(ServerSettings), **validate(ServerSettings, given)
         )
         entry = {
             "model": self.model,

@@ -9,24 +9,24 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Scope
 
-from tokenmill.contracts.errors import (
-    BadRequestError,
-    ClusterError,
-    ConfigError,
-    ConstraintError,
-    ContextLengthError,
-    EngineClosedError,
-    EngineDeadError,
-    GenerationError,
-    TokenmillError,
-    TransferError,
-)
+from tokenmill.contracts.errors import BadRequestError, ContextLengthError, TokenmillError
 from tokenmill.server.paths import dialect_of, is_admin_path
 
 logger = logging.getLogger(__name__)
 
 RETRY_SOON = {"Retry-After": "1"}
+# By an error's code: the status, and the code that clients see. These messages are fit to show.
+_STATUSES = {
+    "invalid_request": (400, None),
+    "context_length_exceeded": (400, "context_length_exceeded"),
+    "constraint_failed": (400, "constraint_failed"),
+    "invalid_config": (409, "cannot_deploy"),
+    "cannot_deploy": (409, "cannot_deploy"),
+    "generation_failed": (500, "generation_failed"),
+    "transfer_failed": (502, "transfer_failed"),
+}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_LLAMA_CPP_TYPES = _TYPES | {404: "not_found_error", 503: "unavailable_error"}
 _ANTHROPIC_TYPES = _TYPES | {
     404: "not_found_error",
     413: "request_too_large",
@@ -53,31 +53,52 @@ class ApiError(Exception):
         self.headers = headers
         self.admin_message = admin_message
 
-    def body(self) -> dict[str, Any]:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
-        fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return {"error": fields}
-
-    def anthropic_body(self) -> dict[str, Any]:
-        usual = "api_error" if self.status >= 500 else "invalid_request_error"
-        message, cause = str(self), self.__cause__
-        if isinstance(cause, ContextLengthError):  # Its clients look for these words.
-            counts = f"{cause.prompt_tokens} tokens > {cause.context_window - 1} maximum"
-            message = f"prompt is too long: {counts}. {message}"
-        kind = _ANTHROPIC_TYPES.get(self.status, usual)
-        return {"type": "error", "error": {"type": kind, "message": message}}
-
-    def ollama_body(self) -> dict[str, Any]:
-        return {"error": str(self)}
-
     def response(self, scope: Scope) -> Response:
         if self.admin_message is not None and is_admin_path(scope["path"]):
             shown = ApiError(self.status, self.admin_message, code=self.code, headers=self.headers)
             return shown.response(scope)
-        bodies = {"openai": self.body, "anthropic": self.anthropic_body, "ollama": self.ollama_body}
-        body = bodies[dialect_of(scope["path"])]()
+        body = _BODIES[dialect_of(scope["path"])](self)
         return Response(json.dumps(body), self.status, self.headers, "application/json")
+
+
+def openai_body(error: ApiError) -> dict[str, Any]:
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _TYPES.get(error.status, usual)
+    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields}
+
+
+def anthropic_body(error: ApiError) -> dict[str, Any]:
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    message, cause = str(error), error.__cause__
+    if isinstance(cause, ContextLengthError):  # Its clients look for these words.
+        counts = f"{cause.prompt_tokens} tokens > {cause.context_window - 1} maximum"
+        message = f"prompt is too long: {counts}. {message}"
+    kind = _ANTHROPIC_TYPES.get(error.status, usual)
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def ollama_body(error: ApiError) -> dict[str, Any]:
+    return {"error": str(error)}
+
+
+def llama_cpp_body(error: ApiError) -> dict[str, Any]:
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind, cause = _LLAMA_CPP_TYPES.get(error.status, usual), error.__cause__
+    fields = {"code": error.status, "message": str(error), "type": kind}
+    if isinstance(cause, ContextLengthError):
+        counts = {"n_prompt_tokens": cause.prompt_tokens, "n_ctx": cause.context_window}
+        fields |= {"type": "exceed_context_size_error", **counts}
+    return {"error": fields}
+
+
+# Here, and not in the dialects' packages, since the middleware answers in these shapes too.
+_BODIES = {
+    "openai": openai_body,
+    "anthropic": anthropic_body,
+    "ollama": ollama_body,
+    "llama_cpp": llama_cpp_body,
+}
 
 
 def shutting_down() -> ApiError:
@@ -105,24 +126,16 @@ def as_api_error(error: Exception) -> ApiError:
             return error
         case HTTPException():
             return ApiError(error.status_code, f"{error.detail}.", headers=error.headers)
-        case ContextLengthError():
-            failure = ApiError(400, str(error), param=error.param, code="context_length_exceeded")
+        case TokenmillError(code="engine_closed"):
+            return shutting_down()
+        case TokenmillError(code="engine_failed"):
+            message = "The engine has failed. The server's log has the cause."
+            return ApiError(503, message, code=error.code, headers=RETRY_SOON)
+        case TokenmillError() if error.code in _STATUSES:
+            status, code = _STATUSES[error.code]
+            param = error.param if isinstance(error, BadRequestError) else None
+            failure = ApiError(status, str(error), param=param, code=code)
             failure.__cause__ = error
             return failure
-        case BadRequestError():
-            return ApiError(400, str(error), param=error.param)
-        case ClusterError() | ConfigError():
-            return ApiError(409, str(error), code="cannot_deploy")
-        case ConstraintError():
-            return ApiError(400, str(error), code="constraint_failed")
-        case GenerationError():
-            return ApiError(500, str(error), code="generation_failed")
-        case TransferError():
-            return ApiError(502, str(error), code="transfer_failed")
-        case EngineClosedError():
-            return shutting_down()
-        case EngineDeadError():
-            message = "The engine has failed. The server's log has the cause."
-            return ApiError(503, message, code="engine_failed", headers=RETRY_SOON)
     logger.error("A request met an unexpected fault.", exc_info=error)
     return ApiError(500, "The server met an unexpected fault. Its log has the cause.")

@@ -10,17 +10,18 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.server.errors import ApiError, as_api_error
-from tokenmill.server.request_log import note
+from tokenmill.server.middleware.request_log import note
 
 
-def event(data: str, name: str | None = None) -> str:
+def sse(data: str, name: str | None = None) -> str:
+    """One server-sent event."""
     return f"data: {data}\n\n" if name is None else f"event: {name}\ndata: {data}\n\n"
 
 
 async def with_failure(
     request: Request, events: AsyncGenerator[str], describe: Callable[[ApiError], str]
 ) -> AsyncGenerator[str]:
-    """The status has been sent, so a failure must become the last event."""
+    """Pass on `events`, and end with a failure's description, since the status has been sent."""
     try:
         async for text in events:
             yield text

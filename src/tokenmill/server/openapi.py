@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel, TypeAdapter
 
-from tokenmill.api.validation import adapter_of
+from tokenmill.frontend.validation import adapter_of
 
 _REFERENCE = "#/components/schemas/{model}"
 _body_types: dict[type, None] = {}
@@ -27,7 +27,7 @@ class Error(BaseModel):
 
 
 def described(body: type | None, result: Any, streams: bool = False) -> dict[str, Any]:
-    """The arguments for a route's decorator."""
+    """The arguments with which a route's decorator documents its body and its result."""
     success: dict[str, Any] = {"model": result}
     if streams:
         success["content"] = {"text/event-stream": {}}

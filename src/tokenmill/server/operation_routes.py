@@ -6,12 +6,13 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
 
-from tokenmill.api.validation import validate
+from tokenmill.frontend.validation import validate
 from tokenmill.server.bodies import Json, json_response, read_object
 from tokenmill.server.errors import shutting_down
-from tokenmill.server.models.status import Status
 from tokenmill.server.openapi import described
 from tokenmill.server.prometheus import exposition
+from tokenmill.server.registry.jobs import Trace
+from tokenmill.server.registry.status import Status
 from tokenmill.server.service import service_of
 
 router = APIRouter()
@@ -57,7 +58,7 @@ async def dump_event_trace(request: Request) -> Response:
     """The events of one recent request, or of all, in Chrome's trace format."""
     options = validate(TraceRequest, await _optional_body(request))
     model = service_of(request).model(options.get("model"))
-    return json_response(await model.call("trace", {"request_id": options.get("request_id")}))
+    return json_response(await model.call(Trace(options.get("request_id"))))
 
 
 @debug_router.post("/debug/dump_engine_metrics", **described(DebugRequest, Json))

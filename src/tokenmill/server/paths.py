@@ -5,9 +5,12 @@ from typing import Literal
 # KubeRay sends traffic only to a pod that answers on the second.
 HEALTH_PATHS = ("/health", "/-/healthz")
 _SERVING_PATHS = {f"/api/{verb}_serving" for verb in ("start", "list", "update", "stop")}
+_LLAMA_CPP_PATHS = ("/completion", "/infill", "/apply-template", "/props")
 
 
-def dialect_of(path: str) -> Literal["openai", "anthropic", "ollama"]:
+def dialect_of(path: str) -> Literal["openai", "anthropic", "ollama", "llama_cpp"]:
+    if path in _LLAMA_CPP_PATHS:
+        return "llama_cpp"
     if path.startswith("/v1/messages"):
         return "anthropic"
     if path.endswith("/chat/completions"):  # llm-inference has this route under /api too.

@@ -12,9 +12,9 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from tokenmill.server.admission import Load
-from tokenmill.server.models.directory import LabelledMetrics
-from tokenmill.server.models.status import Status
+from tokenmill.api.metrics import LabelledMetrics, MlcMetrics
+from tokenmill.server.middleware.admission import Load
+from tokenmill.server.registry.status import Status
 
 _COUNTERS = {
     "finished_requests": "Requests that ended without an error.",
@@ -24,8 +24,8 @@ _COUNTERS = {
     "jump_forward_tokens": "Generated tokens that a grammar forced.",
     "prefill_tokens": "Prompt tokens computed.",
     "decode_tokens": "Generated tokens computed.",
-    "draft_tokens": "Guessed tokens that a step has checked.",
-    "accepted_draft_tokens": "Guessed tokens that were right.",
+    "draft_tokens": "Draft tokens that a step has verified.",
+    "accepted_draft_tokens": "Draft tokens that were accepted.",
     "restored_pages": "Pages of the KV cache that came from host memory, disk or Redis.",
     "preemptions": "Sequences paused for want of KV cache.",
     "remote_prefills": "Prompts whose KV cache came from a prefill worker.",
@@ -54,6 +54,8 @@ _HISTOGRAMS = {
 
 
 class _Snapshot(Collector):
+    """The metrics of the server and of each loaded model or replica, for one scrape."""
+
     def __init__(self, engines: LabelledMetrics, status: Status, load: Load) -> None:
         self._engines = engines
         self._labels = list(engines[0][0]) if engines else []
@@ -72,26 +74,33 @@ class _Snapshot(Collector):
                 yield family
         for name, meaning in _HISTOGRAMS.items():
             yield self._histogram(name, meaning)
+        yield from MlcMetrics(self._engines).collect()
 
     def _of_server(self) -> Iterator[Metric]:
         load, status = self._load, self._status
         yield GaugeMetricFamily(
-            "tokenmill_open_requests", "Running or queued.", load.total_in_progress
+            "tokenmill_open_requests",
+            "Requests that are running or queued.",
+            load.total_in_progress,
         )
         yield CounterMetricFamily(
-            "tokenmill_refused_requests", "Answered with 429.", load.total_refused
+            "tokenmill_refused_requests",
+            "Requests that were answered with 429.",
+            load.total_refused,
         )
-        yield GaugeMetricFamily("tokenmill_memory_bytes", "Resident.", status.memory.used)
+        yield GaugeMetricFamily("tokenmill_memory_bytes", "Resident memory.", status.memory.used)
         replicas = {model.name: model.replicas for model in status.models}
-        yield _gauges("replicas", "Running copies.", "model", replicas)
+        yield _gauges("replicas", "Running replicas of a model.", "model", replicas)
         if status.nodes:
             pools = {one.name: one.prefill.replicas for one in status.models if one.prefill}
-            yield _gauges("prefill_replicas", "Running copies in prefill pools.", "model", pools)
+            yield _gauges("prefill_replicas", "Running replicas in prefill pools.", "model", pools)
             alive = sum(node.is_alive for node in status.nodes)
             yield GaugeMetricFamily("tokenmill_nodes", "Live nodes of the cluster.", alive)
             for part in ("used", "total"):
                 amounts = {name: getattr(one, part) for name, one in status.resources.items()}
-                yield _gauges(f"resources_{part}", "As Ray counts them.", "resource", amounts)
+                yield _gauges(
+                    f"resources_{part}", "Resources, as Ray counts them.", "resource", amounts
+                )
 
     def _of_keys(self) -> Iterator[Metric]:
         counts = self._load.total_tokens
@@ -122,7 +131,4 @@ def _gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) ->
 
 
 def exposition(engines: LabelledMetrics, status: Status, load: Load) -> bytes:
-    text = generate_latest(_Snapshot(engines, status, load))
-    if len(engines) == 1:  # MLC LLM's names have no label for the model.
-        text += engines[0][1].prometheus_text().encode()
-    return text
+    return generate_latest(_Snapshot(engines, status, load))

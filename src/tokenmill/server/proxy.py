@@ -18,16 +18,18 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenmill.contracts.errors import EngineDeadError
-from tokenmill.server.admission import Load
 from tokenmill.server.app import answer_with_error, middleware
-from tokenmill.server.bodies import json_response
-from tokenmill.server.callers import ON_BEHALF_HEADER, caller_of
+from tokenmill.server.bodies import NOTICE_HEADERS, json_response
 from tokenmill.server.child_process import ChildServer
-from tokenmill.server.errors import RETRY_SOON, ApiError
-from tokenmill.server.event_stream import EventStream, event, with_failure
-from tokenmill.server.models.disaggregation import peer_client
-from tokenmill.server.request_log import note
+from tokenmill.server.errors import RETRY_SOON, ApiError, openai_body
+from tokenmill.server.event_stream import EventStream, sse, with_failure
+from tokenmill.server.http_protocol import HttpProtocol
+from tokenmill.server.middleware.admission import Load
+from tokenmill.server.middleware.callers import ON_BEHALF_HEADER, caller_of
+from tokenmill.server.middleware.request_log import note
+from tokenmill.server.registry.disaggregation import peer_client
 from tokenmill.server.settings import ServerSettings
+from tokenmill.server.unknown_paths import UnknownPaths
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +38,14 @@ _REQUESTS_AN_ENDPOINT = 512
 # Clients are to close an idle connection before the router does.
 _IDLE_CONNECTION_SECONDS = 75
 _REQUEST_HEADERS = (b"authorization", b"x-api-key", b"content-type")
-_RESPONSE_HEADERS = ("retry-after", "x-tokenmill-ignored")
+_RESPONSE_HEADERS = ("retry-after", *NOTICE_HEADERS)
 
 
 @dataclass(eq=False)
 class Endpoint:
     server: ChildServer
     is_prefill: bool = False
-    """Such a one answers requests only when no other endpoint can."""
+    """A prefill endpoint answers requests only when no other endpoint can."""
     open_requests: int = 0
     has_ended: bool = False
 
@@ -59,11 +61,13 @@ class Proxy(uvicorn.Server):
         app = Starlette(
             routes=routes,
             middleware=middleware(settings, Load(lambda: _REQUESTS_AN_ENDPOINT * len(endpoints))),
-            exception_handlers={HTTPException: answer_with_error},
+            exception_handlers={HTTPException: answer_with_error, 404: UnknownPaths(routes)},
         )
         config = uvicorn.Config(
             app,
             lifespan="off",
+            http=HttpProtocol,
+            ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
@@ -76,7 +80,7 @@ class Proxy(uvicorn.Server):
         self._client = peer_client()
 
     def run_on(self, listener: socket.socket) -> None:
-        """Until a signal. Raises EngineDeadError if every endpoint has ended."""
+        """Serve until a signal. Raises EngineDeadError if every endpoint has ended."""
         listener.listen()
         host, port = listener.getsockname()[:2]
         logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
@@ -85,7 +89,7 @@ class Proxy(uvicorn.Server):
             raise EngineDeadError("Every endpoint has ended.")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Uvicorn's own would raise the signal again, before the endpoints are stopped."""
+        """Note the signal. Uvicorn's handler would raise it again before the endpoints stop."""
         self.force_exit, self.should_exit = self.should_exit, True
 
     async def on_tick(self, counter: int) -> bool:
@@ -116,10 +120,10 @@ class Proxy(uvicorn.Server):
         url = endpoint.server.base_url + request.url.path
         headers = [pair for pair in request.headers.raw if pair[0] in _REQUEST_HEADERS]
         headers.append((ON_BEHALF_HEADER.encode(), caller_of(request).identity.encode()))
-        question = self._client.build_request(request.method, url, content=body, headers=headers)
+        forwarded = self._client.build_request(request.method, url, content=body, headers=headers)
         async with contextlib.AsyncExitStack() as cleanup:
             cleanup.enter_context(_counted(endpoint))
-            answer = await self._client.send(question, stream=True)
+            answer = await self._client.send(forwarded, stream=True)
             cleanup.push_async_callback(answer.aclose)
             kept = {
                 name: answer.headers[name] for name in _RESPONSE_HEADERS if name in answer.headers
@@ -127,7 +131,7 @@ class Proxy(uvicorn.Server):
             kind = answer.headers.get("content-type", "")
             if not kind.startswith("text/event-stream"):
                 return Response(await answer.aread(), answer.status_code, kept, kind)
-            events = with_failure(request, _events(answer), lambda e: event(json.dumps(e.body())))
+            events = with_failure(request, _events(answer), _error_event)
             close = cleanup.pop_all().aclose
             return EventStream(events, close, self._settings.keep_alive_seconds, kept)
 
@@ -151,3 +155,7 @@ async def _events(answer: httpx.Response) -> AsyncGenerator[str]:
                 yield whole + separator
     except httpx.TransportError:
         raise ApiError(502, "The endpoint was lost in mid-reply.", code="endpoint_lost") from None
+
+
+def _error_event(error: ApiError) -> str:
+    return sse(json.dumps(openai_body(error)))

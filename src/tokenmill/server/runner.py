@@ -12,10 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.contracts.errors import ConfigError, EngineDeadError
 from tokenmill.server.app import create_app
-from tokenmill.server.models.directory import Directory
-from tokenmill.server.process_memory import limit_arenas, return_freed_memory, settle_memory
+from tokenmill.server.http_protocol import HttpProtocol
+from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
+from tokenmill.system.process_memory import limit_arenas, return_freed_memory, settle_memory
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +30,11 @@ _IDLE_CONNECTION_SECONDS = 75
 
 
 def serve(
-    models: Directory,
+    models: ModelRegistry,
     settings: ServerSettings,
     on_listening: Callable[[str], None] = lambda url: None,
 ) -> None:
-    """Raises EngineDeadError if that is what ended it."""
+    """Serve until a signal. Raises EngineDeadError if the engine's failure ended the server."""
     # A taken port shows before a load, and connections are refused until preloads are done.
     limit_arenas()
     with bind(settings.host, settings.port) as listener:
@@ -44,7 +45,7 @@ def serve(
 
 
 def bind(host: str, port: int, is_shared: bool = False) -> socket.socket:
-    """Processes that all say `is_shared` may listen on one port."""
+    """Bind a socket to the address. Processes that all set `is_shared` may share a port."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # With the protocol named, asyncio sends each event at once, without Nagle's delay.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -68,6 +69,7 @@ class HttpServer(uvicorn.Server):
             self._answer,
             interface="asgi3",
             lifespan="off",
+            http=HttpProtocol,
             ws="none",
             log_config=None,
             access_log=False,
@@ -83,7 +85,7 @@ class HttpServer(uvicorn.Server):
         self._deadline: float | None = None
 
     def apply(self, settings: ServerSettings) -> None:
-        """From the next request on. The address stays."""
+        """Use new settings from the next request on. The address stays."""
         if settings != self._service.settings:
             self._service.settings = settings
             self._app = create_app(self._service)

@@ -1,12 +1,12 @@
 """How the server behaves, apart from its engine."""
 
 import ipaddress
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from tokenmill.config.option import Option, options_of, validate
 from tokenmill.contracts.errors import ConfigError
 
 MIN_PROMPT_TOKENS = 512
@@ -15,7 +15,6 @@ ADMIN_KEY_NAME = "admin"
 NO_KEY_NAME = "none"
 
 _KEY_NAME = re.compile(r"[\w.@-]{1,64}", re.ASCII)
-_SHAREABLE = ("prefix-cache", "responses")
 
 
 @dataclass(frozen=True)
@@ -24,69 +23,14 @@ class TransferSettings:
 
     host: str
     port: int
-    """It receives KV pages at this address."""
+    """With `host`, the address at which the server receives KV pages."""
     secret: str = field(repr=False)
     prefill_url: str | None = None
     """The server that computes this one's long prompts."""
     prefill_key: str | None = field(default=None, repr=False)
     min_prompt_tokens: int = MIN_PROMPT_TOKENS
     decoder_share: float = 0.0
-
-
-@dataclass
-class ServerSettings:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
-    admin_key: str | None = field(default=None, repr=False)
-    allow_hosts: Sequence[str] = ()
-    allow_origins: Sequence[str] = ()
-    allow_methods: Sequence[str] = ("*",)
-    allow_headers: Sequence[str] = ("*",)
-    allow_credentials: bool = False
-    max_queue: int = 256
-    """Requests that may wait, beyond those that fill the batch."""
-    drain_seconds: float = 25.0
-    keep_alive_seconds: float = 10.0
-    enable_tracing: bool = False
-    enable_debug: bool = False
-    transfer: TransferSettings | None = None
-    api_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """By name. They are accepted beside `api_key`."""
-    allow_no_key: bool = False
-    """Whether it may listen beyond loopback without an API key."""
-    share: Sequence[str] = ()
-    """What all callers have in common, of "prefix-cache" and "responses"."""
-
-    def __post_init__(self) -> None:
-        for name in ("api_key", "admin_key"):
-            if (key := getattr(self, name)) is not None and not key.strip():
-                flag = "--" + name.replace("_", "-")
-                raise ConfigError(f"{flag} is empty. Give a key, or leave the flag out.")
-            setattr(self, name, key and key.strip())
-        if self.admin_key in self.named_keys.values():
-            raise ConfigError("--admin-key must differ from every API key.")
-        if not (self.named_keys or self.allow_no_key or _is_loopback(self.host)):
-            raise ConfigError(
-                f"With no API key, anyone who reaches {self.host!r} could use the server. Set "
-                "TOKENMILL_API_KEY or TOKENMILL_API_KEYS, or give --allow-no-key if that is meant."
-            )
-        for what in self.share:
-            if what not in _SHAREABLE:
-                raise ConfigError(f"--share takes {' and '.join(_SHAREABLE)}, not {what!r}.")
-        self.allow_origins = [origin.rstrip("/") for origin in self.allow_origins]
-
-    @property
-    def named_keys(self) -> dict[str, str]:
-        """Every API key. Clients read TOKENMILL_API_KEY too, so it may repeat a named one."""
-        if self.api_key is None or self.api_key in self.api_keys.values():
-            return dict(self.api_keys)
-        return {DEFAULT_KEY_NAME: self.api_key, **self.api_keys}
-
-    @property
-    def peer_key(self) -> str | None:
-        """What it sends to its prefill server."""
-        return self.api_key or next(iter(self.api_keys.values()), None)
+    """The fraction at the end of a prompt that the decoder computes itself."""
 
 
 def read_api_keys(text: str) -> dict[str, str]:
@@ -108,17 +52,87 @@ def read_api_keys(text: str) -> dict[str, str]:
     return keys
 
 
-def api_keys_from_environment() -> dict[str, Any]:
-    """As fields of ServerSettings."""
-    return {
-        "api_key": os.environ.get("TOKENMILL_API_KEY") or None,
-        "api_keys": read_api_keys(os.environ.get("TOKENMILL_API_KEYS", "")),
-    }
+@dataclass
+class ServerSettings:
+    """The options of an HTTP server, alone or in front of a cluster."""
+
+    host: Annotated[str, Option("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Option("The port. 0 takes any free one.", ge=0, le=65535)] = 8000
+    api_key: Annotated[
+        str | None, Option("Guards all but /health and the page.", envvar="TOKENMILL_API_KEY")
+    ] = field(default=None, repr=False)
+    api_keys: Annotated[
+        Mapping[str, str],
+        Option(
+            "A key for each caller, accepted beside --api-key.",
+            metavar="NAME=KEY,...",
+            envvar="TOKENMILL_API_KEYS",
+            parse=read_api_keys,
+        ),
+    ] = field(default_factory=dict, repr=False)
+    allow_no_key: Annotated[
+        bool,
+        Option(
+            "Listen beyond loopback even with no API key.", flags=("--allow-no-key/--require-key",)
+        ),
+    ] = False
+    share: Annotated[
+        Sequence[Literal["prefix-cache", "responses"]],
+        Option("What all callers share: prefix-cache, responses."),
+    ] = ()
+    admin_key: Annotated[
+        str | None, Option("Opens the routes that manage models.", envvar="TOKENMILL_ADMIN_KEY")
+    ] = field(default=None, repr=False)
+    max_queue: Annotated[
+        int, Option("Requests that may wait beyond a full batch. More get 429.", ge=0)
+    ] = 256
+    drain_seconds: Annotated[float, Option("How long requests may go on after SIGTERM.", ge=0)] = 25
+    keep_alive_seconds: Annotated[float, Option("The longest silence in a stream.", ge=0.01)] = 10
+    allow_hosts: Annotated[
+        Sequence[str], Option("Further names by which clients reach the server.")
+    ] = ()
+    allow_origins: Annotated[Sequence[str], Option("Web origins that may call the server.")] = ()
+    allow_methods: Annotated[Sequence[str], Option("Methods that those origins may use.")] = ("*",)
+    allow_headers: Annotated[Sequence[str], Option("Headers that those origins may send.")] = ("*",)
+    allow_credentials: Annotated[bool, Option("Let those origins send credentials.")] = False
+    enable_tracing: Annotated[bool, Option("Serve /debug/dump_event_trace.")] = False
+    enable_debug: Annotated[
+        bool, Option("Serve the other /debug routes, and timings in usage.")
+    ] = False
+    transfer: TransferSettings | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("api_key", "admin_key"):
+            if (key := getattr(self, name)) is not None and not key.strip():
+                flag = options_of(ServerSettings)[name].flag
+                raise ConfigError(f"{flag} is empty. Give a key, or leave the flag out.")
+            setattr(self, name, key and key.strip())
+        if self.admin_key in self.named_keys.values():
+            raise ConfigError("--admin-key must differ from every API key.")
+        if not (self.named_keys or self.allow_no_key or _is_loopback(self.host)):
+            raise ConfigError(
+                f"With no API key, anyone who reaches {self.host!r} could use the server. Set "
+                "TOKENMILL_API_KEY or TOKENMILL_API_KEYS, or give --allow-no-key if that is meant."
+            )
+        self.allow_origins = [origin.rstrip("/") for origin in self.allow_origins]
+
+    @property
+    def named_keys(self) -> dict[str, str]:
+        """Every API key. Clients read TOKENMILL_API_KEY too, so it may repeat a named one."""
+        if self.api_key is None or self.api_key in self.api_keys.values():
+            return dict(self.api_keys)
+        return {DEFAULT_KEY_NAME: self.api_key, **self.api_keys}
+
+    @property
+    def peer_key(self) -> str | None:
+        """The key that this server sends to its prefill server."""
+        return self.api_key or next(iter(self.api_keys.values()), None)
 
 
 def ingress_settings(fields: Mapping[str, Any]) -> ServerSettings:
     """Checks the settings of a cluster's ingress, which also hold its number of replicas."""
-    return ServerSettings(**{name: value for name, value in fields.items() if name != "replicas"})
+    options = {name: value for name, value in fields.items() if name != "replicas"}
+    return ServerSettings(**validate(ServerSettings, options))
 
 
 def _is_loopback(host: str) -> bool:

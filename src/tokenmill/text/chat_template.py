@@ -1,31 +1,42 @@
 """Turns a conversation into a prompt, with the model's own template."""
 
+import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.prompt import Prompt
-from tokenmill.contracts.reply_form import Thinking
-from tokenmill.text import tool_history
+from tokenmill.contracts.reply_form import AnswerFormat, CallFormat, ReasoningFormat, Thinking
+from tokenmill.text.alternation import render_accepted
 from tokenmill.text.control_tokens import ControlTokenGuard
-from tokenmill.text.generic_tools import with_generic_tools
 from tokenmill.text.messages import (
-    ImagePart,
     Message,
+    PlacedImage,
+    ToolDefinition,
+    Turn,
     fold_system_messages,
     images_of,
     in_parts,
-    normalize,
     refuse_images,
+    to_turns,
+    with_result_images_from_user,
+    without_result_images,
 )
 from tokenmill.text.sandbox import SandboxedTemplate
 from tokenmill.text.template_traits import TemplateTraits
-from tokenmill.text.thinking import knows_thinking, thinking_after
+from tokenmill.text.thinking import (
+    named_reasoning,
+    thinking_after,
+    unclosed_thoughts,
+    within_thoughts,
+)
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_formats.base import ToolFormat
-from tokenmill.text.tool_formats.registry import GENERIC
+from tokenmill.text.tool_formats import tool_turns
+from tokenmill.text.tool_formats.known import GENERIC
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -38,7 +49,7 @@ class Images(Protocol):
     def token(self) -> int | None: ...
 
     def attach(
-        self, tokens: Sequence[int], images: Sequence[ImagePart], window: int | None
+        self, tokens: Sequence[int], images: Sequence[PlacedImage], window: int | None
     ) -> Prompt: ...
 
 
@@ -46,6 +57,8 @@ class Images(Protocol):
 class ChatPrompt:
     prompt: Prompt
     thinking: Thinking
+    text: str = ""
+    """What the template wrote."""
 
 
 class ChatTemplate:
@@ -56,6 +69,7 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         prefix: Sequence[int] = (),
         images: Images | None = None,
+        end_tokens: Collection[int] = (),
     ) -> None:
         self._images = images
         self._prefix = prefix
@@ -64,21 +78,35 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._guard = ControlTokenGuard(tokenizer, list(sources.values()))
         self._compiled: dict[str, SandboxedTemplate] = {}
-        self._traits = TemplateTraits(lambda messages, tools: self._render(messages, tools, {}))
+        ends = [text for token in end_tokens if (text := tokenizer.backend.id_to_token(token))]
+        named = partial(named_reasoning, tokenizer.backend, sources.values())
+        self._traits = TemplateTraits(self._render_as_given, ends, named)
 
     @property
-    def tool_format(self) -> ToolFormat:
-        return self._traits.tool_format or GENERIC
+    def own_call_format(self) -> CallFormat | None:
+        return self._traits.formats.calls
+
+    @property
+    def call_format(self) -> CallFormat:
+        return self.own_call_format or GENERIC
 
     @property
     def knows_thinking(self) -> bool:
-        return knows_thinking(self._tokenizer.backend, self._sources.values())
+        return self._traits.formats.reasoning is not None
+
+    @property
+    def reasoning(self) -> ReasoningFormat:
+        return self._traits.formats.reasoning or ReasoningFormat()
+
+    @property
+    def answer(self) -> AnswerFormat:
+        return self._traits.formats.answer
 
     def encode(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Sequence[Message],
         variables: Mapping[str, Any] | None = None,
-        tools: Tools = (),
+        tools: Sequence[ToolDefinition] = (),
         continues: bool = False,
     ) -> list[int]:
         """The prompt's tokens. BOS is there only if the template writes it."""
@@ -88,67 +116,126 @@ class ChatTemplate:
 
     def prompt(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Sequence[Message],
         variables: Mapping[str, Any],
-        tools: Tools,
+        definitions: Sequence[ToolDefinition],
         window: int | None,
         continues: bool = False,
     ) -> ChatPrompt:
-        """With `continues`, the prompt ends within the last message."""
-        turns, images = normalize(messages), images_of(messages)
+        """Render and tokenize a chat. With `continues`, the prompt ends within the last message.
+
+        `window` is the context length in tokens, beyond which a huge prompt is refused early.
+        """
+        if self._images is None:
+            messages = without_result_images(messages)
+        turns, images = with_result_images_from_user(to_turns(messages)), images_of(messages)
+        thoughts = None
         if continues:
-            turns[-1] = _left_open(turns[-1])
+            last, turns[-1] = turns[-1], _left_open(turns[-1])
+            thoughts = unclosed_thoughts(last["content"], self.reasoning) if turns[:-1] else None
+        if thoughts is not None:
+            turns.pop()  # Templates close or drop the thoughts of a message.
         if self._images is None:
             refuse_images(images)
         hide = self._guard.hide
         turns = [hide(turn, keeps_markers=turn["role"] == "assistant") for turn in turns]
-        tools = hide(tools)
+        tools: Tools = hide([tool.for_template() for tool in definitions])
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
             turns, tools = self._adapt_tools(turns, tools)
-            turns = self._guard.hide_added(turns)
-        rendered = self._render(self._adapt_system(turns), tools, hide(variables))
-        if continues:
+        render = partial(self._render_request, tools=tools, variables=hide(variables))
+        rendered = render_accepted(self._adapt_system(turns), render)
+        if continues and thoughts is None:
             rendered = _up_to_open_end(rendered)
-        thinking = thinking_after(rendered)
-        if continues and turns[-1]["content"] != _OPEN_END and thinking == "optional":
+        thinking = thinking_after(rendered, self.reasoning)
+        if thoughts is not None:
+            rendered = within_thoughts(rendered, self.reasoning) + hide(thoughts)
+            thinking = "open"
+        elif continues and turns[-1]["content"] != _OPEN_END and thinking == "optional":
             thinking = "off"
         if window is not None:
             self._tokenizer.refuse_huge(rendered, window, "messages")
-        tokens = self._guard.encode(rendered)
+        tokens, text = self._guard.encode(rendered), self._guard.reveal(rendered)
         if self._images is None:
-            return ChatPrompt(Prompt([*self._prefix, *tokens]), thinking)
+            return ChatPrompt(Prompt([*self._prefix, *tokens]), thinking, text)
         # Processors add BOS only where it is missing.
         if tokens[: len(self._prefix)] != list(self._prefix):
             tokens = [*self._prefix, *tokens]
-        return ChatPrompt(self._images.attach(tokens, images, window), thinking)
+        return ChatPrompt(self._images.attach(tokens, images, window), thinking, text)
 
-    def _adapt_tools(self, turns: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
-        traits = self._traits
-        if traits.tool_format is None:
-            return with_generic_tools(turns, tools), ()
+    def encode_pair(self, query: str, document: str, instruction: str = "") -> list[int]:
+        """A reranker's prompt. GGUF files have a plain template for it, and folders a chat's."""
+        texts = self._guard.hide({"query": query, "document": document})
+        if plain := self._sources.get("rerank"):
+            rendered = re.sub(r"\{(query|document)\}", lambda place: texts[place[1]], plain)
+        else:
+            texts = ({"system": instruction} if instruction else {}) | texts
+            turns: list[Turn] = [{"role": role, "content": text} for role, text in texts.items()]
+            rendered = self._render(turns, (), {})
+        if not all(text.strip() in rendered for text in texts.values()):
+            raise BadRequestError(
+                "The model's template has no place for a query and a document.", "model"
+            )
+        return self._guard.encode(rendered)
+
+    def _adapt_tools(self, turns: list[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
+        traits, format = self._traits, self.own_call_format
+        if format is None:
+            return self._guard.hide_added(tool_turns.with_generic_tools(turns, tools)), ()
+        if not traits.formats.lists_tools:
+            turns = tool_turns.with_tool_list(turns, tools, format)
+        if traits.formats.shown_calls is None:
+            turns = tool_turns.with_calls_in_content(turns, format)
+        if not traits.shows_results:
+            turns = tool_turns.with_results_from_user(turns)
         if traits.needs_text_apart_from_calls:
-            turns = tool_history.with_text_apart_from_calls(turns)
+            turns = tool_turns.with_text_apart_from_calls(turns)
         if not traits.takes_parallel_calls:
-            turns = tool_history.with_one_call_a_turn(turns)
-        if traits.tool_format.short_ids:
-            turns = tool_history.with_short_ids(turns)
+            turns = tool_turns.with_one_call_a_turn(turns)
+        if traits.needs_short_ids:
+            turns = tool_turns.with_short_ids(turns)
         return turns, [_complete(tool) for tool in tools]
 
-    def _adapt_system(self, messages: list[Message]) -> list[Message]:
+    def _adapt_system(self, messages: list[Turn]) -> list[Turn]:
         system_at = [index for index, turn in enumerate(messages) if turn["role"] == "system"]
         if system_at and not self._traits.takes_first_system:
+            return fold_system_messages(messages, keep_first=False)
+        ends_otherwise = system_at and messages[-1]["role"] != "user"
+        if ends_otherwise and self._traits.shows_system_only_in_last_turn:
             return fold_system_messages(messages, keep_first=False)
         if any(system_at) and not self._traits.takes_late_system:
             return fold_system_messages(messages, keep_first=True)
         return messages
 
-    def _render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
+    def _render_request(
+        self, messages: list[Turn], tools: Tools, variables: Mapping[str, Any]
+    ) -> str:
+        """Where the template fails on a value that stands for nothing, try its other spelling."""
+        try:
+            return self._render(messages, tools, variables)
+        except BadRequestError:
+            respelled = dict(variables)
+            if not tools:  # Some templates loop over the tools without a check.
+                respelled.setdefault("tools", [])
+            if respelled.get("reasoning_effort") == "none":  # `enable_thinking` says it too.
+                del respelled["reasoning_effort"]
+            if respelled != variables:
+                with suppress(BadRequestError):
+                    return self._render(messages, tools, respelled)
+            raise
+
+    def _render(self, messages: list[Turn], tools: Tools, variables: Mapping[str, Any]) -> str:
+        return self._render_as_given(self._traits.in_style(messages), tools, variables)
+
+    def _render_as_given(
+        self, messages: list[Turn], tools: Tools, variables: Mapping[str, Any]
+    ) -> str:
         uses_tools = tools or any("tool_calls" in turn for turn in messages)
         name = "tool_use" if uses_tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise BadRequestError(
                 "This model has no chat template, so it is probably a base model. "
-                "Use plain completions, or an instruct model.",
+                "Use plain completions, or give --chat-template for an instruct model whose "
+                "files lack its template, as many in Ollama's library do.",
                 "messages",
             )
         if self._images is not None:
@@ -166,7 +253,7 @@ class ChatTemplate:
             ) from error
 
 
-def _left_open(turn: Message) -> Message:
+def _left_open(turn: Turn) -> Turn:
     if turn["role"] != "assistant" or "tool_calls" in turn:
         raise BadRequestError(
             "Only an assistant's message without tool calls can be continued.", "messages"
@@ -185,8 +272,8 @@ def _up_to_open_end(rendered: str) -> str:
 
 
 def _complete(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Templates count on the fields that OpenAI's API lets a caller leave out."""
-    function = {key: value for key, value in tool["function"].items() if value is not None}
+    """Templates count on the fields that a caller may leave out."""
+    function = dict(tool["function"])
     function.setdefault("description", "")
     function.setdefault("parameters", {"type": "object", "properties": {}})
     return {**tool, "function": function}

@@ -22,6 +22,10 @@ from tokenmill.text.tokenizer import Tokenizer, encode_with
 # Unicode reserves these two for a program's internal use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _PLACEHOLDER = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
+# A template that prints a list, or writes JSON in ASCII, escapes the two.
+_ESCAPED_PLACEHOLDER = re.compile(r"\\ufdd0([0-9]+)\\ufdd1")
+# With these hidden too, no message can spell a placeholder.
+_RESERVED = (_OPEN, "ufdd0")
 _BRACKETED = re.compile(r"[<\[◁]\S+[>\]▷]")
 _USUAL_MARKER = re.compile(r"<[|｜].+[|｜]>|[<\[]/?(think|tool|function)\w*[>\]]", re.IGNORECASE)
 
@@ -34,10 +38,10 @@ class ControlTokenGuard:
             for id_, token in tokenizer.backend.get_added_tokens_decoder().items()
             if token.special or _is_marker(token.content, templates)
         }
-        self._spellings = [_OPEN, *(token.content for token in self._guarded.values())]
+        self._spellings = [*_RESERVED, *(token.content for token in self._guarded.values())]
         self._numbers = {text: number for number, text in enumerate(self._spellings)}
         self._pattern = _any_of(self._spellings)
-        self._without_markers = _any_of([_OPEN, *tokenizer.control_ids])
+        self._without_markers = _any_of([*_RESERVED, *tokenizer.control_ids])
         self._controls = _any_of(tokenizer.control_ids)
 
     def hide(self, value: Any, keeps_markers: bool = False) -> Any:
@@ -45,7 +49,7 @@ class ControlTokenGuard:
         return self._hide(value, self._without_markers if keeps_markers else self._pattern)
 
     def hide_added(self, value: Any) -> Any:
-        """For a hidden value to which our own wording has been added. Its markers are meant."""
+        """Hide control tokens again after our own wording was added, whose markers must stay."""
         return self._hide(value, self._controls)
 
     def _hide(self, value: Any, pattern: re.Pattern[str]) -> Any:
@@ -57,13 +61,16 @@ class ControlTokenGuard:
             return [self._hide(item, pattern) for item in value]
         return value
 
+    def reveal(self, text: str) -> str:
+        return _PLACEHOLDER.sub(lambda m: self._spellings[int(m[1])], _unescaped(text))
+
     def encode(self, rendered: str) -> list[int]:
+        rendered = _unescaped(rendered)
         if _OPEN not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=False)
         backend, aliases, real_ids = self._aliased
         text = self._pattern.sub(lambda m: aliases.get(m[0], m[0]), rendered)
-        text = _PLACEHOLDER.sub(lambda m: self._spellings[int(m[1])], text)
-        tokens = encode_with(backend, text, add_special_tokens=False)
+        tokens = encode_with(backend, self.reveal(text), add_special_tokens=False)
         return [real_ids.get(token, token) for token in tokens]
 
     @cached_property
@@ -97,8 +104,12 @@ class ControlTokenGuard:
         return backend, aliases, real_ids
 
 
+def _unescaped(text: str) -> str:
+    return _ESCAPED_PLACEHOLDER.sub(rf"{_OPEN}\1{_CLOSE}", text)
+
+
 def _is_marker(spelling: str, templates: Collection[str]) -> bool:
-    """Other added tokens are ordinary text, such as runs of spaces or Gemma's HTML tags."""
+    """Whether an added token structures a chat. Runs of spaces or Gemma's HTML tags do not."""
     if _USUAL_MARKER.fullmatch(spelling):
         return True
     return bool(_BRACKETED.fullmatch(spelling)) and any(spelling in text for text in templates)

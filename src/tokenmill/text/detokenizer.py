@@ -51,7 +51,7 @@ class Detokenizer:
         return self._tokenizer.decode(self._context + self._unsettled)[self._sent :]
 
     def _keep_last_character(self) -> None:
-        """Token after token may end within a character, and the window must not grow with them."""
+        """Shorten the window, which would grow while token after token ends in mid-character."""
         self._context, self._unsettled = [], self._unsettled[-_CHARACTER_TOKENS:]
         self._sent = len(self._tokenizer.decode(self._unsettled)) - 1
 

@@ -1,106 +1,173 @@
-"""Brings chat messages into the plain form that templates expect, losing no text."""
+"""The messages and tools of a chat, and the plain form in which chat templates take them."""
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
-from tokenmill.contracts.errors import BadRequestError
-from tokenmill.contracts.nesting import is_nested_deeper
+from tokenmill.contracts.errors import BadRequestError, FieldPath
+from tokenmill.text.nesting import is_nested_deeper
 
-Message = dict[str, Any]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+Turn = dict[str, Any]
+"""A message as Hugging Face's chat templates take it. Its content is one string."""
 
 PARAGRAPH = "\n\n"
 _DEEPEST_ARGUMENTS = 100
-_REASONING_FIELDS = ("reasoning_content", "reasoning")
-
-
+# docs/server.md quotes this wording.
+_UNSEEN_IMAGE = "[An image is left out, since this model cannot see images.]"
 # Stands in a turn's text where an image does. No message can guess it.
 _IMAGE_MARK = f"<{secrets.token_hex(16)}>"
 
 
 @dataclass(frozen=True)
-class ImagePart:
+class Image:
     url: str
-    is_coarse: bool
-    param: str
+    is_coarse: bool = False
+    """Whether one small tile is enough, for a model that would cut the image into several."""
 
 
-def images_of(messages: Sequence[Mapping[str, Any]]) -> list[ImagePart]:
-    images = []
-    for number, message in enumerate(messages):
-        content = message.get("content")
-        parts = () if content is None or isinstance(content, str) else content
-        for index, part in enumerate(parts):
-            if part["type"] == "image_url":
-                given = part["image_url"]
-                image = {"url": given} if isinstance(given, str) else given
-                param = f"messages[{number}].content[{index}].image_url"
-                images.append(ImagePart(image["url"], image.get("detail") == "low", param))
-    return images
+@dataclass(frozen=True)
+class EarlierCall:
+    """A call of a tool, in the history of a conversation."""
+
+    id: str | None
+    name: str
+    arguments: str | dict[str, Any] | None
+    """A JSON object, or its text."""
 
 
-def refuse_images(images: Sequence[ImagePart]) -> None:
-    if images:
-        raise BadRequestError(f"{images[0].param}: this model takes no images.", images[0].param)
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: list[str | Image] = field(default_factory=list)
+    reasoning: str | None = None
+    calls: list[EarlierCall] = field(default_factory=list)
+    call_id: str | None = None
+    """In a tool's result, the call that it answers."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """Further keys for the template, such as `name`."""
 
 
-def has_text(messages: Sequence[Mapping[str, Any]]) -> bool:
-    return any(turn["content"].replace(_IMAGE_MARK, "").strip() for turn in normalize(messages))
+@dataclass(frozen=True)
+class ToolDefinition:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    """Unless it is false, a schema that cannot be enforced in full is refused."""
+
+    def for_template(self) -> dict[str, Any]:
+        function = {key: value for key, value in vars(self).items() if value is not None}
+        return {"type": "function", "function": function}
 
 
-def text_length(messages: Sequence[Mapping[str, Any]]) -> int:
-    return sum(len(turn["content"]) for turn in normalize(messages))
+PlacedImage = tuple[FieldPath, Image]
 
 
-def _joined(parts: Sequence[Mapping[str, Any]]) -> str:
+def images_of(messages: Sequence[Message]) -> list[PlacedImage]:
+    return [
+        (("messages", number, "content", index), part)
+        for number, message in enumerate(messages)
+        for index, part in enumerate(message.content)
+        if isinstance(part, Image)
+    ]
+
+
+def refuse_images(images: Sequence[PlacedImage]) -> None:
+    for path, _ in images:
+        raise BadRequestError.at(path, ": this model takes no images.")
+
+
+def has_result_images(messages: Sequence[Message]) -> bool:
+    return bool(images_of([message for message in messages if message.role == "tool"]))
+
+
+def without_result_images(messages: Sequence[Message]) -> list[Message]:
+    """A placeholder stands for each. Refusing one would end the conversation for good."""
+
+    def described(message: Message) -> Message:
+        parts = [_UNSEEN_IMAGE if isinstance(part, Image) else part for part in message.content]
+        return replace(message, content=list(parts))
+
+    return [described(message) if message.role == "tool" else message for message in messages]
+
+
+def with_result_images_from_user(turns: Sequence[Turn]) -> list[Turn]:
+    """Templates take images only from the user, so those of results open the next user's turn."""
+    moved: list[Turn] = []
+    marks = ""
+    for turn in turns:
+        if turn["role"] == "tool":
+            marks += _IMAGE_MARK * turn["content"].count(_IMAGE_MARK)
+            texts = filter(None, (turn["content"] or "").split(_IMAGE_MARK))
+            moved.append(turn | {"content": "\n".join(texts)})
+            continue
+        if turn["role"] == "user":
+            turn = turn | {"content": marks + turn["content"]}
+        elif marks:
+            moved.append({"role": "user", "content": marks})
+        moved.append(turn)
+        marks = ""
+    return [*moved, {"role": "user", "content": marks}] if marks else moved
+
+
+def has_text(messages: Sequence[Message]) -> bool:
+    return any(text.strip() for text in _texts(messages))
+
+
+def text_length(messages: Sequence[Message]) -> int:
+    return sum(map(len, _texts(messages)))
+
+
+def _texts(messages: Sequence[Message]) -> list[str]:
+    return [part for message in messages for part in message.content if isinstance(part, str)]
+
+
+def _joined(parts: Sequence[str | Image]) -> str:
     pieces = []
-    for is_image, group in groupby(parts, lambda part: part["type"] == "image_url"):
+    for is_image, group in groupby(parts, lambda part: isinstance(part, Image)):
         run = list(group)
-        pieces.append(
-            _IMAGE_MARK * len(run) if is_image else "\n".join(part[part["type"]] for part in run)
-        )
+        pieces.append(_IMAGE_MARK * len(run) if is_image else "\n".join(map(str, run)))
     return "".join(pieces)
 
 
-def in_parts(turn: Message) -> Message:
-    """As the templates of vision models take a turn."""
-    parts: list[Message] = []
-    for text in turn["content"].split(_IMAGE_MARK):
+def in_parts(turn: Turn) -> Turn:
+    """The turn with its content as a list of parts, as vision models' templates take it."""
+    parts: list[Turn] = []
+    for text in (turn["content"] or "").split(_IMAGE_MARK):
         if text:
             parts.append({"type": "text", "text": text})
         parts.append({"type": "image"})
     return turn | {"content": parts[:-1] or [{"type": "text", "text": ""}]}
 
 
-def normalize(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """Content becomes one string, the developer role becomes system, and null fields go."""
-    normalized = []
-    called: dict[object, str] = {}
+def to_turns(messages: Sequence[Message]) -> list[Turn]:
+    """The developer role becomes system, and a tool's result gets the name of its call."""
+    turns = []
+    called: dict[str | None, str] = {}
     for message in messages:
-        turn = {key: value for key, value in message.items() if value is not None}
-        content = turn.get("content", "")
-        if not isinstance(content, str):
-            content = _joined(content)
-        turn["content"] = "\n".join(filter(None, [content, turn.pop("refusal", None)]))
-        if turn["role"] == "developer":
-            turn["role"] = "system"
-        if reasoning := next(filter(None, map(turn.get, _REASONING_FIELDS)), None):
-            turn |= dict.fromkeys(_REASONING_FIELDS, reasoning)
-        if calls := turn.pop("tool_calls", None):
-            turn["tool_calls"] = [_normalize_call(call) for call in calls]
-            called |= {call.get("id"): call["function"]["name"] for call in calls}
-        if turn["role"] == "tool" and turn.get("tool_call_id") in called:
-            turn.setdefault("name", called[turn.get("tool_call_id")])
-        normalized.append(turn)
-    return normalized
+        role = "system" if message.role == "developer" else message.role
+        turn: Turn = {"role": role, "content": _joined(message.content), **message.extras}
+        if message.reasoning:  # Templates know it by either name.
+            turn["reasoning_content"] = turn["reasoning"] = message.reasoning
+        if message.call_id is not None:
+            turn["tool_call_id"] = message.call_id
+        if message.calls:
+            turn["tool_calls"] = [_template_call(call) for call in message.calls]
+            called |= {call.id: call.name for call in message.calls}
+        if role == "tool" and message.call_id in called:
+            turn.setdefault("name", called[message.call_id])
+        turns.append(turn)
+    return turns
 
 
-def _normalize_call(call: Mapping[str, Any]) -> Message:
+def _template_call(call: EarlierCall) -> dict[str, Any]:
     """Templates take arguments as an object. Broken ones must not end the conversation."""
-    arguments = given = call["function"].get("arguments") or {}
+    given = call.arguments or {}
+    arguments: object = given
     if isinstance(given, str):
         try:
             arguments = json.loads(given)
@@ -108,13 +175,13 @@ def _normalize_call(call: Mapping[str, Any]) -> Message:
             arguments = None
     if not isinstance(arguments, dict) or is_nested_deeper(arguments, _DEEPEST_ARGUMENTS):
         arguments = {"invalid_json": given}
-    function = {"name": call["function"]["name"], "arguments": arguments}
-    return {"id": call.get("id"), "type": "function", "function": function}
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
-def fold_system_messages(messages: Sequence[Message], keep_first: bool) -> list[Message]:
+def fold_system_messages(messages: Sequence[Turn], keep_first: bool) -> list[Turn]:
     """Move system text into user turns. With `keep_first`, the opening ones stay, as one."""
-    folded: list[Message] = []
+    folded: list[Turn] = []
     texts: list[list[str]] = []
     is_opening, follows_system = keep_first, False
     for message in messages:

@@ -1,14 +1,16 @@
 """Splits a reply into reasoning, content and calls of tools, as it arrives."""
 
 import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from typing import Protocol
 
 from tokenmill.contracts.errors import GenerationError
 from tokenmill.contracts.reply_form import ReplyForm
+from tokenmill.text.marker_patterns import marker_of
 from tokenmill.text.scanner import WHITESPACE, EndOfText, Reading, Scanner
-from tokenmill.text.thinking import AFTER_THINKING, THINK_CLOSE, THINK_OPEN
-from tokenmill.text.tool_formats.base import CallSink, ToolFormat
-from tokenmill.text.tool_formats.registry import FORMATS
+from tokenmill.text.thinking import starts_within_thoughts
+from tokenmill.text.tool_formats.parser import CallParser, CallSink, malformed
 
 
 class ReplySink(CallSink, Protocol):
@@ -17,13 +19,30 @@ class ReplySink(CallSink, Protocol):
     def content(self, text: str) -> None: ...
 
 
-def markers_of(form: ReplyForm) -> list[str]:
-    """What the parser must see, even where it is a control token."""
-    markers = [] if form.thinking == "off" else [THINK_OPEN, THINK_CLOSE]
-    if form.tool_format is not None:
-        format = FORMATS[form.tool_format]
-        markers += [format.marker, *format.inner_markers]
-    return markers
+def markup_of(form: ReplyForm) -> str:
+    """All the patterns of a form. The parser must see the control tokens that they spell."""
+    reasoning = () if form.thinking == "off" else astuple(form.reasoning)
+    formats = (reasoning, astuple(form.answer), *map(astuple, form.call_formats))
+    return "\0".join(_strings(formats))
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _strings(item)
+
+
+class _HeldCalls:
+    def __init__(self) -> None:
+        self.calls: list[tuple[str, list[str]]] = []
+
+    def start_call(self, name: str) -> None:
+        self.calls.append((name, []))
+
+    def arguments(self, text: str) -> None:
+        self.calls[-1][1].append(text)
 
 
 class ReplyParser:
@@ -32,6 +51,7 @@ class ReplyParser:
         self._form = form
         self._sink = sink
         self._scanner = Scanner()
+        self._parsers = [CallParser(self._scanner, own, form.tools) for own in form.call_formats]
         self._reading = self._read_reply()
 
     def add(self, text: str) -> None:
@@ -46,29 +66,109 @@ class ReplyParser:
     def _read_reply(self) -> Reading[None]:
         scanner, form = self._scanner, self._form
         if form.thinking == "optional":
-            # To a grammar, a line break already belongs to the answer.
-            openings = [THINK_OPEN] if form.grammar else [THINK_OPEN, "\n" + THINK_OPEN]
-            self.is_thinking = bool((yield from scanner.take(*openings)))
+            self.is_thinking = yield from self._passes([form.reasoning.open])
         if self.is_thinking:
-            yield from scanner.take("\n")
-            yield from scanner.copy_until([THINK_CLOSE], self._sink.reasoning, trim="\n")
+            yield from self._read_thoughts()
+        elif form.thinking == "optional" and (yield from self._passes([form.reasoning.close])):
+            yield from scanner.take("\n\n", "\n")
+        for parser in self._parsers:
+            if (name := (yield from parser.name_after(parser.format.starts))) is not None:
+                yield from self._read_calls(parser, name)
+                return
+        yield from self._passes(form.answer.opens)
+        yield from self._read_answer()
+
+    def _passes(self, patterns: Sequence[str]) -> Reading[bool]:
+        return (yield from self._scanner.match(patterns)) is not None
+
+    def _read_thoughts(self) -> Reading[None]:
+        scanner, format = self._scanner, self._form.reasoning
+        close = marker_of(format.close)
+        starts = [
+            s for own in self._form.call_formats[:1] for s in starts_within_thoughts(own, format)
+        ]
+        yield from scanner.take("\n")
+        while True:
+            markers = [close, *map(marker_of, starts)]
+            space: list[str] = []
+            marker = yield from scanner.copy_until(
+                markers, self._sink.reasoning, "\n", space.append
+            )
             self.is_thinking = False
-            yield from scanner.take(AFTER_THINKING, "\n")
+            if marker is None:
+                return
+            scanner.put_back(marker)
+            if marker == close:
+                break
+            if (yield from self._read_last_calls(starts)):
+                return
+            self._sink.reasoning("".join(space))
+            self.is_thinking, starts = True, []  # The grammar follows only the first such marker.
+        if not (yield from self._passes([format.close])):
+            if scanner.has_ended:
+                raise EndOfText
+            yield from scanner.take(close)
+        yield from scanner.take("\n\n", "\n")
 
-        format = None if form.tool_format is None else FORMATS[form.tool_format]
-        if format is not None and (yield from self._reach_calls(format)):
-            yield from format.read(scanner, form.tools, self._sink)
-            yield from scanner.skip_space()
-            if not scanner.has_ended:
-                raise GenerationError("The model wrote text after its tool calls.")
-        else:
-            yield from scanner.copy_until([], self._sink.content)
+    def _read_last_calls(self, starts: Sequence[str]) -> Reading[bool]:
+        """Calls within thoughts count only if they end the reply. Otherwise nothing is read."""
+        scanner, parser, held = self._scanner, self._parsers[0], _HeldCalls()
+        history = scanner.history = []
+        is_last = False
+        with contextlib.suppress(EndOfText, GenerationError):
+            if (name := (yield from parser.name_after(starts))) is not None:
+                yield from parser.read(name, held)
+                is_last = yield from self._is_at_end()
+        scanner.history = None
+        if not is_last:
+            scanner.put_back("".join(history))
+            return False
+        for name, pieces in held.calls:
+            self._sink.start_call(name)
+            self._sink.arguments("".join(pieces))
+        return True
 
-    def _reach_calls(self, format: ToolFormat) -> Reading[str | None]:
-        scanner = self._scanner
-        if not format.marker:
-            names = [tool.name for tool in self._form.tools]
-            return scanner.peek(*(text for name in names for text in format.openings(name)))
-        if self._form.calls_follow_text:
-            return scanner.copy_until([format.marker], self._sink.content, trim=WHITESPACE)
-        return scanner.take(format.marker)
+    def _is_at_end(self) -> Reading[bool]:
+        yield from self._scanner.skip_space()
+        return not self._scanner.text
+
+    def _read_answer(self) -> Reading[None]:
+        scanner, form, content = self._scanner, self._form, self._sink.content
+        starts = self._parsers[0].format.starts_after_text if self._parsers else ()
+        if not form.calls_follow_text:
+            if scanner.has_ended and scanner.text.lstrip().startswith(
+                tuple(map(marker_of, starts))
+            ):
+                raise EndOfText  # The reply was cut off within the head of a call.
+            starts = ()
+        closers = [marker_of(close) for close in form.answer.closes]
+        markers = [*map(marker_of, starts), *closers]
+        space: list[str] = []
+        while marker := (
+            yield from scanner.copy_until(
+                markers, content, WHITESPACE * bool(markers), space.append
+            )
+        ):
+            scanner.put_back(marker)
+            if starts and (name := (yield from self._parsers[0].name_after(starts))) is not None:
+                yield from self._read_calls(self._parsers[0], name)
+                return
+            history = scanner.history = []
+            is_closed = (yield from self._passes(form.answer.closes)) and (
+                yield from self._is_at_end()
+            )
+            scanner.history = None
+            if is_closed or scanner.has_ended:
+                return
+            if marker not in closers:
+                raise malformed()
+            scanner.put_back("".join(history))
+            content(space.pop() + ((yield from scanner.take(marker)) or ""))
+
+    def _read_calls(self, parser: CallParser, name: str) -> Reading[None]:
+        yield from parser.read(name, self._sink)
+        if (yield from self._is_at_end()) or self._scanner.has_ended:
+            return
+        if not parser.format.allows_text_after:
+            raise GenerationError("The model wrote text after its tool calls.")
+        yield from self._scanner.copy_until([], self._sink.content)

@@ -1,7 +1,7 @@
 """The Jinja environment that chat templates are written for, with bounds on their work."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -32,6 +32,11 @@ class _GenerationTag(Extension):
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Kimi's templates keep a queue. The bound on loops also bounds its length.
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for value, count in ((left, right), (right, left)):
             repeats = isinstance(value, str | list | tuple) and isinstance(count, int)
@@ -59,6 +64,8 @@ def _count_turns(context: Context, iterable: Iterable[Any]) -> list[Any]:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    if isinstance(value, Iterator):  # What Jinja's `map` and `select` give.
+        value = list(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -78,4 +85,12 @@ class SandboxedTemplate:
         self._template = environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        return self._template.render({**variables, _TURNS_LEFT: [_MAX_LOOP_TURNS]})
+        # A template may change lists, and its caller may render them again.
+        own = _copied(dict(variables))
+        return self._template.render({**own, _TURNS_LEFT: [_MAX_LOOP_TURNS]})
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if isinstance(value, list) else value

@@ -5,10 +5,10 @@ result cannot depend on where the pieces were cut.
 """
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from typing import TypeVar
 
-from tokenmill.contracts.errors import GenerationError
+from tokenmill.text.marker_patterns import ID, ID_REGEX, KEY, KEY_REGEX, NAME, units
 from tokenmill.text.stop_strings import unfinished_match
 
 Value = TypeVar("Value")
@@ -16,7 +16,8 @@ Reading = Generator[None, None, Value]
 Sink = Callable[[str], object]
 
 WHITESPACE = " \t\r\n"
-_SCALAR_END = re.compile(r"[\s,)\]}]")
+_WORD = re.compile("[A-Za-z0-9.+-]*")
+_FREE_HOLES = {ID: re.compile(ID_REGEX), KEY: re.compile(KEY_REGEX)}
 
 
 class EndOfText(Exception):
@@ -28,6 +29,8 @@ class Scanner:
         self.text = ""
         """What has arrived and is not yet read."""
         self.has_ended = False
+        self.history: list[str] | None = None
+        """While it is a list, it gets all that is read."""
 
     def peek(self, *options: str) -> Reading[str | None]:
         """The first of the options that comes next. Nothing is read."""
@@ -47,26 +50,83 @@ class Scanner:
         while (yield from self.take(*WHITESPACE)):
             pass
 
-    def expect(self, *words: str) -> Reading[None]:
-        """Read the words, with any whitespace before each."""
-        for word in words:
-            yield from self.skip_space()
-            if (yield from self.take(word)):
-                continue
-            if self.has_ended:
-                raise EndOfText
-            raise GenerationError(f"The model wrote a malformed tool call: {word!r} is missing.")
+    def put_back(self, text: str) -> None:
+        """Undo the reading of the last text."""
+        self.text = text + self.text
+        if self.history is not None:
+            self.history[-1] = self.history[-1].removesuffix(text)
 
-    def copy_until(self, markers: Sequence[str], sink: Sink, trim: str = "") -> Reading[str | None]:
+    def match(self, patterns: Sequence[str], fillings: Collection[str] = ()) -> Reading[str | None]:
+        """Read the first of the patterns that comes next, and return its name or key, if any."""
+        longest_first = sorted(fillings, key=len, reverse=True)
+        for pattern in patterns:
+            if found := (yield from self._match(units(pattern), 0, longest_first)):
+                self._read(found[0])
+                return found[1]
+        return None
+
+    def _match(
+        self, wanted: Sequence[str], at: int, fillings: Sequence[str]
+    ) -> Reading[tuple[int, str] | None]:
+        """Where the units end if they follow `at`, and what fills them. Nothing is read."""
+        for index, unit in enumerate(wanted):
+            while (yield from self._has(at)) and self.text[at] in WHITESPACE:
+                at += 1
+            if unit in (NAME, KEY):
+                return (yield from self._fill(unit, wanted[index + 1 :], at, fillings))
+            text = (yield from self._run(_FREE_HOLES[ID], at)) if unit == ID else unit
+            if not text or not (yield from self._follows(text, at)):
+                return None
+            at += len(text)
+        return at, ""
+
+    def _fill(
+        self, hole: str, rest: Sequence[str], at: int, fillings: Sequence[str]
+    ) -> Reading[tuple[int, str] | None]:
+        for filling in fillings:
+            if (yield from self._follows(filling, at)) and (
+                found := (yield from self._match(rest, at + len(filling), [filling]))
+            ):
+                return found[0], filling
+        if hole == KEY and (unlisted := (yield from self._run(_FREE_HOLES[KEY], at))):
+            found = yield from self._match(rest, at + len(unlisted), [unlisted])
+            return (found[0], unlisted) if found else None
+        return None
+
+    def _has(self, index: int) -> Reading[bool]:
+        while index >= len(self.text) and not self.has_ended:
+            yield
+        return index < len(self.text)
+
+    def _follows(self, text: str, at: int) -> Reading[bool]:
+        while not self.text.startswith(text, at):
+            if self.has_ended or not text.startswith(self.text[at : at + len(text)]):
+                return False
+            yield
+        return True
+
+    def _run(self, regex: re.Pattern[str], at: int) -> Reading[str]:
+        """The whole match of a repeated class of characters."""
+        while True:
+            run = match[0] if (match := regex.match(self.text, at)) else ""
+            if at + len(run) < len(self.text) or self.has_ended:
+                return run
+            yield
+
+    def copy_until(
+        self, markers: Sequence[str], sink: Sink, trim: str = "", trimmed: Sink = len
+    ) -> Reading[str | None]:
         """Pass on the text before the first marker, and read that. None if the text ends first.
 
-        Characters of `trim` straight before the marker are dropped.
+        Characters of `trim` straight before the marker go to `trimmed`.
         """
         held: list[str] = []  # Characters of `trim`, set aside so that they are searched only once.
         while True:
             if found := [(self.text.find(m), m) for m in markers if m in self.text]:
                 start, marker = min(found)
-                sink("".join([*held, self._read(start)]).rstrip(trim))
+                text = "".join([*held, self._read(start)])
+                sink(kept := text.rstrip(trim))
+                trimmed(text[len(kept) :])
                 return self._read(len(marker))
             if self.has_ended:
                 sink("".join([*held, self._read(len(self.text))]))
@@ -79,18 +139,30 @@ class Scanner:
                 held.append(rest)
             yield
 
-    def read_until(self, marker: str) -> Reading[str]:
+    def read_until(self, *markers: str) -> Reading[str]:
         pieces: list[str] = []
-        if not (yield from self.copy_until([marker], pieces.append)):
+        if not (yield from self.copy_until(markers, pieces.append)):
             raise EndOfText
         return "".join(pieces)
 
-    def copy_json(self, sink: Sink) -> Reading[None]:
-        """Pass on the text of one JSON value."""
+    def read_word(self) -> Reading[str]:
+        """A number or a constant. One that ends the text may be cut short."""
+        word = yield from self._run(_WORD, 0)
+        if len(word) == len(self.text):
+            raise EndOfText
+        return self._read(len(word))
+
+    def read_string(self, quote: str) -> Reading[str]:
+        """A string literal, with its quotes and escapes."""
+        pieces: list[str] = []
+        yield from self.copy_json(pieces.append, quote)
+        return "".join(pieces)
+
+    def copy_json(self, sink: Sink, quote: str = '"') -> Reading[None]:
+        """Pass on the text of one JSON object, array or string."""
         yield from self.skip_space()
-        is_scalar = not (yield from self.peek("{", "[", '"'))
-        find_end = _scalar_end if is_scalar else _Brackets().find_end
-        while (end := find_end(self.text)) is None:
+        brackets = _Brackets(quote)
+        while (end := brackets.find_end(self.text)) is None:
             sink(self._read(len(self.text)))
             if self.has_ended:
                 raise EndOfText
@@ -99,18 +171,16 @@ class Scanner:
 
     def _read(self, count: int) -> str:
         piece, self.text = self.text[:count], self.text[count:]
+        if self.history is not None:
+            self.history.append(piece)
         return piece
-
-
-def _scalar_end(text: str) -> int | None:
-    match = _SCALAR_END.search(text)
-    return match.start() if match else None
 
 
 class _Brackets:
     """Finds the end of a JSON string, array or object that is given piece by piece."""
 
-    def __init__(self) -> None:
+    def __init__(self, quote: str) -> None:
+        self._quote = quote
         self._depth = 0
         self._in_string = False
         self._escaped = False
@@ -119,7 +189,7 @@ class _Brackets:
         for index, character in enumerate(text):
             if self._escaped:
                 self._escaped = False
-            elif character == '"':
+            elif character == self._quote:
                 self._in_string = not self._in_string
             elif self._in_string:
                 self._escaped = character == "\\"

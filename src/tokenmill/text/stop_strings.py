@@ -16,7 +16,7 @@ def unfinished_match(text: str, markers: Iterable[str]) -> int:
 
 
 class StopStrings:
-    """The match that is complete first wins, so the result is the same however text is cut."""
+    """Cuts a stream of text before the first stop string to be complete, however it is split."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = tuple(stops)

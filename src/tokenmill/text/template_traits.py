@@ -3,54 +3,71 @@
 Templates refuse some turns with an error, and drop others without one.
 """
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from tokenmill.contracts.errors import BadRequestError
-from tokenmill.text.messages import Message
-from tokenmill.text.tool_formats.base import ToolFormat
-from tokenmill.text.tool_formats.registry import FORMATS
+from tokenmill.contracts.reply_form import ReasoningFormat
+from tokenmill.text.messages import Turn
+from tokenmill.text.tool_formats import tool_turns
+from tokenmill.text.tool_formats.derivation import Derivation
+from tokenmill.text.tool_formats.samples import FUNCTION, KEYS, TOOLS, Render, Samples
 
-Render = Callable[[list[Message], Sequence[Mapping[str, Any]]], str]
-
-_SIGN = "tokenmill-sign"
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"key": {"type": "string", "description": "Any text."}},
-    "required": ["key"],
-}
-_DESCRIPTION = "tokenmill-description"
-_TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "probe", "description": _DESCRIPTION, "parameters": _PARAMETERS},
-    }
-]
+_SIGN, _VALUE = "tokenmill-sign", "tokenmill-value"
 
 
-def _turn(role: str, content: str = "text") -> Message:
+def _turn(role: str, content: str = "text") -> Turn:
     return {"role": role, "content": content}
 
 
-def _exchange(*values: str, text: str = "") -> list[Message]:
+def _exchange(*values: str, text: str = "") -> list[Turn]:
     """An assistant's turn with a call for each value, and the results."""
     calls, results = [], []
     for number, value in enumerate(values):
-        function = {"name": "probe", "arguments": {"key": value}}
+        function = {"name": FUNCTION, "arguments": {KEYS[0]: value}}
         calls.append({"id": f"call0000{number}", "type": "function", "function": function})
-        results.append(_turn("tool") | {"name": "probe", "tool_call_id": calls[-1]["id"]})
+        results.append(_turn("tool") | {"name": FUNCTION, "tool_call_id": calls[-1]["id"]})
     return [_turn("assistant", text) | {"tool_calls": calls}, *results]
 
 
 class TemplateTraits:
-    def __init__(self, render: Render) -> None:
+    def __init__(
+        self,
+        render: Render,
+        end_tokens: Collection[str],
+        named_reasoning: Callable[[], ReasoningFormat | None],
+    ) -> None:
         self._render = render
+        self._samples = Samples(self._try_as_given, end_tokens)
+        self.formats = Derivation(self._samples, named_reasoning)
+
+    def in_style(self, turns: list[Turn]) -> list[Turn]:
+        if any(turn.get("reasoning_content") for turn in turns) and self._needs_thinking_field:
+            turns = list(map(tool_turns.with_thinking_field, turns))
+        if any(turn["role"] == "assistant" for turn in turns):
+            return tool_turns.in_style(turns, self._samples.style)
+        return turns
+
+    @cached_property
+    def _needs_thinking_field(self) -> bool:
+        def shows(*fields: str) -> bool:
+            call, result = _exchange(_VALUE)
+            turns = [_turn("user"), call | dict.fromkeys(fields, _SIGN), result]
+            styled = tool_turns.in_style(turns, self._samples.style)
+            return _SIGN in self._try_as_given(styled, TOOLS, {})
+
+        return not shows("reasoning_content", "reasoning") and shows("thinking")
 
     @cached_property
     def takes_first_system(self) -> bool:
         return _SIGN in self._try([_turn("system", _SIGN), _turn("user")])
+
+    @cached_property
+    def shows_system_only_in_last_turn(self) -> bool:
+        """Mistral Nemo's template drops the system text unless the user has the last turn."""
+        text = self._try([_turn("system", _SIGN), _turn("user"), _turn("assistant")])
+        return bool(text) and _SIGN not in text
 
     @cached_property
     def takes_late_system(self) -> bool:
@@ -58,28 +75,39 @@ class TemplateTraits:
         return _SIGN in self._try([*turns, _turn("system", _SIGN), _turn("user")])
 
     @cached_property
-    def tool_format(self) -> ToolFormat | None:
-        """None unless the template both lists tools and writes calls in a known format."""
-        text = self._try([_turn("user"), *_exchange("value")], _TOOLS)
-        if _DESCRIPTION not in text:
-            return None
-        return next((f for f in FORMATS.values() if re.search(f.signature, text)), None)
+    def needs_short_ids(self) -> bool:
+        """Mistral's templates take only nine letters and digits, and its models know no others."""
+        turns = [_turn("user"), *_exchange(_VALUE)]
+        turns[1]["tool_calls"][0]["id"] = turns[2]["tool_call_id"] = _SIGN
+        text = self._try(turns, TOOLS)
+        return not text or _SIGN in text
+
+    @cached_property
+    def shows_results(self) -> bool:
+        call, result = _exchange(_VALUE)
+        return _SIGN in self._try([_turn("user"), call, result | {"content": _SIGN}], TOOLS)
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
-        return _SIGN in self._try([_turn("user"), *_exchange("value", _SIGN)], _TOOLS)
+        return _SIGN in self._try([_turn("user"), *_exchange(_VALUE, _SIGN)], TOOLS)
 
     @cached_property
     def needs_text_apart_from_calls(self) -> bool:
-        def shows(turns: list[Message]) -> bool:
+        def shows(turns: list[Turn]) -> bool:
             later = [_turn("assistant"), _turn("user")]
-            return _SIGN in self._try([_turn("user"), *turns, *later], _TOOLS)
+            text = self._try([_turn("user"), *turns, *later], TOOLS)
+            return _SIGN in text and _VALUE in text
 
-        apart = [_turn("assistant", _SIGN), *_exchange("value")]
-        return not shows(_exchange("value", text=_SIGN)) and shows(apart)
+        apart = [_turn("assistant", _SIGN), *_exchange(_VALUE)]
+        return not shows(_exchange(_VALUE, text=_SIGN)) and shows(apart)
 
-    def _try(self, messages: list[Message], tools: Sequence[Mapping[str, Any]] = ()) -> str:
+    def _try(self, messages: list[Turn], tools: Sequence[Mapping[str, Any]] = ()) -> str:
+        return self._try_as_given(self.in_style(messages), tools, {})
+
+    def _try_as_given(
+        self, messages: list[Turn], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> str:
         try:
-            return self._render(messages, tools)
+            return self._render(messages, tools, variables)
         except BadRequestError:
             return ""

@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import tokenizers
 
-from tokenmill.contracts.byte_symbols import BYTE_OF_SYMBOL
 from tokenmill.contracts.errors import ContextLengthError
+from tokenmill.text.byte_level import BYTE_OF_SYMBOL
 
 # Up to here a text is counted whole, which takes well under a second.
 _HUGE_CHARACTERS = 500_000
@@ -26,6 +27,25 @@ def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bo
     return list(encodings[0].ids)
 
 
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class SpelledText:
+    text: str
+    tokens: list[int]
+    spans: list[Span]
+    """The start and the end of each token in the text, in characters."""
+
+    def cut(self, count: int | None) -> "SpelledText":
+        """The text of the first `count` tokens. None keeps all."""
+        if count is None or count >= len(self.tokens):
+            return self
+        return SpelledText(
+            self.text[: self.spans[count][0]], self.tokens[:count], self.spans[:count]
+        )
+
+
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self.backend = backend
@@ -41,18 +61,25 @@ class Tokenizer:
         return encode_with(self.backend, text, add_special_tokens)
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without special tokens."""
+        """Encode several texts in parallel, without special tokens."""
         encodings = self.backend.encode_batch_fast(
             list(map(repair, texts)), add_special_tokens=False
         )
         return [encoding.ids for encoding in encodings]
 
-    def refuse_huge(self, text: str, window: int, param: str) -> None:
+    def spell_all(self, texts: Sequence[str]) -> list[SpelledText]:
+        """As `encode_all`, with the place of each token."""
+        texts = list(map(repair, texts))
+        encodings = self.backend.encode_batch(texts, add_special_tokens=False)
+        pairs = zip(texts, encodings, strict=True)
+        return [SpelledText(text, encoding.ids, encoding.offsets) for text, encoding in pairs]
+
+    def refuse_huge(self, text: str, window: int, field: str) -> None:
         """Raise if just the start of a very long text overflows the window."""
         length = _HUGE_CHARACTERS
         while 2 * length < len(text):
             if (count := len(self.encode(text[:length]))) > window:
-                raise ContextLengthError(count, window, param, at_least=True)
+                raise ContextLengthError(count, window, (field,), at_least=True)
             length *= 2
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
@@ -62,7 +89,7 @@ class Tokenizer:
         return 0 <= token < 2**32 and self.backend.id_to_token(token) is not None
 
     def is_silent(self, token: int) -> bool:
-        """Control tokens have no text, nor have the rows that pad a model's vocabulary."""
+        """Whether the token has no text: a control token, or padding of the vocabulary."""
         return token in self.control_tokens or not self.has(token)
 
     def is_fallback_byte(self, token: int) -> bool:

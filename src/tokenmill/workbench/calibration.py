@@ -1,17 +1,18 @@
-"""Measures how large each input of each matrix is on a text."""
+"""Measures an importance matrix: the mean square of each input of each matrix on a text."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from tokenmill.api.opening import OpenedModel
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.contracts.backend import Capacity
-from tokenmill.contracts.batch import F32, pages_for
-from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.contracts.progress import progress_bar
+from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.ir.arrays import F32
+from tokenmill.ir.state import pages_for
+from tokenmill.loading.checkpoints import OpenedModel
+from tokenmill.system.progress import progress_bar
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.workbench.texts import passage_batch
+from tokenmill.workbench.texts import text_batch
 
 MOST_PASSAGES = 32
 PASSAGE_TOKENS = 512
@@ -23,12 +24,19 @@ _LEAST_IMPORTANCE = 0.001
 
 
 def calibrate(model: OpenedModel, text: str, backend: CpuBackend) -> dict[str, F32]:
-    """The model runs already quantized, so that this needs no more memory than serving it."""
-    length = min(PASSAGE_TOKENS, model.plan.context_window)
+    """The importance of each matrix's inputs, [inputs], by its name.
+
+    The model runs already quantized, so that this needs no more memory than serving it.
+    """
+    plan = model.plan
+    if plan.task != "generate" or plan.source is not None:
+        raise ConfigError(f"--calibration needs a decoder, and {model.path} is none. Leave it out.")
+    length = min(PASSAGE_TOKENS, plan.context_window)
     passages = list(_passages(Tokenizer(model.checkpoint.vocabulary.tokenizer), text, length))
-    capacity = Capacity(length, -(-length // _OUTPUT_STRIDE), (pages_for(length),))
+    pages = (pages_for(length),) * len(plan.state)
+    capacity = Capacity(length, -(-length // _OUTPUT_STRIDE), pages)
     model.weights.importance = {}  # Keeps these passing weights out of the packed cache.
-    executor = backend.load(model.plan, model.weights, capacity)
+    executor = backend.load(plan, model.weights, capacity)
     sums: dict[str, F32] = {}
 
     def observe(name: str, inputs: F32) -> None:
@@ -37,7 +45,7 @@ def calibrate(model: OpenedModel, text: str, backend: CpuBackend) -> dict[str, F
     with progress_bar("Calibrating", len(passages), "passage") as bar:
         for tokens in passages:
             outputs = range((len(tokens) - 1) % _OUTPUT_STRIDE, len(tokens), _OUTPUT_STRIDE)
-            executor.watch(passage_batch(model.plan, tokens, 0, outputs), observe)
+            executor.watch(text_batch(plan, tokens, 0, outputs), observe)
             bar.update()
     if not all(np.isfinite(total).all() for total in sums.values()):
         raise ModelLoadError(f"{model.path} gives values that are not finite. It may be damaged.")
@@ -50,7 +58,7 @@ def _importance(squares: F32) -> F32:
 
 
 def _passages(tokenizer: Tokenizer, text: str, length: int) -> Iterator[list[int]]:
-    """Spread evenly over the text."""
+    """Samples of up to `length` tokens, spread evenly over the text."""
     count = min(MOST_PASSAGES, -(-len(text) // (length * _TOKEN_CHARACTERS)))
     share = -(-len(text) // count)
     for start in range(0, len(text), share):

@@ -3,20 +3,26 @@
 from collections import Counter
 from typing import Any
 
-from tokenmill.api.opening import OpenedModel
 from tokenmill.backends.cpu.state import page_bytes
 from tokenmill.backends.cpu.weights import WeightLayout
-from tokenmill.contracts.batch import PAGE_TOKENS
+from tokenmill.ir.state import PAGE_TOKENS
+from tokenmill.ir.weights import unstacked
+from tokenmill.loaders.checkpoint import Vocabulary
+from tokenmill.loading.checkpoints import OpenedModel
+from tokenmill.text.chat_template import ChatTemplate
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tool_formats.known import write_calls
 from tokenmill.workbench.inventory import size_of
 
 
 def describe(model: OpenedModel) -> dict[str, Any]:
     plan, checkpoint = model.plan, model.checkpoint
     weights: Counter[str] = Counter()
-    for name, spec in plan.weights.items():
+    specs = unstacked(plan.weights)
+    for name, spec in specs.items():
         for part in model.weights.parts(name) if spec.columns else ():
             weights[part.format.name] += part.rows * (spec.columns or 1)
-    parameters = sum(spec.rows * (spec.columns or 1) for spec in plan.weights.values())
+    parameters = sum(spec.rows * (spec.columns or 1) for spec in specs.values())
     memory = WeightLayout(plan.weights, model.weights).size
     page = sum(page_bytes(group) for group in plan.state if group.kind != "recurrent")
     return {
@@ -34,4 +40,28 @@ def describe(model: OpenedModel) -> dict[str, Any]:
         "context_window": plan.context_window,
         "vocabulary_size": plan.vocabulary_size,
         "has_chat_template": bool(checkpoint.vocabulary.chat_templates),
+        **_reply_formats(checkpoint.vocabulary),
     }
+
+
+def _reply_formats(vocabulary: Vocabulary) -> dict[str, str | None]:
+    """Samples of what the chat template shows, each on one line."""
+    if not vocabulary.chat_templates:
+        return dict.fromkeys(("tool_format", "tool_call", "reasoning"))
+    template = ChatTemplate(
+        vocabulary.chat_templates,
+        vocabulary.named_tokens,
+        Tokenizer(vocabulary.tokenizer),
+        end_tokens=vocabulary.end_tokens,
+    )
+    call = write_calls(template.call_format, [{"name": "NAME", "arguments": {"KEY": "VALUE"}}])
+    thoughts = f"{template.reasoning.open}THOUGHTS{template.reasoning.close}"
+    return {
+        "tool_format": "generic" if template.own_call_format is None else "native",
+        "tool_call": _one_line(call),
+        "reasoning": _one_line(thoughts) if template.knows_thinking else None,
+    }
+
+
+def _one_line(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text.strip())

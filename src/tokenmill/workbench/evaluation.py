@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.api.opening import OpenedModel
 from tokenmill.contracts.backend import Backend, Capacity
-from tokenmill.contracts.batch import F32, pages_for
 from tokenmill.contracts.errors import ConfigError, GenerationError, ModelLoadError
-from tokenmill.contracts.progress import progress_bar
+from tokenmill.ir.arrays import F32
+from tokenmill.ir.state import pages_for
+from tokenmill.loading.checkpoints import OpenedModel
+from tokenmill.system.progress import progress_bar
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.workbench.texts import passage_batch
+from tokenmill.workbench.texts import text_batch
 
 _CHUNK_TOKENS = 128
 
@@ -57,7 +58,7 @@ class _Scorer:
         for start in range(0, len(tokens), _CHUNK_TOKENS):
             chunk = tokens[start : start + _CHUNK_TOKENS]
             outputs = range(max(0, first - start), len(chunk))
-            logits = self._executor.forward(passage_batch(self._plan, chunk, start, outputs))
+            logits = self._executor.forward(text_batch(self._plan, chunk, start, outputs))
             yield from map(self._log_softmax, logits[:, : self._tokens])
 
     def _log_softmax(self, logits: F32) -> NDArray[np.float64]:
@@ -78,25 +79,25 @@ def evaluate(
     windows = _windows(models, text, context)[:most_windows]
     shared_rows = min(model.plan.vocabulary_size for model in models)
     scorers = [_Scorer(model, backend, context, shared_rows) for model in models]
-    surprises, divergences, agreements = [], [], []
+    losses, divergences, agreements = [], [], []
     with progress_bar("Evaluating", len(windows), "window") as bar:
         for window in windows:
             # As llama-perplexity does, score the second half, which has context enough.
             first = min(len(window) // 2, len(window) - 2)
             predictions = [scorer.predictions(window[:-1], first) for scorer in scorers]
             for token, *rows in zip(window[first + 1 :], *predictions, strict=True):
-                surprises.append([-row[token] for row in rows])
+                losses.append([-row[token] for row in rows])
                 own, reference = rows[0], rows[-1]
                 divergences.append((np.exp(reference) * (reference - own)).sum())
                 agreements.append(own.argmax() == reference.argmax())
             bar.update()
 
-    perplexities = np.exp(np.mean(surprises, axis=0)).tolist()
+    perplexities = np.exp(np.mean(losses, axis=0)).tolist()
     if len(models) == 1:
-        return Evaluation(len(windows), len(surprises), perplexities[0])
+        return Evaluation(len(windows), len(losses), perplexities[0])
     return Evaluation(
         windows=len(windows),
-        tokens=len(surprises),
+        tokens=len(losses),
         perplexity=perplexities[0],
         reference_perplexity=perplexities[1],
         kl_divergence=float(np.mean(divergences)),
@@ -106,7 +107,7 @@ def evaluate(
 
 
 def _windows(models: Sequence[OpenedModel], text: str, context: int) -> list[list[int]]:
-    """Each starts with whatever the reference's tokenizer puts before a text."""
+    """Cuts the text into windows of tokens, each after the reference's BOS if it has one."""
     tokenizers = [Tokenizer(model.checkpoint.vocabulary.tokenizer) for model in models]
     tokens, *others = (tokenizer.encode(text, add_special_tokens=False) for tokenizer in tokenizers)
     sizes = {

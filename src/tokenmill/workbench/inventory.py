@@ -1,5 +1,7 @@
-"""The models on this machine."""
+"""Lists the models on this machine, and prunes tokenmill's cache of them."""
 
+import shutil
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +12,9 @@ from tokenmill.loaders.gguf.parts import part_names, stem_of
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
 from tokenmill.loaders.sources import downloads, hub, modelscope, selection
 from tokenmill.loaders.sources.mlc_cache import list_mlc_cache
+from tokenmill.system.storage import home, remove_abandoned
+
+_DAY_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,7 @@ class LocalModel:
     container: str
     bytes: int
     packed_bytes: int
-    """Of its entries in the packed cache."""
+    """The size of its entries in the packed cache."""
     path: str
 
 
@@ -83,3 +88,18 @@ def _model_size(path: Path) -> int:
 def size_of(path: Path) -> int:
     files = path.rglob("*") if path.is_dir() else [path]
     return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def prune(unused_days: float, downloads_too: bool) -> Iterator[tuple[str, int]]:
+    """Yields the name and the size of all that it removes. Other programs' caches stay."""
+    remove_abandoned(packed_cache.folder())
+    for entry in packed_cache.list_entries():
+        status = entry.path.stat()
+        is_useless = entry.model is None or not Path(entry.model).exists()
+        if is_useless or time.time() - status.st_mtime >= unused_days * _DAY_SECONDS:
+            entry.path.unlink()
+            yield f"packed weights of {entry.model or 'another version'}", status.st_size
+    if not packed_cache.list_entries():
+        shutil.rmtree(home() / "digests", ignore_errors=True)
+    for folder in downloads.remove_downloads(downloads_too):
+        yield f"download {folder.name}", size_of(folder)

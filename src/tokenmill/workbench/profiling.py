@@ -6,19 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.api.config import EngineConfig
-from tokenmill.api.opening import OpenedModel
-from tokenmill.api.sizing import size_engine
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.cpu.packing import packed_size
 from tokenmill.backends.cpu.state import page_bytes
+from tokenmill.config.engine import EngineConfig
 from tokenmill.contracts.backend import Footprint
-from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.contracts.prompt import Prompt
-from tokenmill.contracts.request import Request, SamplingParams
+from tokenmill.contracts.request import EngineRequest, SamplingParams
 from tokenmill.engine.core import CoreSettings, EngineCore
-from tokenmill.ir.ops import Branches, Linear, Program
+from tokenmill.ir.ops import Program
+from tokenmill.ir.state import PAGE_TOKENS
+from tokenmill.loading.checkpoints import OpenedModel
+from tokenmill.loading.sizing import size_engine
 from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -110,11 +110,11 @@ class _Run:
 
     def prefill(self, length: int) -> None:
         sampling = SamplingParams(
-            temperature=self._work.temperature, max_tokens=self._work.output_tokens + 1
+            {"temperature": self._work.temperature}, max_tokens=self._work.output_tokens + 1
         )
         for stream in range(self._work.streams):
             tokens = self._random.choices(range(self._plan.vocabulary_size), k=length)
-            self.core.add(Request(str(stream), [Prompt(tokens)], sampling), time.monotonic())
+            self.core.add(EngineRequest(str(stream), [Prompt(tokens)], sampling), time.monotonic())
         scheduler = self.core.scheduler
         while scheduler.waiting or not all(
             sequence.caught_up_once for sequence in scheduler.running
@@ -145,7 +145,7 @@ class _Run:
 
 
 def step_bytes(model: OpenedModel, context: int) -> int:
-    """What one stream's step reads of weights and of state."""
+    """The bytes of weights and state that one decoding step reads after `context` tokens."""
     total = _bytes_read(model, model.plan.programs["main"])
     for group in model.plan.state:
         tokens = PAGE_TOKENS if group.kind == "recurrent" else min(context, group.window or context)
@@ -154,14 +154,10 @@ def step_bytes(model: OpenedModel, context: int) -> int:
 
 
 def _bytes_read(model: OpenedModel, program: Program) -> int:
-    """Of weights, for one token."""
+    """The bytes of weights that one token is multiplied by."""
     total = 0
-    for op in program.ops:
-        if isinstance(op, Linear):
-            total += sum(
-                packed_size(part.format, part.rows, op.x.width)
-                for part in model.weights.parts(op.weight)
-            )
-        elif isinstance(op, Branches) and op.programs[0] is not None:
-            total += op.chosen * _bytes_read(model, op.programs[0])
+    for name, times in (product for op in program.ops for product in op.products()):
+        spec = model.plan.weights[name]
+        parts = model.weights.parts(name if spec.members is None else spec.member(0)[0])
+        total += times * sum(packed_size(p.format, p.rows, spec.columns or 0) for p in parts)
     return total

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenmill.contracts.batch import Batch, pages_for
+from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.state import pages_for
 from tokenmill.loaders.files import read_text
 
 
@@ -20,8 +21,8 @@ def read_corpus(path: Path) -> str:
     return text
 
 
-def passage_batch(plan: ModelPlan, tokens: Sequence[int], start: int, outputs: range) -> Batch:
-    """`tokens` follow `start` others in the first pages. `outputs` are places among them."""
+def text_batch(plan: ModelPlan, tokens: Sequence[int], start: int, outputs: range) -> Batch:
+    """A batch of one sequence from position `start` on. `outputs` are the rows to get logits."""
     if max(tokens) >= plan.vocabulary_size:
         raise ConfigError(f"The text has the token {max(tokens)}, for which the model has no row.")
     end = start + len(tokens)
@@ -30,7 +31,7 @@ def passage_batch(plan: ModelPlan, tokens: Sequence[int], start: int, outputs: r
         positions=np.arange(start, end, dtype=np.int32),
         row_starts=np.array([0, len(tokens)], np.int32),
         past_lens=np.array([start], np.int32),
-        page_tables=(np.arange(pages_for(end), dtype=np.int32)[None],) * len(plan.state),
+        block_tables=(np.arange(pages_for(end), dtype=np.int32)[None],) * len(plan.state),
         out_rows=np.array(outputs, np.int32),
         copies=np.zeros((0, 3), np.int32),
     )

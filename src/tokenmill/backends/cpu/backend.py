@@ -9,17 +9,16 @@ from weakref import WeakValueDictionary
 
 import xxhash
 
-from tokenmill.backends import host
 from tokenmill.backends.cpu.executor import CpuExecutor
-from tokenmill.backends.cpu.lowering import buffer_bytes, buffers_of, optimize
+from tokenmill.backends.cpu.footprint import footprint
+from tokenmill.backends.cpu.lowering import OPERATIONS
 from tokenmill.backends.cpu.memory import allocate
-from tokenmill.backends.cpu.state import page_bytes
-from tokenmill.backends.cpu.weights import PackedWeights, WeightLayout
+from tokenmill.backends.cpu.weights import PackedWeights
 from tokenmill.contracts.backend import Capacity, Footprint, Peers, WeightSource
-from tokenmill.contracts.errors import ConfigError
-from tokenmill.ir.ops import Linear
+from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.native import _native
+from tokenmill.system import host
 
 logger = logging.getLogger(__name__)
 
@@ -70,27 +69,23 @@ class CpuBackend:
         return host.available_memory()
 
     def refusal(self, plan: ModelPlan) -> str | None:
-        return None
+        return OPERATIONS.refusal(plan)
 
     def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:
-        buffers = 12 * self.threads * plan.vocabulary_size
-        for name, traced in plan.programs.items():
-            rows, out_rows = capacity.rows_of(name)
-            program = optimize(traced, weights.parts)
-            buffers += sum(
-                buffer_bytes(buffer, rows, out_rows) for buffer in set(buffers_of(program))
-            )
-            widths = (op.x.width for op in program.ops if isinstance(op, Linear))
-            buffers += 4 * rows * max(widths, default=0)
-        return Footprint(
-            WeightLayout(plan.weights, weights).size, buffers, tuple(map(page_bytes, plan.state))
-        )
+        return footprint(plan, weights, capacity, self.threads)
 
     def load(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
     ) -> CpuExecutor:
+        OPERATIONS.require(plan, self.description)
         packed = PackedWeights(plan, weights, host.memory_nodes(self.threads))
-        return CpuExecutor(self._device(), plan, packed, capacity, peers)
+        try:
+            return CpuExecutor(self._device(), plan, packed, capacity, peers)
+        except MemoryError:
+            raise ModelLoadError(
+                "The system refused the memory for the KV cache and the buffers. "
+                "Try a lower max_total_sequence_length or prefill_chunk_size."
+            ) from None
 
     def measure_bandwidth(self, repeats: int = 5) -> float:
         """The most bytes a second that these threads read from memory."""

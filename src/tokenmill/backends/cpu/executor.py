@@ -1,34 +1,55 @@
-"""Runs batches on a model's native programs."""
+"""Runs batches on a model that the native runtime has loaded."""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenmill.backends.cpu.lowering import Lowering, optimize
-from tokenmill.backends.cpu.running import run, sampling
-from tokenmill.backends.cpu.state import StatePages
+from tokenmill.backends.cpu.lowering import LoweredProgram, lower
+from tokenmill.backends.cpu.running import native_sampling, run
 from tokenmill.backends.cpu.weights import PackedWeights
 from tokenmill.contracts.backend import Capacity, Peers
-from tokenmill.contracts.batch import F32, Batch
-from tokenmill.contracts.sampling import Records, SampleRows
-from tokenmill.ir import ops
-from tokenmill.ir.passes import assign_buffers
+from tokenmill.contracts.batch import Batch
+from tokenmill.contracts.sampling import Records, SamplingMetadata
+from tokenmill.ir.arrays import F32
+from tokenmill.ir.ops import Activation, Value
+from tokenmill.ir.ops.input import inputs_of
+from tokenmill.ir.ops.linear import Linear
+from tokenmill.ir.ops.moe import MoE
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.tracer import Tracer
+from tokenmill.ir.weights import WeightSpec
 from tokenmill.native import _native
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    traced: ops.Program
-    lowering: Lowering
-    native: _native.Program
-    result: F32
+class _LoadedProgram:
+    """A native program, with NumPy views of its buffers."""
 
-    def results_of(self, batch: Batch) -> F32:
-        return self.result[: len(batch.out_rows)]
+    def __init__(self, lowered: LoweredProgram, native: _native.Program) -> None:
+        self.lowered = lowered
+        self.native = native
+        self.result: F32 = native.value("output.result")
+        self._inputs = {
+            name: native.value(f"input.{name}") for name in inputs_of(lowered.optimized)
+        }
+
+    def fill_inputs(self, batch: Batch) -> None:
+        for name, buffer in self._inputs.items():
+            given, target = batch.inputs.get(name), buffer[: len(batch.tokens)]
+            if given is None or (given.shape, given.dtype) != (target.shape, target.dtype):
+                raise ValueError(
+                    f"the batch needs the input {name!r}: {target.dtype} {target.shape}"
+                )
+            target[:] = given
+
+    def rows_of(self, value: Value, batch: Batch) -> NDArray[Any]:
+        """A view, which holds the value only until its buffer is used again."""
+        rows = len(batch.tokens if value.rows == "tokens" else batch.out_rows)
+        buffer = self.native.buffer(self.lowered.buffer_of[value.source])
+        return buffer[:rows, value.start : value.start + value.width]
 
 
 class CpuExecutor:
@@ -40,70 +61,89 @@ class CpuExecutor:
         capacity: Capacity,
         peers: Peers | None = None,
     ) -> None:
-        self._state = [StatePages(*pair) for pair in zip(plan.state, capacity.pages, strict=True)]
-        ranks = None if peers is None else peers.communicator()
+        self._device, self._plan, self._weights = device, plan, weights
+        communicator = None if peers is None else peers.communicator()
+        data, programs = lower(plan, weights.layouts, capacity)
+        self._executable = _native.Executable(device, data, weights.blocks, communicator)
+        self._programs = {
+            name: _LoadedProgram(lowered, self._executable.program(name))
+            for name, lowered in programs.items()
+        }
         self._sampler = _native.Sampler(device)
-        self._programs: dict[str, _Loaded] = {}
-        for name, traced in plan.programs.items():
-            program = optimize(traced, weights.parts)
-            arrays = Lowering.allocate_buffers(program, *capacity.rows_of(name))
-            buffers = assign_buffers(program)
-            lowering = Lowering(device, weights, self._state, buffers, arrays, ranks)
-            native, result = lowering.lower(program.ops), lowering.view(program.result)
-            self._programs[name] = _Loaded(program, lowering, native, result)
 
     def forward(self, batch: Batch) -> F32:
         main = self._programs["main"]
-        self._run_main(batch)
-        return main.results_of(batch)
+        main.fill_inputs(batch)
+        run(main.native, batch)
+        return main.result[: len(batch.out_rows)]
 
-    def step(self, batch: Batch, how: SampleRows) -> Records:
-        main, result = self._programs["main"], how.empty_result()
-        self._run_main(batch, sampling(self._sampler, main.result, how, result))
+    def step(self, batch: Batch, sampling: SamplingMetadata) -> Records:
+        main, result = self._programs["main"], sampling.empty_result()
+        main.fill_inputs(batch)
+        run(main.native, batch, then=native_sampling(self._sampler, main.result, sampling, result))
         return result
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
         loaded, instruction = self._programs[program], 0
-        self._copy_pages(batch)
+        loaded.fill_inputs(batch)
         while instruction := run(loaded.native, batch, instruction, seconds):
             yield
-        return loaded.results_of(batch)
+        return loaded.result[: len(batch.out_rows)]
 
     def tapped(self, batch: Batch) -> F32:
         main = self._programs["main"]
-        rows = len(batch.tokens if main.traced.taps[0].rows == "tokens" else batch.out_rows)
-        return np.hstack([main.lowering.view(tap)[:rows] for tap in main.traced.taps])
+        return np.hstack([main.rows_of(tap, batch) for tap in main.lowered.optimized.taps])
 
     def export_page(self, group: int, page: int) -> memoryview:
-        return self._state[group].page(page).copy().data
+        return memoryview(self._executable.export_page(group, page))
 
     def import_page(self, group: int, page: int, data: memoryview) -> None:
-        self._state[group].page(page)[:] = np.frombuffer(data, np.uint8)
+        self._executable.import_page(group, page, np.frombuffer(data, np.uint8))
 
     def seconds_by_operation(self) -> dict[str, float]:
         """The time that each kind of operation has taken since loading."""
         seconds: defaultdict[str, float] = defaultdict(float)
         for loaded in self._programs.values():
-            spent = iter(loaded.native.seconds())
-            for op in loaded.traced.ops:
-                seconds[type(op).__name__] += sum(
-                    islice(spent, loaded.lowering.instruction_count(op))
-                )
+            for op, spent in zip(loaded.lowered.instructions, loaded.native.seconds(), strict=True):
+                seconds[type(op).__name__] += spent
         return {**seconds, "Sampling": self._sampler.seconds}
 
     def watch(self, batch: Batch, observe: Callable[[str, F32], None]) -> None:
-        """Run a batch without copies, and show each matrix's name and inputs to `observe`."""
+        """Runs a batch, and shows `observe` each matrix's name and inputs, as [rows, columns].
+
+        An expert's matrices are shown under their own names, with the rows that were sent to it.
+        """
+        from tokenmill.ir.ops.grouped_linear import GroupedLinear  # Most starts never need it.
+
         main = self._programs["main"]
-        for op in main.traced.ops:
-            if isinstance(op, ops.Linear):
-                rows = len(batch.tokens if op.x.rows == "tokens" else batch.out_rows)
-                observe(op.weight, main.lowering.view(op.x)[:rows])
-            run(main.lowering.lower([op]), batch)
+        main.fill_inputs(batch)
+        for index, op in enumerate(main.lowered.instructions):
+            if isinstance(op, Linear):
+                observe(op.weight, main.rows_of(op.x, batch))
+            elif isinstance(op, GroupedLinear):
+                size = op.x.width // op.groups
+                observe(
+                    op.weight, main.rows_of(op.x, batch).reshape(-1, size)[:, : size - op.passed]
+                )
+            elif isinstance(op, MoE):
+                x, expert_ids = main.rows_of(op.x, batch), main.rows_of(op.expert_ids, batch)
+                for expert in np.unique(expert_ids).tolist():
+                    self._watch_expert(op, expert, x[(expert_ids == expert).any(axis=1)], observe)
+            run(main.native, batch, index, seconds=0)
 
-    def _run_main(self, batch: Batch, then: _native.Sampling | None = None) -> None:
-        self._copy_pages(batch)
-        run(self._programs["main"].native, batch, then=then)
+    def _watch_expert(
+        self, op: MoE, expert: int, x: F32, observe: Callable[[str, F32], None]
+    ) -> None:
+        gate_up_name, gate_up = self._plan.weights[op.gate_up].member(expert)
+        down_name, _ = self._plan.weights[op.down].member(expert)
+        observe(gate_up_name, x)
+        observe(down_name, self._gated_product(gate_up, op.function, x))
 
-    def _copy_pages(self, batch: Batch) -> None:
-        for group, source, target in batch.copies.tolist():
-            self._state[group].page(target)[:] = self._state[group].page(source)
+    def _gated_product(self, weight: WeightSpec, function: Activation, x: F32) -> F32:
+        """Repeats an expert's first half as a program of its own, since a run does not keep it."""
+        trace = Tracer()
+        rows = trace.output_rows(trace.features(x.shape[1]))
+        hidden = trace.gate(trace.linear(rows, trace.weight(weight.segments, x.shape[1])), function)
+        plan = replace(self._plan, programs={"main": trace.program(hidden)}, state=())
+        executor = CpuExecutor(self._device, plan, self._weights, Capacity(len(x), len(x), ()))
+        return executor.forward(Batch.of_rows(x))

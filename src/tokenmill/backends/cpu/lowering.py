@@ -1,204 +1,269 @@
-"""Turns a traced program into a native one over preallocated buffers."""
+"""Lowers a plan to the plain data that the native runtime loads.
 
-from collections.abc import Callable, Iterator, Sequence, Sized
-from dataclasses import replace
+Each entry of `OPERATIONS` writes one instruction, whose fields a loader in native/ops/ reads.
+"""
+
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from tokenmill.backends.cpu.memory import allocate
 from tokenmill.backends.cpu.packing import PANEL_ROWS
-from tokenmill.backends.cpu.state import StatePages
-from tokenmill.backends.cpu.weights import PackedWeights
-from tokenmill.contracts.batch import F32, indices
-from tokenmill.ir import ops
-from tokenmill.ir.ops import Op, Program, Value
-from tokenmill.ir.passes import Buffer, assign_buffers, fuse_linears
-from tokenmill.native import _native
+from tokenmill.backends.cpu.program_writer import ABSENT, ProgramWriter
+from tokenmill.backends.cpu.weights import WeightLayout
+from tokenmill.backends.op_table import OpTable
+from tokenmill.contracts.backend import Capacity
+from tokenmill.ir.ops import Op, Program
+from tokenmill.ir.ops.activate import Activate
+from tokenmill.ir.ops.all_gather import AllGather
+from tokenmill.ir.ops.all_reduce import AllReduce
+from tokenmill.ir.ops.attention import Attention
+from tokenmill.ir.ops.clamp import Clamp
+from tokenmill.ir.ops.combine import Combine
+from tokenmill.ir.ops.constant import Constant
+from tokenmill.ir.ops.embed import Embed
+from tokenmill.ir.ops.gate import Gate
+from tokenmill.ir.ops.input import Input
+from tokenmill.ir.ops.linear import Linear
+from tokenmill.ir.ops.lora import LoRA
+from tokenmill.ir.ops.mean_rows import MeanRows
+from tokenmill.ir.ops.moe import MoE
+from tokenmill.ir.ops.norm import Norm
+from tokenmill.ir.ops.output_rows import OutputRows
+from tokenmill.ir.ops.position_scale import PositionScale
+from tokenmill.ir.ops.rope import Rope
+from tokenmill.ir.ops.rotation import Rotation
+from tokenmill.ir.ops.router import Router
+from tokenmill.ir.passes import fuse_linears
+from tokenmill.ir.plan import ModelPlan
 
-_NO_SLOT = -1
+OPERATIONS: OpTable[Callable[[ProgramWriter, Any], None]] = OpTable(__package__)
+
+
+@dataclass(frozen=True)
+class LoweredProgram:
+    """What Python keeps of one program, to find its way in the native one."""
+
+    optimized: Program
+    buffer_of: Mapping[int, int]
+    """The buffer of each `Value.source`."""
+
+    @property
+    def instructions(self) -> list[Op]:
+        """The operation behind each instruction."""
+        return [op for op in self.optimized.ops if not isinstance(op, Input)]
+
+
+def lower(
+    plan: ModelPlan, layouts: Sequence[WeightLayout], capacity: Capacity
+) -> tuple[bytes, dict[str, LoweredProgram]]:
+    """The bytes depend on the formats and places of the weights, but not on their values."""
+    writer = ProgramWriter(layouts)
+    for group, pages in zip(plan.state, capacity.pages, strict=True):
+        writer.add_state(group, pages)
+
+    def parts_of(name: str) -> Sized:
+        return next(layout.matrices[name] for layout in layouts if name in layout)
+
+    programs = {}
+    for name, traced in plan.programs.items():
+        program = optimize(traced, parts_of)
+        writer.begin_program(name, program, *capacity.rows_of(name))
+        for op in program.ops:
+            OPERATIONS.handler(op)(writer, op)
+        programs[name] = LoweredProgram(program, writer.buffer_of)
+    return writer.finish(), programs
 
 
 def optimize(program: Program, parts_of: Callable[[str], Sized]) -> Program:
-    def can_gate(linear: ops.Linear) -> bool:
+    def can_gate(linear: Linear) -> bool:
         is_whole = len(parts_of(linear.weight)) == 1
         return is_whole and linear.bias is None and linear.out.width % PANEL_ROWS == 0
 
     return fuse_linears(program, can_gate)
 
 
-def buffers_of(program: Program) -> Iterator[Buffer]:
-    yield from assign_buffers(program).values()
-    for op in program.ops:
-        for branch in filter(None, op.programs) if isinstance(op, ops.Branches) else ():
-            yield from _branch_buffers(branch).values()
+@OPERATIONS.runs(Input)
+def _input(writer: ProgramWriter, op: Input) -> None:
+    """It needs no instruction, since the caller fills its buffer before a run."""
 
 
-def _branch_buffers(branch: Program) -> dict[int, Buffer]:
-    """Branches run one at a time, so all share their buffers, and have the same two ends."""
-    own = {key: replace(b, index=-3 - b.index) for key, b in assign_buffers(branch).items()}
-    for index, end in ((-1, branch.ops[0].out), (-2, branch.result)):
-        own[end.source] = Buffer(index, "tokens", end.width)
-    return own
+@OPERATIONS.runs(Embed)
+def _embed(writer: ProgramWriter, op: Embed) -> None:
+    table = None if op.table is None else writer.stack(op.table)
+    writer.instruction("embed", op, table=table, index=op.index, offset=op.offset)
 
 
-def buffer_bytes(buffer: Buffer, rows: int, out_rows: int) -> int:
-    if buffer.index < 0:  # A branch takes either set of rows.
-        return 4 * buffer.width * max(rows, out_rows)
-    return 4 * buffer.width * (rows if buffer.rows == "tokens" else out_rows)
+@OPERATIONS.runs(Constant)
+def _constant(writer: ProgramWriter, op: Constant) -> None:
+    writer.instruction("constant", op, weight=writer.vector(op.weight))
 
 
-class Lowering:
-    def __init__(
-        self,
-        device: _native.Device,
-        weights: PackedWeights,
-        state: Sequence[StatePages],
-        buffer_of: dict[int, Buffer],
-        arrays: dict[Buffer, F32],
-        ranks: _native.Communicator | None = None,
-    ) -> None:
-        self._device = device
-        self._weights = weights
-        self._state = state
-        self._buffer_of = buffer_of
-        self._arrays = arrays
-        self._ranks = ranks
+@OPERATIONS.runs(Linear, "epilogue")
+def _linear(writer: ProgramWriter, op: Linear) -> None:
+    weight, bias = writer.stack(op.weight), writer.vector(op.bias)
+    writer.instruction("linear", op, weight=weight, bias=bias, function=op.function, gated=op.gated)
 
-    @staticmethod
-    def allocate_buffers(program: Program, rows: int, out_rows: int) -> dict[Buffer, F32]:
-        return {
-            buffer: allocate(buffer_bytes(buffer, rows, out_rows))
-            .view(np.float32)
-            .reshape(-1, buffer.width)
-            for buffer in set(buffers_of(program))
-        }
 
-    def view(self, value: Value) -> F32:
-        array = self._arrays[self._buffer_of[value.source]]
-        return array[:, value.start : value.start + value.width]
+@OPERATIONS.runs(Activate)
+def _activate(writer: ProgramWriter, op: Activate) -> None:
+    before, after = float(op.before), float(op.after)
+    writer.instruction("activate", op, function=op.function, before=before, after=after)
 
-    def lower(self, operations: Sequence[Op]) -> _native.Program:
-        program = _native.Program(self._device)
-        for op in operations:
-            self._emit(program, op)
-        return program
 
-    def instruction_count(self, op: Op) -> int:
-        return len(self._weights.parts(op.weight)) if isinstance(op, ops.Linear) else 1
+@OPERATIONS.runs(Gate, "limit")
+def _gate(writer: ProgramWriter, op: Gate) -> None:
+    writer.instruction("gate", op, function=op.function, limit=op.limit and float(op.limit))
 
-    def _optional(self, value: Value | None) -> F32 | None:
-        return None if value is None else self.view(value)
 
-    def _vector(self, name: str | None) -> F32 | None:
-        return None if name is None else self._weights.vector(name)
+@OPERATIONS.runs(Clamp)
+def _clamp(writer: ProgramWriter, op: Clamp) -> None:
+    writer.instruction("clamp", op, limit=float(op.limit))
 
-    def _emit(self, program: _native.Program, op: Op) -> None:
-        view, rows, out = self.view, _native.RowSet[op.out.rows], self.view(op.out)
-        match op:
-            case ops.Input():
-                pass
-            case ops.Embed():
-                table = None if op.table is None else self._weights.parts(op.table)[0].matrix
-                program.embed(table, _native.EmbedIndex[op.index], op.offset, out)
-            case ops.Constant():
-                program.constant(rows, self._weights.vector(op.weight), out)
-            case ops.Linear():
-                self._linear(program, op)
-            case ops.Activate():
-                function = _native.Activation[op.function]
-                program.activate(rows, function, view(op.x), op.before, op.after, out)
-            case ops.Gate():
-                program.gate(rows, _native.Activation[op.function], view(op.x), out)
-            case ops.Combine():
-                program.combine(rows, _native.Combination[op.how], view(op.a), view(op.b), out)
-            case ops.Norm():
-                weight, bias = self._vector(op.weight), self._vector(op.bias)
-                program.norm(rows, view(op.x), weight, bias, op.group, op.epsilon, op.centers, out)
-            case ops.Rotation():
-                program.rotation(
-                    np.array(op.frequencies, np.float32).tolist(), float(op.scale), out
-                )
-            case ops.Rope():
-                program.rope(view(op.x), view(op.rotation), op.head_size, op.pairs_neighbours, out)
-            case ops.Attention():
-                self._attention(program, op)
-            case ops.Convolve():
-                state = self._state[op.slot.group].layer(op.slot.layer)
-                program.convolve(view(op.x), self._taps(op), op.slot.group, state, out)
-            case ops.Recurrence():
-                inputs = view(op.queries), view(op.keys), view(op.values), view(op.decay)
-                gates = self._optional(op.strength), self._vector(op.bonus)
-                state = self._state[op.slot.group].layer(op.slot.layer)
-                program.recurrence(
-                    *inputs, *gates, op.key_size, op.value_size, op.slot.group, state, out
-                )
-            case ops.Branches():
-                self._branches(program, op)
-            case ops.OutputRows():
-                program.output_rows(view(op.x), out)
-            case ops.MeanRows():
-                program.mean_rows(view(op.x), out)
-            case ops.Exchange():
-                assert self._ranks is not None, "a plan with exchanges needs peers"
-                edges = None if op.edges is None else indices(op.edges)
-                program.exchange(rows, self._ranks, view(op.x), edges, op.is_last, out)
 
-    def _linear(self, program: _native.Program, op: ops.Linear) -> None:
-        rows, function = _native.RowSet[op.out.rows], _native.Activation[op.function]
-        x, out = self.view(op.x), self.view(op.out)
-        for part in self._weights.parts(op.weight):
-            own = part.rows
-            bias = None if op.bias is None else self._weights.vector(op.bias)[own]
-            residual = None if op.residual is None else self.view(op.residual)[:, own]
-            program.linear(
-                rows, x, part.matrix, part.order, bias, function, op.gated, residual, out[:, own]
-            )
+@OPERATIONS.runs(Combine, "by_head")
+def _combine(writer: ProgramWriter, op: Combine) -> None:
+    writer.instruction("combine", op, how=op.how)
 
-    def _attention(self, program: _native.Program, op: ops.Attention) -> None:
-        style, slot = op.style, op.slot
-        pages = None if slot is None else self._state[slot.group]
-        rule = _native.AttentionRule(
-            head_size=style.head_size,
-            kv_heads=op.kv_heads,
-            scale=style.scale,
-            reach=_native.Reach[style.reach],
-            window=style.window or 0,
-            sinks=style.sinks,
-            softcap=style.softcap or 0,
-            state_group=_NO_SLOT if slot is None else slot.group,
-            cache_format=_native.CacheFormat.f16 if pages is None else pages.format,
-        )
-        biases = None
-        if (by_distance := style.distance_bias) is not None:
-            heads = op.out.width // style.head_size
-            table = self._weights.vector(by_distance.weight).reshape(-1, heads)
-            biases = table[list(by_distance.buckets)].T.ravel()
-        cache = None if slot is None else self._state[slot.group].layer(slot.layer)
-        queries, keys, values = map(self._optional, (op.queries, op.keys, op.values))
-        slopes = np.array(style.slopes, np.float32)
-        program.attention(rule, queries, keys, values, slopes, biases, cache, self.view(op.out))
 
-    def _taps(self, op: ops.Convolve) -> F32:
-        """As [tap, column]."""
-        if op.weight is None:
-            return np.repeat(np.array([1, 0], np.float32), op.x.width)
-        return self._weights.vector(op.weight).reshape(-1, op.taps).T.flatten()
+@OPERATIONS.runs(Norm)
+def _norm(writer: ProgramWriter, op: Norm) -> None:
+    writer.instruction(
+        "norm",
+        op,
+        weight=writer.vector(op.weight),
+        bias=writer.vector(op.bias),
+        group=op.group,
+        epsilon=float(op.epsilon),
+        centers=op.centers,
+    )
 
-    def _branches(self, program: _native.Program, op: ops.Branches) -> None:
-        def lowered(branch: Program) -> _native.Program:
-            buffers = _branch_buffers(branch)
-            inner = Lowering(self._device, self._weights, (), buffers, self._arrays)
-            return inner.lower(branch.ops)
 
-        program.branches(
-            _native.RowSet[op.out.rows],
-            self.view(op.x),
-            self._optional(op.base),
-            self._optional(op.scores),
-            op.chosen,
-            op.normalizes,
-            [None if branch is None else lowered(branch) for branch in op.programs],
-            self._arrays[Buffer(-1, "tokens", op.x.width)],
-            self._arrays[Buffer(-2, "tokens", op.out.width)],
-            self.view(op.out),
-        )
+@OPERATIONS.runs(Rotation, "offset")
+def _rotation(writer: ProgramWriter, op: Rotation) -> None:
+    frequencies = np.array(op.frequencies, np.float32)
+    writer.instruction(
+        "rotation",
+        op,
+        frequencies=frequencies,
+        scale=float(op.scale),
+        offset=float(op.offset) or None,
+    )
+
+
+@OPERATIONS.runs(PositionScale)
+def _position_scale(writer: ProgramWriter, op: PositionScale) -> None:
+    strength = float(op.strength)
+    writer.instruction("position_scale", op, period=op.period, strength=strength, offset=op.offset)
+
+
+@OPERATIONS.runs(Rope, "offset")
+def _rope(writer: ProgramWriter, op: Rope) -> None:
+    writer.instruction(
+        "rope", op, head_size=op.head_size, pairs_neighbours=op.pairs_neighbours, offset=op.offset
+    )
+
+
+@OPERATIONS.runs(
+    Attention,
+    "window",
+    "sinks",
+    "softcap",
+    "slopes",
+    "distance_bias",
+    "no_cache",
+    "store_only",
+    "shared_cache",
+    "output_rows",
+    "bidirectional_mask",
+    "bidirectional_window",
+    "cross_mask",
+    "chunk_mask",
+    "indices_mask",
+    "sink_logits",
+    "value_size",
+    "values_in_keys",
+)
+def _attention(writer: ProgramWriter, op: Attention) -> None:
+    style, bias = op.style, op.style.distance_bias
+    writer.instruction(
+        "attention",
+        op,
+        head_size=style.head_size,
+        value_size=style.out_size,
+        values_in_keys=style.values_in_keys,
+        has_records=style.has_records,
+        kv_heads=op.kv_heads,
+        scale=float(style.scale),
+        mask=style.mask,
+        window=style.window or 0,
+        sinks=style.sinks,
+        softcap=float(style.softcap or 0),
+        slopes=np.array(style.slopes, np.float32),
+        sink_logits=writer.vector(style.sink_logits),
+        distance_weight=None if bias is None else writer.vector(bias.weight),
+        distance_buckets=None if bias is None else list(bias.buckets),
+    )
+
+
+@OPERATIONS.runs(Router, "sqrt_softplus", "expert_scales", "chosen")
+def _router(writer: ProgramWriter, op: Router) -> None:
+    writer.instruction(
+        "router",
+        op,
+        expert_weights=op.expert_weights,
+        scoring=op.scoring,
+        bias=writer.vector(op.bias),
+        groups=op.groups,
+        top_groups=op.top_groups,
+        group_top_k=op.group_top_k if op.groups > 1 else 1,
+        normalizes=op.normalizes,
+        epsilon=float(op.epsilon),
+        expert_scales=writer.vector(op.expert_scales),
+        scale=float(op.scale),
+    )
+
+
+@OPERATIONS.runs(MoE, "no_gate", "limit", "up_offset", "biases", "weighs_inputs")
+def _moe(writer: ProgramWriter, op: MoE) -> None:
+    writer.instruction(
+        "moe",
+        op,
+        gate_up=writer.stack(op.gate_up),
+        down=writer.stack(op.down),
+        function=op.function,
+        gated=op.gated,
+        limit=op.limit and float(op.limit),
+        up_offset=float(op.up_offset),
+        gate_up_bias=writer.vector(op.gate_up_bias),
+        down_bias=writer.vector(op.down_bias),
+        weighs_inputs=op.weighs_inputs,
+    )
+
+
+@OPERATIONS.runs(LoRA)
+def _lora(writer: ProgramWriter, op: LoRA) -> None:
+    down = [ABSENT if pair is None else writer.stack(pair[0]) for pair in op.adapters]
+    up = [ABSENT if pair is None else writer.stack(pair[1]) for pair in op.adapters]
+    writer.instruction("lora", op, down=down, up=up)
+
+
+@OPERATIONS.runs(OutputRows, "span")
+def _output_rows(writer: ProgramWriter, op: OutputRows) -> None:
+    writer.instruction("output_rows", op)
+
+
+@OPERATIONS.runs(MeanRows)
+def _mean_rows(writer: ProgramWriter, op: MeanRows) -> None:
+    writer.instruction("mean_rows", op)
+
+
+@OPERATIONS.runs(AllReduce)
+def _all_reduce(writer: ProgramWriter, op: AllReduce) -> None:
+    writer.instruction("all_reduce", op, root_only=op.root_only)
+
+
+@OPERATIONS.runs(AllGather)
+def _all_gather(writer: ProgramWriter, op: AllGather) -> None:
+    writer.instruction("all_gather", op, edges=list(op.edges), root_only=op.root_only)

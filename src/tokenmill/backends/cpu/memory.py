@@ -1,9 +1,7 @@
 """Large blocks of memory that cost nothing until they are touched."""
 
-import contextlib
 import ctypes
 import logging
-import mmap
 import platform
 import sys
 from collections.abc import Sequence
@@ -11,10 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.native import _native
+
 logger = logging.getLogger(__name__)
 
 CACHE_LINE = 64
-_HUGE_PAGE = 2 << 20
 # The C library has no wrapper for this system call.
 _MBIND = {"x86_64": 237, "aarch64": 235}
 _INTERLEAVE = 3
@@ -25,14 +24,8 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def allocate(size: int, nodes: Sequence[int] = ()) -> NDArray[np.uint8]:
-    """Zeroed bytes, on huge pages where the system gives them: weights stream faster from those."""
-    block = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux" and size >= _HUGE_PAGE:
-        with contextlib.suppress(OSError):  # The kernel was built without them.
-            block.madvise(mmap.MADV_HUGEPAGE)
-    data = np.frombuffer(block, np.uint8)
-    start = -data.ctypes.data % _HUGE_PAGE
-    data = data[start : start + size]
+    """Zeroed bytes, on huge pages where the system gives them, spread over these NUMA nodes."""
+    data = _native.allocate(size)
     if size and nodes and not _interleave(data, nodes):
         logger.warning(
             "The system does not let memory be spread over NUMA nodes. That costs speed."

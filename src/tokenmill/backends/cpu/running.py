@@ -4,29 +4,32 @@ import math
 
 import numpy as np
 
-from tokenmill.contracts.batch import F32, Batch, loose_rows
-from tokenmill.contracts.sampling import Records, SampleRows
+from tokenmill.contracts.batch import Batch
+from tokenmill.contracts.sampling import Records, SamplingMetadata
+from tokenmill.ir.arrays import F32
 from tokenmill.native import _native
 
 
-def sampling(
-    sampler: _native.Sampler, logits: F32, how: SampleRows, result: Records
+def native_sampling(
+    sampler: _native.Sampler, logits: F32, sampling: SamplingMetadata, result: Records
 ) -> _native.Sampling:
-    rules, adjustments = how.rules.view(np.uint8), how.adjustments.view(np.uint8)
-    return _native.Sampling(sampler, logits, rules, adjustments, how.masks, result.view(np.uint8))
+    params, adjustments = sampling.params.view(np.uint8), sampling.adjustments.view(np.uint8)
+    return _native.Sampling(
+        sampler, logits, params, adjustments, sampling.masks, result.view(np.uint8)
+    )
 
 
 class HostSampler:
+    """Samples on one thread of the CPU, for a back end that has no sampler of its own."""
+
     def __init__(self) -> None:
         device = _native.Device(_native.supported_instruction_sets()[-1], 1)
         self._sampler = _native.Sampler(device)
-        self._nothing = _native.Program(device)
 
-    def sample(self, logits: F32, how: SampleRows) -> Records:
-        result = how.empty_result()
+    def sample(self, logits: F32, sampling: SamplingMetadata) -> Records:
+        result = sampling.empty_result()
         if len(result):
-            batch = loose_rows(np.zeros(len(result), np.int32))
-            run(self._nothing, batch, then=sampling(self._sampler, logits, how, result))
+            native_sampling(self._sampler, logits, sampling, result).run()
         return result
 
 
@@ -37,19 +40,25 @@ def run(
     seconds: float = math.inf,
     then: _native.Sampling | None = None,
 ) -> int:
-    """Returns the instruction at which it has paused, or 0."""
+    """Runs from the instruction `first` for about so many seconds, and `then` after the last.
+
+    Returns the instruction at which it has paused, or 0 at the end.
+    """
     return program.run(
         batch.tokens,
         batch.positions,
         batch.row_starts,
         batch.past_lens,
-        batch.page_tables,
+        batch.block_tables,
         batch.out_rows,
+        batch.copies,
         batch.features,
         batch.token_types,
         batch.adapters,
         batch.source_lens,
         batch.extra_pages,
+        batch.state_reads,
+        batch.state_writes,
         first,
         seconds,
         then,

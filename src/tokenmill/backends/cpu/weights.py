@@ -1,45 +1,73 @@
-"""All of a model's weights, packed into one block of memory."""
+"""A model's weights, packed into blocks of memory."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.cpu import packed_cache
 from tokenmill.backends.cpu.memory import CACHE_LINE, allocate, round_up
-from tokenmill.backends.cpu.packing import native_format, pack, packed_size
+from tokenmill.backends.cpu.packing import pack, packed_size
 from tokenmill.contracts.backend import WeightPart, WeightSource
-from tokenmill.contracts.batch import F32, I32
-from tokenmill.contracts.progress import progress_bar
-from tokenmill.ir.plan import ModelPlan, WeightSpec
-from tokenmill.native import _native
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.weights import WeightSpecs, unstacked
+from tokenmill.system.progress import progress_bar
 
 
-@dataclass(frozen=True)
-class PackedPart:
-    rows: slice
-    matrix: _native.Matrix
-    order: I32 | None
+class PlacedPart(NamedTuple):
+    part: WeightPart
+    columns: int
+    place: slice
+    """Its bytes in the block."""
 
 
 class WeightLayout:
-    """Where each vector lies, and each part of each matrix."""
+    """Where each vector lies in one block of memory, and each part of each matrix."""
 
-    def __init__(self, specs: Mapping[str, WeightSpec], source: WeightSource) -> None:
+    def __init__(self, specs: WeightSpecs, source: WeightSource) -> None:
+        self.specs = specs
         self.size = 0
         self.vectors: dict[str, slice] = {}
-        self.matrices: dict[str, list[tuple[WeightPart, slice]]] = {}
+        self.matrices: dict[str, list[PlacedPart]] = {}
+        """Plain matrices, and the members of stacks."""
+        self.stacks: dict[str, list[str]] = {}
+        """The names of each stack's members."""
+        self.range_ends: list[int] = []
+        """Each vector and matrix has a range of bytes, from the end of the one before."""
         for name, spec in specs.items():
             if spec.columns is None:
-                self.vectors[name] = self._reserve(4 * spec.rows)
+                self.vectors[name] = self._reserve(4 * spec.rows * (spec.members or 1))
+                self.range_ends.append(self.size)
                 continue
-            self.matrices[name] = [
-                (part, self._reserve(packed_size(part.format, part.rows, spec.columns)))
-                for part in source.parts(name)
-            ]
+            if spec.members is not None:
+                self.stacks[name] = [spec.member(index)[0] for index in range(spec.members)]
+            for matrix in self.stacks.get(name, [name]):
+                self.matrices[matrix] = [
+                    self._place(part, spec.columns) for part in source.parts(matrix)
+                ]
+                self.range_ends.append(self.size)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.specs or name in self.matrices
+
+    def cache_key(self, digest: str) -> str:
+        """Changes with the weights' values, which `digest` stands for, and with the layout."""
+        describe = cache(repr)  # Thousands of experts share a few formats.
+        parts = [
+            (placed.part.rows, describe(placed.part.format))
+            for matrix in self.matrices.values()
+            for placed in matrix
+        ]
+        return hashlib.sha256(repr((digest, self.specs, parts)).encode()).hexdigest()
+
+    def _place(self, part: WeightPart, columns: int) -> PlacedPart:
+        return PlacedPart(
+            part, columns, self._reserve(packed_size(part.format, part.rows, columns))
+        )
 
     def _reserve(self, size: int) -> slice:
         place = slice(self.size, self.size + size)
@@ -48,74 +76,46 @@ class WeightLayout:
 
 
 class PackedWeights:
-    """Adapters lie apart and are not cached, so that any set of them shares the model's entry."""
+    """The model's block comes from the packed cache, or else is packed and saved there.
+
+    Adapters have a second block that is not cached, so that any set of them shares one entry.
+    """
 
     def __init__(self, plan: ModelPlan, source: WeightSource, nodes: Sequence[int] = ()) -> None:
         adapters = {name: spec for name, spec in plan.weights.items() if spec.role == "adapter"}
         own = {name: spec for name, spec in plan.weights.items() if name not in adapters}
-        model = _Block(own, source, source.digest(), nodes)
-        self.entry = model.entry
+        digest = source.digest()
+        self.layouts = [WeightLayout(own, source), WeightLayout(adapters, source)]
+        self.blocks = [allocate(layout.size, nodes) for layout in self.layouts]
+        self.entry = _read_or_pack(self.layouts[0], source, digest, self.blocks[0])
         """The file in the packed cache, if there is one."""
-        adapter_block = _Block(adapters, source, None, nodes)
-        self._block_of = dict.fromkeys(own, model) | dict.fromkeys(adapters, adapter_block)
-
-    def vector(self, name: str) -> F32:
-        return self._block_of[name].vector(name)
-
-    def parts(self, name: str) -> list[PackedPart]:
-        return self._block_of[name].parts(name)
+        _pack(self.layouts[1], source, self.blocks[1])
 
 
-class _Block:
-    """Read from the packed cache, or else packed from the source and saved there."""
+def _read_or_pack(
+    layout: WeightLayout, source: WeightSource, digest: str | None, block: NDArray[np.uint8]
+) -> Path | None:
+    if digest is None:
+        _pack(layout, source, block)
+        return None
+    key = layout.cache_key(digest)
+    if not packed_cache.read(key, block, layout.range_ends, source.description):
+        _pack(layout, source, block)
+        if not packed_cache.write(key, block, layout.range_ends, source.description):
+            return None
+    return packed_cache.entry_path(key)
 
-    def __init__(
-        self,
-        specs: Mapping[str, WeightSpec],
-        source: WeightSource,
-        digest: str | None,
-        nodes: Sequence[int],
-    ) -> None:
-        self._specs = specs
-        self._layout = layout = WeightLayout(specs, source)
-        self._data = allocate(layout.size, nodes)
-        self.entry: Path | None = None
-        if digest is None:
-            self._pack(source)
-            return
-        identity = repr((digest, specs, layout.vectors, layout.matrices))
-        key = hashlib.sha256(identity.encode()).hexdigest()
-        if not packed_cache.read(key, self._data, source.description):
-            self._pack(source)
-            if not packed_cache.write(key, self._data, source.description):
-                return
-        self.entry = packed_cache.entry_path(key)
 
-    def vector(self, name: str) -> F32:
-        return self._data[self._layout.vectors[name]].view(np.float32)
-
-    def parts(self, name: str) -> list[PackedPart]:
-        parts, start = [], 0
-        columns = self._specs[name].columns or 0
-        for part, place in self._layout.matrices[name]:
-            matrix = _native.Matrix(
-                self._data[place], native_format(part.format), part.rows, columns
-            )
-            parts.append(PackedPart(slice(start, start + part.rows), matrix, part.order))
-            start += part.rows
-        return parts
-
-    def _pack(self, source: WeightSource) -> None:
-        for name in self._layout.vectors:
-            self.vector(name)[:] = source.vector(name)
-        with progress_bar(
-            "Packing weights", len(self._data), "B", shown=bool(self._specs)
-        ) as progress:
-            for name, parts in self._layout.matrices.items():
-                for part, place in parts:
-                    unfilled: NDArray[np.uint8] = self._data[place]
-                    for packed in map(pack, part.slabs()):
-                        unfilled[: len(packed)] = packed
-                        unfilled = unfilled[len(packed) :]
-                        progress.update(len(packed))
-                    assert len(unfilled) == 0, f"the loader gave too few rows of {name}"
+def _pack(layout: WeightLayout, source: WeightSource, block: NDArray[np.uint8]) -> None:
+    for name, place in layout.vectors.items():
+        members = unstacked({name: layout.specs[name]})
+        np.concatenate(list(map(source.vector, members)), out=block[place].view(np.float32))
+    with progress_bar("Packing weights", len(block), "B", shown=bool(layout.specs)) as progress:
+        for name, parts in layout.matrices.items():
+            for part, _, place in parts:
+                unfilled = block[place]
+                for packed in map(pack, part.slabs()):
+                    unfilled[: len(packed)] = packed
+                    unfilled = unfilled[len(packed) :]
+                    progress.update(len(packed))
+                assert len(unfilled) == 0, f"the loader gave too few rows of {name}"

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,13 @@ import numpy as np
 import torch
 import transformers
 
-from tokenmill.backends import host
 from tokenmill.backends.fallback.executor import FallbackExecutor
 from tokenmill.contracts.backend import Capacity, Footprint
-from tokenmill.contracts.batch import F32, PAGE_TOKENS
 from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.ir.arrays import F32
 from tokenmill.ir.plan import ModelPlan, SourceInput, Task
-from tokenmill.ir.state import StateGroup
+from tokenmill.ir.state import PAGE_TOKENS, StateGroup
+from tokenmill.system import host
 
 _SAFE = {"trust_remote_code": False, "local_files_only": True}
 _CAPTIONERS = ("vision-encoder-decoder", "blip")
@@ -72,7 +72,7 @@ class FallbackBackend:
         return np.asarray(self._processor(image, return_tensors="pt").pixel_values[0], np.float32)
 
     def footprint(self, capacity: Capacity) -> Footprint:
-        """The pages are a guess at the caches that transformers keeps."""
+        """Bytes of memory. Those of a page are an estimate of transformers' own caches."""
         width, layers = (
             getattr(self._text, key, None) or 1 for key in ("hidden_size", "num_hidden_layers")
         )
@@ -131,6 +131,19 @@ class FallbackBackend:
                 f"{self._folder}: {self._architecture} has no native kernels, "
                 f"and transformers cannot run it: {reason}"
             ) from error
+
+
+def refusal_of(config: Mapping[str, Any]) -> str | None:
+    """Why transformers cannot run a config.json and what would, or None if it may run it."""
+    if config.get("model_type") in transformers.CONFIG_MAPPING:
+        return None
+    unknown = f"transformers {transformers.__version__} does not know it"
+    if config.get("auto_map"):
+        return (
+            f"{unknown}. It comes with code of its own, which tokenmill never runs. "
+            "transformers would run that with trust_remote_code=True"
+        )
+    return f"{unknown}. If it is new, `pip install --upgrade tokenmill transformers`"
 
 
 def _read_config(folder: Path) -> Any:

@@ -14,9 +14,11 @@ import numpy as np
 import torch
 
 from tokenmill.backends.reference.sampling import sample
-from tokenmill.contracts.batch import F32, PAGE_TOKENS, Batch, pages_for
-from tokenmill.contracts.sampling import Records, SampleRows
+from tokenmill.contracts.batch import Batch
+from tokenmill.contracts.sampling import Records, SamplingMetadata
+from tokenmill.ir.arrays import F32
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.state import PAGE_TOKENS, pages_for
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 @dataclass
 class _Session:
     arguments: dict[str, Any]
-    """Those of every call: what the encoder made of the source, and the cache."""
+    """The arguments of every call of the model: the encoder's output, and the KV cache."""
     length: int = 0
 
 
@@ -50,8 +52,8 @@ class FallbackExecutor:
                 logits.append(self._logits(seen, len(rows), wanted))
         return np.concatenate(logits)
 
-    def step(self, batch: Batch, how: SampleRows) -> Records:
-        return sample(self.forward(batch), how)
+    def step(self, batch: Batch, sampling: SamplingMetadata) -> Records:
+        return sample(self.forward(batch), sampling)
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
         """A source passes through unchanged, and is encoded with its first token."""
@@ -78,7 +80,7 @@ class FallbackExecutor:
             rows = range(*batch.row_starts[index : index + 2])
             pages = [
                 self._pages[page]
-                for page in batch.page_tables[0][index, : pages_for(past + len(rows))].tolist()
+                for page in batch.block_tables[0][index, : pages_for(past + len(rows))].tolist()
             ]
             for place, token in enumerate(batch.tokens[rows].tolist(), past):
                 item = (
@@ -146,7 +148,7 @@ class FallbackExecutor:
         return session
 
     def _keep_session(self, seen: Seen, session: _Session) -> None:
-        """Those of finished sequences go when their room is needed."""
+        """Stores a session. The sessions of finished sequences go when their room is needed."""
         self._sessions.setdefault(seen, []).append(session)
         held = sum(len(key) * len(sessions) for key, sessions in self._sessions.items())
         while held > self._capacity_tokens and len(self._sessions) > 1:
@@ -154,7 +156,7 @@ class FallbackExecutor:
             held -= len(key) * len(sessions)
 
     def _answer_logits(self, batch: Batch, rows: slice) -> F32:
-        """For each token, of the answer's start and of its end."""
+        """[token, 2]: the logits that the answer starts at the token, and that it ends there."""
         torch.set_num_threads(self._threads)
         given = {"input_ids": batch.tokens}
         if getattr(self._model.config, "type_vocab_size", 0) > 1 and batch.token_types is not None:

@@ -2,24 +2,24 @@
 
 import numpy as np
 
-from tokenmill.contracts.batch import F32
 from tokenmill.contracts.constraint import Mask
 from tokenmill.contracts.sampling import (
     GREEDY_TEMPERATURE,
     INVALID_LOGITS,
     NOTHING_ALLOWED,
     Records,
-    SampleRows,
+    SamplingMetadata,
 )
+from tokenmill.ir.arrays import F32
 
 _WORD = 2**64
 
 
-def sample(logits: F32, how: SampleRows) -> Records:
-    result = how.empty_result()
-    adjustments = np.split(how.adjustments, np.cumsum(how.rules["adjustments"]))
-    masks = iter(how.masks)
-    for row, rule in enumerate(how.rules):
+def sample(logits: F32, sampling: SamplingMetadata) -> Records:
+    result = sampling.empty_result()
+    adjustments = np.split(sampling.adjustments, np.cumsum(sampling.params["adjustments"]))
+    masks = iter(sampling.masks)
+    for row, rule in enumerate(sampling.params):
         mask = next(masks) if rule["masked"] else None
         if not np.isfinite(logits[row].max()):
             token = INVALID_LOGITS

@@ -6,19 +6,24 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tokenmill.backends import hardware, host
 from tokenmill.backends.gpu_layout import weight_bytes
 from tokenmill.backends.torch import replay, sampling
 from tokenmill.backends.torch.executor import TorchExecutor
+from tokenmill.backends.torch.plain import OPERATIONS
 from tokenmill.backends.torch.state import page_bytes
 from tokenmill.backends.torch.target import Target, capture_lock, out_of_memory_as
 from tokenmill.backends.torch.weights import DeviceWeights
 from tokenmill.contracts.backend import Capacity, Footprint, Peers, WeightSource
-from tokenmill.contracts.batch import Batch, indices, pages_for
+from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
-from tokenmill.ir import ops
+from tokenmill.ir.arrays import indices
+from tokenmill.ir.ops import NUMPY_TYPES
+from tokenmill.ir.ops.embed import Embed
+from tokenmill.ir.ops.input import inputs_of
 from tokenmill.ir.passes import assign_buffers
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.state import pages_for
+from tokenmill.system import hardware, host
 
 # A slab of converted weights, and plain attention's scores.
 _WORKING_BYTES = 256_000_000
@@ -67,7 +72,7 @@ class TorchBackend:
         return int(torch.cuda.mem_get_info(self._target.device)[0])
 
     def refusal(self, plan: ModelPlan) -> str | None:
-        return None
+        return OPERATIONS.refusal(plan)
 
     def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:
         target, pages = self._target, tuple(map(page_bytes, plan.state))
@@ -87,18 +92,19 @@ class TorchBackend:
     def load(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
     ) -> TorchExecutor:
-        target, exchange = self._target, None
+        OPERATIONS.require(plan, self.description)
+        target, rank, all_reduce = self._target, 0, None
         message = (
             f"{self.description} ran out of memory while the model was loaded. "
             "Try a lower gpu_memory_utilization."
         )
         with target.current(), out_of_memory_as(ModelLoadError, message):
             if peers is not None:
-                from tokenmill.backends.torch.distributed import Exchange
+                from tokenmill.backends.torch.distributed import ProcessGroup
 
-                exchange = Exchange(peers, target)
+                rank, all_reduce = peers.rank, ProcessGroup(peers, target).all_reduce
             loaded = DeviceWeights(plan.weights, weights, target)
-            return TorchExecutor(target, plan, loaded, capacity, exchange)
+            return TorchExecutor(target, plan, loaded, capacity, rank, all_reduce)
 
     def rehearsal(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
@@ -107,17 +113,26 @@ class TorchBackend:
         target, rows = replace(self._target, replays=False), capacity.rows
         blank = DeviceWeights(plan.weights, weights, target, is_blank=True)
         one_page = replace(capacity, pages=(1,) * len(plan.state))
-        executor = TorchExecutor(target, plan, blank, one_page, _without_peers)
-        first, zeros = plan.programs["main"].ops[0], np.zeros(rows, np.int32)
+        executor = TorchExecutor(target, plan, blank, one_page, all_reduce=lambda x: None)
+        for index, group in enumerate(plan.state):  # The step reads a past that nothing wrote.
+            executor.import_page(index, 0, memoryview(bytearray(page_bytes(group))))
+        main, zeros = plan.programs["main"], np.zeros(rows, np.int32)
+        widths = {op.width for op in main.ops if isinstance(op, Embed) and op.index == "tokens"}
+        # Tables of different widths, as in Gemma 4, leave no width that features could have.
+        features = np.zeros((1, *widths), np.float32) if len(widths) == 1 else None
         batch = Batch(
-            tokens=zeros - 1,
+            tokens=zeros if features is None else zeros - 1,
             positions=zeros,
             row_starts=indices([0, rows]),
             past_lens=indices([1]),
-            page_tables=(np.zeros((1, pages_for(rows + 1)), np.int32),) * len(plan.state),
+            block_tables=(np.zeros((1, pages_for(rows + 1)), np.int32),) * len(plan.state),
             out_rows=np.arange(min(rows, capacity.out_rows), dtype=np.int32),
-            features=np.zeros((1, first.out.width), np.float32),
+            features=features,
             source_lens=indices([1]),
+            inputs={
+                name: np.zeros((rows, value.width), NUMPY_TYPES[value.dtype])
+                for name, value in inputs_of(main).items()
+            },
         )
         return executor, batch
 
@@ -130,7 +145,3 @@ class TorchBackend:
             executor.forward(batch)
             peak = int(torch.cuda.max_memory_allocated() - before)
         return peak + sampling.BYTES_A_LOGIT * plan.vocabulary_size
-
-
-def _without_peers(op: ops.Exchange, x: torch.Tensor) -> torch.Tensor:
-    return x.new_zeros((len(x), op.out.width))

@@ -1,4 +1,4 @@
-"""The exchanges between ranks, over NCCL on GPUs and over gloo otherwise."""
+"""The all-reduce between ranks, over NCCL on GPUs and over gloo otherwise."""
 
 import os
 import tempfile
@@ -9,40 +9,34 @@ import torch
 import torch.distributed as distributed
 
 from tokenmill.backends.torch.target import Target
+from tokenmill.config.stall_timeout import stall_seconds
 from tokenmill.contracts.backend import Peers
-from tokenmill.contracts.patience import stall_seconds
-from tokenmill.ir import ops
 
 
-class Exchange:
+class ProcessGroup:
     """The group is private, so that several models and the host program can each have theirs."""
 
     def __init__(self, peers: Peers, target: Target) -> None:
-        self._rank = peers.rank
-        self._patience = timedelta(seconds=stall_seconds())
+        self._stall_seconds = timedelta(seconds=stall_seconds())
         self._folder = tempfile.TemporaryDirectory(prefix="tokenmill-ranks-")
         store = self._store(peers)
         if target.is_cuda:
             # By default, a failure would end the process, and its other models.
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
             options = distributed.ProcessGroupNCCL.Options()
-            options._timeout = self._patience
+            options._timeout = self._stall_seconds
             self._group = distributed.ProcessGroupNCCL(store, peers.rank, peers.size, options)
         else:
             gloo = distributed.ProcessGroupGloo
             options = gloo._Options()
             options._devices = [gloo.create_device(hostname=peers.host)]
-            options._timeout = self._patience
+            options._timeout = self._stall_seconds
             self._group = gloo(store, peers.rank, peers.size, options)
         # The card would go on waiting for a rank that is dead.
         peers.on_close(self._group.abort)
 
-    def __call__(self, op: ops.Exchange, x: torch.Tensor) -> torch.Tensor:
-        out = x.new_zeros((len(x), op.out.width))
-        out[:, op.own_columns(self._rank)] = x
-        if len(out):
-            self._group.allreduce([out]).wait()
-        return out
+    def all_reduce(self, x: torch.Tensor) -> None:
+        self._group.allreduce([x]).wait()
 
     def _store(self, peers: Peers) -> "distributed.Store":
         """Ranks on one host meet in a file, since torch's server would listen to anyone."""
@@ -52,8 +46,8 @@ class Exchange:
             )
         if peers.rank == 0:
             store = distributed.TCPStore(
-                peers.host, 0, peers.size, True, self._patience, wait_for_workers=False
+                peers.host, 0, peers.size, True, self._stall_seconds, wait_for_workers=False
             )
             peers.announce([peers.host, store.port])
             return store
-        return distributed.TCPStore(*peers.announce(None), peers.size, False, self._patience)
+        return distributed.TCPStore(*peers.announce(None), peers.size, False, self._stall_seconds)

@@ -11,28 +11,41 @@ import torch
 
 from tokenmill.backends.batch_slices import rows_of
 from tokenmill.backends.torch import replay
-from tokenmill.backends.torch.fusion import Fusions, fusions_of, gated_experts
+from tokenmill.backends.torch.fusion import Fusions, fusions_of
 from tokenmill.backends.torch.inputs import Inputs
-from tokenmill.backends.torch.plain import Exchanger, Model, PlainRun
+from tokenmill.backends.torch.plain import PlainRun
+from tokenmill.backends.torch.run import Model, SumOverRanks
 from tokenmill.backends.torch.sampling import sample
 from tokenmill.backends.torch.state import StatePages
 from tokenmill.backends.torch.target import Target, out_of_memory_as
 from tokenmill.backends.torch.weights import DeviceWeights
 from tokenmill.contracts.backend import Capacity
-from tokenmill.contracts.batch import F32, Batch
+from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import EngineDeadError, StepError
-from tokenmill.contracts.sampling import Records, SampleRows
-from tokenmill.ir import ops
+from tokenmill.contracts.sampling import Records, SamplingMetadata
+from tokenmill.ir.arrays import F32
+from tokenmill.ir.ops import Op
+from tokenmill.ir.ops.all_gather import AllGather
+from tokenmill.ir.ops.all_reduce import AllReduce
+from tokenmill.ir.ops.attention import Attention
+from tokenmill.ir.ops.input import Input
+from tokenmill.ir.ops.mean_rows import MeanRows
+from tokenmill.ir.ops.moe import MoE
 from tokenmill.ir.plan import ModelPlan
 
 # Running ahead wastes a step when a prompt or a draft comes next, so it waits for a calm spell.
 _CALM_STEPS = 3
+# These read the batch on the host, or wait for other ranks.
+_NOT_REPLAYED = (Input, MeanRows, AllReduce, AllGather)
 _NO_MEMORY = "The device ran out of memory. A lower gpu_memory_utilization leaves more for steps."
 
 
 @dataclass(frozen=True)
 class _Programs:
-    """Apart from the executor, since a cycle through its replayer would keep the memory taken."""
+    """Starts runs of a plan's programs.
+
+    It is apart from the executor, since a cycle through the replayer would keep the memory taken.
+    """
 
     model: Model
     plan: ModelPlan
@@ -57,7 +70,8 @@ class TorchExecutor:
         plan: ModelPlan,
         weights: DeviceWeights,
         capacity: Capacity,
-        exchange: Exchanger | None = None,
+        rank: int = 0,
+        all_reduce: SumOverRanks | None = None,
     ) -> None:
         spares = replay.spare_pages(capacity.out_rows) if target.replays else 0
         state = [
@@ -66,30 +80,29 @@ class TorchExecutor:
         ]
         self._plan = plan
         self._target = target
-        self._model = Model(target, weights, state, exchange)
+        self._model = Model(target, weights, state, rank, all_reduce)
         fusions = {name: fusions_of(own, plan.state) for name, own in plan.programs.items()}
         self._programs = _Programs(self._model, plan, fusions)
         self._outputs: list[torch.Tensor] = []
         self._calm_steps = 0
         self._replayer: replay.Replayer | None = None
-        if target.uses_triton:
-            self._stack_experts()
-            if target.replays and "main" in plan.programs and self._has_fixed_shapes():
-                run = partial(self._programs.finish, "main")
-                self._replayer = replay.Replayer(self._model, run, capacity)
+        can_replay = target.uses_triton and target.replays and "main" in plan.programs
+        if can_replay and self._has_fixed_shapes():
+            run = partial(self._programs.finish, "main")
+            self._replayer = replay.Replayer(self._model, run, capacity)
 
     def forward(self, batch: Batch) -> F32:
         with self._target.current():
             return _to_host(self._logits(batch))
 
-    def step(self, batch: Batch, how: SampleRows) -> Records:
+    def step(self, batch: Batch, sampling: SamplingMetadata) -> Records:
         with self._target.current():
             logits = self._logits(batch)
-            if not len(how.rules):
+            if not len(sampling.params):
                 _to_host(logits.sum())  # The engine sizes its chunks by the time that a step takes.
-                return how.empty_result()
+                return sampling.empty_result()
             with out_of_memory_as(StepError, _NO_MEMORY):
-                sampled = sample(logits, how, self._target)
+                sampled = sample(logits, sampling, self._target)
             self._run_ahead(batch, sampled.tokens)
             records = sampled.records()
         if self._replayer is not None:
@@ -129,7 +142,7 @@ class TorchExecutor:
     def _within_memory(self, batch: Batch) -> list[torch.Tensor]:
         """A batch that does not fit is run in halves. Storing keys twice does no harm."""
         # Other ranks would be left in the middle of it.
-        failure = StepError if self._model.exchange is None else EngineDeadError
+        failure = StepError if self._model.all_reduce is None else EngineDeadError
         with contextlib.suppress(StepError), out_of_memory_as(failure, _NO_MEMORY):
             return self._outputs_of(batch)
         rows = len(batch.tokens)
@@ -166,22 +179,15 @@ class TorchExecutor:
         if self._replayer is not None:
             self._replayer.forget()
 
-    def _stack_experts(self) -> None:
-        for op in (op for program in self._plan.programs.values() for op in program.ops):
-            if isinstance(op, ops.Branches) and (experts := gated_experts(op)):
-                up, down = map(self._model.weights.stacked, experts[:2])
-                if up is not None and down is not None:
-                    self._model.experts[id(op)] = up, down
-
     def _has_fixed_shapes(self) -> bool:
         """Whether no operation of the main program looks at the batch on the host."""
 
-        def is_fixed(op: ops.Op) -> bool:
-            if isinstance(op, ops.Attention):
+        def is_fixed(op: Op) -> bool:
+            if isinstance(op, Attention):
                 return op.out.source in self._programs.fusions["main"].attentions
-            if isinstance(op, ops.Branches):
-                return id(op) in self._model.experts
-            return not isinstance(op, ops.Convolve | ops.Recurrence | ops.MeanRows | ops.Exchange)
+            if isinstance(op, MoE):
+                return self._model.weights.are_contiguous(op.gate_up, op.down)
+            return op.slot is None and not isinstance(op, _NOT_REPLAYED)
 
         return bool(self._plan.state) and all(map(is_fixed, self._plan.programs["main"].ops))
 

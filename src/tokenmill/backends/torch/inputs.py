@@ -8,7 +8,9 @@ import torch
 
 from tokenmill.backends.batch_slices import sequences_and_places
 from tokenmill.backends.torch.target import Target
-from tokenmill.contracts.batch import I32, PAGE_TOKENS, Batch
+from tokenmill.contracts.batch import Batch
+from tokenmill.ir.arrays import I32
+from tokenmill.ir.state import PAGE_TOKENS
 
 Arrays = dict[str, I32]
 
@@ -33,7 +35,7 @@ def arrays_of(batch: Batch, tile_rows: int) -> Arrays:
         "sequences": sequences,
         "places": places,
     }
-    arrays |= {f"table {group}": table for group, table in enumerate(batch.page_tables)}
+    arrays |= {f"table {group}": table for group, table in enumerate(batch.block_tables)}
     if batch.extra_pages is not None:
         arrays |= {f"extra {group}": pages for group, pages in enumerate(batch.extra_pages)}
     return arrays
@@ -55,7 +57,7 @@ def views_of(flat: torch.Tensor, arrays: Arrays) -> dict[str, torch.Tensor]:
 @dataclass(frozen=True)
 class Inputs:
     batch: Batch
-    """Operations that read this cannot be replayed."""
+    """The batch on the host. An operation that reads it cannot be part of a CUDA graph."""
     arrays: dict[str, torch.Tensor]
     tile_rows: int
     features: torch.Tensor | None = None

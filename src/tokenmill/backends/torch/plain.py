@@ -1,23 +1,45 @@
 """Runs a program in plain torch, operation by operation."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
-from tokenmill.backends.torch import plain_state
-from tokenmill.backends.torch.inputs import Inputs
-from tokenmill.backends.torch.state import StatePages
-from tokenmill.backends.torch.target import Target
-from tokenmill.backends.torch.weights import DeviceMatrix, DeviceWeights, joined
-from tokenmill.contracts.batch import PAGE_TOKENS, pages_for
-from tokenmill.ir import ops
-from tokenmill.ir.ops import Op, Program, Slot, Value
+from tokenmill.backends.op_table import OpTable
+from tokenmill.backends.torch import plain_attention
+from tokenmill.backends.torch.run import Run
+from tokenmill.backends.torch.weights import joined
+from tokenmill.ir.ops import Activation, Op, Value
+from tokenmill.ir.ops.activate import Activate
+from tokenmill.ir.ops.all_gather import AllGather
+from tokenmill.ir.ops.all_reduce import AllReduce
+from tokenmill.ir.ops.attention import Attention
+from tokenmill.ir.ops.clamp import Clamp
+from tokenmill.ir.ops.combine import Combine
+from tokenmill.ir.ops.constant import Constant
+from tokenmill.ir.ops.embed import Embed
+from tokenmill.ir.ops.gate import Gate
+from tokenmill.ir.ops.input import Input
+from tokenmill.ir.ops.linear import Linear
+from tokenmill.ir.ops.lora import LoRA
+from tokenmill.ir.ops.mean_rows import MeanRows, mean_spans
+from tokenmill.ir.ops.moe import MoE
+from tokenmill.ir.ops.norm import Norm
+from tokenmill.ir.ops.output_rows import OutputRows
+from tokenmill.ir.ops.position_scale import PositionScale
+from tokenmill.ir.ops.rope import Rope
+from tokenmill.ir.ops.rotation import Rotation
+from tokenmill.ir.ops.router import Router
 
-FUNCTIONS: dict[ops.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+OPERATIONS: OpTable[Callable[[Run, Any], torch.Tensor | tuple[torch.Tensor, ...]]] = OpTable(
+    __package__
+)
+OPERATIONS.runs(Attention, *plain_attention.OPTIONS)(plain_attention.attention)
+
+_FUNCTIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "identity": lambda x: x,
     "silu": functional.silu,
     "gelu": lambda x: x / 2 * torch.erfc(x * -(0.5**0.5)),
@@ -32,224 +54,243 @@ FUNCTIONS: dict[ops.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 _COMBINATIONS = {"add": torch.add, "subtract": torch.sub, "multiply": torch.mul}
 
-Exchanger = Callable[[ops.Exchange, torch.Tensor], torch.Tensor]
 
-
-@dataclass
-class Model:
-    """What stays the same from run to run."""
-
-    target: Target
-    weights: DeviceWeights
-    state: Sequence[StatePages]
-    exchange: Exchanger | None = None
-    experts: dict[int, tuple[DeviceMatrix, DeviceMatrix]] = field(default_factory=dict)
-    """The stacked weights of the mixtures that have them, by the identity of the operation."""
-    _constants: dict[tuple[float, ...], torch.Tensor] = field(default_factory=dict)
-
-    def constant(self, values: tuple[float, ...]) -> torch.Tensor:
-        """Kept, since a graph cannot hold an upload."""
-        if values not in self._constants:
-            self._constants[values] = torch.tensor(values, dtype=torch.float32).to(
-                self.target.device
-            )
-        return self._constants[values]
-
-
-@dataclass
-class PlainRun:
-    """A value may be held in a half type, where only products read it or one has made it."""
-
-    model: Model
-    inputs: Inputs
-    program: Program
-    results: dict[int, torch.Tensor] = field(default_factory=dict)
-
+class PlainRun(Run):
     def steps(self) -> Generator[None]:
         """Yields after each operation, and frees what nothing will read again."""
         last_readers = {v.source: id(op) for op in self.program.ops for v in self._needs(op)}
         unneeded = defaultdict(list)
-        for source in last_readers.keys() - {value.source for value in self.program.outputs}:
+        for source in last_readers.keys() - {v.source for v in self.program.outputs.values()}:
             unneeded[last_readers[source]].append(source)
         for op in self.program.ops:
-            if (result := self._run(op)) is not None:
-                self.results[op.out.source] = result
+            self._run(op)
             for source in unneeded[id(op)]:
                 self.results.pop(source, None)
             yield
 
     def finish(self) -> list[torch.Tensor]:
-        """The result, and then the taps."""
+        """The program's outputs, in their order."""
         for _ in self.steps():
             pass
-        return [self.read(value) for value in self.program.outputs]
-
-    def held(self, value: Value) -> torch.Tensor:
-        return self.results[value.source][:, value.start : value.start + value.width]
-
-    def read(self, value: Value) -> torch.Tensor:
-        return self.held(value).float()
+        return [self.read(value) for value in self.program.outputs.values()]
 
     def _needs(self, op: Op) -> Iterator[Value]:
         return op.inputs()
 
-    def _vector(self, name: str | None) -> torch.Tensor | None:
-        return None if name is None else self.model.weights.vectors[name]
-
-    def _sequences(self) -> Iterator[tuple[int, slice]]:
-        for sequence, (start, stop) in enumerate(pairwise(self.inputs.batch.row_starts.tolist())):
-            yield sequence, slice(start, stop)
-
-    def _run(self, op: Op) -> torch.Tensor | None:
-        read, arrays = self.read, self.inputs.arrays
-        match op:
-            case ops.Input():
-                return self.held(op.out)
-            case ops.Embed():
-                return self._embed(op)
-            case ops.Constant():
-                rows = len(arrays["tokens" if op.out.rows == "tokens" else "out_rows"])
-                return self.model.weights.vectors[op.weight].expand(rows, -1)
-            case ops.Linear():
-                return self._linear(op)
-            case ops.Activate():
-                return FUNCTIONS[op.function](read(op.x) * op.before) * op.after
-            case ops.Gate():
-                return self._gate(op)
-            case ops.Combine():
-                return _COMBINATIONS[op.how](read(op.a), read(op.b))
-            case ops.Norm():
-                return self._norm(op)
-            case ops.Rotation():
-                angles = arrays["positions"].float()[:, None] * self.model.constant(op.frequencies)
-                return torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale
-            case ops.Rope():
-                return self._rope(op)
-            case ops.Attention():
-                return self._attention(op)
-            case ops.Convolve():
-                return torch.cat([self._convolve(op, *own) for own in self._sequences()])
-            case ops.Recurrence():
-                return torch.cat([self._recurrence(op, *own) for own in self._sequences()])
-            case ops.Branches():
-                return self._branches(op)
-            case ops.OutputRows():
-                x, span = self.held(op.x), op.out.width // op.x.width
-                return joined([x[arrays["out_rows"] + step] for step in range(span)])
-            case ops.MeanRows():
-                batch = self.inputs.batch
-                spans = zip(batch.out_rows.tolist(), batch.row_starts[1:].tolist(), strict=True)
-                return torch.stack([read(op.x)[first:end].mean(dim=0) for first, end in spans])
-            case ops.Exchange():
-                assert self.model.exchange is not None
-                return self.model.exchange(op, read(op.x))
-
-    def _embed(self, op: ops.Embed) -> torch.Tensor:
-        places, features, rows = self.inputs.arrays[op.index], self.inputs.features, None
-        if op.table is not None:
-            (table,) = self.model.weights.matrices[op.table]
-            rows = table.values(places.clamp(min=0) + op.offset).float()
-            if features is None or op.index != "tokens":
-                return rows
-        assert features is not None
-        given = features[(-1 - places).clamp(min=0)]
-        return given if rows is None else torch.where(places[:, None] < 0, given, rows)
-
-    def _linear(self, op: ops.Linear) -> torch.Tensor:
-        x, parts = self.held(op.x), self.model.weights.matrices[op.weight]
-        out = joined([self._product(p, x if p.order is None else x[:, p.order]) for p in parts])
-        return out if op.bias is None else out + self._vector(op.bias)
-
-    def _product(self, matrix: DeviceMatrix, x: torch.Tensor) -> torch.Tensor:
-        return matrix.multiply(x)
-
-    def _gate(self, op: ops.Gate) -> torch.Tensor:
-        gates, up = self.read(op.x).chunk(2, dim=1)
-        return FUNCTIONS[op.function](gates) * up
-
-    def _norm(self, op: ops.Norm) -> torch.Tensor:
-        groups = self.read(op.x).unflatten(1, (-1, op.group))
-        if op.centers:
-            groups = groups - groups.mean(dim=2, keepdim=True)
-        out = (groups * (groups.square().mean(dim=2, keepdim=True) + op.epsilon).rsqrt()).flatten(1)
-        if (weight := self._vector(op.weight)) is not None:
-            out = out * weight.repeat(op.x.width // len(weight))
-        if (bias := self._vector(op.bias)) is not None:
-            out = out + bias.repeat(op.x.width // len(bias))
-        return out
-
-    def _rope(self, op: ops.Rope) -> torch.Tensor:
-        heads = self.read(op.x).unflatten(1, (-1, op.head_size))
-        cosine, sine = self.read(op.rotation)[:, None].chunk(2, dim=2)
-        width, out = op.rotation.width, heads.clone()
-        halves = slice(width // 2), slice(width // 2, width)
-        a, b = (slice(0, width, 2), slice(1, width, 2)) if op.pairs_neighbours else halves
-        out[..., a] = heads[..., a] * cosine - heads[..., b] * sine
-        out[..., b] = heads[..., b] * cosine + heads[..., a] * sine
-        return out.flatten(1)
-
-    def _attention(self, op: ops.Attention) -> torch.Tensor:
-        return torch.cat([self._attend(op, *own) for own in self._sequences()])
-
-    def _attend(self, op: ops.Attention, sequence: int, rows: slice) -> torch.Tensor:
-        batch, style = self.inputs.batch, op.style
-        places = self.inputs.arrays["places"][rows]
-        if op.slot is None:
-            pages = torch.arange(pages_for(len(places)), device=places.device)
-            shape = (len(pages), 2, op.kv_heads, PAGE_TOKENS, style.head_size)
-            cache = plain_state.Cache([places.new_empty(shape, dtype=torch.float16)], pages)
+    def _run(self, op: Op) -> None:
+        made = OPERATIONS.handler(op)(self, op)
+        if isinstance(made, tuple):
+            self.results.update(zip((value.source for value in op.outputs()), made, strict=True))
         else:
-            layer = self.model.state[op.slot.group].layers[op.slot.layer]
-            cache = plain_state.Cache(layer, self.inputs.table(op.slot.group)[sequence])
-        if op.keys is not None and op.values is not None:
-            news = torch.stack(
-                [self.held(op.keys)[rows].float(), self.held(op.values)[rows].float()], 1
-            )
-            extra = None if op.slot is None else self.inputs.extra_pages(op.slot.group)
-            by_head = news.unflatten(2, (op.kv_heads, -1))
-            cache.write(places, by_head, None if extra is None else extra[rows])
-        if op.queries is None:
-            return places.new_zeros((len(places), op.out.width), dtype=torch.float32)
-        past = int(batch.past_lens[sequence])
-        source = 0 if batch.source_lens is None else int(batch.source_lens[sequence])
-        biases = self._vector(style.distance_bias.weight if style.distance_bias else None)
-        queries = self.held(op.queries)[rows].float()
-        return plain_state.attend(op, queries, cache, past, source, biases)
+            self.results[op.out.source] = made
 
-    def _own_state(self, slot: Slot, sequence: int) -> torch.Tensor:
-        batch, (pages,) = self.inputs.batch, self.model.state[slot.group].layers[slot.layer]
-        state = pages[int(batch.page_tables[slot.group][sequence, 0])]
-        return state.zero_() if batch.past_lens[sequence] == 0 else state
 
-    def _convolve(self, op: ops.Convolve, sequence: int, rows: slice) -> torch.Tensor:
-        x, earlier = self.held(op.x)[rows].float(), self._own_state(op.slot, sequence)
-        return plain_state.convolve(x, earlier, self._vector(op.weight))
+def gated(
+    function: Activation, x: torch.Tensor, limit: float | None = None, up_offset: float = 0
+) -> torch.Tensor:
+    gates, up = x.float().chunk(2, dim=1)
+    if limit is not None:
+        gates, up = gates.clamp(max=limit), up.clamp(-limit, limit)
+    return _FUNCTIONS[function](gates) * (up + up_offset if up_offset else up)
 
-    def _recurrence(self, op: ops.Recurrence, sequence: int, rows: slice) -> torch.Tensor:
-        inputs = [self.held(v)[rows].float() for v in (op.queries, op.keys, op.values, op.decay)]
-        gate = self._vector(op.bonus) if op.strength is None else self.read(op.strength)[rows]
-        return plain_state.recur(op, self._own_state(op.slot, sequence), inputs, gate)
 
-    def _choices(self, op: ops.Branches) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's shares, and the programs that they are of."""
-        if op.scores is not None:
-            shares, chosen = self.read(op.scores).softmax(1).sort(descending=True, stable=True)
-            shares, chosen = shares[:, : op.chosen], chosen[:, : op.chosen]
-            return shares / shares.sum(dim=1, keepdim=True) if op.normalizes else shares, chosen
-        batch = self.inputs.batch
-        adapters = 0 * batch.tokens - 1 if batch.adapters is None else batch.adapters
-        own = adapters if op.x.rows == "tokens" else adapters[batch.out_rows]
-        chosen = self.model.target.upload(own[:, None])
-        return torch.ones_like(chosen, dtype=torch.float32), chosen
+def expert_activations(
+    run: Run, op: MoE, products: torch.Tensor, ids: torch.Tensor | int, weights: torch.Tensor
+) -> torch.Tensor:
+    """The inputs of down, from the first products of rows with these experts and weights."""
+    if op.weighs_inputs:  # The product is linear, so its result may take the input's weight.
+        products = products * weights[:, None]
+    if (bias := run.vector(op.gate_up_bias)) is not None:
+        products = products + bias[ids]
+    if not op.gated:
+        return _FUNCTIONS[op.function](products.float())
+    return gated(op.function, products, op.limit, op.up_offset)
 
-    def _branches(self, op: ops.Branches) -> torch.Tensor:
-        x, (shares, chosen) = self.held(op.x), self._choices(op)
-        out = x.new_zeros((len(x), op.out.width), dtype=torch.float32)
-        for number in chosen.unique().tolist():
-            if number >= 0 and (program := op.programs[number]) is not None:
-                rows, ranks = (chosen == number).nonzero(as_tuple=True)
-                out[rows] += shares[rows, ranks, None] * self._branch(program, x[rows]).finish()[0]
-        return out if op.base is None else out + self.read(op.base)
 
-    def _branch(self, program: Program, x: torch.Tensor) -> "PlainRun":
-        return type(self)(self.model, self.inputs, program, {program.ops[0].out.source: x})
+@OPERATIONS.runs(Input)
+def _input(run: Run, op: Input) -> torch.Tensor:
+    return run.model.target.upload(run.inputs.batch.inputs[op.name])
+
+
+@OPERATIONS.runs(Embed)
+def _embed(run: Run, op: Embed) -> torch.Tensor:
+    ids, features, rows = run.inputs.arrays[op.index], run.inputs.features, None
+    if op.table is not None:
+        (table,) = run.model.weights.matrices[op.table]
+        rows = table.values(ids.clamp(min=0) + op.offset).float()
+        if features is None or op.index != "tokens":
+            return rows
+    assert features is not None
+    given = features[(-1 - ids).clamp(min=0)]
+    return given if rows is None else torch.where(ids[:, None] < 0, given, rows)
+
+
+@OPERATIONS.runs(Constant)
+def _constant(run: Run, op: Constant) -> torch.Tensor:
+    rows = len(run.inputs.arrays["tokens" if op.rows == "tokens" else "out_rows"])
+    return run.model.weights.vectors[op.weight].expand(rows, -1)
+
+
+@OPERATIONS.runs(Linear)
+def _linear(run: Run, op: Linear) -> torch.Tensor:
+    out = run.product(run.model.weights.matrices[op.weight], run.held(op.x))
+    return out if op.bias is None else out + run.vector(op.bias)
+
+
+@OPERATIONS.runs(Activate)
+def _activate(run: Run, op: Activate) -> torch.Tensor:
+    return _FUNCTIONS[op.function](run.read(op.x) * op.before) * op.after
+
+
+@OPERATIONS.runs(Gate, "limit")
+def _gate(run: Run, op: Gate) -> torch.Tensor:
+    return gated(op.function, run.held(op.x), op.limit)
+
+
+@OPERATIONS.runs(Clamp)
+def _clamp(run: Run, op: Clamp) -> torch.Tensor:
+    return run.read(op.x).clamp(-op.limit, op.limit)
+
+
+@OPERATIONS.runs(Combine, "by_head")
+def _combine(run: Run, op: Combine) -> torch.Tensor:
+    heads = run.read(op.a).unflatten(1, (op.b.width, op.span))
+    return _COMBINATIONS[op.how](heads, run.read(op.b)[:, :, None]).flatten(1)
+
+
+@OPERATIONS.runs(Norm)
+def _norm(run: Run, op: Norm) -> torch.Tensor:
+    groups = run.read(op.x).unflatten(1, (-1, op.group))
+    if op.centers:
+        groups = groups - groups.mean(dim=2, keepdim=True)
+    out = (groups * (groups.square().mean(dim=2, keepdim=True) + op.epsilon).rsqrt()).flatten(1)
+    if (weight := run.vector(op.weight)) is not None:
+        out = out * weight.repeat(op.x.width // len(weight))
+    if (bias := run.vector(op.bias)) is not None:
+        out = out + bias.repeat(op.x.width // len(bias))
+    return out
+
+
+@OPERATIONS.runs(Rotation, "position_axes", "offset")
+def _rotation(run: Run, op: Rotation) -> torch.Tensor:
+    if op.positions is None:
+        positions = run.inputs.arrays["positions"].float()[:, None]
+    else:
+        positions = run.read(op.positions)[:, list(op.axes)]
+    if op.offset:
+        positions = positions + op.offset
+    angles = positions * run.model.constant(op.frequencies)
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale
+
+
+@OPERATIONS.runs(PositionScale)
+def _position_scale(run: Run, op: PositionScale) -> torch.Tensor:
+    periods = (run.inputs.arrays["positions"][:, None] + op.offset) // op.period
+    return 1 + op.strength * periods.float().log1p()
+
+
+@OPERATIONS.runs(Rope, "offset")
+def _rope(run: Run, op: Rope) -> torch.Tensor:
+    heads = run.read(op.x).unflatten(1, (-1, op.head_size))
+    cosine, sine = run.read(op.rotation)[:, None].chunk(2, dim=2)
+    first, end, out = op.offset, op.offset + op.rotation.width, heads.clone()
+    halves = slice(first, (first + end) // 2), slice((first + end) // 2, end)
+    a, b = (slice(first, end, 2), slice(first + 1, end, 2)) if op.pairs_neighbours else halves
+    out[..., a] = heads[..., a] * cosine - heads[..., b] * sine
+    out[..., b] = heads[..., b] * cosine + heads[..., a] * sine
+    return out.flatten(1)
+
+
+@OPERATIONS.runs(Router, "sqrt_softplus", "expert_scales", "chosen")
+def _router(run: Run, op: Router) -> tuple[torch.Tensor, torch.Tensor]:
+    """It sorts where others use `topk`, which does not say how it breaks ties."""
+    logits = run.read(op.logits)
+    if op.scoring == "sqrt_softplus":
+        scores = functional.softplus(logits).sqrt()
+    else:
+        scores = logits.softmax(dim=1) if op.scoring == "softmax" else logits.sigmoid()
+    choices = scores if op.bias is None else scores + run.vector(op.bias)
+    if op.groups > 1:
+        grouped = choices.unflatten(1, (op.groups, -1))
+        group_scores = grouped.topk(op.group_top_k).values.sum(dim=2)
+        dropped = group_scores.argsort(descending=True, stable=True)[:, op.top_groups :, None]
+        choices = grouped.scatter(1, dropped.expand(-1, -1, grouped.shape[2]), -np.inf).flatten(1)
+    weights, ids = (best[:, : op.top_k] for best in choices.sort(descending=True, stable=True))
+    if op.chosen is not None:
+        ids = run.read(op.chosen).long()
+    is_by_score = op.bias is None and op.groups == 1 and op.chosen is None
+    if not is_by_score:
+        weights = scores.gather(1, ids)
+    if op.normalizes:
+        total = weights.sum(dim=1, keepdim=True)
+        # The best of a softmax is never 0, so that case is spared a launch.
+        is_negligible = is_by_score and op.scoring == "softmax" and op.epsilon < 1e-15
+        weights = weights / (total if is_negligible else total + op.epsilon)
+    if (scales := run.vector(op.expert_scales)) is not None:
+        weights = weights * scales[ids]
+    return ids, weights if op.scale == 1 else weights * op.scale
+
+
+@OPERATIONS.runs(MoE, "no_gate", "limit", "up_offset", "biases", "weighs_inputs")
+def _moe(run: Run, op: MoE) -> torch.Tensor:
+    x, ids, weights = run.held(op.x), run.held(op.expert_ids), run.read(op.expert_weights)
+    gate_up, down = (run.model.weights.stacks[name].members for name in (op.gate_up, op.down))
+    out = x.new_zeros((len(x), op.out.width), dtype=torch.float32)
+    for expert in ids.unique().tolist():
+        rows, choices = (ids == expert).nonzero(as_tuple=True)
+        own = weights[rows, choices]
+        inner = expert_activations(run, op, run.product(gate_up[expert], x[rows]), expert, own)
+        results = run.product(down[expert], inner).float()
+        if (bias := run.vector(op.down_bias)) is not None:
+            results = results + bias[expert]
+        out.index_add_(0, rows, results if op.weighs_inputs else own[:, None] * results)
+    return out
+
+
+@OPERATIONS.runs(LoRA)
+def _lora(run: Run, op: LoRA) -> torch.Tensor:
+    batch, out = run.inputs.batch, run.read(op.base)
+    if batch.adapters is None:
+        return out
+    adapters = batch.adapters if op.x.rows == "tokens" else batch.adapters[batch.out_rows]
+    for adapter in np.unique(adapters[adapters >= 0]):
+        if pair := op.adapters[adapter]:
+            down, up = (run.model.weights.matrices[name] for name in pair)
+            rows = run.model.target.upload(np.flatnonzero(adapters == adapter))
+            change = run.product(up, run.product(down, run.held(op.x)[rows]))
+            out = out.index_add(0, rows, change.float())
+    return out
+
+
+@OPERATIONS.runs(OutputRows, "span")
+def _output_rows(run: Run, op: OutputRows) -> torch.Tensor:
+    x, rows = run.held(op.x), run.inputs.arrays["out_rows"]
+    return joined([x[rows + step] for step in range(op.span)])
+
+
+@OPERATIONS.runs(MeanRows)
+def _mean_rows(run: Run, op: MeanRows) -> torch.Tensor:
+    batch = run.inputs.batch
+    spans = mean_spans(batch.out_rows, batch.row_starts)
+    return torch.stack([run.read(op.x, rows).mean(dim=0) for rows in spans])
+
+
+@OPERATIONS.runs(AllReduce)
+def _all_reduce(run: Run, op: AllReduce) -> torch.Tensor:
+    return _summed_over_ranks(run, op, 0)
+
+
+@OPERATIONS.runs(AllGather)
+def _all_gather(run: Run, op: AllGather) -> torch.Tensor:
+    """As a sum with zeros in the other ranks' columns, since the shares may differ in width."""
+    return _summed_over_ranks(run, op, op.edges[run.model.rank])
+
+
+def _summed_over_ranks(run: Run, op: AllReduce | AllGather, first_column: int) -> torch.Tensor:
+    assert run.model.all_reduce is not None, "a sharded plan needs peers"
+    x = run.read(op.x)
+    out = x.new_zeros((len(x), op.out.width))
+    out[:, first_column : first_column + op.x.width] = x
+    if len(out):
+        run.model.all_reduce(out)
+    return out

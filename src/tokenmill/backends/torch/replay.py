@@ -13,10 +13,12 @@ import torch
 
 from tokenmill.backends.batch_slices import sequences_and_places
 from tokenmill.backends.torch.inputs import Inputs, arrays_of, flattened, views_of
-from tokenmill.backends.torch.plain import Model
+from tokenmill.backends.torch.run import Model
 from tokenmill.backends.torch.target import capture_lock
 from tokenmill.contracts.backend import Capacity
-from tokenmill.contracts.batch import I32, MOST_EXTRA_PAGES, PAGE_TOKENS, Batch, indices
+from tokenmill.contracts.batch import MOST_EXTRA_PAGES, Batch
+from tokenmill.ir.arrays import I32, indices
+from tokenmill.ir.state import PAGE_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ Run = Callable[[Inputs], list[torch.Tensor]]
 
 
 def spare_pages(out_rows: int) -> int:
-    """One for each row that runs ahead onto a new page, and one for the rows that only pad."""
+    """A page for each row that runs ahead onto a new one, and one for the rows that only pad."""
     return min(MOST_ROWS, out_rows) + 1
 
 
@@ -47,7 +49,7 @@ def by_row(batch: Batch) -> Batch:
         batch,
         row_starts=np.arange(len(places) + 1, dtype=np.int32),
         past_lens=places,
-        page_tables=tuple(table[sequences] for table in batch.page_tables),
+        block_tables=tuple(table[sequences] for table in batch.block_tables),
         source_lens=None if batch.source_lens is None else batch.source_lens[sequences],
     )
 
@@ -80,7 +82,7 @@ class Replayer:
     def run(self, batch: Batch, tokens: torch.Tensor | None = None) -> list[torch.Tensor]:
         """`batch` is `by_row`. The results are valid until the next run."""
         rows, target = len(batch.tokens), self._model.target
-        width = max([_FEWEST_PAGES, *(table.shape[1] for table in batch.page_tables)])
+        width = max([_FEWEST_PAGES, *(table.shape[1] for table in batch.block_tables)])
         key = _bucket(rows), _bucket(width), batch.extra_pages is not None
         padded = self._padded(batch, _bucket(rows), _bucket(width))
         arrays = arrays_of(padded, 1)
@@ -104,16 +106,16 @@ class Replayer:
         """
         places, rows = batch.past_lens + 1, np.arange(len(batch.tokens))
         opens = places % PAGE_TOKENS == 0
-        tables = tuple(np.pad(table, ((0, 0), (0, 1))) for table in batch.page_tables)
+        tables = tuple(np.pad(table, ((0, 0), (0, 1))) for table in batch.block_tables)
         for table, spare in zip(tables, self._first_spares, strict=False):
             table[opens, places[opens] // PAGE_TOKENS] = spare + 1 + rows[opens]
         following = replace(
-            batch, positions=batch.positions + 1, past_lens=places, page_tables=tables
+            batch, positions=batch.positions + 1, past_lens=places, block_tables=tables
         )
         self._ahead = following, self.run(following, tokens)[0]
 
     def note_tokens(self, tokens: I32) -> None:
-        """Those with which it has run ahead, once the host knows them."""
+        """Records the tokens with which it has run ahead, once the host knows them."""
         if self._ahead is not None:
             self._ahead = replace(self._ahead[0], tokens=tokens), self._ahead[1]
 
@@ -132,7 +134,7 @@ class Replayer:
             return None
         upload = self._model.target.upload
         opens = np.flatnonzero(batch.past_lens % PAGE_TOKENS == 0)
-        groups = zip(self._model.state, batch.page_tables, self._first_spares, strict=False)
+        groups = zip(self._model.state, batch.block_tables, self._first_spares, strict=False)
         for state, table, spare in groups if len(opens) else ():
             real = table[opens, batch.past_lens[opens] // PAGE_TOKENS]
             state.pages[upload(real)] = state.pages[upload(spare + 1 + rows[opens])]
@@ -146,7 +148,7 @@ class Replayer:
 
         tables = [
             np.pad(table, ((0, extra), (0, width - table.shape[1])), constant_values=spare)
-            for table, spare in zip(batch.page_tables, self._first_spares, strict=False)
+            for table, spare in zip(batch.block_tables, self._first_spares, strict=False)
         ]
         extra_pages = batch.extra_pages
         if extra_pages is not None:
@@ -159,7 +161,7 @@ class Replayer:
             positions=longer(batch.positions),
             row_starts=np.arange(rows + 1, dtype=np.int32),
             past_lens=longer(batch.past_lens),
-            page_tables=tuple(tables),
+            block_tables=tuple(tables),
             out_rows=np.arange(rows, dtype=np.int32),
             source_lens=None if batch.source_lens is None else longer(batch.source_lens),
             extra_pages=extra_pages,
@@ -174,7 +176,7 @@ class Replayer:
             shape.graph, shape.is_tried = self._capture(shape.inputs), True
 
     def _compute(self, inputs: Inputs) -> None:
-        """Into buffers that all shapes share, so that no graph keeps logits of its own."""
+        """Runs into buffers that all shapes share, so that no graph keeps logits of its own."""
         results = self._run(inputs)
         if not self._outputs:
             self._outputs = [one.new_empty((self._most_rows, one.shape[1])) for one in results]
@@ -198,6 +200,6 @@ class Replayer:
 def _keys(batch: Batch) -> list[tuple[int, ...]]:
     """A row's token, its position, and the pages of the token before, which stand for its past."""
     rows, earlier = np.arange(len(batch.tokens)), (batch.past_lens - 1) // PAGE_TOKENS
-    pages = [table[rows, earlier] for table in batch.page_tables]
+    pages = [table[rows, earlier] for table in batch.block_tables]
     columns = np.stack([batch.tokens, batch.positions, batch.past_lens, *pages], axis=1)
     return list(map(tuple, columns.tolist()))

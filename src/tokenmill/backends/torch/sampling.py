@@ -13,7 +13,7 @@ from tokenmill.contracts.sampling import (
     INVALID_LOGITS,
     NOTHING_ALLOWED,
     Records,
-    SampleRows,
+    SamplingMetadata,
 )
 
 # Bounds the memory of sorting, and of log probabilities.
@@ -25,7 +25,7 @@ BYTES_A_LOGIT = 48 * _ROWS_AT_ONCE
 class Sampled:
     tokens: torch.Tensor
     """Of each row, on the device."""
-    _how: SampleRows
+    _sampling: SamplingMetadata
     _on_host: list[torch.Tensor]
     _arrival: "torch.cuda.Event | None"
 
@@ -33,10 +33,10 @@ class Sampled:
         """Waits for these alone, and not for work that was queued after them."""
         if self._arrival is not None:
             self._arrival.synchronize()
-        result = self._how.empty_result()
+        result = self._sampling.empty_result()
         tokens, *scored = (tensor.numpy() for tensor in self._on_host)
         if scored:
-            counts = np.where(tokens < 0, -1, self._how.rules["top_logprobs"])
+            counts = np.where(tokens < 0, -1, self._sampling.params["top_logprobs"])
             is_wanted = np.arange(result.shape[1]) <= counts[:, None]
             for name, values in zip(("token", "logprob"), scored, strict=True):
                 result[name] = np.where(is_wanted, values, 0)
@@ -44,10 +44,10 @@ class Sampled:
         return result
 
 
-def sample(logits: torch.Tensor, how: SampleRows, target: Target) -> Sampled:
-    rules = how.rules
+def sample(logits: torch.Tensor, sampling: SamplingMetadata, target: Target) -> Sampled:
+    rules = sampling.params
     is_valid = logits.amax(dim=1).isfinite()
-    adjusted = _adjusted(logits, how, target)
+    adjusted = _adjusted(logits, sampling, target)
     tokens = _chosen(adjusted, rules, target)
     if adjusted is not logits:
         highest = adjusted.amax(dim=1)
@@ -63,30 +63,33 @@ def sample(logits: torch.Tensor, how: SampleRows, target: Target) -> Sampled:
         results += map(torch.cat, zip(*(_scored(*pair, most) for pair in pairs), strict=True))
     on_host = [result.to("cpu", non_blocking=target.is_cuda) for result in results]
     return Sampled(
-        tokens, how, on_host, torch.cuda.current_stream().record_event() if target.is_cuda else None
+        tokens,
+        sampling,
+        on_host,
+        torch.cuda.current_stream().record_event() if target.is_cuda else None,
     )
 
 
-def _adjusted(logits: torch.Tensor, how: SampleRows, target: Target) -> torch.Tensor:
-    if not len(how.adjustments) and not len(how.masks):
+def _adjusted(logits: torch.Tensor, sampling: SamplingMetadata, target: Target) -> torch.Tensor:
+    if not len(sampling.adjustments) and not len(sampling.masks):
         return logits
     logits = logits.clone()
-    rows = np.arange(len(logits)).repeat(how.rules["adjustments"])
+    rows = np.arange(len(logits)).repeat(sampling.params["adjustments"])
     waiting = np.arange(len(rows))
     while len(waiting):  # A token may be adjusted twice, and then in order.
-        places = rows[waiting] * logits.shape[1] + how.adjustments["token"][waiting]
+        places = rows[waiting] * logits.shape[1] + sampling.adjustments["token"][waiting]
         firsts = np.unique(places, return_index=True)[1]
         now, waiting = waiting[firsts], np.delete(waiting, firsts)
         tokens, penalty, bias = (
-            target.upload(how.adjustments[n][now]) for n in ("token", "penalty", "bias")
+            target.upload(sampling.adjustments[n][now]) for n in ("token", "penalty", "bias")
         )
         at = target.upload(rows[now]), tokens
         values = logits[at]
         logits[at] = torch.where(values > 0, values / penalty, values * penalty) + bias
-    if len(how.masks):
-        masked = target.upload(np.flatnonzero(how.rules["masked"]))
+    if len(sampling.masks):
+        masked = target.upload(np.flatnonzero(sampling.params["masked"]))
         shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-        bits = (target.upload(how.masks.view(np.uint8))[:, :, None] >> shifts & 1).flatten(1)
+        bits = (target.upload(sampling.masks.view(np.uint8))[:, :, None] >> shifts & 1).flatten(1)
         logits[masked] = logits[masked].masked_fill(bits[:, : logits.shape[1]] == 0, -math.inf)
     return logits
 

@@ -1,28 +1,34 @@
 """The pages of one state group. A page is one run of bytes, so that one copy moves it."""
 
 import math
+from collections import Counter
 
 import torch
 
-from tokenmill.contracts.batch import PAGE_TOKENS
-from tokenmill.ir.state import HeadMatrices, KeysAndValues, LatestRows, LayerState, StateGroup
+from tokenmill.ir.state import PAGE_TOKENS, BlockKeys, LayerState, RecurrentState, StateGroup
 
 _Piece = tuple[tuple[int, ...], torch.dtype]
 _ALIGNMENT = 128
 
 
 def _pieces(group: StateGroup, layer: LayerState) -> list[_Piece]:
-    """Keys and values are [key or value, head, place, size]. With q8, their scales follow."""
-    match layer:
-        case KeysAndValues():
-            heads = (2, layer.heads, PAGE_TOKENS)
-            if group.format == "f16":
-                return [((*heads, layer.head_size), torch.float16)]
-            return [((*heads, layer.head_size), torch.int8), ((*heads, 1), torch.float32)]
-        case LatestRows():
-            return [((layer.rows, layer.width), torch.float32)]
-        case HeadMatrices():
-            return [((layer.heads, layer.key_size, layer.value_size), torch.float32)]
+    """Keys and values are [key or value, head, place, size]. With q8, their scales follow.
+
+    Values of another size than the keys are a piece of their own.
+    """
+    if isinstance(layer, RecurrentState):
+        return [(layer.shape, torch.float32)]
+    kind = torch.float16 if group.format == "f16" else torch.int8
+    if isinstance(layer, BlockKeys):
+        keys, scales = ((layer.page_keys, layer.size), kind), ((layer.page_keys, 1), torch.float32)
+        return [keys] if group.format == "f16" else [keys, scales]
+    pieces: list[_Piece] = [
+        ((count, layer.heads, PAGE_TOKENS, size), kind)
+        for size, count in Counter(layer.stored_sizes).items()
+    ]
+    if group.format == "q8":
+        pieces.append(((len(layer.stored_sizes), layer.heads, PAGE_TOKENS, 1), torch.float32))
+    return pieces
 
 
 def _size(piece: _Piece) -> int:

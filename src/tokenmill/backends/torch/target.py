@@ -16,7 +16,7 @@ capture_lock = threading.Lock()
 
 @contextlib.contextmanager
 def out_of_memory_as(kind: type[Exception], message: str) -> Iterator[None]:
-    """On MPS, only the text of the error tells."""
+    """Raises `kind` when the device runs out of memory, which on MPS only the text tells."""
     try:
         yield
     except RuntimeError as error:
@@ -29,14 +29,14 @@ def out_of_memory_as(kind: type[Exception], message: str) -> Iterator[None]:
 class Target:
     device: torch.device
     half: torch.dtype
-    """In which quantized weights are multiplied. With float32, so are all others."""
+    """The type in which quantized weights are multiplied. If it is float32, all weights are."""
     uses_triton: bool
     replays: bool
     """Whether small steps have fixed shapes and run ahead. On CUDA they are then graphs."""
 
     @property
     def is_cuda(self) -> bool:
-        """Also on ROCm, which torch calls by that name."""
+        """True on ROCm too, which torch calls by that name."""
         return bool(self.device.type == "cuda")
 
     @property

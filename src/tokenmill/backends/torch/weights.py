@@ -9,8 +9,8 @@ import torch
 from tokenmill.backends.gpu_layout import BLOCK, Layout
 from tokenmill.backends.torch.target import Target
 from tokenmill.contracts.backend import WeightPart, WeightSource
-from tokenmill.contracts.progress import progress_bar
-from tokenmill.ir.plan import WeightSpec
+from tokenmill.ir.weights import WeightSpec, unstacked
+from tokenmill.system.progress import progress_bar
 
 FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Bounds the memory that a plain product needs for weights that it must first convert.
@@ -23,6 +23,7 @@ class DeviceMatrix:
     arrays: Mapping[str, torch.Tensor]
     order: torch.Tensor | None
     input_type: torch.dtype
+    levels: torch.Tensor
 
     @property
     def rows(self) -> int:
@@ -38,6 +39,8 @@ class DeviceMatrix:
         values = _decoded(codes, layout.coding)[:, : layout.columns]
         if not layout.group:
             return values
+        if layout.levels:
+            values = self.levels[values.int()]
 
         def spread(name: str) -> torch.Tensor:
             own = self.arrays[name][rows].float()
@@ -52,6 +55,14 @@ class DeviceMatrix:
         step = self.rows if self.is_native else max(1, _SLAB_VALUES // self.layout.columns)
         slabs = (self.values(slice(start, start + step)) for start in range(0, self.rows, step))
         return joined([x @ slab.to(x.dtype).T for slab in slabs])
+
+
+@dataclass(frozen=True)
+class DeviceStack:
+    members: Sequence[Sequence[DeviceMatrix]]
+    """Each member's parts."""
+    contiguous: DeviceMatrix | None
+    """All members along a new first axis, for a kernel, if they have one layout."""
 
 
 def joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -86,33 +97,50 @@ class DeviceWeights:
         self._blanks: dict[object, DeviceMatrix] | None = {} if is_blank else None
         self.vectors: dict[str, torch.Tensor] = {}
         self.matrices: dict[str, list[DeviceMatrix]] = {}
+        self.stacks: dict[str, DeviceStack] = {}
         with progress_bar("Loading weights", len(specs), "tensor", shown=not is_blank) as progress:
             for name, spec in specs.items():
                 if spec.columns is None:
-                    values = np.zeros(spec.rows, np.float32) if is_blank else source.vector(name)
-                    self.vectors[name] = target.upload(values)
-                else:
-                    self.matrices[name] = [
-                        self._matrix(p, spec.columns) for p in source.parts(name)
+                    vectors = [
+                        np.zeros(spec.rows, np.float32) if is_blank else source.vector(member)
+                        for member in unstacked({name: spec})
                     ]
+                    values = np.stack(vectors) if spec.members else vectors[0]
+                    self.vectors[name] = target.upload(values)
+                elif spec.members is None:
+                    self.matrices[name] = self._parts(source, name, spec.columns)
+                else:
+                    names = (spec.member(index)[0] for index in range(spec.members))
+                    members = [self._parts(source, own, spec.columns) for own in names]
+                    self.stacks[name] = self._stack(members)
                 progress.update()
 
-    def stacked(self, names: Sequence[str]) -> DeviceMatrix | None:
-        """Matrices of one layout along a new first axis, of which each then becomes a view."""
-        every = [self.matrices[name] for name in names]
-        first = every[0][0]
-        if any(
-            len(own) > 1 or own[0].layout != first.layout or own[0].order is not None
-            for own in every
-        ):
-            return None
-        if self._blanks is not None:
-            arrays = {key: one.expand(len(names), -1, -1) for key, one in first.arrays.items()}
-            return replace(first, arrays=arrays)
-        arrays = {key: torch.stack([own[0].arrays[key] for own in every]) for key in first.arrays}
-        for index, name in enumerate(names):
-            self.matrices[name] = [replace(first, arrays={k: a[index] for k, a in arrays.items()})]
-        return replace(first, arrays=arrays)
+    def are_contiguous(self, *stacks: str) -> bool:
+        return all(self.stacks[name].contiguous is not None for name in stacks)
+
+    def _stack(self, members: list[list[DeviceMatrix]]) -> DeviceStack:
+        """Where the members can be made contiguous, each becomes a view of the whole."""
+        first = members[0][0]
+        is_uniform = all(
+            len(parts) == 1 and parts[0].layout == first.layout and parts[0].order is None
+            for parts in members
+        )
+        if not is_uniform or not self._target.uses_triton:
+            return DeviceStack(members, None)
+        if self._blanks is None:
+            arrays = {
+                k: torch.stack([parts[0].arrays[k] for parts in members]) for k in first.arrays
+            }
+        else:
+            arrays = {key: one.expand(len(members), -1, -1) for key, one in first.arrays.items()}
+        views = [
+            [replace(first, arrays={key: array[index] for key, array in arrays.items()})]
+            for index in range(len(members))
+        ]
+        return DeviceStack(views, replace(first, arrays=arrays))
+
+    def _parts(self, source: WeightSource, name: str, columns: int) -> list[DeviceMatrix]:
+        return [self._matrix(part, columns) for part in source.parts(name)]
 
     def _matrix(self, part: WeightPart, columns: int) -> DeviceMatrix:
         layout = Layout.of(part.format, columns)
@@ -141,4 +169,5 @@ class DeviceWeights:
         keeps_type = target.half != torch.float32 and layout.coding in ("f32", "f16")
         input_type = FLOAT_TYPES[layout.coding] if keeps_type else target.half
         order = None if part.order is None else target.upload(part.order)
-        return DeviceMatrix(layout, arrays, order, input_type)
+        levels = torch.tensor(list(layout.levels), dtype=torch.uint8, device=target.device)
+        return DeviceMatrix(layout, arrays, order, input_type, levels)

@@ -5,28 +5,22 @@ from typing import Any
 
 import wgpu
 
-from tokenmill.backends import host
 from tokenmill.backends.gpu_layout import weight_bytes
 from tokenmill.backends.wgpu.executor import WgpuExecutor, layer_page_bytes
 from tokenmill.backends.wgpu.gpu import Gpu, buffer_limits
-from tokenmill.backends.wgpu.lowering import MOST_ROWS, SUPPORTED
+from tokenmill.backends.wgpu.lowering import MOST_ROWS, OPERATIONS
 from tokenmill.contracts.backend import Capacity, Footprint, NativeExecutor, Peers, WeightSource
-from tokenmill.contracts.batch import PAGE_TOKENS
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
-from tokenmill.ir import ops
+from tokenmill.ir.ops.attention import Attention
 from tokenmill.ir.passes import assign_buffers
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.state import PAGE_TOKENS
+from tokenmill.system import host
 
-_LARGEST_HEAD = 256
+_LARGEST_HEAD = 512
 _MOST_INFERRED_CACHE = 1_200_000_000
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _INTERFACES = {"vulkan": ("Vulkan", "D3D12"), "metal": ("Metal",)}
-_NAMES: dict[type, str] = {
-    ops.Branches: "mixtures of experts, LoRA adapters or Medusa heads",
-    ops.Convolve: "recurrent layers",
-    ops.Recurrence: "recurrent layers",
-    ops.Exchange: "tensor parallelism",
-}
 
 
 @cache
@@ -61,12 +55,10 @@ class WgpuBackend:
     def refusal(self, plan: ModelPlan) -> str | None:
         if plan.task != "generate" or plan.source is not None or plan.images is not None:
             return "encoders, such as those of embeddings, translation and images"
+        if (refused := OPERATIONS.refusal(plan)) is not None:
+            return refused
         for op in (op for program in plan.programs.values() for op in program.ops):
-            if not isinstance(op, SUPPORTED):
-                return _NAMES.get(type(op), f"the operation {type(op).__name__}")
-            if isinstance(op, ops.Attention) and (op.slot is None or op.style.distance_bias):
-                return "an encoder's attention"
-            if isinstance(op, ops.Attention) and (
+            if isinstance(op, Attention) and (
                 op.style.head_size % 2 or op.style.head_size > _LARGEST_HEAD
             ):
                 return f"heads of the size {op.style.head_size}"

@@ -11,8 +11,8 @@ from typing import Any
 
 from tokenmill.backends.wgpu.backend import WgpuBackend
 from tokenmill.contracts.backend import WeightPart
-from tokenmill.contracts.batch import F32
 from tokenmill.contracts.errors import TokenmillError
+from tokenmill.ir.arrays import F32
 from tokenmill.quant.formats import Matrix
 
 
@@ -41,8 +41,8 @@ class _ParentsWeights:
             yield slab
             slab = self._ask("the next")
 
-    def _ask(self, wish: object) -> Any:
-        self._parent.send(wish)
+    def _ask(self, request: object) -> Any:
+        self._parent.send(request)
         return self._parent.recv()
 
 

@@ -8,17 +8,20 @@ import wgpu
 
 from tokenmill.backends.batch_slices import rows_of, sequences_and_places
 from tokenmill.backends.cpu.running import HostSampler
-from tokenmill.backends.reference.arithmetic import rotation
+from tokenmill.backends.reference.formulas import cosines_and_sines, position_scales
 from tokenmill.backends.wgpu.gpu import SECONDS_A_SUBMISSION, Buffer, Gpu
 from tokenmill.backends.wgpu.lowering import FIELDS, MOST_ROWS, Lowered, Resources, Size
 from tokenmill.backends.wgpu.weights import pieces_of
 from tokenmill.contracts.backend import Capacity, WeightSource
-from tokenmill.contracts.batch import F32, MOST_EXTRA_PAGES, PAGE_TOKENS, Batch
+from tokenmill.contracts.batch import MOST_EXTRA_PAGES, Batch
 from tokenmill.contracts.errors import EngineDeadError
-from tokenmill.contracts.sampling import Records, SampleRows
-from tokenmill.ir.ops import Embed, Value
+from tokenmill.contracts.sampling import Records, SamplingMetadata
+from tokenmill.ir.arrays import F32
+from tokenmill.ir.ops import Value
+from tokenmill.ir.ops.embed import Embed
+from tokenmill.ir.ops.rotation import Rotation
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.ir.state import KeysAndValues, LayerState
+from tokenmill.ir.state import PAGE_TOKENS, KeysAndValues, LayerState
 
 
 def layer_page_bytes(layer: LayerState) -> int:
@@ -35,7 +38,7 @@ class WgpuExecutor:
         self._sampler = HostSampler()
         self._taps: list[F32] = []
         self._page_sizes = [list(map(layer_page_bytes, group.layers)) for group in plan.state]
-        self._passage = gpu.buffer(max((max(sizes) for sizes in self._page_sizes), default=0))
+        self._staging = gpu.buffer(max((max(sizes) for sizes in self._page_sizes), default=0))
         specs = plan.weights.items()
         embeds = (op for own in plan.programs.values() for op in own.ops if isinstance(op, Embed))
         self._resources = Resources(
@@ -58,7 +61,7 @@ class WgpuExecutor:
                 for _ in plan.state
             ],
             extra_pages=[gpu.buffer(4 * MOST_ROWS * MOST_EXTRA_PAGES) for _ in plan.state],
-            features=gpu.buffer(4 * MOST_ROWS * max(op.out.width for op in embeds)),
+            features=gpu.buffer(4 * MOST_ROWS * max((op.out.width for op in embeds), default=1)),
         )
         self._programs = {n: Lowered(self._resources, own) for n, own in plan.programs.items()}
 
@@ -68,8 +71,8 @@ class WgpuExecutor:
             logits, *self._taps = self._run("main", batch)
         return logits
 
-    def step(self, batch: Batch, how: SampleRows) -> Records:
-        return self._sampler.sample(self.forward(batch), how)
+    def step(self, batch: Batch, sampling: SamplingMetadata) -> Records:
+        return self._sampler.sample(self.forward(batch), sampling)
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
         yield from ()  # Only a draft head has other programs, and they are short.
@@ -105,7 +108,7 @@ class WgpuExecutor:
             for cache, size in self._layers(group)
         ]
         if moves:
-            self.gpu.copy(moves, self._passage)
+            self.gpu.copy(moves, self._staging)
 
     def _run(self, name: str, batch: Batch) -> list[F32]:
         program, slices, start = self._programs[name], [], 0
@@ -114,7 +117,7 @@ class WgpuExecutor:
             self._upload(program, own)
             size = _size_of(own)
             self.gpu.run(program.dispatches(size))
-            outputs = self._plan.programs[name].outputs
+            outputs = self._plan.programs[name].outputs.values()
             slices.append([self._read(program, value, size.rows[value.rows]) for value in outputs])
             start += len(own.tokens)
         return [np.vstack(parts) for parts in zip(*slices, strict=True)]
@@ -148,15 +151,20 @@ class WgpuExecutor:
             if (values := given[name]) is not None:
                 row[: len(values)] = values
         gpu.write(resources.batch, fields)
-        for buffer, table in zip(resources.tables, batch.page_tables, strict=False):
+        for buffer, table in zip(resources.tables, batch.block_tables, strict=False):
             gpu.write(buffer, table[:, :width])
         if extra is not None:
             for buffer, pages in zip(resources.extra_pages, extra, strict=False):
                 gpu.write(buffer, pages)
         if batch.features is not None:
             gpu.write(resources.features, batch.features[np.maximum(0, -1 - batch.tokens)])
-        for op, buffer in program.rotations:
-            gpu.write(buffer, rotation(batch.positions, op.frequencies, op.scale))
+        for name, buffer in program.inputs.items():
+            gpu.write(buffer, batch.inputs[name])
+        for op, buffer in program.from_positions:
+            if isinstance(op, Rotation):
+                gpu.write(buffer, cosines_and_sines(op, batch.positions[:, None]))
+            else:
+                gpu.write(buffer, position_scales(op, batch.positions))
 
     def _read(self, program: Lowered, value: Value, rows: int) -> F32:
         buffer, stride = program.place_of(value)

@@ -20,7 +20,7 @@ Buffer = Any
 
 @dataclass(frozen=True)
 class Kernel:
-    """With its buffers and numbers bound."""
+    """A compiled shader, with its buffers and numbers bound."""
 
     pipeline: Any
     bindings: Any
@@ -31,7 +31,7 @@ class Dispatch:
     kernel: Kernel
     groups: tuple[int, int]
     work: float
-    """In multiplications, or what takes as long."""
+    """Its estimated cost, in multiplications."""
 
 
 def buffer_limits(adapter: Any) -> dict[str, int]:
@@ -76,7 +76,7 @@ class Gpu:
         self.device.queue.submit([encoder.finish()])
 
     def wait(self) -> None:
-        """A lost device raises here."""
+        """Waits for all submitted work. Raises if the device is lost."""
         self.read(self._fence, 0, 4)
 
     def kernel(
@@ -119,7 +119,7 @@ class Gpu:
         return Kernel(pipeline, self.device.create_bind_group(layout=layout, entries=entries))
 
     def run(self, dispatches: Iterable[Dispatch]) -> None:
-        """In submissions that each take about their time at the rate that the last ones had."""
+        """Submits the dispatches in groups, each sized by the measured rate to take little time."""
         gathered: list[Dispatch] = []
         work = 0.0
         for dispatch in dispatches:
@@ -145,7 +145,7 @@ class Gpu:
         self.observe(work, time.perf_counter() - start)
 
     def observe(self, work: float, seconds: float) -> None:
-        """A slow submission counts at once, and quick ones by degrees."""
+        """Updates the rate. A slow submission counts at once, and quick ones by degrees."""
         measured = work / max(seconds, 1e-6)
         if seconds > SECONDS_A_SUBMISSION:
             self.rate = min(self.rate, measured)

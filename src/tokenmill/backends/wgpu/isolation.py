@@ -11,13 +11,14 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from tokenmill.backends.wgpu.backend import WgpuBackend
+from tokenmill.config.stall_timeout import stall_seconds
 from tokenmill.contracts.backend import Capacity, NativeExecutor, Peers, WeightSource
-from tokenmill.contracts.batch import F32, Batch
+from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import EngineDeadError, ModelLoadError
-from tokenmill.contracts.patience import stall_seconds
-from tokenmill.contracts.processes import module_command
-from tokenmill.contracts.sampling import Records, SampleRows
+from tokenmill.contracts.sampling import Records, SamplingMetadata
+from tokenmill.ir.arrays import F32
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.system.processes import module_command
 
 
 class IsolatedBackend(WgpuBackend):
@@ -37,7 +38,7 @@ class IsolatedBackend(WgpuBackend):
 
 class _IsolatedExecutor:
     def __init__(self) -> None:
-        self._patience = stall_seconds()
+        self._stall_seconds = stall_seconds()
         ours, theirs = socket.socketpair()
         for end in (ours, theirs):
             end.setblocking(True)  # Whatever default timeout the host program has set.
@@ -50,24 +51,26 @@ class _IsolatedExecutor:
 
     def load(self, order: tuple[str, int, ModelPlan, Capacity], weights: WeightSource) -> None:
         """The child asks for each weight, and for None when it has all."""
-        wish = self._ask(order)
-        while wish is not None:
-            what, name, index = wish
+        request = self._ask(order)
+        while request is not None:
+            what, name, index = request
             if what == "vector":
-                wish = self._ask(weights.vector(name))
+                request = self._ask(weights.vector(name))
             elif what == "parts":
-                wish = self._ask([(one.rows, one.format, one.order) for one in weights.parts(name)])
+                request = self._ask(
+                    [(one.rows, one.format, one.order) for one in weights.parts(name)]
+                )
             else:
                 for slab in weights.parts(name)[index].slabs():
                     self._ask(slab)
-                wish = self._ask(None)
+                request = self._ask(None)
 
     def forward(self, batch: Batch) -> F32:
         logits: F32 = self._ask(("forward", batch))
         return logits
 
-    def step(self, batch: Batch, how: SampleRows) -> Records:
-        records: Records = self._ask(("step", batch, how))
+    def step(self, batch: Batch, sampling: SamplingMetadata) -> Records:
+        records: Records = self._ask(("step", batch, sampling))
         return records
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
@@ -88,9 +91,9 @@ class _IsolatedExecutor:
     def _ask(self, message: object) -> Any:
         try:
             self._connection.send(message)
-            if not self._connection.poll(self._patience):
+            if not self._connection.poll(self._stall_seconds):
                 self.end()
-                raise EngineDeadError(f"The GPU was silent for {self._patience:g} seconds.")
+                raise EngineDeadError(f"The GPU was silent for {self._stall_seconds:g} seconds.")
             answer = self._connection.recv()
         except (EOFError, OSError):
             self.end()

@@ -2,16 +2,29 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
+from tokenmill.backends.op_table import OpTable
 from tokenmill.backends.wgpu.gpu import Buffer, Dispatch, Gpu, Kernel
 from tokenmill.backends.wgpu.weights import Piece
-from tokenmill.contracts.batch import PAGE_TOKENS
-from tokenmill.ir import ops
-from tokenmill.ir.ops import Op, Program, RowSet, Value
+from tokenmill.ir.ops import Activation, Op, Program, RowSet, Value
+from tokenmill.ir.ops.activate import Activate
+from tokenmill.ir.ops.attention import Attention
+from tokenmill.ir.ops.combine import Combine
+from tokenmill.ir.ops.constant import Constant
+from tokenmill.ir.ops.embed import Embed
+from tokenmill.ir.ops.gate import Gate
+from tokenmill.ir.ops.input import Input
+from tokenmill.ir.ops.linear import Linear
+from tokenmill.ir.ops.norm import Norm
+from tokenmill.ir.ops.output_rows import OutputRows
+from tokenmill.ir.ops.position_scale import PositionScale
+from tokenmill.ir.ops.rope import Rope
+from tokenmill.ir.ops.rotation import Rotation
 from tokenmill.ir.passes import assign_buffers
+from tokenmill.ir.state import PAGE_TOKENS
 
 MOST_ROWS = 64
 """Longer batches run in slices."""
@@ -26,10 +39,6 @@ FIELDS = (
     "extras",
 )
 """The arrays of `MOST_ROWS` numbers in the batch's buffer; see batch.wgsl."""
-SUPPORTED = (
-    *(ops.Embed, ops.Constant, ops.Linear, ops.Activate, ops.Gate, ops.Combine, ops.Norm),
-    *(ops.Rotation, ops.Rope, ops.Attention, ops.OutputRows),
-)
 
 _LANES = 64
 _TILE_OUTPUTS = 16
@@ -52,7 +61,7 @@ _FORMULAS = (
 
 @dataclass(frozen=True)
 class Size:
-    """Of one slice of a batch."""
+    """The size of one slice of a batch."""
 
     rows: Mapping[RowSet, int]
     context: int
@@ -60,6 +69,9 @@ class Size:
 
 
 Step = Callable[[Size], Dispatch | None]
+
+
+OPERATIONS: OpTable[Callable[["Lowered", Any], Iterator[Step]]] = OpTable()
 
 
 @dataclass(frozen=True)
@@ -87,8 +99,10 @@ class Lowered:
             buffer: resources.gpu.buffer(4 * MOST_ROWS * buffer.width)
             for buffer in set(self._assigned.values())
         }
-        self.rotations: list[tuple[ops.Rotation, Buffer]] = []
-        self._steps = [step for op in program.ops for step in self._lower(op)]
+        self.inputs: dict[str, Buffer] = {}
+        """The buffers that the executor fills before a run, as it does those below."""
+        self.from_positions: list[tuple[Rotation | PositionScale, Buffer]] = []
+        self._steps = [step for op in program.ops for step in OPERATIONS.handler(op)(self, op)]
 
     def dispatches(self, size: Size) -> list[Dispatch]:
         return [own for step in self._steps if (own := step(size)) is not None]
@@ -116,41 +130,48 @@ class Lowered:
         shared |= {name.upper(): index for index, name in enumerate(FIELDS)}
         return self._resources.gpu.kernel(sources, shared | dict(constants), numbers, buffers)
 
-    def _lower(self, op: Op) -> Iterator[Step]:
-        match op:
-            case ops.Embed():
-                yield from self._embed(op)
-            case ops.Linear():
-                yield from (
-                    self._linear(op, piece) for piece in self._resources.matrices[op.weight]
-                )
-            case ops.Norm():
-                yield self._norm(op)
-            case ops.Attention():
-                yield from self._attention(op)
-            case ops.Rotation():
-                # A GPU's sines are poor for large angles, so these come from the host.
-                buffer = self._resources.gpu.buffer(4 * MOST_ROWS * op.out.width)
-                self.rotations.append((op, buffer))
-                yield self._elementwise(op, "ACTIVATE", buffer)
-            case ops.Constant():
-                yield self._elementwise(op, "CONSTANT", self._resources.vectors[op.weight])
-            case ops.Activate():
-                yield self._elementwise(op, "ACTIVATE", op.x, before=op.before, after=op.after)
-            case ops.Gate():
-                yield self._elementwise(op, "GATE", op.x)
-            case ops.Combine():
-                yield self._elementwise(op, op.how.upper(), op.a, op.b)
-            case ops.Rope():
-                sizes = {"head_size": op.head_size, "neighbours": int(op.pairs_neighbours)}
-                yield self._elementwise(op, "ROPE", op.x, op.rotation, **sizes)
-            case ops.OutputRows():
-                yield self._elementwise(op, "PICK", op.x)
+    @OPERATIONS.runs(Input)
+    def _input(self, op: Input) -> Iterator[Step]:
+        self.inputs[op.name] = self.place_of(op.out)[0]
+        yield from ()
+
+    @OPERATIONS.runs(Rotation)
+    @OPERATIONS.runs(PositionScale)
+    def _from_positions(self, op: Rotation | PositionScale) -> Iterator[Step]:
+        # A GPU's sines are poor for large angles, so these come from the host.
+        buffer = self._resources.gpu.buffer(4 * MOST_ROWS * op.out.width)
+        self.from_positions.append((op, buffer))
+        yield self._elementwise(op, "ACTIVATE", buffer)
+
+    @OPERATIONS.runs(Constant)
+    def _constant(self, op: Constant) -> Iterator[Step]:
+        yield self._elementwise(op, "CONSTANT", self._resources.vectors[op.weight])
+
+    @OPERATIONS.runs(Activate)
+    def _activate(self, op: Activate) -> Iterator[Step]:
+        yield self._elementwise(op, "ACTIVATE", op.x, before=op.before, after=op.after)
+
+    @OPERATIONS.runs(Gate)
+    def _gate(self, op: Gate) -> Iterator[Step]:
+        yield self._elementwise(op, "GATE", op.x)
+
+    @OPERATIONS.runs(Combine)
+    def _combine(self, op: Combine) -> Iterator[Step]:
+        yield self._elementwise(op, op.how.upper(), op.a, op.b)
+
+    @OPERATIONS.runs(Rope)
+    def _rope(self, op: Rope) -> Iterator[Step]:
+        sizes = {"head_size": op.head_size, "neighbours": int(op.pairs_neighbours)}
+        yield self._elementwise(op, "ROPE", op.x, op.rotation, **sizes)
+
+    @OPERATIONS.runs(OutputRows)
+    def _output_rows(self, op: OutputRows) -> Iterator[Step]:
+        yield self._elementwise(op, "PICK", op.x)
 
     def _elementwise(
         self, op: Op, formula: str, a: Value | Buffer, b: Value | None = None, **given: float
     ) -> Step:
-        functions = {name.upper(): n for n, name in enumerate(get_args(ops.Activation))}
+        functions = {name.upper(): n for n, name in enumerate(get_args(Activation))}
         formulas = {name: number for number, name in enumerate(_FORMULAS)}
         function = functions[getattr(op, "function", "identity").upper()]
         constants = functions | formulas | {"FORMULA": formulas[formula], "FUNCTION": function}
@@ -166,7 +187,8 @@ class Lowered:
         kernel = self._kernel(["elementwise"], values, constants, numbers, buffers)
         return _by_row(kernel, op.out.rows, _count(op.out.width, _LANES), op.out.width)
 
-    def _embed(self, op: ops.Embed) -> Iterator[Step]:
+    @OPERATIONS.runs(Embed)
+    def _embed(self, op: Embed) -> Iterator[Step]:
         for piece in () if op.table is None else self._resources.matrices[op.table]:
             numbers = piece.numbers() | {"field": FIELDS.index(op.index), "offset": op.offset}
             kernel = self._kernel(
@@ -177,7 +199,11 @@ class Lowered:
             step = self._elementwise(op, "FEATURES", self._resources.features)
             yield lambda size: step(size) if size.has_features else None
 
-    def _linear(self, op: ops.Linear, piece: Piece) -> Step:
+    @OPERATIONS.runs(Linear)
+    def _linear(self, op: Linear) -> Iterator[Step]:
+        return (self._product(op, piece) for piece in self._resources.matrices[op.weight])
+
+    def _product(self, op: Linear, piece: Piece) -> Step:
         bias = piece.buffers["codes"] if op.bias is None else self._resources.vectors[op.bias]
         kernels = {
             rows: self._kernel(
@@ -200,7 +226,8 @@ class Lowered:
 
         return step
 
-    def _norm(self, op: ops.Norm) -> Step:
+    @OPERATIONS.runs(Norm)
+    def _norm(self, op: Norm) -> Iterator[Step]:
         resources, buffers = self._resources, {}
         numbers: dict[str, int | float] = {"group": op.group, "epsilon": float(op.epsilon)}
         for role, name in (("weight", op.weight), ("bias", op.bias)):
@@ -208,21 +235,26 @@ class Lowered:
             numbers[f"{role}_size"] = 0 if name is None else resources.vector_sizes[name]
         values = {"x": op.x, "out": op.out}
         kernel = self._kernel(["reduce", "norm"], values, {"CENTERS": op.centers}, numbers, buffers)
-        return _by_row(kernel, op.out.rows, op.x.width // op.group, op.x.width)
+        yield _by_row(kernel, op.out.rows, op.x.width // op.group, op.x.width)
 
-    def _attention(self, op: ops.Attention) -> Iterator[Step]:
-        assert op.slot and op.queries and op.keys and op.values
+    @OPERATIONS.runs(
+        Attention, "window", "sinks", "softcap", "slopes", "shared_cache", "output_rows"
+    )
+    def _attention(self, op: Attention) -> Iterator[Step]:
+        assert op.slot and op.queries
         resources, style = self._resources, op.style
         cache = ("u32", resources.caches[op.slot.group][op.slot.layer])
         table = {"table": ("i32", resources.tables[op.slot.group])}
         heads = op.out.width // style.head_size
         sizes = {"HEAD_SIZE": style.head_size, "KV_HEADS": op.kv_heads}
-        values = {"keys": op.keys, "values": op.values}
-        written = {"extra_pages": ("i32", resources.extra_pages[op.slot.group]), "out": cache}
-        store = self._kernel(["pages", "store"], values, sizes, {}, table | written)
-        yield _by_row(store, "tokens", _count(op.keys.width // 2, _LANES), op.keys.width)
+        if op.keys and op.values:
+            values = {"keys": op.keys, "values": op.values}
+            written = {"extra_pages": ("i32", resources.extra_pages[op.slot.group]), "out": cache}
+            store = self._kernel(["pages", "store"], values, sizes, {}, table | written)
+            yield _by_row(store, "tokens", _count(op.keys.width // 2, _LANES), op.keys.width)
 
         numbers = {"heads": heads, "window": style.window or 2**30, "sinks": style.sinks}
+        numbers["has_output_rows"] = int(op.out.rows == "outputs")
         scales = {"scale": float(style.scale), "softcap": float(style.softcap or 0)}
         slopes = resources.gpu.upload(np.array(style.slopes or [0] * heads, np.float32))
         buffers = table | {"cache": cache, "slopes": ("f32", slopes)}
@@ -234,10 +266,10 @@ class Lowered:
             buffers,
         )
 
-        def step(size: Size) -> Dispatch:
-            rows, seen = size.rows["tokens"], min(size.context, style.window or size.context)
+        def step(size: Size) -> Dispatch | None:
+            rows, seen = size.rows[op.out.rows], min(size.context, style.window or size.context)
             work = 2 * _WORK_A_READ * rows * op.out.width * max(seen, _LANES)
-            return Dispatch(kernel, (heads, rows), work + _WORK_A_DISPATCH)
+            return Dispatch(kernel, (heads, rows), work + _WORK_A_DISPATCH) if rows else None
 
         yield step
 

@@ -23,14 +23,17 @@ class Piece:
     has_order: bool
 
     def constants(self) -> dict[str, int | bool]:
-        """Those of weights.wgsl, as are the next two."""
+        """The constants that weights.wgsl needs to decode this piece."""
         codings = {name.upper(): number for number, name in enumerate(get_args(Coding))}
+        levels = np.frombuffer(self.layout.levels or bytes(16), np.uint32)
         return codings | {
             "CODING": codings[self.layout.coding.upper()],
             "HAS_SCALES": bool(self.layout.group),
             "HALF_SCALES": self.layout.scale_type == "f16",
             "HAS_OFFSETS": self.layout.has_offsets,
             "HAS_ORDER": self.has_order,
+            "HAS_LEVELS": bool(self.layout.levels),
+            **{f"LEVELS_{index}": int(word) for index, word in enumerate(levels)},
         }
 
     def numbers(self) -> dict[str, int | float]:
@@ -46,7 +49,7 @@ class Piece:
         }
 
     def bindings(self) -> dict[str, tuple[str, Buffer]]:
-        """One that it lacks is never read, so the codes stand in."""
+        """The buffers of weights.wgsl. The codes stand in for any that the format lacks."""
         names = ("codes", "numbers", "order")
         return {name: ("u32", self.buffers.get(name, self.buffers["codes"])) for name in names}
 

@@ -27,7 +27,7 @@ _PIN_PREFIX = f"{NAME}-group-"
 
 
 def pinned(entry: ModelEntry) -> ModelEntry:
-    """Each pool asks for a resource that only its own group has.
+    """A copy of the entry whose pools each ask for a resource that only their group has.
 
     Ray would otherwise put a small model on any pod that it fits, such as one with a GPU.
     """
@@ -51,7 +51,7 @@ def pinned(entry: ModelEntry) -> ModelEntry:
 
 
 def worker_groups(entries: Sequence[ModelEntry], image: str) -> list[Json]:
-    """Of pinned entries, in their order, since KubeRay adds a last group to a running cluster."""
+    """The groups of pinned entries, in order, since KubeRay can only append one while it runs."""
     alike: defaultdict[str, list[ModelEntry]] = defaultdict(list)
     for entry in entries:
         for pool in entry.pools.values():
@@ -60,7 +60,7 @@ def worker_groups(entries: Sequence[ModelEntry], image: str) -> list[Json]:
 
 
 def _group_name(pool: ModelEntry) -> str:
-    """Pools whose pods are alike get the same one."""
+    """The name of a pool's worker group. Pools whose pods are alike share a group."""
     resources = {
         name: float(amount)
         for name, amount in pool.worker_resources.items()

@@ -15,15 +15,15 @@ from tokenmill.cluster.kubernetes.pods import LABELS, NAME, Json
 from tokenmill.cluster.kubernetes.worker_memory import needs_of
 from tokenmill.cluster.naming import INGRESS_APP, app_of
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
-from tokenmill.contracts.progress import readable_size
+from tokenmill.system.progress import readable_size
 
 logger = logging.getLogger(__name__)
 
 PORT = 8080
 STORAGE = 100 * 2**30
-# The oldest that tokenmill runs on. KubeRay reads it only to tell which features Ray has.
+# The oldest Ray that tokenmill runs on. KubeRay reads it only to tell which features Ray has.
 RAY_VERSION = "2.60.0"
-# Its client server and workers, its autoscaler's and dashboard's metrics, and its agent.
+# Ray's ports: its client server, workers, autoscaler's and dashboard's metrics, and agent.
 _OTHER_RAY_PORTS = (range(10001, 20000), (44217, 44227, pods.AGENT_PORT))
 # KubeRay and kubectl read YAML in Go, where `n` is false and `1e3` is a number.
 _NO_TEXT_IN_GO = re.compile(r"[yYnN]|[-+.0-9].*")

@@ -16,8 +16,8 @@ POD_LABELS = {"app.kubernetes.io/part-of": NAME}
 RAY_PORTS = {"gcs-server": 6379, "dashboard": 8265, "metrics": 8266}
 AGENT_PORT = 52365
 SECONDS_TO_DRAIN = 300
-"""What Serve gives a replica's requests."""
-# Only requests travel through it. By default Ray would take 30% of the pod's memory.
+"""How long Serve lets the requests of a stopping replica go on."""
+# Only requests travel through the object store. By default it takes 30% of the pod's memory.
 OBJECT_STORE_BYTES = 256 * 2**20
 START_PARAMETERS = {
     "metrics-export-port": str(RAY_PORTS["metrics"]),
@@ -39,7 +39,7 @@ _VARIABLES = {
     "TOKENMILL_HOME": f"{CACHE}/tokenmill",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
-# Ray's control processes, its dashboard and Serve's controller.
+# The head runs Ray's control processes, its dashboard and Serve's controller.
 _HEAD_BYTES = 3584 * 2**20
 _INGRESS_BYTES = 512 * 2**20
 _SECONDS_TO_LEAVE_HEAD = 30

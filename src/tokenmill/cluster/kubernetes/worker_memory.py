@@ -1,18 +1,19 @@
 """How much of its host's memory a worker needs, found without loading the model."""
 
-import os
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenmill.api.preparation import Allowance, PreparedModel, prepare_model
 from tokenmill.backends.cpu.weights import WeightLayout
 from tokenmill.catalog.schema import ModelEntry
+from tokenmill.config.engine import draft_model_of, for_one_process
 from tokenmill.loaders.sources.locate import locate
+from tokenmill.loading.load import PreparedModel, prepare_model
+from tokenmill.loading.sizing import MemoryQuota
 
 # The mode `server` takes whatever memory it finds, so its KV cache needs a bound of ours.
 MOST_INFERRED_TOKENS = 65536
-_UNLIMITED = Allowance(2**60, 2**60)
+_UNLIMITED = MemoryQuota(2**60, 2**60)
 # Other instruction sets pack a little differently, and stages are not exactly even.
 _MARGIN = 1.1
 # An estimate for torch, the driver's libraries and Triton's compiler.
@@ -23,72 +24,56 @@ _STEP_BYTES = 256 * 2**20
 
 @dataclass(frozen=True)
 class Needs:
-    """Bytes."""
+    """What one worker of a model needs, in bytes."""
 
     worker_memory: int
     storage: int
-    """Of the model's files and its packed weights."""
+    """The size of the model's files and its packed weights."""
 
 
 def needs_of(entry: ModelEntry) -> Needs:
     with tempfile.TemporaryDirectory(prefix="tokenmill-") as folder:
         path = locate(entry.model, outline_in=Path(folder, "model"))
-        drafts = [
-            str(locate(_name_of(draft), outline_in=Path(folder, "draft")))
-            for draft in entry.engine.additional_models
-        ]
-        model = _prepare(entry, path, drafts)
-        stored = sum(array.size for array in model.runnable.checkpoint.tensors.arrays.all)
+        draft = draft_model_of(entry.engine)
+        drafts = [] if draft is None else [str(locate(draft, outline_in=Path(folder, "draft")))]
+        prepared = _prepare(entry, path, drafts)
+        stored = sum(array.size for array in prepared.model.checkpoint.tensors.arrays.all)
         if entry.uses_gpu:
-            return Needs(_rounded(_beside_a_gpu(model)), stored)
-        divided = _divisible_bytes(model) if entry.workers > 1 else 0
-        memory = model.total_bytes - divided + divided / entry.workers
-        return Needs(_rounded(_MARGIN * memory), stored + model.sizing.footprint.weights)
+            return Needs(_rounded(_beside_a_gpu(prepared)), stored)
+        divided = _divisible_bytes(prepared) if entry.workers > 1 else 0
+        memory = prepared.total_bytes - divided + divided / entry.workers
+        return Needs(_rounded(_MARGIN * memory), stored + prepared.sizing.footprint.weights)
 
 
 def _prepare(entry: ModelEntry, path: Path, drafts: list[str]) -> PreparedModel:
-    """As one process on this machine's CPU, which starts no rank and opens no cache tier."""
+    """Size the model for one process on this machine's CPU, with no ranks or cache tiers."""
     options = entry.load_options()
     config = replace(
-        options.config,
-        additional_models=drafts,
-        tensor_parallel_shards=None,
-        pipeline_parallel_stages=None,
-        tensor_parallel_address=None,
-        shard_draft_model=False,
-        gpu_memory_utilization=None,
-        kv_cache_dir=None,
-        kv_cache_dir_size=None,
-        kv_cache_url=None,
+        for_one_process(options.config), additional_models=drafts, gpu_memory_utilization=None
     )
     options = replace(options, config=config, device="cpu", threads=1)
-    model = prepare_model(options, _UNLIMITED, path)
+    prepared = prepare_model(options, _UNLIMITED, path)
     most = max(MOST_INFERRED_TOKENS, 2 * (config.max_single_sequence_length or 0))
-    tokens = model.sizing.config.max_total_sequence_length or 0
+    tokens = prepared.sizing.config.max_total_sequence_length or 0
     if config.max_total_sequence_length is None and tokens > most:
         config = replace(config, max_total_sequence_length=most)
-        model = prepare_model(replace(options, config=config), _UNLIMITED, path)
-    return model
+        prepared = prepare_model(replace(options, config=config), _UNLIMITED, path)
+    return prepared
 
 
-def _divisible_bytes(model: PreparedModel) -> int:
-    """The layers and the KV cache. Any worker may have to hold all of the rest."""
-    plan, weights = model.runnable.models["target"]
+def _divisible_bytes(prepared: PreparedModel) -> int:
+    """The bytes that workers divide: the layers and the KV cache. Each may hold all the rest."""
+    plan, weights = prepared.model.models["target"]
     layers = {name: spec for name, spec in plan.weights.items() if spec.role == "layer"}
-    cache = model.sizing.footprint.of_state(model.sizing.limits.capacity.pages)
+    cache = prepared.sizing.footprint.of_state(prepared.sizing.limits.capacity.pages)
     return WeightLayout(layers, weights).size + cache
 
 
-def _beside_a_gpu(model: PreparedModel) -> int:
-    """Weights pass through the host one at a time, and at most in 32 bits."""
-    weights = model.runnable.plan.weights.values()
+def _beside_a_gpu(prepared: PreparedModel) -> int:
+    """A GPU worker's host memory. Weights pass through it one at a time, at most in 32 bits."""
+    weights = prepared.model.plan.weights.values()
     largest = max((4 * spec.rows * (spec.columns or 1) for spec in weights), default=0)
-    return _GPU_RUNTIME_BYTES + largest + model.total_bytes - model.sizing.total_bytes
-
-
-def _name_of(draft: object) -> str:
-    name = draft[0] if isinstance(draft, tuple | list) else draft
-    return os.fspath(name) if isinstance(name, os.PathLike) else str(name)
+    return _GPU_RUNTIME_BYTES + largest + prepared.total_bytes - prepared.sizing.total_bytes
 
 
 def _rounded(size: float) -> int:

@@ -1,4 +1,4 @@
-"""Guesses by heads that read the target's hidden states; models/heads.py has their programs."""
+"""Drafters for the heads in models/draft_heads.py, which read the target's hidden states."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.contracts.backend import NativeExecutor
-from tokenmill.contracts.batch import F32, I32, PAGE_TOKENS, Batch, indices, loose_rows
+from tokenmill.contracts.batch import Batch
 from tokenmill.engine.encoder import run_whole
+from tokenmill.engine.speculation.draft_cache import DraftKVCache, Run, paged_group
 from tokenmill.engine.speculation.drafter import Guess
-from tokenmill.engine.speculation.shadow import Run, ShadowCache, lending_group
 from tokenmill.engine.speculation.small_model import likeliest_tokens
+from tokenmill.ir.arrays import F32, I32, indices
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.quant.formats import numpy_type
 from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import SchedulerLimits
@@ -27,7 +29,7 @@ class HiddenStates:
     """The target's state at each cached token, kept by page so that a cached prefix has them."""
 
     def __init__(self, limits: SchedulerLimits, width: int) -> None:
-        self.group = lending_group(limits)
+        self.group = paged_group(limits)
         shape = (limits.groups[self.group].pages, PAGE_TOKENS, width)
         self._pages = np.zeros(shape, np.uint16).view(numpy_type("bf16"))
 
@@ -37,7 +39,7 @@ class HiddenStates:
                 self._pages[target] = self._pages[source]
         sequences = np.arange(len(batch.past_lens)).repeat(np.diff(batch.row_starts))
         places = np.arange(len(states)) + (batch.past_lens - batch.row_starts[:-1])[sequences]
-        pages = batch.page_tables[self.group][sequences, places // PAGE_TOKENS]
+        pages = batch.block_tables[self.group][sequences, places // PAGE_TOKENS]
         self._pages[pages, places % PAGE_TOKENS] = states
         if batch.extra_pages is not None:
             extra = batch.extra_pages[self.group]
@@ -52,7 +54,10 @@ class HiddenStates:
 
 
 class EagleDrafter:
-    """At each place the head takes that token's embedding, and the state of the one before."""
+    """EAGLE (arXiv:2401.15077) and EAGLE-3 (arXiv:2503.01840).
+
+    At each position the head takes that token's embedding and the hidden state of the token before.
+    """
 
     def __init__(
         self,
@@ -67,7 +72,7 @@ class EagleDrafter:
         self._target = target
         self._target_tokens = target_tokens
         self._fuses = "fuse" in plan.programs
-        self._cache = ShadowCache(limits, len(plan.state), first_place=1)
+        self._cache = DraftKVCache(limits, len(plan.state), first_place=1)
         self._states = HiddenStates(limits, plan.programs["embed"].result.width)
         # Within a draft, the head's own output stands in for the target's state.
         self._outputs: WeakKeyDictionary[DraftNode, F32] = WeakKeyDictionary()
@@ -75,13 +80,13 @@ class EagleDrafter:
     def observe(self, batch: Batch) -> None:
         states = self._target.tapped(batch)
         if self._fuses:
-            states = run_whole(self._executor, "fuse", loose_rows(states))
+            states = run_whole(self._executor, "fuse", Batch.of_rows(states))
         self._states.store(batch, states)
 
     def guess(self, nodes: Sequence[DraftNode], width: int) -> list[list[Guess]]:
         runs = self._cache.runs(nodes)
         tokens = indices([max(token, 0) for run in runs for token in run.tokens])
-        embedded = run_whole(self._executor, "embed", loose_rows(tokens))
+        embedded = run_whole(self._executor, "embed", Batch.of_rows(tokens))
         features = np.hstack([embedded, np.vstack(list(map(self._earlier_states, runs)))])
         batch = self._cache.batch(runs, list(range(-1, -1 - len(tokens), -1)))
         batch = replace(batch, features=features)
@@ -102,7 +107,10 @@ class EagleDrafter:
 
 
 class MedusaDrafter:
-    """Head n guesses what follows any node at depth n, from the state that gave the root."""
+    """Medusa (arXiv:2401.10774).
+
+    Head n guesses what follows any node at depth n, from the hidden state that gave the root.
+    """
 
     def __init__(
         self,
@@ -110,12 +118,10 @@ class MedusaDrafter:
         plan: ModelPlan,
         target: NativeExecutor,
         limits: SchedulerLimits,
-        heads: int,
     ) -> None:
         self._executor = executor
-        self._vocabulary_size = plan.vocabulary_size
         self._target = target
-        self._heads = heads
+        self._heads = list(plan.programs)
         self._states = HiddenStates(limits, plan.programs["main"].ops[0].out.width)
 
     def observe(self, batch: Batch) -> None:
@@ -123,14 +129,28 @@ class MedusaDrafter:
 
     def guess(self, nodes: Sequence[DraftNode], width: int) -> list[list[Guess]]:
         depth = len(nodes[0].guessed_tokens())
-        if depth >= self._heads:
+        if depth >= len(self._heads):
             return [[] for _ in nodes]
         sequences = list(dict.fromkeys(node.sequence for node in nodes))
         states = [
-            self._states.read(own.holdings[self._states.group].pages, len(own.tokens) - 2, 1)
+            self._states.read(own.block_tables[self._states.group].pages, len(own.tokens) - 2, 1)
             for own in sequences
         ]
-        batch = replace(loose_rows(np.vstack(states)), adapters=indices([depth] * len(states)))
-        guesses = likeliest_tokens(self._executor, batch, width, self._vocabulary_size)
-        found = dict(zip(sequences, guesses, strict=True))
+        batch, head = Batch.of_rows(np.vstack(states)), self._heads[depth]
+        # All ranks share "main", which only `forward` runs on all of them.
+        is_main = head == "main"
+        logits = (
+            self._executor.forward(batch) if is_main else run_whole(self._executor, head, batch)
+        )
+        found = {own: _top_guesses(row, width) for own, row in zip(sequences, logits, strict=True)}
         return [found[node.sequence] for node in nodes]
+
+
+def _top_guesses(logits: F32, count: int) -> list[Guess]:
+    """The likeliest tokens of one row of logits, best first, with their probabilities."""
+    if not np.isfinite(largest := logits.max()):
+        return []
+    odds = np.exp(logits - largest)
+    best = np.argpartition(-logits, min(count, len(logits)) - 1)[:count]
+    ranked, total = best[np.lexsort((best, -logits[best]))], odds.sum()
+    return [Guess(int(token), float(odds[token] / total)) for token in ranked]

@@ -1,4 +1,4 @@
-"""Guesses that a text goes on as it did where it earlier ended in the same tokens."""
+"""Prompt lookup decoding: guesses that a text goes on as it did after the same n-gram before."""
 
 from collections.abc import Iterator
 from collections.abc import Sequence as Items
@@ -35,7 +35,7 @@ class _Index:
         self._indexed = 0
 
     def matches(self, tokens: list[int], count: int) -> list[_Match]:
-        """Of the end of `tokens`. Longer n-grams come first, and of those the latest."""
+        """Earlier matches of the end of `tokens`: longer n-grams first, and the latest first."""
         self._extend(tokens, min(len(tokens) - 1, self._indexed + _INDEXED_A_STEP))
         ends = chain.from_iterable(self._ends_of(tokens, size) for size in _GRAM_SIZES)
         sources = dict.fromkeys(islice(ends, count))
@@ -77,7 +77,7 @@ class LookupDrafter:
         return [self._continue(node, width) for node in nodes]
 
     def observe(self, batch: Batch) -> None:
-        """The tokens are all that it needs."""
+        """Lookup needs nothing but the tokens."""
 
     def _continue(self, node: DraftNode, width: int) -> list[Guess]:
         tokens, guessed = node.sequence.tokens, node.guessed_tokens()

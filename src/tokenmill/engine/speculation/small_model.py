@@ -1,4 +1,4 @@
-"""Guesses by a smaller model with the same vocabulary."""
+"""Speculative decoding (arXiv:2211.17192) with a smaller model of the same vocabulary."""
 
 import math
 from collections.abc import Sequence
@@ -7,20 +7,23 @@ import numpy as np
 
 from tokenmill.contracts.backend import Executor
 from tokenmill.contracts.batch import Batch
-from tokenmill.contracts.sampling import ADJUSTMENT, INVALID_LOGITS, RULE, SampleRows
+from tokenmill.contracts.sampling import ADJUSTMENT, INVALID_LOGITS, ROW_PARAMS, SamplingMetadata
+from tokenmill.engine.speculation.draft_cache import DraftKVCache
 from tokenmill.engine.speculation.drafter import Guess
-from tokenmill.engine.speculation.shadow import ShadowCache
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import SchedulerLimits
 
 
 def likeliest_tokens(executor: Executor, batch: Batch, count: int, below: int) -> list[list[Guess]]:
-    """For each output row. Models may pad their vocabularies to different sizes."""
-    rules = np.zeros(len(batch.out_rows), RULE)
-    rules["given_token"], rules["top_p"] = -1, 1
-    rules["top_logprobs"] = 0 if count == 1 else count
-    sampled = executor.step(batch, SampleRows(rules, np.zeros(0, ADJUSTMENT)))
+    """Run a batch, and return the `count` likeliest tokens of each output row.
+
+    Tokens from `below` on are left out, since models pad their vocabularies to different sizes.
+    """
+    params = np.zeros(len(batch.out_rows), ROW_PARAMS)
+    params["given_token"], params["top_p"] = -1, 1
+    params["top_logprobs"] = 0 if count == 1 else count
+    sampled = executor.step(batch, SamplingMetadata(params, np.zeros(0, ADJUSTMENT)))
     guesses = []
     for chosen, *likeliest in sampled.tolist():
         scored = [] if chosen[0] == INVALID_LOGITS else likeliest or [chosen]
@@ -35,7 +38,7 @@ class SmallModelDrafter:
         self._executor = executor
         self._plan = plan
         self._target = target
-        self._cache = ShadowCache(limits, len(plan.state))
+        self._cache = DraftKVCache(limits, len(plan.state))
 
     def guess(self, nodes: Sequence[DraftNode], width: int) -> list[list[Guess]]:
         fitting = [node for node in nodes if node.position < self._plan.context_window]
@@ -50,4 +53,4 @@ class SmallModelDrafter:
         return [found.get(node, []) for node in nodes]
 
     def observe(self, batch: Batch) -> None:
-        """It catches up when it is asked for a guess."""
+        """The draft model catches up only when it is asked for a guess."""

@@ -39,7 +39,7 @@ class _Leaf:
     draft: Draft
     node: DraftNode
     chance: float
-    """That the node and all its ancestors are right."""
+    """The probability that the node and all its ancestors are right."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Speculator:
         return drafts
 
     def observe(self, drafts: list[Draft], rows: int, seconds: float) -> None:
-        """The step with these drafts has run, and its tokens are accepted."""
+        """Update the estimates from a step with these drafts, once its tokens are accepted."""
         self._cost.observe(rows, seconds)
         for draft in drafts:
             actual = draft.work.sequence.tokens[draft.work.end :]
@@ -126,7 +126,7 @@ class Speculator:
         return tokens * step.token_seconds > self._usual_seconds(len(leaves))
 
     def _usual_seconds(self, nodes: int) -> float:
-        """Of a call of the drafter. For a new number of nodes, that of the next smaller one."""
+        """How long the drafter takes for so many nodes, or for the next fewer that were seen."""
         known = max((count for count in self._round_seconds if count <= nodes), default=0)
         return self._round_seconds.get(known, 0)
 

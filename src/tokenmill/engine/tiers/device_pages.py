@@ -1,9 +1,8 @@
 """Copies single pages into and out of the device's KV cache. Only the engine's thread may."""
 
 from tokenmill.contracts.backend import NativeExecutor
-from tokenmill.contracts.batch import pages_for
 from tokenmill.engine.tiers.search import Page
-from tokenmill.ir.state import StateGroup
+from tokenmill.ir.state import StateGroup, pages_for
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Sequence
 
@@ -44,7 +43,7 @@ class DevicePages:
     def read_last(self, sequence: Sequence, group: int, length: int) -> memoryview:
         """The page of a running sequence that holds the token before `length`."""
         is_recurrent = self.states[group].kind == "recurrent"
-        pages = sequence.holdings[group].pages
+        pages = sequence.block_tables[group].pages
         return self.read(group, pages[0 if is_recurrent else pages_for(length) - 1])
 
     def finish_copies(self, scheduler: Scheduler) -> None:

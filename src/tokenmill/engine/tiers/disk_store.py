@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokenmill.contracts.errors import ConfigError
-from tokenmill.contracts.storage import remove_abandoned, write_atomically
+from tokenmill.system.storage import remove_abandoned, write_atomically
 
 # Other processes write too, so the folder is measured again after this share of its capacity.
 _SHARE_BETWEEN_SWEEPS = 0.05

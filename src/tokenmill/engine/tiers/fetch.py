@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from queue import Empty, Full, Queue
 
 from tokenmill.engine.tiers import tier
-from tokenmill.engine.tiers.ladder import Ladder
+from tokenmill.engine.tiers.hierarchy import CacheHierarchy
 from tokenmill.engine.tiers.search import Page, Search
 
 logger = logging.getLogger(__name__)
@@ -16,18 +16,20 @@ logger = logging.getLogger(__name__)
 _PAGES_AHEAD = 16
 
 Arrival = tuple[Page, memoryview | None]
-"""Without bytes, it asks for a page that the device has and a tier has lost."""
+"""A page and its bytes. Without bytes, a request to store a page that a tier has lost again."""
 
 
 class Fetch:
-    def __init__(self, search: Search, ladder: Ladder, news: threading.Event) -> None:
+    def __init__(
+        self, search: Search, hierarchy: CacheHierarchy, page_arrived: threading.Event
+    ) -> None:
         self.search = search
         self.is_over = False
-        self._news = news
+        self._page_arrived = page_arrived
         self._arrived: Queue[Arrival | None] = Queue(_PAGES_AHEAD)
-        self._heard = time.monotonic()
+        self._last_arrival = time.monotonic()
         threading.Thread(
-            target=self._read, args=[ladder], name="tokenmill-fetch", daemon=True
+            target=self._read, args=[hierarchy], name="tokenmill-fetch", daemon=True
         ).start()
 
     def take(self) -> Iterator[Arrival]:
@@ -37,31 +39,31 @@ class Fetch:
                 arrival = self._arrived.get_nowait()
             except Empty:
                 break
-            self._heard = time.monotonic()
+            self._last_arrival = time.monotonic()
             if arrival is None:
                 self.is_over = True
                 return
             yield arrival
-        if time.monotonic() - self._heard > tier.SILENT_SECONDS:
+        if time.monotonic() - self._last_arrival > tier.SILENT_SECONDS:
             logger.warning("The stored KV cache does not answer, so a prompt is computed again.")
             self.is_over = True
 
-    def _read(self, ladder: Ladder) -> None:
+    def _read(self, hierarchy: CacheHierarchy) -> None:
         try:
-            held, wanted = self.search.on_device(), self.search.pages(ladder.has)
-            ladder.touch(held + wanted)
-            for page in ladder.lost(held):
-                self._hand_over((page, None))
+            held, wanted = self.search.on_device(), self.search.pages(hierarchy.has)
+            hierarchy.touch(held + wanted)
+            for page in hierarchy.lost(held):
+                self._deliver((page, None))
             for page in wanted:
-                if self.is_over or (data := ladder.get(page)) is None:
+                if self.is_over or (data := hierarchy.get(page)) is None:
                     break
-                self._hand_over((page, data))
+                self._deliver((page, data))
         finally:
-            self._hand_over(None)
+            self._deliver(None)
 
-    def _hand_over(self, arrival: Arrival | None) -> None:
+    def _deliver(self, arrival: Arrival | None) -> None:
         while not self.is_over:
             with contextlib.suppress(Full):
                 self._arrived.put(arrival, timeout=0.1)
-                self._news.set()
+                self._page_arrived.set()
                 return

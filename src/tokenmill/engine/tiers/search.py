@@ -6,8 +6,7 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenmill.contracts.batch import PAGE_TOKENS, pages_for
-from tokenmill.ir.state import StateGroup
+from tokenmill.ir.state import PAGE_TOKENS, StateGroup, pages_for
 from tokenmill.scheduler.groups import passed_pages
 from tokenmill.scheduler.prefix_index import Tokens
 
@@ -19,12 +18,13 @@ class Page(NamedTuple):
 
     group: int
     place: int
+    """The page's index in its sequence's block table."""
     parent: bytes
     tokens: Tokens
 
 
 def tail_groups(states: Items[StateGroup], length: int) -> list[int]:
-    """Those whose last page a snapshot at this length needs, beyond whole pages of attention."""
+    """The groups whose last page a snapshot at `length` needs, beside whole attention pages."""
     return [
         group
         for group, state in enumerate(states)
@@ -51,11 +51,11 @@ def pages_to_resume(states: Items[StateGroup], length: int) -> list[tuple[int, i
 
 @dataclass(frozen=True)
 class Search:
-    """All that it needs of the scheduler is copied, so that it can run beside the steps."""
+    """A lookup of one prompt in the tiers. It holds only copies, so it can run beside the steps."""
 
     states: Items[StateGroup]
     contents: Items[tuple[bytes, Tokens]]
-    """Of each page of the prompt, as far as a cache may stand in."""
+    """The parent hash and the tokens of each page of the prompt that a cache may supply."""
     cached: int
     absent: Items[list[int]]
     """For each group, the places of the whole pages of attention that the device lacks."""

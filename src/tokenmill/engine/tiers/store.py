@@ -14,7 +14,7 @@ _HEADER = struct.Struct("<8sQ16s")  # magic, version, checksum of the key and th
 
 
 class Store(Protocol):
-    """Any thread may call it. It raises OSError where it fails, and forgets what it must."""
+    """A thread-safe key-value store that evicts by itself, and raises OSError where it fails."""
 
     @property
     def name(self) -> str: ...
@@ -52,7 +52,7 @@ class Entry:
 
 
 def unseal(key: str, entry: bytes) -> memoryview | None:
-    """None if the entry is damaged."""
+    """The page within a stored entry, or None if its checksum is wrong."""
     page = memoryview(entry)[_HEADER.size :]
     return page if entry[: _HEADER.size] == _header(key, page) else None
 

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 SILENT_SECONDS = 5
 _MOST_WAITING_BYTES = 1 << 30
-_SECONDS_BETWEEN_COMPLAINTS = 60
+_SECONDS_BETWEEN_WARNINGS = 60
 _STUCK_SECONDS = 10
 
 Result = TypeVar("Result")
@@ -31,7 +31,7 @@ class Tier:
         self._lock = threading.Lock()
         self._unwritten: dict[str, memoryview] = {}
         self._unwritten_bytes = 0
-        self._complained: dict[str, float] = {}
+        self._warned: dict[str, float] = {}
         self._writer = threading.Thread(target=self._write, name="tokenmill-tier", daemon=True)
         self._writer.start()
 
@@ -46,7 +46,7 @@ class Tier:
         if (entry := self._read(partial(self._store.get, key))) is None:
             return None
         if (page := unseal(key, entry)) is None:
-            self._complain("read", "an entry is damaged")
+            self._warn("read", "an entry is damaged")
             self._attempt("written", partial(self._store.discard, key))
         return page
 
@@ -56,7 +56,7 @@ class Tier:
             if key in self._unwritten:
                 return
             if self._unwritten_bytes > _MOST_WAITING_BYTES:
-                self._complain("written", "it is slower than the model")
+                self._warn("written", "it is slower than the model")
                 return
             self._unwritten[key] = page
             self._unwritten_bytes += len(page)
@@ -72,7 +72,7 @@ class Tier:
             finished = self._finished_jobs
             self._writer.join(_STUCK_SECONDS)
             if self._writer.is_alive() and self._finished_jobs == finished:
-                self._complain("written", "it hangs")
+                self._warn("written", "it hangs")
                 return
 
     def _write(self) -> None:
@@ -93,7 +93,7 @@ class Tier:
         """While one read hangs, no other is begun."""
         now = time.monotonic()
         if now - min(self._read_starts.copy(), default=now) > SILENT_SECONDS:
-            self._complain("read", "it hangs")
+            self._warn("read", "it hangs")
             return None
         self._read_starts.append(now)
         try:
@@ -105,13 +105,13 @@ class Tier:
         try:
             return action()
         except Exception as error:
-            self._complain(verb, str(error) or repr(error))
+            self._warn(verb, str(error) or repr(error))
             return None
 
-    def _complain(self, verb: str, reason: str) -> None:
+    def _warn(self, verb: str, reason: str) -> None:
         now = time.monotonic()
-        if now - self._complained.get(verb, -math.inf) > _SECONDS_BETWEEN_COMPLAINTS:
-            self._complained[verb] = now
+        if now - self._warned.get(verb, -math.inf) > _SECONDS_BETWEEN_WARNINGS:
+            self._warned[verb] = now
             logger.warning(
                 "The KV cache in %s cannot be %s (%s), so some tokens will be computed again.",
                 self._store.name,

@@ -5,26 +5,28 @@ Fetched pages enter the pool as idle ones, where admission finds them like any c
 
 import threading
 
-from tokenmill.contracts.batch import PAGE_TOKENS, pages_for
 from tokenmill.engine.tiers.device_pages import DevicePages
 from tokenmill.engine.tiers.fetch import Fetch
-from tokenmill.engine.tiers.ladder import Ladder
+from tokenmill.engine.tiers.hierarchy import CacheHierarchy
 from tokenmill.engine.tiers.search import Page, Search, tail_groups
+from tokenmill.ir.state import PAGE_TOKENS, pages_for
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan
 
 
 class TierTransfers:
-    def __init__(self, device: DevicePages, ladder: Ladder, news: threading.Event) -> None:
-        """`news` is set whenever a page arrives."""
+    def __init__(
+        self, device: DevicePages, hierarchy: CacheHierarchy, page_arrived: threading.Event
+    ) -> None:
+        """`page_arrived` is set whenever a page arrives."""
         self._device = device
         states = self._states = device.states
         self._attention = [g for g, state in enumerate(states) if state.kind != "recurrent"]
         self._takes_snapshots = len(self._attention) < len(states)
-        self._ladder = ladder
+        self._hierarchy = hierarchy
         self._fetches: dict[Sequence, Fetch] = {}
-        self._news = news
+        self._page_arrived = page_arrived
 
     @property
     def is_fetching(self) -> bool:
@@ -44,7 +46,7 @@ class TierTransfers:
         others = (fetch.search for fetch in self._fetches.values() if not fetch.is_over)
         if not any(other.contents[place : place + 1] == wanted for other in others):
             search = self._search(scheduler, sequence, cached)
-            self._fetches[sequence] = Fetch(search, self._ladder, self._news)
+            self._fetches[sequence] = Fetch(search, self._hierarchy, self._page_arrived)
         return True
 
     def restore(self, scheduler: Scheduler) -> int:
@@ -64,11 +66,15 @@ class TierTransfers:
     def save(self, plan: StepPlan) -> None:
         """Store the pages that the plan has filled. Call it before the commit."""
         for work in plan.work:
+            if work.token_source is not None:  # Its token is not known yet.
+                continue
             for place in range(work.start // PAGE_TOKENS, work.end // PAGE_TOKENS):
                 for group in self._attention:
                     self._save(work.sequence, group, (place + 1) * PAGE_TOKENS)
-            if self._takes_snapshots and work.end in work.sequence.stops:
-                self._save_snapshot(work.sequence, work.end)
+        for sequence, length, group, number in plan.snapshots:
+            self._put(sequence, group, length, self._device.read(group, number))
+            for other in self._attention if length % PAGE_TOKENS else ():
+                self._save(sequence, other, length)
 
     def retire(self, scheduler: Scheduler, sequence: Sequence) -> None:
         """Call it before the scheduler lets go of the sequence."""
@@ -76,18 +82,19 @@ class TierTransfers:
             fetch.is_over = True
         if self._takes_snapshots and sequence.computed:
             self._device.finish_copies(scheduler)
-            self._save_snapshot(sequence, sequence.computed)
+            for group in tail_groups(self._states, sequence.computed):
+                self._save(sequence, group, sequence.computed)
         pages = [
             Page(group, place, *sequence.page_content(place, sequence.computed))
             for place in range(sequence.computed // PAGE_TOKENS)
             for group in self._attention
         ]
-        self._ladder.touch(pages)
+        self._hierarchy.touch(pages)
 
     def close(self) -> None:
         for fetch in self._fetches.values():
             fetch.is_over = True
-        self._ladder.close()
+        self._hierarchy.close()
 
     def _search(self, scheduler: Scheduler, sequence: Sequence, cached: int) -> Search:
         limit = sequence.wants_logits_from
@@ -105,14 +112,12 @@ class TierTransfers:
 
     def _save_again(self, scheduler: Scheduler, page: Page) -> None:
         if (number := self._device.find(scheduler, page)) is not None:
-            self._ladder.put(page, self._device.read(page.group, number))
-
-    def _save_snapshot(self, sequence: Sequence, length: int) -> None:
-        for group in tail_groups(self._states, length):
-            self._save(sequence, group, length)
+            self._hierarchy.put(page, self._device.read(page.group, number))
 
     def _save(self, sequence: Sequence, group: int, length: int) -> None:
-        """The page that holds the token before `length`."""
+        """Store the sequence's page that holds the token before `length`."""
+        self._put(sequence, group, length, self._device.read_last(sequence, group, length))
+
+    def _put(self, sequence: Sequence, group: int, length: int, data: memoryview) -> None:
         place = pages_for(length) - 1
-        page = Page(group, place, *sequence.page_content(place, length))
-        self._ladder.put(page, self._device.read_last(sequence, group, length))
+        self._hierarchy.put(Page(group, place, *sequence.page_content(place, length)), data)

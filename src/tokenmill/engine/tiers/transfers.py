@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 
 from tokenmill.engine.tiers.device_pages import DevicePages
-from tokenmill.engine.tiers.ladder import Ladder
+from tokenmill.engine.tiers.hierarchy import CacheHierarchy
 from tokenmill.engine.tiers.peers import PeerTransfers
 from tokenmill.engine.tiers.tier_transfers import TierTransfers
 from tokenmill.scheduler.scheduler import Scheduler
@@ -17,11 +17,13 @@ _WAIT_SECONDS = 0.02
 
 class Transfers:
     def __init__(
-        self, device: DevicePages, identity: Mapping[str, str], ladder: Ladder | None
+        self, device: DevicePages, identity: Mapping[str, str], hierarchy: CacheHierarchy | None
     ) -> None:
         self.peers = PeerTransfers(device, identity)
-        self._news = threading.Event()
-        self._tiers = None if ladder is None else TierTransfers(device, ladder, self._news)
+        self._page_arrived = threading.Event()
+        self._tiers = (
+            None if hierarchy is None else TierTransfers(device, hierarchy, self._page_arrived)
+        )
 
     @property
     def is_fetching(self) -> bool:
@@ -37,16 +39,16 @@ class Transfers:
 
     def restore(self, scheduler: Scheduler) -> int:
         """Move the pages that are ready, and count those from the tiers. Call it before a plan."""
-        self._news.clear()
+        self._page_arrived.clear()
         self.peers.export(scheduler)
         return 0 if self._tiers is None else self._tiers.restore(scheduler)
 
     def wait(self) -> None:
-        self._news.wait(_WAIT_SECONDS)
+        self._page_arrived.wait(_WAIT_SECONDS)
 
     def wake(self) -> None:
         """End a `wait`. Any thread may call it."""
-        self._news.set()
+        self._page_arrived.set()
 
     def save(self, plan: StepPlan) -> None:
         """Store the pages that the plan has filled. Call it before the commit."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf import GGML_QUANT_SIZES, GGUFValueType
 
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.arrays import StoredArray
@@ -22,6 +22,14 @@ _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 # By the number of their type.
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+# By number: the name, and a block's weights and bytes. The gguf package lacks the newest.
+_TENSOR_TYPES = {
+    **{int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()},
+    40: ("NVFP4", 64, 36),
+    41: ("Q1_0", 128, 18),
+    42: ("Q2_0", 64, 18),
+    43: ("E4M3", 1, 1),
+}
 _LENGTH = struct.Struct("<Q")
 _MOST_DIMENSIONS = 4
 _DEEPEST_ARRAY = 4
@@ -95,19 +103,18 @@ class _Reader:
     def _array(
         self, start: int, name: str, shape: tuple[int, ...], number: int, offset: int
     ) -> StoredArray:
-        if number not in GGML_QUANT_SIZES:
+        if number not in _TENSOR_TYPES:
             raise ModelLoadError(
                 f"{self._path}: {name[:80]!r} has the unknown tensor type {number}. "
                 "Use a file of another quantization."
             )
-        kind = GGMLQuantizationType(number)
-        block, block_bytes = GGML_QUANT_SIZES[kind]
+        kind, block, block_bytes = _TENSOR_TYPES[number]
         if shape[-1] % block:
-            raise damaged(self._path, f"the rows of {name[:80]!r} are not whole {kind.name} blocks")
+            raise damaged(self._path, f"the rows of {name[:80]!r} are not whole {kind} blocks")
         size = math.prod(shape) // block * block_bytes
         if start + offset + size > len(self._data):
             raise damaged(self._path, f"{name[:80]!r} lies beyond its end")
-        dtype = kind.name.lower() if block == 1 else kind.name
+        dtype = kind.lower() if block == 1 else kind
         return StoredArray(name, self._path, start + offset, size, shape, dtype)
 
     def _values(self, kind: int, count: int, depth: int) -> list[Any]:
@@ -127,11 +134,16 @@ class _Reader:
         return list(struct.unpack_from(f"<{count}{code}", self._data, start))
 
     def _strings(self, count: int) -> list[str]:
+        # A vocabulary has up to a million, so the loop calls no method of this class.
+        data, end, size = self._data, self._position, len(self._data)
         strings = []
         for _ in range(count):
-            (length,) = _LENGTH.unpack_from(self._data, self._advance(_LENGTH.size))
-            start = self._advance(length)
-            strings.append(self._data[start : start + length].decode(errors="replace"))
+            start = end + _LENGTH.size
+            end = start if start > size else start + _LENGTH.unpack_from(data, end)[0]
+            if end > size:
+                break
+            strings.append(data[start:end].decode(errors="replace"))
+        self._advance(end - self._position)
         return strings
 
     def _advance(self, size: int) -> int:

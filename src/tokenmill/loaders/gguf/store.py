@@ -1,85 +1,111 @@
 """The tensors of a GGUF file."""
 
-import logging
-from collections.abc import Callable, Mapping
+import math
+import re
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType, quants
 
-from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.loaders.arrays import ArrayCatalog, StoredArray
-from tokenmill.loaders.gguf.blocks import BLOCK_TYPES
-from tokenmill.loaders.gguf.naming import stored_name, stored_rows
-from tokenmill.loaders.tensors import Shape, Tensor, TensorStore, shape_of
-from tokenmill.quant.bits import Bytes
-from tokenmill.quant.formats import FLOATS, Format, Matrix, numpy_type
+from tokenmill.contracts.layouts import GgufLayout, GgufTensor
+from tokenmill.ir.arrays import F32
+from tokenmill.loaders.arrays import ArrayCatalog
+from tokenmill.loaders.files import damaged
+from tokenmill.loaders.gguf.decoding import MATRIX_TYPES, decoder, with_stored_scale
+from tokenmill.loaders.gguf.naming import GgufNaming
+from tokenmill.loaders.tensors import Shape, Tensor, TensorStore, shape_of, with_blocks_transposed
+from tokenmill.quant.formats import FLOATS, Matrix
 
-logger = logging.getLogger(__name__)
-
-_FUSED_NAMES = {".attn_q.": ".attn_qkv.", ".ffn_gate.": ".ffn_up."}
-_QUANTIZED = [kind.name for kind in GGMLQuantizationType if "Q" in kind.name or "FP4" in kind.name]
+# Where a fused weight's first tensor is missing, the file holds the whole weight under this name.
+_FUSED_NAMES = {
+    ".attn_q.": ".attn_qkv.",
+    ".ffn_gate.": ".ffn_up.",
+    ".ffn_gate_exps.": ".ffn_gate_up_exps.",
+}
 
 
 class GgufStore(TensorStore):
-    def __init__(self, arrays: ArrayCatalog, config: Mapping[str, Any]) -> None:
-        super().__init__(arrays)
+    def __init__(self, arrays: ArrayCatalog, layout: GgufLayout, config: Mapping[str, Any]) -> None:
+        self._gguf_naming = GgufNaming(layout, config)
+        super().__init__(arrays, (layout.tensors, layout.permutes_qk, *self._gguf_naming.sources))
         self._config = config
-        self._widened: set[str] = set()
+        sources = (own.name for table in self._gguf_naming.sources for own in table.values())
+        names = (*layout.tensors.values(), *sources)
+        self._planned_scales = tuple(name for name in names if name.endswith(".scale"))
 
     def find(self, segments: Mapping[str, int], columns: int | None) -> list[Tensor]:
-        first, _ = stored_name(next(iter(segments)))
+        name = next(iter(segments))
+        if self._gguf_naming.is_declared(name, self.arrays):
+            return super().find(segments, columns)
+        source, member = self._gguf_naming.source(name, self.arrays)
+        first = source.name
         for apart, together in _FUSED_NAMES.items():
             fused = first.replace(apart, together)
             if first not in self.arrays and fused in self.arrays and len(segments) > 1:
                 shape = shape_of(sum(segments.values()), columns)
-                return self._stored(fused, None, shape).split(list(segments.values()))
+                return self._stored(fused, member, shape).split(list(segments.values()))
         return super().find(segments, columns)
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
-        tensor = self._stored(*stored_name(name), shape)
+        source, member = self._gguf_naming.source(name, self.arrays)
+        shape = with_blocks_transposed(shape, source.transposed_blocks)
+        if self.naming.source(name).has_integers:
+            return self.integer_tensor(source.name, shape)
+        rows = source.total_rows or shape[0]
+        tensor = self._stored(source.name, member, (rows,) if len(shape) == 1 else (rows, shape[1]))
+        tensor = _restored(tensor, source)
+        if tensor.rows != shape[0]:
+            raise self.arrays.misshapen(tensor.origin, f"one with {shape[0]} rows for {name}")
+        if source.transposed_blocks:
+            tensor = tensor.with_blocks_transposed(source.transposed_blocks, shape[-1])
         return tensor.with_unit_rows() if self.naming.source(name).has_unit_rows else tensor
 
     def _stored(self, name: str, member: int | None, shape: Shape) -> Tensor:
-        array = self.arrays.take(name, FLOATS if len(shape) == 1 else [*FLOATS, *_QUANTIZED])
+        array = self.arrays.take(name, FLOATS if len(shape) == 1 else MATRIX_TYPES)
         if member is not None:
             array = self.arrays.member(array, member)
-        if shape[0] == 1 and array.shape == shape[1:]:  # llama.cpp drops an axis of one row.
-            array = replace(array, shape=shape)
-        if array.shape != shape:
+        # llama.cpp drops and adds axes of one, and may keep an axis for heads, groups or taps.
+        fits = len(shape) == 1 or array.shape[-1] == shape[-1]
+        if not fits or math.prod(array.shape) != math.prod(shape):
             raise self.arrays.misshapen(array, str(shape))
-        format, decode = self._decoder(array)
-        rows = stored_rows(self._config, name, shape[0])
-        return Tensor(array, shape[0], format, lambda a, b: decode(array.read_bytes(rows[a:b])))
+        array = replace(array, shape=shape)
+        format, decode = decoder(array)
+        # A table of n-grams has so many rows that listing them would take gigabytes.
+        naming = self._gguf_naming
+        rows = naming.stored_rows(name, shape[0]) if naming.permutes_rows(name) else None
 
-    def finish(self) -> None:
-        if self._widened:
-            logger.warning(
-                "%s has tensors of the type %s, which are widened to 16 bits a weight. "
-                "A K-quant or IQ4 file would be smaller in memory, and faster.",
-                self.arrays.location,
-                ", ".join(sorted(self._widened)),
+        def read(start: int, stop: int) -> Matrix:
+            return decode(
+                array.read_bytes(slice(start, stop) if rows is None else rows[start:stop])
             )
 
-    def _decoder(self, array: StoredArray) -> tuple[Format, Callable[[Bytes], Matrix]]:
-        if array.dtype in FLOATS:
-            format = FLOATS[array.dtype]
-            return format, lambda data: Matrix(format, data.view(numpy_type(array.dtype)))
-        if kind := BLOCK_TYPES.get(array.dtype):
-            return kind.format, kind.read
-        self._widened.add(array.dtype)
-        return FLOATS["f16"], partial(_widen, array)
+        tensor = Tensor(array, shape[0], format, read)
+        return with_stored_scale(self.arrays, tensor, name, member, self._planned_scales)
+
+    def finish(self) -> None:
+        # Ollama's files hold the vision and audio towers and the MTP layers beside the text model.
+        self.arrays.skip_all(lambda name: name.startswith(("v.", "a.", "mm.", "mtp.")))
+        if further := self._config.get("num_nextn_predict_layers"):
+            first = self._config["num_hidden_layers"]
+            layers = "|".join(map(str, range(first, first + further)))
+            self.arrays.skip_all(lambda name: re.match(rf"blk\.({layers})\.", name) is not None)
 
 
-def _widen(array: StoredArray, data: Bytes) -> Matrix:
-    try:
-        with np.errstate(all="ignore"):
-            values = quants.dequantize(data, GGMLQuantizationType[array.dtype]).astype(np.float16)
-    except NotImplementedError:
-        raise ModelLoadError(
-            f"{array} has the type {array.dtype}, which is not supported. "
-            "Use a file of another quantization."
-        ) from None
-    return Matrix(FLOATS["f16"], values)
+def _restored(tensor: Tensor, source: GgufTensor) -> Tensor:
+    """Undoes what the converter did."""
+
+    def restore(values: F32) -> F32:
+        if source.is_negative_exp:
+            if not (values <= 0).all():
+                raise damaged(tensor.origin.path, f"{source.name} holds values above zero")
+            values = np.log(np.maximum(-values, np.finfo(np.float32).tiny))
+        return (values - np.float32(source.offset)) / np.float32(source.scale)
+
+    if source.rows is not None:
+        tensor = tensor.picked(source.rows)
+    if source.changes_values:
+        tensor = tensor.changed(restore, FLOATS["f16" if tensor.format.fields else "f32"])
+    if source.columns is not None:
+        tensor = replace(tensor, order=np.argsort(source.columns).astype(np.int32))
+    return tensor

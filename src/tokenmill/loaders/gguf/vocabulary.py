@@ -2,16 +2,13 @@
 
 from tokenizers import Tokenizer
 
-from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.checkpoint import Vocabulary
-from tokenmill.loaders.files import damaged
 from tokenmill.loaders.gguf.header import Metadata, Value
-from tokenmill.loaders.tokenizers import building
-from tokenmill.loaders.tokenizers.building import TokenKind
+from tokenmill.loaders.gguf.settings import VERSION_KEY
+from tokenmill.loaders.gguf.tokenizer_models import PREFIX, build_tokenizer, named_token
+from tokenmill.loaders.tokenizers import world_file
 from tokenmill.loaders.tokenizers.folder import parse_tokenizer
-from tokenmill.loaders.tokenizers.splitting import SPLITTINGS, Splitting
 
-PREFIX = "tokenizer.ggml."
 WHOLE_KEY = "tokenizer.huggingface.json"
 TEMPLATE_KEY = "tokenizer.chat_template"
 END_TOKENS_KEY = "tokenmill.end_tokens"
@@ -22,13 +19,29 @@ ROLE_KEYS = {
     "eos_token": "eos_token_id",
     "unk_token": "unknown_token_id",
     "pad_token": "padding_token_id",
+    **{
+        f"fim_{part}_token": f"fim_{part}_token_id"
+        for part in ("pre", "suf", "mid", "pad", "rep", "sep")
+    },
+}
+_OLDER_KEYS = {
+    "fim_pre_token_id": "prefix_token_id",
+    "fim_suf_token_id": "suffix_token_id",
+    "fim_mid_token_id": "middle_token_id",
 }
 END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 # Many files name only one of their end tokens, since llama.cpp finds the others by their text.
 _USUAL_ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>"),
     *("<|im_end|>", "<|end|>", "<end_of_turn>"),
+    *("<|eot|>", "<|eom|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+    *("<EOT>", "[EOT]", "[EOS]", "[e~[", "<end_of_utterance>", "<|ifm|im_end|>"),
+    *("<eos>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>"),
 )
+# Beside either pair, as in gpt-oss, <|end|> closes one message of a reply and not the reply.
+_ENDS_OF_REPLIES = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
+# The BOS tokens of Gemma, Llama 3 and DeepSeek. Models with <s> are often trained without it.
+_OPENING_EVERY_CHAT = ("<bos>", "<|begin_of_text|>", "<\uff5cbegin▁of▁sentence\uff5c>")
 
 
 def read_vocabulary(metadata: Metadata) -> Vocabulary:
@@ -37,7 +50,8 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         tokenizer = parse_tokenizer(whole, metadata.path)
     else:
         tokenizer = build_tokenizer(metadata)
-    ids = {key: _token(metadata, key) for key in (*ROLE_KEYS.values(), *END_KEYS)}
+    ids = {key: named_token(metadata, key) for key in (*ROLE_KEYS.values(), *END_KEYS)}
+    ids |= {key: named_token(metadata, old) for key, old in _OLDER_KEYS.items() if ids[key] is None}
     named = {
         role: tokens[token] for role, key in ROLE_KEYS.items() if (token := ids[key]) is not None
     }
@@ -45,6 +59,11 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         added = tokenizer.get_added_tokens_decoder()
         ends = {token for token, entry in added.items() if entry.content in _USUAL_ENDS}
         ends |= {token for key in END_KEYS if (token := ids[key]) is not None}
+        listed = _own_list(metadata, PREFIX + "eos_token_ids", int)  # Ollama writes it.
+        ends |= {token for token in listed if 0 <= token < len(tokens)}
+        by_text = {tokens[token]: token for token in ends if token < len(tokens)}
+        if any(pair <= by_text.keys() for pair in _ENDS_OF_REPLIES):
+            ends -= {by_text.get("<|end|>")}
     strings = tuple(filter(None, _own_list(metadata, END_STRINGS_KEY, str)))
     prefix = tuple(_own_list(metadata, CHAT_PREFIX_KEY, int))
     templates = {
@@ -52,68 +71,22 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         for key in metadata.values
         if key == TEMPLATE_KEY or key.startswith(f"{TEMPLATE_KEY}.")
     }
+    if templates.get("default") == "rwkv-world":  # The name of a template within llama.cpp.
+        templates["default"] = world_file.CHAT
+    if VERSION_KEY not in metadata.values and _lacks_bos(tokenizer, named, templates):
+        prefix = tuple(tokenizer.encode("").ids[:1])
     return Vocabulary(tokenizer, named, templates, frozenset(ends), strings, prefix)
+
+
+def _lacks_bos(tokenizer: Tokenizer, named: dict[str, str], templates: dict[str, str]) -> bool:
+    """llama.cpp puts BOS before every chat, so Unsloth takes it out of the templates it exports."""
+    bos = named.get("bos_token", "")
+    if bos not in _OPENING_EVERY_CHAT or tokenizer.encode("").tokens[:1] != [bos]:
+        return False
+    return bool(templates) and not any(
+        "bos_token" in source or bos in source for source in templates.values()
+    )
 
 
 def _own_list(metadata: Metadata, key: str, kind: type[Value]) -> list[Value]:
     return metadata.items(key, kind) if key in metadata.values else []
-
-
-def build_tokenizer(metadata: Metadata) -> Tokenizer:
-    """From the keys that llama.cpp reads."""
-    model = metadata.require(PREFIX + "model", str)
-    tokens = metadata.items(PREFIX + "tokens", str)
-    kinds = [int(TokenKind.NORMAL)] * len(tokens)
-    if PREFIX + "token_type" in metadata.values:
-        kinds = metadata.items(PREFIX + "token_type", int, len(tokens))
-    adds_bos = True
-    try:
-        if model == "llama":
-            scores = metadata.items(PREFIX + "scores", float, len(tokens))
-            adds_space = metadata.get(PREFIX + "add_space_prefix", bool) is not False
-            tokenizer = building.sentence_piece(tokens, kinds, scores, adds_space)
-        elif model == "gpt2":
-            splitting = _splitting(metadata)
-            merges = metadata.items(PREFIX + "merges", str)
-            tokenizer = building.byte_level(tokens, kinds, merges, splitting)
-            adds_bos = splitting.adds_bos
-        else:
-            raise ModelLoadError(
-                f"{metadata.path} has a tokenizer of the kind {model[:80]!r}, which is not "
-                "supported. Use the model's safetensors."
-            )
-    except ValueError as error:
-        raise damaged(metadata.path, f"its tokenizer is malformed: {error}") from None
-
-    def framing(name: str, default: bool) -> int | None:
-        stated = metadata.get(f"{PREFIX}add_{name}_token", bool)
-        is_added = default if stated is None else stated
-        token = _token(metadata, f"{name}_token_id") if is_added else None
-        if token is not None and tokenizer.id_to_token(token) is None:
-            raise damaged(metadata.path, f"its {name} token is marked as unused")
-        return token
-
-    building.frame_texts(tokenizer, [framing("bos", adds_bos)], [framing("eos", False)])
-    return tokenizer
-
-
-def _splitting(metadata: Metadata) -> Splitting:
-    name = metadata.get(PREFIX + "pre", str) or "default"
-    if name not in SPLITTINGS:
-        problem = (
-            "names no pre-tokenizer"
-            if name == "default"
-            else f"has the unknown pre-tokenizer {name[:80]!r}"
-        )
-        raise ModelLoadError(
-            f"{metadata.path} {problem}, so its text could be cut into the wrong tokens. "
-            "Use the model's safetensors."
-        )
-    return SPLITTINGS[name]
-
-
-def _token(metadata: Metadata, key: str) -> int | None:
-    token = metadata.get(PREFIX + key, int)
-    # Converters write -1, as an unsigned number too, where there is none.
-    count = len(metadata.values[PREFIX + "tokens"])
-    return token if token is not None and 0 <= token < count else None

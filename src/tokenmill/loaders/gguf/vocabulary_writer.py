@@ -11,8 +11,9 @@ from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.checkpoint import Vocabulary
 from tokenmill.loaders.gguf import vocabulary as keys
 from tokenmill.loaders.gguf.header import Metadata
+from tokenmill.loaders.gguf.tokenizer_models import PREFIX, build_tokenizer
 from tokenmill.loaders.tokenizers.building import SPACE, TokenKind
-from tokenmill.loaders.tokenizers.splitting import SPLITTINGS
+from tokenmill.loaders.tokenizers.pre_tokenizers import PRE_TOKENIZERS
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +29,8 @@ def write_vocabulary(vocabulary: Vocabulary, rows: int) -> dict[str, Any]:
     source = tokenizer.to_str()
     own = _tokenizer_keys(tokenizer, json.loads(source)["model"], rows)
     own |= _role_keys(vocabulary, rows)
-    metadata = {keys.PREFIX + key: value for key, value in own.items()}
-    rebuilt = keys.build_tokenizer(Metadata(Path("The converted model"), metadata))
+    metadata = {PREFIX + key: value for key, value in own.items()}
+    rebuilt = build_tokenizer(Metadata(Path("The converted model"), metadata))
     if not _agree(tokenizer, rebuilt, [_PROBE]):
         logger.warning(
             "GGUF cannot describe this tokenizer exactly, so llama.cpp may cut some texts into "
@@ -84,9 +85,11 @@ def _tokenizer_keys(tokenizer: Tokenizer, model: dict[str, Any], rows: int) -> d
         tokens.append(text)
         kinds.append(int(kind))
 
-    listed = {"tokens": tokens, "token_type": kinds}
+    listed: dict[str, Any] = {"tokens": tokens, "token_type": kinds}
     if not has_bytes:
-        pre = _splitting_name(tokenizer, bool(model.get("ignore_merges")))
+        pre = _pre_tokenizer_name(tokenizer, bool(model.get("ignore_merges")))
+        if _normalizes(tokenizer) != PRE_TOKENIZERS[pre].normalizes_nfc:
+            listed["normalizer.nfc"] = _normalizes(tokenizer)
         return listed | {"model": "gpt2", "pre": pre, "merges": [" ".join(pair) for pair in merges]}
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     return listed | {
@@ -96,21 +99,25 @@ def _tokenizer_keys(tokenizer: Tokenizer, model: dict[str, Any], rows: int) -> d
     }
 
 
-def _splitting_name(tokenizer: Tokenizer, prefers_whole_words: bool) -> str:
-    """The one that is most like the tokenizer's own."""
-    cutter, normalizer = tokenizer.pre_tokenizer, tokenizer.normalizer
+def _normalizes(tokenizer: Tokenizer) -> bool:
+    normalizer = tokenizer.normalizer
+    return normalizer is not None and normalizer.normalize_str(_PROBE) != _PROBE
+
+
+def _pre_tokenizer_name(tokenizer: Tokenizer, ignore_merges: bool) -> str:
+    """The `tokenizer.ggml.pre` that is most like the tokenizer's own pre-tokenizer."""
+    cutter, normalizes_nfc = tokenizer.pre_tokenizer, _normalizes(tokenizer)
     words = [word for word, _ in cutter.pre_tokenize_str(_PROBE)] if cutter else []
-    composes = normalizer is not None and normalizer.normalize_str(_PROBE) != _PROBE
 
     def likeness(name: str) -> tuple[bool, ...]:
-        splitting = SPLITTINGS[name]
+        spec = PRE_TOKENIZERS[name]
         return (
-            words == [word for word, _ in splitting.pre_tokenizer().pre_tokenize_str(_PROBE)],
-            splitting.prefers_whole_words == prefers_whole_words,
-            splitting.composes == composes,
+            words == [word for word, _ in spec.pre_tokenizer().pre_tokenize_str(_PROBE)],
+            spec.ignore_merges == ignore_merges,
+            spec.normalizes_nfc == normalizes_nfc,
         )
 
-    return max(SPLITTINGS, key=likeness)
+    return max(PRE_TOKENIZERS, key=likeness)
 
 
 def _role_keys(vocabulary: Vocabulary, rows: int) -> dict[str, Any]:

@@ -11,12 +11,12 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
 from numpy.typing import NDArray
 
-from tokenmill.contracts.progress import progress_bar
 from tokenmill.loaders.gguf.blocks import BLOCK_TYPES
 from tokenmill.loaders.gguf.settings import FORMAT_VERSION, VERSION_KEY
 from tokenmill.quant.bits import Bytes
 from tokenmill.quant.formats import FLOATS, Format, Matrix
 from tokenmill.quant.recipes import Q8
+from tokenmill.system.progress import progress_bar
 
 _TYPES = {
     kind.format: GGMLQuantizationType[name] for name, kind in BLOCK_TYPES.items() if kind.encode
@@ -36,6 +36,7 @@ _QUANTIZATION_VERSION = 2
 class OutputTensor:
     name: str
     shape: tuple[int, ...]
+    """[rows] for a vector or [rows, columns] for a matrix, after [members] for a stack."""
     format: Format
     slabs: Callable[[], Iterable[Matrix]]
     row_places: NDArray[np.intp] | None = None
@@ -48,7 +49,7 @@ class OutputTensor:
 
 
 def fitting_format(wanted: Format, columns: int) -> Format:
-    """A row must be whole blocks."""
+    """`wanted` if rows of so many columns are whole blocks of it, or else a finer format."""
     choices = (wanted, Q8, FLOATS["f16"])
     return next(format for format in choices if columns % GGML_QUANT_SIZES[_TYPES[format]][0] == 0)
 
@@ -96,14 +97,15 @@ def write_gguf(
 
 
 def _encode(tensor: OutputTensor, advance: Callable[[int], object]) -> Bytes:
-    rows, kind = tensor.shape[0], _TYPES[tensor.format]
-    data = np.empty((rows, tensor.size // rows), np.uint8)
-    places = np.arange(rows) if tensor.row_places is None else tensor.row_places
+    kind = _TYPES[tensor.format]
+    data, start = np.empty(tensor.size, np.uint8), 0
     for slab in tensor.slabs():
         encoded = slab.codes
         if kind.name in BLOCK_TYPES:
             encoded = BLOCK_TYPES[kind.name].write(slab, GGML_QUANT_SIZES[kind][0])
-        own, places = places[: len(slab)], places[len(slab) :]
-        data[own] = np.ascontiguousarray(encoded).view(np.uint8)
+        rows, own = np.ascontiguousarray(encoded).view(np.uint8), slice(start, start + len(slab))
+        places = own if tensor.row_places is None else tensor.row_places[own]
+        data.reshape(-1, rows.shape[1])[places] = rows
+        start += len(slab)
         advance(encoded.nbytes)
     return data

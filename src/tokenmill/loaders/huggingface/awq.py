@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenmill.loaders.arrays import StoredArray
-from tokenmill.loaders.huggingface.store import LayerStore, grouped_format
+from tokenmill.loaders.huggingface.store import SafetensorsStore, grouped_format
 from tokenmill.loaders.tensors import Tensor
 from tokenmill.quant.bits import Bytes, unpack_bits
 from tokenmill.quant.formats import FLOATS, Matrix
@@ -11,7 +11,7 @@ from tokenmill.quant.formats import FLOATS, Matrix
 _WORD_CODES = 8
 
 
-class AwqStore(LayerStore):
+class AwqStore(SafetensorsStore):
     def _check_settings(self) -> None:
         settings = self._settings
         self._require("bits" if "bits" in settings else "w_bit", "4", ("4",))
@@ -26,7 +26,7 @@ class AwqStore(LayerStore):
         return (self._gemm if self._version == "gemm" else self._gemv)(layer, rows, columns)
 
     def _gemm(self, layer: str, rows: int, columns: int) -> Tensor:
-        """Everything is [inputs, outputs], and a word holds eight outputs."""
+        """The GEMM layout: all arrays are [inputs, outputs], and a word holds eight outputs."""
         width = -(-rows // _WORD_CODES)
         words = self.arrays.take(f"{layer}.qweight", ["i32"], (columns, width))
         groups = self._scales(f"{layer}.scales").shape[0]
@@ -45,7 +45,7 @@ class AwqStore(LayerStore):
         return Tensor(words, rows, format, read)
 
     def _gemv(self, layer: str, rows: int, columns: int) -> Tensor:
-        """Everything is [outputs, inputs], and the groups are padded."""
+        """The GEMV layout: all arrays are [outputs, inputs], and the groups are padded."""
         words = self.arrays.take(f"{layer}.qweight", ["i32"], (rows, -(-columns // _WORD_CODES)))
         declared = self._declared_group
         groups = -(-columns // declared) if type(declared) is int and declared > 0 else 1
@@ -69,7 +69,7 @@ class AwqStore(LayerStore):
 
 
 def _outputs(array: StoredArray, start: int, stop: int) -> Bytes:
-    """[outputs, inputs]. A word holds the even ones of its outputs, then the odd ones."""
+    """Unpacks codes to [outputs, inputs]. A word holds its even outputs, then its odd ones."""
     first, skipped = divmod(start, _WORD_CODES)
     words = array.read((slice(None), slice(first, -(-stop // _WORD_CODES))))
     nibbles = unpack_bits(words.view(np.uint8), 4).reshape(len(words), -1, 2, 4)

@@ -9,12 +9,17 @@ from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.files import read_json, token_ids
 from tokenmill.loaders.huggingface.awq import AwqStore
-from tokenmill.loaders.huggingface.compressed import CompressedStore, Fp8Store
+from tokenmill.loaders.huggingface.bitsandbytes import BitsAndBytesStore
+from tokenmill.loaders.huggingface.compressed import CompressedStore, Fp8Store, ModelOptStore
+from tokenmill.loaders.huggingface.float4 import Mxfp4Store
 from tokenmill.loaders.huggingface.gptq import GptqStore
-from tokenmill.loaders.huggingface.safetensors_files import QUANTIZATION_FILES, read_arrays
+from tokenmill.loaders.huggingface.safetensors_files import (
+    MODELOPT_FILE,
+    QUANTIZATION_FILES,
+    read_arrays,
+)
 from tokenmill.loaders.huggingface.sentence_modules import read_pooling
-from tokenmill.loaders.huggingface.store import LayerStore
-from tokenmill.loaders.peft import ADAPTER_FILES
+from tokenmill.loaders.huggingface.store import SafetensorsStore
 from tokenmill.loaders.tokenizers.folder import read_vocabulary
 
 _START_TOKENS = ("decoder_start_token_id", "forced_bos_token_id")
@@ -26,19 +31,22 @@ _GENERATION_KEYS = (
     *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
     *("epsilon_cutoff", "eta_cutoff", "penalty_alpha"),
 )
-_STORES: dict[str, type[LayerStore]] = {
+_STORES: dict[str, type[SafetensorsStore]] = {
     "gptq": GptqStore,
     "awq": AwqStore,
     "compressed-tensors": CompressedStore,
     "fp8": Fp8Store,
     "fbgemm_fp8": Fp8Store,
+    "mxfp4": Mxfp4Store,
+    "mxfp8": Fp8Store,
+    "modelopt": ModelOptStore,
+    "modelopt_mixed": ModelOptStore,
+    "bitsandbytes": BitsAndBytesStore,
 }
 
 
 def read_huggingface(folder: Path) -> Checkpoint:
     config_path, generation_path = folder / "config.json", folder / "generation_config.json"
-    if (folder / ADAPTER_FILES[0]).exists() and not config_path.exists():
-        raise ModelLoadError(f"{folder} is an adapter. Load its base model, and give this as lora.")
     config = read_json(config_path)
     generation_config = read_json(generation_path, optional=True)
     if not generation_path.exists():
@@ -52,7 +60,7 @@ def read_huggingface(folder: Path) -> Checkpoint:
         )
     pooling, dense_arrays = read_pooling(folder)
     arrays = ArrayCatalog(folder, "config.json", read_arrays(folder) + dense_arrays)
-    store = _STORES.get(scheme or "", LayerStore)(arrays, settings, origin)
+    store = _STORES.get(scheme or "", SafetensorsStore)(arrays, settings, origin)
 
     vocabulary = read_vocabulary(folder)
     # The files often disagree, and a model that meets any of these has ended its turn.
@@ -95,9 +103,16 @@ def _quantization_settings(folder: Path, config: dict[str, Any]) -> tuple[dict[s
     for name, method in zip(QUANTIZATION_FILES, ("gptq", "awq"), strict=True):
         if found := read_json(folder / name, optional=True):
             settings, origin = {"quant_method": method} | found, folder / name
+    modelopt = read_json(folder / MODELOPT_FILE, optional=True).get("quantization")
+    if isinstance(modelopt, dict):
+        settings, origin = {"quant_method": "modelopt"} | modelopt, folder / MODELOPT_FILE
     inner = config.get("quantization_config") or config.get("compression_config")
+    if not inner and isinstance(text := config.get("text_config"), dict):  # As in Kimi K2.5.
+        inner = text.get("quantization_config")
     if not inner:
         return settings, origin
     if not isinstance(inner, dict):
         raise ModelLoadError(f"{folder}/config.json: quantization_config must be an object.")
+    if inner.get("load_in_4bit") or inner.get("load_in_8bit"):  # Early ones name no method.
+        settings["quant_method"] = "bitsandbytes"
     return settings | inner, folder / "config.json"

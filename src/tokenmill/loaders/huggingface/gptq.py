@@ -4,13 +4,13 @@ import numpy as np
 
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.arrays import StoredArray
-from tokenmill.loaders.huggingface.store import LayerStore, grouped_format
+from tokenmill.loaders.huggingface.store import SafetensorsStore, grouped_format
 from tokenmill.loaders.tensors import Tensor
 from tokenmill.quant.bits import Bytes, unpack_bits
 from tokenmill.quant.formats import FLOATS, Matrix
 
 
-class GptqStore(LayerStore):
+class GptqStore(SafetensorsStore):
     def _check_settings(self) -> None:
         key = "checkpoint_format" if self._settings.get("checkpoint_format") else "format"
         self._convention = self._require(key, "gptq", ("gptq", "gptq_v2"))

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 
 from tokenmill.contracts.backend import WeightPart, WeightSource
-from tokenmill.contracts.batch import F32, I32
+from tokenmill.ir.arrays import F32, I32
 from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.files import damaged, read_json
 from tokenmill.loaders.huggingface.safetensors_files import list_arrays, weight_names
-from tokenmill.loaders.huggingface.store import LayerStore
+from tokenmill.loaders.huggingface.store import SafetensorsStore
 
 HeadKind = Literal["eagle", "eagle3", "medusa"]
 
@@ -27,7 +27,7 @@ _TELLING_TENSORS: dict[HeadKind, str] = {
 
 
 def is_head(config: dict[str, Any], has_tokenizer: bool) -> bool:
-    """As far as that can be told before the weights are fetched."""
+    """Whether a repository is a draft head, as far as that shows before its weights are fetched."""
     has_one_layer = config.get("num_hidden_layers") == 1
     return not has_tokenizer and ("medusa_num_heads" in config or has_one_layer)
 
@@ -41,7 +41,7 @@ class StoredHead:
     kind: HeadKind
     config: dict[str, Any]
     config_path: Path
-    tensors: LayerStore
+    tensors: SafetensorsStore
 
     def target_tokens(self, count: int, vocabulary_size: int) -> I32:
         """EAGLE-3 scores only the commonest tokens, and stores how far each lies from its place."""
@@ -56,7 +56,7 @@ class StoredHead:
 
 
 def read_head(path: Path) -> StoredHead | None:
-    """None for anything else, such as a whole model."""
+    """The draft head in a folder, or None if it holds anything else, such as a whole model."""
     config_path = path / "config.json"
     if not config_path.exists():
         return None
@@ -66,7 +66,7 @@ def read_head(path: Path) -> StoredHead | None:
     arrays.rename(_usual_name)
     for kind, name in _TELLING_TENSORS.items():
         if name in arrays:
-            store = LayerStore(arrays, {}, config_path)
+            store = SafetensorsStore(arrays, {}, config_path)
             return StoredHead(kind, read_json(config_path), config_path, store)
     return None
 

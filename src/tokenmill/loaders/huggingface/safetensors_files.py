@@ -1,6 +1,7 @@
 """The arrays of a checkpoint, in one safetensors file or in shards."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -12,11 +13,21 @@ from tokenmill.loaders.files import damaged, read_json, require_inside, require_
 
 WHOLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")
 """Where AutoGPTQ and AutoAWQ kept their settings before transformers knew them."""
+MODELOPT_FILE = "hf_quant_config.json"
 
-_DTYPES = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"}
+_DTYPES = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "F8_E8M0": "e8m0"}
 _LENGTH_BYTES = 8
+# torch.compile, FSDP, activation checkpointing and DistributedDataParallel wrap a module in these.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.|^module\.")
+
+
+def is_adapter(names: Collection[str]) -> bool:
+    """Some trainers save the base's config.json beside an adapter, so the weights decide."""
+    has_model = "config.json" in names and (WHOLE_FILE in names or INDEX_FILE in names)
+    return ADAPTER_FILES[0] in names and not has_model
 
 
 def weight_names(folder: Path, names: Collection[str]) -> list[str]:
@@ -60,4 +71,5 @@ def list_arrays(path: Path) -> Iterator[StoredArray]:
         start, end = entry["data_offsets"]
         dtype = _DTYPES.get(entry["dtype"], entry["dtype"].lower())
         offset = _LENGTH_BYTES + length + start
-        yield StoredArray(name, path, offset, end - start, tuple(entry["shape"]), dtype)
+        shape = tuple(entry["shape"])
+        yield StoredArray(_WRAPPERS.sub("", name), path, offset, end - start, shape, dtype)

@@ -32,7 +32,7 @@ _FUNCTIONS: dict[str, Activation] = {
 
 
 def read_pooling(folder: Path) -> tuple[Pooling | None, list[StoredArray]]:
-    """Also returns the arrays of the dense layers."""
+    """The pooling that modules.json describes, if any, and the arrays of its dense layers."""
     path = folder / MODULES_FILE
     if not os.path.lexists(path):
         return None, []
@@ -46,12 +46,15 @@ def read_pooling(folder: Path) -> tuple[Pooling | None, list[StoredArray]]:
     kinds = [kind for kind, _ in modules]
     if kinds == ["Transformer"]:  # A cross-encoder, whose head is in the model itself.
         return None, []
+    if kinds == ["Transformer", "LogitScore"]:
+        pooling = Pooling("last", is_prompted=True, answer_tokens=_answer_tokens(modules[1][1]))
+        return _with_text_settings(pooling, folder), []
     normalizes = kinds[-1:] == ["Normalize"]
     dense_modules = modules[2 : len(modules) - normalizes]
     if kinds[:2] != ["Transformer", "Pooling"] or any(kind != "Dense" for kind, _ in dense_modules):
         raise ModelLoadError(
             f"{path} has the modules {', '.join(kinds)}. Supported are Transformer and Pooling, "
-            "then any number of Dense, then perhaps Normalize."
+            "then any number of Dense, then perhaps Normalize; or Transformer and LogitScore."
         )
     layers, arrays = [], []
     for number, (_, module) in enumerate(dense_modules):
@@ -80,6 +83,18 @@ def _pooling(path: Path) -> Pooling:
             f"{path}: the pooling {mode!r} is not supported; use cls, mean or lasttoken."
         )
     return Pooling(_MODES[mode], skips_prompt=settings.get("include_prompt") is False)
+
+
+def _answer_tokens(module: Path) -> tuple[int, ...]:
+    path = module / "config.json"
+    settings = read_json(path)
+    tokens = [settings.get("true_token_id")]
+    if settings.get("false_token_id") is not None:
+        tokens.append(settings["false_token_id"])
+    checked = tuple(token for token in tokens if type(token) is int and token >= 0)
+    if len(checked) < len(tokens):
+        raise damaged(path, "true_token_id and false_token_id must be token ids")
+    return checked
 
 
 def _dense_layer(path: Path, name: str) -> DenseLayer:

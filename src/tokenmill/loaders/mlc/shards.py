@@ -23,7 +23,7 @@ _DTYPES = {
     "float32": "f32",
     "float16": "f16",
     "bfloat16": "bf16",
-    "uint32": "u32",
+    "uint32": "i32",  # Words of codes, as in safetensors.
     "int8": "i8",
     **dict.fromkeys(("float8_e4m3fn", "e4m3_float8"), "e4m3"),
     **dict.fromkeys(("float8_e5m2", "e5m2_float8"), "e5m2"),

@@ -1,22 +1,32 @@
 """The tensors of an MLC folder, which are fused and may be quantized."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.ir.arrays import F32
+from tokenmill.ir.naming import Naming, Pick, Source
 from tokenmill.loaders.arrays import ArrayCatalog, StoredArray
-from tokenmill.loaders.mlc.shards import Shard
+from tokenmill.loaders.huggingface.awq import AwqStore
+from tokenmill.loaders.mlc.faster_transformer import faster_transformer_tensor
+from tokenmill.loaders.mlc.layouts import MlcLayout
+from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE, Shard
 from tokenmill.loaders.scaled import SMALL_FLOATS, scale_grid, small_float_tensor
-from tokenmill.loaders.tensors import Shape, Tensor, TensorStore, float_tensor, shape_of
+from tokenmill.loaders.tensors import Shape, Tensor, shape_of
 from tokenmill.quant.formats import FLOATS, CodeType, Field, FieldType, Format, Matrix
 
 _GROUP_WORDS = 4
-_FUSED_NAMES = {"q_proj": ("qkv_proj", "c_attn"), "gate_proj": ("gate_up_proj",)}
-_EMBEDDING = "model.embed_tokens"
-_VOCABULARY_TENSORS = (f"{_EMBEDDING}.weight", "lm_head.weight")
+_AWQ_GROUP = 128
+_WEIGHT_ENDINGS = ("", ".weight", ".q_weight", ".qweight")
+# These two match stored modules, and the next two a plan's tensors.
+_LOOKUP = re.compile(r"(embed_tokens|embed_in|embeddings?|w[tp]e)$")
+_STACKED = re.compile(r"(?P<stack>.*\.experts)\.\d+\..*")
+_VOCABULARY = re.compile(r".*(embed_tokens|word_embeddings|rwkv\.embeddings|head)\.(weight|bias)")
+_RWKV_OUTPUT = re.compile(r"rwkv\.blocks\.(\d+)\.(attention\.output|feed_forward\.value)\.weight")
 
 
 @dataclass(frozen=True)
@@ -37,46 +47,92 @@ SCHEMES: dict[str, Grouping | None] = {
     **dict.fromkeys(
         ("q4f16_1", "q4f16_2", "q4bf16_1", "q4f32_1"), Grouping(4, is_transposed=False)
     ),
+    "q4f16_ft": Grouping(4, is_transposed=False),  # Of its embeddings and its head.
+    "q4f16_autoawq": None,
     **dict.fromkeys(("e5m2_e5m2_f16", "e4m3_e4m3_f16", "e4m3_e4m3_f16_max_calibrate")),
     "fp8_e4m3fn_bf16_block_scale": None,
     "fp8_e4m3fn_bf16_block_scale_static_activation": None,
 }
 
 
-class MlcStore(TensorStore):
+class MlcStore(AwqStore):
+    """Under the names of its layout, an MLC folder is the family's safetensors, further fused."""
+
     def __init__(
         self,
         arrays: ArrayCatalog,
+        layout: MlcLayout,
         shards: Sequence[Shard],
         scheme: str,
-        vocabulary_rows: int,
-        block: object,
+        model_config: Mapping[str, Any],
     ) -> None:
+        """`model_config` describes the stored tensors, with all the rows of their vocabulary."""
+        super().__init__(arrays, {"group_size": _AWQ_GROUP}, arrays.location / MLC_CONFIG_FILE)
+        self._block = model_config.get("weight_block_size") or [128, 128]
+        self._vocabulary_rows = model_config.get("vocab_size", 0)
+        self._rescale_every = model_config.get("rescale_every")
+        self._is_rwkv5 = model_config.get("model_type") == "rwkv5"
         places = [(a.name, a.offset, a.shape, a.dtype) for shard in shards for a in shard.arrays]
-        super().__init__(arrays, (scheme, block, places))
+        self.settings = (scheme, self._block, self._rescale_every, places)
+        self._layout = layout
         self._scheme = scheme
-        self._vocabulary_rows = vocabulary_rows
-        self._block = block
         self._unchecked = list(shards)
 
+    def adopt(self, naming: Naming) -> None:
+        super().adopt(self._layout.naming(naming))
+
     def find(self, segments: Mapping[str, int], columns: int | None) -> list[Tensor]:
-        if len(segments) == 1:
+        sources = [self.naming.source(name) for name in segments]
+        if len(segments) == 1 or self._holds(self._in_stack(sources[0], 1).name):
             return super().find(segments, columns)
-        parent, first, kind = next(iter(segments)).rsplit(".", 2)
-        layers = [f"{parent}.{name}" for name in _FUSED_NAMES[first]]
-        stored = (
-            n for n in layers if f"{n}.{kind}" in self.arrays or f"{n}.q_{kind}" in self.arrays
-        )
-        fused = self.tensor(
-            f"{next(stored, layers[0])}.{kind}", shape_of(sum(segments.values()), columns)
-        )
-        return fused.split(list(segments.values()))
+        sizes = {
+            source.name: source.pick.total if source.pick else rows
+            for source, rows in zip(sources, segments.values(), strict=True)
+        }
+        parent, _, kind = sources[0].name.rsplit(".", 2)
+        is_gated = len(sizes) == 2
+        name = f"{parent}.{'gate_up_proj' if is_gated else 'qkv_proj'}.{kind}"
+        if not self._holds(name):
+            return super().find(segments, columns)
+        order = list(sizes)[:: -1 if is_gated and self._layout.has_up_first else 1]
+        fused = self._stored(Source(name), name, shape_of(sum(sizes.values()), columns))
+        parts = dict(zip(order, fused.split([sizes[part] for part in order]), strict=True))
+        return [
+            parts[source.name].picked(source.pick.rows()) if source.pick else parts[source.name]
+            for source in sources
+        ]
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
-        rows = shape[0]
-        if name in _VOCABULARY_TENSORS:  # The rows past the active vocabulary are left out.
-            shape = (self._vocabulary_rows, shape[-1])
-        tensor = self._stored_tensor(name, shape)
+        if _VOCABULARY.fullmatch(name):  # The rows past the active vocabulary are left out.
+            stored = shape_of(self._vocabulary_rows, shape[1] if len(shape) == 2 else None)
+            return replace(super().tensor(name, stored), rows=shape[0])
+        tensor = super().tensor(name, shape)
+        if self._is_rwkv5 and name.endswith(".time_decay"):
+            return tensor.changed(_log_rate, FLOATS["f32"])
+        if type(self._rescale_every) is int and (match := _RWKV_OUTPUT.fullmatch(name)):
+            # MLC halves RWKV's residual stream every few layers, to keep it within float16.
+            return _multiplied(tensor, 2.0 ** (int(match[1]) // self._rescale_every))
+        return tensor
+
+    def finish(self) -> None:
+        self.arrays.skip_all(self.naming.is_ignored)
+
+    def _holds(self, name: str) -> bool:
+        layer = name.removesuffix(".weight")
+        return any(layer + ending in self.arrays for ending in _WEIGHT_ENDINGS)
+
+    def _in_stack(self, source: Source, rows: int) -> Source:
+        match = _STACKED.fullmatch(source.name)
+        if match is None or f"{match['stack']}.gate_up_proj.q_weight" not in self.arrays:
+            return super()._in_stack(source, rows)
+        number, layer, _ = source.name.rsplit(".", 3)[1:]
+        if layer == "down_proj":
+            return Source(f"{match['stack']}.down_proj", member=int(number))
+        half = Pick(rows if layer == "up_proj" else 0, rows, 2 * rows, 2 * rows)
+        return Source(f"{match['stack']}.gate_up_proj", half, int(number))
+
+    def _stored(self, source: Source, name: str, shape: Shape) -> Tensor:
+        tensor = super()._stored(source, name, shape)
 
         def read(start: int, stop: int) -> Matrix:
             # Not at once, so that a start from the packed cache reads no shard.
@@ -85,32 +141,59 @@ class MlcStore(TensorStore):
                 self._unchecked.pop()
             return tensor.read(start, stop)
 
-        return replace(tensor, rows=rows, read=read)
+        return replace(tensor, read=read)
 
-    def _stored_tensor(self, name: str, shape: Shape) -> Tensor:
-        arrays, layer = self.arrays, name.removesuffix(".weight")
+    def _quantized(self, layer: str, rows: int, columns: int) -> Tensor | None:
+        if f"{layer}.qweight" in self.arrays:
+            return super()._quantized(layer, rows, columns)
+        return self._coded(layer, None, rows, columns)
+
+    def _quantized_member(self, stack: str, member: int, rows: int, columns: int) -> Tensor | None:
+        return self._coded(stack, member, rows, columns)
+
+    def _coded(self, layer: str, member: int | None, rows: int, columns: int) -> Tensor | None:
+        arrays, weight = self.arrays, f"{layer}.weight" if member is None else layer
         arrays.skip(f"{layer}.q_calibration_scale", f"{layer}.activation_scale")
-        if len(shape) == 1 or not (f"{layer}.q_weight" in arrays or f"{name}_scale_inv" in arrays):
-            return float_tensor(arrays.take(name, FLOATS, shape))
+        if f"{layer}.q_weight" in arrays:
+            codes_name, scales_name = f"{layer}.q_weight", f"{layer}.q_scale"
+        elif f"{layer}.weight_scale_inv" in arrays:
+            codes_name, scales_name = weight, f"{layer}.weight_scale_inv"
+        else:
+            return None
+        if self._scheme == "q4f16_ft" and arrays.look(codes_name).dtype == "i8":
+            return faster_transformer_tensor(arrays, layer, rows, columns)
         if (grouping := SCHEMES[self._scheme]) is not None:
-            return self._grouped(layer, *shape, grouping)
-        by_block = f"{layer}.q_weight" not in arrays
-        codes = arrays.take(name if by_block else f"{layer}.q_weight", SMALL_FLOATS, shape)
+            return self._grouped(layer, member, rows, columns, grouping)
+        codes = self._take(codes_name, member, SMALL_FLOATS, (rows, columns))
         if self._scheme.startswith("e5m2"):
             return small_float_tensor(codes, None)
-        scales = arrays.take(f"{name}_scale_inv" if by_block else f"{layer}.q_scale", FLOATS)
-        return small_float_tensor(codes, scale_grid(arrays, scales, *shape, [self._block]))
+        scales = arrays.take(scales_name, FLOATS)
+        if member is not None and len(scales.shape) > 1:  # Or else all experts share one.
+            scales = arrays.member(scales, member)
+        return small_float_tensor(codes, scale_grid(arrays, scales, rows, columns, [self._block]))
 
-    def _grouped(self, layer: str, rows: int, columns: int, grouping: Grouping) -> Tensor:
+    def _take(
+        self, name: str, member: int | None, dtypes: Collection[str], shape: tuple[int, ...]
+    ) -> StoredArray:
+        array = self.arrays.take(name, dtypes)
+        if member is not None:
+            array = self.arrays.member(array, member)
+        if array.shape != shape:
+            raise self.arrays.misshapen(array, str(shape))
+        return array
+
+    def _grouped(
+        self, layer: str, member: int | None, rows: int, columns: int, grouping: Grouping
+    ) -> Tensor:
         bits, group = grouping.bits, _GROUP_WORDS * grouping.word_codes
         groups = -(-columns // group)
-        is_transposed = grouping.is_transposed and layer != _EMBEDDING
+        is_transposed = grouping.is_transposed and member is None and not _LOOKUP.search(layer)
         direction = -1 if is_transposed else 1
         mask = np.uint32((1 << bits) - 1)
-        words = self.arrays.take(
-            f"{layer}.q_weight", ["u32"], (rows, _GROUP_WORDS * groups)[::direction]
+        words = self._take(
+            f"{layer}.q_weight", member, ["i32"], (rows, _GROUP_WORDS * groups)[::direction]
         )
-        scales = self.arrays.take(f"{layer}.q_scale", FLOATS, (rows, groups)[::direction])
+        scales = self._take(f"{layer}.q_scale", member, FLOATS, (rows, groups)[::direction])
         scale = Field(cast(FieldType, scales.dtype), group)
         format = Format(self._scheme, cast(CodeType, f"u{bits}"), scale)
 
@@ -129,3 +212,24 @@ class MlcStore(TensorStore):
             return Matrix(format, codes.reshape(stop - start, -1)[:, :columns], fields)
 
         return Tensor(words, rows, format, read)
+
+
+def _log_rate(decay: F32) -> F32:
+    """MLC stores RWKV-5's decay as exp(-exp(log rate))."""
+    limits = np.finfo(np.float32)
+    log_rate: F32 = np.log(-np.log(np.clip(decay, limits.tiny, 1 - limits.epsneg)))
+    return log_rate
+
+
+def _multiplied(tensor: Tensor, factor: float) -> Tensor:
+    """By a power of two, which is exact in the tensor's own format."""
+    if tensor.format.scale is None:
+        return tensor.changed(lambda values: values * np.float32(factor), tensor.format)
+
+    def read(start: int, stop: int) -> Matrix:
+        matrix = tensor.read(start, stop)
+        scale = matrix.fields["scale"]
+        scale = (scale.astype(np.float32) * factor).astype(scale.dtype)
+        return replace(matrix, fields={**matrix.fields, "scale": scale})
+
+    return replace(tensor, read=read)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenmill.contracts.storage import home
 from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
+from tokenmill.system.storage import home
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +29,13 @@ class Download:
 
 
 def without_secrets(text: str) -> str:
-    """URLs lose their user, password and query."""
+    """The text with the user, the password and the query removed from each URL."""
     return re.sub(r"(://\S*?)\?\S*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 
 @contextlib.contextmanager
 def download_lock(key: str, source: str) -> Iterator[None]:
-    """The system releases it when its process ends, however that happens."""
+    """A lock between processes on one download. The system releases it if its holder dies."""
     from filelock import FileLock, Timeout
 
     path = home() / "locks" / hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]
@@ -85,7 +85,7 @@ def list_downloads() -> list[Download]:
 
 
 def remove_downloads(whole_ones_too: bool) -> Iterator[Path]:
-    """Yields each folder just before it goes. Those of interrupted downloads always do."""
+    """Removes interrupted downloads, and perhaps whole ones. Yields each folder just before."""
     for folder in sorted((home() / "downloads").glob("*")):
         if not (_OWN_NAME.fullmatch(folder.name) and folder.is_dir()):
             continue  # The home may be a folder that other things share.

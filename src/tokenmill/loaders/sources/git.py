@@ -31,11 +31,13 @@ def is_git_url(name: str) -> bool:
     return _GIT_URL.match(name) is not None
 
 
-def clone(name: str, tag: str | None) -> Path:
-    return downloaded(name, tag, partial(_clone, name, tag))
+def clone(name: str, tag: str | None, check: selection.ArchitectureCheck | None = None) -> Path:
+    return downloaded(name, tag, partial(_clone, name, tag, check))
 
 
-def _clone(name: str, tag: str | None, folder: Path) -> Path:
+def _clone(
+    name: str, tag: str | None, check: selection.ArchitectureCheck | None, folder: Path
+) -> Path:
     source, url, revision = without_secrets(name), name.removeprefix("git+"), "HEAD"
     if match := _REVISION.fullmatch(url):
         url, revision = match["url"], match["revision"]
@@ -62,7 +64,7 @@ def _clone(name: str, tag: str | None, folder: Path) -> Path:
     git("remote", "add", "--", "origin", url)
     git("fetch", "--quiet", "--depth=1", "origin", revision)
     git("checkout", "--quiet", "FETCH_HEAD")
-    model = selection.gather(source, selection.list_files(folder), tag, folder, fetch)
+    model = selection.gather(source, selection.list_files(folder), tag, folder, fetch, check)
     shutil.rmtree(folder / ".git")  # It holds a second copy of everything.
     return model
 

@@ -1,34 +1,79 @@
 """Models on the Hugging Face hub or a mirror of it, kept in huggingface_hub's cache."""
 
 import contextlib
+import hashlib
+import json
 import re
+from functools import partial
 from pathlib import Path
 
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import require_inside
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import download_lock
-from tokenmill.loaders.sources.hub_record import HubRecord
 from tokenmill.loaders.sources.outline import copy_outline
 from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
+from tokenmill.system.storage import home, write_atomically
 
 _CONFIG = "config.json"
+_RECORD_VERSION = 1
 # An outline reads many small pieces of a file.
 _READ_AHEAD_BYTES = 4096
+_PEEK_SECONDS = 60
+
+
+class HubRecord:
+    """The hub's listing of each commit, and the revisions that have led to it.
+
+    huggingface_hub's own cache does not tell a partial download from a whole one.
+    """
+
+    def __init__(self, snapshots: Path) -> None:
+        name = hashlib.sha256(bytes(snapshots)).hexdigest()[:32]
+        self._path = home() / "listings" / f"v{_RECORD_VERSION}-{name}.json"
+        self._snapshots = snapshots
+        self._files: dict[str, list[str]] = {}
+        self._history: list[tuple[str, str]] = []
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
+            files, history = json.loads(self._path.read_text())
+            self._files = {commit: list(map(str, names)) for commit, names in files.items()}
+            self._history = [(str(revision), str(commit)) for revision, commit in history]
+
+    def files_of(self, commit: str) -> list[str] | None:
+        return self._files.get(commit)
+
+    def snapshots_of(self, revision: str | None) -> list[Path]:
+        """The snapshots that a revision has pointed to, the latest first."""
+        wanted = revision or "main"
+        return [
+            self._snapshots / commit for own, commit in reversed(self._history) if own == wanted
+        ]
+
+    def add(self, revision: str | None, commit: str, files: list[str]) -> None:
+        entry = (revision or "main", commit)
+        self._files[commit] = files
+        self._history = [*(other for other in self._history if other != entry), entry]
+        # Without the record, a later start only asks the hub again.
+        with contextlib.suppress(OSError), write_atomically(self._path) as file:
+            file.write(json.dumps([self._files, self._history]).encode())
 
 
 def locate_on_hub(
-    repository: str, revision: str | None, tag: str | None, outline_in: Path | None = None
+    repository: str,
+    revision: str | None,
+    tag: str | None,
+    outline_in: Path | None = None,
+    check: selection.ArchitectureCheck | None = None,
 ) -> Path:
-    cached = None if download_policy() is Policy.REDO else _cached(repository, revision, tag)
+    cached = None if download_policy() is Policy.REDO else find_cached(repository, revision, tag)
     if cached is None:
-        return _download(repository, revision, tag, outline_in)
-    if doubt := _doubt(repository, cached, tag):
+        return _download(repository, revision, tag, outline_in, check)
+    if missing := _possibly_missing(repository, cached, tag):
         try:
             return _download(repository, _snapshot_of(cached).name, tag)
         except ModelLoadError as error:
             raise ModelLoadError(
-                f"The cached copy of {repository} has no {doubt}, so it may answer wrongly, and "
+                f"The cached copy of {repository} has no {missing}, so it may answer wrongly, and "
                 f"the hub cannot be asked for the rest. To run it as it is, give its path, "
                 f"{cached}. The cause: {error}"
             ) from error
@@ -46,8 +91,8 @@ def whole_model_in(snapshot: Path, tag: str | None) -> Path | None:
         return None
 
 
-def _doubt(repository: str, model: Path, tag: str | None) -> str:
-    """What the cache lacks, where it is not known whether the repository does too."""
+def _possibly_missing(repository: str, model: Path, tag: str | None) -> str:
+    """Names the usual files that the cache lacks and the repository may have, or is empty."""
     snapshot = _snapshot_of(model)
     if HubRecord(snapshot.parent).files_of(snapshot.name) is not None:
         return ""
@@ -61,7 +106,7 @@ def _snapshot_of(model: Path) -> Path:
 
 
 def _never_asked_for(repository: str, model: Path) -> list[str]:
-    """Another program may have cached only the files that it needed."""
+    """The usual files that nobody has asked the hub for: other programs cache only their own."""
     from huggingface_hub import try_to_load_from_cache
 
     return [
@@ -71,7 +116,7 @@ def _never_asked_for(repository: str, model: Path) -> list[str]:
     ]
 
 
-def _cached(repository: str, revision: str | None, tag: str | None) -> Path | None:
+def find_cached(repository: str, revision: str | None, tag: str | None) -> Path | None:
     commit = revision or "main"
     with contextlib.suppress(OSError, ValueError):
         commit = _reference(repository, revision).read_text().strip() or commit
@@ -82,7 +127,7 @@ def _cached(repository: str, revision: str | None, tag: str | None) -> Path | No
 
 
 def _cache_folder(repository: str) -> Path:
-    """In the cache's documented layout. Importing the hub's client costs a fifth of a start."""
+    """The repository's folder in the cache. Asking the hub's client costs a fifth of a start."""
     from huggingface_hub import constants
 
     cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
@@ -95,14 +140,18 @@ def _reference(repository: str, revision: str | None) -> Path:
 
 
 def _download(
-    repository: str, revision: str | None, tag: str | None, outline_in: Path | None = None
+    repository: str,
+    revision: str | None,
+    tag: str | None,
+    outline_in: Path | None = None,
+    check: selection.ArchitectureCheck | None = None,
 ) -> Path:
     refuse_under(Policy.READONLY, repository)
     try:
         if outline_in is not None:
             return _outline(repository, revision, tag, outline_in)
         with download_lock(f"hub {repository}", repository):
-            return _fetch(repository, revision, tag)
+            return _fetch(repository, revision, tag, check)
     except ModelLoadError:
         raise
     except Exception as error:  # The HTTP library's errors share no base with the hub's own.
@@ -111,7 +160,12 @@ def _download(
         ) from error
 
 
-def _fetch(repository: str, revision: str | None, tag: str | None) -> Path:
+def _fetch(
+    repository: str,
+    revision: str | None,
+    tag: str | None,
+    check: selection.ArchitectureCheck | None,
+) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files
 
     commit, again = _served_commit(repository, revision), download_policy() is Policy.REDO
@@ -122,7 +176,22 @@ def _fetch(repository: str, revision: str | None, tag: str | None) -> Path:
 
     names = list_repo_files(repository, revision=commit)
     HubRecord(folder.parent).add(revision, commit, names)
-    return selection.gather(repository, names, tag, folder, fetch)
+    peek = partial(_start_of, repository, commit)
+    return selection.gather(repository, names, tag, folder, fetch, check, peek)
+
+
+def _start_of(repository: str, commit: str, name: str) -> bytes:
+    """Empty after any failure. The download then tries again, and explains what is wrong."""
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    url, size = hf_hub_url(repository, name, revision=commit), selection.GGUF_PEEK_BYTES
+    headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+    # It streams, since a mirror may answer a range with the whole file.
+    request = get_session().stream("GET", url, headers=headers, timeout=_PEEK_SECONDS)
+    with contextlib.suppress(Exception), request as answer:
+        return bytes(next(answer.raise_for_status().iter_bytes(size)))
+    return b""
 
 
 def _outline(repository: str, revision: str | None, tag: str | None, folder: Path) -> Path:
@@ -157,7 +226,7 @@ def _served_commit(repository: str, revision: str | None) -> str:
 
 
 def _commit_of_any_file(repository: str, revision: str | None) -> str:
-    """For a repository without config.json, such as one of GGUF files. Nothing is downloaded."""
+    """The commit of a repository without config.json, as of GGUF files. It downloads nothing."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, list_repo_files
 
     names = list_repo_files(repository, revision=revision)

@@ -24,16 +24,17 @@ _MODELSCOPE_PREFIX = re.compile(
 _MODELSCOPE_TAB = re.compile(r"(?<=/)([^/]+/[^/]+)/(summary|files)/?$")
 
 
-def locate(model: str, outline_in: Path | None = None) -> Path:
+def locate(
+    model: str, outline_in: Path | None = None, check: selection.ArchitectureCheck | None = None
+) -> Path:
     """docs/models.md lists the forms of a name.
 
     With `outline_in`, a model on the hub or at a URL is not downloaded. That folder gets a copy
-    without its weights' values, which can be planned but not run.
+    without its weights' values, which can be planned but not run. `check` sees a model that
+    is to be downloaded, before its weights.
     """
-    if model.startswith("file://"):
-        model = unquote(model.removeprefix("file://"))
-    before_colon, _, after_colon = model.rpartition(":")
-    if local := _local(model, None) or _local(before_colon, after_colon):
+    model = _without_file_scheme(model)
+    if local := _as_path(model):
         return local
     name, tag = _without_tag(model)
 
@@ -49,18 +50,39 @@ def locate(model: str, outline_in: Path | None = None) -> Path:
         revision, tag = match["revision"] or match["file_revision"], tag or match["file"]
         if on_modelscope or (not prefix and modelscope.is_default_hub()):
             repository = modelscope.Repository(match["repository"], revision, site)
-            return modelscope.locate_on_modelscope(repository, tag)
+            return modelscope.locate_on_modelscope(repository, tag, check)
         cached = None if revision or tag else find_in_mlc_cache(match["repository"])
-        return cached or hub.locate_on_hub(match["repository"], revision, tag, outline_in)
+        return cached or hub.locate_on_hub(match["repository"], revision, tag, outline_in, check)
     if git.is_git_url(name) or ("://" in name and not prefix):
         refuse_under(Policy.OFF, without_secrets(model))
         if git.is_git_url(name):
-            return git.clone(name, tag)
-        return remote.download(name, tag, outline_in)
+            return git.clone(name, tag, check)
+        return remote.download(name, tag, outline_in, check)
     raise ModelLoadError(
         f"No file or folder {without_secrets(model)!r} exists, and it is neither a URL nor a hub "
         "name, such as org/name, org/name@revision or org/name:Q4_K_M."
     )
+
+
+def find_on_disk(model: str) -> Path | None:
+    """A model that is a path here or lies in the hub's cache. It asks no other host."""
+    if local := _as_path(_without_file_scheme(model)):
+        return local
+    name, tag = _without_tag(model)
+    prefix = _HUB_PREFIX.match(name)
+    if not (match := _HUB_NAME.fullmatch(name[prefix.end() :] if prefix else name)):
+        return None
+    revision = match["revision"] or match["file_revision"]
+    return hub.find_cached(match["repository"], revision, tag or match["file"])
+
+
+def _without_file_scheme(model: str) -> str:
+    return unquote(model.removeprefix("file://")) if model.startswith("file://") else model
+
+
+def _as_path(model: str) -> Path | None:
+    before_colon, _, after_colon = model.rpartition(":")
+    return _local(model, None) or _local(before_colon, after_colon)
 
 
 def _without_tag(model: str) -> tuple[str, str | None]:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from tokenmill.contracts.storage import user_caches
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
 from tokenmill.loaders.sources.policy import Policy, download_policy
+from tokenmill.system.storage import user_caches
 
 
 def find_in_mlc_cache(repository: str) -> Path | None:

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
-from tokenmill.contracts.storage import home, write_atomically
 from tokenmill.loaders.files import require_inside
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import download_lock
 from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
+from tokenmill.system.storage import home, write_atomically
 
 if TYPE_CHECKING:
     from modelscope_hub import FileInfo, HubApi
@@ -42,7 +42,7 @@ class Repository:
 
     @property
     def folder(self) -> Path:
-        """In the cache's documented layout, so that a cached model needs no library."""
+        """The folder in ModelScope's cache, worked out here so that a start needs no library."""
         revision = require_inside(self.revision or _DEFAULT_BRANCH, self.name)
         if revision == _DEFAULT_BRANCH:
             for root in _flat_roots():
@@ -81,19 +81,21 @@ def is_default_hub() -> bool:
     return value in ("true", "1")
 
 
-def locate_on_modelscope(repository: Repository, tag: str | None) -> Path:
+def locate_on_modelscope(
+    repository: Repository, tag: str | None, check: selection.ArchitectureCheck | None = None
+) -> Path:
     folder = repository.folder
     cached = None if download_policy() is Policy.REDO else whole_model_in(folder, tag)
     if cached is not None and cached.relative_to(folder).as_posix() in _Record(folder).listings:
         return cached
     try:
-        return _download(repository, tag)
+        return _download(repository, tag, check)
     except ModelLoadError as error:
         if cached is None or whole_model_in(folder, tag) is None:
             raise
-        if doubt := _doubt(folder, cached, tag):
+        if missing := _possibly_missing(folder, cached, tag):
             raise ModelLoadError(
-                f"The cached copy of {repository.name} has no {doubt}, so it may answer wrongly. "
+                f"The cached copy of {repository.name} has no {missing}, so it may answer wrongly. "
                 f"To run it as it is, give its path, {cached}. The cause: {error}"
             ) from error
         logger.warning(
@@ -104,8 +106,8 @@ def locate_on_modelscope(repository: Repository, tag: str | None) -> Path:
         return cached
 
 
-def _doubt(folder: Path, model: Path, tag: str | None) -> str:
-    """What another program's download lacks, and the repository may have."""
+def _possibly_missing(folder: Path, model: Path, tag: str | None) -> str:
+    """Names the usual files that another program's download lacks, or is empty."""
     if model.is_dir():
         lacking = (name for name in selection.usual_files(model) if not (model / name).exists())
         return " or ".join(lacking)
@@ -142,7 +144,9 @@ def _flat_roots() -> tuple[Path, Path]:
     return _cache() / "models", _cache() / "hub" / "models"
 
 
-def _download(repository: Repository, tag: str | None) -> Path:
+def _download(
+    repository: Repository, tag: str | None, check: selection.ArchitectureCheck | None
+) -> Path:
     from huggingface_hub import constants
 
     refuse_under(Policy.READONLY, repository.name)
@@ -161,14 +165,19 @@ def _download(repository: Repository, tag: str | None) -> Path:
     config = HubConfig(endpoint=os.environ.get("MODELSCOPE_ENDPOINT") or repository.site)
     try:
         with download_lock(f"modelscope {repository.name}", repository.name):
-            return _fetch(HubApi(config), repository, tag)
+            return _fetch(HubApi(config), repository, tag, check)
     except ModelLoadError:
         raise
     except Exception as error:  # The library lets some errors of requests and the system through.
         raise _failure(repository, _explain(error, str(config.endpoint))) from error
 
 
-def _fetch(api: "HubApi", repository: Repository, tag: str | None) -> Path:
+def _fetch(
+    api: "HubApi",
+    repository: Repository,
+    tag: str | None,
+    check: selection.ArchitectureCheck | None,
+) -> Path:
     folder, files = repository.folder, _list_files(api, repository)
     names, record = list(files), _Record(folder)
     is_gguf = selection.is_gguf(names, tag)
@@ -195,7 +204,7 @@ def _fetch(api: "HubApi", repository: Repository, tag: str | None) -> Path:
     for name in withdrawn:
         if not name.lower().endswith(".gguf"):
             (folder / require_inside(name, repository.name)).unlink(missing_ok=True)
-    path = selection.gather(repository.name, names, tag, folder, fetch)
+    path = selection.gather(repository.name, names, tag, folder, fetch, check)
     record.set(model, names)
     return path
 

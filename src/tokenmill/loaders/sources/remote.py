@@ -6,15 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.contracts.progress import progress_bar
 from tokenmill.loaders.gguf.parts import part_names
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import downloaded, without_secrets
 from tokenmill.loaders.sources.outline import copy_outline
 from tokenmill.loaders.sources.policy import Policy, refuse_under
+from tokenmill.system.progress import progress_bar
 
 
-def download(url: str, tag: str | None, outline_in: Path | None = None) -> Path:
+def download(
+    url: str,
+    tag: str | None,
+    outline_in: Path | None = None,
+    check: selection.ArchitectureCheck | None = None,
+) -> Path:
     source = without_secrets(url)
     if tag is not None and source.lower().endswith(".gguf"):
         raise ModelLoadError(
@@ -22,12 +27,16 @@ def download(url: str, tag: str | None, outline_in: Path | None = None) -> Path:
         )
     if outline_in is not None:
         refuse_under(Policy.READONLY, source)
-        return _download(url, tag, copy_outline, outline_in)
-    return downloaded(url, tag, partial(_download, url, tag, _copy))
+        return _download(url, tag, None, copy_outline, outline_in)
+    return downloaded(url, tag, partial(_download, url, tag, check, _copy))
 
 
 def _download(
-    url: str, tag: str | None, copy: Callable[[Any, str, Path], None], folder: Path
+    url: str,
+    tag: str | None,
+    check: selection.ArchitectureCheck | None,
+    copy: Callable[[Any, str, Path], None],
+    folder: Path,
 ) -> Path:
     from fsspec.core import url_to_fs
 
@@ -36,6 +45,8 @@ def _download(
         system, root = url_to_fs(url)
         if source.lower().endswith(".gguf"):
             name = source.rpartition("/")[2]
+            if check is not None:
+                check.gguf_start(_start_of(system, root), source)
             for part in part_names(name):
                 copy(system, part.join(root.rsplit(name, 1)), folder / part)
             return folder / part_names(name)[0]
@@ -44,8 +55,12 @@ def _download(
         if not any(names):
             raise FileNotFoundError("it is neither a folder with files nor a .gguf file")
         prefix = f"{root}/" if root else ""
+
+        def fetch(name: str) -> None:
+            copy(system, prefix + name, folder / name)
+
         return selection.gather(
-            source, names, tag, folder, lambda name: copy(system, prefix + name, folder / name)
+            source, names, tag, folder, fetch, check, lambda name: _start_of(system, prefix + name)
         )
     except ModelLoadError:
         raise
@@ -59,6 +74,13 @@ def _download(
         raise ModelLoadError(
             f"{source} cannot be downloaded ({reason}). Check the URL and the credentials."
         ) from error
+
+
+def _start_of(system: Any, path: str) -> bytes:
+    """Over HTTP this streams, since a server may answer a range with the whole file."""
+    is_http = "http" in system.protocol
+    with system.open(path, "rb", block_size=0 if is_http else selection.GGUF_PEEK_BYTES) as file:
+        return bytes(file.read(selection.GGUF_PEEK_BYTES))
 
 
 def _copy(system: Any, path: str, target: Path) -> None:

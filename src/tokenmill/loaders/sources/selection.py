@@ -1,22 +1,27 @@
 """Which of a source's files make up the model."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.contracts.layouts import FindGgufLayout
 from tokenmill.loaders.files import read_json, require_inside
 from tokenmill.loaders.gguf.parts import part_names, stem_of
 from tokenmill.loaders.huggingface.heads import head_files, is_head
 from tokenmill.loaders.huggingface.safetensors_files import (
+    ADAPTER_FILES,
     INDEX_FILE,
+    MODELOPT_FILE,
     QUANTIZATION_FILES,
+    is_adapter,
     weight_names,
 )
 from tokenmill.loaders.huggingface.sentence_modules import MODULE_FILES
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE, index_name, read_index
-from tokenmill.loaders.peft import ADAPTER_FILES
 from tokenmill.loaders.tokenizers.folder import tokenizer_names
 
 _USUAL_TAG = "Q4_K_M"
@@ -29,12 +34,29 @@ _CHAT_FILES = (
 _OPTIONAL_FILES = (
     *_CHAT_FILES,
     *("preprocessor_config.json", "processor_config.json"),
-    *(INDEX_FILE, *QUANTIZATION_FILES, *MODULE_FILES),
+    *(INDEX_FILE, MODELOPT_FILE, *QUANTIZATION_FILES, *MODULE_FILES),
 )
+GGUF_PEEK_BYTES = 2**16
+"""Of the start of a GGUF file, where every writer puts the architecture."""
+# The key's length and text, the type of a string, and that string's length.
+_GGUF_ARCHITECTURE = re.compile(rb"\x14\0{7}general\.architecture\x08\0{3}(.)\0{7}", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class ArchitectureCheck:
+    """For config.json and for GGUF, a function that raises if nothing runs an architecture."""
+
+    config: Callable[[Mapping[str, Any], str], None]
+    gguf: FindGgufLayout
+
+    def gguf_start(self, start: bytes, origin: str) -> None:
+        if match := _GGUF_ARCHITECTURE.search(start):
+            name = start[match.end() : match.end() + ord(match[1])]
+            self.gguf(name.decode(errors="replace"), origin)
 
 
 def list_files(folder: Path) -> list[str]:
-    """Those at the top and one level down, where repositories keep split GGUF files."""
+    """The files at the top and one level down, where repositories keep split GGUF files."""
     paths = [*folder.glob("*"), *folder.glob("*/*")]
     return sorted(path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
 
@@ -45,8 +67,13 @@ def gather(
     tag: str | None,
     folder: Path,
     fetch: Callable[[str], object],
+    check: ArchitectureCheck | None = None,
+    peek: Callable[[str], bytes] = lambda name: b"",
 ) -> Path:
-    """Fetch the model's files into `folder`, weights last. Returns that, or a GGUF file in it."""
+    """Fetch the model's files into `folder`, weights last. Returns that, or a GGUF file in it.
+
+    `check` comes before any weights. For a GGUF file it needs `peek`, which reads a file's start.
+    """
 
     def fetch_all(wanted: Collection[str]) -> None:
         for name in wanted:
@@ -54,10 +81,12 @@ def gather(
 
     if is_gguf(names, tag):
         parts = part_names(choose_gguf(source, names, tag))
+        if check is not None:
+            check.gguf_start(peek(require_inside(parts[0], source)), f"{source}/{parts[0]}")
         fetch_all(parts)
         return folder / parts[0]
-    if ADAPTER_FILES[0] in names and "config.json" not in names:
-        fetch_all(_matching(names, _CHAT_FILES))
+    if is_adapter(names):
+        fetch_all(_matching(names, (*_CHAT_FILES, *tokenizer_names(names), *MODULE_FILES)))
         fetch_all(ADAPTER_FILES)
         return folder
     is_mlc = MLC_CONFIG_FILE in names
@@ -66,6 +95,12 @@ def gather(
     if not is_mlc and is_head(read_json(folder / "config.json"), set(tokenizer) <= set(names)):
         fetch_all(head_files(folder, names))
         return folder
+    if check is not None and is_mlc:
+        from tokenmill.loaders.mlc.layouts import find_layout
+
+        find_layout(read_json(folder / MLC_CONFIG_FILE).get("model_type"), source)
+    elif check is not None:
+        check.config(read_json(folder / "config.json"), source)
     fetch_all(tokenizer)
     fetch_all(_matching(names, _OPTIONAL_FILES))
     if is_mlc:
@@ -80,7 +115,7 @@ def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
 
 
 def usual_files(model: Path) -> list[str]:
-    """Those whose absence from another program's download is a reason for doubt."""
+    """The optional files whose absence suggests that another program's download is partial."""
     if not any((model / name).exists() for name in ("config.json", ADAPTER_FILES[0])):
         return []  # GGUF and MLC have all of it in one file.
     names = set(_USUAL_FILES)
@@ -98,7 +133,7 @@ def is_gguf(names: Collection[str], tag: str | None) -> bool:
 
 
 def gguf_models(names: Collection[str]) -> list[str]:
-    """The first part of each. Image projectors and importance matrices are no models."""
+    """The first part of each GGUF model, without image projectors and importance matrices."""
     files = [name for name in names if name.lower().endswith(".gguf")]
     models = [name for name in files if not re.search(r"mmproj|(^|/)imatrix", name, re.IGNORECASE)]
     firsts = {part_names(name)[0] for name in models}

@@ -4,10 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
-from tokenmill.contracts.byte_symbols import SYMBOL_OF_BYTE
-from tokenmill.loaders.tokenizers.splitting import Splitting
+from tokenmill.loaders.tokenizers.pre_tokenizers import PreTokenizerSpec
+from tokenmill.text.byte_level import SYMBOL_OF_BYTE
 
 SPACE = "▁"
 ADD_WHOLE_FILE = "Add the tokenizer.json that transformers saves."
@@ -20,7 +28,7 @@ _PLAIN_WORDS = ("sop", "eop")
 
 
 class TokenKind(IntEnum):
-    """SentencePiece's numbers, which GGUF uses too."""
+    """The token types, numbered as in SentencePiece and GGUF."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -29,7 +37,7 @@ class TokenKind(IntEnum):
     UNUSED = 5
     BYTE = 6
     DECLARED = 7
-    """Our own: it holds the id of a token that is added later."""
+    """A type of our own, which reserves the id of a token that is added later."""
 
 
 @dataclass
@@ -57,24 +65,32 @@ class TokenList:
 
 
 def byte_level(
-    tokens: Sequence[str], kinds: Sequence[int], merges: Sequence[str], splitting: Splitting
+    tokens: Sequence[str], kinds: Sequence[int], merges: Sequence[str], spec: PreTokenizerSpec
 ) -> Tokenizer:
-    """Each merge is its two halves with a space between."""
+    """A byte-level BPE tokenizer. Each merge is its two halves with a space between."""
+    pairs = merge_pairs(merges)
+    model = _checked_model(token_ids(tokens, kinds), pairs, ignore_merges=spec.ignore_merges)
+    tokenizer = Tokenizer(model)
+    if spec.normalizes_nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = spec.pre_tokenizer()
+    tokenizer.decoder = decoders.ByteLevel()
+    add_whole_tokens(tokenizer, tokens, kinds)
+    return tokenizer
+
+
+def merge_pairs(merges: Sequence[str]) -> list[tuple[str, str]]:
     pairs = []
     for merge in merges:
         if (cut := merge.find(" ", 1)) < 0:
             raise ValueError(f"the merge {merge!r} has no two halves")
         pairs.append((merge[:cut], merge[cut + 1 :]))
-    model = _checked_model(
-        token_ids(tokens, kinds), pairs, ignore_merges=splitting.prefers_whole_words
-    )
-    tokenizer = Tokenizer(model)
-    if splitting.composes:
-        tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = splitting.pre_tokenizer()
-    tokenizer.decoder = decoders.ByteLevel()
-    add_whole_tokens(tokenizer, tokens, kinds)
-    return tokenizer
+    return pairs
+
+
+def merges_by_rank(tokens: Sequence[str]) -> list[str]:
+    """The merges of a tiktoken vocabulary, in which a token's id is its rank."""
+    return [" ".join(pair) for pair in all_merges({text: n for n, text in enumerate(tokens)})]
 
 
 def sentence_piece(
@@ -84,6 +100,14 @@ def sentence_piece(
     ids = token_ids(tokens, kinds)
     pieces = {text: token for text, token in ids.items() if kinds[token] == TokenKind.NORMAL}
     merges = all_merges({piece: -scores[token] for piece, token in pieces.items()}, pieces)
+    return byte_fallback(tokens, kinds, merges, adds_space)
+
+
+def byte_fallback(
+    tokens: Sequence[str], kinds: Sequence[int], merges: list[tuple[str, str]], adds_space: bool
+) -> Tokenizer:
+    """BPE over characters, with ▁ for a space and bytes for a character that it lacks."""
+    ids = token_ids(tokens, kinds)
     unknown = next(
         (t for t, kind in zip(tokens, kinds, strict=True) if kind == TokenKind.UNKNOWN), None
     )
@@ -100,6 +124,33 @@ def sentence_piece(
     return tokenizer
 
 
+def word_piece(
+    tokens: Sequence[str],
+    kinds: Sequence[int],
+    normalizer: normalizers.BertNormalizer,
+    unknown: str = "[UNK]",
+) -> Tokenizer:
+    """BERT's tokenizer, in which ## marks a piece that continues a word."""
+    tokenizer = Tokenizer(models.WordPiece(token_ids(tokens, kinds), unk_token=unknown))
+    tokenizer.normalizer = normalizer
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    add_whole_tokens(tokenizer, tokens, kinds)
+    return tokenizer
+
+
+def unigram(
+    tokens: Sequence[str], kinds: Sequence[int], scores: Sequence[float], unknown: int
+) -> Tokenizer:
+    """SentencePiece's Unigram model (arXiv:1804.10959), without its handling of spaces."""
+    pieces = [(text, scores[token]) for text, token in token_ids(tokens, kinds).items()]
+    if unknown >= len(pieces):
+        raise ValueError("its unknown token is marked as unused")
+    tokenizer = Tokenizer(models.Unigram(pieces, unknown, byte_fallback=False))
+    add_whole_tokens(tokenizer, tokens, kinds)
+    return tokenizer
+
+
 def all_merges(
     ranks: Mapping[str, float], ids: Mapping[str, float] | None = None
 ) -> list[tuple[str, str]]:
@@ -112,15 +163,21 @@ def all_merges(
     return merges
 
 
-def spelled(data: bytes) -> str:
-    """As a byte-level tokenizer writes these bytes."""
+def to_byte_level(data: bytes) -> str:
+    """The characters that stand for these bytes in a byte-level BPE vocabulary."""
     return "".join(map(SYMBOL_OF_BYTE.__getitem__, data))
 
 
 def frame_texts(
-    tokenizer: Tokenizer, first: Sequence[int | None], last: Sequence[int | None]
+    tokenizer: Tokenizer,
+    first: Sequence[int | None],
+    last: Sequence[int | None],
+    pair: str | None = None,
 ) -> None:
-    """Have these tokens put around every plain text."""
+    """Makes the tokenizer put these tokens, such as BOS and EOS, around every text.
+
+    `pair` is the template for two texts, such as "first $A last $B:1 last:1".
+    """
     framing = {}
     for name, given in (("first", first), ("last", last)):
         if ids := [token for token in given if token is not None]:
@@ -131,12 +188,12 @@ def frame_texts(
             }
     single = [name for name in ("first", "$A", "last") if name in framing or name == "$A"]
     tokenizer.post_processor = processors.TemplateProcessing(
-        single=single, special_tokens=list(framing.values())
+        single=single, pair=pair, special_tokens=list(framing.values())
     )
 
 
 def token_ids(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
-    """Rows that only pad the vocabulary get no token. Of two equal ones, the first is encoded."""
+    """The id of each token, without padding. Of two equal tokens, the first is encoded."""
     count = len(tokens)
     while count and kinds[count - 1] == TokenKind.UNUSED:
         count -= 1

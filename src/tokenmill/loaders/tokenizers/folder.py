@@ -13,7 +13,7 @@ from tokenmill.loaders.files import damaged, read_json, read_text, require_flags
 from tokenmill.loaders.tokenizers.building import ADD_WHOLE_FILE, TokenKind, TokenList, frame_texts
 from tokenmill.loaders.tokenizers.older_files import (
     BYTE_PAIR_CLASSES,
-    Habits,
+    ClassDefaults,
     class_of,
     find_reader,
 )
@@ -59,27 +59,27 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         named = _named_tokens(settings)
         if _WHOLE_FILE in names or (older := find_reader(names)) is None:
             tokenizer = parse_tokenizer(read_text(folder / _WHOLE_FILE), folder / _WHOLE_FILE)
-            habits = Habits()
+            defaults = ClassDefaults()
             _apply_text_settings(tokenizer, settings)
             _add_declared_tokens(tokenizer, settings, named)
         else:
             family = read_json(folder / "config.json", optional=True).get("model_type")
             settings.setdefault("tokenizer_class", family)
-            listed, habits = older[1](folder, settings)
-            named = {**habits.named_tokens, **named}
-            tokenizer = _from_list(folder, listed, habits, settings, named)
+            listed, defaults = older[1](folder, settings)
+            named = {**defaults.named_tokens, **named}
+            tokenizer = _from_list(folder, listed, defaults, settings, named)
         templates = _read_chat_templates(folder, settings)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(settings_path, f"it is malformed: {error!r}") from None
-    if not templates and habits.chat_template is not None:
-        templates["default"] = habits.chat_template
-    ends = map(tokenizer.token_to_id, (named.get("eos_token", ""), *habits.end_tokens))
+    if not templates and defaults.chat_template is not None:
+        templates["default"] = defaults.chat_template
+    ends = map(tokenizer.token_to_id, (named.get("eos_token", ""), *defaults.end_tokens))
     return Vocabulary(
         tokenizer,
         named,
         templates,
         frozenset(end for end in ends if end is not None),
-        habits.end_strings,
+        defaults.end_strings,
     )
 
 
@@ -101,7 +101,7 @@ def _text(token: str | Mapping[str, str]) -> str:
 def _from_list(
     folder: Path,
     listed: TokenList,
-    habits: Habits,
+    defaults: ClassDefaults,
     settings: Mapping[str, Any],
     named: Mapping[str, str],
 ) -> Tokenizer:
@@ -118,12 +118,12 @@ def _from_list(
             listed.place(token, entry["content"], TokenKind.DECLARED)
     tokenizer = listed.build()
     _add_declared_tokens(tokenizer, {**settings, "added_tokens_decoder": declared}, named)
-    if habits.opening:
-        frame_texts(tokenizer, list(map(tokenizer.token_to_id, habits.opening)), [])
+    if defaults.opening:
+        frame_texts(tokenizer, list(map(tokenizer.token_to_id, defaults.opening)), [])
     elif tokenizer.post_processor is None:
         first, last = (
             [tokenizer.token_to_id(named[role])] if settings.get(f"add_{role}", default) else []
-            for role, default in (("bos_token", habits.adds_bos), ("eos_token", False))
+            for role, default in (("bos_token", defaults.adds_bos), ("eos_token", False))
         )
         frame_texts(tokenizer, first, last)
     return tokenizer

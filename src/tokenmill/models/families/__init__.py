@@ -1,1 +1,1 @@
-"""One file for each family. Its `plan` functions turn a config into a model."""
+"""One file for each family, named after its `model_type`. Each ends in its `FAMILY`."""

@@ -1,9 +1,10 @@
-"""InternLM2: Llama under other names."""
+"""InternLM2: Llama under other names, with its queries, keys and values in one tensor."""
 
+from tokenmill.contracts.layouts import GgufLayout
 from tokenmill.ir.naming import Naming, fused
-from tokenmill.ir.plan import ModelPlan
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder, DecoderOptions, Shape
+from tokenmill.models.decoder import Decoder, DecoderOptions
+from tokenmill.models.family import Family
 
 _NAMES = {
     "embed_tokens": "tok_embeddings",
@@ -19,9 +20,19 @@ _NAMES = {
 }
 
 
-def plan(config: Config) -> ModelPlan:
-    shape, has_bias = Shape.of(config), config.flag("bias", False)
-    naming = Naming(_NAMES, fused("wqkv", shape.qkv, shape.kv_heads))
-    return Decoder(
-        config, DecoderOptions(qkv_bias=has_bias, output_bias=has_bias, naming=naming)
-    ).plan()
+class InternLm2(Decoder):
+    def read_options(self, config: Config) -> DecoderOptions:
+        has_bias = config.flag("bias", False)
+        return DecoderOptions(qkv_bias=has_bias, output_bias=has_bias)
+
+    def naming(self) -> Naming:
+        return Naming(_NAMES, fused("wqkv", self.shape.qkv, self.shape.kv_heads))
+
+
+FAMILY = Family(
+    InternLm2,
+    model_types=("internlm2",),
+    gguf=GgufLayout(
+        "internlm2", config=lambda header, _: {"bias": header.has_qkv_bias}, permutes_qk=True
+    ),
+)

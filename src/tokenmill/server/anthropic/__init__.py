@@ -1,1 +1,1 @@
-"""Anthropic's Messages API, as a translation of chat completions."""
+"""Anthropic's Messages API."""

@@ -13,13 +13,13 @@ from tokenmill.catalog.schema import ModelEntry
 from tokenmill.catalog.sections import Amount, Positive, Section, Text
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.bodies import Json, json_response, read_value
-from tokenmill.server.llm_inference.prediction_routes import (
+from tokenmill.server.llm_inference.routes import (
     encoded_id_of,
     entries_in,
     id_of,
     path_of,
 )
-from tokenmill.server.models.status import State
+from tokenmill.server.registry.status import State
 from tokenmill.server.service import service_of
 
 router = APIRouter(prefix="/api")
@@ -144,7 +144,7 @@ def _entry(request: Request, spec: Spec, app: str) -> ModelEntry:
     """With `is_oob` the model keeps its own sampling values."""
     workers, revision = spec.scaling_config, spec.model_revision
     own = [entry.name for entry in entries_in(request, app)]
-    is_taken = spec.model_id in service_of(request).models.offers
+    is_taken = spec.model_id in service_of(request).models.served_names
     fields = {
         "model": spec.model_id if revision == "main" else f"{spec.model_id}@{revision}",
         "name": own[0] if own else f"{app}/{spec.model_id}" if is_taken else spec.model_id,

@@ -1,1 +1,1 @@
-"""Ollama's API, as a translation of chat completions, completions and embeddings."""
+"""Ollama's API."""

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, as a translation to and from chat completions."""
+"""OpenAI's Responses API."""

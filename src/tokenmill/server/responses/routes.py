@@ -9,60 +9,64 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenmill.api.options import ChatRequest
-from tokenmill.api.results import ChatCompletionChunk
-from tokenmill.api.validation import validate
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError
+from tokenmill.frontend.request import Chat
+from tokenmill.frontend.validation import validate
 from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
-from tokenmill.server.chunks import ChunkStream
-from tokenmill.server.dialect import in_own_terms, refuse_chat_fields, refuse_unsupported
 from tokenmill.server.errors import ApiError
 from tokenmill.server.event_stream import EventStream, with_failure
+from tokenmill.server.foreign_fields import refuse_chat_fields, refuse_unsupported
+from tokenmill.server.logit_bias import read_logit_bias
+from tokenmill.server.middleware.request_log import note
 from tokenmill.server.openapi import described
-from tokenmill.server.request_log import note
-from tokenmill.server.responses.builder import ResponseBuilder
-from tokenmill.server.responses.items import new_id
-from tokenmill.server.responses.options import ResponseRequest, kind_of
-from tokenmill.server.responses.store import ResponseStore
-from tokenmill.server.responses.to_chat import LOGPROBS, chat_arguments, own_names
-from tokenmill.server.responses.tools import Toolbox, toolbox_of
-from tokenmill.server.service import ServedModel, service_of
+from tokenmill.server.registry.jobs import Tokenize
+from tokenmill.server.response_store import ResponseStore
+from tokenmill.server.responses.from_events import ResponseWriter, new_id
+from tokenmill.server.responses.history import left_out
+from tokenmill.server.responses.schema import ResponseBody, kind_of
+from tokenmill.server.responses.to_request import Toolbox, field_name, to_request, without_effect
+from tokenmill.server.service import ReplyStream, ServedModel, service_of
 
 router = APIRouter()
 
 _UNSUPPORTED = {"background": False, "conversation": None, "prompt": None, "n": 1}
 
 
-@router.post("/v1/responses", **described(ResponseRequest, Json, streams=True))
+@router.post("/v1/responses", **described(ResponseBody, Json, streams=True))
 async def create_response(request: Request) -> Response:
     """Answer input items. The result is OpenAI's Response object."""
-    service, body = service_of(request), await read_object(request)
-    model = service.model(body.get("model"))
-    refuse_unsupported(body, _UNSUPPORTED)
-    refuse_chat_fields(body, ChatRequest, ResponseRequest)
-    if "previous_response_id" in body:
-        body.setdefault("input", [])
-    fields, ignored = split_known(body, ResponseRequest.__annotations__)
-    options = validate(ResponseRequest, fields)
-    toolbox = toolbox_of(options)
-    headers = report_ignored(request, ignored + toolbox.ignored + _without_effect(options))
-    items = await _conversation(options, service.responses, service.response_owner)
-
+    service = service_of(request)
+    model, body, items, toolbox, headers = await _read(request)
     response_id = new_id("resp")
     note(request, id=response_id)
-    stream, dropped = await _start(model, response_id, options, items, toolbox)
+    writer = ResponseWriter(response_id, model.name, body, toolbox)
+    stream, dropped = await _start(model, response_id, body, items, toolbox)
     if dropped:
         note(request, truncated_items=dropped)
         headers["x-tokenmill-truncated-items"] = str(dropped)
-    builder = ResponseBuilder(response_id, model.name, options, toolbox)
-    events = _build(request, builder, stream, items)
-    if options.get("stream"):
-        events = with_failure(request, events, partial(_failure_events, builder))
-        return EventStream(events, stream.aclose, service.settings.keep_alive_seconds, headers)
+    chunks = _chunks(request, stream, writer, items)
+    if body.get("stream"):
+        chunks = with_failure(request, chunks, partial(_failure_events, writer))
+        return EventStream(chunks, stream.aclose, service.settings.keep_alive_seconds, headers)
     async with contextlib.aclosing(stream):
-        async for _ in events:
+        async for _ in chunks:
             pass
-    return json_response(builder.response, headers)
+    return json_response(writer.response, headers)
+
+
+@router.post("/v1/responses/input_tokens", **described(ResponseBody, Json))
+async def count_input_tokens(request: Request) -> Response:
+    """As many as the response's usage would have."""
+    model, body, items, toolbox, headers = await _read(request)
+    while True:
+        chat = to_request(body, items, toolbox, "").input
+        assert isinstance(chat, Chat)
+        tokens = await model.call(Tokenize(chat), partial(field_name, toolbox))
+        is_cut = len(tokens.ids) >= tokens.context_window and body.get("truncation") == "auto"
+        if not is_cut or len(shorter := _without_oldest_turns(items)) == len(items):
+            count = {"object": "response.input_tokens", "input_tokens": len(tokens.ids)}
+            return json_response(count, headers)
+        items = shorter
 
 
 @router.get("/v1/responses/{response_id}", **described(None, Json))
@@ -81,21 +85,29 @@ async def delete_response(request: Request, response_id: str) -> Response:
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
-def _without_effect(options: ResponseRequest) -> list[str]:
-    names = [f"include.{name}" for name in options.get("include") or () if name != LOGPROBS]
-    if (options.get("text") or {}).get("verbosity"):
-        names.append("text.verbosity")
-    if (options.get("reasoning") or {}).get("summary"):
-        names.append("reasoning.summary")
-    return names
+async def _read(
+    request: Request,
+) -> tuple[ServedModel, ResponseBody, list[Json], Toolbox, dict[str, str]]:
+    """The model, the body, the whole conversation, its tools and the headers of the reply."""
+    service, given = service_of(request), await read_object(request)
+    model = service.model(given.get("model"))
+    refuse_unsupported(given, _UNSUPPORTED)
+    refuse_chat_fields(given, ResponseBody)
+    fields, ignored = split_known({"input": []} | given, ResponseBody.__annotations__)
+    await read_logit_bias(fields, model)
+    body = validate(ResponseBody, fields)
+    items = await _conversation(body, service.responses, service.response_owner)
+    toolbox = Toolbox(body, items)
+    ignored += toolbox.ignored + without_effect(body) + left_out(items)
+    return model, body, items, toolbox, report_ignored(request, ignored)
 
 
-async def _conversation(options: ResponseRequest, store: ResponseStore, owner: str) -> list[Json]:
-    previous = options.get("previous_response_id")
+async def _conversation(body: ResponseBody, store: ResponseStore, owner: str) -> list[Json]:
+    previous = body.get("previous_response_id")
     items: list[Json] = []
     if previous:
         items += (await store.get(owner, previous, "previous_response_id")).conversation
-    given = options["input"]
+    given = body["input"]
     if isinstance(given, str):
         return [*items, {"role": "user", "content": given}]
     for index, item in enumerate(cast(list[Json], given)):
@@ -109,22 +121,18 @@ async def _conversation(options: ResponseRequest, store: ResponseStore, owner: s
 async def _start(
     model: ServedModel,
     response_id: str,
-    options: ResponseRequest,
+    body: ResponseBody,
     items: list[Json],
     toolbox: Toolbox,
-) -> tuple[ChunkStream[ChatCompletionChunk], int]:
-    """Also returns how many items had to go."""
-    kept, may_trim = items, options.get("truncation") == "auto"
+) -> tuple[ReplyStream, int]:
+    """The reply, and how many items had to go for the prompt to fit."""
+    kept, may_trim = items, body.get("truncation") == "auto"
     while True:
-        arguments = chat_arguments(options, kept, toolbox)
+        ours = to_request(body, kept, toolbox, response_id)
         try:
-            with in_own_terms(own_names(toolbox)):
-                stream = await model.stream(
-                    "chat",
-                    arguments | {"request_id": response_id},
-                    is_patient=may_trim,
-                    is_whole=not options.get("stream"),
-                )
+            stream = await model.stream(
+                ours, partial(field_name, toolbox), may_trim, is_whole=not body.get("stream")
+            )
         except ContextLengthError:
             if may_trim and len(shorter := _without_oldest_turns(kept)) < len(kept):
                 kept = shorter
@@ -143,26 +151,23 @@ def _without_oldest_turns(items: list[Json]) -> list[Json]:
     return rules + items[cut:]
 
 
-async def _build(
-    request: Request,
-    builder: ResponseBuilder,
-    stream: ChunkStream[ChatCompletionChunk],
-    inputs: list[Json],
+async def _chunks(
+    request: Request, stream: ReplyStream, writer: ResponseWriter, inputs: list[Json]
 ) -> AsyncGenerator[str]:
-    yield builder.take_events()
-    async for chunk in stream:
-        builder.add(chunk)
-        if events := builder.take_events():
-            yield events
-    builder.finish()
-    note(request, finish=builder.response["status"])
+    yield writer.take_events()
+    async for events in stream:
+        writer.add(events)
+        if text := writer.take_events():
+            yield text
+    writer.finish()
+    note(request, finish=writer.response["status"])
     # Before the last event, since a client may follow up the moment that it has it.
-    if builder.response["store"]:
+    if writer.response["store"]:
         service = service_of(request)
-        await service.responses.add(service.response_owner, builder.response, inputs)
-    yield builder.take_events()
+        await service.responses.add(service.response_owner, writer.response, inputs)
+    yield writer.take_events()
 
 
-def _failure_events(builder: ResponseBuilder, failure: ApiError) -> str:
-    builder.fail(failure)
-    return builder.take_events()
+def _failure_events(writer: ResponseWriter, failure: ApiError) -> str:
+    writer.fail(failure)
+    return writer.take_events()

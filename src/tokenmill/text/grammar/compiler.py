@@ -40,7 +40,7 @@ class _Grammar:
 
 
 class GrammarCompiler:
-    """Any thread may use it. It indexes the vocabulary on first use, which takes a while."""
+    """A thread-safe compiler. It indexes the vocabulary on first use, which takes a while."""
 
     def __init__(
         self, tokenizer: Tokenizer, end_tokens: Iterable[int], vocabulary_size: int
@@ -57,11 +57,11 @@ class GrammarCompiler:
         controls = self._tokenizer.control_ids.items()
         return Lark({text: token for text, token in controls if token < self._vocabulary_size})
 
-    def compile(self, stages: Sequence[Stage], param: str) -> Grammar:
+    def compile(self, stages: Sequence[Stage], field: str) -> Grammar:
         try:
             return _Grammar(self._compile_stages(stages), self._vocabulary_size)
         except ConstraintError as error:
-            raise BadRequestError(f"{param} cannot be enforced: {error}", param) from None
+            raise BadRequestError.at(field, f" cannot be enforced: {error}") from None
 
     def _compile_stages(self, stages: Sequence[Stage]) -> list[CompiledStage]:
         return [
@@ -70,7 +70,7 @@ class GrammarCompiler:
         ]
 
     def _matcher(self, source: str) -> LLMatcher:
-        """The least recently used make room. The latest stays, however large."""
+        """The compiled source, from an LRU cache that keeps its latest entry however large."""
         matcher = self._kept.get(source) or self._compile_source(source)
         with self._kept_lock:
             self._kept[source] = matcher

@@ -28,7 +28,7 @@ _Rules = dict[str, list[re.Match[str]]]
 
 
 def to_lark(text: str) -> str:
-    """Raises ValueError for text that is no grammar."""
+    """The Lark source for a GBNF grammar. Raises ValueError for text that is no grammar."""
     rules = _split_rules(text)
     terminals = _without_recursion(rules)
     names = {

@@ -1,4 +1,4 @@
-"""What every call into llguidance's compiler needs."""
+"""Runs llguidance's compiler within limits, and shortens its errors."""
 
 import re
 import threading

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 from llguidance import LLMatcher
 
-from tokenmill.contracts.constraint import Mask, mask_words
+from tokenmill.contracts.constraint import Mask
 from tokenmill.contracts.errors import ConstraintError
 from tokenmill.text.grammar.library import explain
 
@@ -22,7 +22,9 @@ class CompiledStage:
 
 
 class Matcher:
-    """A token is allowed if any open stage allows it. The first to lead on closes the others.
+    """One reply's state in a grammar. A token is allowed if any open stage allows it.
+
+    The first stage that ends and has successors closes the others.
 
     Stages are separate grammars because llguidance's lexer is greedy: within one grammar, free
     text would swallow whatever should follow it or compete with it.
@@ -37,7 +39,7 @@ class Matcher:
         return all(stage.matcher.is_stopped() for stage in self._open)
 
     def mask(self) -> Mask:
-        words = mask_words(self._vocabulary_size)
+        words = -(-self._vocabulary_size // 32)
         masks = [np.frombuffer(s.matcher.compute_bitmask(), np.uint32, words) for s in self._open]
         self._check()
         return reduce(np.bitwise_or, masks)

@@ -2,14 +2,14 @@
 
 import json
 import logging
-import time
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from tokenmill.contracts.errors import BadRequestError
-from tokenmill.text.grammar.schema_faults import Fault, find_fault, without
-from tokenmill.text.grammar.schema_rewrites import close_objects, simplify
+from tokenmill.contracts.errors import BadRequestError, FieldPath, path_text
+from tokenmill.text.grammar.schema_faults import Fault, find_fault
+from tokenmill.text.grammar.schema_loosening import loosen
+from tokenmill.text.grammar.schema_rewrites import closable_objects, narrow_bounds, simplify
 from tokenmill.text.grammar.schema_walk import OPTIONS_KEY, Schema, reachable
 from tokenmill.text.tokenizer import repair
 
@@ -23,30 +23,47 @@ _OPTIONS = {
 }
 # With \u, a listed property could be spelled so that it passes for an additional one.
 _SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+_BARE = {"type", "properties", "required", "title", "description", "$schema"}
 _KEPT_SCHEMAS = 256
-_DROPPING_SECONDS = 10
 
 
-def prepare_schema(schema: Mapping[str, Any], param: str, strict: bool = True) -> Schema:
-    """Unless it is `strict`, the keywords that cannot be enforced are dropped, with a warning."""
+def prepare_schema(
+    schema: Mapping[str, Any], path: FieldPath, strict: bool = True, remedy: str | None = None
+) -> Schema:
+    """The schema as llguidance takes it. `path` is its field, for errors.
+
+    Unless it is `strict`, what cannot be enforced is loosened, with a warning.
+    `remedy` ends the message about a keyword that could have been loosened.
+    """
     try:
         source = repair(json.dumps(schema, ensure_ascii=False, allow_nan=False))
     except (TypeError, ValueError) as error:
-        raise BadRequestError(f"{param} is not valid JSON: {error}.", param) from None
-    prepared, unreported, fault = _prepare(source, strict)
+        raise BadRequestError.at(path, f" is not valid JSON: {error}.") from None
+    try:
+        prepared, unreported, fault = _prepare(source, strict)
+    except TimeoutError:
+        problem = " cannot be enforced: the search for its faults takes too long."
+        raise BadRequestError.at(path, problem) from None
     if fault is not None:
-        can_be_dropped = strict and fault.keyword is not None
-        raise SchemaError(f"{param} cannot be enforced: {fault}", param, can_be_dropped)
+        cause = str(fault)
+        if remedy is not None and fault.keyword is not None:
+            cause = f"{cause.rstrip('.')}. {remedy}"
+        raise BadRequestError.at(path, f" cannot be enforced: {cause}")
     faults, unreported[:] = list(unreported), []  # An agent sends the same schema with each turn.
     for fault in faults:
-        logger.warning("%s is not strict, and is enforced only in part: %s", param, fault)
+        logger.warning("%s is not strict, and is enforced only in part: %s", path_text(path), fault)
     return prepared
 
 
-class SchemaError(BadRequestError):
-    def __init__(self, message: str, param: str, can_be_dropped: bool = False) -> None:
-        super().__init__(message, param)
-        self.can_be_dropped = can_be_dropped
+def prepare_parameters(schema: Mapping[str, Any] | None, path: FieldPath, strict: bool) -> Schema:
+    """The same for a tool, whose arguments are an object. One that lists none takes none."""
+    whole = {"type": "object", **(schema or {"properties": {}})}
+    if whole["type"] != "object":
+        raise BadRequestError.at(path, ": at #, keyword 'type': it must be object.")
+    if whole.get("properties") == {} and not whole.get("required") and whole.keys() <= _BARE:
+        whole["additionalProperties"] = False
+    remedy = 'Without "strict": true, the rest of the schema is enforced.'
+    return prepare_schema(whole, path, strict, remedy)
 
 
 @lru_cache(_KEPT_SCHEMAS)
@@ -55,15 +72,16 @@ def _prepare(source: str, strict: bool) -> tuple[Schema, list[Fault], Fault | No
     for node in reachable(schema, schema):
         node.pop(OPTIONS_KEY, None)  # It could switch enforcement off.
         simplify(node, schema)
+        if strict:
+            narrow_bounds(node)
     has_control_characters = "\\u00" in source
     schema[OPTIONS_KEY] = _OPTIONS if has_control_characters else _OPTIONS | _SHORT_ESCAPES
-    dropped: list[Fault] = []
-    deadline = time.monotonic() + _DROPPING_SECONDS
-    while (fault := find_fault(schema)) is not None:
-        if strict or fault.keyword is None or time.monotonic() > deadline:
-            return schema, dropped, fault
-        schema = without(schema, {(fault.path, fault.keyword)})
-        dropped.append(fault)
+    closable = closable_objects(schema)  # Loosening removes the keywords that speak of others.
+    if strict and (fault := find_fault(schema)) is not None:
+        return schema, [], fault
+    loosened = [] if strict else loosen(schema)
     # Last, since the branches of a oneOf must exclude each other as they were written.
-    close_objects(schema)
-    return schema, dropped, None
+    for node in closable:
+        if "properties" in node:
+            node.setdefault("additionalProperties", False)
+    return schema, loosened, None

@@ -15,7 +15,7 @@ from tokenmill.text.grammar.schema_rewrites import LARGEST_INTEGER
 from tokenmill.text.grammar.schema_walk import OPTIONS_KEY, Schema, children, walk
 
 _SEARCH_SECONDS = 2.0
-_KEPT_PATTERNS = 256
+_KEPT_SCALARS = 1024
 _SKELETON = ("properties", "$defs", "definitions", "anyOf", "allOf", "items", "prefixItems")
 _NUMERIC = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
@@ -24,7 +24,7 @@ _NUMERIC = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiv
 class Fault:
     path: str
     keyword: str | None
-    """None where no one keyword is to blame."""
+    """The keyword at fault, or None where no one keyword is."""
     reason: str
 
     def __str__(self) -> str:
@@ -32,31 +32,46 @@ class Fault:
         return f"at {self.path}{keyword}: {self.reason}"
 
 
-def find_fault(schema: Schema) -> Fault | None:
+def find_fault(schema: Schema, deadline: float | None = None) -> Fault | None:
+    """Past a `deadline` it raises TimeoutError. Without one, a long search blames no keyword."""
     for path, node in walk(schema):
         for keyword in node:
-            if reason := _unnoticed_fault(node, keyword):
+            if reason := unnoticed_fault(node, keyword):
                 return Fault(path, keyword, reason)
     if (error := _compile_error(schema)) is None:
         return None
-    return _faulty_pattern(schema) or _locate(schema, error)
+    try:
+        return _faulty_pattern(schema) or _locate(schema, error, deadline)
+    except TimeoutError:
+        if deadline is not None:
+            raise
+        return Fault("#", None, error)
 
 
 def _faulty_pattern(schema: Schema) -> Fault | None:
-    """The commonest fault in agents' tools, found without a search."""
+    """Find the commonest fault in agents' tool schemas, which needs no bisection."""
     for path, node in walk(schema):
-        if isinstance(pattern := node.get("pattern"), str) and (error := _pattern_error(pattern)):
+        if isinstance(pattern := node.get("pattern"), str) and (error := pattern_error(pattern)):
             return Fault(path, "pattern", error)
     return None
 
 
-@lru_cache(_KEPT_PATTERNS)
-def _pattern_error(pattern: str) -> str | None:
-    return _compile_error({"type": "string", "pattern": pattern})
+def pattern_error(pattern: str) -> str | None:
+    return _scalar_error(json.dumps({"type": "string", "pattern": pattern}))
 
 
-def _unnoticed_fault(node: Schema, keyword: str) -> str | None:
-    """What the library would misreport, or accept and then not enforce."""
+def is_satisfiable(scalar: Schema) -> bool:
+    """Whether any value fits a scalar part of a schema that compiles."""
+    return "Unsatisfiable" not in (_scalar_error(json.dumps(scalar)) or "")
+
+
+@lru_cache(_KEPT_SCALARS)
+def _scalar_error(source: str) -> str | None:
+    return _compile_error(json.loads(source))
+
+
+def unnoticed_fault(node: Schema, keyword: str) -> str | None:
+    """Find what llguidance would misreport, or accept and then not enforce."""
     value = node[keyword]
     for step, child in children(keyword, value):
         if not isinstance(child, dict | bool):
@@ -88,23 +103,20 @@ def _compile_error(schema: Schema) -> str | None:
     return error.rpartition("failed to compile JSON schema: ")[2] or None
 
 
-def _locate(schema: Schema, error: str) -> Fault:
+def _locate(schema: Schema, error: str, deadline: float | None) -> Fault:
     """Puts the keywords back one by one, by bisection, until the schema fails."""
     suspects = _suspects(schema)
-    deadline = time.monotonic() + _SEARCH_SECONDS
+    end = time.monotonic() + _SEARCH_SECONDS if deadline is None else deadline
 
     def fails_with(count: int) -> bool:
-        if time.monotonic() > deadline:
+        if time.monotonic() > end:
             raise TimeoutError
-        return _compile_error(without(schema, set(suspects[count:]))) is not None
+        return _compile_error(_without(schema, set(suspects[count:]))) is not None
 
-    try:
-        count = bisect.bisect_left(range(len(suspects)), True, key=fails_with)
-    except TimeoutError:
-        count = 0
+    count = bisect.bisect_left(range(len(suspects)), True, key=fails_with)
     if count == 0:
         return Fault("#", None, error)
-    reason = _compile_error(without(schema, set(suspects[count:])))
+    reason = _compile_error(_without(schema, set(suspects[count:])))
     return Fault(*suspects[count - 1], reason or error)
 
 
@@ -117,15 +129,27 @@ def _suspects(schema: Schema) -> list[tuple[str, str]]:
     ]
     # Definitions are compiled only once they are referred to, so references return first.
     # Whether the branches of a oneOf overlap shows only when they are whole, so it returns last.
-    return sorted(found, key=lambda suspect: {"$ref": 0, "oneOf": 2}.get(suspect[1], 1))
+    # The type of the whole is never blamed for what contradicts it.
+    ranks = {"$ref": 0, "oneOf": 2}
+    return sorted(found, key=lambda one: -1 if one == ("#", "type") else ranks.get(one[1], 1))
 
 
-def without(schema: Schema, removed: set[tuple[str, str]]) -> Schema:
+def _without(schema: Schema, removed: set[tuple[str, str]]) -> Schema:
     """A copy without these keywords at these paths. A oneOf is weakened to anyOf."""
     copy: Schema = json.loads(json.dumps(schema))
     for path, node in list(walk(copy)):
         for keyword in [keyword for keyword in node if (path, keyword) in removed]:
-            value = node.pop(keyword)
-            if keyword == "oneOf" and children(keyword, value):
-                node.setdefault("anyOf", value)
+            if keyword == "oneOf":
+                weaken_one_of(node)
+            else:
+                del node[keyword]
     return copy
+
+
+def weaken_one_of(node: Schema) -> None:
+    if not children("oneOf", branches := node.pop("oneOf", None)):
+        return
+    if "anyOf" not in node:
+        node["anyOf"] = branches
+    elif isinstance(members := node.setdefault("allOf", []), list):
+        members.append({"anyOf": branches})

@@ -23,7 +23,10 @@ def index_vocabulary(tokenizer: Tokenizer, end_tokens: Sequence[int], rows: int)
 
 
 class _Vocabulary:
-    """llguidance can read tokenizer.json itself, but then takes forced text for control tokens."""
+    """The tokens as llguidance's `TokenizerWrapper` reads them.
+
+    llguidance can read tokenizer.json itself, but then takes forced text for control tokens.
+    """
 
     def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int], rows: int) -> None:
         # A model may have more rows than its tokenizer has tokens, or fewer.

@@ -1,1 +1,1 @@
-"""The ways in which models write calls of tools: one file for each."""
+"""How models write calls of tools: one description feeds the grammar and the parser."""

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from tokenmill.backends.torch.inputs import Inputs
-from tokenmill.contracts.batch import PAGE_TOKENS
-from tokenmill.ir import ops
+from tokenmill.ir.ops.attention import Attention
+from tokenmill.ir.state import PAGE_TOKENS
 
 # With few tiles the context is split, until every multiprocessor has several programs.
 _WANTED_PROGRAMS = 512
@@ -19,11 +19,12 @@ _MOST_LANES = 64
 
 
 def attend(
-    op: ops.Attention,
+    op: Attention,
     queries: torch.Tensor,
     cache: torch.Tensor,
     inputs: Inputs,
     slopes: torch.Tensor | None,
+    sink_logits: torch.Tensor | None,
     kind: torch.dtype,
 ) -> torch.Tensor:
     assert op.slot is not None
@@ -47,6 +48,7 @@ def attend(
         table,
         tiles,
         slopes,
+        sink_logits,
         out if parts is None else parts,
         masses,
         cache.stride(0),
@@ -57,6 +59,7 @@ def attend(
         SHARING=sharing,
         SIZE=size,
         WINDOW=style.window or 0,
+        IS_CHUNKED=style.mask == "chunk",
         SINKS=style.sinks,
         SOFTCAP=style.softcap or 0,
         PAGE=PAGE_TOKENS,
@@ -79,6 +82,7 @@ def _attend(
     table: tl.tensor,
     tiles: tl.tensor,
     slopes: tl.tensor,
+    sink_logits: tl.tensor,
     out: tl.tensor,
     masses: tl.tensor,
     page_stride: int,
@@ -89,6 +93,7 @@ def _attend(
     SHARING: tl.constexpr,
     SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
     SINKS: tl.constexpr,
     SOFTCAP: tl.constexpr,
     PAGE: tl.constexpr,
@@ -109,7 +114,9 @@ def _attend(
 
     # The places to visit are the sinks, and then those from `nearest` on.
     nearest = source
-    if WINDOW > 0:
+    if IS_CHUNKED:
+        nearest = tl.maximum(source, first // WINDOW * WINDOW)
+    elif WINDOW > 0:
         nearest = tl.maximum(source, first + 1 - WINDOW)
     sinks = tl.maximum(tl.minimum(nearest, SINKS) - source, 0)
     visits = sinks + first + count - nearest
@@ -118,6 +125,9 @@ def _attend(
 
     highest = tl.full((LANES,), -1e30, tl.float32)
     mass = tl.zeros((LANES,), tl.float32)
+    if sink_logits is not None:  # The first split counts it, as a place without a value.
+        highest = tl.where(split == 0, tl.load(sink_logits + heads), highest)
+        mass += tl.where(split == 0, 1.0, 0.0)
     total = tl.zeros((LANES, SIZE_LANES), tl.float32)
     for start in range(split * share, stop, PLACES):
         visit = start + tl.arange(0, PLACES)
@@ -133,7 +143,10 @@ def _attend(
         if slopes is not None:
             scores += tl.load(slopes + heads)[:, None] * distances
         is_seen = (distances <= 0) & (visit < stop)[None, :]
-        if WINDOW > 0:
+        if IS_CHUNKED:
+            chunk_starts = (first + tokens) // WINDOW * WINDOW
+            is_seen &= (places[None, :] >= chunk_starts[:, None]) | (places < SINKS)[None, :]
+        elif WINDOW > 0:
             is_seen &= (distances > -WINDOW) | (places < SINKS)[None, :]
         scores = tl.where(is_seen, scores, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
@@ -164,7 +177,7 @@ def _merge(
     SIZE_LANES: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """`masses` has the logarithm of each part's."""
+    """Merges the parts of a split context. `masses` has the log of each part's softmax sum."""
     own, columns = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE_LANES)
     indices, exists = own * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
     logarithms = tl.load(masses + indices, exists, float("-inf"))

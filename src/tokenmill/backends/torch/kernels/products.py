@@ -48,6 +48,8 @@ def multiply(
             GROUP=layout.group,
             GROUPS=layout.groups,
             MIDDLE=layout.middle,
+            LOW_LEVELS=int.from_bytes(layout.levels[:8], "little", signed=True),
+            HIGH_LEVELS=int.from_bytes(layout.levels[8:], "little", signed=True),
             TILE_ROWS=tile_rows,
             TILE_OUTPUTS=tile_outputs,
             HALF=BLOCK // 2,
@@ -94,6 +96,13 @@ def _decode(codes: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _look_up(nibbles: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
+    """The 16 levels are the bytes of two 64-bit constants, so no memory is read."""
+    words = tl.where(nibbles < 8, tl.full((1, 1), LOW, tl.int64), tl.full((1, 1), HIGH, tl.int64))
+    return (words >> ((nibbles & 7) * 8).to(tl.int64)).to(tl.int32) & 255
+
+
+@triton.jit
 def _product(
     x: tl.tensor,
     codes: tl.tensor,
@@ -112,6 +121,8 @@ def _product(
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
     MIDDLE: tl.constexpr,
+    LOW_LEVELS: tl.constexpr,
+    HIGH_LEVELS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     HALF: tl.constexpr,
@@ -140,7 +151,10 @@ def _product(
             for half in tl.static_range(2):
                 first = (2 * block + half) * HALF
                 if CODING == "u4":
-                    weights = _decode((packed.to(tl.int32) >> (4 * half)) & 15, CODING)
+                    nibbles = (packed.to(tl.int32) >> (4 * half)) & 15
+                    if LOW_LEVELS != 0:
+                        nibbles = _look_up(nibbles, LOW_LEVELS, HIGH_LEVELS)
+                    weights = _decode(nibbles, CODING)
                 else:
                     weights = _decode(tl.load(row_codes[:, None] + first + lanes[None, :]), CODING)
                 if scales is not None:

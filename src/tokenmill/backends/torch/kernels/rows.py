@@ -7,22 +7,22 @@ import triton
 import triton.language as tl
 
 from tokenmill.backends.torch.inputs import Inputs
-from tokenmill.contracts.batch import PAGE_TOKENS
-from tokenmill.ir import ops
+from tokenmill.ir.ops.norm import Norm
+from tokenmill.ir.state import PAGE_TOKENS
 
 GATES = ("silu", "gelu_tanh")
 _GATE_COLUMNS = 1024
 
 
 def norm(
-    op: ops.Norm,
+    op: Norm,
     x: torch.Tensor,
     added: torch.Tensor | None,
     weight: torch.Tensor | None,
     bias: torch.Tensor | None,
     kind: torch.dtype,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Also returns the sum, if something is added first."""
+    """The norm of x + added, and that sum if there is an `added`."""
     out = x.new_empty(x.shape, dtype=kind)
     total = None if added is None else x.new_empty(x.shape, dtype=torch.float32)
     lanes = triton.next_power_of_2(op.group)
@@ -118,7 +118,7 @@ def rotate_and_store(
     group: int,
     kind: torch.dtype,
 ) -> torch.Tensor:
-    """Of queries, keys and values, returns the first and stores the others."""
+    """Applies RoPE, stores the keys and values in the cache, and returns the queries."""
     queries, table, extra = projected[0], inputs.table(group), inputs.extra_pages(group)
     kv_heads, size = cache.shape[2], cache.shape[4]
     heads, out = queries.shape[1] // size, queries.new_empty(queries.shape, dtype=kind)

@@ -22,6 +22,7 @@ fn score_of(slot: u32, head: u32, distance: i32) -> f32 {
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
     let head = id.x;
     let row = id.y;
+    let token = select(row, u32(of_row(OUT_ROWS, row)), own.has_output_rows != 0);
     let pairs = u32(HEAD_SIZE / 2);
     for (var pair = thread; pair < pairs; pair += 64) {
         let at = row * own.queries_stride + own.queries_start + head * HEAD_SIZE + 2 * pair;
@@ -29,8 +30,8 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     }
 
     // The places to visit are the sinks, and then those from `nearest` on.
-    let here = of_row(PLACES, row);
-    let source = of_row(SOURCES, row);
+    let here = of_row(PLACES, token);
+    let source = of_row(SOURCES, token);
     let nearest = max(source, here + 1 - i32(own.window));
     let sinks = max(0, min(i32(own.sinks), nearest) - source);
     let visits = sinks + here + 1 - nearest;
@@ -44,7 +45,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
         var score = -3e38;
         if visit < visits {
             let place = select(nearest + visit - sinks, source + visit, visit < sinks);
-            slots[thread] = key_start(row, head / (own.heads / KV_HEADS), u32(place));
+            slots[thread] = key_start(token, head / (own.heads / KV_HEADS), u32(place));
             score = score_of(slots[thread], head, place - here);
         }
         let higher = max(highest, highest_of(thread, score));

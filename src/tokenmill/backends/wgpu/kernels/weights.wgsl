@@ -8,10 +8,22 @@ fn halves_of(bits: vec4u) -> vec4f {
     return vec4f(unpack2x16float(bits.x | bits.y << 16), unpack2x16float(bits.z | bits.w << 16));
 }
 
+// LEVELS_0 to LEVELS_3 hold the 16 levels as bytes.
+fn levels_of(nibbles: vec4u) -> vec4u {
+    let is_odd_word = (nibbles & vec4u(4)) != vec4u(0);
+    let low = select(vec4u(LEVELS_0), vec4u(LEVELS_1), is_odd_word);
+    let high = select(vec4u(LEVELS_2), vec4u(LEVELS_3), is_odd_word);
+    return (select(low, high, nibbles > vec4u(7)) >> ((nibbles & vec4u(3)) * 8)) & vec4u(255);
+}
+
 fn four_codes(start: u32, column: u32) -> vec4f {
     if CODING == U4 {
         let word = codes[start + column / 128 * 16 + column % 64 / 4];
-        return vec4f(bytes_of(word >> (column % 128 / 64 * 4)) & vec4u(15));
+        let nibbles = bytes_of(word >> (column % 128 / 64 * 4)) & vec4u(15);
+        if HAS_LEVELS {
+            return vec4f(levels_of(nibbles));
+        }
+        return vec4f(nibbles);
     }
     if CODING == F32 {
         let at = start + column;

@@ -1,0 +1,454 @@
+// Paged attention with grouped queries. ir/ops/attention.py describes its options.
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <numeric>
+#include <vector>
+
+#include "ops/attention_spans.h"
+
+namespace tokenmill {
+namespace {
+
+using namespace attention;
+
+// With fewer tasks than this for each thread, long contexts are split by piece.
+constexpr int kTasksPerThread = 8;
+// Records are gathered once for all the query rows of a task. With more rows than the most, the
+// queries and sums outgrow the second-level cache. With fewer than the fewest, gathering dominates.
+constexpr int kMostGatheringRows = 192, kFewestGatheringRows = 12;
+// Bounds each thread's share of the partial results that wait to be merged.
+constexpr size_t kWaitingBytes = 2 << 20;
+constexpr int kRowsPerMerge = 16;
+
+// Of the pages into which records are gathered. The padding spreads them over the cache's sets.
+size_t gathered_page_bytes(const Attention& op) {
+  constexpr int kPadding = 128;
+  const int token_bytes = op.stored_bytes(op.shape.key_dim) + op.stored_bytes(op.shape.value_dim);
+  return op.has_records ? kPageTokens * token_bytes + kPadding : 0;
+}
+
+// The work for one span and some of the query heads that share one key-value head. Its query rows
+// are ordered [token][head].
+class HeadWork {
+ public:
+  HeadWork(const Attention& op, const Kernels& kernels, const Span& span, int kv_head,
+           int first_shared = 0, int heads = 0)
+      : op_(op),
+        kernels_(kernels),
+        span_(span),
+        kv_head_(kv_head),
+        first_head_(kv_head * op.sharing + first_shared),
+        heads_(heads) {}
+
+  int rows() const { return span_.tokens * heads_; }
+  int pieces() const { return span_.pieces; }
+
+  // Of the works that share a span and a key-value head, only the first writes.
+  void cache_tokens() const {
+    if (first_head_ != kv_head_ * op_.sharing) return;
+    const HeadShape& shape = op_.shape;
+    for (int token = 0; token < span_.tokens; ++token) {
+      const int row = span_.first_row + token, place = span_.first_position + token;
+      const float* key = op_.keys[row] + kv_head_ * shape.key_size;
+      const float* value =
+          op_.values.data ? op_.values[row] + kv_head_ * shape.value_size : nullptr;
+      if (op_.has_records) {
+        cache_kernels().cache_record(key, value, shape, record(place));
+      } else {
+        cache_kernels().cache_token(key, value, shape, place % kPageTokens,
+                                    head_share(place / kPageTokens));
+      }
+    }
+  }
+
+  void gather_queries(float* queries) const {
+    const int size = op_.shape.key_size, dim = op_.shape.key_dim;
+    for (int row = 0; row < rows(); ++row, queries += dim) {
+      const float* query = op_.queries[batch_row(row)] + head(row) * size;
+      kernels_.activate(Activation::identity, query, size, op_.scale, 1, queries);
+      std::fill(queries + size, queries + dim, 0.0f);
+    }
+  }
+
+  // Fills `pages` with as many as fit of those that a piece reads.
+  void list_pages(int piece, std::span<const uint8_t*> pages) const {
+    const int first = segment(piece) * kSegmentPages;
+    const int count = ceil_div(seen(piece, span_.tokens - 1).end, kPageTokens) - first;
+    for (int page = 0; page < std::min<int>(count, pages.size()); ++page)
+      pages[page] = head_share(first + page);
+  }
+
+  // Makes the pages that a piece reads, in `room`, from their records.
+  void gather_pages(int piece, uint8_t* room, const uint8_t** pages) const {
+    const size_t page_bytes = gathered_page_bytes(op_);
+    for (int page = 0; page < kSegmentPages; ++page) pages[page] = room + page * page_bytes;
+    const int start = segment(piece) * kSegmentTokens;
+    const int begin = std::max(start, seen(piece, 0).begin),
+              end = seen(piece, span_.tokens - 1).end;
+    if (begin >= end) return;
+    const int first_page = (begin - start) / kPageTokens;
+    const int end_page = std::min(kSegmentPages, ceil_div(end - start, kPageTokens));
+    // The nearest visible record stands in for one that no row sees.
+    const uint8_t* records[kSegmentTokens + kPageTokens];
+    for (int i = first_page * kPageTokens; i < (end_page + 1) * kPageTokens; ++i) {
+      const int index = std::clamp(start + i, begin, end - 1);
+      records[i] = record(op_.indices.data ? span_.chosen[index] : index);
+    }
+    for (int page = first_page; page < end_page; ++page) {
+      cache_kernels().gather_page(records + page * kPageTokens, op_.shape,
+                                  room + page * page_bytes);
+    }
+  }
+
+  void attend(int piece, const float* queries, const uint8_t* const* pages,
+              const uint8_t* const* next_pages, AttentionRow* views, float* partials) const {
+    const int start = segment(piece) * kSegmentTokens;
+    const int distances = op_.distances;
+    for (int token = 0, row = 0; token < span_.tokens; ++token) {
+      const Range range = seen(piece, token);
+      for (int head = first_head_; head < first_head_ + heads_; ++head) {
+        views[row++] = {
+            .begin = std::clamp(range.begin - start, 0, kSegmentTokens),
+            .end = std::clamp(range.end - start, 0, kSegmentTokens),
+            .position = span_.first_position + token - start,
+            .slope = op_.slopes.empty() ? 0 : op_.slopes[head],
+            .biases = distances ? &op_.distance_biases[head * distances + distances / 2] : nullptr,
+        };
+      }
+    }
+    cache_kernels().attend({rows(), op_.shape.key_dim, op_.shape.value_dim, queries, views, pages,
+                            op_.softcap, distances / 2, next_pages, partials});
+  }
+
+  void merge(const float* partials, float* totals, Range rows) const {
+    for (int row = rows.begin; row < rows.end; ++row) {
+      kernels_.merge_partial(partials + row * partial_size(), op_.shape.value_dim,
+                             totals + row * partial_size());
+    }
+  }
+
+  void finish(float* totals, Range rows) const {
+    const int size = op_.shape.value_size, dim = op_.shape.value_dim;
+    for (int row = rows.begin; row < rows.end; ++row) {
+      float* total = totals + row * partial_size();
+      float &peak = total[dim], &mass = total[dim + 1];
+      if (!op_.sink_logits.empty()) mass += std::exp(op_.sink_logits[head(row)] - peak);
+      if (mass == 0) mass = 1;  // A query that sees nothing gives zeros.
+      kernels_.finish_attention(total, dim, size, op_.out[batch_row(row)] + head(row) * size);
+    }
+  }
+
+ private:
+  const CacheKernels& cache_kernels() const {
+    return kernels_.cache[static_cast<int>(op_.cache_format)];
+  }
+  bool is_sinks(int piece) const { return op_.sinks > 0 && piece == 0; }
+  int segment(int piece) const {
+    return is_sinks(piece) ? 0 : span_.first_segment + piece - (op_.sinks > 0);
+  }
+  Range seen(int piece, int token) const {
+    const Range range = visible(op_, span_, token);
+    return is_sinks(piece) ? Range{0, std::min(op_.sinks, range.begin)} : range;
+  }
+  int partial_size() const { return op_.shape.value_dim + kPartialExtra; }
+  uint8_t* head_share(int page) const {
+    return op_.cache.page(span_.pages[page]) + kv_head_ * op_.head_share();
+  }
+  uint8_t* record(int place) const {
+    return head_share(place / kPageTokens) + place % kPageTokens * op_.token_bytes;
+  }
+  int batch_row(int row) const { return span_.first_row + row / heads_; }
+  int head(int row) const { return first_head_ + row % heads_; }
+
+  const Attention& op_;
+  const Kernels& kernels_;
+  const Span& span_;
+  int kv_head_;
+  int first_head_;
+  int heads_;
+};
+
+// One call of the operation. All ways of dividing it do the same arithmetic in the same order.
+// backends/cpu/footprint.py counts its memory.
+class AttentionRun {
+ public:
+  AttentionRun(const Attention& op, Device& device, std::vector<Span> spans)
+      : op_(op), device_(device), spans_(std::move(spans)) {
+    if (op.indices.data) choose_all_places();
+    list_items();
+    for (const HeadWork& work : items_) most_rows_ = std::max(most_rows_, work.rows());
+    const int widest = std::max(op.shape.key_dim, op.shape.value_dim);
+    slot_size_ = size_t(most_rows_) * (widest + kPartialExtra);
+  }
+
+  // In a tree of drafts, sequences read what others write.
+  void run(bool is_tree) {
+    const bool few_tasks = items() < kTasksPerThread * threads();
+    const bool long_context = std::ranges::max(spans_, {}, &Span::pieces).pieces > 1;
+    const bool splits = few_tasks && long_context && threads() > 1;
+    // A sequence's spans read what its others write. Where each has one, and its heads are not
+    // divided, a task writes for itself.
+    const bool are_apart = items_.size() == spans_.size() * op_.kv_heads &&
+                           std::ranges::adjacent_find(spans_, {}, &Span::pages) == spans_.end();
+    const bool tasks_write = op_.keys.data && op_.queries.data && are_apart && !splits && !is_tree;
+    if (op_.keys.data && !tasks_write) {
+      device_.pool.run(items(), [&](int item, int) { items_[item].cache_tokens(); });
+    }
+    if (op_.queries.data) splits ? run_by_piece() : run_by_head(tasks_write);
+  }
+
+ private:
+  // Each worker's working memory, in slots.
+  enum Slot { kQueries, kViews, kPartials, kTotals, kWorkerSlots };
+
+  int threads() const { return device_.pool.size(); }
+  int items() const { return static_cast<int>(items_.size()); }
+
+  void choose_all_places() {
+    const size_t width = op_.indices.width;
+    places_ = std::make_unique_for_overwrite<int32_t[]>(spans_.size() * width);
+    device_.pool.for_rows(static_cast<int>(spans_.size()), [&](int span) {
+      choose_places(op_, spans_[span], &places_[span * width]);
+    });
+  }
+
+  // Latent attention has one key-value head, so its query heads are divided to occupy the threads.
+  int rows_per_item() const {
+    int64_t pieces = 0;
+    for (const Span& span : spans_) pieces += int64_t(span.pieces) * span.tokens * op_.heads();
+    const int wanted_tasks = threads() == 1 ? 1 : 2 * threads();
+    const int64_t units = pieces / wanted_tasks / kFewestGatheringRows + 1;
+    return std::min<int64_t>(kMostGatheringRows, units * kFewestGatheringRows);
+  }
+
+  void list_items() {
+    const int rows = op_.has_records ? rows_per_item() : 0;
+    items_.reserve(spans_.size() * op_.kv_heads);
+    for (int kv_head = 0; kv_head < op_.kv_heads; ++kv_head) {
+      for (const Span& span : spans_) {
+        const int step = rows ? std::max(1, rows / span.tokens) : op_.sharing;
+        int first = 0;
+        do {
+          const int heads = std::min(step, op_.sharing - first);
+          items_.emplace_back(op_, device_.kernels, span, kv_head, first, heads);
+        } while ((first += step) < op_.sharing);
+      }
+    }
+  }
+
+  void reserve(size_t shared_slots) {
+    const size_t floats = (threads() * kWorkerSlots + shared_slots) * slot_size_;
+    gathered_bytes_ = kSegmentPages * gathered_page_bytes(op_);
+    gathered_ =
+        device_.scratch.reserve<uint8_t>(threads() * gathered_bytes_ + floats * sizeof(float));
+    memory_ = reinterpret_cast<float*>(gathered_ + threads() * gathered_bytes_);
+  }
+  float* slot(int worker, int index) const {
+    return memory_ + (size_t(worker) * kWorkerSlots + index) * slot_size_;
+  }
+  float* shared_slot(int index) const { return slot(threads(), index); }
+
+  void attend(int item, int piece, int worker, float* partials) const {
+    static_assert(sizeof(AttentionRow) <= kPartialExtra * sizeof(float));
+    auto* views = reinterpret_cast<AttentionRow*>(slot(worker, kViews));
+    const HeadWork& work = items_[item];
+    const uint8_t *pages[kSegmentPages], *next_pages[kPagesAhead];
+    if (op_.has_records) {
+      work.gather_pages(piece, gathered_ + worker * gathered_bytes_, pages);
+      std::copy_n(pages, kPagesAhead, next_pages);
+    } else {
+      work.list_pages(piece, pages);
+      // A worker mostly takes its tasks in order.
+      std::ranges::fill(next_pages, op_.cache.data);
+      if (piece + 1 < work.pieces()) {
+        work.list_pages(piece + 1, next_pages);
+      } else if (item + 1 < items()) {
+        items_[item + 1].list_pages(0, next_pages);
+      }
+    }
+    work.attend(piece, slot(worker, kQueries), pages, next_pages, views, partials);
+  }
+
+  void run_by_head(bool writes) {
+    reserve(0);
+    device_.pool.run(items(), [&](int item, int worker) {
+      const HeadWork& work = items_[item];
+      if (writes) work.cache_tokens();
+      work.gather_queries(slot(worker, kQueries));
+      attend(item, 0, worker, slot(worker, kTotals));
+      for (int piece = 1; piece < work.pieces(); ++piece) {
+        attend(item, piece, worker, slot(worker, kPartials));
+        work.merge(slot(worker, kPartials), slot(worker, kTotals), {0, work.rows()});
+      }
+      work.finish(slot(worker, kTotals), {0, work.rows()});
+    });
+  }
+
+  // A task is one piece of one item. The tasks run in waves, so that the memory of their partial
+  // results does not grow with the context. An item's first piece starts its totals.
+  void run_by_piece() {
+    first_task_ = {0};
+    for (const HeadWork& work : items_) first_task_.push_back(first_task_.back() + work.pieces());
+    const int tasks = first_task_.back();
+    const size_t per_thread = std::max<size_t>(1, kWaitingBytes / (slot_size_ * sizeof(float)));
+    const int wave_size = std::min<size_t>(tasks, threads() * per_thread);
+    reserve(items() + wave_size);
+    for (int first = 0; first < tasks; first += wave_size) {
+      const Range wave = {first, std::min(tasks, first + wave_size)};
+      device_.pool.run(wave.end - first, [&](int index, int worker) {
+        const int item = item_of(first + index), piece = first + index - first_task_[item];
+        items_[item].gather_queries(slot(worker, kQueries));
+        attend(item, piece, worker, shared_slot(piece == 0 ? item : items() + index));
+      });
+      merge(wave);
+    }
+  }
+
+  void merge(Range wave) const {
+    const int first_item = item_of(wave.begin), end_item = item_of(wave.end - 1) + 1;
+    const int groups = ceil_div(most_rows_, kRowsPerMerge);
+    device_.pool.run((end_item - first_item) * groups, [&](int index, int) {
+      const int item = first_item + index / groups, row = index % groups * kRowsPerMerge;
+      const HeadWork& work = items_[item];
+      const Range rows = {row, std::min(work.rows(), row + kRowsPerMerge)};
+      const int end = std::min(wave.end, first_task_[item + 1]);
+      for (int task = std::max(wave.begin, first_task_[item] + 1); task < end; ++task) {
+        work.merge(shared_slot(items() + task - wave.begin), shared_slot(item), rows);
+      }
+      if (end == first_task_[item + 1]) work.finish(shared_slot(item), rows);
+    });
+  }
+
+  int item_of(int task) const {
+    return static_cast<int>(std::ranges::upper_bound(first_task_, task) - first_task_.begin() - 1);
+  }
+
+  const Attention& op_;
+  Device& device_;
+  std::vector<Span> spans_;
+  std::unique_ptr<int32_t[]> places_;  // [span][index], for the mask `indices`
+  std::vector<HeadWork> items_;
+  std::vector<int> first_task_;  // of each item, then the number of tasks
+  int most_rows_ = 0;
+  size_t slot_size_;
+  float* memory_ = nullptr;
+  uint8_t* gathered_ = nullptr;  // each worker's pages
+  size_t gathered_bytes_ = 0;
+};
+
+void run_with_cache(const Attention& op, Device& device, const Batch& batch) {
+  const bool is_tree = !batch.extra_pages.empty();
+  if (is_tree && op.keys.data) {
+    const std::vector<Span> extra = extra_spans_of(batch, op.cache.group);
+    device.pool.run(op.kv_heads, [&](int kv_head, int) {
+      for (const Span& span : extra) HeadWork(op, device.kernels, span, kv_head).cache_tokens();
+    });
+  }
+  AttentionRun(op, device, spans_of(op, batch, nullptr)).run(is_tree);
+}
+
+// `op` is a copy, which gets a temporary cache.
+void run_without_cache(Attention op, Device& device, const Batch& batch) {
+  std::vector<int32_t> pages(batch.count(RowSet::tokens) / kPageTokens + batch.sequences());
+  std::iota(pages.begin(), pages.end(), 0);
+  op.cache.page_stride = op.kv_heads * op.head_share();
+  op.cache.data = device.temporary_kv_cache.reserve<uint8_t>(pages.size() * op.cache.page_stride);
+  AttentionRun(op, device, spans_of(op, batch, pages.data())).run(false);
+}
+
+// T5's relative position bias: expands a weight of [bucket][head] to [head][distance].
+std::vector<float> read_distance_biases(InstructionReader& in, int heads) {
+  const Vector table = in.optional_vector("distance_weight");
+  if (table.empty()) return {};
+  require(heads > 0 && table.size() % heads == 0, "each head needs a bias in each bucket");
+  const auto buckets = in.fields.integers("distance_buckets", 0, int(table.size() / heads) - 1);
+  require(buckets.size() % 2 == 1 && buckets.size() * heads <= size_t(kLargestSide),
+          "the distances must reach as far back as ahead");
+  std::vector<float> biases;
+  for (int head = 0; head < heads; ++head) {
+    for (int bucket : buckets) biases.push_back(table[bucket * heads + head]);
+  }
+  return biases;
+}
+
+HeadShape read_head_shape(Record& fields) {
+  const int key_size = fields.integer("head_size", 1, kLargestHead);
+  const bool values_in_keys = fields.flag("values_in_keys");
+  const int value_size = fields.integer("value_size", 1, values_in_keys ? key_size : kLargestHead);
+  return {key_size, value_size, padded(key_size), padded(value_size), values_in_keys};
+}
+
+void read_mask(InstructionReader& in, Attention& op) {
+  op.mask =
+      in.fields.choice<MaskKind>("mask", {"causal", "bidirectional", "cross", "chunk", "indices"});
+  op.window = in.fields.integer("window");
+  op.sinks = in.fields.integer("sinks", 0, kSegmentTokens);
+  require(op.mask != MaskKind::cross || op.window == 0, "cross-attention takes no window");
+  require(op.mask != MaskKind::chunk || op.window > 0, "chunked attention needs a window");
+  if (op.mask != MaskKind::indices) return;
+  op.indices = in.integer_value("mask_input");
+  require(op.window == 0 && op.sinks == 0 && op.slopes.empty() && op.distances == 0,
+          "sparse attention takes nothing that depends on distances");
+}
+
+void read_cache(InstructionReader& in, Attention& op, bool has_cache) {
+  const HeadShape& shape = op.shape;
+  if (!has_cache || in.fields.has("keys")) {
+    op.keys = in.value("keys", op.kv_heads * shape.key_size);
+    if (!shape.values_in_keys) op.values = in.value("values", op.kv_heads * shape.value_size);
+  }
+  if (has_cache) op.cache_format = in.state_group().format;
+  op.has_records = in.fields.flag("has_records");
+  require(op.has_records || !(shape.values_in_keys || op.indices.data),
+          "latent and sparse attention need a cache of records");
+  op.token_bytes = op.stored_bytes(shape.key_dim);
+  if (!shape.values_in_keys) op.token_bytes += op.stored_bytes(shape.value_dim);
+  if (has_cache) op.cache = in.kv_cache(op.kv_heads * op.head_share());
+  in.limits.needs_whole_sequences |= !has_cache;
+}
+
+Instruction load_attention(InstructionReader& in) {
+  Attention op{};
+  op.shape = read_head_shape(in.fields);
+  op.kv_heads = in.fields.integer("kv_heads", 1, kLargestHead);
+  op.scale = in.fields.number("scale");
+  op.softcap = in.fields.number("softcap");
+
+  const int key_width = op.kv_heads * op.shape.key_size;
+  op.queries = in.optional_value("queries");
+  op.sharing = op.queries.width / key_width;
+  require(op.queries.width % key_width == 0 && op.heads() <= kLargestHead, "queries of ",
+          op.queries.width, " columns do not make heads of ", op.shape.key_size, " for ",
+          op.kv_heads, " keys");
+  op.out = op.queries.data ? in.value("out", op.heads() * op.shape.value_size) : in.value("out");
+
+  const size_t heads = op.heads();
+  op.slopes = in.fields.numbers("slopes");
+  require(op.slopes.empty() || op.slopes.size() == heads, "each head needs a slope");
+  op.sink_logits = in.optional_vector("sink_logits");
+  require(op.sink_logits.empty() || op.sink_logits.size() == heads, "each head needs a sink logit");
+  op.distance_biases = read_distance_biases(in, op.heads());
+  op.distances = static_cast<int>(op.distance_biases.size() / std::max<size_t>(1, heads));
+
+  const bool has_cache = in.fields.has("state");
+  read_mask(in, op);
+  read_cache(in, op, has_cache);
+
+  if (in.rows == RowSet::outputs) {
+    require(op.queries.data && !op.keys.data && op.mask == MaskKind::causal,
+            "the operation needs a row for each token, unless it only reads a cache causally");
+    return [=, &device = in.device](const Batch& batch) {
+      if (!batch.out_rows.empty()) AttentionRun(op, device, output_spans_of(op, batch)).run(false);
+    };
+  }
+  return [=, &device = in.device](const Batch& batch) {
+    has_cache ? run_with_cache(op, device, batch) : run_without_cache(op, device, batch);
+  };
+}
+
+}  // namespace
+
+const Operations kAttentionOperations = {{"attention", load_attention}};
+
+}  // namespace tokenmill

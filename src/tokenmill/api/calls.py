@@ -1,0 +1,86 @@
+"""All of a Python call but the waiting, which is where the two engines differ."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Generic
+
+from tokenmill.api.openai.endpoints import Endpoint
+from tokenmill.api.openai.from_events import Chunk, Whole
+from tokenmill.api.openai.schema import parse, with_extra_body
+from tokenmill.api.openai.to_request import field_name
+from tokenmill.contracts.errors import BadRequestError, GenerationError, reported_as
+from tokenmill.contracts.request import Update
+from tokenmill.frontend.model import LoadedModel
+from tokenmill.frontend.prepared import all_events, prepare
+
+
+def request_id_in(arguments: Mapping[str, Any]) -> object:
+    """Before they are validated, so that `abort` finds a call from its start."""
+    return with_extra_body(arguments).get("request_id")
+
+
+class ApiCall(Generic[Whole, Chunk]):
+    """Creating one validates and tokenizes, so whatever is wrong is raised at once."""
+
+    def __init__(
+        self, model: LoadedModel, endpoint: Endpoint[Whole, Chunk], arguments: Mapping[str, Any]
+    ) -> None:
+        body = parse(endpoint.body, arguments)
+        request = endpoint.to_request(body)
+        with reported_as(partial(field_name, body)):
+            self.prepared = prepare(model, request)
+        self.streams = bool(body.get("stream"))
+        self.unread: deque[Chunk] = deque()
+        """The chunks that `add_chunks` has made and that the stream has not handed out."""
+        self._writer = endpoint.writer(body, request.id, body.get("model") or model.name)
+
+    def add_chunks(self, update: Update) -> None:
+        for events in self.prepared.events(update):
+            if (chunk := self._writer.chunk(events)) is not None:
+                self.unread.append(chunk)
+
+    def whole(self, updates: Iterable[Update]) -> Whole:
+        return self._writer.whole(all_events(self.prepared, updates))
+
+
+class ApiBatch(Generic[Whole]):
+    """Many calls that run together. Creating one checks every input before any of them runs."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        endpoint: Endpoint[Whole, Any],
+        field: str,
+        inputs: Iterable[object],
+        options: Mapping[str, Any],
+    ) -> None:
+        """Each of `inputs` becomes one call's argument `field`."""
+        if isinstance(inputs, str):
+            raise BadRequestError("A batch takes a list of inputs, not one string.", field)
+        for name in ("stream", "request_id"):
+            if with_extra_body(options).get(name):
+                raise BadRequestError(f"A batch does not take {name}.", name)
+        self._calls: dict[str, ApiCall[Whole, Any]] = {}
+        for index, value in enumerate(inputs):
+            with reported_as(lambda path: path, f"Input {index} of the batch: "):
+                call = ApiCall(model, endpoint, {**options, field: value})
+            self._calls[call.prepared.engine_request.id] = call
+        self.requests = [call.prepared for call in self._calls.values()]
+        self._updates: dict[str, list[Update]] = {request_id: [] for request_id in self._calls}
+        self._results: dict[str, Whole | GenerationError] = {}
+
+    def add(self, update: Update) -> None:
+        """A request that failed alone gets its error as its result. Other errors are raised."""
+        request_id = update.request_id
+        self._updates[request_id].append(update)
+        if isinstance(update.error, GenerationError):
+            self._results[request_id] = update.error
+        elif update.error is not None:
+            raise update.error
+        elif update.is_last:
+            self._results[request_id] = self._calls[request_id].whole(self._updates.pop(request_id))
+
+    def results(self) -> list[Whole | GenerationError]:
+        """In the order of the inputs."""
+        return [self._results[request_id] for request_id in self._calls]

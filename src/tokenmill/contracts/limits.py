@@ -1,0 +1,25 @@
+"""The bounds on a request, for every way of making one. docs/python-api.md lists them."""
+
+MAX_CHOICES = 128
+"""The option `n`."""
+MAX_SEQUENCES = 1024
+"""Prompts times `n`, in one request."""
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_LOGIT_BIASES = 16384
+MAX_MESSAGES = 8192
+MAX_PROMPT_CHARACTERS = 16_000_000
+MAX_IMAGES = 64
+"""`media` has the bounds on one image."""
+MAX_INPUTS = 8192
+"""Texts to embed, rerank or classify, in one request."""
+MAX_TOKEN_NUMBERS = 2**24
+"""Tokens times the width of their rows, in one request for the outputs of each token."""
+MAX_TOOLS = 512
+MAX_GRAMMAR_CHARACTERS = 131_072
+"""The size of one schema, regular expression, list of choices or grammar."""
+MAX_NESTING = 100
+"""Levels of JSON in any field. A level of `properties` in a schema takes two."""
+MAX_BODY_BYTES = 32 * 2**20
+"""The size of a request over HTTP."""

@@ -1,0 +1,157 @@
+"""The sampling options, each declared once with its type, range and help.
+
+The Python API, the bodies of every dialect, the `defaults` of the model file and the chat's `/set`
+all inherit from these classes, and pydantic validates them. None always means the default.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field, GetPydanticSchema, StrictBool, with_config
+from typing_extensions import TypedDict
+
+from tokenmill.contracts import limits
+
+
+def _refuse_non_numbers(value: object) -> object:
+    """Strict mode would also refuse NumPy's numbers, and 2.0 for a count."""
+    if isinstance(value, bool | str):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+_NUMERIC = BeforeValidator(_refuse_non_numbers)
+_FINITE = Field(allow_inf_nan=False)
+
+Count = Annotated[int, Field(ge=0), _NUMERIC]
+Integer = Annotated[int, _NUMERIC]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS), _NUMERIC]
+NumChoices = Annotated[int, Field(ge=1, le=limits.MAX_CHOICES), _NUMERIC]
+
+_Bias = Annotated[float, Field(ge=-100, le=100), _FINITE, _NUMERIC]
+_Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+_StopList = Annotated[list[_Stop], Field(max_length=limits.MAX_STOPS)]
+Stops = Annotated[
+    list[_Stop] | str,
+    GetPydanticSchema(lambda _, handler: handler(_StopList)),
+    BeforeValidator(_as_list, json_schema_input_type=_StopList | _Stop),
+]
+"""Callers may give one string, and validation always returns a list."""
+
+
+class SamplingOptions(TypedDict, total=False):
+    """What shapes the distribution of the next token.
+
+    A model's generation config may set each of these under the same name. The engine gets them
+    as `SamplingParams.options`, without those that nobody has set.
+    """
+
+    temperature: Annotated[
+        float | None,
+        Field(ge=0, le=1e6, description="Divides the logits. 0 is greedy."),
+        _FINITE,
+        _NUMERIC,
+    ]
+    top_p: Annotated[
+        float | None,
+        Field(ge=0, le=1, description="Keeps the likeliest tokens that reach this probability."),
+        _FINITE,
+        _NUMERIC,
+    ]
+    top_k: Annotated[
+        int | None,
+        Field(ge=-1, description="Keeps this many of the likeliest tokens. 0 and -1 keep all."),
+        _NUMERIC,
+    ]
+    min_p: Annotated[
+        float | None,
+        Field(ge=0, le=1, description="Drops tokens below this share of the top probability."),
+        _FINITE,
+        _NUMERIC,
+    ]
+    frequency_penalty: Annotated[
+        float | None,
+        Field(ge=-2, le=2, description="Lowers a token's logit for each time it is in the reply."),
+        _FINITE,
+        _NUMERIC,
+    ]
+    presence_penalty: Annotated[
+        float | None,
+        Field(ge=-2, le=2, description="Lowers the logit of each token that is in the reply."),
+        _FINITE,
+        _NUMERIC,
+    ]
+    repetition_penalty: Annotated[
+        float | None,
+        Field(ge=1e-3, le=1e3, description="Scales down the tokens of the prompt and the reply."),
+        _FINITE,
+        _NUMERIC,
+    ]
+
+
+class CommonOptions(SamplingOptions, total=False):
+    """What a request and a server's defaults both take."""
+
+    min_tokens: Annotated[
+        Count | None, Field(description="No end token or stop string counts before this many.")
+    ]
+    seed: Annotated[Integer | None, Field(description="Makes the random draws repeatable.")]
+    stop: Annotated[Stops | None, Field(description="The reply is cut before any of these.")]
+    thinking_token_budget: Annotated[
+        int | None,
+        Field(ge=-1, description="Thoughts are closed after this many tokens. -1 sets no limit."),
+        _NUMERIC,
+    ]
+
+
+class TokenOptions(TypedDict, total=False):
+    """What only a request takes."""
+
+    logit_bias: Annotated[
+        Mapping[int, _Bias] | None,
+        Field(max_length=limits.MAX_LOGIT_BIASES, description="Added to the logits, by token id."),
+    ]
+    ignore_eos: Annotated[
+        StrictBool | None, Field(description="Goes on past the model's end tokens.")
+    ]
+
+
+class GenerationOptions(CommonOptions, TokenOptions, total=False):
+    """All options of a request that decide its tokens."""
+
+    max_tokens: Annotated[Count | None, Field(description="The most tokens of each choice.")]
+    stop_token_ids: Annotated[
+        list[Integer] | None, Field(max_length=limits.MAX_STOPS, description="Further end tokens.")
+    ]
+    bad_words: Annotated[
+        _StopList | None, Field(description="The reply never completes these words' tokens.")
+    ]
+    repeat_last_n: Annotated[
+        int | None,
+        Field(ge=-1, description="The penalties count this many last tokens, or with -1 all."),
+        _NUMERIC,
+    ]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class ServedDefaults(CommonOptions, total=False):
+    """What a server lays over the model's defaults, and under a request's options."""
+
+    max_tokens: Annotated[
+        int | None, Field(ge=1, description="The most tokens of each choice."), _NUMERIC
+    ]
+    stop_token_ids: Annotated[
+        list[Count | list[Count]] | None,
+        Field(description="Tokens, or runs of them, whose text is a stop string."),
+    ]
+    chat_template_kwargs: Annotated[
+        dict[str, Any] | None, Field(description="Variables for the chat template.")
+    ]
+    truncate: Annotated[
+        StrictBool | None,
+        Field(description="Whether long texts to embed or score, and Ollama's histories, are cut."),
+    ]

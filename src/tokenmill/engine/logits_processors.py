@@ -1,0 +1,98 @@
+"""The changes that penalties, biases and the model's rules make to one choice's logits."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable
+from copy import copy
+
+import numpy as np
+
+from tokenmill.contracts.prompt import Prompt
+from tokenmill.contracts.request import SamplingParams
+from tokenmill.contracts.sampling import ADJUSTMENT, Records
+from tokenmill.engine.generation_config_processor import GenerationConfigProcessor
+
+
+class LogitsProcessors:
+    """A record for each affected token, updated in place so that a step costs no rebuild."""
+
+    def __init__(self, params: SamplingParams, prompt: Prompt, max_tokens: int) -> None:
+        self._params = params
+        self._frequency_penalty = params.options.get("frequency_penalty") or 0.0
+        self._presence_penalty = params.options.get("presence_penalty") or 0.0
+        self._repetition_penalty = params.options.get("repetition_penalty") or 1.0
+        self._counts: Counter[int] = Counter()
+        self._slots: dict[int, int] = {}
+        self._records = np.zeros(0, ADJUSTMENT)
+        self._rules = (
+            None
+            if params.rules is None
+            else GenerationConfigProcessor(params.rules, prompt, max_tokens)
+        )
+        self._window: deque[int] = deque()
+        self._has_penalty = params.repeat_last_n != 0 and bool(
+            self._frequency_penalty or self._presence_penalty or self._repetition_penalty != 1
+        )
+        for token, bias in params.logit_bias.items():
+            self._set(token, 1.0, bias)
+        if self._has_penalty:
+            self._penalize_prompt([token for token in prompt.tokens if token >= 0])
+
+    @property
+    def forces_end(self) -> bool:
+        return self._rules is not None and self._rules.forces_end
+
+    def count(self, token: int) -> None:
+        if self._rules is not None:
+            self._rules.add(token)
+        if self._has_penalty:
+            self._penalize(token)
+
+    def copy(self) -> "LogitsProcessors":
+        if not self._has_penalty and self._rules is None:  # Then nothing changes it.
+            return self
+        other = copy(self)
+        other._counts, other._slots = self._counts.copy(), self._slots.copy()
+        other._records, other._window = self._records.copy(), self._window.copy()
+        other._rules = None if self._rules is None else self._rules.copy()
+        return other
+
+    def records(self, banned: Iterable[int] = ()) -> Records:
+        records = self._records[: len(self._slots)]
+        first = [] if self._rules is None else self._rules.adjustments()
+        first += [(token, 1.0, -math.inf) for token in banned]
+        return np.concatenate([np.array(first, ADJUSTMENT), records]) if first else records
+
+    def _penalize_prompt(self, tokens: list[int]) -> None:
+        params = self._params
+        if (last := params.repeat_last_n) is not None:
+            # As in llama.cpp, the window makes no difference between prompt and reply.
+            for token in tokens[-last:] if last > 0 else tokens:
+                self._penalize(token)
+        elif self._repetition_penalty != 1:
+            # As in transformers, repetition counts the prompt; as at OpenAI, the other two do not.
+            for token in set(tokens):
+                self._set(token, self._repetition_penalty, params.logit_bias.get(token, 0.0))
+
+    def _penalize(self, token: int) -> None:
+        self._change_count(token, 1)
+        if (last := self._params.repeat_last_n or 0) > 0:
+            self._window.append(token)
+            if len(self._window) > last:
+                self._change_count(self._window.popleft(), -1)
+
+    def _change_count(self, token: int, change: int) -> None:
+        params = self._params
+        self._counts[token] += change
+        bias = params.logit_bias.get(token, 0.0)
+        if count := self._counts[token]:
+            penalty = self._presence_penalty + self._frequency_penalty * count
+            self._set(token, self._repetition_penalty, bias - penalty)
+        else:
+            self._set(token, 1.0, bias)
+
+    def _set(self, token: int, penalty: float, bias: float) -> None:
+        slot = self._slots.setdefault(token, len(self._slots))
+        if slot == len(self._records):
+            self._records = np.resize(self._records, 2 * slot + 16)
+        self._records[slot] = (token, penalty, bias)

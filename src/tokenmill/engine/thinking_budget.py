@@ -1,0 +1,56 @@
+"""Says when one choice's thoughts have spent their budget, and which tokens then close them."""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenmill.contracts.constraint import Constraint, Mask, allows
+from tokenmill.contracts.request import ThinkingBudget
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class ThoughtCounter:
+    def __init__(self, budget: ThinkingBudget, tokenizer: Tokenizer) -> None:
+        self._budget = budget
+        self._tokenizer = tokenizer
+        self._count = 0
+        self._latest: deque[int] = deque(maxlen=len(budget.closing))
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._has_closed = False
+
+    def first_mask(self, mask: Mask | None) -> Mask | None:
+        """The mask for the first token of thoughts that the prompt has opened."""
+        token = self._budget.closing[0]
+        if self._budget.tokens or not (mask is None or allows(mask, token)):
+            return mask
+        only = np.zeros(-(-self._budget.vocabulary_size // 32), np.uint32)
+        only[token // 32] = 1 << token % 32
+        return only
+
+    def count(self, token: int) -> None:
+        self._count += 1
+        self._latest.append(token)
+        self._decoder.decode(self._tokenizer.token_bytes(token))
+
+    def take_closing(self, constraint: Constraint | None) -> Sequence[int]:
+        """The tokens that end the thoughts, once they are due and can stand here."""
+        is_within_character = bool(self._decoder.getstate()[0])
+        if self._has_closed or self._count < self._budget.tokens or is_within_character:
+            return ()
+        # The model may have begun the delimiter by itself.
+        closing, latest = self._budget.closing, tuple(self._latest)
+        begun = max(n for n in range(len(latest) + 1) if latest[len(latest) - n :] == closing[:n])
+        if constraint is not None and not _accepts(constraint.copy(), closing[begun:]):
+            return ()
+        self._has_closed = True
+        return closing[begun:]
+
+
+def _accepts(constraint: Constraint, tokens: Sequence[int]) -> bool:
+    for token in tokens:
+        if not allows(constraint.mask(), token):
+            return False
+        constraint.advance(token)
+    return True

@@ -1,0 +1,1 @@
+"""From a request to a prompt, and from tokens to events."""

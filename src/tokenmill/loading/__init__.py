@@ -1,0 +1,1 @@
+"""From a name and settings to a running model: resolve, describe, size, open."""

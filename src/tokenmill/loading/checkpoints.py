@@ -1,0 +1,82 @@
+"""Opens a checkpoint's files as a plan and a source of weights, without touching a device.
+
+`load` does this for the target and its draft model, and the workbench for its tools.
+"""
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from tokenmill.config.models import checked_quantization
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.loaders.checkpoint import Checkpoint, with_text_settings
+from tokenmill.loaders.huggingface.safetensors_files import is_adapter
+from tokenmill.loaders.recognize import read_any_format
+from tokenmill.loaders.sources.locate import locate
+from tokenmill.loaders.tied_head import differing_head
+from tokenmill.loaders.weights import CheckpointWeights
+from tokenmill.loading.architectures import ARCHITECTURE_CHECK
+from tokenmill.loading.opened import OpenedModel as OpenedModel
+from tokenmill.models.config import Overrides
+from tokenmill.models.family import find_gguf_layout, is_native, plan_model
+from tokenmill.quant.recipes import RECIPES, Recipe
+
+logger = logging.getLogger(__name__)
+
+
+def locate_model(name: str, outline_in: Path | None = None) -> Path:
+    """As `locate`, but a model that nothing here runs is refused before its weights are fetched."""
+    return locate(name, outline_in, ARCHITECTURE_CHECK)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    if path.is_dir() and is_adapter(os.listdir(path)):
+        from tokenmill.loading.adapters import read_merged
+
+        return read_merged(path, _open_base)
+    return read_any_format(path, find_gguf_layout)
+
+
+def _open_base(name: str) -> OpenedModel:
+    path = locate_model(name)
+    if path.is_dir() and is_adapter(os.listdir(path)):
+        raise ModelLoadError(f"{name} is an adapter too.")
+    checkpoint = read_checkpoint(path)
+    if not is_native(checkpoint.config):
+        raise ModelLoadError(f"{name} has no native kernels. Merge the adapter into it with PEFT.")
+    return open_checkpoint(path, checkpoint, None, Overrides())
+
+
+def open_model(name: str, quantization: str | None = None) -> OpenedModel:
+    if quantization is not None:
+        find_recipe(quantization)
+    path = locate_model(name)
+    return open_checkpoint(path, read_checkpoint(path), quantization, Overrides())
+
+
+def open_checkpoint(
+    path: Path, checkpoint: Checkpoint, quantization: str | None, overrides: Overrides
+) -> OpenedModel:
+    recipe = None if quantization is None else find_recipe(quantization)
+    overrides = replace(
+        overrides, pooling=checkpoint.pooling, stored_tensors=checkpoint.tensors.stored_names
+    )
+    plan = plan_model(checkpoint.config, checkpoint.config_origin, overrides)
+    if (head := differing_head(checkpoint.tensors, plan)) is not None:
+        config = with_text_settings(checkpoint.config, tie_word_embeddings=False)
+        checkpoint = replace(checkpoint, config=config)
+        plan = plan_model(config, checkpoint.config_origin, overrides)
+        if any(spec.copies for spec in plan.weights.values()):
+            raise ModelLoadError(f"{head.origin} differs from the embedding, which is this head.")
+        logger.warning(
+            "%s differs from the embedding, so it is used although tie_word_embeddings is true.",
+            head.origin,
+        )
+    if quantization is not None and quantization.lower() == checkpoint.scheme:
+        recipe = None
+    return OpenedModel(path, checkpoint, plan, CheckpointWeights(checkpoint.tensors, plan, recipe))
+
+
+def find_recipe(quantization: str) -> Recipe:
+    return RECIPES[checked_quantization(quantization)]

@@ -1,0 +1,347 @@
+"""The one way from a model's name to a running engine.
+
+1. `resolve` fetches the model and reads its checkpoint.
+2. `describe` plans it, and chooses its device, ranks and draft model.
+3. `size` fits the batch and the KV cache to the memory.
+4. `open_engine` loads the weights and starts the engine's loop.
+
+The first three load no weights, and `prepare_model` runs them. A server can so learn how much
+memory a model needs, and make room, before it opens the model.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from tokenmill.backends.select import open_backend
+from tokenmill.config.engine import EngineConfig, options_without_effect, tier_settings
+from tokenmill.config.stall_timeout import stall_seconds
+from tokenmill.contracts.backend import Capacity, Executor, Footprint, NativeExecutor, WeightSource
+from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.engine.core import CoreSettings, EngineCore
+from tokenmill.engine.loop import EngineLoop
+from tokenmill.engine.speculation.speculator import Speculator
+from tokenmill.engine.tiers.store import Store
+from tokenmill.engine.tiers.transfers import Transfers
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.loaders.checkpoint import Checkpoint
+from tokenmill.loaders.sources.downloads import without_secrets
+from tokenmill.loading.architectures import describe_architecture, require_runnable
+from tokenmill.loading.cache_tiers import open_stores, open_transfers
+from tokenmill.loading.checkpoints import locate_model, open_checkpoint, read_checkpoint
+from tokenmill.loading.drafting import Drafting, DraftRequest, Target, refuse_head, without_drafts
+from tokenmill.loading.options import LoadOptions
+from tokenmill.loading.own_template import read_template, with_template
+from tokenmill.loading.placement import place, with_stages
+from tokenmill.loading.sizing import MemoryQuota, Sizing, host_overhead, long_rope_note, size_engine
+from tokenmill.models.config import Overrides
+from tokenmill.models.family import is_native
+from tokenmill.parallel.leader import Ranks
+from tokenmill.parallel.pipeline import Pipeline
+from tokenmill.scheduler.scheduler import SchedulerLimits
+from tokenmill.system import host
+from tokenmill.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.media.tiling import Cut
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    """A model's files on this machine, and the cache tiers that its options name."""
+
+    path: Path
+    checkpoint: Checkpoint
+    stores: Sequence[Store]
+
+
+@dataclass(frozen=True)
+class DescribedModel:
+    """A planned and placed model, for our kernels or for transformers."""
+
+    checkpoint: Checkpoint
+    plan: ModelPlan
+    formats: str
+    device: str
+    available_memory: int
+    footprint: Callable[[Capacity], Footprint]
+    load: Callable[[Capacity], Executor]
+    drafting: Drafting
+    cut: "Cut | None"
+    """Cuts an image into the encoder's inputs, if the model takes images."""
+    has_own_memory: bool = False
+    """Whether the device's memory is apart from the host's, as a GPU's is."""
+    can_share_prefixes: bool = True
+    open_transfers: Callable[[NativeExecutor], Transfers] | None = None
+    """Connects the KV cache to its tiers and to other workers, if it has any."""
+    ranks: Ranks | Pipeline | None = None
+    adapter_digests: tuple[str, ...] = ()
+    adapter_checkpoints: Sequence[Checkpoint] = ()
+    """The checkpoint as each adapter's own tokenizer, template and settings change it."""
+    vocabulary_sizes: Sequence[int] = ()
+    """The base's and then each adapter's, if there are adapters. The plan has the largest."""
+    models: Mapping[str, tuple[ModelPlan, WeightSource]] = field(default_factory=dict)
+    """The "target" and any "draft", for a rank to take its shards of."""
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    """A model that is described and sized, and whose weights are not loaded yet."""
+
+    options: LoadOptions
+    model: DescribedModel
+    sizing: Sizing
+
+    @property
+    def name(self) -> str:
+        return without_secrets(str(self.options.config.model))
+
+    @property
+    def total_bytes(self) -> int:
+        """The most of the host's memory that the loaded model will hold."""
+        on_host = 0 if self.model.has_own_memory else self.sizing.total_bytes
+        return on_host + host_overhead(self.options.config, self.model.plan)
+
+
+def prepare_model(
+    options: LoadOptions, quota: MemoryQuota | None = None, path: Path | None = None
+) -> PreparedModel:
+    """Resolve, describe and size. `path` is where the model lies, if the caller has fetched it."""
+    model = describe(options, resolve(options, path), quota)
+    return PreparedModel(options, model, size(options, model, quota))
+
+
+def resolve(options: LoadOptions, path: Path | None = None) -> ResolvedModel:
+    for warning in options_without_effect(options.config):
+        logger.warning(warning)
+    # A missing device or cache tier shows ahead of a long download.
+    open_backend(options.device, options.threads)
+    stores = open_stores(options.config)
+    template = None
+    if options.config.chat_template is not None:
+        template = read_template(Path(os.path.expanduser(options.config.chat_template)))
+    path = path or locate_model(str(options.config.model))
+    try:
+        checkpoint = read_checkpoint(path)
+    except ModelLoadError:
+        refuse_head(path)
+        raise
+    if template is not None:
+        checkpoint = with_template(checkpoint, template)
+    return ResolvedModel(path, checkpoint, stores)
+
+
+def describe(
+    options: LoadOptions, resolved: ResolvedModel, quota: MemoryQuota | None = None
+) -> DescribedModel:
+    """The `quota` decides where a pipeline is cut."""
+    config, path, checkpoint = options.config, resolved.path, resolved.checkpoint
+    if checkpoint.container == "safetensors" and not is_native(checkpoint.config):
+        return _describe_for_transformers(path, checkpoint, options)
+
+    draft_request = DraftRequest(config)
+    overrides = Overrides(
+        config.max_single_sequence_length,
+        _positive(config.sliding_window_size),
+        _positive(config.attention_sink_size) or 0,
+        taps=draft_request.taps,
+    )
+    model = open_checkpoint(path, checkpoint, options.quantization, overrides)
+    checkpoint, plan, adapted = model.checkpoint, model.plan, None
+    weights: WeightSource = model.weights
+    if options.lora:
+        from tokenmill.loading.adapters import attach
+
+        folders = [locate_model(os.fspath(name)) for name in options.lora.values()]
+        adapted = attach(
+            model, folders, lambda own: open_checkpoint(path, own, options.quantization, overrides)
+        )
+        plan, weights = adapted.plan, adapted.weights
+    plan = plan.with_cache_format(config.kv_cache_dtype)
+    _check_state_options(plan, config)
+    placement = place(options, plan)
+    drafting = draft_request.open(
+        Target(placement.draft, plan, weights, checkpoint.vocabulary, options.quantization)
+    )
+    backend = with_stages(placement, options, plan, weights, drafting.add_footprint, quota)
+
+    def transfers_for(executor: NativeExecutor) -> Transfers:
+        identity = {
+            "weights": str(weights.digest()),
+            "model settings, adapters or KV cache format": repr((plan.programs, plan.state)),
+            "image settings": repr(checkpoint.image_settings),
+            "arithmetic (device, instruction set or ranks)": backend.arithmetic,
+        }
+        return open_transfers(executor, plan.state, resolved.stores, identity)
+
+    moves_pages = resolved.stores or (options.kv_transfer and plan.state)
+    return DescribedModel(
+        checkpoint=checkpoint,
+        plan=plan,
+        formats=model.formats,
+        device=backend.description,
+        available_memory=backend.available_memory(),
+        footprint=partial(backend.footprint, plan, weights),
+        load=partial(backend.load, plan, weights),
+        drafting=drafting,
+        cut=_image_cut(plan, checkpoint, path),
+        has_own_memory=backend.has_own_memory,
+        open_transfers=transfers_for if moves_pages else None,
+        ranks=placement.ranks,
+        adapter_digests=adapted.weights.adapter_digests if adapted else (),
+        adapter_checkpoints=adapted.checkpoints if adapted else (),
+        vocabulary_sizes=adapted.vocabulary_sizes if adapted else (),
+        models={"target": (plan, weights), **({"draft": drafting.model} if drafting.model else {})},
+    )
+
+
+def size(options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None) -> Sizing:
+    def measure(limits: SchedulerLimits) -> Footprint:
+        return model.drafting.add_footprint(model.footprint(limits.capacity), limits)
+
+    sizing = size_engine(
+        options.config,
+        model.plan,
+        model.available_memory,
+        measure,
+        options.quantization,
+        quota,
+        model.has_own_memory,
+    )
+    note = sizing.window_note or long_rope_note(model.checkpoint.config, sizing.context_window)
+    return replace(sizing, window_note=note)
+
+
+def open_engine(
+    prepared: PreparedModel, tokenizer: Tokenizer, adapter_tokenizers: Sequence[Tokenizer] = ()
+) -> EngineLoop:
+    """Closing the loop frees the model and ends its ranks."""
+    options, model, sizing = prepared.options, prepared.model, prepared.sizing
+    config, ranks = options.config, model.ranks
+    stall_timeout = stall_seconds()
+    _announce(prepared)
+    close_ranks: Callable[[], None] = (lambda: None) if ranks is None else ranks.close
+    try:
+        executor = model.load(sizing.limits.capacity)
+        native = cast(NativeExecutor, executor)  # transformers has no drafter and no transfers.
+        speculator = None
+        if model.drafting.start is not None:
+            drafter = model.drafting.start(native, sizing.limits)
+            speculator = Speculator(drafter, config.spec_draft_length, config.spec_tree_width)
+        transfers = None if model.open_transfers is None else model.open_transfers(native)
+    except BaseException:
+        close_ranks()
+        raise
+    settings = CoreSettings(
+        limits=sizing.limits,
+        context_window=sizing.context_window,
+        shares_prefixes=config.prefix_cache_mode != "disable" and model.can_share_prefixes,
+        tracing=options.enable_tracing,
+        adapter_digests=model.adapter_digests,
+        adapter_tokenizers=tuple(adapter_tokenizers),
+    )
+    core = EngineCore(executor, tokenizer, settings, speculator, transfers, close_ranks)
+    loop = EngineLoop(core, stall_timeout)
+    if ranks is not None:
+        ranks.watch(loop.fail)
+    return loop
+
+
+def _announce(prepared: PreparedModel) -> None:
+    model = prepared.model
+    heading = f"{prepared.name} ({model.formats}) on {model.device}"
+    if model.plan.task == "generate":
+        heading += f", speculation {model.drafting.description}"
+    message = f"{heading}\n{prepared.sizing.describe()}"
+    if prepared.options.config.verbose:
+        print("tokenmill: " + message.replace("\n", "\n  "), file=sys.stderr, flush=True)
+    else:
+        logger.info(message)
+
+
+def _image_cut(plan: ModelPlan, checkpoint: Checkpoint, path: Path) -> "Cut | None":
+    if plan.images is None:
+        return None
+    from tokenmill.media.tiling import Tiler  # Pillow is slow to import.
+
+    return Tiler(plan.images, checkpoint.image_settings, str(path / "preprocessor_config.json")).cut
+
+
+def _positive(size: int | None) -> int | None:
+    """MLC LLM writes -1 for what is not set."""
+    return size if size is not None and size > 0 else None
+
+
+def _check_state_options(plan: ModelPlan, config: EngineConfig) -> None:
+    kinds = {group.kind for group in plan.state}
+    if _positive(config.sliding_window_size) and "window" not in kinds:
+        raise ConfigError("sliding_window_size needs a decoder with attention.")
+    if _positive(config.attention_sink_size) and "window" not in kinds:
+        raise ConfigError(
+            "attention_sink_size needs a sliding window. Set sliding_window_size too."
+        )
+    if not kinds and (named := tier_settings(config)):
+        raise ConfigError(f"{named[0]} has no effect: this model has no KV cache. Leave it out.")
+    if config.kv_cache_dtype != "f16" and kinds <= {"recurrent"}:
+        raise ConfigError("kv_cache_dtype has no effect: this model has no KV cache. Leave it out.")
+
+
+def _describe_for_transformers(
+    path: Path, checkpoint: Checkpoint, options: LoadOptions
+) -> DescribedModel:
+    """The slow path, for an architecture that has no family here."""
+    require_runnable(checkpoint.config, checkpoint.config_origin)
+    architecture = describe_architecture(checkpoint.config)
+    config = options.config
+    native_only = {
+        "quantization": options.quantization,
+        "lora": options.lora,
+        "device": options.device not in ("auto", "cpu", "cpu:0", "torch-cpu"),
+        "tensor_parallel_shards": (config.tensor_parallel_shards or 1) > 1,
+        "pipeline_parallel_stages": (config.pipeline_parallel_stages or 1) > 1,
+        "kv_cache_dtype": config.kv_cache_dtype != "f16",
+        "sliding_window_size": _positive(config.sliding_window_size),
+        "attention_sink_size": _positive(config.attention_sink_size),
+        **dict.fromkeys(tier_settings(config), True),
+    }
+    if refused := [name for name, is_set in native_only.items() if is_set]:
+        raise ConfigError(
+            f"{architecture} runs through transformers, where {refused[0]} cannot be set."
+        )
+
+    from tokenmill.backends.fallback.backend import FallbackBackend
+
+    backend = FallbackBackend(
+        path, architecture, options.threads, config.max_single_sequence_length
+    )
+    logger.warning(
+        "%s has no native kernels, and runs through transformers. This is the slow path.",
+        architecture,
+    )
+    vocabulary = replace(
+        checkpoint.vocabulary, end_tokens=checkpoint.vocabulary.end_tokens | backend.end_tokens
+    )
+    cut = None
+    if backend.plan.task == "caption":
+        from tokenmill.media.tiling import as_one_row
+
+        cut = as_one_row(backend.pixel_values)
+    return DescribedModel(
+        checkpoint=replace(checkpoint, vocabulary=vocabulary),
+        plan=backend.plan,
+        device=backend.description,
+        available_memory=host.available_memory(),
+        footprint=backend.footprint,
+        load=backend.load,
+        formats="f32",
+        drafting=without_drafts(config, "the model runs through transformers"),
+        cut=cut,
+        can_share_prefixes=False,
+    )

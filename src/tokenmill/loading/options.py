@@ -1,0 +1,25 @@
+"""Everything that decides how one model is loaded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.config.engine import EngineConfig
+from tokenmill.config.models import ModelOptions
+
+if TYPE_CHECKING:
+    from tokenmill.parallel.launch import Launcher
+
+
+@dataclass(kw_only=True)
+class LoadOptions(ModelOptions):
+    """The user's options, which are validated already, and what a server or a cluster adds."""
+
+    config: EngineConfig
+    enable_tracing: bool = False
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The sampling defaults of a model file's entry, for the front end."""
+    rank_launcher: "Launcher | None" = None
+    """Starts the other ranks. By default, they are child processes."""
+    kv_transfer: bool = False
+    """Whether the engine may be a prefill worker or a decoder; see the package `kv_transfer`."""

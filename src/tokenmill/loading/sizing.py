@@ -1,0 +1,357 @@
+"""Infers batch size, cache capacity and chunk size from the mode and the available memory."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+from tokenmill.config.engine import EngineConfig
+from tokenmill.config.option import read_size
+from tokenmill.contracts.backend import Footprint
+from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.state import StateGroup, pages_for
+from tokenmill.scheduler.groups import GroupLimits, most_pages_held
+from tokenmill.scheduler.scheduler import EXTRA_OUT_ROWS, SchedulerLimits
+from tokenmill.system.progress import readable_size
+from tokenmill.text.grammar.compiler import KEPT_GRAMMAR_BYTES
+
+_SEQUENCES = {"interactive": 1, "local": 4, "server": 128}
+# A model gets this much of its window even where that displaces other models.
+_ORDINARY_WINDOW = 8192
+_CHUNK_TOKENS = 512
+_INPUT_ROWS = 512
+_STATES_A_SEQUENCE = 4
+_TOKENS_A_STATE = 256
+_MEMORY_SHARE = 0.85
+# An inferred cache smaller than this is of no use, so the model counts as not fitting.
+_FEWEST_TOKENS = 256
+# An estimate for the tokenizer, its copy for hidden control tokens, and the grammars' index.
+_TEXT_BYTES_A_TOKEN = 1200
+# Templates and the requests in flight.
+_FIXED_TEXT_BYTES = 8_000_000
+
+
+@dataclass(frozen=True)
+class MemoryQuota:
+    """One model's part of a budget of host memory that several share, in bytes."""
+
+    most: int
+    fair_share: int
+    """An inferred KV cache grows beyond one context window only within this."""
+    window_share: int | None = None
+    """An inferred window grows beyond an ordinary one only within this, or else `fair_share`."""
+
+
+@dataclass(frozen=True)
+class MemoryLimit:
+    """The bytes that a model's weights, KV cache and buffers may take on its device."""
+
+    available: int
+    share: float
+    fair_share: int | None = None
+    window_share: int | None = None
+
+    @property
+    def usable(self) -> int:
+        return int(self.available * self.share)
+
+    def describe(self) -> str:
+        available = readable_size(self.available)
+        return f"{readable_size(self.usable)}: {100 * self.share:g}% of the {available} available"
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The limits that were chosen for a model, and the memory that they need."""
+
+    config: EngineConfig
+    """The options, with the inferred values filled in."""
+    limits: SchedulerLimits
+    context_window: int
+    model_window: int
+    footprint: Footprint
+    window_note: str = ""
+    """Why the window is below the model's, and what raises it. Empty if it is not."""
+
+    @property
+    def total_bytes(self) -> int:
+        return self.footprint.total(self.limits.capacity.pages)
+
+    def describe(self) -> str:
+        config = self.config
+        window = f"context {self.context_window}"
+        if self.context_window < self.model_window:
+            window += f" (of the model's {self.model_window})"
+        lines = [
+            f"mode {config.mode}: batch size {self.limits.sequences}, {window}, "
+            f"KV capacity {config.max_total_sequence_length}, chunk {self.limits.chunk_tokens}",
+            self._memory(self.footprint),
+        ]
+        lines += [
+            f"{one.name.lower()}: {self._memory(one.footprint)}" for one in self.footprint.stages
+        ]
+        return "\n".join(filter(None, [*lines, self.window_note]))
+
+    def _memory(self, footprint: Footprint) -> str:
+        pages = self.limits.capacity.pages
+        return (
+            f"memory up to {readable_size(footprint.total(pages))}: "
+            f"parameters {readable_size(footprint.weights)}, "
+            f"KV cache {readable_size(footprint.of_state(pages))}, "
+            f"buffers {readable_size(footprint.buffers)}"
+        )
+
+
+def memory_share(config: EngineConfig) -> float:
+    return config.gpu_memory_utilization or _MEMORY_SHARE
+
+
+def memory_limit(
+    config: EngineConfig,
+    plan: ModelPlan,
+    available: int,
+    quota: MemoryQuota | None,
+    has_own_memory: bool,
+) -> MemoryLimit:
+    """`available` is what the device has free. On the host, a quota takes its place."""
+    if quota is None:
+        return MemoryLimit(available, memory_share(config))
+    if has_own_memory:  # The same fraction of the card leaves room for the other models.
+        fair_share = available * quota.fair_share // quota.most
+        return MemoryLimit(available, memory_share(config), fair_share, fair_share)
+    overhead = host_overhead(config, plan)
+    share = config.gpu_memory_utilization or 1.0  # The budget has left a margin already.
+    fair_share, window_share = quota.fair_share, quota.window_share or quota.fair_share
+    return MemoryLimit(
+        max(0, quota.most - overhead), share, fair_share - overhead, window_share - overhead
+    )
+
+
+def host_overhead(config: EngineConfig, plan: ModelPlan) -> int:
+    """The bytes of host memory that a loaded model holds outside its back end."""
+    text = _FIXED_TEXT_BYTES + _TEXT_BYTES_A_TOKEN * plan.vocabulary_size
+    text += KEPT_GRAMMAR_BYTES if plan.task == "generate" else 0
+    return text + (read_size(config.kv_cache_host_size) or 0)
+
+
+def modest_limits(config: EngineConfig, plan: ModelPlan) -> SchedulerLimits:
+    """Limits to cut a pipeline by: the KV capacity that was asked for, or one ordinary context."""
+    window = config.max_single_sequence_length or min(plan.context_window, _ORDINARY_WINDOW)
+    return _limits(config, plan, window, config.max_total_sequence_length or window)
+
+
+def batch_size_of(config: EngineConfig) -> int:
+    return config.max_num_sequence or _SEQUENCES[config.mode or "local"]
+
+
+def size_engine(
+    config: EngineConfig,
+    plan: ModelPlan,
+    available: int,
+    measure: Callable[[SchedulerLimits], Footprint],
+    quantization: str | None,
+    quota: MemoryQuota | None = None,
+    has_own_memory: bool = False,
+) -> Sizing:
+    """Choose the largest KV capacity that the mode wants and that fits on every stage.
+
+    `measure` gives the memory that the model needs under some limits.
+    """
+    window = config.max_single_sequence_length or plan.context_window
+    if window > plan.context_window:
+        raise ConfigError(
+            f"max_single_sequence_length is {window}, "
+            f"but the model's window is {plan.context_window}."
+        )
+    state_kind = _state_kind(config, plan)
+    # A source and its reply each have a window.
+    parts = 1 if plan.source is None else 2
+    sequences = batch_size_of(config)
+    memory = memory_limit(config, plan, available, quota, has_own_memory)
+    if config.max_single_sequence_length is None and plan.images is None:
+        window = _window_for_buffers(config, plan, measure, memory)
+    fewest, wanted = _token_range(config, window, sequences, parts)
+    window = min(window, wanted // parts)
+    limits_for = partial(_limits, config, plan, window)
+
+    def state_bytes(footprint: Footprint, tokens: int) -> int:
+        return footprint.of_state(limits_for(tokens).capacity.pages)
+
+    def most_tokens(name: str, footprint: Footprint, usable: int, limit: str) -> int:
+        """The KV capacity that fits one memory. `limit` says where the usable bytes come from."""
+        spare = usable - footprint.weights - footprint.buffers
+        room = min(spare, max(footprint.most_inferred_state, state_bytes(footprint, fewest)))
+        tokens = bisect_right(range(wanted + 1), room, key=partial(state_bytes, footprint)) - 1
+        if tokens < fewest:
+            needs = _needs(footprint, fewest, state_bytes(footprint, fewest))
+            remedies = _remedies(footprint, usable, memory.share, quantization)
+            raise ModelLoadError(f"{name} needs {needs}, but may use only {limit}. Try {remedies}.")
+        return tokens
+
+    footprint = measure(limits_for(wanted))
+    usable = memory.usable
+    if memory.fair_share is not None and memory.window_share is not None:
+        ordinary, whole = (
+            footprint.total(limits_for(max(fewest, parts * length)).capacity.pages)
+            for length in (min(window, _ORDINARY_WINDOW), window)
+        )
+        share = memory.fair_share if memory.window_share >= whole else 0
+        usable = min(usable, max(ordinary, min(whole, memory.window_share), share))
+    first = "Stage 0" if footprint.stages else "The model"
+    tokens = most_tokens(first, footprint, usable, memory.describe())
+    for name, own, room in footprint.stages:
+        tokens = min(tokens, most_tokens(name, own, room, readable_size(room)))
+    limits = limits_for(tokens)
+    window = min(window, tokens // parts)
+    filled = replace(
+        config,
+        gpu_memory_utilization=memory.share,
+        max_num_sequence=sequences,
+        max_total_sequence_length=tokens,
+        max_single_sequence_length=window,
+        prefill_chunk_size=limits.chunk_tokens,
+        prefix_cache_max_num_recycling_seqs=_kept_sequences(config),
+        kv_state_kind=state_kind,
+    )
+    note = _window_note(config, plan, window, is_shared=usable < memory.usable)
+    return Sizing(filled, limits, window, plan.context_window, footprint, note)
+
+
+def _window_for_buffers(
+    config: EngineConfig,
+    plan: ModelPlan,
+    measure: Callable[[SchedulerLimits], Footprint],
+    memory: MemoryLimit,
+) -> int:
+    """An encoder takes an input whole, so its buffers grow with the window, and may narrow it."""
+    window = plan.context_window
+    room = memory.usable if memory.window_share is None else min(memory.usable, memory.window_share)
+    while window > _ORDINARY_WINDOW and _input_rows(plan, window):
+        limits = _limits(config, plan, window, 2 * window)
+        if measure(limits).total(limits.capacity.pages) <= room:
+            break
+        window = max(_ORDINARY_WINDOW, window // 2)
+    return window
+
+
+def _window_note(config: EngineConfig, plan: ModelPlan, window: int, is_shared: bool) -> str:
+    if window >= plan.context_window:
+        return ""
+    if config.max_single_sequence_length is not None:
+        cause = "--max-single-sequence-length sets it"
+    elif config.max_total_sequence_length is not None:
+        cause = "--max-total-sequence-length sets it"
+    elif is_shared:
+        cause = (
+            "the memory is shared with other models. "
+            "Give --max-single-sequence-length, or a larger --memory-budget"
+        )
+    else:
+        smaller = "--kv-cache-dtype q8 or " if plan.state and config.kv_cache_dtype != "q8" else ""
+        cause = f"the memory holds no more. Try {smaller}a smaller --quantization"
+    return _blame(window, plan.context_window, cause)
+
+
+def long_rope_note(settings: Mapping[str, Any], window: int) -> str:
+    """LongRoPE's long factors change the replies to short texts too, so the user chooses them."""
+    settings = settings.get("text_config") or settings
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters")
+    longest = settings.get("max_position_embeddings")
+    is_long_rope = isinstance(rope, Mapping) and "long_factor" in rope
+    if not is_long_rope or not isinstance(longest, int) or longest <= window:
+        return ""
+    cause = "a larger --max-single-sequence-length switches to its long RoPE factors"
+    return _blame(window, longest, cause)
+
+
+def _blame(window: int, own: int, cause: str) -> str:
+    return (
+        f"The limit of {window} tokens is tokenmill's, and the model itself takes {own}: {cause}."
+    )
+
+
+def _limits(config: EngineConfig, plan: ModelPlan, window: int, tokens: int) -> SchedulerLimits:
+    sequences, kept = batch_size_of(config), _kept_sequences(config)
+    chunk = config.prefill_chunk_size or min(_CHUNK_TOKENS, window)
+    groups = (GroupLimits(state, _pages(config, state, tokens, chunk)) for state in plan.state)
+    return SchedulerLimits(
+        sequences=sequences,
+        chunk_tokens=chunk,
+        groups=tuple(groups),
+        kept_sequences=None if kept == -1 else kept,
+        mixes_phases=config.prefill_mode == "hybrid",
+        input_rows=_input_rows(plan, window),
+    )
+
+
+def _state_kind(config: EngineConfig, plan: ModelPlan) -> Literal["kv_cache", "rnn_state"]:
+    is_recurrent = {group.kind for group in plan.state} == {"recurrent"}
+    if config.kv_state_kind not in (None, "rnn_state" if is_recurrent else "kv_cache"):
+        raise ConfigError(
+            f"kv_state_kind is {config.kv_state_kind!r}, which this model does not have."
+        )
+    return "rnn_state" if is_recurrent else "kv_cache"
+
+
+def _pages(config: EngineConfig, state: StateGroup, tokens: int, chunk: int) -> int:
+    """Beyond what the running sequences hold, a group keeps some room for the prefix cache."""
+    sequences = batch_size_of(config)
+    if state.kind == "recurrent":
+        guesses = 0 if config.speculative_mode == "disable" else config.spec_draft_length
+        for_drafts = min(guesses * sequences, EXTRA_OUT_ROWS)
+        return for_drafts + min(_STATES_A_SEQUENCE * sequences, max(2, tokens // _TOKENS_A_STATE))
+    held = most_pages_held(state, chunk)
+    return pages_for(tokens) if held is None else min(pages_for(tokens), 2 * sequences * held)
+
+
+def _input_rows(plan: ModelPlan, window: int) -> int:
+    if plan.images is not None:
+        return plan.images.rows
+    return 0 if plan.task == "generate" and plan.source is None else max(window, _INPUT_ROWS)
+
+
+def _token_range(config: EngineConfig, window: int, sequences: int, parts: int) -> tuple[int, int]:
+    """The smallest KV capacity that honours the settings, and the one that the mode would like."""
+    if explicit := config.max_total_sequence_length:
+        if parts * (asked := config.max_single_sequence_length or 2) > explicit:
+            twice = "" if parts == 1 else " twice, for a source and its reply"
+            raise ConfigError(
+                f"max_single_sequence_length is {asked}, which does "
+                f"not fit max_total_sequence_length ({explicit}){twice}."
+            )
+        return explicit, explicit
+    fewest = parts * (config.max_single_sequence_length or min(window, _FEWEST_TOKENS))
+    if config.mode == "server":
+        return fewest, sequences * parts * window
+    return fewest, parts * window
+
+
+def _kept_sequences(config: EngineConfig) -> int:
+    if config.prefix_cache_mode == "disable":
+        return 0
+    kept = config.prefix_cache_max_num_recycling_seqs
+    return -1 if kept is None else kept
+
+
+def _needs(footprint: Footprint, tokens: int, cache: int) -> str:
+    return (
+        f"{readable_size(footprint.weights + cache + footprint.buffers)} "
+        f"(parameters {readable_size(footprint.weights)}, "
+        f"KV cache {readable_size(cache)} for {tokens} tokens, "
+        f"buffers {readable_size(footprint.buffers)})"
+    )
+
+
+def _remedies(footprint: Footprint, usable: int, share: float, quantization: str | None) -> str:
+    remedies = []
+    if footprint.weights + footprint.buffers < usable:
+        remedies.append("a lower max_total_sequence_length or max_single_sequence_length")
+    if quantization != "q4":
+        remedies.append("quantization q4" if quantization else "quantization q8 or q4")
+    if footprint.buffers > footprint.weights / 10:
+        remedies.append("a lower prefill_chunk_size or max_num_sequence")
+    if share < 1:
+        remedies.append("a higher gpu_memory_utilization")
+    return "; ".join([*remedies, "or a smaller model"])

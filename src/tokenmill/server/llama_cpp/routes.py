@@ -1,0 +1,189 @@
+"""Completions, filling in the middle, templates, reranking and properties."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator, Mapping
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenmill.api.openai import results
+from tokenmill.api.openai import to_request as from_openai
+from tokenmill.api.openai.endpoints import CHAT, RERANK
+from tokenmill.frontend.request import Completions
+from tokenmill.frontend.validation import validate
+from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
+from tokenmill.server.errors import llama_cpp_body
+from tokenmill.server.event_stream import EventStream, sse, with_failure
+from tokenmill.server.foreign_fields import own_fields
+from tokenmill.server.llama_cpp import schema
+from tokenmill.server.llama_cpp.from_events import CompletionWriter, as_json
+from tokenmill.server.llama_cpp.to_request import (
+    OWN_NAMES,
+    field_name,
+    infill_input,
+    known_fields,
+    prompts_of,
+    to_request,
+    unknown_samplers,
+)
+from tokenmill.server.logit_bias import read_logit_bias
+from tokenmill.server.middleware.request_log import note
+from tokenmill.server.openai import routes as openai_routes
+from tokenmill.server.openapi import described
+from tokenmill.server.registry.jobs import Render, Tokenize
+from tokenmill.server.service import ReplyStream, ServedModel, service_of
+
+router = APIRouter()
+
+_generating = partial(described, result=schema.LlamaCppCompletion, streams=True)
+
+
+@router.post("/completion", **_generating(schema.LlamaCppCompletionBody))
+async def complete(request: Request) -> Response:
+    """Continue a prompt, or each of several."""
+    model, body, ignored = await _read(request, schema.LlamaCppCompletionBody)
+    prompts = prompts_of(body)
+    if len(prompts) == 1 and isinstance(prompts[0], str):
+        writer = CompletionWriter(body, model.name, prompts)
+        return await _answer(request, model, body, Completions([prompts[0]]), writer, ignored)
+    names = partial(field_name, body)
+    tokens = [(await model.call(Tokenize(prompt), names)).ids for prompt in prompts]
+    writer = CompletionWriter(body, model.name, prompts, list(map(len, tokens)))
+    return await _answer(request, model, body, Completions(tokens), writer, ignored)
+
+
+@router.post("/infill", **_generating(schema.InfillBody))
+async def infill(request: Request) -> Response:
+    """Write the code between a prefix and a suffix."""
+    model, body, ignored = await _read(request, schema.InfillBody)
+    writer = CompletionWriter(body, model.name, [body.get("prompt") or ""])
+    return await _answer(request, model, body, infill_input(body), writer, ignored)
+
+
+@router.post("/apply-template", **described(CHAT.body, schema.AppliedTemplate))
+async def apply_template(request: Request) -> Response:
+    """The prompt that a chat completion would have, for /completion to continue."""
+    given = await read_object(request)
+    model = service_of(request).model(given.get("model"))
+    given.pop("logit_bias", None)  # It has no part in the prompt, whichever form it has.
+    fields, ignored = own_fields(given, CHAT.body)
+    body, ours = await openai_routes.translate(CHAT.body, CHAT.to_request, fields)
+    prompt = await model.call(Render(ours.input), partial(from_openai.field_name, body))
+    return json_response(schema.AppliedTemplate(prompt=prompt), report_ignored(request, ignored))
+
+
+@router.post("/reranking", include_in_schema=False)
+@router.post("/v1/reranking", include_in_schema=False)
+@router.post("/rerank", **described(RERANK.body, results.Ranking))
+async def rerank_either_form(request: Request) -> Response:
+    """As /v1/rerank. With `texts` in place of `documents`, the reply is a list of scores."""
+    given = await read_object(request)
+    if "texts" not in given:
+        return await openai_routes.rerank(request)
+    model = service_of(request).model(given.get("model"))
+    fields, ignored = split_known(given, schema.TextsRerankBody.__annotations__)
+    body: Any = await asyncio.to_thread(validate, schema.TextsRerankBody, fields)
+    body["documents"] = texts = body["texts"]
+    body["truncate"] = model.truncates(body.get("truncate"), is_usual=False)
+    ours = RERANK.to_request(body)
+    events = await model.reply(
+        ours, lambda path: ("texts", *path[1:]) if path[0] == "documents" else path
+    )
+    ranked = [
+        {"index": one.index, "score": one.relevance_score}
+        | ({"text": texts[one.index]} if body.get("return_text") else {})
+        for one in RERANK.writer(body, ours.id, model.name).whole(events).results
+    ]
+    return json_response(ranked, report_ignored(request, ignored))
+
+
+@router.get("/props", **described(None, schema.Props))
+async def props(request: Request, model: str | None = None) -> Response:
+    """The context window, the template and the defaults of a model. This may download it."""
+    served = service_of(request).model(model)
+    facts, defaults = await served.describe(), served.served_name.entry.defaults
+    their_names = {own: name for name, own in OWN_NAMES.items()}
+    params = {their_names.get(name, name): value for name, value in defaults.items()}
+    result = schema.Props(
+        default_generation_settings=schema.GenerationSettings(
+            n_ctx=facts.context_window, params=params
+        ),
+        total_slots=facts.batch_size,
+        model_alias=served.name,
+        model_path=served.name,
+        modalities=schema.Modalities(vision=facts.takes_images),
+        chat_template=facts.chat_template or "",
+        bos_token=facts.named_tokens.get("bos_token", ""),
+        eos_token=facts.named_tokens.get("eos_token", ""),
+        build_info=f"tokenmill {version('tokenmill')}",
+    )
+    return json_response(result)
+
+
+async def _read(request: Request, kind: type) -> tuple[ServedModel, Any, list[str]]:
+    given = await read_object(request)
+    model = service_of(request).model(given.get("model"))
+    fields, ignored = known_fields(given, kind)
+    await read_logit_bias(fields, model)
+    body: Any = await asyncio.to_thread(validate, kind, fields)
+    return model, body, ignored + unknown_samplers(body)
+
+
+async def _answer(
+    request: Request,
+    model: ServedModel,
+    body: Any,
+    given: Completions,
+    writer: CompletionWriter,
+    ignored: list[str],
+) -> Response:
+    ours, headers = to_request(body, given), report_ignored(request, ignored)
+    note(request, id=ours.id)
+    streams = bool(body.get("stream"))
+    # `n_indent` has to see the text as it comes, to end the request early.
+    is_whole = not streams and not body.get("n_indent")
+    stream = await model.stream(ours, partial(field_name, body), not streams, is_whole)
+    pieces = _pieces(request, stream, writer)
+    if streams:
+        chunks = with_failure(
+            request, _chunks(pieces, writer), lambda error: _event(llama_cpp_body(error))
+        )
+        keep_alive = service_of(request).settings.keep_alive_seconds
+        return EventStream(chunks, stream.aclose, keep_alive, headers)
+    async with contextlib.aclosing(stream):
+        async for _ in pieces:
+            pass
+    choices = await asyncio.to_thread(writer.results)
+    return json_response(choices[0] if len(choices) == 1 else choices, headers)
+
+
+async def _pieces(
+    request: Request, stream: ReplyStream, writer: CompletionWriter
+) -> AsyncGenerator[Json]:
+    async for events in stream:
+        for piece in writer.add(events):
+            yield as_json(piece)
+        if writer.is_cut_short:
+            stats = writer.final_stats()
+            service_of(request).count(
+                prompt_tokens=stats.prompt_tokens, completion_tokens=stats.completion_tokens
+            )
+            return
+
+
+async def _chunks(pieces: AsyncGenerator[Json], writer: CompletionWriter) -> AsyncGenerator[str]:
+    async with contextlib.aclosing(pieces):
+        async for piece in pieces:
+            yield _event(piece)
+    for result in writer.results():
+        yield _event(result)
+
+
+def _event(content: Mapping[str, Any]) -> str:
+    return sse(json.dumps(content))

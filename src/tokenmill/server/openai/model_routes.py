@@ -1,0 +1,137 @@
+"""The served models, and their tokenizers."""
+
+import asyncio
+from datetime import datetime, timezone
+from functools import partial
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenmill.api.facts import ModelFacts
+from tokenmill.api.openai.to_request import field_name, to_chat
+from tokenmill.contracts.errors import BadRequestError, FieldPath
+from tokenmill.server.bodies import json_response, read_object, report_ignored, split_known
+from tokenmill.server.openai.routes import translate
+from tokenmill.server.openai.schema import (
+    DetokenizeBody,
+    Detokenized,
+    Model,
+    ModelList,
+    TokenizeBody,
+    Tokenized,
+    TokenizerInfo,
+    TokenPiece,
+)
+from tokenmill.server.openapi import described
+from tokenmill.server.registry.base import ModelRegistry, ServedName
+from tokenmill.server.registry.jobs import Detokenize, Tokenize, Tokens
+from tokenmill.server.service import service_of
+
+router = APIRouter()
+
+
+@router.get("/v1/models", **described(None, ModelList))
+async def list_models(request: Request) -> Response:
+    models = service_of(request).models
+    return json_response(
+        ModelList(data=[_card(models, one) for one in models.served_names.values()])
+    )
+
+
+@router.get("/v1/models/{name:path}", **described(None, Model))
+async def retrieve_model(request: Request, name: str) -> Response:
+    if not name:
+        return await list_models(request)
+    models = service_of(request).models
+    return json_response(_card(models, models.find(name)))
+
+
+def _card(models: ModelRegistry, served_name: ServedName) -> Model:
+    facts = models.facts.get(served_name.entry.name)
+    return Model(
+        id=served_name.name,
+        created=served_name.created,
+        max_model_len=None if facts is None else facts.context_window,
+        display_name=served_name.name,
+        created_at=datetime.fromtimestamp(served_name.created, timezone.utc),
+    )
+
+
+@router.get("/describe/{name:path}", **described(None, ModelFacts))
+async def describe(request: Request, name: str) -> Response:
+    """What a model is for, and its sizes. This may download it."""
+    return json_response(await service_of(request).model(name).describe())
+
+
+@router.post("/tokenize", **described(TokenizeBody, Tokenized))
+async def tokenize(request: Request) -> Response:
+    """The tokens that a completion would make of `prompt` or `content`, or a chat of `messages`."""
+    fields, ignored = split_known(await read_object(request), TokenizeBody.__annotations__)
+    model = service_of(request).model(fields.get("model"))
+    body, command = await translate(TokenizeBody, _tokenize_command, fields)
+    tokens = await model.call(command, partial(_tokenize_field, body))
+    result = await asyncio.to_thread(_tokenized, tokens)
+    return json_response(result, report_ignored(request, ignored))
+
+
+@router.post("/detokenize", **described(DetokenizeBody, Detokenized))
+async def detokenize(request: Request) -> Response:
+    """The text of the tokens, with control tokens spelled out."""
+    fields, ignored = split_known(await read_object(request), DetokenizeBody.__annotations__)
+    model = service_of(request).model(fields.get("model"))
+    _, command = await translate(DetokenizeBody, lambda body: Detokenize(body["tokens"]), fields)
+    text = await model.call(command)
+    return json_response(Detokenized(prompt=text, content=text), report_ignored(request, ignored))
+
+
+@router.get("/tokenizer_info", **described(None, TokenizerInfo))
+async def tokenizer_info(request: Request, model: str | None = None) -> Response:
+    """The named tokens and the chat template, as vLLM gives them. This may download the model."""
+    facts = await service_of(request).model(model).describe()
+    result = TokenizerInfo(
+        bos_token=facts.named_tokens.get("bos_token"),
+        eos_token=facts.named_tokens.get("eos_token"),
+        pad_token=facts.named_tokens.get("pad_token"),
+        unk_token=facts.named_tokens.get("unk_token"),
+        chat_template=facts.chat_template,
+        model_max_length=facts.context_window,
+    )
+    return json_response(result)
+
+
+def _tokenized(tokens: Tokens) -> Tokenized:
+    shown: list[int] | list[TokenPiece] = tokens.ids
+    if tokens.pieces is not None:
+        shown = list(map(_token_piece, tokens.ids, tokens.pieces))
+    return Tokenized(tokens=shown, count=len(tokens.ids), max_model_len=tokens.context_window)
+
+
+def _token_piece(token: int, content: bytes) -> TokenPiece:
+    try:
+        return TokenPiece(id=token, piece=content.decode())
+    except UnicodeDecodeError:
+        return TokenPiece(id=token, piece=list(content))
+
+
+def _tokenize_field(body: TokenizeBody, path: FieldPath) -> FieldPath:
+    return ("content",) if path[0] == "prompts" and "content" in body else field_name(body, path)
+
+
+def _tokenize_command(body: TokenizeBody) -> Tokenize:
+    prompt, content, messages = body.get("prompt"), body.get("content"), body.get("messages")
+    if sum(given is not None for given in (prompt, content, messages)) != 1:
+        raise BadRequestError("Give either prompt or messages, or llama.cpp's content.", "prompt")
+    adds = body.get("add_special_tokens", body.get("add_special"))
+    with_pieces = bool(body.get("with_pieces"))
+    if messages is None:
+        return Tokenize(
+            prompt or content or "",
+            content is None if adds is None else adds,  # vLLM adds them, and llama.cpp does not.
+            parses_control_tokens=body.get("parse_special") is not False,
+            with_pieces=with_pieces,
+        )
+    if adds:
+        problem = "In a chat, only the template adds special tokens."
+        raise BadRequestError(problem, "add_special_tokens")
+    return Tokenize(to_chat(messages, body), with_pieces=with_pieces)

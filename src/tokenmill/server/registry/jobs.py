@@ -1,0 +1,181 @@
+"""What a route may ask of a model, as plain data that can cross to another process."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokenmill.api.async_engine import AsyncEngine
+from tokenmill.api.async_subscription import run_request
+from tokenmill.contracts.errors import BadRequestError, GenerationError
+from tokenmill.frontend.generation import chat_tokens, check_chat_size
+from tokenmill.frontend.model import LoadedModel
+from tokenmill.frontend.request import Chat, PoolingRequest, Request
+from tokenmill.frontend.validation import check_text_size
+from tokenmill.kv_transfer.microserving import Microserving, PrepRecv, RemoteSend, StartGenerate
+
+
+@dataclass(frozen=True)
+class Tokenize:
+    """Gives `Tokens`."""
+
+    input: Chat | str | list[str | int]
+    """A list is one prompt of texts and token ids."""
+    add_special_tokens: bool = True
+    """For a text. In a chat, only the template adds them."""
+    parses_control_tokens: bool = field(default=True, kw_only=True)
+    with_pieces: bool = field(default=False, kw_only=True)
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    context_window: int
+    pieces: list[bytes] | None = None
+
+
+@dataclass(frozen=True)
+class Render:
+    """Gives a chat's prompt as a text, without the BOS that a completion would add again."""
+
+    chat: Chat
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Detokenize:
+    """Gives the text, with control tokens spelled out."""
+
+    tokens: list[int]
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Gives the trace events of one recent request, or of all."""
+
+    request_id: str | None
+
+
+Streamed = Request | PoolingRequest | StartGenerate
+"""Work that gives groups of events."""
+Command = (
+    Tokenize
+    | Render
+    | Detokenize
+    | Trace
+    | PrepRecv
+    | RemoteSend
+    | Literal["load", "metrics", "reset"]
+)
+"""Work that gives one value."""
+
+
+@dataclass(frozen=True)
+class Job:
+    work: Streamed | Command
+    idle_seconds: float | None = None
+    """How long the model is to stay loaded when idle, in place of its own setting."""
+    is_whole: bool = False
+    """Whether the client gets nothing before the end, so that the job may always start again."""
+
+
+async def perform(
+    engine: AsyncEngine, job: Job, microserving: Microserving | None = None
+) -> AsyncGenerator[Any]:
+    """Yields a request's groups of events, or a command's one value."""
+    work, streams = job.work, not job.is_whole
+    if isinstance(work, StartGenerate):
+        assert microserving is not None
+        groups = microserving.start_generate(work, streams)
+    elif isinstance(work, Request | PoolingRequest):
+        groups = run_request(engine._slot, work, streams)
+    else:
+        yield await _execute(engine, work, microserving)
+        return
+    async with contextlib.aclosing(groups):
+        async for events in groups:
+            yield events
+
+
+async def _execute(engine: AsyncEngine, command: Command, microserving: Microserving | None) -> Any:
+    match command:
+        case Tokenize():
+            return await asyncio.to_thread(tokenize, engine._slot.get(), command)
+        case Render():
+            return await asyncio.to_thread(render, engine._slot.get(), command)
+        case Detokenize():
+            return await asyncio.to_thread(detokenize, engine._slot.get(), command)
+        case Trace():
+            return await asyncio.to_thread(engine.trace, command.request_id)
+        case PrepRecv():
+            assert microserving is not None
+            return await microserving.prep_recv(command)
+        case RemoteSend():
+            assert microserving is not None
+            return await microserving.remote_send(command)
+        case "load":
+            return await asyncio.to_thread(engine.check)
+        case "metrics":
+            return await engine.metrics()
+        case "reset":
+            return await asyncio.to_thread(engine.reset)
+
+
+def tokenize(model: LoadedModel, command: Tokenize) -> Tokens:
+    model = model.named(command.adapter)
+    if isinstance(command.input, Chat):
+        ids = chat_tokens(model, command.input)
+    else:
+        parts = [command.input] if isinstance(command.input, str) else command.input
+        check_text_size(sum(len(one) if isinstance(one, str) else 1 for one in parts), "prompts")
+        model.sampling.check_tokens((one for one in parts if isinstance(one, int)), ("prompts",))
+        ids = []
+        for index, part in enumerate(parts):
+            is_framed = command.add_special_tokens and index == 0
+            if isinstance(part, int):
+                ids.append(part)
+            elif command.parses_control_tokens:
+                ids += model.tokenizer.encode(part, is_framed)
+            else:
+                plain = model.infiller.encode_as_text(part)
+                ids += model.framing.frame([plain])[0] if is_framed else plain
+    pieces = list(map(model.tokenizer.token_bytes, ids)) if command.with_pieces else None
+    return Tokens(ids, model.context_window, pieces)
+
+
+def render(model: LoadedModel, command: Render) -> str:
+    model, chat = model.named(command.adapter), command.chat
+    check_chat_size(chat)
+    rendered = model.chat_template.prompt(
+        chat.messages,
+        chat.template_variables,
+        chat.tools,
+        None,
+        chat.continue_final_message,
+    )
+    opening = model.tokenizer.decode(model.framing.opening(), skip_special_tokens=False)
+    return rendered.text.removeprefix(opening)
+
+
+def detokenize(model: LoadedModel, command: Detokenize) -> str:
+    model = model.named(command.adapter)
+    for token in set(command.tokens):
+        if not model.tokenizer.has(token):
+            raise BadRequestError.at("tokens", f": the tokenizer has no token {token}.")
+    return model.tokenizer.decode(command.tokens, skip_special_tokens=False)
+
+
+async def warm_up(engine: AsyncEngine) -> None:
+    """Build what is built on first use, so that no request has to wait for it."""
+    # A model may lack a chat template, or have a tokenizer that cannot be constrained.
+    with contextlib.suppress(BadRequestError, GenerationError):
+        await engine.completions.create(
+            prompt=[0], max_tokens=1, response_format={"type": "json_object"}
+        )
+    with contextlib.suppress(BadRequestError, GenerationError):
+        messages = [{"role": "user", "content": "Hello"}]
+        await engine.chat.completions.create(messages=messages, max_tokens=1)
+    await asyncio.to_thread(engine.reset)

@@ -1,0 +1,1 @@
+"""Storage, processes, progress and the hardware: all that differs between platforms."""

@@ -1,0 +1,181 @@
+"""How many cores and how much memory this process can really use, by its CPUs and its cgroups."""
+
+import contextlib
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_ROOT = Path("/")
+# A core with less than this share of the best one's capacity is slow.
+_SLOW_SHARE = 0.5
+# Every barrier waits for the slowest thread's last task, so slow cores must add this much together.
+_WORTHWHILE_GAIN = 0.5
+
+
+@dataclass(frozen=True)
+class ThreadBudget:
+    count: int
+    reason: str
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    return int(min(psutil.virtual_memory().available, _memory_headroom(root)))
+
+
+def thread_budget(root: Path = _ROOT, allowed: Collection[int] | None = None) -> ThreadBudget:
+    """One thread for each physical core, within the affinity mask and the container's quota."""
+    if (allowed := allowed or _allowed_cpus()) is None:
+        budget = ThreadBudget(psutil.cpu_count(logical=False) or 1, "physical cores")
+    else:
+        cores = read_cores(root, allowed)
+        count = len(_worth_using(cores))
+        masked = len(allowed) < len(list(root.glob("sys/devices/system/cpu/cpu[0-9]*")))
+        reason = "cores in the affinity mask" if masked else "physical cores"
+        budget = ThreadBudget(
+            count, reason if count == len(cores) else f"{reason}, less the slow ones"
+        )
+    quota = _cpu_quota(root)
+    if quota < budget.count:
+        return ThreadBudget(max(1, int(quota)), f"container quota of {quota:g} cores")
+    return budget
+
+
+def memory_nodes(
+    threads: int, root: Path = _ROOT, allowed: Collection[int] | None = None
+) -> list[int]:
+    """The NUMA nodes to spread weights over: none if one node has the cores, or numactl decides."""
+    cores = read_cores(root, allowed or _allowed_cpus() or ())
+    sizes = Counter(core.node for core in cores if core.node is not None)
+    if len(sizes) < 2 or threads <= max(sizes.values()) or _has_memory_policy(root):
+        return []
+    return sorted(sizes)
+
+
+def cpus_of_rank(
+    rank: int, root: Path = _ROOT, allowed: Collection[int] | None = None
+) -> set[int] | None:
+    """The ranks of one host take its NUMA nodes in turn. None where it has only one."""
+    nodes: defaultdict[int | None, set[int]] = defaultdict(set)
+    for cpu in sorted(allowed or _allowed_cpus() or ()):
+        (core,) = read_cores(root, [cpu])
+        nodes[core.node].add(cpu)
+    return list(nodes.values())[rank % len(nodes)] if len(nodes) > 1 else None
+
+
+@contextlib.contextmanager
+def pinned(cpus: Collection[int] | None) -> Iterator[None]:
+    """Set the CPU affinity of this thread, and of the threads that it starts meanwhile."""
+    if cpus is None:
+        yield
+        return
+    usual = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, usual)
+
+
+def _has_memory_policy(root: Path) -> bool:
+    with contextlib.suppress(OSError), (root / "proc/self/numa_maps").open() as mappings:
+        return mappings.readline().split()[1:2] != ["default"]
+    return False
+
+
+def _allowed_cpus() -> Collection[int] | None:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+
+
+@dataclass(frozen=True)
+class Core:
+    threads: str
+    """Its hardware threads, which share one set of vector units."""
+    capacity: int
+    has_shared_cache: bool
+    node: int | None
+
+
+def read_cores(root: Path, allowed: Collection[int]) -> set[Core]:
+    cores = set()
+    for cpu in allowed:
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        capacity = _read_value(folder / "cpu_capacity")
+        cores.add(
+            Core(
+                threads=_read_value(folder / "topology/thread_siblings_list") or str(cpu),
+                capacity=int(capacity) if capacity.isdecimal() else 1,
+                has_shared_cache=(folder / "cache/index3").exists(),
+                node=next((int(node.name[4:]) for node in folder.glob("node[0-9]*")), None),
+            )
+        )
+    return cores
+
+
+def _worth_using(cores: Collection[Core]) -> list[Core]:
+    """The cores to run on, perhaps without Arm's little ones or Intel's outside the L3 cache."""
+    near = [core for core in cores if core.has_shared_cache] or list(cores)
+    slow_below = _SLOW_SHARE * max(core.capacity for core in near)
+    fast = [core for core in near if core.capacity >= slow_below]
+    gain = sum(min(core.capacity, slow_below) for core in cores if core not in fast)
+    return list(cores) if gain > _WORTHWHILE_GAIN * sum(core.capacity for core in fast) else fast
+
+
+def _cpu_quota(root: Path) -> float:
+    """The tightest cgroup quota in cores, or infinity."""
+    quota = math.inf
+    for folder in _cgroup_folders(root, "cpu"):
+        fields = _read_value(folder / "cpu.max").split()
+        if not fields:  # Version 1 has a file for each.
+            fields = [_read_value(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        if len(fields) == 2 and all(field.isdigit() for field in fields):
+            quota = min(quota, int(fields[0]) / int(fields[1]))
+    return quota
+
+
+def _memory_headroom(root: Path) -> float:
+    """The bytes left under the tightest cgroup limit, or infinity. File cache counts as free."""
+    headroom = math.inf
+    for folder in _cgroup_folders(root, "memory"):
+        limit = _read_either(folder, "memory.max", "memory.limit_in_bytes")
+        usage = _read_either(folder, "memory.current", "memory.usage_in_bytes")
+        if limit.isdigit():
+            headroom = min(headroom, int(limit) - int(usage or 0) + _file_cache(folder))
+    return max(headroom, 0)
+
+
+def _read_either(folder: Path, version_2: str, version_1: str) -> str:
+    return _read_value(folder / version_2) or _read_value(folder / version_1)
+
+
+def _file_cache(folder: Path) -> int:
+    counters = dict(line.split() for line in _read_value(folder / "memory.stat").splitlines())
+    # Version 1 counts a group's descendants only in its totals.
+    return sum(
+        int(counters.get(f"total_{name}", counters.get(name, 0)))
+        for name in ("active_file", "inactive_file")
+    )
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups and their ancestors, in cgroups of version 1 and 2."""
+    for line in _read_value(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        path = Path(group.lstrip("/"))
+        for ancestor in (path, *path.parents):
+            yield mount / ancestor
+
+
+def _read_value(path: Path) -> str:
+    """The text of a small file in /proc or /sys, of which any may be absent."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

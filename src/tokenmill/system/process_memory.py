@@ -1,0 +1,38 @@
+"""Keeps a server's resident memory near what it uses. Only glibc needs telling."""
+
+import contextlib
+import ctypes
+import gc
+import os
+
+import psutil
+
+_M_ARENA_MAX = -8
+_MOST_ARENAS = 2
+
+
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def limit_arenas() -> None:
+    """Limit malloc's arenas before threads start. Each would get one, which never shrinks."""
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _MOST_ARENAS)
+
+
+def return_freed_memory() -> None:
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def settle_memory() -> None:
+    """Give what was freed back to the system, and spare the rest from later collections.
+
+    A full collection over all that is loaded would pause every stream.
+    """
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    return_freed_memory()

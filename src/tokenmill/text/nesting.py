@@ -1,0 +1,14 @@
+"""Measures how deeply a JSON-like value is nested, before recursive code reads it."""
+
+
+def is_nested_deeper(value: object, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth + 1):
+        # By identity, since YAML can name one value any number of times.
+        containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}
+        if not containers:
+            return False
+        level = []
+        for container in containers.values():
+            level += container.values() if isinstance(container, dict) else container
+    return True

@@ -1,0 +1,109 @@
+"""The window is the model's own as far as memory allows, and a smaller one names its cause."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.checkpoints import quiet_engine
+from tokenmill import ContextLengthError, EngineConfig
+from tokenmill.catalog.schema import ModelEntry
+from tokenmill.contracts.backend import Footprint
+from tokenmill.frontend.prepared import prepare
+from tokenmill.frontend.request import Completions, Request
+from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.state import StateGroup
+from tokenmill.loading.sizing import host_overhead, size_engine
+from tokenmill.server.registry import budget
+
+GB = 10**9
+PLAN = ModelPlan({}, {}, (StateGroup("full"),), 131072, 1000)
+
+
+def size(weights, available=900 * GB, quota=None, **options):
+    footprint = Footprint(weights, GB // 10, (16 * 100_000,))
+    config = EngineConfig(mode="local", **options)
+    return size_engine(config, PLAN, available, lambda limits: footprint, None, quota)
+
+
+@pytest.fixture
+def sized_together(tmp_path, monkeypatch):
+    """Sizes models with files of the given lengths under a budget of 16 GB."""
+    monkeypatch.setattr(budget.host, "available_memory", lambda: 900 * GB)
+
+    def run(*lengths):
+        entries = []
+        for number, length in enumerate(lengths):
+            with (path := tmp_path / f"{number}.gguf").open("wb") as file:
+                file.truncate(length)
+            entries.append(ModelEntry(model=str(path), name=str(number)))
+        shared = budget.Budget(16 * GB + budget.resident_bytes())
+        quotas = [shared.quota(one, [e for e in entries if e is not one]) for one in entries]
+        return [size(length, quota=quota) for length, quota in zip(lengths, quotas, strict=True)]
+
+    return run
+
+
+@pytest.mark.parametrize("lengths", [(GB, 9 * GB), (2 * GB, 2 * GB), (GB, GB, GB, GB, GB, GB)])
+def test_models_that_fit_together_still_do_with_longer_windows(sized_together, lengths):
+    sizings = sized_together(*lengths)
+    held = sum(one.total_bytes + host_overhead(one.config, PLAN) for one in sizings)
+    assert 15 * GB < held <= 16 * GB
+    assert max(one.context_window for one in sizings) > 12000
+    assert all("--memory-budget" in one.window_note for one in sizings)
+
+
+def test_a_small_neighbour_or_one_that_never_fits_leaves_the_room(sized_together):
+    assert sized_together(7 * GB, GB // 10)[0].context_window > 65536
+    assert sized_together(9 * GB, 9 * GB)[0].context_window > 65536
+
+
+def test_an_encoders_window_shrinks_until_its_buffers_fit():
+    plan = replace(PLAN, state=(), task="embed")
+
+    def window(available):
+        def measure(limits):
+            return Footprint(GB, 100_000 * limits.input_rows, ())
+
+        config = EngineConfig(mode="local", gpu_memory_utilization=1)
+        return size_engine(config, plan, available, measure, None).context_window
+
+    assert [window(gigabytes * GB) for gigabytes in (2, 5, 20)] == [8192, 32768, 131072]
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [
+        ({"max_single_sequence_length": 99}, "--max-single-sequence-length"),
+        ({"max_total_sequence_length": 99}, "--max-total-sequence-length"),
+        ({"available": 6 * GB}, "--kv-cache-dtype"),
+    ],
+)
+def test_the_start_up_message_names_the_flag(options, flag):
+    assert flag in size(4 * GB, **options).describe()
+    assert "--" not in size(4 * GB).describe()
+
+
+def test_the_error_blames_whoever_set_the_limit(tiny, engine):
+    own = engine.max_input_sequence_length
+    with pytest.raises(ContextLengthError, match=r"shorten it\.$"):
+        engine.completions.create(prompt=[5] * own)
+    ours = f"64 tokens is tokenmill's, and the model itself takes {own}: --max-single-seq"
+    with quiet_engine(tiny, max_single_sequence_length=64) as narrow:  # noqa: SIM117
+        with pytest.raises(ContextLengthError, match=ours):
+            narrow.completions.create(prompt=[5] * 64)
+
+
+def test_long_rope_names_the_flag_that_unlocks_it(family_folder):
+    with quiet_engine(family_folder("phi3 longrope")) as engine:  # noqa: SIM117
+        with pytest.raises(ContextLengthError, match="128 tokens is tokenmill's.*--max-single"):
+            engine.completions.create(prompt=[5] * 128)
+
+
+def test_a_request_may_narrow_its_window(engine):
+    def most_tokens(window):
+        request = Request(Completions([[5] * 10]), context_window=window)
+        return prepare(engine._slot.get(), request).engine_request.sampling.max_tokens
+
+    assert (most_tokens(16), most_tokens(10**9)) == (6, None)
+    with pytest.raises(ContextLengthError, match="context_window sets that limit"):
+        most_tokens(10)
