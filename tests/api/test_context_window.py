@@ -5,24 +5,26 @@ from dataclasses import replace
 import pytest
 
 from tests.support.checkpoints import quiet_engine
-from tokenmill import ContextLengthError, EngineConfig
+from tokenmill import ContextLengthError, EngineConfig, GenerationError
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.contracts.backend import Footprint
 from tokenmill.frontend.prepared import prepare
 from tokenmill.frontend.request import Completions, Request
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import StateGroup
-from tokenmill.loading.sizing import host_overhead, size_engine
+from tokenmill.loading.sizing import MemoryQuota, host_overhead, size_engine
 from tokenmill.server.registry import budget
 
 GB = 10**9
 PLAN = ModelPlan({}, {}, (StateGroup("full"),), 131072, 1000)
 
 
-def size(weights, available=900 * GB, quota=None, **options):
+def size(weights, available=900 * GB, quota=None, leaves_room=False, **options):
     footprint = Footprint(weights, GB // 10, (16 * 100_000,))
     config = EngineConfig(mode="local", **options)
-    return size_engine(config, PLAN, available, lambda limits: footprint, None, quota)
+    return size_engine(
+        config, PLAN, available, lambda limits: footprint, None, quota, leaves_room=leaves_room
+    )
 
 
 @pytest.fixture
@@ -55,6 +57,40 @@ def test_models_that_fit_together_still_do_with_longer_windows(sized_together, l
 def test_a_small_neighbour_or_one_that_never_fits_leaves_the_room(sized_together):
     assert sized_together(7 * GB, GB // 10)[0].context_window > 65536
     assert sized_together(9 * GB, 9 * GB)[0].context_window > 65536
+
+
+def test_a_lone_model_leaves_room_for_those_that_may_be_added():
+    quota = MemoryQuota(16 * GB, 16 * GB)
+    first = size(6 * GB, quota=quota, leaves_room=True)
+    assert first.context_window > 32768
+    assert first.total_bytes < 12 * GB < 15 * GB < size(6 * GB, quota=quota).total_bytes
+    assert size(15 * GB, quota=quota, leaves_room=True).context_window >= 8192
+
+
+@pytest.mark.parametrize(
+    ("options", "is_guarded"),
+    [
+        ({}, True),
+        ({"max_single_sequence_length": 65536}, True),
+        ({"quota": MemoryQuota(16 * GB, 16 * GB, is_set_aside=False)}, True),
+        ({"quota": MemoryQuota(16 * GB, 16 * GB)}, False),
+        ({"max_total_sequence_length": 65536}, False),
+        ({"gpu_memory_utilization": 0.5}, False),
+    ],
+)
+def test_only_memory_that_nobody_has_set_aside_is_watched(options, is_guarded):
+    assert (size(GB, **options).limits.shared_memory is not None) == is_guarded
+
+
+def test_a_request_that_outgrows_the_machines_memory_fails_alone(tiny, monkeypatch):
+    monkeypatch.setattr("tokenmill.loading.sizing._ORDINARY_WINDOW", 256)
+    with quiet_engine(tiny, prefill_chunk_size=16) as engine:
+        with monkeypatch.context() as crowded:
+            crowded.setattr(budget.host, "available_memory", lambda: 1000)
+            with pytest.raises(GenerationError, match="no memory left .* after 256 tokens"):
+                engine.completions.create(prompt=[5] * 300)
+            assert engine.completions.create(prompt=[6] * 20, max_tokens=3).choices
+        assert engine.completions.create(prompt=[5] * 300, max_tokens=3).choices
 
 
 def test_an_encoders_window_shrinks_until_its_buffers_fit():

@@ -1,10 +1,13 @@
 """Sliding windows, recurrent state and sources, through the engine."""
 
+import shutil
+from random import Random
+
 import numpy as np
 import pytest
 import torch
 
-from tests.support.checkpoints import HELLO, quiet_engine
+from tests.support.checkpoints import HELLO, edit_json, quiet_engine
 from tests.support.executors import load_executor, logits_in_chunks, relative_error
 from tests.support.families import FAMILIES
 from tests.support.faults import core_of
@@ -16,7 +19,8 @@ GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 
 
 def test_a_window_holds_few_pages_however_long_the_text(family_folder):
-    with quiet_engine(family_folder("mistral"), mode="interactive", prefill_chunk_size=8) as engine:
+    options = {"mode": "interactive", "prefill_chunk_size": 8, "prefix_cache_mode": "disable"}
+    with quiet_engine(family_folder("mistral"), **options) as engine:
         assert core_of(engine).scheduler.groups[0].pool.capacity == 6
         reply = engine.completions.create(prompt=list(range(200)), max_tokens=50, ignore_eos=True)
     assert reply.usage.total_tokens == 250
@@ -112,3 +116,35 @@ def test_routers_stay_unquantized_and_experts_may_be_stacked(family_folder, tmp_
         logits.append(logits_in_chunks(load_executor(folder), list(range(20))))
     assert "model.layers.0.mlp.experts.gate_up_proj" in model.checkpoint.tensors.arrays
     np.testing.assert_array_equal(*logits)
+
+
+def cached_tokens(engine, prompt):
+    reply = engine.completions.create(prompt=prompt, temperature=0, max_tokens=40, ignore_eos=True)
+    return reply.usage.prompt_tokens_details.cached_tokens
+
+
+@pytest.fixture
+def windowed(family_folder, tmp_path):
+    """Full and sliding layers, with a context of many windows."""
+    folder = shutil.copytree(family_folder("gemma2"), tmp_path / "long")
+    edit_json(folder / "config.json", max_position_embeddings=8192)
+    with quiet_engine(folder, mode="interactive", prefill_chunk_size=32) as engine:
+        yield engine
+
+
+def test_interleaved_conversations_hit_the_cache_of_a_sliding_window(windowed):
+    random = Random(0)
+    histories = [[first] for first in range(20, 26)]
+    for turn in range(3):
+        for history in histories:
+            earlier = len(history)
+            # The reply comes back in other words, as when a template drops the reasoning.
+            history += random.choices(range(30, 300), k=300)
+            assert cached_tokens(windowed, history) >= (earlier if turn else 0)
+
+
+def test_a_sliding_window_is_kept_where_prompts_have_parted(windowed):
+    random = Random(0)
+    system, *tasks = (random.choices(range(30, 300), k=1500) for _ in range(5))
+    hits = [cached_tokens(windowed, system + task) for task in tasks]
+    assert min(hits[2:]) >= len(system)

@@ -1,4 +1,5 @@
 from collections import defaultdict
+from dataclasses import replace
 from random import Random
 from unittest.mock import Mock
 
@@ -8,6 +9,7 @@ from tests.support.traffic import FULL, branching_texts, drive, limits_of, rando
 from tokenmill.ir.state import PAGE_TOKENS, StateGroup
 from tokenmill.scheduler import prefix_index
 from tokenmill.scheduler.groups import most_pages_held
+from tokenmill.scheduler.memory_guard import SharedMemory
 from tokenmill.scheduler.prefix_index import PrefixIndex, common_length, root_key
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Sequence
@@ -42,6 +44,9 @@ def check_recurrent(state, memory, work, pages, text):
 def test_random_traffic_reads_the_right_pages_and_leaks_none(seed, states):
     random = Random(seed)
     limits = random_limits(random, 100, states)
+    if seed % 2:  # No machine has this much to spare, so idle ones are recycled early.
+        sizes, assured = (1,) * len(states), (2,) * len(states)
+        limits = replace(limits, shared_memory=SharedMemory(sizes, assured, reserve=2**60))
     depth = 1 + seed % 3
     scheduler = Scheduler(limits, depth=depth)
     memories = [defaultdict(dict) for _ in states]

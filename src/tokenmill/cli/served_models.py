@@ -53,7 +53,10 @@ def served_models(
     if idle is None:
         idle = "never" if is_alone else _IDLE_SECONDS
     budget = None if is_alone and total is None else Budget(total)
-    return LocalModels(entries, budget, idle, settings.enable_tracing, is_alone, settings.transfer)
+    is_editable = settings.admin_key is not None
+    return LocalModels(
+        entries, budget, idle, settings.enable_tracing, is_alone, settings.transfer, is_editable
+    )
 
 
 def transfer_settings(

@@ -142,6 +142,10 @@ class EngineCore:
     def step(self) -> None:
         """A fault in one request's tokens ends that request. Any other fault is raised."""
         start = time.monotonic()
+        if (starved := self.scheduler.out_of_memory()) is not None:
+            generation = self._generations[self._choices[starved].request_id]
+            self._fail(generation, _out_of_memory(starved))
+            return
         streams = any(self._choices[sequence].generated for sequence in self.scheduler.running)
         if self._transfers is not None:
             self.counters.restored_pages += self._transfers.restore(self.scheduler)
@@ -305,6 +309,14 @@ class EngineCore:
         seconds, self._last_collected = end - max(start, self._last_collected), end
         if any(rows.values()):
             self.counters.count_step(rows["prefill"], rows["decode"], seconds)
+
+
+def _out_of_memory(sequence: Sequence) -> GenerationError:
+    return GenerationError(
+        f"The machine has no memory left for this request's KV cache, after {sequence.computed} "
+        "tokens. Other programs or models have taken what was free when this model was loaded. "
+        "Stop one of them, send a shorter prompt, or give --kv-cache-dtype q8."
+    )
 
 
 def _as_generation_error(error: Exception) -> GenerationError:

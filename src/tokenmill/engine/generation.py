@@ -20,7 +20,7 @@ class Generation:
         window: int,
         takes_snapshots: bool,
     ) -> None:
-        """`takes_snapshots` says that the model has recurrent state."""
+        """`takes_snapshots` says that the model has recurrent state or a sliding window."""
         self.request = request
         self.started = min((one.started for one in request.prefills.values()), default=None)
         self.arrived = self.started or arrived

@@ -214,6 +214,8 @@ def size(options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None)
         options.quantization,
         quota,
         model.has_own_memory,
+        # Without a budget, the host's memory is taken only as it is used.
+        leaves_room=options.expects_more_models and (quota is not None or model.has_own_memory),
     )
     note = sizing.window_note or long_rope_note(model.checkpoint.config, sizing.context_window)
     return replace(sizing, window_note=note)

@@ -23,3 +23,5 @@ class LoadOptions(ModelOptions):
     """Starts the other ranks. By default, they are child processes."""
     kv_transfer: bool = False
     """Whether the engine may be a prefill worker or a decoder; see the package `kv_transfer`."""
+    expects_more_models: bool = False
+    """Whether models may be added to this one's server while it runs."""

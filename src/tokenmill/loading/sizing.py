@@ -11,8 +11,9 @@ from tokenmill.config.option import read_size
 from tokenmill.contracts.backend import Footprint
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.ir.state import StateGroup, pages_for
+from tokenmill.ir.state import PAGE_TOKENS, StateGroup, pages_for
 from tokenmill.scheduler.groups import GroupLimits, most_pages_held
+from tokenmill.scheduler.memory_guard import SharedMemory
 from tokenmill.scheduler.scheduler import EXTRA_OUT_ROWS, SchedulerLimits
 from tokenmill.system.progress import readable_size
 from tokenmill.text.grammar.compiler import KEPT_GRAMMAR_BYTES
@@ -24,7 +25,11 @@ _CHUNK_TOKENS = 512
 _INPUT_ROWS = 512
 _STATES_A_SEQUENCE = 4
 _TOKENS_A_STATE = 256
+# A turn of a conversation leaves up to three: where it began, and after its prompt and its reply.
+_MOST_CACHED_WINDOWS = 32
 _MEMORY_SHARE = 0.85
+# A growing KV cache leaves this share of the memory free, up to so many bytes.
+_RESERVE_SHARE, _MOST_RESERVE = 0.05, 500_000_000
 # An inferred cache smaller than this is of no use, so the model counts as not fitting.
 _FEWEST_TOKENS = 256
 # An estimate for the tokenizer, its copy for hidden control tokens, and the grammars' index.
@@ -42,6 +47,8 @@ class MemoryQuota:
     """An inferred KV cache grows beyond one context window only within this."""
     window_share: int | None = None
     """An inferred window grows beyond an ordinary one only within this, or else `fair_share`."""
+    is_set_aside: bool = True
+    """Whether the user has given the budget, so that no other program is expected to use it."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,20 @@ class MemoryLimit:
     @property
     def usable(self) -> int:
         return int(self.available * self.share)
+
+    def usable_for(self, ordinary: int, whole: int) -> int:
+        """For a model that takes so many bytes with an ordinary window, and with its whole one."""
+        if self.fair_share is None or self.window_share is None:
+            return self.usable
+        share = max(whole, self.fair_share) if whole <= self.window_share else self.window_share
+        return min(self.usable, max(ordinary, share))
+
+    def halved_beyond(self, ordinary: int) -> "MemoryLimit":
+        fair_share, window_share = (
+            (ordinary + (self.usable if share is None else min(share, self.usable))) // 2
+            for share in (self.fair_share, self.window_share)
+        )
+        return replace(self, fair_share=fair_share, window_share=window_share)
 
     def describe(self) -> str:
         available = readable_size(self.available)
@@ -154,10 +175,12 @@ def size_engine(
     quantization: str | None,
     quota: MemoryQuota | None = None,
     has_own_memory: bool = False,
+    leaves_room: bool = False,
 ) -> Sizing:
     """Choose the largest KV capacity that the mode wants and that fits on every stage.
 
-    `measure` gives the memory that the model needs under some limits.
+    `measure` gives the memory that the model needs under some limits. With `leaves_room`, the
+    model takes only half of what it could beyond an ordinary window, since others may be added.
     """
     window = config.max_single_sequence_length or plan.context_window
     if window > plan.context_window:
@@ -191,19 +214,24 @@ def size_engine(
         return tokens
 
     footprint = measure(limits_for(wanted))
-    usable = memory.usable
-    if memory.fair_share is not None and memory.window_share is not None:
-        ordinary, whole = (
-            footprint.total(limits_for(max(fewest, parts * length)).capacity.pages)
-            for length in (min(window, _ORDINARY_WINDOW), window)
-        )
-        share = memory.fair_share if memory.window_share >= whole else 0
-        usable = min(usable, max(ordinary, min(whole, memory.window_share), share))
+    ordinary_pages, whole_pages = (
+        limits_for(max(fewest, parts * length)).capacity.pages
+        for length in (min(window, _ORDINARY_WINDOW), window)
+    )
+    ordinary = footprint.total(ordinary_pages)
+    if leaves_room:
+        memory = memory.halved_beyond(ordinary)
+    usable = memory.usable_for(ordinary, footprint.total(whole_pages))
     first = "Stage 0" if footprint.stages else "The model"
     tokens = most_tokens(first, footprint, usable, memory.describe())
     for name, own, room in footprint.stages:
         tokens = min(tokens, most_tokens(name, own, room, readable_size(room)))
-    limits = limits_for(tokens)
+    spare_up_to = min(usable, memory.window_share or usable)
+    limits = _with_cached_windows(config, partial(limits_for, tokens), footprint, spare_up_to)
+    if not has_own_memory and not _is_set_aside(config, quota):
+        reserve = min(_MOST_RESERVE, int(_RESERVE_SHARE * available))
+        shared = SharedMemory(footprint.pages, ordinary_pages, reserve)
+        limits = replace(limits, shared_memory=shared)
     window = min(window, tokens // parts)
     filled = replace(
         config,
@@ -217,6 +245,31 @@ def size_engine(
     )
     note = _window_note(config, plan, window, is_shared=usable < memory.usable)
     return Sizing(filled, limits, window, plan.context_window, footprint, note)
+
+
+def _is_set_aside(config: EngineConfig, quota: MemoryQuota | None) -> bool:
+    """Whether the user has said how much memory the KV cache may count on."""
+    if config.max_total_sequence_length or config.gpu_memory_utilization:
+        return True
+    return quota is not None and quota.is_set_aside
+
+
+def _with_cached_windows(
+    config: EngineConfig,
+    limits_for: Callable[[int], SchedulerLimits],
+    footprint: Footprint,
+    usable: int,
+) -> SchedulerLimits:
+    """Memory that the context leaves over keeps the sliding windows of more conversations."""
+    memories = [(footprint, usable), *((own, room) for _, own, room in footprint.stages)]
+    for count in range(_MOST_CACHED_WINDOWS if _kept_sequences(config) else 0, 0, -1):
+        pages = (limits := limits_for(count)).capacity.pages
+        if all(
+            own.total(pages) <= room and own.of_state(pages) <= own.most_inferred_state
+            for own, room in memories
+        ):
+            return limits
+    return limits_for(0)
 
 
 def _window_for_buffers(
@@ -272,10 +325,15 @@ def _blame(window: int, own: int, cause: str) -> str:
     )
 
 
-def _limits(config: EngineConfig, plan: ModelPlan, window: int, tokens: int) -> SchedulerLimits:
+def _limits(
+    config: EngineConfig, plan: ModelPlan, window: int, tokens: int, cached_windows: int = 0
+) -> SchedulerLimits:
     sequences, kept = batch_size_of(config), _kept_sequences(config)
     chunk = config.prefill_chunk_size or min(_CHUNK_TOKENS, window)
-    groups = (GroupLimits(state, _pages(config, state, tokens, chunk)) for state in plan.state)
+    groups = (
+        GroupLimits(state, _pages(config, state, tokens, chunk, cached_windows))
+        for state in plan.state
+    )
     return SchedulerLimits(
         sequences=sequences,
         chunk_tokens=chunk,
@@ -295,15 +353,19 @@ def _state_kind(config: EngineConfig, plan: ModelPlan) -> Literal["kv_cache", "r
     return "rnn_state" if is_recurrent else "kv_cache"
 
 
-def _pages(config: EngineConfig, state: StateGroup, tokens: int, chunk: int) -> int:
+def _pages(
+    config: EngineConfig, state: StateGroup, tokens: int, chunk: int, cached_windows: int
+) -> int:
     """Beyond what the running sequences hold, a group keeps some room for the prefix cache."""
     sequences = batch_size_of(config)
     if state.kind == "recurrent":
         guesses = 0 if config.speculative_mode == "disable" else config.spec_draft_length
         for_drafts = min(guesses * sequences, EXTRA_OUT_ROWS)
         return for_drafts + min(_STATES_A_SEQUENCE * sequences, max(2, tokens // _TOKENS_A_STATE))
-    held = most_pages_held(state, chunk)
-    return pages_for(tokens) if held is None else min(pages_for(tokens), 2 * sequences * held)
+    running, cached = most_pages_held(state, chunk), most_pages_held(state, PAGE_TOKENS)
+    if running is None or cached is None:
+        return pages_for(tokens)
+    return min(pages_for(tokens), 2 * sequences * running + cached_windows * cached)
 
 
 def _input_rows(plan: ModelPlan, window: int) -> int:

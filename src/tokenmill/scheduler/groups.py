@@ -78,6 +78,10 @@ class Group(ABC):
     def advance(self, sequence: Sequence) -> None:
         """Publish and free what the sequence's newly computed tokens allow."""
 
+    def needs_blank_page(self, sequence: Sequence) -> bool:
+        """Whether the next page that the sequence begins would take more memory."""
+        return False
+
     def release_scratch(self, sequence: Sequence) -> None:
         """Free the pages of the tokens that were not confirmed."""
         scratch = self._block_table(sequence).scratch
@@ -170,9 +174,27 @@ class AttentionGroup(Group):
             passed := passed_pages(self._state, sequence.computed)
         ):
             for index in range(max(table.freed.stop, passed.start), passed.stop):
-                self.pool.release_early(table.pages[index], is_expendable=True)
+                self.pool.release_early(table.pages[index], self._is_expendable(sequence, index))
                 table.pages[index] = 0
             table.freed = passed
+
+    def needs_blank_page(self, sequence: Sequence) -> bool:
+        pages, following = self._block_table(sequence).pages, pages_for(sequence.computed)
+        if following < len(pages):
+            return self.pool.is_blank(pages[following])
+        return following < pages_for(len(sequence.tokens)) and not self.pool.can_recycle
+
+    def _is_expendable(self, sequence: Sequence, index: int) -> bool:
+        """Whether a passed page lies outside every window from which others are likely to go on.
+
+        One missing page makes a window useless, so a page is added for those that part earlier.
+        """
+        return not any(
+            passed_pages(self._state, max(0, length - PAGE_TOKENS)).stop
+            <= index
+            < pages_for(length)
+            for length in sequence.snapshot_lengths
+        )
 
     def _publish_last_page(self, sequence: Sequence) -> None:
         """Offer the computed part of the first page that is not yet whole in the index."""

@@ -13,6 +13,7 @@ from itertools import cycle, islice
 from tokenmill.contracts.backend import Capacity
 from tokenmill.ir.state import PAGE_TOKENS, pages_for
 from tokenmill.scheduler.groups import Copies, GroupLimits, open_group
+from tokenmill.scheduler.memory_guard import MemoryGuard, SharedMemory
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import Snapshot, StepPlan, Work
 
@@ -32,11 +33,13 @@ class SchedulerLimits:
     """Whether sequences decode in the steps where another one prefills."""
     input_rows: int = 0
     """The size of a batch for an encoder, which runs beside the steps."""
+    shared_memory: SharedMemory | None = None
+    """None if the memory for all pages is set aside."""
 
     @property
     def takes_snapshots(self) -> bool:
-        """Whether there is recurrent state, which can be resumed only from a snapshot."""
-        return any(group.state.kind == "recurrent" for group in self.groups)
+        """Whether some state, recurrent or a window, can be resumed only where it was kept."""
+        return any(group.state.kind != "full" for group in self.groups)
 
     @property
     def capacity(self) -> Capacity:
@@ -68,6 +71,10 @@ class Scheduler:
         self._recurrent = [
             index for index, own in enumerate(limits.groups) if own.state.kind == "recurrent"
         ]
+        self._has_window = any(own.state.kind == "window" for own in limits.groups)
+        self._guard = None
+        if limits.shared_memory is not None:
+            self._guard = MemoryGuard(limits.shared_memory, [own.pool for own in self.groups])
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -88,6 +95,17 @@ class Scheduler:
             self.running.remove(sequence)
             self._release(sequence)
         sequence.finished = True
+
+    def out_of_memory(self) -> Sequence | None:
+        """The youngest sequence that needs memory which the host lacks. Ask before each plan."""
+        if self._guard is None:
+            return None
+        self._guard.start_step()
+        for sequence in reversed(self.running):
+            for index, group in enumerate(self.groups):
+                if group.needs_blank_page(sequence) and self._guard.is_exhausted(index):
+                    return sequence
+        return None
 
     def plan(
         self,
@@ -281,6 +299,9 @@ class Scheduler:
         return False
 
     def _admit(self, sequence: Sequence, cached: int) -> Sequence:
+        if self._has_window:  # Where this prompt parts from an earlier one, the next may too.
+            limit = sequence.wants_logits_from
+            sequence.add_snapshot(max(own.cached_length(sequence, limit) for own in self.groups))
         sequence.block_tables = [
             group.admit(sequence, cached, self._copies) for group in self.groups
         ]
@@ -322,10 +343,10 @@ def _only_decodes(sequence: Sequence) -> bool:
 
 
 def _snapshot_common_prefix(earlier: Sequence, later: Sequence) -> None:
-    """Have the earlier sequence save its recurrent state after the pages that both begin with."""
+    """Have the earlier sequence keep its state after the pages that both begin with."""
     counts = range(1, later.wants_logits_from // PAGE_TOKENS + 1)
     shared = PAGE_TOKENS * bisect_left(
         counts, True, key=lambda n: not later.shares_pages(earlier, n)
     )
     if shared > earlier.computed and later.leader is None:
-        earlier.snapshot_lengths = tuple(sorted({*earlier.snapshot_lengths, shared}))
+        earlier.add_snapshot(shared)

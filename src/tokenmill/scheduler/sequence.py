@@ -41,7 +41,7 @@ class Sequence:
     leader: "Sequence | None" = None
     """A sequence with the same prompt. This one waits for its pages instead of computing them."""
     snapshot_lengths: tuple[int, ...] = ()
-    """Rising lengths at which recurrent state is saved for the prefix cache."""
+    """Rising lengths at which the prefix cache keeps recurrent state and sliding windows."""
     source_length: int = 0
     """How many of the first tokens are an encoder-decoder's source. A chunk ends there."""
     max_length: int = sys.maxsize
@@ -70,6 +70,9 @@ class Sequence:
     @property
     def is_ready(self) -> bool:
         return self.leader is None or self.leader.caught_up_once or self.leader.finished
+
+    def add_snapshot(self, length: int) -> None:
+        self.snapshot_lengths = tuple(sorted({*self.snapshot_lengths, length}))
 
     def shares_pages(self, other: "Sequence", count: int) -> bool:
         """Whether both sequences begin with the same `count` whole pages."""

@@ -31,7 +31,7 @@ class DevicePages:
         if not pool.has_unreserved_page:
             return None
         self.finish_copies(scheduler)
-        number = pool.allocate()
+        number = pool.allocate(spared_idle=page.place)  # Its predecessors are idle as yet.
         self._executor.import_page(page.group, number, data)
         pool.publish(number, page.parent, page.tokens)
         pool.release_early(number, is_expendable=False)

@@ -32,6 +32,7 @@ class Budget:
     def __init__(self, total: int | None) -> None:
         own, available = resident_bytes(), host.available_memory()
         self.total = total or own + int(_DEFAULT_SHARE * available)
+        self._is_given = total is not None
         self._for_models = self.total - own - _WORKING_ROOM
         self._changed = asyncio.Event()
         self._waiting: dict[Instance, int] = {}
@@ -51,9 +52,9 @@ class Budget:
         most = self._for_models
         equal_share = most // min(1 + len(others), MOST_SHARES)
         if not 0 < len(others) < _MOST_WEIGHED or (own := estimated_bytes(entry)) is None:
-            return MemoryQuota(most, equal_share)
+            return MemoryQuota(most, equal_share, is_set_aside=self._is_given)
         sizes = [estimated_bytes(other) or own for other in others]
-        return MemoryQuota(most, equal_share, window_share(own, sizes, most))
+        return MemoryQuota(most, equal_share, window_share(own, sizes, most), self._is_given)
 
     def notice_change(self) -> None:
         self._changed.set()

@@ -56,14 +56,19 @@ class LocalModels(ModelRegistry):
         enable_tracing: bool = False,
         needs_all: bool = False,
         transfer: TransferSettings | None = None,
+        is_editable: bool = False,
     ) -> None:
-        """With `needs_all`, a model that fails to preload or dies ends the server."""
+        """With `needs_all`, a model that fails to preload or dies ends the server.
+
+        `is_editable` says that the admin routes are on, and may add models.
+        """
         super().__init__(entries)
         self._budget = budget
         self._idle_seconds = idle_seconds
         self._enable_tracing = enable_tracing
         self._needs_all = needs_all
         self._transfer = transfer
+        self._is_editable = is_editable
         self._listener: Listener | None = None
         """A model and its replacement overlap in time, so they share the port for KV pages."""
         self._current: dict[str, Instance] = {}
@@ -331,7 +336,9 @@ class LocalModels(ModelRegistry):
     async def _prepared(self, entry: ModelEntry, path: Path) -> AsyncGenerator[PreparedModel]:
         """Only one model is prepared and loaded at a time, which bounds the memory for that."""
         options = entry.load_options(self._enable_tracing)
-        options = replace(options, kv_transfer=self._transfer is not None)
+        options = replace(
+            options, kv_transfer=self._transfer is not None, expects_more_models=self._is_editable
+        )
         async with self._load_lock:
             quota = None
             if self._budget is not None:
