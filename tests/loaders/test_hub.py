@@ -174,6 +174,57 @@ def test_files_that_another_program_left_out_are_fetched(hub, tmp_path):
     assert settings.exists()
 
 
+def located_offline(hub):
+    code = "from tokenmill.loaders.sources.locate import locate; locate('org/name')"
+    return hub.python("-c", code, HF_HUB_OFFLINE="1").returncode == 0
+
+
+@pytest.mark.parametrize(
+    "download",
+    [
+        "from tokenmill.loaders.sources.locate import locate; locate('org/name')",
+        "from huggingface_hub import snapshot_download; snapshot_download('org/name')",
+    ],
+)
+def test_a_whole_download_opens_offline_without_our_record(hub, download):
+    del hub.files["generation_config.json"]
+    assert hub.python("-c", download).returncode == 0
+    shutil.rmtree(home() / "listings", ignore_errors=True)
+    assert located_offline(hub)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "modules", "missing"),
+    [
+        ("BertModel", ["Transformer", "Pooling"], None),
+        ("Qwen3ForCausalLM", ["Transformer", "Pooling"], None),
+        ("BertForSequenceClassification", [], None),
+        ("BertForQuestionAnswering", [], None),
+        ("MPNetForMaskedLM", [], "no modules.json, so"),
+        ("Qwen3ForCausalLM", ["Transformer", "LogitScore"], "no chat_template.jinja, so"),
+        ("GPT2LMHeadModel", [], "no chat_template.jinja or generation_config.json, so"),
+    ],
+)
+def test_a_cached_model_needs_only_the_files_of_its_task(
+    tmp_path, monkeypatch, architecture, modules, missing
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("TOKENMILL_DOWNLOAD_POLICY", "READONLY")
+    snapshot = tmp_path / "models--org--name" / "snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    files = {"tokenizer.json": {}, "tokenizer_config.json": {}, "model.safetensors": {}}
+    files["config.json"] = {"architectures": [architecture]}
+    if modules:
+        files["modules.json"] = [{"type": kind, "path": ""} for kind in modules]
+    for name, content in files.items():
+        (snapshot / name).write_text(json.dumps(content))
+    if missing is None:
+        assert locate(f"org/name@{snapshot.name}") == snapshot
+    else:
+        with pytest.raises(ModelLoadError, match=missing):
+            locate(f"org/name@{snapshot.name}")
+
+
 def downloads_of(hub):
     fetched = [path for method, path, _ in hub.requests if method == "GET" and "/resolve/" in path]
     hub.requests.clear()

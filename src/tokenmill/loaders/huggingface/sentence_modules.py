@@ -36,13 +36,7 @@ def read_pooling(folder: Path) -> tuple[Pooling | None, list[StoredArray]]:
     path = folder / MODULES_FILE
     if not os.path.lexists(path):
         return None, []
-    try:
-        modules = [
-            (module["type"].rpartition(".")[2], folder / require_inside(module["path"], path))
-            for module in read_json_value(path)
-        ]
-    except (AttributeError, LookupError, TypeError) as error:
-        raise damaged(path, f"it is no list of modules: {error!r}") from None
+    modules = _read_modules(folder)
     kinds = [kind for kind, _ in modules]
     if kinds == ["Transformer"]:  # A cross-encoder, whose head is in the model itself.
         return None, []
@@ -66,6 +60,23 @@ def read_pooling(folder: Path) -> tuple[Pooling | None, list[StoredArray]]:
         _pooling(modules[1][1] / "config.json"), dense=tuple(layers), normalizes=normalizes
     )
     return _with_text_settings(pooling, folder), arrays
+
+
+def scores_answers(folder: Path) -> bool:
+    """Whether modules.json describes a reranker that puts its question through a chat template."""
+    return any(kind == "LogitScore" for kind, _ in _read_modules(folder))
+
+
+def _read_modules(folder: Path) -> list[tuple[str, Path]]:
+    """The class and the folder of each module."""
+    path = folder / MODULES_FILE
+    try:
+        return [
+            (module["type"].rpartition(".")[2], folder / require_inside(module["path"], path))
+            for module in read_json_value(path)
+        ]
+    except (AttributeError, LookupError, TypeError) as error:
+        raise damaged(path, f"it is no list of modules: {error!r}") from None
 
 
 def _pooling(path: Path) -> Pooling:

@@ -109,11 +109,35 @@ def _never_asked_for(repository: str, model: Path) -> list[str]:
     """The usual files that nobody has asked the hub for: other programs cache only their own."""
     from huggingface_hub import try_to_load_from_cache
 
-    return [
+    unknown = [
         name
         for name in selection.usual_files(model)
         if try_to_load_from_cache(repository, name, revision=model.name) is None
     ]
+    listed = _listed_by_hub_client(repository, model.name) if unknown else None
+    return [name for name in unknown if listed is None or name in listed]
+
+
+def _listed_by_hub_client(repository: str, commit: str) -> list[str] | None:
+    """The listing that `snapshot_download` and `hf download` leave, in later versions."""
+    try:
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+    except ImportError:
+        return None
+    try:
+        return [file.path for file in get_cached_repo_tree(repository, revision=commit)]
+    except CachedRepoTreeNotFoundError:
+        return None
+
+
+def _note_absent_files(snapshot: Path, names: list[str]) -> None:
+    """Mark them as the hub's client does, so that its cache is whole without our record."""
+    markers = snapshot.parents[1] / ".no_exist" / snapshot.name
+    with contextlib.suppress(OSError):
+        for name in set(selection.usual_files(snapshot)) - set(names):
+            markers.mkdir(parents=True, exist_ok=True)
+            (markers / name).touch()
 
 
 def find_cached(repository: str, revision: str | None, tag: str | None) -> Path | None:
@@ -177,7 +201,9 @@ def _fetch(
     names = list_repo_files(repository, revision=commit)
     HubRecord(folder.parent).add(revision, commit, names)
     peek = partial(_start_of, repository, commit)
-    return selection.gather(repository, names, tag, folder, fetch, check, peek)
+    model = selection.gather(repository, names, tag, folder, fetch, check, peek)
+    _note_absent_files(folder, names)
+    return model
 
 
 def _start_of(repository: str, commit: str, name: str) -> bytes:

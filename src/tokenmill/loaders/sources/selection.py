@@ -20,13 +20,21 @@ from tokenmill.loaders.huggingface.safetensors_files import (
     is_adapter,
     weight_names,
 )
-from tokenmill.loaders.huggingface.sentence_modules import MODULE_FILES
+from tokenmill.loaders.huggingface.sentence_modules import (
+    MODULE_FILES,
+    MODULES_FILE,
+    scores_answers,
+)
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE, index_name, read_index
 from tokenmill.loaders.tokenizers.folder import tokenizer_names
 
 _USUAL_TAG = "Q4_K_M"
 # A model may lack these, but one that has them answers differently without them.
-_USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+_GENERATION_FILE, _TOKENIZER_FILE = "generation_config.json", "tokenizer_config.json"
+_TEMPLATE_FILE = "chat_template.jinja"
+# The architectures in config.json that score a text, and those that may embed one.
+_SCORING = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering)$")
+_EMBEDDING = re.compile(r"(ForMaskedLM|(?<!LMHead)(?<!MT)(?<!Decoder)Model)$")
 _CHAT_FILES = (
     *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
@@ -118,10 +126,23 @@ def usual_files(model: Path) -> list[str]:
     """The optional files whose absence suggests that another program's download is partial."""
     if not any((model / name).exists() for name in ("config.json", ADAPTER_FILES[0])):
         return []  # GGUF and MLC have all of it in one file.
-    names = set(_USUAL_FILES)
-    if read_json(model / "tokenizer_config.json", optional=True).get("chat_template"):
-        names.remove("chat_template.jinja")
+    names = {_TOKENIZER_FILE, *_files_of_task(model)}
+    if read_json(model / _TOKENIZER_FILE, optional=True).get("chat_template"):
+        names.discard(_TEMPLATE_FILE)
     return sorted(names)
+
+
+def _files_of_task(model: Path) -> list[str]:
+    """A model that does not generate has no use for generation settings, and few for a template."""
+    if (model / MODULES_FILE).exists():
+        return [_TEMPLATE_FILE] if scores_answers(model) else []
+    stated = read_json(model / "config.json", optional=True).get("architectures")
+    architecture = str(stated[0]) if isinstance(stated, list) and stated else ""
+    if _SCORING.search(architecture):
+        return []
+    if _EMBEDDING.search(architecture) and not (model / _GENERATION_FILE).exists():
+        return [MODULES_FILE]
+    return [_GENERATION_FILE, _TEMPLATE_FILE]
 
 
 def is_gguf(names: Collection[str], tag: str | None) -> bool:
