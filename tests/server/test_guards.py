@@ -6,7 +6,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from tests.support.commands import tokenmill
-from tests.support.servers import running_server
+from tests.support.servers import running_server, server_in_thread
 from tokenmill import TokenmillError
 from tokenmill.server.middleware import guards
 
@@ -92,6 +92,21 @@ def test_local_pages_and_apps_may_call_by_default(server, origin):
     for one in (preflight, response):
         assert (one.status_code, one.headers["access-control-allow-origin"]) == (200, origin)
     assert "x-tokenmill-ignored" in response.headers["access-control-expose-headers"]
+
+
+@pytest.mark.parametrize("setting", [{"allow_local_origins": False}, {"allow_credentials": True}])
+def test_local_origins_can_be_refused_and_never_get_credentials(setting):
+    listed, other = "http://localhost:3000", "http://localhost:3001"
+    with server_in_thread([], allow_origins=[listed], **setting) as server:
+        for origin in (other, "app://obsidian.md"):
+            for method in ("GET", "OPTIONS"):
+                refused = server.http.request(method, "/v1/models", headers={"Origin": origin})
+                assert refused.status_code == 403
+                assert "access-control-allow-origin" not in refused.headers
+        assert server.http.get("/v1/models", headers={"Origin": server.url}).status_code == 200
+        headers = server.http.get("/v1/models", headers={"Origin": listed}).headers
+    assert headers["access-control-allow-origin"] == listed
+    assert ("access-control-allow-credentials" in headers) == ("allow_credentials" in setting)
 
 
 def test_it_listens_on_loopback_by_default(server):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _INGRESS_FLAGS = FlagsOf(
     ServerSettings,
     *("host", "port", "api_key", "api_keys", "allow_no_key", "share", "admin_key"),
-    *("allow_hosts", "allow_origins", "max_queue"),
+    *("allow_hosts", "allow_origins", "allow_local_origins", "max_queue"),
 )
 
 

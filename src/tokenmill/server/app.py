@@ -77,7 +77,7 @@ def middleware(settings: ServerSettings, load: Load) -> list[Middleware]:
     cors = Middleware(
         CORSMiddleware,
         allow_origins=settings.allow_origins,
-        allow_origin_regex=LOCAL_ORIGINS.pattern,
+        allow_origin_regex=LOCAL_ORIGINS.pattern if settings.trusts_local_origins else None,
         allow_methods=settings.allow_methods,
         allow_headers=settings.allow_headers,
         allow_credentials=settings.allow_credentials,

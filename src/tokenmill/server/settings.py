@@ -92,6 +92,13 @@ class ServerSettings:
         Sequence[str], Option("Further names by which clients reach the server.")
     ] = ()
     allow_origins: Annotated[Sequence[str], Option("Web origins that may call the server.")] = ()
+    allow_local_origins: Annotated[
+        bool,
+        Option(
+            "Let pages on localhost and desktop apps call too, unless credentials are allowed.",
+            flags=("--allow-local-origins/--no-local-origins",),
+        ),
+    ] = True
     allow_methods: Annotated[Sequence[str], Option("Methods that those origins may use.")] = ("*",)
     allow_headers: Annotated[Sequence[str], Option("Headers that those origins may send.")] = ("*",)
     allow_credentials: Annotated[bool, Option("Let those origins send credentials.")] = False
@@ -122,6 +129,11 @@ class ServerSettings:
         if self.api_key is None or self.api_key in self.api_keys.values():
             return dict(self.api_keys)
         return {DEFAULT_KEY_NAME: self.api_key, **self.api_keys}
+
+    @property
+    def trusts_local_origins(self) -> bool:
+        """Where a browser's cookies open the server, only the origins in the list may call."""
+        return self.allow_local_origins and not self.allow_credentials
 
     @property
     def peer_key(self) -> str | None:

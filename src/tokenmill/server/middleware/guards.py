@@ -57,7 +57,9 @@ class BrowserGuard(_Guard):
         if not self._is_own(host):
             message = f"The host {host!r} is not allowed. --allow-hosts lists other names."
             return ApiError(403, message, code="host_not_allowed")
-        if origin is None or LOCAL_ORIGINS.fullmatch(origin):
+        if origin is None or (
+            self._settings.trusts_local_origins and LOCAL_ORIGINS.fullmatch(origin)
+        ):
             return None
         allowed = {f"http://{host}", f"https://{host}", *self._settings.allow_origins}
         if origin not in allowed and "*" not in allowed:
