@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests.api.test_infill import coder_folder
@@ -27,12 +28,13 @@ EDITOR = {
 
 
 @pytest.fixture(scope="module")
-def served(tiny, tmp_path_factory):
+def served(tiny, family_folder, tmp_path_factory):
     coder = coder_folder(tiny, tmp_path_factory.mktemp("llama") / "coder")
     engine = {"speculative_mode": "disable", "verbose": False, "max_single_sequence_length": 200}
     entries = [
         {"name": "coder", "model": str(coder), "engine": engine, "preload": True},
         {"name": "tiny", "model": str(tiny), "defaults": {"max_tokens": 6, "temperature": 0}},
+        {"name": "embedder", "model": str(family_folder("embeddinggemma"))},
         {"name": "reranker", "model": "cross-encoder/ms-marco-MiniLM-L6-v2"},
     ]
     with server_in_thread(entries, api_key="key") as server:
@@ -187,3 +189,28 @@ def test_every_route_needs_the_key(served):
         assert served.http.post(path, json={}).status_code == 401
     for path in ("/props", "/tokenizer_info"):
         assert served.http.get(path).status_code == 401
+
+
+def test_embeddings_in_both_forms(served):
+    def vectors(path="/embedding", **body):
+        results = served.post(path, "embedder", **body).json()
+        assert [one["index"] for one in results] == list(range(len(results)))
+        return np.array([row for one in results for row in one["embedding"]])
+
+    texts = ["a cat", "a dog"]
+    openai = served.post("/embeddings", "embedder", input=texts).json()["data"]
+    unit = np.array([one["embedding"] for one in openai])
+    for same in (
+        vectors(content=texts),
+        vectors(input=texts),
+        vectors("/embeddings", content=texts),
+    ):
+        np.testing.assert_allclose(same, unit, atol=1e-6)
+    (raw,), (peaked,), (taxicab,) = (vectors(content="a cat", embd_normalize=p) for p in (-1, 0, 1))
+    assert np.linalg.norm(raw) != pytest.approx(1, abs=0.01)
+    np.testing.assert_allclose(peaked, 32760 * raw / abs(raw).max(), rtol=1e-5)
+    np.testing.assert_allclose(taxicab, raw / abs(raw).sum(), rtol=1e-5)
+    for body in ({}, {"content": "word " * 3000}):
+        error = served.post("/embedding", "embedder", **body).json()["error"]
+        assert error["code"] == 400
+        assert "content" in error["message"]

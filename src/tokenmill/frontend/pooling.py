@@ -131,7 +131,7 @@ class Embedding(_Pooling):
     def _result(self, rows: F32) -> Vectors:
         dimensions = self._request.dimensions
         rows = rows[:, :dimensions]
-        if self._pooling.normalizes or dimensions:
+        if (self._pooling.normalizes or dimensions) and not self._request.raw_vectors:
             rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), np.float32(1e-12))
         return Vectors(rows[:, : dimensions or self._pooling.dimensions], self.prompt_tokens)
 

@@ -152,6 +152,8 @@ class EmbedRequest(_EncoderRequest):
     prompt_name: str | None = None
     """Chooses one of the instructions that the model puts ahead of a text."""
     id: str = field(default_factory=lambda: new_request_id("embd"))
+    raw_vectors: bool = False
+    """Leaves out the normalization that the model or `dimensions` would bring."""
 
 
 @dataclass(frozen=True)

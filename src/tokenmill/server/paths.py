@@ -5,7 +5,7 @@ from typing import Literal
 # KubeRay sends traffic only to a pod that answers on the second.
 HEALTH_PATHS = ("/health", "/-/healthz")
 _SERVING_PATHS = {f"/api/{verb}_serving" for verb in ("start", "list", "update", "stop")}
-_LLAMA_CPP_PATHS = ("/completion", "/infill", "/apply-template", "/props")
+_LLAMA_CPP_PATHS = ("/completion", "/embedding", "/infill", "/apply-template", "/props")
 
 
 def dialect_of(path: str) -> Literal["openai", "anthropic", "ollama", "llama_cpp"]:

@@ -1,4 +1,4 @@
-"""From our events to llama.cpp's completions."""
+"""From our events to llama.cpp's completions and embeddings."""
 
 import re
 import time
@@ -6,17 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from tokenmill.contracts.request import RequestStats
-from tokenmill.frontend.events import Choice, Event, ScoredToken, Start, join_events
+from tokenmill.frontend.events import Choice, Event, ScoredToken, Start, Vectors, join_events
 from tokenmill.server.bodies import Json
 from tokenmill.server.llama_cpp.schema import (
     CompletionPiece,
     GenerationBody,
     LlamaCppCompletion,
+    LlamaCppEmbedding,
     Timings,
 )
 
 _PROMPT_FIELDS = ("prompt", "input_prefix", "input_suffix", "input_extra")
+_INT16_PEAK = 32760
 
 
 @dataclass
@@ -168,3 +172,19 @@ def _selected(result: Json, paths: Sequence[str] | None) -> Json:
         if value is not None:
             selected[path] = value
     return selected
+
+
+def embeddings_of(vectors: Vectors, norm: int) -> list[Json]:
+    """`norm` is the body's `embd_normalize`."""
+    rows = vectors.rows.astype(np.float64)
+    if norm >= 0:
+        # Dividing by the peak first keeps high powers from overflowing.
+        rows /= np.maximum(np.abs(rows).max(axis=1, keepdims=True), np.finfo(np.float32).tiny)
+    if norm == 0:
+        rows *= _INT16_PEAK
+    elif norm > 0:
+        rows /= np.maximum(np.linalg.norm(rows, norm, axis=1, keepdims=True), 1)
+    return [
+        LlamaCppEmbedding(index=index, embedding=[row]).model_dump()
+        for index, row in enumerate(rows.astype(np.float32).tolist())
+    ]

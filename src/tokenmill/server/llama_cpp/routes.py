@@ -1,9 +1,10 @@
-"""Completions, filling in the middle, templates, reranking and properties."""
+"""Completions, filling in the middle, templates, embeddings, reranking and properties."""
 
 import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -15,14 +16,15 @@ from starlette.responses import Response
 from tokenmill.api.openai import results
 from tokenmill.api.openai import to_request as from_openai
 from tokenmill.api.openai.endpoints import CHAT, RERANK
+from tokenmill.frontend.events import Vectors
 from tokenmill.frontend.request import Completions
 from tokenmill.frontend.validation import validate
 from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
 from tokenmill.server.errors import llama_cpp_body
 from tokenmill.server.event_stream import EventStream, sse, with_failure
-from tokenmill.server.foreign_fields import own_fields
+from tokenmill.server.foreign_fields import own_fields, rename
 from tokenmill.server.llama_cpp import schema
-from tokenmill.server.llama_cpp.from_events import CompletionWriter, as_json
+from tokenmill.server.llama_cpp.from_events import CompletionWriter, as_json, embeddings_of
 from tokenmill.server.llama_cpp.to_request import (
     OWN_NAMES,
     field_name,
@@ -76,6 +78,40 @@ async def apply_template(request: Request) -> Response:
     body, ours = await openai_routes.translate(CHAT.body, CHAT.to_request, fields)
     prompt = await model.call(Render(ours.input), partial(from_openai.field_name, body))
     return json_response(schema.AppliedTemplate(prompt=prompt), report_ignored(request, ignored))
+
+
+@router.post(
+    "/embedding", **described(schema.LlamaCppEmbeddingBody, list[schema.LlamaCppEmbedding])
+)
+async def embed(request: Request) -> Response:
+    """A vector for each text."""
+    given = await read_object(request)
+    model = service_of(request).model(given.get("model"))
+    field = "input" if "input" in given else "content"
+    rename(given, {"input": "content"})
+    fields, ignored = split_known(given, schema.LlamaCppEmbeddingBody.__annotations__)
+    body, ours = await openai_routes.translate(
+        schema.LlamaCppEmbeddingBody,
+        lambda body: from_openai.embed_request({"input": body["content"]}),
+        fields,
+    )
+    ours = replace(ours, truncate=model.truncates(None, is_usual=False), raw_vectors=True)
+    note(request, id=ours.id)
+    events = await model.reply(
+        ours, lambda path: (field, *path[1:]) if path[0] == "input" else path
+    )
+    (vectors,) = (event for event in events if isinstance(event, Vectors))
+    norm = 2 if body.get("embd_normalize") is None else body["embd_normalize"]
+    result = await asyncio.to_thread(embeddings_of, vectors, norm)
+    return json_response(result, report_ignored(request, ignored))
+
+
+@router.post("/embeddings", include_in_schema=False)
+async def embed_either_form(request: Request) -> Response:
+    """An OpenAI client whose base URL lacks /v1 sends `input`, and needs OpenAI's reply."""
+    if "input" in await read_object(request):
+        return await openai_routes.create_embeddings(request)
+    return await embed(request)
 
 
 @router.post("/reranking", include_in_schema=False)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, StrictBool, StrictFloat, StrictInt, StrictStr
 from typing_extensions import Required, TypedDict
 
-from tokenmill.api.openai.schema import RerankOptions
+from tokenmill.api.openai.schema import EmbeddingInput, RerankOptions
 from tokenmill.contracts import limits
 from tokenmill.contracts.options import Count, GenerationOptions, NumChoices, TopLogprobs
 
@@ -61,6 +61,19 @@ class TextsRerankBody(RerankOptions, total=False):
     query: Required[str]
     texts: Required[Annotated[list[str], Field(min_length=1, max_length=limits.MAX_INPUTS)]]
     return_text: StrictBool | None
+
+
+class LlamaCppEmbeddingBody(TypedDict, total=False):
+    model: str | None
+    content: Required[EmbeddingInput]
+    embd_normalize: Annotated[StrictInt, Field(ge=-1, le=2**16)] | None
+    """The p of a p-norm, 2 by default. 0 scales to the range of int16, and -1 does nothing."""
+
+
+class LlamaCppEmbedding(BaseModel):
+    index: int
+    embedding: list[list[float]]
+    """One row, since the tokens are pooled."""
 
 
 class Timings(BaseModel):
