@@ -34,10 +34,13 @@ add_library(runtime STATIC
   native/ops/sparse.cpp
   native/ops/streams.cpp
   native/runtime/batch.cpp
+  native/runtime/bit_shuffle.cpp
   native/runtime/communicator.cpp
   native/runtime/device.cpp
   native/runtime/executable.cpp
+  native/runtime/expert_pager.cpp
   native/runtime/instruction.cpp
+  native/runtime/mapped_file.cpp
   native/runtime/matrix.cpp
   native/runtime/memory.cpp
   native/runtime/program.cpp

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "bindings/arrays.h"
+#include "bindings/weights.h"
 #include "runtime/executable.h"
 #include "runtime/sampler.h"
 
@@ -61,18 +62,19 @@ struct BoundSharedMemoryCommunicator : SharedMemoryCommunicator {
   Dense<uint8_t> memory;
 };
 
-WeightBlocks spans_of(const std::vector<Bytes>& arrays) {
-  WeightBlocks spans;
-  for (const Bytes& array : arrays) spans.emplace_back(array.data(), array.size());
-  return spans;
+WeightBlocks blocks_of(const std::vector<Bytes>& arrays, const BoundMappedFile* mapped,
+                       ExpertPager* pager) {
+  WeightBlocks blocks{{}, mapped ? &mapped->file : nullptr, pager};
+  for (const Bytes& array : arrays) blocks.bytes.emplace_back(array.data(), array.size());
+  return blocks;
 }
 
 // Keeps the blocks of weights alive.
 struct BoundExecutable : Executable {
   BoundExecutable(Device& device, nb::bytes lowered, std::vector<Bytes> blocks,
-                  Communicator* communicator)
+                  Communicator* communicator, const BoundMappedFile* file, ExpertPager* pager)
       : Executable(device, {static_cast<const uint8_t*>(lowered.data()), lowered.size()},
-                   spans_of(blocks), communicator),
+                   blocks_of(blocks, file, pager), communicator),
         blocks(std::move(blocks)) {}
 
   std::vector<Bytes> blocks;
@@ -187,9 +189,11 @@ void bind_executable(nb::module_& module) {
       .def("seconds", &Program::seconds, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<BoundExecutable>(module, "Executable")
-      .def(nb::init<Device&, nb::bytes, std::vector<Bytes>, Communicator*>(), nb::arg("device"),
-           nb::arg("lowered"), exact("blocks"), nb::arg("communicator").none(),
-           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
+      .def(nb::init<Device&, nb::bytes, std::vector<Bytes>, Communicator*, const BoundMappedFile*,
+                    ExpertPager*>(),
+           nb::arg("device"), nb::arg("lowered"), exact("blocks"), nb::arg("communicator").none(),
+           nb::arg("file") = nb::none(), nb::arg("pager") = nb::none(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
       .def("program", &Executable::program, nb::arg("name"), kView)
       .def(
           "export_page",
@@ -234,6 +238,7 @@ void bind(nb::module_& module) {
            exact("masks"), exact("out"), nb::keep_alive<1, 2>())
       .def("run", &Sampling::run, nb::call_guard<nb::gil_scoped_release>());
   bind_communicators(module);
+  bind_weights(module);
   bind_executable(module);
 }
 

@@ -19,6 +19,7 @@
 
 #include "ops/linear.h"
 #include "ops/operations.h"
+#include "runtime/expert_pager.h"
 
 namespace tokenmill {
 namespace {
@@ -442,6 +443,8 @@ Instruction load_moe(InstructionReader& in) {
   const IntegerRows ids = in.integer_value("expert_ids");
   const Rows weights = in.value("expert_weights", ids.width);
   require(int64_t(ids.capacity) * ids.width <= kLargestSide, "a batch may choose too many experts");
+  ExpertPager* pager = in.weights.blocks().pager;
+  const int layer = pager ? pager->add_layer(in.stack("gate_up"), in.stack("down")) : 0;
 
   return [=, rows = in.rows, &device = in.device](const Batch& batch) {
     const int tokens = batch.count(rows);
@@ -449,6 +452,7 @@ Instruction load_moe(InstructionReader& in) {
       for (int id : std::span(ids[token], ids.width))
         require_index(id, 0, op.experts.size(), "expert");
     }
+    if (pager) pager->fetch(layer, ids, tokens);
     MixtureRun(op, device, {tokens, ids, weights}).run();
   };
 }

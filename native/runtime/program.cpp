@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "ops/operations.h"
+#include "runtime/mapped_file.h"
 
 namespace tokenmill {
 namespace {
@@ -82,6 +83,7 @@ int Program::run(const Batch& batch, int first, double seconds) {
     seconds -= spent;
     start = end;
   }
+  if (const MappedFile* file = resources_.weights.blocks().file) file->require_intact();
   return 0;
 }
 

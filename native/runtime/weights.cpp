@@ -82,7 +82,7 @@ const Matrix& Weights::matrix(int index) const {
 }
 
 std::span<const uint8_t> Weights::bytes_at(int block, int64_t offset) const {
-  const std::span<const uint8_t> bytes = entry_of(blocks_, block, "block");
+  const std::span<const uint8_t> bytes = entry_of(blocks_.bytes, block, "block");
   require_index(offset, 0, bytes.size(), "offset");
   require(reinterpret_cast<uintptr_t>(bytes.data() + offset) % sizeof(float) == 0,
           "weights must be aligned");

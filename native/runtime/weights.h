@@ -26,8 +26,15 @@ struct Matrix {
 // Matrices of one shape, such as a layer's experts. A plain matrix is a stack of one.
 using Stack = std::vector<Matrix>;
 
-// Memory with packed weights, which the caller owns.
-using WeightBlocks = std::vector<std::span<const uint8_t>>;
+class ExpertPager;
+class MappedFile;
+
+// Memory with packed weights. The caller owns all of it.
+struct WeightBlocks {
+  std::vector<std::span<const uint8_t>> bytes;
+  const MappedFile* file = nullptr;  // if a block is mapped
+  ExpertPager* pager = nullptr;      // if that file's experts do not all fit the memory
+};
 
 // A program's tables of weights. Each `add` checks a record against the blocks.
 class Weights {
@@ -43,6 +50,7 @@ class Weights {
   Vector vector(int index) const { return entry_of(vectors_, index, "vector"); }
   const Stack& stack(int index) const { return entry_of(stacks_, index, "stack"); }
   const Matrix& matrix(int index) const;
+  const WeightBlocks& blocks() const { return blocks_; }
 
  private:
   // A block's bytes from `offset` on.

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 from tokenmill import EngineConfig, ModelLoadError
 from tokenmill.contracts.backend import Footprint
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import StateGroup
-from tokenmill.loading.sizing import size_engine
+from tokenmill.loading.sizing import MemoryQuota, size_engine
 
 GB = 10**9
 FOOTPRINT = Footprint(weights=4 * GB, buffers=GB // 10, pages=(16 * 100_000,))
@@ -45,3 +47,31 @@ def test_a_model_that_cannot_fit_is_refused_with_figures_and_remedies():
         size(3 * GB)
     with pytest.raises(ModelLoadError, match=r"KV cache 2.0 GB for 20000.*max_total_sequence"):
         size(5 * GB, max_total_sequence_length=20000)
+
+
+MIXTURE = replace(FOOTPRINT, weights=20 * GB, experts=18 * GB, fewest_experts=GB)
+
+
+def size_mixture(available, quota=None, footprint=MIXTURE):
+    return size_engine(EngineConfig(), PLAN, available, lambda _: footprint, None, quota)
+
+
+@pytest.mark.parametrize("quota", [None, MemoryQuota(10 * GB, 5 * GB)])
+def test_a_mixture_that_does_not_fit_keeps_the_experts_that_leave_an_ordinary_window(quota):
+    sizing = size_mixture(10 * GB, quota)
+    assert sizing.context_window == 8192
+    assert sizing.total_bytes == pytest.approx(10 * GB if quota else 8.5 * GB, rel=0.02)
+    assert sizing.total_bytes < 10 * GB
+    assert sizing.capacity.resident_experts == sizing.footprint.weights - 2 * GB
+    assert sizing.footprint.all_weights == 20 * GB
+    assert "of 18.0 GB stay in memory" in sizing.paging_note
+
+
+def test_a_mixture_that_fits_or_is_in_memory_already_is_not_paged():
+    assert size_mixture(26 * GB).capacity.resident_experts is None
+    assert not size_mixture(6 * GB, footprint=replace(MIXTURE, shared=20 * GB)).paging_note
+
+
+def test_a_mixture_needs_room_for_the_experts_of_one_layer():
+    with pytest.raises(ModelLoadError, match="parameters 3.0 GB with most experts left on disk"):
+        size_mixture(3 * GB)

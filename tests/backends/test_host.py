@@ -1,6 +1,7 @@
 """Limits are read from made-up /proc and /sys trees."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -73,6 +74,22 @@ def test_threads_follow_the_tightest_limit(tmp_path, files, allowed, count, reas
 )
 def test_memory_follows_the_container_and_counts_file_cache_as_free(tmp_path, files):
     assert host.available_memory(tree(tmp_path, files)) == 600
+
+
+@pytest.mark.parametrize("counter", ["file_mapped", "total_mapped_file"])
+def test_mapped_files_are_not_free_in_a_container(tmp_path, counter):
+    files = V2 | {
+        "sys/fs/cgroup/pod/memory.max": "1000",
+        "sys/fs/cgroup/pod/memory.current": "900",
+        "sys/fs/cgroup/pod/memory.stat": f"active_file 500\n{counter} 350\nshmem 50",
+    }
+    assert host.available_memory(tree(tmp_path, files)) == 300
+
+
+def test_mapped_files_are_not_free_on_the_host(tmp_path, monkeypatch):
+    monkeypatch.setattr(host.psutil, "virtual_memory", lambda: SimpleNamespace(available=10240))
+    files = {"proc/meminfo": "Mapped:  5 kB\nShmem:  1 kB\nHugePages_Total:  0"}
+    assert host.available_memory(tree(tmp_path, files)) == 6 * 1024
 
 
 def cpu_files(name, values):

@@ -95,14 +95,14 @@ def test_weights_that_change_after_hashing_are_not_cached(
     other = shutil.copytree(tiny, tmp_path / "other")
     content = (other / "model.safetensors").read_bytes()
     (other / "model.safetensors").write_bytes(content[:-400] + bytes(400))
-    path, read = tiny_copy / "model.safetensors", packed_cache.read
+    path, read = tiny_copy / "model.safetensors", packed_cache.open_mapped
 
     def swap_then_read(*arguments):
         (shutil.copyfile if in_place else shutil.move)(other / path.name, path)
         return read(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(packed_cache, "read", swap_then_read)
+        patch.setattr(packed_cache, "open_mapped", swap_then_read)
         with pytest.raises(ModelLoadError, match="model.safetensors changed while"):
             logits(tiny_copy)
     shutil.copyfile(tiny / path.name, path)

@@ -64,7 +64,7 @@ def test_packed_weights_change_only_with_their_version(home):
     tokenmill("compile", CONVERTED)
     (entry,) = home.glob("packed/*")
     sample = SAMPLES / f"packed-v{packed_cache.VERSION}.bin"
-    assert entry.read_bytes() == sample.read_bytes() + str(CONVERTED).encode()
+    assert entry.read_bytes() == sample.read_bytes()
 
 
 def test_packed_weights_of_an_earlier_version_are_rebuilt_and_listed_as_outdated(home):

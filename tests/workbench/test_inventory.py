@@ -9,7 +9,7 @@ from tests.support.commands import tokenmill
 from tests.support.puppet import tool_folder
 from tests.support.stored import answer
 from tokenmill import ModelLoadError
-from tokenmill.backends.cpu import weights
+from tokenmill.backends.cpu import packed_cache, weights
 from tokenmill.loading.checkpoints import open_model
 from tokenmill.workbench.description import describe
 
@@ -22,13 +22,13 @@ def packed(tmp_path, monkeypatch):
 
 def test_a_compiled_model_starts_without_packing(tiny, monkeypatch):
     assert "Packed q5 into" in tokenmill("compile", tiny, "-q", "q5")
-    monkeypatch.delattr(weights, "pack")
+    monkeypatch.delattr(weights, "jobs_of")
     assert answer(tiny, quantization="q5")
 
 
 def test_compiling_fails_if_nothing_can_be_saved(tiny, tmp_path):
     (tmp_path / "home").touch()
-    with pytest.raises(ModelLoadError, match="were not saved"):
+    with pytest.raises(ModelLoadError, match="cannot be saved"):
         tokenmill("compile", tiny)
 
 
@@ -59,7 +59,7 @@ def test_inspecting_shows_the_formats_of_calls_and_thoughts(tiny, tmp_path):
 def test_pruning(tiny, tiny_copy, tmp_path, packed):
     tokenmill("compile", tiny)
     (old,) = packed()
-    os.utime(old, (0, 0))
+    os.utime(packed_cache.label_path(old), (0, 0))
     tokenmill("compile", tiny_copy, "-q", "q8")
     shutil.rmtree(tiny_copy)
     (old.parent / "v0-outdated.bin").write_text("a")

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from tokenmill.cli import flags
-from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.contracts.errors import ConfigError
 from tokenmill.system.progress import readable_size
 
 
@@ -66,11 +66,10 @@ def compile(model: flags.Model, quantization: flags.Quantization = None) -> None
     Example:
       tokenmill compile HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
     """
-    from tokenmill.backends.cpu.weights import PackedWeights
+    from tokenmill.backends.cpu.weights import fill_cache
     from tokenmill.loading.checkpoints import open_model
+    from tokenmill.system.host import thread_budget
 
     opened = open_model(model, quantization)
-    entry = PackedWeights(opened.plan, opened.weights).entry
-    if entry is None:
-        raise ModelLoadError("The packed weights were not saved.")
+    entry = fill_cache(opened.plan, opened.weights, thread_budget().count)
     print(f"Packed {opened.formats} into {entry}, {readable_size(entry.stat().st_size)}.")

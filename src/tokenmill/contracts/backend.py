@@ -11,6 +11,7 @@ from tokenmill.contracts.sampling import Records, SamplingMetadata
 from tokenmill.ir.arrays import F32, I32
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.native import _native
+from tokenmill.quant.encoding import EncodedRows
 from tokenmill.quant.formats import Format, Matrix
 
 SLAB_ROW_MULTIPLE = 32
@@ -27,7 +28,9 @@ class WeightPart:
     order: I32 | None = field(default=None, repr=False)
     """The input that each column multiplies, if they are not in order."""
     section: Callable[[int, int], Iterator[Matrix]] | None = field(default=None, repr=False)
-    """Reads only the rows from a start up to a stop, if the source can."""
+    """Reads only the rows from a start up to a stop, if the source can, on any thread."""
+    encoded: EncodedRows | None = field(default=None, repr=False)
+    """The same rows as their file has them, unchecked. It comes only with `section`."""
 
 
 class WeightSource(Protocol):
@@ -53,6 +56,8 @@ class Capacity:
     """The number of pages of each state group."""
     input_rows: int = 0
     """The most rows in a batch of whole inputs, for the programs that take those."""
+    resident_experts: int | None = None
+    """The bytes of `Footprint.experts` that stay in memory, if the others are to be paged."""
 
     def rows_of(self, program: str) -> tuple[int, int]:
         """The most rows and output rows."""
@@ -73,10 +78,23 @@ class Footprint:
     """A bound on an inferred cache, for a device that does not report its free memory."""
     stages: tuple["StageFootprint", ...] = ()
     """Pipeline stages that do not share the leader's memory. They are not counted above."""
+    experts: int = 0
+    """The part of `weights` that the back end can leave on disk, and read when it is used."""
+    fewest_experts: int = 0
+    """The part of `experts` that must fit the memory at once."""
+    on_disk: int = 0
+    """The part of `experts` that is left there. `weights` then no longer counts it."""
+    shared: int = 0
+    """The part of `weights` that another engine already holds in memory, and will share."""
 
     @property
     def all_weights(self) -> int:
-        return self.weights + sum(stage.footprint.weights for stage in self.stages)
+        return self.weights + self.on_disk + sum(one.footprint.weights for one in self.stages)
+
+    @property
+    def resident_experts(self) -> int | None:
+        """For `Capacity`."""
+        return self.experts - self.on_disk if self.on_disk else None
 
     def of_state(self, pages: Sequence[int]) -> int:
         return sum(size * count for size, count in zip(self.pages, pages, strict=True))

@@ -3,8 +3,9 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any
 
@@ -42,18 +43,33 @@ class StoredArray:
     def read_bytes(self, rows: Any) -> Bytes:
         return self._copy(lambda data: data.reshape(self.shape[0], -1)[rows])
 
+    def read_rows(self, start: int, stop: int) -> Bytes:
+        """As `read_bytes` of a slice, without the page faults of a mapping."""
+        row_bytes = self.size // self.shape[0]
+        data = np.empty((min(stop, self.shape[0]) - start, row_bytes), np.uint8)
+        with self._opened() as file:
+            file.seek(self.offset + start * row_bytes)
+            if file.readinto(data.data) != data.size:
+                raise ValueError("the file ends within it")
+        return data
+
     def _copy(self, select: Callable[[Bytes], NDArray[Any]]) -> NDArray[Any]:
         """The file is mapped anew for each read, so that its pages leave this process again."""
-        with contextlib.ExitStack() as stack:
-            try:
-                file = stack.enter_context(self.path.open("rb"))
+        with self._opened() as file:
+            data = np.memmap(file, np.uint8, "r", self.offset, (self.size,))
+            return np.array(select(data), order="C")
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[BufferedReader]:
+        try:
+            with self.path.open("rb") as file:
                 self._require_stamp(file)
-                data = np.memmap(file, np.uint8, "r", self.offset, (self.size,))
-            except (OSError, ValueError) as error:
-                raise damaged(self.path, f"{self.name} cannot be read: {error}") from None
-            values = np.array(select(data), order="C")
-            self._require_stamp(file)
-        return values
+                yield file
+                self._require_stamp(file)
+        except ModelLoadError:
+            raise
+        except (OSError, ValueError) as error:
+            raise damaged(self.path, f"{self.name} cannot be read: {error}") from None
 
     def _require_stamp(self, file: IO[bytes]) -> None:
         if self.stamp not in (None, stamp_of(os.fstat(file.fileno()))):

@@ -4,16 +4,20 @@ import contextlib
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from tokenmill.loaders.files import changed, read_blocks, stamp_of
+from tokenmill.loaders.files import changed, stamp_of
+from tokenmill.system import host
 from tokenmill.system.storage import home, write_atomically
 
 # A file's times move in ticks of up to two seconds, so a younger file could change unseen.
 _SETTLED_AFTER_SECONDS = 2
 # Shows that a memo is whole.
 _END = ".\n"
+_SEGMENT_BYTES = 32 << 20
+_BLOCK_BYTES = 1 << 18
 
 
 def digest_files(paths: Iterable[Path]) -> str:
@@ -47,7 +51,17 @@ def remembered(paths: Sequence[Path], question: str, answer: Callable[[], str]) 
 
 
 def _digest_file(path: Path) -> str:
-    content = hashlib.sha256()
-    for block in read_blocks(path):
-        content.update(block)
-    return content.hexdigest()
+    """The SHA-256 of the SHA-256 of each segment, since one hash cannot use several cores."""
+    starts = range(0, path.stat().st_size, _SEGMENT_BYTES)
+    with ThreadPoolExecutor(host.thread_budget().count) as pool:
+        digests = pool.map(partial(_digest_segment, path), starts)
+        return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def _digest_segment(path: Path, start: int) -> bytes:
+    content, block = hashlib.sha256(), memoryview(bytearray(_BLOCK_BYTES))
+    with path.open("rb") as file:
+        file.seek(start)
+        for _ in range(_SEGMENT_BYTES // _BLOCK_BYTES):
+            content.update(block[: file.readinto(block)])
+    return content.digest()

@@ -12,12 +12,14 @@ from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.ir.arrays import F32, I32
 from tokenmill.ir.naming import Naming
 from tokenmill.loaders.arrays import ArrayCatalog, StoredArray
+from tokenmill.quant.bits import Bytes
+from tokenmill.quant.encoding import EncodedRows, float_encoding
 from tokenmill.quant.formats import FLOATS, Format, Matrix, in_input_order, numpy_type, stack
 
 Shape = tuple[int] | tuple[int, int]
 _INTEGERS = {"i32": np.int32, "i64": np.int64}
 
-# Every read maps the file, so rows that lie close together are read with those between them.
+# Every read opens the file, so rows that lie close together are read with those between them.
 _MOST_ROWS_A_PICK = 4
 
 
@@ -33,7 +35,18 @@ class Tensor:
     order: I32 | None = None
     """The input that each column multiplies, if they are not in order."""
 
+    @property
+    def encoded(self) -> EncodedRows | None:
+        """It is part of `read`, so a tensor whose values are changed on the way has none."""
+        return self.read if isinstance(self.read, EncodedRows) else None
+
     def section(self, first: int, rows: int) -> "Tensor":
+        if (encoded := self.encoded) is not None:
+
+            def read_bytes(start: int, stop: int) -> Bytes:
+                return encoded.read_bytes(first + start, first + stop)
+
+            return replace(self, rows=rows, read=EncodedRows(encoded.encoding, read_bytes))
         return replace(
             self, rows=rows, read=lambda start, stop: self.read(first + start, first + stop)
         )
@@ -44,16 +57,20 @@ class Tensor:
             for end, rows in zip(accumulate(counts), counts, strict=True)
         ]
 
-    def picked(self, rows: Sequence[int]) -> "Tensor":
-        def read(start: int, stop: int) -> Matrix:
-            wanted = np.array(rows[start:stop])
-            first, end = int(wanted.min()), int(wanted.max()) + 1
-            if end - first <= _MOST_ROWS_A_PICK * len(wanted):
-                return self.read(first, end).take(wanted - first)
-            runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
-            return stack([self.read(int(run[0]), int(run[-1]) + 1) for run in runs])
+    def picked(self, rows: Sequence[int] | NDArray[np.intp]) -> "Tensor":
+        encoded = self.encoded
 
-        return replace(self, rows=len(rows), read=read)
+        def read(start: int, stop: int) -> Matrix:
+            runs = _runs(np.array(rows[start:stop]))
+            return stack([self.read(first, end).take(own) for first, end, own in runs])
+
+        def read_bytes(start: int, stop: int) -> Bytes:
+            assert encoded is not None
+            runs = _runs(np.array(rows[start:stop]))
+            return np.concatenate([encoded.read_bytes(first, end)[own] for first, end, own in runs])
+
+        reader = read if encoded is None else EncodedRows(encoded.encoding, read_bytes)
+        return replace(self, rows=len(rows), read=reader)
 
     def changed(self, change: Callable[[F32], F32], format: Format) -> "Tensor":
         """This tensor with `change` applied to its dequantized rows, in a float `format`."""
@@ -102,6 +119,14 @@ class Tensor:
         return replace(self, read=read)
 
 
+def _runs(wanted: NDArray[np.intp]) -> list[tuple[int, int, NDArray[np.intp]]]:
+    """The start and the stop of each read for these rows, and the rows to take from it."""
+    runs = [wanted]
+    if np.ptp(wanted) >= _MOST_ROWS_A_PICK * len(wanted):
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+    return [(int(run.min()), int(run.max()) + 1, run - run.min()) for run in runs]
+
+
 def shape_of(rows: int, columns: int | None) -> Shape:
     return (rows,) if columns is None else (rows, columns)
 
@@ -113,13 +138,15 @@ def with_blocks_transposed(shape: Shape, blocks: int) -> Shape:
 
 def float_tensor(array: StoredArray, is_transposed: bool = False) -> Tensor:
     format = FLOATS[array.dtype]
+    if not is_transposed:
+        rows = EncodedRows(float_encoding(array.dtype), array.read_rows)
+        return Tensor(array, array.shape[0], format, rows)
 
     def read(start: int, stop: int) -> Matrix:
-        rows = slice(start, stop)
-        values = array.read((slice(None), rows)).T if is_transposed else array.read(rows)
+        values = array.read((slice(None), slice(start, stop))).T
         return Matrix(format, np.ascontiguousarray(values).reshape(stop - start, -1))
 
-    return Tensor(array, array.shape[is_transposed], format, read)
+    return Tensor(array, array.shape[1], format, read)
 
 
 def _integers(array: StoredArray, rows: slice) -> NDArray[np.integer]:

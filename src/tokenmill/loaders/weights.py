@@ -16,6 +16,8 @@ from tokenmill.loaders.arrays import StoredArray
 from tokenmill.loaders.digest import digest_files
 from tokenmill.loaders.files import damaged
 from tokenmill.loaders.tensors import Tensor, TensorStore, shape_of
+from tokenmill.quant.bits import Bytes
+from tokenmill.quant.encoding import EncodedRows
 from tokenmill.quant.formats import FLOATS, Format, Matrix, in_input_order, stack
 from tokenmill.quant.quantize import QUANTIZER_VERSION, quantize
 from tokenmill.quant.recipes import Recipe
@@ -71,7 +73,7 @@ class CheckpointWeights:
             tensors = list(group)
             rows, first = sum(tensor.rows for tensor in tensors), tensors[0]
             read = partial(slabs, tensors, self._specs[name].columns or 1)
-            parts.append(WeightPart(rows, first.format, read, first.order, section=read))
+            parts.append(WeightPart(rows, first.format, read, first.order, read, _encoded(tensors)))
         return parts
 
     def target(self, name: str) -> Format | None:
@@ -147,12 +149,34 @@ def slabs(
     """Tensors of one format, top to bottom, in slabs of a multiple of 32 rows."""
     end = sum(tensor.rows for tensor in tensors) if end is None else end
     for start, stop in slab_ranges(first, end, columns):
-        pieces = []
-        for tensor in tensors:
-            if start < tensor.rows and stop > 0:
-                pieces.append(_read_checked(tensor, max(start, 0), min(stop, tensor.rows)))
-            start, stop = start - tensor.rows, stop - tensor.rows
-        yield stack(pieces)
+        yield stack([_read_checked(*own) for own in _overlaps(tensors, start, stop)])
+
+
+def _overlaps(
+    tensors: Sequence[Tensor], start: int, stop: int
+) -> Iterator[tuple[Tensor, int, int]]:
+    """Each tensor that has some of these rows of them all, with its own start and stop."""
+    for tensor in tensors:
+        if start < tensor.rows and stop > 0:
+            yield tensor, max(start, 0), min(stop, tensor.rows)
+        start, stop = start - tensor.rows, stop - tensor.rows
+
+
+def _encoded(tensors: Sequence[Tensor]) -> EncodedRows | None:
+    """The tensors' stored rows, top to bottom, if they all have one encoding."""
+    first = tensors[0].encoded
+    if first is None or any(
+        tensor.encoded is None or tensor.encoded.encoding is not first.encoding
+        for tensor in tensors
+    ):
+        return None
+
+    def read_bytes(start: int, stop: int) -> Bytes:
+        overlaps = _overlaps(tensors, start, stop)
+        pieces = [own.encoded.read_bytes(*span) for own, *span in overlaps if own.encoded]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    return EncodedRows(first.encoding, read_bytes)
 
 
 def _read_checked(tensor: Tensor, start: int, stop: int) -> Matrix:

@@ -231,7 +231,7 @@ def open_engine(
     _announce(prepared)
     close_ranks: Callable[[], None] = (lambda: None) if ranks is None else ranks.close
     try:
-        executor = model.load(sizing.limits.capacity)
+        executor = model.load(sizing.capacity)
         native = cast(NativeExecutor, executor)  # transformers has no drafter and no transfers.
         speculator = None
         if model.drafting.start is not None:
@@ -266,6 +266,8 @@ def _announce(prepared: PreparedModel) -> None:
         print("tokenmill: " + message.replace("\n", "\n  "), file=sys.stderr, flush=True)
     else:
         logger.info(message)
+    if prepared.sizing.paging_note:
+        logger.warning("%s: %s", prepared.name, prepared.sizing.paging_note)
 
 
 def _image_cut(plan: ModelPlan, checkpoint: Checkpoint, path: Path) -> "Cut | None":

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.option import read_size
-from tokenmill.contracts.backend import Footprint
+from tokenmill.contracts.backend import Capacity, Footprint
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import PAGE_TOKENS, StateGroup, pages_for
@@ -99,6 +99,20 @@ class Sizing:
     @property
     def total_bytes(self) -> int:
         return self.footprint.total(self.limits.capacity.pages)
+
+    @property
+    def capacity(self) -> Capacity:
+        return replace(self.limits.capacity, resident_experts=self.footprint.resident_experts)
+
+    @property
+    def paging_note(self) -> str:
+        if (resident := self.footprint.resident_experts) is None:
+            return ""
+        return (
+            "The model does not fit the memory, so its experts are paged: "
+            f"{readable_size(resident)} of {readable_size(self.footprint.experts)} stay in memory, "
+            "and the others are read from the disk when they are used. That is much slower."
+        )
 
     def describe(self) -> str:
         config = self.config
@@ -218,6 +232,10 @@ def size_engine(
         limits_for(max(fewest, parts * length)).capacity.pages
         for length in (min(window, _ORDINARY_WINDOW), window)
     )
+    if quota is None:
+        memory = replace(memory, available=available + footprint.shared)
+    least_state, ordinary_state = state_bytes(footprint, fewest), footprint.of_state(ordinary_pages)
+    footprint = _with_paged_experts(footprint, memory.usable, least_state, ordinary_state)
     ordinary = footprint.total(ordinary_pages)
     if leaves_room:
         memory = memory.halved_beyond(ordinary)
@@ -245,6 +263,21 @@ def size_engine(
     )
     note = _window_note(config, plan, window, is_shared=usable < memory.usable)
     return Sizing(filled, limits, window, plan.context_window, footprint, note)
+
+
+def _with_paged_experts(
+    footprint: Footprint, usable: int, least_state: int, ordinary_state: int
+) -> Footprint:
+    """Leaves on disk as many bytes of experts as an ordinary context needs to fit.
+
+    A KV cache above its least size gets at most half of the memory that the experts could have.
+    """
+    if footprint.stages:
+        return footprint
+    spare = usable - (footprint.weights - footprint.experts) - footprint.buffers
+    state = max(least_state, min(ordinary_state, spare // 2))
+    on_disk = max(0, footprint.experts - max(footprint.fewest_experts, spare - state))
+    return replace(footprint, weights=footprint.weights - on_disk, on_disk=on_disk)
 
 
 def _is_set_aside(config: EngineConfig, quota: MemoryQuota | None) -> bool:
@@ -398,9 +431,10 @@ def _kept_sequences(config: EngineConfig) -> int:
 
 
 def _needs(footprint: Footprint, tokens: int, cache: int) -> str:
+    paged = " with most experts left on disk" if footprint.on_disk else ""
     return (
         f"{readable_size(footprint.weights + cache + footprint.buffers)} "
-        f"(parameters {readable_size(footprint.weights)}, "
+        f"(parameters {readable_size(footprint.weights)}{paged}, "
         f"KV cache {readable_size(cache)} for {tokens} tokens, "
         f"buffers {readable_size(footprint.buffers)})"
     )

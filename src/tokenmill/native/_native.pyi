@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,32 @@ class Program:
     def buffer(self, index: int) -> NDArray[Any]: ...
     def seconds(self) -> list[float]: ...
 
+class BitShuffle:
+    def __init__(
+        self, stored_bytes: int, lines: NDArray[np.uint32], terms: NDArray[np.uint32]
+    ) -> None: ...
+    @property
+    def stored_bytes(self) -> int: ...
+    @property
+    def tile_bytes(self) -> int: ...
+    def pack(self, stored: _Bytes, out: _Bytes) -> bool: ...
+
+class MappedFile:
+    def __init__(self, mapping: _Bytes, descriptor: int, name: str) -> None: ...
+
+class ExpertPager:
+    def __init__(
+        self,
+        file: MappedFile,
+        ranges: NDArray[np.uint64],
+        most_bytes: int,
+        verify: Callable[[int], None],
+    ) -> None: ...
+    @property
+    def resident_bytes(self) -> int: ...
+    @property
+    def fetched_bytes(self) -> int: ...
+
 class Executable:
     def __init__(
         self,
@@ -90,6 +116,8 @@ class Executable:
         lowered: bytes,
         blocks: Sequence[_Bytes],
         communicator: Communicator | None,
+        file: MappedFile | None = None,
+        pager: ExpertPager | None = None,
     ) -> None: ...
     def program(self, name: str) -> Program: ...
     def export_page(self, group: int, page: int) -> bytes: ...

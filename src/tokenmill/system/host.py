@@ -24,7 +24,15 @@ class ThreadBudget:
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    return int(min(psutil.virtual_memory().available, _memory_headroom(root)))
+    """Cached files count as free, unless a process has mapped them, as it does with weights."""
+    free = psutil.virtual_memory().available - _mapped_files(root)
+    return int(max(0, min(free, _memory_headroom(root))))
+
+
+def _mapped_files(root: Path) -> int:
+    lines = (line.split() for line in _read_value(root / "proc/meminfo").splitlines())
+    kilobytes = Counter({name: int(value) for name, value, *_ in lines})
+    return 1024 * max(0, kilobytes["Mapped:"] - kilobytes["Shmem:"])  # The latter is never free.
 
 
 def thread_budget(root: Path = _ROOT, allowed: Collection[int] | None = None) -> ThreadBudget:
@@ -138,13 +146,13 @@ def _cpu_quota(root: Path) -> float:
 
 
 def _memory_headroom(root: Path) -> float:
-    """The bytes left under the tightest cgroup limit, or infinity. File cache counts as free."""
+    """The bytes left under the tightest cgroup limit, or infinity."""
     headroom = math.inf
     for folder in _cgroup_folders(root, "memory"):
         limit = _read_either(folder, "memory.max", "memory.limit_in_bytes")
         usage = _read_either(folder, "memory.current", "memory.usage_in_bytes")
         if limit.isdigit():
-            headroom = min(headroom, int(limit) - int(usage or 0) + _file_cache(folder))
+            headroom = min(headroom, int(limit) - int(usage or 0) + _unmapped_file_cache(folder))
     return max(headroom, 0)
 
 
@@ -152,13 +160,15 @@ def _read_either(folder: Path, version_2: str, version_1: str) -> str:
     return _read_value(folder / version_2) or _read_value(folder / version_1)
 
 
-def _file_cache(folder: Path) -> int:
+def _unmapped_file_cache(folder: Path) -> int:
     counters = dict(line.split() for line in _read_value(folder / "memory.stat").splitlines())
-    # Version 1 counts a group's descendants only in its totals.
-    return sum(
-        int(counters.get(f"total_{name}", counters.get(name, 0)))
-        for name in ("active_file", "inactive_file")
-    )
+
+    def total(*names: str) -> int:
+        # Version 1 counts a group's descendants only in its totals.
+        return sum(int(counters.get(f"total_{name}", counters.get(name, 0))) for name in names)
+
+    mapped = max(0, total("file_mapped", "mapped_file") - total("shmem"))
+    return max(0, total("active_file", "inactive_file") - mapped)
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

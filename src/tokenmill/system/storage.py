@@ -1,6 +1,9 @@
 """Where tokenmill keeps its caches, and how it writes to them."""
 
 import contextlib
+import fcntl
+import logging
+import math
 import os
 import tempfile
 import time
@@ -8,8 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+logger = logging.getLogger(__name__)
+
 _PARTIAL_SUFFIX = ".partial"
 _ABANDONED_AFTER_SECONDS = 3600
+_STALLED_AFTER_SECONDS = 30
+_POLL_SECONDS = 0.05
 
 
 def home() -> Path:
@@ -34,6 +41,34 @@ def write_atomically(path: Path) -> Iterator[IO[bytes]]:
         os.replace(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def exclusively(lock: Path, reason: str) -> Iterator[None]:
+    """Waits for the lock's holder while that keeps touching the file, and logs the `reason`.
+
+    It only saves double work, so it goes on without a lock that is stalled or cannot be had.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
+            stack.callback(os.close, descriptor)
+            _wait_for_lock(descriptor, reason)
+        yield
+
+
+def _wait_for_lock(descriptor: int, reason: str) -> None:
+    seen, deadline = None, math.inf
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        if seen is None:
+            logger.info("Waiting, since %s.", reason)
+        if (touched := os.fstat(descriptor).st_mtime_ns) != seen:
+            seen, deadline = touched, time.monotonic() + _STALLED_AFTER_SECONDS
+        time.sleep(_POLL_SECONDS)
 
 
 def remove_abandoned(folder: Path) -> None:

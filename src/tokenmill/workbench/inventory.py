@@ -94,12 +94,13 @@ def prune(unused_days: float, downloads_too: bool) -> Iterator[tuple[str, int]]:
     """Yields the name and the size of all that it removes. Other programs' caches stay."""
     remove_abandoned(packed_cache.folder())
     for entry in packed_cache.list_entries():
-        status = entry.path.stat()
+        size = size_of(entry.path)
         is_useless = entry.model is None or not Path(entry.model).exists()
-        if is_useless or time.time() - status.st_mtime >= unused_days * _DAY_SECONDS:
-            entry.path.unlink()
-            yield f"packed weights of {entry.model or 'another version'}", status.st_size
+        if is_useless or time.time() - entry.last_used >= unused_days * _DAY_SECONDS:
+            packed_cache.remove(entry.path)
+            yield f"packed weights of {entry.model or 'another version'}", size
     if not packed_cache.list_entries():
-        shutil.rmtree(home() / "digests", ignore_errors=True)
+        for name in ("digests", "labels"):
+            shutil.rmtree(home() / name, ignore_errors=True)
     for folder in downloads.remove_downloads(downloads_too):
         yield f"download {folder.name}", size_of(folder)

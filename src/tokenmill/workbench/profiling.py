@@ -1,5 +1,6 @@
 """A model's rates on this machine, and where its time goes."""
 
+import logging
 import random
 import time
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from tokenmill.loading.checkpoints import OpenedModel
 from tokenmill.loading.sizing import size_engine
 from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _WARM_UP_TOKENS = 64
 
@@ -103,8 +106,11 @@ class _Run:
         def measure(limits: SchedulerLimits) -> Footprint:
             return backend.footprint(plan, model.weights, limits.capacity)
 
-        limits = size_engine(config, plan, backend.available_memory(), measure, None).limits
-        self._executor = backend.load(plan, model.weights, limits.capacity)
+        sizing = size_engine(config, plan, backend.available_memory(), measure, None)
+        if sizing.paging_note:
+            logger.warning(sizing.paging_note)
+        limits = sizing.limits
+        self._executor = backend.load(plan, model.weights, sizing.capacity)
         tokenizer = Tokenizer(model.checkpoint.vocabulary.tokenizer)
         self.core = EngineCore(self._executor, tokenizer, CoreSettings(limits, window))
 

@@ -78,7 +78,8 @@ class CpuBackend:
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
     ) -> CpuExecutor:
         OPERATIONS.require(plan, self.description)
-        packed = PackedWeights(plan, weights, host.memory_nodes(self.threads))
+        nodes = host.memory_nodes(self.threads)
+        packed = PackedWeights(plan, weights, nodes, self.threads, capacity.resident_experts)
         try:
             return CpuExecutor(self._device(), plan, packed, capacity, peers)
         except MemoryError:

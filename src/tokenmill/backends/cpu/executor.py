@@ -64,7 +64,9 @@ class CpuExecutor:
         self._device, self._plan, self._weights = device, plan, weights
         communicator = None if peers is None else peers.communicator()
         data, programs = lower(plan, weights.layouts, capacity)
-        self._executable = _native.Executable(device, data, weights.blocks, communicator)
+        self._executable = _native.Executable(
+            device, data, weights.blocks, communicator, weights.watcher, weights.pager
+        )
         self._programs = {
             name: _LoadedProgram(lowered, self._executable.program(name))
             for name, lowered in programs.items()

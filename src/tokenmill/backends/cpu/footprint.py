@@ -1,10 +1,11 @@
 """The memory that a plan will take on the CPU, computed without loading it."""
 
+from tokenmill.backends.cpu import huge_pages, packed_cache
 from tokenmill.backends.cpu.lowering import optimize
 from tokenmill.backends.cpu.memory import CACHE_LINE, round_up
 from tokenmill.backends.cpu.packing import BLOCK_COLUMNS
 from tokenmill.backends.cpu.state import padded, page_bytes
-from tokenmill.backends.cpu.weights import WeightLayout
+from tokenmill.backends.cpu.weights import WeightLayout, expert_stacks, layouts_of
 from tokenmill.contracts.backend import Capacity, Footprint, WeightSource
 from tokenmill.ir.ops import Op
 from tokenmill.ir.ops.attention import Attention
@@ -48,7 +49,21 @@ def footprint(
         buffers += max(scratch, default=0)
         buffers += max((_temporary_bytes(op, rows["tokens"]) for op in program.ops), default=0)
     pages = tuple(map(page_bytes, plan.state))
-    return Footprint(WeightLayout(plan.weights, weights).size, buffers, pages)
+    own, adapters = layouts_of(plan, weights)
+    layers = [sum(map(own.size_of, stacks)) for stacks in expert_stacks(plan)]
+    return Footprint(
+        own.size + adapters.size,
+        buffers,
+        pages,
+        experts=sum(layers),
+        fewest_experts=max(layers, default=0),  # A prompt's chunk uses all of a layer's.
+        shared=own.size if _will_share(own, weights) else 0,
+    )
+
+
+def _will_share(layout: WeightLayout, weights: WeightSource) -> bool:
+    may_map = huge_pages.chosen_by_user() != "copy"
+    return may_map and packed_cache.is_mapped(weights.description, layout.range_ends)
 
 
 def scratch_bytes(op: Op, weights: WeightSpecs, rows: int, threads: int) -> int:

@@ -14,6 +14,7 @@ from tokenmill.native import _native
 logger = logging.getLogger(__name__)
 
 CACHE_LINE = 64
+HUGE_PAGE = 2 << 20
 # The C library has no wrapper for this system call.
 _MBIND = {"x86_64": 237, "aarch64": 235}
 _INTERLEAVE = 3

@@ -1,21 +1,32 @@
 """A model's weights, packed into blocks of memory."""
 
+import errno
 import hashlib
-from collections.abc import Sequence
-from functools import cache
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenmill.backends.cpu import packed_cache
+from tokenmill.backends.cpu import huge_pages, packed_cache
 from tokenmill.backends.cpu.memory import CACHE_LINE, allocate, round_up
-from tokenmill.backends.cpu.packing import pack, packed_size
+from tokenmill.backends.cpu.packing import packed_size
+from tokenmill.backends.cpu.parallel_packing import Job, jobs_of, run_in_order
 from tokenmill.contracts.backend import WeightPart, WeightSource
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.ir.ops.moe import MoE
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.weights import WeightSpecs, unstacked
-from tokenmill.system.progress import progress_bar
+from tokenmill.native import _native
+from tokenmill.quant.bits import Bytes
+from tokenmill.system.progress import progress_bar, readable_size
+
+logger = logging.getLogger(__name__)
+
+# Each packing thread may hold this much, which a paged model takes from the room of its experts.
+_BYTES_A_PACKING_THREAD = 32 << 20
 
 
 class PlacedPart(NamedTuple):
@@ -38,7 +49,11 @@ class WeightLayout:
         """The names of each stack's members."""
         self.range_ends: list[int] = []
         """Each vector and matrix has a range of bytes, from the end of the one before."""
+        self.ranges: dict[str, range] = {}
+        """The indices of each weight's ranges."""
         for name, spec in specs.items():
+            count = 1 if spec.columns is None else spec.members or 1
+            self.ranges[name] = range(len(self.range_ends), len(self.range_ends) + count)
             if spec.columns is None:
                 self.vectors[name] = self._reserve(4 * spec.rows * (spec.members or 1))
                 self.range_ends.append(self.size)
@@ -53,6 +68,17 @@ class WeightLayout:
 
     def __contains__(self, name: str) -> bool:
         return name in self.specs or name in self.matrices
+
+    def size_of(self, name: str) -> int:
+        own = self.ranges[name]
+        return self.range_ends[own[-1]] - (self.range_ends[own[0] - 1] if own[0] else 0)
+
+    @property
+    def is_cheap_to_pack(self) -> bool:
+        """Whether native code packs nearly all of it, at about the cost of reading it."""
+        placed = (own for matrix in self.matrices.values() for own in matrix)
+        decoded = sum(own.place.stop - own.place.start for own in placed if not own.part.encoded)
+        return decoded <= self.size // 50
 
     def cache_key(self, digest: str) -> str:
         """Changes with the weights' values, which `digest` stands for, and with the layout."""
@@ -75,47 +101,176 @@ class WeightLayout:
         return place
 
 
+def expert_stacks(plan: ModelPlan) -> list[tuple[str, str]]:
+    """The two stacks of each mixture of experts."""
+    ops = (op for program in plan.programs.values() for op in program.ops)
+    return list(dict.fromkeys((op.gate_up, op.down) for op in ops if isinstance(op, MoE)))
+
+
+def layouts_of(plan: ModelPlan, source: WeightSource) -> list[WeightLayout]:
+    """Adapters have a second block that is not cached, so that any set of them shares one entry."""
+    adapters = {name: spec for name, spec in plan.weights.items() if spec.role == "adapter"}
+    own = {name: spec for name, spec in plan.weights.items() if name not in adapters}
+    return [WeightLayout(own, source), WeightLayout(adapters, source)]
+
+
 class PackedWeights:
-    """The model's block comes from the packed cache, or else is packed and saved there.
+    """The model's block is mapped from the packed cache, or is a copy where that reads faster."""
 
-    Adapters have a second block that is not cached, so that any set of them shares one entry.
-    """
-
-    def __init__(self, plan: ModelPlan, source: WeightSource, nodes: Sequence[int] = ()) -> None:
-        adapters = {name: spec for name, spec in plan.weights.items() if spec.role == "adapter"}
-        own = {name: spec for name, spec in plan.weights.items() if name not in adapters}
-        digest = source.digest()
-        self.layouts = [WeightLayout(own, source), WeightLayout(adapters, source)]
-        self.blocks = [allocate(layout.size, nodes) for layout in self.layouts]
-        self.entry = _read_or_pack(self.layouts[0], source, digest, self.blocks[0])
+    def __init__(
+        self,
+        plan: ModelPlan,
+        source: WeightSource,
+        nodes: Sequence[int] = (),
+        threads: int = 1,
+        resident_experts: int | None = None,
+    ) -> None:
+        """With `resident_experts`, only so many bytes of the experts are kept in memory."""
+        self.layouts = layouts_of(plan, source)
+        self.entry: Path | None = None
         """The file in the packed cache, if there is one."""
-        _pack(self.layouts[1], source, self.blocks[1])
+        self.watcher: _native.MappedFile | None = None
+        self.pager: _native.ExpertPager | None = None
+        own, adapters = (_Packer(layout, source, threads) for layout in self.layouts)
+        if resident_experts is not None:
+            block = self._page(own, plan, resident_experts)
+        elif huge_pages.should_copy(own.layout.size, nodes, packed_cache.folder()):
+            block = self._copy(own, nodes)
+        else:
+            block = self._map(own, nodes)
+        self.blocks = [block, adapters.in_memory(nodes)]
+
+    def _copy(self, packer: "_Packer", nodes: Sequence[int]) -> Bytes:
+        if packer.layout.is_cheap_to_pack or (path := packer.entry_path()) is None:
+            return packer.in_memory(nodes)
+        block, ends = allocate(packer.layout.size, nodes), packer.layout.range_ends
+        with packed_cache.using(path, packer.source.description):
+            if not packed_cache.read(path, block, ends):
+                packer.fill(block)
+                try:
+                    packed_cache.write(path, np.split(block, ends[:-1]), ends)
+                except OSError as error:
+                    _warn_of_no_entry(error)
+                    return block
+        self.entry = path
+        return block
+
+    def _map(self, packer: "_Packer", nodes: Sequence[int]) -> Bytes:
+        if (path := packer.entry_path()) is None:
+            return packer.in_memory(nodes)
+        try:
+            mapped = packer.mapped(path)
+        except OSError as error:
+            _warn_of_no_entry(error)
+            return packer.in_memory(nodes)
+        self.entry, self.watcher = path, mapped.watcher
+        return mapped.block
+
+    def _page(self, packer: "_Packer", plan: ModelPlan, resident: int) -> Bytes:
+        layout, path = packer.layout, packer.entry_path()
+        if path is None:
+            raise ModelLoadError("These weights cannot be cached, so all must fit the memory.")
+        stacks = {name for pair in expert_stacks(plan) for name in pair}
+        experts = sorted(index for name in stacks for index in layout.ranges[name])
+        threads = max(1, min(packer.threads, resident // _BYTES_A_PACKING_THREAD))
+        try:
+            mapped = packer._replace(threads=threads).mapped(path, set(experts))
+        except OSError as error:
+            raise ModelLoadError(
+                f"The model is larger than the memory, and its {readable_size(layout.size)} of "
+                f"packed weights cannot be kept in {path.parent} ({error.strerror}). "
+                "TOKENMILL_HOME moves the cache."
+            ) from None
+        self.entry, self.watcher = path, mapped.watcher
+        self.pager = mapped.pager(experts, resident)
+        return mapped.block
 
 
-def _read_or_pack(
-    layout: WeightLayout, source: WeightSource, digest: str | None, block: NDArray[np.uint8]
-) -> Path | None:
-    if digest is None:
-        _pack(layout, source, block)
-        return None
-    key = layout.cache_key(digest)
-    if not packed_cache.read(key, block, layout.range_ends, source.description):
-        _pack(layout, source, block)
-        if not packed_cache.write(key, block, layout.range_ends, source.description):
+def fill_cache(plan: ModelPlan, source: WeightSource, threads: int) -> Path:
+    """Packs the model into the cache, and checks it there, without holding it in memory."""
+    packer = _Packer(layouts_of(plan, source)[0], source, threads)
+    path = packer.entry_path()
+    assert path is not None, "a checkpoint has a digest"
+    try:
+        packer.mapped(path)
+    except OSError as error:
+        raise ModelLoadError(
+            f"The packed weights cannot be saved in {path.parent} ({error.strerror}). "
+            "TOKENMILL_HOME moves the cache."
+        ) from None
+    return path
+
+
+def _warn_of_no_entry(error: OSError) -> None:
+    logger.warning(
+        "The packed weights cannot be saved in %s (%s), so they are not shared, and the next start "
+        "will pack them again. TOKENMILL_HOME moves the cache.",
+        packed_cache.folder(),
+        error.strerror,
+    )
+
+
+class _Packer(NamedTuple):
+    layout: WeightLayout
+    source: WeightSource
+    threads: int
+
+    def entry_path(self) -> Path | None:
+        digest = self.source.digest()
+        return None if digest is None else packed_cache.entry_path(self.layout.cache_key(digest))
+
+    def mapped(self, path: Path, paged: Collection[int] = ()) -> packed_cache.MappedEntry:
+        """Writes the entry unless it is sound. The `paged` ranges are neither read nor checked."""
+        ends, is_paged = self.layout.range_ends, bool(paged)
+        checked = [index for index in range(len(ends)) if index not in paged]
+
+        def open_if_sound() -> packed_cache.MappedEntry | None:
+            mapped = packed_cache.open_mapped(path, ends, is_paged)
+            if mapped is None or mapped.are_sound(checked, self.threads):
+                return mapped
+            packed_cache.warn_of_damage(path)
             return None
-    return packed_cache.entry_path(key)
 
+        with packed_cache.using(path, self.source.description):
+            if (mapped := open_if_sound()) is None:
+                packed_cache.write(path, self._pieces(), ends, is_paged)
+                mapped = open_if_sound()
+            elif not is_paged:
+                huge_pages.collapse_into_huge_pages(mapped.mapping)
+        if mapped is None:
+            raise OSError(errno.EIO, "what was written cannot be read back")
+        return mapped
 
-def _pack(layout: WeightLayout, source: WeightSource, block: NDArray[np.uint8]) -> None:
-    for name, place in layout.vectors.items():
-        members = unstacked({name: layout.specs[name]})
-        np.concatenate(list(map(source.vector, members)), out=block[place].view(np.float32))
-    with progress_bar("Packing weights", len(block), "B", shown=bool(layout.specs)) as progress:
-        for name, parts in layout.matrices.items():
-            for part, _, place in parts:
-                unfilled = block[place]
-                for packed in map(pack, part.slabs()):
-                    unfilled[: len(packed)] = packed
-                    unfilled = unfilled[len(packed) :]
-                    progress.update(len(packed))
-                assert len(unfilled) == 0, f"the loader gave too few rows of {name}"
+    def in_memory(self, nodes: Sequence[int]) -> Bytes:
+        block = allocate(self.layout.size, nodes)
+        self.fill(block)
+        return block
+
+    def fill(self, block: Bytes) -> None:
+        for piece in self._pieces():
+            block[: len(piece)] = piece
+            block = block[len(piece) :]
+        assert len(block) == 0, "the loader gave too few rows"
+
+    def _pieces(self) -> Iterator[Bytes]:
+        """All of the block, in order."""
+        size = self.layout.size
+        with progress_bar("Packing weights", size, "B", shown=size > 0) as progress:
+            for piece in run_in_order(self._jobs(), self.threads):
+                progress.update(len(piece))
+                yield piece
+
+    def _jobs(self) -> Iterator[Job]:
+        for name in self.layout.specs:
+            if name in self.layout.vectors:
+                yield partial(self._vector, name)
+                continue
+            for matrix in self.layout.stacks.get(name, [name]):
+                for part, columns, _ in self.layout.matrices[matrix]:
+                    yield from jobs_of(part, columns)
+
+    def _vector(self, name: str) -> Bytes:
+        padded, place = np.zeros(self.layout.size_of(name), np.uint8), self.layout.vectors[name]
+        members = list(map(self.source.vector, unstacked({name: self.layout.specs[name]})))
+        np.concatenate(members, out=padded[: place.stop - place.start].view(np.float32))
+        return padded

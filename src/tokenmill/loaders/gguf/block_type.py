@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.quant.bits import Bytes
+from tokenmill.quant.encoding import RowEncoding
 from tokenmill.quant.formats import Format, Matrix
 
 Blocks = NDArray[np.void]
@@ -21,6 +23,15 @@ class BlockType:
     layout: np.dtype[np.void]
     decode: Callable[[Blocks], Parts]
     encode: Callable[[Parts], Parts] | None = None
+    only_moves_bits: bool = True
+    """Whether `decode` is as simple as `RowEncoding` demands."""
+
+    @cached_property
+    def encoding(self) -> RowEncoding | None:
+        if not self.only_moves_bits:
+            return None
+        block = self.read(np.zeros((1, self.layout.itemsize), np.uint8))
+        return RowEncoding(self.format, block.codes.shape[1], self.layout.itemsize, self.read)
 
     def read(self, data: Bytes) -> Matrix:
         parts = self.decode(data.view(self.layout))

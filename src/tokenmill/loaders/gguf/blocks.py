@@ -167,7 +167,7 @@ _TYPES = [
         _iq4_xs,
     ),
     BlockType(MXFP4, layout(scale=1, low=16), _short_block),
-    BlockType(NVFP4, layout(scales=4, low=32), _nvfp4),
+    BlockType(NVFP4, layout(scales=4, low=32), _nvfp4, only_moves_bits=False),
     BlockType(
         Format("Q1_0", "u1", Field("f16", 128), levels=(-1,) * 8 + (1,) * 8),
         layout(scale=HALF, low=16),

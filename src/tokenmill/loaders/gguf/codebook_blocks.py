@@ -174,5 +174,6 @@ CODEBOOK_TYPES = [
         _format("TQ1_0", "u0", "u13", _TERNARY_GRID, Field("f16", 256), 1.0),
         layout(first=32, second=16, last=4, scale=HALF),
         _tq1_0,
+        only_moves_bits=False,
     ),
 ]

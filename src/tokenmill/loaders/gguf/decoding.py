@@ -1,6 +1,5 @@
 """A GGUF array of any type as a tensor."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -8,24 +7,29 @@ import numpy as np
 from tokenmill.loaders.arrays import ArrayCatalog, StoredArray
 from tokenmill.loaders.gguf.blocks import BLOCK_TYPES
 from tokenmill.loaders.scaled import with_global_scale
-from tokenmill.loaders.tensors import Tensor
-from tokenmill.quant.bits import Bytes
+from tokenmill.loaders.tensors import Tensor, float_tensor
+from tokenmill.quant.encoding import EncodedRows
 from tokenmill.quant.formats import FLOATS, Field, Format, Matrix, group_for, numpy_type
 
 MATRIX_TYPES = (*FLOATS, "e4m3", *BLOCK_TYPES)
 
 
-def decoder(array: StoredArray) -> tuple[Format, Callable[[Bytes], Matrix]]:
-    """The array's format, and what makes a matrix of the bytes of some rows."""
-    if kind := BLOCK_TYPES.get(array.dtype):
-        return kind.format, kind.read
-    dtype = numpy_type(array.dtype)
+def stored_tensor(array: StoredArray) -> Tensor:
+    """The array's first axis gives the rows."""
     if array.dtype in FLOATS:
-        return FLOATS[array.dtype], lambda data: Matrix(FLOATS[array.dtype], data.view(dtype))
+        return float_tensor(array)
+    rows, kind = array.shape[0], BLOCK_TYPES.get(array.dtype)
+    if kind is not None and kind.encoding is not None:
+        return Tensor(array, rows, kind.format, EncodedRows(kind.encoding, array.read_rows))
+    if kind is not None:
+        return Tensor(array, rows, kind.format, lambda *span: kind.read(array.read_rows(*span)))
     format = Format("F8_E4M3", "e4m3", Field("f16", group_for(array.shape[-1], array.shape[-1])))
-    return format, lambda data: Matrix(
-        format, data.view(dtype), {"scale": np.ones((len(data), 1), np.float16)}
-    )
+
+    def read(start: int, stop: int) -> Matrix:
+        codes = array.read_rows(start, stop).view(numpy_type(array.dtype))
+        return Matrix(format, codes, {"scale": np.ones((len(codes), 1), np.float16)})
+
+    return Tensor(array, rows, format, read)
 
 
 def with_stored_scale(

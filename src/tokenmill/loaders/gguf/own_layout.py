@@ -16,7 +16,7 @@ from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.checkpoint import Checkpoint, Vocabulary
 from tokenmill.loaders.files import damaged
 from tokenmill.loaders.gguf.blocks import BLOCK_TYPES
-from tokenmill.loaders.gguf.decoding import decoder
+from tokenmill.loaders.gguf.decoding import stored_tensor
 from tokenmill.loaders.gguf.header import Metadata
 from tokenmill.loaders.gguf.settings import OWN_LAYOUT_VERSION, VERSION_KEY
 from tokenmill.loaders.gguf.vocabulary import WHOLE_KEY
@@ -110,13 +110,7 @@ class _OwnStore(TensorStore):
             array = self.arrays.member(array, member)
         if array.shape != shape:
             raise self.arrays.misshapen(array, str(shape))
-        format, decode = decoder(array)
-        return Tensor(
-            array,
-            shape[0],
-            format,
-            lambda start, stop: decode(array.read_bytes(slice(start, stop))),
-        )
+        return stored_tensor(array)
 
     def _place(self, name: str) -> tuple[str, int | None]:
         """A stack of experts is one tensor, with "{}" in its name for the expert's number."""

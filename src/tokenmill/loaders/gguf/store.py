@@ -12,10 +12,10 @@ from tokenmill.contracts.layouts import GgufLayout, GgufTensor
 from tokenmill.ir.arrays import F32
 from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.files import damaged
-from tokenmill.loaders.gguf.decoding import MATRIX_TYPES, decoder, with_stored_scale
+from tokenmill.loaders.gguf.decoding import MATRIX_TYPES, stored_tensor, with_stored_scale
 from tokenmill.loaders.gguf.naming import GgufNaming
 from tokenmill.loaders.tensors import Shape, Tensor, TensorStore, shape_of, with_blocks_transposed
-from tokenmill.quant.formats import FLOATS, Matrix
+from tokenmill.quant.formats import FLOATS
 
 # Where a fused weight's first tensor is missing, the file holds the whole weight under this name.
 _FUSED_NAMES = {
@@ -69,18 +69,9 @@ class GgufStore(TensorStore):
         fits = len(shape) == 1 or array.shape[-1] == shape[-1]
         if not fits or math.prod(array.shape) != math.prod(shape):
             raise self.arrays.misshapen(array, str(shape))
-        array = replace(array, shape=shape)
-        format, decode = decoder(array)
-        # A table of n-grams has so many rows that listing them would take gigabytes.
-        naming = self._gguf_naming
-        rows = naming.stored_rows(name, shape[0]) if naming.permutes_rows(name) else None
-
-        def read(start: int, stop: int) -> Matrix:
-            return decode(
-                array.read_bytes(slice(start, stop) if rows is None else rows[start:stop])
-            )
-
-        tensor = Tensor(array, shape[0], format, read)
+        tensor = stored_tensor(replace(array, shape=shape))
+        if self._gguf_naming.permutes_rows(name):
+            tensor = tensor.picked(self._gguf_naming.stored_rows(name, shape[0]))
         return with_stored_scale(self.arrays, tensor, name, member, self._planned_scales)
 
     def finish(self) -> None:

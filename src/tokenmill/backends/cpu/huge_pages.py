@@ -1,0 +1,76 @@
+"""Whether a model's weights are mapped from their file or copied, which depends on huge pages."""
+
+import contextlib
+import mmap
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tokenmill.backends.cpu.memory import HUGE_PAGE
+from tokenmill.contracts.errors import ConfigError
+from tokenmill.system import host
+
+_MADV_COLLAPSE = 25  # Linux 6.1 has it, and the mmap module lacks it.
+# The processor's TLB and caches cover much of a smaller model.
+_SMALLEST_COPIED = 64 << 20
+# A copy leaves room for the KV cache and for a second process, which would map the file.
+_ROOM_FOR_A_COPY = 3
+
+
+def chosen_by_user() -> str:
+    chosen = os.environ.get("TOKENMILL_WEIGHTS", "").strip().lower() or "auto"
+    if chosen not in ("auto", "map", "copy"):
+        raise ConfigError(f"TOKENMILL_WEIGHTS must be auto, map or copy, not {chosen!r}.")
+    return chosen
+
+
+def should_copy(size: int, nodes: Sequence[int], folder: Path) -> bool:
+    """A copy pays where it gets huge pages and a file in `folder` does not, or can be spread over
+    NUMA `nodes`. Elsewhere a mapping reads as fast."""
+    if (chosen := chosen_by_user()) != "auto":
+        return chosen == "copy"
+    pays = bool(nodes) or (
+        size >= _SMALLEST_COPIED and _memory_has_huge_pages() and not _files_have_huge_pages(folder)
+    )
+    return pays and host.available_memory() >= _ROOM_FOR_A_COPY * size
+
+
+def ask_for_huge_pages(mapping: mmap.mmap) -> None:
+    """For what is read from the disk from now on."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
+def collapse_into_huge_pages(mapping: mmap.mmap) -> None:
+    """For what another program, such as a backup, has left in the page cache in small pages."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            mapping.madvise(_MADV_COLLAPSE)
+
+
+def _memory_has_huge_pages() -> bool:
+    with contextlib.suppress(OSError):
+        return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    return False
+
+
+def _files_have_huge_pages(folder: Path) -> bool:
+    """It depends on the kernel and the file system, so a small file is tried."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(bytes(2 * HUGE_PAGE))
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
+                ask_for_huge_pages(mapping)
+                mapping.find(b"x")  # Reads every page.
+                address = np.frombuffer(mapping, np.uint8).ctypes.data
+                own = Path("/proc/self/smaps").read_text().partition(f"{address:x}-")[2]
+    except OSError:
+        return False
+    sizes = re.findall(r"(?:File|Shmem)PmdMapped: +(\d+)", own)[:2]
+    return any(map(int, sizes))
