@@ -20,22 +20,22 @@ namespace nb = nanobind;
 template <class T, int kDimensions = 1>
 using Dense = nb::ndarray<T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
 template <class T>
-using Strided = nb::ndarray<T, nb::ndim<2>, nb::device::cpu>;
+using StridedArray = nb::ndarray<T, nb::ndim<2>, nb::device::cpu>;
 
-using Floats = Strided<float>;
+using Floats = StridedArray<float>;
 using Bytes = Dense<const uint8_t>;
 template <int kDimensions = 1>
 using Indices = Dense<const int32_t, kDimensions>;
 
 template <class T>
-void require_plain_rows(const Strided<T>& array) {
+void require_plain_rows(const StridedArray<T>& array) {
   require(array.shape(0) <= INT_MAX / 2 && array.shape(1) <= INT_MAX / 2, "an array is too large");
   require(array.shape(1) <= 1 || array.stride(1) == 1, "the values of a row must be adjacent");
   require(array.shape(0) <= 1 || array.stride(0) >= int64_t(array.shape(1)),
           "rows must not overlap");
 }
 
-inline Rows rows_of(const Strided<float>& array) {
+inline Rows rows_of(const StridedArray<float>& array) {
   require_plain_rows(array);
   return {array.data(), array.stride(0), int(array.shape(0)), int(array.shape(1))};
 }

@@ -4,6 +4,9 @@
 #include "kernels/kernels.h"
 #include "simd/simd.h"
 
+// For a kernel made of lambdas, all of which must be inlined.
+#define TOKENMILL_FLATTEN inline __attribute__((flatten))
+
 namespace tokenmill::TOKENMILL_ISA {
 
 // x times the logistic function of `gate`.
@@ -62,6 +65,14 @@ TOKENMILL_INLINE F32 activated(Activation function, F32 x) {
       return softplus(x);
   }
   __builtin_unreachable();
+}
+
+// Calls body(activate). For the usual functions, the choice is thus made outside the body's loops.
+template <class Body>
+TOKENMILL_INLINE void with_activation(Activation function, Body body) {
+  if (function == Activation::identity) return body([](F32 x) { return x; });
+  if (function == Activation::silu) return body([](F32 x) { return gated_by(x, x); });
+  body([function](F32 x) { return activated(function, x); });
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

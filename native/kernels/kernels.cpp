@@ -69,6 +69,7 @@ extern constinit const Kernels kKernels = {
     .clamped_gate = clamped_gate,
     .combine = combine,
     .add_product = add_product,
+    .add_taps = add_taps,
     .norm = norm,
     .rope = rope,
     // In the order of CacheFormat.

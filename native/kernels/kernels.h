@@ -87,23 +87,38 @@ struct ScaleSearch {
   float* scales;
 };
 
+constexpr int kTapsAtOnce = 4;
+
 enum class RecurrentRule { rwkv6, rwkv7, delta, mamba2 };
 
-struct RecurrentStep {
+// Rows that lie `stride` elements apart.
+template <class Element>
+struct Strided {
+  Element* data;
+  ptrdiff_t stride;
+
+  // Always inlined, so that instruction sets share no compiled copy.
+  __attribute__((always_inline)) Element* operator[](int row) const { return data + row * stride; }
+};
+
+// One head over at least one token. Operands have a row for each token.
+struct RecurrentRun {
   RecurrentRule rule;
+  int tokens;
   int key_size;
   int value_size;
   int dim;  // the padded size of a value
-  const float* query;
-  const float* key;
-  const float* value;
+  Strided<const float> queries;
+  Strided<const float> keys;
+  Strided<const float> values;
   // RWKV's rules have a gate for each key, and the others have one. A rule reads only its own.
-  const float* decay;
-  const float* strength;
+  Strided<const float> decay;
+  Strided<const float> strength;
+  Strided<const float> removal;
   const float* bonus;
-  const float* removal;
-  float* state;  // [key_size][dim]
-  float* out;
+  const float* initial_state;  // [key_size][dim]
+  float* final_state;          // the same, and possibly in the same place
+  Strided<float> out;
 };
 
 struct Kernels {
@@ -120,6 +135,9 @@ struct Kernels {
   void (*combine)(Combination how, const float* a, const float* b, bool b_is_one_number, int count,
                   float* out);
   void (*add_product)(const float* a, const float* b, bool b_is_one_number, int count, float* sum);
+  // out = start + the sum of rows[tap] * weights[tap], over 1 to kTapsAtOnce taps.
+  void (*add_taps)(const float* start, const float* const* rows, Strided<const float> weights,
+                   int taps, int count, float* out);
   // `weight` and `bias` may be null.
   void (*norm)(const float* x, const float* weight, const float* bias, int count, float epsilon,
                bool centers, float* out);
@@ -130,7 +148,7 @@ struct Kernels {
   void (*add_small_product)(const SmallProduct& product);
   void (*merge_partial)(const float* partial, int dim, float* total);
   void (*finish_attention)(const float* total, int dim, int head_size, float* out);
-  void (*recur)(const RecurrentStep& step);
+  void (*recur)(const RecurrentRun& run);
 
   // The largest value, or NaN if any value is NaN or +infinity.
   float (*peak)(const float* values, int count);

@@ -5,56 +5,69 @@
 
 namespace tokenmill::TOKENMILL_ISA {
 
-template <class Value>
-TOKENMILL_INLINE void store_tile_values(int tokens, const TileOutput& output, Value value_at) {
-  for (int t = 0; t < tokens; ++t) {
-    for (int i = 0; i < output.columns; i += kLanes) {
-      const int left = output.columns - i;
-      F32 value = value_at(t * kPanelRows + i, i);
-      if (output.residual) {
-        value += load_up_to(output.residual + t * output.residual_stride + i, left);
-      }
-      store_up_to(output.out + t * output.out_stride + i, value, left);
-    }
-  }
-}
-
-inline void store_tile(const float* products, int tokens, const TileOutput& output) {
-  store_tile_values(tokens, output, [&](int index, int column) {
-    F32 product = load<F32>(products + index);
-    if (output.bias) product += load_up_to(output.bias + column, output.columns - column);
-    return activated(output.activation, product);
-  });
-}
-
-inline void store_gated(const float* products, int tokens, const TileOutput& output) {
-  store_tile_values(tokens, output, [&](int index, int) {
-    const F32 gate = activated(output.activation, load<F32>(products + index));
-    return gate * load<F32>(products + index + kTileRows);
-  });
-}
-
 // out = value(lanes), where lanes(array) loads the same places of any array.
 template <class Value>
 TOKENMILL_INLINE void map_lanes(int count, float* out, Value value) {
-  for (int i = 0; i < count; i += kLanes) {
-    const auto lanes = [&](const float* array) { return load_up_to(array + i, count - i); };
-    store_up_to(out + i, value(lanes), count - i);
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    store(out + i, value([i](const float* array) { return load<F32>(array + i); }));
   }
+  if (i == count) return;
+  const auto rest = [=](const float* array) { return load_up_to(array + i, count - i); };
+  store_up_to(out + i, value(rest), count - i);
 }
 
-inline void activate(Activation function, const float* x, int count, float before, float after,
-                     float* out) {
-  map_lanes(count, out, [&](auto lanes) { return activated(function, lanes(x) * before) * after; });
+// Stores value(lanes, a token's products), plus the residual. `output` is a copy, which no store
+// can alias.
+template <class Value>
+TOKENMILL_INLINE void store_tile_values(const float* products, int tokens, const TileOutput output,
+                                        Value value) {
+  const auto store_columns = [&](int columns) {
+    for (int t = 0; t < tokens; ++t) {
+      map_lanes(columns, output.out + t * output.out_stride, [&](auto lanes) {
+        const F32 own = value(lanes, products + t * kPanelRows);
+        return output.residual ? own + lanes(output.residual + t * output.residual_stride) : own;
+      });
+    }
+  };
+  // With a constant width, the loop over a token's columns vanishes.
+  if (output.columns == kTileRows) return store_columns(kTileRows);
+  store_columns(output.columns);
 }
 
-inline void gate(Activation function, const float* gates, const float* up, int count, float* out) {
-  map_lanes(count, out, [&](auto lanes) { return activated(function, lanes(gates)) * lanes(up); });
+TOKENMILL_FLATTEN void store_tile(const float* products, int tokens, const TileOutput& output) {
+  with_activation(output.activation, [&, bias = output.bias](auto activate) {
+    store_tile_values(products, tokens, output, [&](auto lanes, const float* own) {
+      return activate(bias ? lanes(own) + lanes(bias) : lanes(own));
+    });
+  });
+}
+
+TOKENMILL_FLATTEN void store_gated(const float* products, int tokens, const TileOutput& output) {
+  with_activation(output.activation, [&](auto activate) {
+    store_tile_values(products, tokens, output, [&](auto lanes, const float* own) {
+      return activate(lanes(own)) * lanes(own + kTileRows);
+    });
+  });
+}
+
+TOKENMILL_FLATTEN void activate(Activation function, const float* x, int count, float before,
+                                float after, float* out) {
+  with_activation(function, [&](auto activate) {
+    map_lanes(count, out, [&](auto lanes) { return activate(lanes(x) * before) * after; });
+  });
+}
+
+TOKENMILL_FLATTEN void gate(Activation function, const float* gates, const float* up, int count,
+                            float* out) {
+  with_activation(function, [&](auto activate) {
+    map_lanes(count, out, [&](auto lanes) { return activate(lanes(gates)) * lanes(up); });
+  });
 }
 
 // NaN stays NaN, since `min` and `max` then give their second argument.
-inline void clamped_gate(ClampedGate how, const float* gates, const float* up, int count,
-                         float* out) {
+TOKENMILL_FLATTEN void clamped_gate(ClampedGate how, const float* gates, const float* up, int count,
+                                    float* out) {
   const F32 limit = splat(how.limit);
   map_lanes(count, out, [&](auto lanes) {
     const F32 gate = activated(how.function, min(limit, lanes(gates) * how.factor));
@@ -62,8 +75,8 @@ inline void clamped_gate(ClampedGate how, const float* gates, const float* up, i
   });
 }
 
-inline void combine(Combination how, const float* a, const float* b, bool b_is_one_number,
-                    int count, float* out) {
+TOKENMILL_FLATTEN void combine(Combination how, const float* a, const float* b,
+                               bool b_is_one_number, int count, float* out) {
   map_lanes(count, out, [&](auto lanes) {
     const F32 first = lanes(a), second = b_is_one_number ? splat(*b) : lanes(b);
     if (how == Combination::multiply) return first * second;
@@ -71,27 +84,52 @@ inline void combine(Combination how, const float* a, const float* b, bool b_is_o
   });
 }
 
-inline void add_product(const float* a, const float* b, bool b_is_one_number, int count,
-                        float* sum) {
+TOKENMILL_FLATTEN void add_product(const float* a, const float* b, bool b_is_one_number, int count,
+                                   float* sum) {
   map_lanes(count, sum, [&](auto lanes) {
     return fma(lanes(a), b_is_one_number ? splat(*b) : lanes(b), lanes(sum));
   });
 }
 
-inline void norm(const float* x, const float* weight, const float* bias, int count, float epsilon,
-                 bool centers, float* out) {
-  float mean = 0;
-  if (centers) {
-    F32 sums{};
-    for (int i = 0; i < count; i += kLanes) sums += load_up_to(x + i, count - i);
-    mean = sum_lanes(sums) / count;
+TOKENMILL_FLATTEN void add_taps(const float* start, const float* const* rows,
+                                Strided<const float> weights, int taps, int count, float* out) {
+  with_constant<kTapsAtOnce>(taps, [&](auto constant) {
+    constexpr int kTaps = decltype(constant)::value;
+    const float* own_rows[kTaps];  // A copy, which no store can alias.
+    for (int tap = 0; tap < kTaps; ++tap) own_rows[tap] = rows[tap];
+    map_lanes(count, out, [=](auto lanes) {
+      F32 sum = lanes(start);
+      for (int tap = 0; tap < kTaps; ++tap)
+        sum = fma(lanes(own_rows[tap]), lanes(weights[tap]), sum);
+      return sum;
+    });
+  });
+}
+
+// Sums with add(values, sum), in four chains so that no addition waits for the one before. `filler`
+// must add nothing.
+template <class Add>
+TOKENMILL_INLINE float accumulate(const float* x, int count, float filler, Add add) {
+  constexpr int kChains = 4;
+  F32 sums[kChains] = {};
+  int i = 0;
+  for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
+    TOKENMILL_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) {
+      sums[chain] = add(load<F32>(x + i + chain * kLanes), sums[chain]);
+    }
   }
-  F32 squares{};
-  for (int i = 0; i < count; i += kLanes) {
-    const F32 value = load_up_to(x + i, count - i, mean) - mean;
-    squares = fma(value, value, squares);
-  }
-  const float factor = 1.0f / __builtin_sqrtf(sum_lanes(squares) / count + epsilon);
+  for (; i < count; i += kLanes) sums[0] = add(load_up_to(x + i, count - i, filler), sums[0]);
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+TOKENMILL_FLATTEN void norm(const float* x, const float* weight, const float* bias, int count,
+                            float epsilon, bool centers, float* out) {
+  const auto add = [](F32 value, F32 sum) { return sum + value; };
+  const float mean = centers ? accumulate(x, count, 0, add) / count : 0;
+  const float squares = accumulate(
+      x, count, mean, [&](F32 value, F32 sum) { return fma(value - mean, value - mean, sum); });
+  const float factor = 1.0f / __builtin_sqrtf(squares / count + epsilon);
   map_lanes(count, out, [&](auto lanes) {
     F32 value = (lanes(x) - mean) * factor;
     if (weight) value *= lanes(weight);
@@ -100,8 +138,8 @@ inline void norm(const float* x, const float* weight, const float* bias, int cou
 }
 
 // Element i is paired with element i + dim / 2, or else with its neighbour.
-inline void rope(const float* head, const float* cosines, int dim, bool pairs_neighbours,
-                 float* out) {
+TOKENMILL_FLATTEN void rope(const float* head, const float* cosines, int dim, bool pairs_neighbours,
+                            float* out) {
   const int half = dim / 2;
   const float* sines = cosines + half;
   if (pairs_neighbours) {

@@ -16,42 +16,63 @@ struct Convolution {
   int taps;
   int dilation;
   std::vector<float> weights;  // [tap][column]
-  Vector bias;
+  std::vector<float> bias;
   StateLayer layer;
 
   int kept() const { return (taps - 1) * dilation; }
   size_t state_floats() const { return size_t(kept()) * padded(x.width); }
 
-  void run(Device& device, const Batch& batch, int sequence) const {
-    const int kept = this->kept(), width = x.width;
-    const ptrdiff_t stride = padded(width);
-    const int first = batch.row_starts[sequence], count = batch.rows_of(sequence);
-    const SequenceState state(layer, batch, sequence, 0, state_floats());
-    const auto row_at = [&](int token) {
-      return token >= 0 ? x[first + token] : state.data() + (kept + token) * stride;
-    };
-    device.pool.for_rows(count, [&](int token) {
-      float* sum = out[first + token];
-      if (bias.empty()) {
-        std::fill_n(sum, width, 0.0f);
-      } else {
-        std::ranges::copy(bias, sum);
-      }
-      for (int tap = 0; tap < taps; ++tap) {
-        device.kernels.add_product(row_at(token - kept + tap * dilation),
-                                   &weights[size_t(tap) * width], false, width, sum);
-      }
+  // Columns are independent, so a task takes some of them through all of a sequence's tokens, with
+  // its weights in the first-level cache.
+  void run(Device& device, const Batch& batch) const {
+    constexpr int kFewestColumns = 128, kMostColumns = 1024;
+    const int share = padded(ceil_div(x.width, device.pool.size()));
+    const int columns = std::clamp(share, kFewestColumns, kMostColumns);
+    const int slices = ceil_div(x.width, columns);
+    device.pool.run(batch.sequences() * slices, [&](int task, int) {
+      const int column = task % slices * columns;
+      run_slice(device.kernels, batch, task / slices, column, std::min(columns, x.width - column));
     });
+  }
 
-    const auto save_after = [&](int token, float* target) {
+  void run_slice(const Kernels& kernels, const Batch& batch, int sequence, int column,
+                 int count) const {
+    const int kept = this->kept();
+    const ptrdiff_t stride = padded(x.width);
+    const auto state_row = [&](int place) {
+      return SequenceState{layer, batch, sequence, size_t(place * stride + column), size_t(count)};
+    };
+    // A write may replace the page that the batch reads, so the past moves to the final one first.
+    for (int place = 0; place < kept; ++place) {
+      const SequenceState own = state_row(place);
+      own.copy(own.initial(), own.final());
+    }
+    const int first = batch.row_starts[sequence], end = batch.row_starts[sequence + 1];
+    float* const past = state_row(0).final();
+    const auto input = [&](int row) {
+      return row >= first ? x[row] + column : past + (kept + row - first) * stride;
+    };
+
+    for (int row = first; row < end; ++row) {
+      float* sum = out[row] + column;
+      for (int tap = 0; tap < taps; tap += kTapsAtOnce) {
+        const float* rows[kTapsAtOnce];
+        const int now = std::min(kTapsAtOnce, taps - tap);
+        for (int i = 0; i < now; ++i) rows[i] = input(row - kept + (tap + i) * dilation);
+        kernels.add_taps(tap == 0 ? &bias[column] : sum, rows,
+                         {&weights[size_t(tap) * x.width + column], x.width}, now, count, sum);
+      }
+    }
+
+    const auto save_after = [&](int row, float* target) {
       for (int place = 0; place < kept; ++place) {
-        std::copy_n(row_at(token + 1 - kept + place), width, target + place * stride);
+        std::copy_n(input(row + 1 - kept + place), count, target + place * stride);
       }
     };
-    for (const StateWrite& write : batch.writes_after(first, first + count)) {
-      if (write.group == layer.group) save_after(write.row - first, state.in_page(write.page));
+    for (const StateWrite& write : batch.writes_after(first, end)) {
+      if (write.group == layer.group) save_after(write.row, state_row(0).in_page(write.page));
     }
-    save_after(count - 1, state.data());
+    save_after(end - 1, past);
   }
 };
 
@@ -66,8 +87,10 @@ Instruction load_convolve(InstructionReader& in) {
   require(by_column.empty() || by_column.size() == op.taps * width, by_column.size(),
           " weights are not ", op.taps, " taps of ", width, " columns");
   op.dilation = in.fields.integer("dilation", 1, kLargestSide / op.taps);
-  op.bias = in.optional_vector("bias");
-  require(op.bias.empty() || op.bias.size() == width, "the bias does not fit the columns");
+  const Vector bias = in.optional_vector("bias");
+  require(bias.empty() || bias.size() == width, "the bias does not fit the columns");
+  op.bias.assign(bias.begin(), bias.end());
+  op.bias.resize(width);
   op.layer = in.recurrent_state(op.state_floats());
 
   op.weights.resize(op.taps * width);
@@ -76,10 +99,7 @@ Instruction load_convolve(InstructionReader& in) {
   for (size_t index = 0; index < by_column.size(); ++index) {
     op.weights[index % op.taps * width + index / op.taps] = by_column[index];
   }
-  return [op, &device = in.device](const Batch& batch) {
-    for (int sequence = 0; sequence < batch.sequences(); ++sequence)
-      op.run(device, batch, sequence);
-  };
+  return [op, &device = in.device](const Batch& batch) { op.run(device, batch); };
 }
 
 // A linear attention by one of the rules in ir/ops/recurrence.py. Its state is [head][key][value].
@@ -106,23 +126,34 @@ struct Recurrence {
     const int key = head / (heads() / key_heads()) * key_size, value = head * value_size;
     const int gate = gates_keys() ? key : head;
     const size_t floats = head_floats();
-    scan_rows(layer, batch, sequence, head * floats, floats, [&](int row, float* state) {
-      kernels.recur({
-          .rule = rule,
-          .key_size = key_size,
-          .value_size = value_size,
-          .dim = padded(value_size),
-          .query = queries[row] + key,
-          .key = keys[row] + key,
-          .value = values[row] + value,
-          .decay = decay[row] + gate,
-          .strength = rule == RecurrentRule::rwkv6 ? nullptr : strength[row] + gate,
-          .bonus = bonus.empty() ? nullptr : &bonus[gate],
-          .removal = rule == RecurrentRule::rwkv7 ? removal[row] + key : nullptr,
-          .state = state,
-          .out = out[row] + value,
-      });
-    });
+    const auto advance = [&](int first, int end, const float* before, float* after) {
+      // The kernel reads a run's queries and keys for each slice of the state, so they must stay
+      // in the cache.
+      constexpr int kRunTokens = 32;
+      for (int row = first; row < end; row += kRunTokens) {
+        const auto from = [row](const Rows& rows, int column) {
+          return Strided<const float>{rows.data ? rows[row] + column : nullptr, rows.stride};
+        };
+        kernels.recur({
+            .rule = rule,
+            .tokens = std::min(kRunTokens, end - row),
+            .key_size = key_size,
+            .value_size = value_size,
+            .dim = padded(value_size),
+            .queries = from(queries, key),
+            .keys = from(keys, key),
+            .values = from(values, value),
+            .decay = from(decay, gate),
+            .strength = from(strength, gate),
+            .removal = from(removal, key),
+            .bonus = bonus.empty() ? nullptr : &bonus[gate],
+            .initial_state = row == first ? before : after,
+            .final_state = after,
+            .out = {out[row] + value, out.stride},
+        });
+      }
+    };
+    SequenceState{layer, batch, sequence, head * floats, floats}.for_runs(advance);
   }
 };
 

@@ -469,6 +469,26 @@ def with_a_bias(model, random, dilation):
     return Trial(result, chunks(30, [1, 3, 20, 21]), 1e-7, absolute=2e-6)
 
 
+@case(Convolve)
+def wide_with_many_taps(model, random):
+    """The CPU cuts the columns into tasks, and takes four taps at a time."""
+    x = model.input(random.normal(size=(30, 1061)))
+    weight = model.weight(0.3 * random.normal(size=1061 * 6))
+    result = model.tracer.emit(Convolve(x, weight, 6))
+    return Trial(result, chunks(30, [1, 3, 20, 21]), 1e-7, absolute=2e-6)
+
+
+@case(Recurrence, key_size=[16, 272])
+def delta_with_wide_heads(model, random, key_size):
+    """The CPU takes 32 tokens and columns at a time, and copies the state of up to 256 keys."""
+    tokens, heads, size = 70, 2, 72
+    queries, keys = (model.input(0.05 * random.normal(size=(tokens, key_size))) for _ in range(2))
+    values = model.input(random.normal(size=(tokens, heads * size)))
+    decay, strength = (model.input(random.uniform(size=(tokens, heads))) for _ in range(2))
+    result = model.tracer.emit(Recurrence(queries, keys, values, decay, key_size, size, strength))
+    return Trial(result, chunks(tokens, [1, 3]))
+
+
 @case(Recurrence, rule=["rwkv6", "rwkv7", "delta", "mamba2"])
 def by_rule(model, random, rule):
     """Mamba-2 gets wide heads, and a chunk that torch has to cut."""

@@ -186,8 +186,21 @@ void recur(const Kernels& kernels, float* a, float* b, float* out) {
   Floats state = normal(kKeys * kDim, 9);
   using enum RecurrentRule;
   for (const RecurrentRule rule : {rwkv6, rwkv7, delta, mamba2}) {
-    kernels.recur({rule, kKeys, kValues, kDim, a, a + 20, b + 20, a + 40, b + 40, b, a + 8,
-                   state.data(), out});
+    kernels.recur({rule,
+                   2,
+                   kKeys,
+                   kValues,
+                   kDim,
+                   {a, 3},
+                   {a + 20, 3},
+                   {b + 20, 3},
+                   {a + 40, 3},
+                   {b + 40, 3},
+                   {a + 8, 3},
+                   b,
+                   state.data(),
+                   state.data(),
+                   {out, kValues}});
   }
 }
 
@@ -247,6 +260,10 @@ std::vector<std::pair<std::string, Case>> cases() {
                        k.rope(a, b, kWidth, flag, out);
                      }));
   }
+  all.emplace_back("taps", rowwise([](auto& k, auto a, auto b, auto out) {
+                     const float* rows[] = {a, b, a};
+                     k.add_taps(a, rows, {b, 0}, 3, kWidth, out);
+                   }));
   all.emplace_back("sampling", rowwise(sample));
   all.emplace_back("recurrence", rowwise(recur));
   return all;
