@@ -23,8 +23,8 @@ struct BoundMappedFile {
 };
 
 // `stored` is [row][byte] and `out` is [tile][byte], each for a whole number of stretches.
-inline bool pack_tiles(const BitShuffle& shuffle, Strided<const uint8_t> stored,
-                       Strided<uint8_t> out) {
+inline bool pack_tiles(const BitShuffle& shuffle, StridedArray<const uint8_t> stored,
+                       StridedArray<uint8_t> out) {
   require_plain_rows(stored);
   require_plain_rows(out);
   const int rows = static_cast<int>(stored.shape(0)), tiles = static_cast<int>(out.shape(0));
