@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import transformers
 
@@ -49,6 +50,9 @@ def test_the_published_names_keys_and_experts(family_folder, tmp_path):
     edit_tensors(folder, add_next_token_layer)
     actual = logits_in_chunks(load_executor(folder, "reference"), TOKENS, [7, 25])
     assert relative_error(actual, expected) < 5e-3
+    # Activations in 8 bits flip a near tie in the router for the odd token.
+    errors = abs(logits_in_chunks(load_executor(folder), TOKENS) - expected).max(axis=1)
+    assert np.quantile(errors, 0.9) < 0.1
 
 
 def test_the_cache_grows_by_blocks_and_not_by_tokens():
