@@ -90,11 +90,13 @@ class RowSampler {
     const double total =
         kernels_.exponentiate(logits, size_, peak, 1.0f / params_.temperature, weights_);
     const double draw = uniform(params_.seed, params_.position);
-    if (params_.top_k == 0 && params_.top_p >= 1 && params_.min_p <= 0) {
+    if (params_.top_k == 0 && params_.top_p >= 1 && params_.min_p <= 0 && params_.typical_p <= 0) {
       return pick(size_, draw * total, likeliest, [](int index) { return index; });
     }
-    const int kept = filter(total);
-    return pick(kept, draw * mass(kept), likeliest, [&](int index) { return candidates_[index]; });
+    int kept = filter(total);
+    if (params_.typical_p > 0) kept = keep_typical(kept);
+    return pick(kept, draw * mass(kept), candidates_[0],
+                [&](int index) { return candidates_[index]; });
   }
 
   template <class TokenAt>
@@ -141,6 +143,33 @@ class RowSampler {
     return kept;
   }
 
+  // Keeps the candidates whose surprise is nearest to its mean, until they reach typical-p. They
+  // are sorted by weight, so those are one run of them, which is moved to the front.
+  int keep_typical(int count) {
+    const auto weight = [&](int index) { return double(weights_[candidates_[index]]); };
+    const double total = mass(count);
+    double mean = 0;
+    for (int index = 0; index < count; ++index) {
+      mean += weight(index) / total * std::log(weight(index));
+    }
+    const auto distance = [&](int index) {
+      return index < 0 || index == count ? kInfinity : std::abs(std::log(weight(index)) - mean);
+    };
+    int first = 0;
+    while (first < count && std::log(weight(first)) > mean) ++first;
+    int end = first;
+    double sum = 0, furthest = -1;
+    while (end - first < count) {
+      const double before = distance(first - 1), after = distance(end);
+      const double nearest = std::min(before, after);
+      if (sum >= params_.typical_p * total && nearest > furthest) break;  // Ties stay together.
+      furthest = nearest;
+      sum += weight(before < after ? --first : end++);
+    }
+    if (first > 0) std::copy(candidates_ + first, candidates_ + end, candidates_);
+    return end - first;
+  }
+
   // Puts the `wanted` best of `count` candidates first. Equal values go by token id.
   int rank(const float* values, int count, int wanted) {
     const auto before = [&](int32_t a, int32_t b) {
@@ -184,7 +213,7 @@ void check(const RowParams& params, int vocabulary, int out_columns) {
           "there is no room for ", params.top_logprobs, " top logprobs");
   require(params.temperature >= 0 && params.temperature < 1e30f && params.top_k >= 0 &&
               params.top_p >= 0 && params.min_p >= 0 && params.min_p <= 1 &&
-              params.adjustments >= 0,
+              params.typical_p >= 0 && params.typical_p <= 1 && params.adjustments >= 0,
           "a sampling parameter is out of range");
 }
 

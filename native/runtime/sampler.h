@@ -21,6 +21,7 @@ struct RowParams {
   int32_t top_logprobs;
   int32_t adjustments;
   int32_t masked;
+  float typical_p;
 };
 
 struct Adjustment {

@@ -26,6 +26,26 @@ def token_of(engine, letter):
     return engine.tokenizer.encode(letter)[0]
 
 
+def test_only_allowed_tokens_are_sampled(engine):
+    letters = [token_of(engine, letter) for letter in "xyz"]
+    reply = text(engine, allowed_token_ids=letters, temperature=5, seed=0, max_tokens=60)
+    assert (set(reply), len(reply)) == (set("xyz"), 60)
+    assert text(engine, allowed_token_ids=[]) == text(engine)
+    with pytest.raises(BadRequestError, match="allowed_token_ids: the token id -1 is outside"):
+        complete(engine, allowed_token_ids=[-1])
+    with pytest.raises(BadRequestError, match="allowed_token_ids cannot be used with tools or a"):
+        complete(engine, allowed_token_ids=letters, response_format={"type": "json_object"})
+
+
+def test_typical_p_narrows_the_draws(engine):
+    def first_tokens(typical_p):
+        options = {"temperature": 1, "seed": 0, "n": 16, "max_tokens": 1, "logprobs": 0}
+        choices = complete(engine, typical_p=typical_p, **options).choices
+        return {choice.logprobs.token_logprobs[0] for choice in choices}
+
+    assert len(first_tokens(1e-6)) == 1 < len(first_tokens(1))
+
+
 def test_results_have_openais_shapes(engine):
     options = {"messages": HELLO, "max_tokens": 4, "n": 2, "logprobs": True, "top_logprobs": 3}
     reply = engine.chat.completions.create(**options, model="alias")

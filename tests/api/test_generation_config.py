@@ -108,11 +108,11 @@ def test_the_models_window_leaves_a_callers_penalty_alone(tiny_copy):
 
 
 def test_what_cannot_be_applied_is_refused(tiny_copy, caplog):
-    settings = {"do_sample": True, "typical_p": 0.5, "penalty_alpha": 0.6}
+    settings = {"do_sample": True, "eta_cutoff": 0.5, "penalty_alpha": 0.6}
     edit_json(tiny_copy / "generation_config.json", **settings)
     with quiet_engine(tiny_copy) as engine:
-        assert "sets typical_p, which is not supported" in caplog.text
-        with pytest.raises(BadRequestError, match="sets typical_p.*Give a temperature"):
+        assert "sets eta_cutoff, which is not supported" in caplog.text
+        with pytest.raises(BadRequestError, match="sets eta_cutoff.*Give a temperature"):
             engine.completions.create(prompt=PROMPT, max_tokens=1)
         assert engine.completions.create(prompt=PROMPT, max_tokens=1, temperature=1).choices
     edit_json(tiny_copy / "generation_config.json", bad_words_ids=["word"])

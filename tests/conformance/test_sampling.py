@@ -44,6 +44,7 @@ def test_native_and_reference_choose_alike(device):
         "given_token": random.choice([-1, -1, -1, 1002], rows),
         "adjustments": 30,
         "masked": np.arange(rows) % 2,
+        "typical_p": random.choice([0, 0, 0.23, 0.87], rows),
     }
     masks = random.integers(0, 2**32, (rows // 2, 32), np.uint32)
     masks[random.random(masks.shape) < 0.5] = 0
@@ -65,6 +66,11 @@ def test_native_and_reference_choose_alike(device):
         ({}, []),
         ({"temperature": 0.5}, [transformers.TemperatureLogitsWarper(0.5)]),
         ({"top_p": 0.7}, [transformers.TopPLogitsWarper(0.7)]),
+        ({"typical_p": 0.3}, [transformers.TypicalLogitsWarper(0.3)]),
+        (
+            {"top_k": 6, "typical_p": 0.6},
+            [transformers.TopKLogitsWarper(6), transformers.TypicalLogitsWarper(0.6)],
+        ),
         ({"min_p": 0.3}, [transformers.MinPLogitsWarper(0.3)]),
         (
             {"temperature": 2, "top_k": 5, "top_p": 0.8},

@@ -207,7 +207,7 @@ def test_keep_alive(client):
     [
         ({"model": "other"}, 404, "does not exist"),
         ({"model": "broken"}, 503, "broken cannot be loaded"),
-        ({"options": {"typical_p": 0.5}}, 400, "typical_p is not supported"),
+        ({"options": {"typical_p": 2}}, 400, "options.typical_p"),
         ({"options": {"repeat_penalty": -1}}, 400, "options.repeat_penalty"),
         ({"options": {"min_tokens": 3, "num_predict": 2}}, 400, "than options.num_predict"),
         ({"options": {"top_k": "many"}}, 400, "options.top_k: Input should be a number"),

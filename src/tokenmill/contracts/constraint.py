@@ -1,5 +1,6 @@
 """How a grammar limits the tokens of a reply."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +12,12 @@ Mask = NDArray[np.uint32]
 
 def allows(mask: Mask, token: int) -> bool:
     return bool(mask[token // 32] >> token % 32 & 1)
+
+
+def mask_of(tokens: Sequence[int], vocabulary_size: int) -> Mask:
+    is_allowed = np.zeros(-(-vocabulary_size // 32) * 32, np.bool_)
+    is_allowed[list(tokens)] = True
+    return np.packbits(is_allowed, bitorder="little").view(np.uint32)
 
 
 class Constraint(Protocol):

@@ -73,6 +73,12 @@ class SamplingOptions(TypedDict, total=False):
         _FINITE,
         _NUMERIC,
     ]
+    typical_p: Annotated[
+        float | None,
+        Field(gt=0, le=1, description="Keeps the most typical tokens that reach this probability."),
+        _FINITE,
+        _NUMERIC,
+    ]
     frequency_penalty: Annotated[
         float | None,
         Field(ge=-2, le=2, description="Lowers a token's logit for each time it is in the reply."),
@@ -126,6 +132,10 @@ class GenerationOptions(CommonOptions, TokenOptions, total=False):
     max_tokens: Annotated[Count | None, Field(description="The most tokens of each choice.")]
     stop_token_ids: Annotated[
         list[Integer] | None, Field(max_length=limits.MAX_STOPS, description="Further end tokens.")
+    ]
+    allowed_token_ids: Annotated[
+        list[Integer] | None,
+        Field(description="If it has any tokens, no others are sampled."),
     ]
     bad_words: Annotated[
         _StopList | None, Field(description="The reply never completes these words' tokens.")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tokenmill.contracts.constraint import Mask
 from tokenmill.contracts.options import SamplingOptions
 from tokenmill.contracts.prompt import EncoderInput, Prompt
 from tokenmill.contracts.reply_form import ReplyForm
@@ -41,6 +42,8 @@ class SamplingParams:
     """None asks for no log probabilities, and 0 for the chosen token's alone."""
     prompt_top_logprobs: int | None = None
     thinking_budget: ThinkingBudget | None = None
+    allowed_tokens: Mask | None = None
+    """It stands in where no grammar gives a mask."""
 
 
 @dataclass(frozen=True)

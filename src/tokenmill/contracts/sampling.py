@@ -20,6 +20,7 @@ ROW_PARAMS = np.dtype(
         ("top_logprobs", np.int32),  # -1 computes no log probabilities
         ("adjustments", np.int32),  # how many of the next adjustments are this row's
         ("masked", np.int32),  # whether the next mask is this row's
+        ("typical_p", np.float32),  # locally typical sampling (arXiv:2202.00666); 0 keeps all
     ],
     align=True,
 )
@@ -49,7 +50,7 @@ NO_MASKS = np.zeros((0, 0), np.uint32)
 class SamplingMetadata:
     """How to sample each output row of a batch.
 
-    The order is: adjustments, mask, temperature, top-k, top-p, min-p.
+    The order is: adjustments, mask, temperature, top-k, top-p, min-p, typical-p.
     """
 
     params: Records

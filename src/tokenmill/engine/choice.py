@@ -18,7 +18,7 @@ from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import Work
 from tokenmill.text.tokenizer import Tokenizer
 
-RowParams = tuple[int, int, int, float, float, float, int, int, int, bool]
+RowParams = tuple[int, int, int, float, float, float, int, int, int, bool, float]
 """The fields of `contracts.sampling.ROW_PARAMS`."""
 RowSampling = tuple[RowParams, Records | None, Mask | None]
 """A row's parameters, its logit adjustments and its grammar's mask."""
@@ -59,6 +59,7 @@ class Choice:
         sequence.max_length = self.prompt_length + self._max_tokens
         self._seed = (params.seed + index % request.n * _SEED_STRIDE) % 2**64
         self._filters = _filters(params.options)
+        self._typical_p = _typical_p(params.options)
         self._reply = Reply(request, tokenizer)
         self._grammar = request.form.grammar
         self._mask = None if self._grammar is None else self._grammar.first_mask
@@ -113,7 +114,7 @@ class Choice:
                     continue
             processors.count(node.token)
             states[node] = processors, constraint, mask
-            row_params, records, _ = self._choosing(node.position, processors, mask)
+            row_params, records, mask = self._choosing(node.position, processors, mask)
             rows[node] = row_params, None if records is None else records.copy(), mask
         return rows
 
@@ -124,8 +125,9 @@ class Choice:
         too_early = position + 1 - self.prompt_length < params.min_tokens
         records = processors.records(params.stop_tokens if too_early else ())
         top_logprobs = -1 if params.top_logprobs is None else params.top_logprobs
+        mask = params.allowed_tokens if mask is None else mask
         counts = top_logprobs, len(records), mask is not None
-        row_params = (self._seed, position, -1, *self._filters, *counts)
+        row_params = (self._seed, position, -1, *self._filters, *counts, self._typical_p)
         return row_params, records if len(records) else None, mask
 
     def accept_all(self, work: Work, rows: list[ScoredRow]) -> tuple[list[Delta], int]:
@@ -246,9 +248,14 @@ def _filters(options: SamplingOptions) -> tuple[float, float, float, int]:
     )
 
 
+def _typical_p(options: SamplingOptions) -> float:
+    typical_p = options.get("typical_p") or 1.0
+    return typical_p if typical_p < 1 else 0.0
+
+
 def scoring(position: int, token: int, top_logprobs: int) -> RowSampling:
     """A row that gives the log probability of a known token, and samples nothing."""
-    return (0, position, token, 0, 1, 0, 0, top_logprobs, 0, False), None, None
+    return (0, position, token, 0, 1, 0, 0, top_logprobs, 0, False, 0), None, None
 
 
 def _mask_after(constraint: Constraint, mask: Mask | None, token: int) -> Mask | None:

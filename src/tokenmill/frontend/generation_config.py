@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _Tokens = Annotated[list[Count], Field(min_length=1)]
 
 # Each with the value that switches it off. transformers applies the filters only when it samples.
-_MISSING_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_MISSING_FILTERS = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 _MISSING_WHEN_GREEDY = {"penalty_alpha": 0}
 _MISSING_METHODS = {
     "exponential_decay_length_penalty": None,

@@ -86,9 +86,12 @@ def sampling_resolvers(
     """The model's resolver, then each adapter's. Building them checks the sampling defaults."""
     model, defaults = prepared.model, prepared.options.defaults
     checkpoints = (model.checkpoint, *model.adapter_checkpoints)
-    sizes = model.vocabulary_sizes or [model.plan.vocabulary_size]
+    width = model.plan.vocabulary_size
+    sizes = model.vocabulary_sizes or [width]
     return [
-        SamplingResolver(checkpoint, tokenizer, replace(model.plan, vocabulary_size=size), defaults)
+        SamplingResolver(
+            checkpoint, tokenizer, replace(model.plan, vocabulary_size=size), defaults, width
+        )
         for checkpoint, tokenizer, size in zip(checkpoints, tokenizers, sizes, strict=True)
     ]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Final
 
+from tokenmill.contracts.constraint import Mask, mask_of
 from tokenmill.contracts.errors import BadRequestError, ConfigError, FieldPath
 from tokenmill.contracts.options import GenerationOptions
 from tokenmill.contracts.reply_form import ReplyForm
@@ -35,8 +36,10 @@ class SamplingResolver:
         tokenizer: Tokenizer,
         plan: ModelPlan,
         served: Mapping[str, Any],
+        logits_width: int,
     ) -> None:
-        self._tokenizer = tokenizer
+        """`logits_width` exceeds the plan's vocabulary where another adapter has added tokens."""
+        self._logits_width = logits_width
         self._tokenizer = tokenizer
         self._control_ids = tokenizer.control_ids
         self._vocabulary_size = vocabulary_size = plan.vocabulary_size
@@ -122,6 +125,7 @@ class SamplingResolver:
             stop_tokens=frozenset(token for token in stop_tokens if token < self._vocabulary_size),
             top_logprobs=top_logprobs,
             prompt_top_logprobs=prompt_top_logprobs,
+            allowed_tokens=self._allowed_tokens(options, is_constrained),
         )
 
     def thinking_budget(
@@ -136,7 +140,16 @@ class SamplingResolver:
             return None
         closing = tuple(self._tokenizer.encode(form.reasoning.close, add_special_tokens=False))
         self.check_tokens(closing, (name,))
-        return ThinkingBudget(tokens, closing, self._vocabulary_size)
+        return ThinkingBudget(tokens, closing, self._logits_width)
+
+    def _allowed_tokens(self, options: GenerationOptions, is_constrained: bool) -> Mask | None:
+        if not (tokens := options.get("allowed_token_ids")):
+            return None
+        if is_constrained:
+            problem = " cannot be used with tools or a format, whose grammar may need others."
+            raise BadRequestError.at("allowed_token_ids", problem)
+        self.check_tokens(tokens, ("allowed_token_ids",))
+        return mask_of(tokens, self._logits_width)
 
     def _rules_for(
         self, options: GenerationOptions, is_constrained: bool, min_tokens: int

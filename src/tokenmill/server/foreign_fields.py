@@ -28,7 +28,6 @@ UNSUPPORTED: dict[str, object] = {
     "tfs_z": 1,
     "top_a": 0,
     "truncate_prompt_tokens": None,
-    "typical_p": 1,
     "use_beam_search": False,
     "web_search_options": None,
     "xtc_probability": 0,

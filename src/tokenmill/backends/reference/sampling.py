@@ -1,6 +1,7 @@
 """Sampling as `contracts.sampling` describes it, with a full sort for each row."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.contracts.constraint import Mask
 from tokenmill.contracts.sampling import (
@@ -70,12 +71,23 @@ def _choose(logits: F32, rule: np.void) -> int:
 
     weights = np.exp((logits.astype(np.float64) - logits.max()) / rule["temperature"])
     tokens = np.arange(len(logits))
-    if rule["top_k"] > 0 or rule["top_p"] < 1 or rule["min_p"] > 0:
+    if rule["top_k"] > 0 or rule["top_p"] < 1 or rule["min_p"] > 0 or rule["typical_p"] > 0:
         tokens = np.argsort(-weights, kind="stable")[: rule["top_k"] or None]
         if rule["top_p"] < 1:
             mass = np.cumsum(weights[tokens])
             tokens = tokens[: np.searchsorted(mass, rule["top_p"] * mass[-1]) + 1]
         tokens = tokens[weights[tokens] >= rule["min_p"]]
+    if rule["typical_p"] > 0:
+        tokens = tokens[weights[tokens] > 0]
+        tokens = tokens[_is_typical(weights[tokens], rule["typical_p"])]
     mass = np.cumsum(weights[tokens])
     target = uniform(int(rule["seed"]), int(rule["position"])) * mass[-1]
     return int(tokens[np.searchsorted(mass, target, side="right")])
+
+
+def _is_typical(weights: NDArray[np.float64], typical_p: float) -> NDArray[np.bool_]:
+    """Marks the tokens whose surprise is nearest to its mean, until they reach `typical_p`."""
+    distances = np.abs(np.log(weights) - np.average(np.log(weights), weights=weights))
+    order = np.argsort(distances)
+    mass = np.cumsum(weights[order])
+    return np.asarray(distances <= distances[order[np.searchsorted(mass, typical_p * mass[-1])]])

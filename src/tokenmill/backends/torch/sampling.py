@@ -18,7 +18,7 @@ from tokenmill.contracts.sampling import (
 
 # Bounds the memory of sorting, and of log probabilities.
 _ROWS_AT_ONCE = 32
-BYTES_A_LOGIT = 48 * _ROWS_AT_ONCE
+BYTES_A_LOGIT = 88 * _ROWS_AT_ONCE
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,8 @@ def _adjusted(logits: torch.Tensor, sampling: SamplingMetadata, target: Target) 
 
 def _chosen(logits: torch.Tensor, rules: Records, target: Target) -> torch.Tensor:
     is_random = rules["temperature"] >= np.float32(GREEDY_TEMPERATURE)
-    is_filtered = is_random & ((rules["top_k"] > 0) | (rules["top_p"] < 1) | (rules["min_p"] > 0))
+    is_filtered = (rules["top_k"] > 0) | (rules["top_p"] < 1) | (rules["min_p"] > 0)
+    is_filtered = is_random & (is_filtered | (rules["typical_p"] > 0))
     uniforms = np.zeros(len(rules), np.float64 if target.widest == torch.float64 else np.float32)
     for row in np.flatnonzero(is_random):
         uniforms[row] = uniform(int(rules["seed"][row]), int(rules["position"][row]))
@@ -136,11 +137,23 @@ def _drawn(
         is_kept = (mass.roll(1, dims=1) < top_p * mass[:, -1:]) | (top_p >= 1)
         is_kept[:, 0] = True
         weights *= is_kept & (weights >= column("min_p"))
+        if rules["typical_p"].any():
+            weights *= _is_typical(weights, column("typical_p"))
     mass = weights.cumsum(dim=1)
     is_past = (mass > uniforms[:, None] * mass[:, -1:]) & (weights > 0)
     # Where rounding leaves no token past the draw, the likeliest stands in.
     drawn = torch.where(is_past.any(dim=1), is_past.byte().argmax(dim=1), weights.argmax(dim=1))
     return drawn if order is None else order.gather(1, drawn[:, None])[:, 0]
+
+
+def _is_typical(weights: torch.Tensor, typical_p: torch.Tensor) -> torch.Tensor:
+    """Marks the tokens whose surprise is nearest to its mean, until they reach `typical_p`."""
+    mean = weights.xlogy(weights).sum(dim=1, keepdim=True) / weights.sum(dim=1, keepdim=True)
+    distances = (weights.log() - mean).abs()
+    ranked, order = distances.sort()
+    mass = weights.gather(1, order).cumsum(dim=1)
+    last = (mass < typical_p * mass[:, -1:]).sum(dim=1, keepdim=True)
+    return (distances <= ranked.gather(1, last)) | (typical_p == 0)
 
 
 def _scored(logits: torch.Tensor, tokens: torch.Tensor, most: int) -> list[torch.Tensor]:

@@ -41,10 +41,18 @@ _WITHOUT_SAMPLER: dict[str, Json] = {
     "top_k": {"top_k": 0},
     "top_p": {"top_p": 1},
     "min_p": {"min_p": 0},
+    "typ_p": {"typical_p": 1},
     "penalties": {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0},
 }
-_OTHER_SAMPLERS = {"temperature", "dry", "typ_p", "typical_p", "xtc", "top_n_sigma"}
-_SAMPLER_LETTERS = {"k": "top_k", "p": "top_p", "m": "min_p", "e": "penalties", "i": "infill"}
+_OTHER_SAMPLERS = {"temperature", "dry", "typical_p", "xtc", "top_n_sigma"}
+_SAMPLER_LETTERS = {
+    "k": "top_k",
+    "p": "top_p",
+    "m": "min_p",
+    "y": "typ_p",
+    "e": "penalties",
+    "i": "infill",
+}
 _RANDOM_SEED = 2**32 - 1
 _PENALIZED_TOKENS = 64
 
@@ -95,7 +103,8 @@ def to_request(body: GenerationBody, given: Completions) -> Request:
     fields = cast(Json, dict(body))
     rename(fields, OWN_NAMES)
     if (samplers := body.get("samplers")) is not None:
-        for name in _WITHOUT_SAMPLER.keys() - set(samplers):
+        named = {"typ_p" if name == "typical_p" else name for name in samplers}
+        for name in _WITHOUT_SAMPLER.keys() - named:
             fields |= _WITHOUT_SAMPLER[name]
     if any(fields.get(name, off) != off for name, off in _WITHOUT_SAMPLER["penalties"].items()):
         fields.setdefault("repeat_last_n", _PENALIZED_TOKENS)

@@ -17,7 +17,7 @@ from tokenmill.frontend.request import (
 )
 from tokenmill.frontend.validation import validate
 from tokenmill.server.bodies import Json, without_nulls
-from tokenmill.server.foreign_fields import refuse_unsupported, rename
+from tokenmill.server.foreign_fields import rename
 from tokenmill.server.ollama.leniency import effective_options, tool_parameters
 from tokenmill.server.ollama.schema import (
     GenerateBody,
@@ -40,7 +40,6 @@ _BARE_PROMPT = re.compile(r"\{\{-?\s*\.Prompt\s*-?\}\}")
 def to_request(body: GenerationBody, given: Chat | Completions) -> tuple[Request, list[str]]:
     """Our request, and the names of the fields without effect."""
     fields = effective_options(body.get("options"))
-    refuse_unsupported(fields, {"typical_p": 1})  # Ollama itself passes over mirostat and tfs_z.
     rename(fields, _OUR_NAMES)
     options, ignored = _split_options(fields, OllamaOptions)
     if body.get("top_logprobs") and not body.get("logprobs"):
