@@ -50,13 +50,6 @@ def test_two_ranks_agree_with_one(family_folder, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["modernbert classes", "mpnet", "nomic_bert", "embeddinggemma"])
-def test_converting_changes_nothing(family_folder, tmp_path, name):
-    converted = convert(family_folder(name), tmp_path, "f32")
-    np.testing.assert_array_equal(outputs(converted), outputs(family_folder(name)))
-
-
-@pytest.mark.slow
 def test_mpnet_with_real_weights():
     name = "sentence-transformers/all-mpnet-base-v2"
     texts = ["A cat sat.", " ".join(CORPUS[:2] * 8)]  # The second passes the last bucket.

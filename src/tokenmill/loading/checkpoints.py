@@ -17,10 +17,11 @@ from tokenmill.loaders.sources.locate import locate
 from tokenmill.loaders.tied_head import differing_head
 from tokenmill.loaders.weights import CheckpointWeights
 from tokenmill.loading.architectures import ARCHITECTURE_CHECK
-from tokenmill.loading.opened import OpenedModel as OpenedModel
+from tokenmill.loading.opened import OpenedModel
 from tokenmill.models.config import Overrides
 from tokenmill.models.family import find_gguf_layout, is_native, plan_model
 from tokenmill.quant.recipes import RECIPES, Recipe
+from tokenmill.system.tracked import TrackedNames
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +60,8 @@ def open_checkpoint(
     path: Path, checkpoint: Checkpoint, quantization: str | None, overrides: Overrides
 ) -> OpenedModel:
     recipe = None if quantization is None else find_recipe(quantization)
-    overrides = replace(
-        overrides, pooling=checkpoint.pooling, stored_tensors=checkpoint.tensors.stored_names
-    )
+    names = TrackedNames(checkpoint.tensors.stored_names)
+    overrides = replace(overrides, pooling=checkpoint.pooling, stored_tensors=names)
     plan = plan_model(checkpoint.config, checkpoint.config_origin, overrides)
     if (head := differing_head(checkpoint.tensors, plan)) is not None:
         config = with_text_settings(checkpoint.config, tie_word_embeddings=False)
@@ -75,7 +75,8 @@ def open_checkpoint(
         )
     if quantization is not None and quantization.lower() == checkpoint.scheme:
         recipe = None
-    return OpenedModel(path, checkpoint, plan, CheckpointWeights(checkpoint.tensors, plan, recipe))
+    weights = CheckpointWeights(checkpoint.tensors, plan, recipe)
+    return OpenedModel(path, checkpoint, plan, weights, frozenset(names.found))
 
 
 def find_recipe(quantization: str) -> Recipe:

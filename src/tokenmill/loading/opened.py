@@ -15,6 +15,8 @@ class OpenedModel:
     checkpoint: Checkpoint
     plan: ModelPlan
     weights: CheckpointWeights
+    optional_tensors: frozenset[str]
+    """The stored tensors that the config does not announce, and whose presence shaped the plan."""
 
     @property
     def formats(self) -> str:

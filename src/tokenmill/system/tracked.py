@@ -1,6 +1,6 @@
-"""A dictionary that records which keys are read, so that a loader can name the others."""
+"""Containers that record what is asked of them, so that a loader can name the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 
@@ -18,3 +18,16 @@ class TrackedDict(dict[str, Any]):
     def get(self, key: str, default: Any = None, /) -> Any:
         self.read.add(key)
         return super().get(key, default)
+
+
+class TrackedNames:
+    """Adds each name that `in` finds to `found`."""
+
+    def __init__(self, names: Container[str]) -> None:
+        self._names = names
+        self.found: set[str] = set()
+
+    def __contains__(self, name: object) -> bool:
+        if is_found := name in self._names:
+            self.found.add(str(name))
+        return is_found

@@ -9,7 +9,7 @@ from tokenmill.contracts.backend import Capacity
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.ir.arrays import F32
 from tokenmill.ir.state import pages_for
-from tokenmill.loading.checkpoints import OpenedModel
+from tokenmill.loading.opened import OpenedModel
 from tokenmill.system.progress import progress_bar
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.workbench.texts import text_batch

@@ -1,7 +1,7 @@
 """Writes a model as a GGUF file."""
 
 import logging
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +13,7 @@ from tokenmill.loaders.gguf.settings import ROPE_DIVISORS
 from tokenmill.loaders.gguf.vocabulary_writer import write_vocabulary
 from tokenmill.loaders.gguf.writer import OutputTensor, fitting_format, write_gguf
 from tokenmill.loaders.weights import slabs
-from tokenmill.loading.checkpoints import OpenedModel
-from tokenmill.models.config import Overrides
-from tokenmill.models.family import plan_model
+from tokenmill.loading.opened import OpenedModel
 from tokenmill.quant.formats import FLOATS, Format, Matrix
 from tokenmill.workbench.llama_cpp_layout import LlamaCppLayout, llama_cpp_layout, stored_shape
 
@@ -38,7 +36,7 @@ def convert(
     model: OpenedModel, layout: LlamaCppLayout | None, format: Format, output: Path
 ) -> None:
     if layout is None:
-        metadata = own_layout.write_own_metadata(model.checkpoint, _optional_tensors(model))
+        metadata = own_layout.write_own_metadata(model.checkpoint, model.optional_tensors)
         tensors = list(_tensors(model, format, None))
         write_gguf(output, own_layout.ARCHITECTURE, format, metadata, tensors)
         return
@@ -48,28 +46,6 @@ def convert(
         tensors.append(OutputTensor(ROPE_DIVISORS, (len(matrix),), matrix.format, lambda: [matrix]))
     vocabulary = write_vocabulary(model.checkpoint.vocabulary, model.plan.vocabulary_size)
     write_gguf(output, layout.architecture, format, layout.metadata | vocabulary, tensors)
-
-
-class _NotedNames:
-    """A container of names that notes those which were looked for and found."""
-
-    def __init__(self, names: Container[str]) -> None:
-        self._names = names
-        self.found: set[str] = set()
-
-    def __contains__(self, name: object) -> bool:
-        if is_found := name in self._names:
-            self.found.add(str(name))
-        return is_found
-
-
-def _optional_tensors(model: OpenedModel) -> set[str]:
-    """The stored tensors whose presence shapes the plan."""
-    checkpoint = model.checkpoint
-    names = _NotedNames(checkpoint.tensors.stored_names)
-    overrides = Overrides(pooling=checkpoint.pooling, stored_tensors=names)
-    plan_model(checkpoint.config, checkpoint.config_origin, overrides)
-    return names.found
 
 
 def _tensors(

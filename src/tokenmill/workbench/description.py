@@ -8,7 +8,7 @@ from tokenmill.backends.cpu.weights import WeightLayout
 from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.ir.weights import unstacked
 from tokenmill.loaders.checkpoint import Vocabulary
-from tokenmill.loading.checkpoints import OpenedModel
+from tokenmill.loading.opened import OpenedModel
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tool_formats.known import write_calls

@@ -20,7 +20,7 @@ from tokenmill.loaders.gguf.settings import (
     read_config,
     write_settings,
 )
-from tokenmill.loading.checkpoints import OpenedModel
+from tokenmill.loading.opened import OpenedModel
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.family import family_of, find_gguf_layout, plan_model

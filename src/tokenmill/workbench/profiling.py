@@ -18,7 +18,7 @@ from tokenmill.contracts.request import EngineRequest, SamplingParams
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.ir.ops import Program
 from tokenmill.ir.state import PAGE_TOKENS
-from tokenmill.loading.checkpoints import OpenedModel
+from tokenmill.loading.opened import OpenedModel
 from tokenmill.loading.sizing import size_engine
 from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.text.tokenizer import Tokenizer

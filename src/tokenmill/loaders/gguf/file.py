@@ -8,7 +8,7 @@ from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.gguf import own_layout
 from tokenmill.loaders.gguf.header import read_header
-from tokenmill.loaders.gguf.ollama import in_usual_spelling
+from tokenmill.loaders.gguf.ollama import in_usual_spelling, skip_other_models
 from tokenmill.loaders.gguf.parts import part_names
 from tokenmill.loaders.gguf.pooling import read_pooling
 from tokenmill.loaders.gguf.settings import check_version, read_config, read_generation_config
@@ -33,6 +33,7 @@ def read_gguf(path: Path, find_layout: FindGgufLayout) -> Checkpoint:
     architecture = metadata.require("general.architecture", str)
     if architecture == own_layout.ARCHITECTURE:
         return own_layout.read_own_layout(metadata, arrays)
+    skip_other_models(arrays)
     layout = find_layout(architecture, str(metadata.path))
     shapes = {array.name: array.shape for array in arrays.all}
     stated = read_pooling(metadata, arrays, layout)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from tokenmill.loaders.arrays import StoredArray
+from tokenmill.loaders.arrays import ArrayCatalog, StoredArray
 from tokenmill.loaders.files import damaged
 from tokenmill.loaders.gguf.header import Metadata
 
@@ -28,6 +28,7 @@ _EMBEDDING_GEMMA_TENSORS = {
     "dense.1.weight": "dense_3.weight",
     "norm.weight": "output_norm.weight",
 }
+_OTHER_MODELS = ("v.", "a.", "mm.", "mtp.")
 _ARCHITECTURE = "general.architecture"
 _TOKENIZER_MODEL = "tokenizer.ggml.model"
 _CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
@@ -58,6 +59,11 @@ def in_usual_spelling(
     own |= _sizes_from_tensors(architecture, arrays)
     values |= {f"{architecture}.{key}": value for key, value in own.items()}
     return replace(metadata, values=values | _tokenizer_keys(metadata, architecture)), arrays
+
+
+def skip_other_models(arrays: ArrayCatalog) -> None:
+    """Ollama's files hold the vision and audio towers and the MTP layers beside the text model."""
+    arrays.skip_all(lambda name: name.startswith(_OTHER_MODELS))
 
 
 def _usual_name(name: str) -> str:

@@ -75,8 +75,6 @@ class GgufStore(TensorStore):
         return with_stored_scale(self.arrays, tensor, name, member, self._planned_scales)
 
     def finish(self) -> None:
-        # Ollama's files hold the vision and audio towers and the MTP layers beside the text model.
-        self.arrays.skip_all(lambda name: name.startswith(("v.", "a.", "mm.", "mtp.")))
         if further := self._config.get("num_nextn_predict_layers"):
             first = self._config["num_hidden_layers"]
             layers = "|".join(map(str, range(first, first + further)))
