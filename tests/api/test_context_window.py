@@ -131,7 +131,7 @@ def test_the_error_blames_whoever_set_the_limit(tiny, engine):
 
 def test_long_rope_names_the_flag_that_unlocks_it(family_folder):
     with quiet_engine(family_folder("phi3 longrope")) as engine:  # noqa: SIM117
-        with pytest.raises(ContextLengthError, match="128 tokens is tokenmill's.*--max-single"):
+        with pytest.raises(ContextLengthError, match="128 tokens.*single-sequence-length 256"):
             engine.completions.create(prompt=[5] * 128)
 
 

@@ -348,7 +348,10 @@ def long_rope_note(settings: Mapping[str, Any], window: int) -> str:
     is_long_rope = isinstance(rope, Mapping) and "long_factor" in rope
     if not is_long_rope or not isinstance(longest, int) or longest <= window:
         return ""
-    cause = "a larger --max-single-sequence-length switches to its long RoPE factors"
+    cause = (
+        f"give --max-single-sequence-length {longest}. That switches to its long RoPE factors, "
+        "which also change the replies to short prompts"
+    )
     return _blame(window, longest, cause)
 
 
