@@ -87,7 +87,8 @@ def compare_quantizers(
         flags = ["--calibration", calibration] if calibrates else []
         tokenmill("convert", source, "-q", name, "-o", file, "--force", *flags)
         report(f"`{name}`{', calibrated' * calibrates}", file)
-    report("`q8`, with the 8-bit KV cache", file, "--kv-cache-dtype", "q8")
+    for cache in ("f16", "q16", "q8", "q4"):
+        report(f"`q8`, with the KV cache in `{cache}`", file, "--kv-cache-dtype", cache)
 
 
 if __name__ == "__main__":

@@ -5,15 +5,6 @@
 
 namespace tokenmill::TOKENMILL_ISA {
 
-template <class Element>
-void read_key(const uint8_t* record, int dim, float* key) {
-  for (int i = 0; i < dim; i += kLanes) {
-    F32 lanes = Element::widen(record + i * Element::kBytes);
-    if constexpr (kHasScales<Element>) lanes *= load<float>(record + dim);
-    store(key + i, lanes);
-  }
-}
-
 template <int kRows>
 void add_product_tile(const SmallProduct& product, int first_row, int column) {
   constexpr int kVectors = kHeadPadding / kLanes;

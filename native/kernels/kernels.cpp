@@ -1,8 +1,7 @@
 // Compiled once for each instruction set, into that set's namespace.
 #include "kernels/kernels.h"
 
-#include "kernels/attention.h"
-#include "kernels/attention_records.h"
+#include "kernels/attention_kernels.h"
 #include "kernels/block_keys.h"
 #include "kernels/float_matrix.h"
 #include "kernels/logits.h"
@@ -25,17 +24,6 @@ constexpr MatrixKernels matrix_kernels() {
       .prepare = Matrix::prepare,
       .multiply = multiply<Matrix>,
       .read_row = read_row<Matrix>,
-  };
-}
-
-template <class Element>
-constexpr CacheKernels cache_kernels() {
-  return {
-      .cache_token = cache_token<Element>,
-      .cache_record = cache_record<Element>,
-      .gather_page = gather_page<Element>,
-      .attend = attend<Element>,
-      .read_key = read_key<Element>,
   };
 }
 
@@ -73,10 +61,10 @@ extern constinit const Kernels kKernels = {
     .norm = norm,
     .rope = rope,
     // In the order of CacheFormat.
-    .cache = {cache_kernels<Float16>(), cache_kernels<Int8>()},
+    .cache = {kF16CacheKernels, integer_cache_kernels<Q16Cache>(), integer_cache_kernels<Q8Cache>(),
+              kQ4CacheKernels},
     .add_small_product = add_small_product,
     .merge_partial = merge_partial,
-    .finish_attention = finish_attention,
     .recur = recur,
     .peak = peak,
     .exponentiate = exponentiate,

@@ -144,10 +144,9 @@ struct Kernels {
   void (*rope)(const float* head, const float* cosines_then_sines, int dim, bool pairs_neighbours,
                float* out);
 
-  CacheKernels cache[2];
+  CacheKernels cache[kCacheFormats];
   void (*add_small_product)(const SmallProduct& product);
   void (*merge_partial)(const float* partial, int dim, float* total);
-  void (*finish_attention)(const float* total, int dim, int head_size, float* out);
   void (*recur)(const RecurrentRun& run);
 
   // The largest value, or NaN if any value is NaN or +infinity.

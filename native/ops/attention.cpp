@@ -3,6 +3,7 @@
 #include <cmath>
 #include <memory>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "ops/attention_spans.h"
@@ -23,9 +24,12 @@ constexpr int kRowsPerMerge = 16;
 
 // Of the pages into which records are gathered. The padding spreads them over the cache's sets.
 size_t gathered_page_bytes(const Attention& op) {
-  constexpr int kPadding = 128;
-  const int token_bytes = op.stored_bytes(op.shape.key_dim) + op.stored_bytes(op.shape.value_dim);
-  return op.has_records ? kPageTokens * token_bytes + kPadding : 0;
+  constexpr int kPadding = 64;
+  const CacheFormat format =
+      op.cache_format == CacheFormat::q4 ? CacheFormat::q16 : op.cache_format;
+  const int token_bytes =
+      stored_bytes(format, op.shape.key_dim) + stored_bytes(format, op.shape.value_dim);
+  return op.has_records ? (kPageTokens * token_bytes | kPadding) : 0;
 }
 
 // The work for one span and some of the query heads that share one key-value head. Its query rows
@@ -62,21 +66,21 @@ class HeadWork {
     }
   }
 
-  void gather_queries(float* queries) const {
-    const int size = op_.shape.key_size, dim = op_.shape.key_dim;
-    for (int row = 0; row < rows(); ++row, queries += dim) {
-      const float* query = op_.queries[batch_row(row)] + head(row) * size;
-      kernels_.activate(Activation::identity, query, size, op_.scale, 1, queries);
-      std::fill(queries + size, queries + dim, 0.0f);
+  void prepare_queries(float* queries) const {
+    for (int row = 0; row < rows(); ++row) {
+      const float* query = op_.queries[batch_row(row)] + head(row) * op_.shape.key_size;
+      cache_kernels().prepare_query(query, op_.scale, op_.shape, row, queries);
     }
   }
 
-  // Fills `pages` with as many as fit of those that a piece reads.
-  void list_pages(int piece, std::span<const uint8_t*> pages) const {
+  // Fills `shares` from the start of a piece's segment, and returns those that the piece reads.
+  std::span<const uint8_t*> list_pages(int piece, const uint8_t** shares) const {
     const int first = segment(piece) * kSegmentPages;
-    const int count = ceil_div(seen(piece, span_.tokens - 1).end, kPageTokens) - first;
-    for (int page = 0; page < std::min<int>(count, pages.size()); ++page)
-      pages[page] = head_share(first + page);
+    const int end = ceil_div(seen(piece, span_.tokens - 1).end, kPageTokens) - first;
+    const int count = std::clamp(end, 0, kSegmentPages);
+    for (int page = 0; page < count; ++page) shares[page] = head_share(first + page);
+    return {shares + std::clamp(seen(piece, 0).begin / kPageTokens - first, 0, count),
+            shares + count};
   }
 
   // Makes the pages that a piece reads, in `room`, from their records.
@@ -101,8 +105,8 @@ class HeadWork {
     }
   }
 
-  void attend(int piece, const float* queries, const uint8_t* const* pages,
-              const uint8_t* const* next_pages, AttentionRow* views, float* partials) const {
+  void attend(int piece, const float* queries, const uint8_t* const* pages, const NextPages& next,
+              AttentionRow* views, float* partials) const {
     const int start = segment(piece) * kSegmentTokens;
     const int distances = op_.distances;
     for (int token = 0, row = 0; token < span_.tokens; ++token) {
@@ -118,7 +122,7 @@ class HeadWork {
       }
     }
     cache_kernels().attend({rows(), op_.shape.key_dim, op_.shape.value_dim, queries, views, pages,
-                            op_.softcap, distances / 2, next_pages, partials});
+                            op_.softcap, distances / 2, next, partials});
   }
 
   void merge(const float* partials, float* totals, Range rows) const {
@@ -135,7 +139,7 @@ class HeadWork {
       float &peak = total[dim], &mass = total[dim + 1];
       if (!op_.sink_logits.empty()) mass += std::exp(op_.sink_logits[head(row)] - peak);
       if (mass == 0) mass = 1;  // A query that sees nothing gives zeros.
-      kernels_.finish_attention(total, dim, size, op_.out[batch_row(row)] + head(row) * size);
+      cache_kernels().finish(total, op_.shape, op_.out[batch_row(row)] + head(row) * size);
     }
   }
 
@@ -179,7 +183,7 @@ class AttentionRun {
     list_items();
     for (const HeadWork& work : items_) most_rows_ = std::max(most_rows_, work.rows());
     const int widest = std::max(op.shape.key_dim, op.shape.value_dim);
-    slot_size_ = size_t(most_rows_) * (widest + kPartialExtra);
+    slot_size_ = size_t(std::max(most_rows_, kQueryTile)) * (widest + kPartialExtra);
   }
 
   // In a tree of drafts, sequences read what others write.
@@ -253,21 +257,22 @@ class AttentionRun {
     static_assert(sizeof(AttentionRow) <= kPartialExtra * sizeof(float));
     auto* views = reinterpret_cast<AttentionRow*>(slot(worker, kViews));
     const HeadWork& work = items_[item];
-    const uint8_t *pages[kSegmentPages], *next_pages[kPagesAhead];
+    const uint8_t *pages[kSegmentPages], *next_pages[kSegmentPages];
     if (op_.has_records) {
       work.gather_pages(piece, gathered_ + worker * gathered_bytes_, pages);
-      std::copy_n(pages, kPagesAhead, next_pages);
     } else {
       work.list_pages(piece, pages);
-      // A worker mostly takes its tasks in order.
-      std::ranges::fill(next_pages, op_.cache.data);
-      if (piece + 1 < work.pieces()) {
-        work.list_pages(piece + 1, next_pages);
-      } else if (item + 1 < items()) {
-        items_[item + 1].list_pages(0, next_pages);
-      }
     }
-    work.attend(piece, slot(worker, kQueries), pages, next_pages, views, partials);
+    const auto next = list_next_pages(item, piece, next_pages);
+    work.attend(piece, slot(worker, kQueries), pages,
+                {next.data(), int(next.size()), int(op_.head_share())}, views, partials);
+  }
+
+  // A worker mostly takes its tasks in order. Sparse attention reads only parts of pages.
+  std::span<const uint8_t*> list_next_pages(int item, int piece, const uint8_t** shares) const {
+    if (op_.indices.data) return {};
+    if (piece + 1 < items_[item].pieces()) return items_[item].list_pages(piece + 1, shares);
+    return item + 1 < items() ? items_[item + 1].list_pages(0, shares) : std::span(shares, 0);
   }
 
   void run_by_head(bool writes) {
@@ -275,7 +280,7 @@ class AttentionRun {
     device_.pool.run(items(), [&](int item, int worker) {
       const HeadWork& work = items_[item];
       if (writes) work.cache_tokens();
-      work.gather_queries(slot(worker, kQueries));
+      work.prepare_queries(slot(worker, kQueries));
       attend(item, 0, worker, slot(worker, kTotals));
       for (int piece = 1; piece < work.pieces(); ++piece) {
         attend(item, piece, worker, slot(worker, kPartials));
@@ -294,11 +299,14 @@ class AttentionRun {
     const size_t per_thread = std::max<size_t>(1, kWaitingBytes / (slot_size_ * sizeof(float)));
     const int wave_size = std::min<size_t>(tasks, threads() * per_thread);
     reserve(items() + wave_size);
+    std::vector<int> prepared_items(threads(), -1);
     for (int first = 0; first < tasks; first += wave_size) {
       const Range wave = {first, std::min(tasks, first + wave_size)};
       device_.pool.run(wave.end - first, [&](int index, int worker) {
         const int item = item_of(first + index), piece = first + index - first_task_[item];
-        items_[item].gather_queries(slot(worker, kQueries));
+        if (std::exchange(prepared_items[worker], item) != item) {
+          items_[item].prepare_queries(slot(worker, kQueries));
+        }
         attend(item, piece, worker, shared_slot(piece == 0 ? item : items() + index));
       });
       merge(wave);
@@ -402,8 +410,9 @@ void read_cache(InstructionReader& in, Attention& op, bool has_cache) {
   op.has_records = in.fields.flag("has_records");
   require(op.has_records || !(shape.values_in_keys || op.indices.data),
           "latent and sparse attention need a cache of records");
-  op.token_bytes = op.stored_bytes(shape.key_dim);
-  if (!shape.values_in_keys) op.token_bytes += op.stored_bytes(shape.value_dim);
+  op.has_records |= op.cache_format == CacheFormat::q4;
+  op.token_bytes = stored_bytes(op.cache_format, shape.key_dim);
+  if (!shape.values_in_keys) op.token_bytes += stored_bytes(op.cache_format, shape.value_dim);
   if (has_cache) op.cache = in.kv_cache(op.kv_heads * op.head_share());
   in.limits.needs_whole_sequences |= !has_cache;
 }

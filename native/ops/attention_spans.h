@@ -37,9 +37,6 @@ struct Attention {
   int heads() const { return kv_heads * sharing; }
   // Bytes that one head takes in one page.
   size_t head_share() const { return size_t(kPageTokens) * token_bytes; }
-  int stored_bytes(int dim) const {
-    return cache_format == CacheFormat::f16 ? 2 * dim : dim + sizeof(float);
-  }
 };
 
 struct Range {

@@ -11,9 +11,6 @@
 
 namespace tokenmill {
 
-// The most values in a head, and the most heads.
-constexpr int kLargestHead = 1 << 13;
-
 using InstructionLoader = Instruction (*)(InstructionReader&);
 
 struct Operation {

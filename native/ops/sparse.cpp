@@ -31,7 +31,7 @@ class BlockKeys {
         given(in.value("keys")),
         dim(padded(given.width)),
         format_(in.state_group().format),
-        key_bytes_(format_ == CacheFormat::f16 ? 2 * dim : dim + sizeof(float)),
+        key_bytes_(stored_bytes(format_, dim)),
         kernels_(&in.device.kernels.cache[static_cast<int>(format_)]),
         layer_(in.kv_cache(ceil_div(kPageTokens, stride) * key_bytes_)) {
     require(given.width <= kLargestHead, "keys of ", given.width, " values are too long");
@@ -50,8 +50,7 @@ class BlockKeys {
       const auto [pages, place] = tokens[row];
       if (!ends_block(place)) return;
       const auto write = [&](int page) {
-        kernels_->cache_record(given[row], nullptr, {given.width, given.width, dim, dim, true},
-                               key_in(page, place));
+        kernels_->cache_record(given[row], nullptr, shape(), key_in(page, place));
       };
       write(pages[place / kPageTokens]);
       if (batch.extra_pages.empty()) return;
@@ -64,7 +63,7 @@ class BlockKeys {
   }
 
   void load(const Token& token, int place, float* key) const {
-    kernels_->read_key(key_in(token.pages[place / kPageTokens], place), dim, key);
+    kernels_->read_key(key_in(token.pages[place / kPageTokens], place), shape(), key);
   }
 
   bool ends_block(int place) const { return (place + 1) % stride == 0; }
@@ -76,6 +75,7 @@ class BlockKeys {
   int dim;  // the padded size of a key
 
  private:
+  HeadShape shape() const { return {given.width, given.width, dim, dim, true}; }
   uint8_t* key_in(int page, int place) const {
     return layer_.page(page) + place % kPageTokens / stride * key_bytes_;
   }

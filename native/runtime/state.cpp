@@ -6,7 +6,7 @@ namespace tokenmill {
 
 StateGroup::StateGroup(int index, Record& record)
     : is_recurrent(record.flag("recurrent")),
-      format(record.choice<CacheFormat>("format", {"f16", "q8"})),
+      format(record.choice<CacheFormat>("format", {"f16", "q16", "q8", "q4"})),
       pages(record.integer("pages")),
       index_(index),
       page_bytes_(record.size("page_bytes")),

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from tests.support.executors import relative_error
+from tests.support.executors import CACHE_FORMATS, relative_error
 from tests.support.random_weights import RandomWeights, plan_of
 from tokenmill.backends.cpu import state as cpu_state
 from tokenmill.backends.cpu.executor import CpuExecutor
@@ -26,6 +26,7 @@ BEST = _native.supported_instruction_sets()[-1]
 DEEPSEEK = AttentionStyle(576, 0.07, value_size=512, values_in_keys=True)
 LATENT = AttentionStyle(40, 0.2, value_size=32, values_in_keys=True)
 STYLES = {
+    "plain": AttentionStyle(72, 0.2),
     "latent": LATENT,
     "latent window": replace(LATENT, window=270, sinks=5),
     "sparse latent": replace(LATENT, mask="indices"),
@@ -73,7 +74,7 @@ class Layer:
         return self._executor.forward(batch).copy()
 
 
-@pytest.mark.parametrize("cache", ["f16", "q8"])
+@pytest.mark.parametrize("cache", CACHE_FORMATS)
 @pytest.mark.parametrize("name", STYLES)
 def test_chunks_and_threads_change_no_bit(name, cache):
     whole = Layer(STYLES[name], 26, 1, 600, 600, cache).run(0, 600)
@@ -83,15 +84,16 @@ def test_chunks_and_threads_change_no_bit(name, cache):
     np.testing.assert_array_equal(np.vstack(chunks), whole)
 
 
-def test_a_long_context_is_merged_in_waves_within_the_footprint():
+@pytest.mark.parametrize("cache", ["f16", "q4"])
+def test_a_long_context_is_merged_in_waves_within_the_footprint(cache):
     length, results = 40 * 256, []
     for threads in (1, 2):
-        layer = Layer(DEEPSEEK, 128, threads, 16, length)
+        layer = Layer(DEEPSEEK, 128, threads, 16, length, cache)
         layer.run(0, 16)
         layer.run(length - 17, length - 16)
         results.append(layer.run(length - 1, length))
     assert relative_error(*results) == 0
-    counted = scratch_bytes(layer.op, {}, 16, 2)
+    counted = scratch_bytes(layer.op, {}, 16, 2, cache)
     assert counted / 3 < layer.device.scratch_bytes <= counted
 
 

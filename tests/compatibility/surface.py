@@ -107,7 +107,7 @@ def values():
         "extras": sorted(set(extras) - {"dev"}),
         "quantization": list(RECIPES),
         "mode": typing.get_args(Mode),
-        "kv_cache_dtype": typing.get_args(CacheFormat),
+        "kv_cache_dtype": ("auto", *typing.get_args(CacheFormat)),
     }
 
 

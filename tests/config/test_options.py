@@ -237,4 +237,4 @@ def test_the_limits_are_the_cores():
     """The declarations repeat them, since `--help` must not import NumPy."""
     assert ENGINE["kv_cache_page_size"].default == PAGE_TOKENS
     assert ENGINE["attention_sink_size"].option.le == MOST_SINKS
-    assert ENGINE["kv_cache_dtype"].type == CacheFormat
+    assert typing.get_args(ENGINE["kv_cache_dtype"].type) == ("auto", *typing.get_args(CacheFormat))

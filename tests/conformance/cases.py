@@ -12,7 +12,7 @@ from typing import get_args
 
 import numpy as np
 
-from tests.support.executors import ArrayModel, one_sequence
+from tests.support.executors import CACHE_FORMATS, ArrayModel, one_sequence
 from tests.support.formats import FORMATS, random_matrix
 from tokenmill.backends.batch_slices import rows_of
 from tokenmill.contracts.batch import Batch
@@ -278,7 +278,7 @@ def attention(model, parts, head_size, is_cached=True, mask_input=None, **style)
     )
 
 
-@case(Attention, heads=[(1, 1, 6), (6, 2, 64), (7, 1, 80), (2, 2, 128)], cache=["f16", "q8"])
+@case(Attention, heads=[(1, 1, 6), (6, 2, 64), (7, 1, 80), (2, 2, 128)], cache=CACHE_FORMATS)
 def long_causal(model, random, heads, cache):
     query_heads, kv_heads, size = heads
     widths = (query_heads * size, kv_heads * size, kv_heads * size)
@@ -361,7 +361,7 @@ def with_shorter_values(model, random, in_keys):
     Attention,
     sizes=[(40, 32, True), (20, 36, False)],
     mask=["causal", "indices"],
-    cache=["f16", "q8"],
+    cache=CACHE_FORMATS,
 )
 def long_with_other_values(model, random, sizes, mask, cache):
     size, value_size, in_keys = sizes

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.conformance.cases import Trial, case, chunks
+from tests.support.executors import CACHE_FORMATS
 from tokenmill.ir.arrays import indices
 from tokenmill.ir.ops.attention import Attention, AttentionStyle
 from tokenmill.ir.ops.block_attention import BlockAttention
@@ -33,7 +34,7 @@ def for_sparse_attention(model, random, stride, lists_blocks):
     return Trial(result, chunks(90, [1, 3, 20, 21, 89]), tolerance=1e-5)
 
 
-@case(BlockAttention, stride=[1, 4, 24], cache=["f16", "q8"])
+@case(BlockAttention, stride=[1, 4, 24], cache=CACHE_FORMATS)
 def after_a_window(model, random, stride, cache):
     """It has more heads and more keys than one tile of the CPU's kernel."""
     queries, near, far = model.input(random.normal(size=(90, 400))).split(360, 20, 20)

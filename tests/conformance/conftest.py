@@ -53,6 +53,8 @@ def _applies(item):
         return True
     if item.get_closest_marker("cpu_only"):
         return False
+    if parameters.get("cache") in ("q16", "q4"):  # test_operation checks that they are refused.
+        return False
     if is_webgpu(device) and (
         item.get_closest_marker("beyond_webgpu") or parameters.get("cache") == "q8"
     ):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.conformance.cases import attention
-from tests.support.executors import ArrayModel, logits_in_chunks, relative_error
+from tests.support.devices import rounding_of
+from tests.support.executors import CACHE_FORMATS, ArrayModel, logits_in_chunks, relative_error
 from tests.support.formats import FORMATS, random_matrix
 from tokenmill.ir.ops import Activation
 from tokenmill.ir.tracer import Tracer
@@ -77,7 +78,7 @@ def test_the_cache_rounds_to_half_floats_as_numpy_does(model, random):
     np.testing.assert_array_equal(*run_both(model, attention(model, parts, 256), 1))
 
 
-@pytest.mark.parametrize("cache", ["f16", "q8"])
+@pytest.mark.parametrize("cache", CACHE_FORMATS)
 @pytest.mark.cpu_only
 def test_a_nan_does_not_reach_earlier_tokens(model, random, cache):
     rows = random.normal(size=(12, 48))
@@ -86,3 +87,34 @@ def test_a_nan_does_not_reach_earlier_tokens(model, random, cache):
     native = logits_in_chunks(model.load(result, model.device, cache), list(range(12)))
     assert np.isfinite(native[:7]).all()
     assert np.isnan(native[7:]).all()
+
+
+@pytest.mark.parametrize("cache", CACHE_FORMATS[1:])
+@pytest.mark.parametrize(("size", "latent"), [(16, None), (576, None), (576, 512)])
+@pytest.mark.parametrize("kind", ["level", "spike"])
+@pytest.mark.cpu_only
+def test_integer_attention_does_not_overflow(model, cache, size, latent, kind):
+    """Each query is parallel to its keys, and a whole segment has one value and equal weights.
+
+    q4's rotation turns each kind of head into the other.
+    """
+    head = np.ones(size) if kind == "level" else np.resize(np.eye(64)[0], size)
+    rows = np.tile(head, (257, 3))
+    rows[256, size:] *= -0.1  # An overflowed score of the others would lose against this one.
+    queries, keys, values = model.input(rows).split(size, size, size)
+    parts = queries, keys, None if latent else values
+    result = attention(model, parts, size, value_size=latent, values_in_keys=bool(latent))
+    executors = (model.load(result, device, cache) for device in (model.device, "reference"))
+    actual, expected = (logits_in_chunks(own, list(range(257))) for own in executors)
+    assert relative_error(actual, expected) < rounding_of(model.device, cache)
+
+
+@pytest.mark.parametrize(("cache", "most"), [("q16", 8e-4), ("q8", 0.025), ("q4", 0.1)])
+@pytest.mark.cpu_only
+def test_a_value_with_an_outlier_keeps_its_precision(model, random, cache, most):
+    """With a window of one token, attention returns that token's value as it was cached."""
+    values = random.normal(size=(50, 128))
+    values[:, 5] = 12
+    parts = model.input(np.tile(values, 3)).split(128, 128, 128)
+    executor = model.load(attention(model, parts, 128, window=1), model.device, cache)
+    assert most / 5 < relative_error(logits_in_chunks(executor, list(range(50))), values) < most

@@ -83,7 +83,7 @@ def test_operation(device, case):
     backend, ranks = open_device(device), plans_and_weights(model, trial)
     plan, weights = ranks[0]
     if backend.refusal(plan) is not None:
-        with pytest.raises(ModelLoadError, match=r"cannot run .*(the operation \w+|q8 KV cache)"):
+        with pytest.raises(ModelLoadError, match=r"cannot run .*(the operation \w+|q\d+ KV cache)"):
             backend.load(plan, weights, roomy(plan))
         return
     if trial.ranks == 1:
@@ -100,7 +100,8 @@ def test_operation(device, case):
         elif trial.tolerance == 0:
             np.testing.assert_array_equal(actual, expected)
         else:
-            assert relative_error(actual, expected) < max(trial.tolerance, rounding_of(device))
+            rounding = rounding_of(device, trial.cache)
+            assert relative_error(actual, expected) < max(trial.tolerance, rounding)
 
 
 @pytest.fixture(scope="module")

@@ -83,7 +83,9 @@ def check_tree(device, cache, cut):
     assert error <= (0 if device == "cpu" else max(1e-5, rounding_of(device)))
 
 
-@pytest.mark.parametrize(("cache", "cut"), [("f16", 10), ("f16", 4), ("q8", 10)])
+@pytest.mark.parametrize(
+    ("cache", "cut"), [("f16", 10), ("f16", 4), ("q16", 10), ("q8", 10), ("q4", 10)]
+)
 def test_a_tree_and_the_step_after_it(device, cache, cut):
     check_tree(device, cache, cut)
 

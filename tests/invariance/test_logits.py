@@ -15,7 +15,7 @@ LONGEST = 560  # Three segments of attention.
 
 @pytest.mark.parametrize(
     ("family", "quantization", "cache"),
-    [("llama", None, "f16"), ("qwen2", "q8", "f16"), ("qwen3", "q4", "f16"), ("llama", "q6", "q8")],
+    [("llama", None, "f16"), ("qwen2", "q8", "q16"), ("qwen3", "q4", "q4"), ("llama", "q6", "q8")],
 )
 def test_logits_equal_those_of_a_lone_cold_run(checkpoint_of, isa, family, quantization, cache):
     folder = checkpoint_of(family)

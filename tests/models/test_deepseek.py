@@ -163,7 +163,7 @@ def test_every_choice_is_that_of_transformers_if_the_cache_rounds_nothing(
 ):
     """Half floats may swap two nearly equal scores, and a token then sees another place."""
     for module in (reference_attention, reference_sparse):
-        monkeypatch.setattr(module, "as_cached", lambda values, format: values)
+        monkeypatch.setattr(module, "as_cached", lambda values, *format: values)
     folder, tokens = family_folder(name), np.random.default_rng(1).integers(3, 390, 120).tolist()
     with torch.no_grad():
         expected = FAMILIES[name].oracle(folder)(tokens).numpy()

@@ -112,16 +112,17 @@ Floats compact_product(Device& device, int entry_group, int entry_bits, bool has
 
 Floats attention(Device& device, CacheFormat format, bool has_records) {
   constexpr int kHead = 72, kDim = padded(kHead), kTokens = 77, kQueries = 7;
-  constexpr int kPageBytes = 4 * kPageTokens * kDim, kPartial = kDim + kPartialExtra;
+  constexpr int kRecordBytes = 4 * kDim + 8, kPageBytes = kPageTokens * kRecordBytes;
+  constexpr int kPartial = kDim + kPartialExtra;
   const CacheKernels& kernels = device.kernels.cache[static_cast<int>(format)];
   const Floats keys = normal(kTokens * kHead, 4), values = normal(kTokens * kHead, 5);
   Bytes cache(kSegmentPages * kPageBytes);
   const uint8_t* pages[kSegmentPages];
   for (int page = 0; page < kSegmentPages; ++page) pages[page] = &cache[page * kPageBytes];
   constexpr HeadShape kShape = {kHead, kHead, kDim, kDim, false};
-  Bytes record_bytes(kSegmentTokens * 4 * kDim);
+  Bytes record_bytes(kSegmentTokens * kRecordBytes);
   uint8_t* records[kSegmentTokens];
-  for (int t = 0; t < kSegmentTokens; ++t) records[t] = &record_bytes[t * 4 * kDim];
+  for (int t = 0; t < kSegmentTokens; ++t) records[t] = &record_bytes[t * kRecordBytes];
   for (int t = 0; t < kTokens; ++t) {
     uint8_t* page = &cache[t / kPageTokens * kPageBytes];
     if (has_records) {
@@ -134,12 +135,25 @@ Floats attention(Device& device, CacheFormat format, bool has_records) {
   std::vector<AttentionRow> views;
   for (int row = 0; row < kQueries; ++row)
     views.push_back({row, 70 + row, 69 + row, 0.01f, nullptr});
-  Floats queries = normal(kQueries * kDim, 6), partials(kQueries * kPartial), out(kQueries * kHead);
-  kernels.attend(
-      {kQueries, kDim, kDim, queries.data(), views.data(), pages, 5.0f, 0, pages, partials.data()});
+  const Floats queries = normal(kQueries * kHead, 6);
+  Floats partials(kQueries * kPartial), out(kQueries * kHead);
+  alignas(64) float prepared[kQueries * kPartial];
+  for (int row = 0; row < kQueries; ++row) {
+    kernels.prepare_query(&queries[row * kHead], 0.5f, kShape, row, prepared);
+  }
+  kernels.attend({kQueries,
+                  kDim,
+                  kDim,
+                  prepared,
+                  views.data(),
+                  pages,
+                  5.0f,
+                  0,
+                  {pages, 3, kPageBytes},
+                  partials.data()});
   device.kernels.merge_partial(&partials[kPartial], kDim, partials.data());
   for (int row = 0; row < kQueries; ++row) {
-    device.kernels.finish_attention(&partials[row * kPartial], kDim, kHead, &out[row * kHead]);
+    kernels.finish(&partials[row * kPartial], kShape, &out[row * kHead]);
   }
   return out;
 }
@@ -150,11 +164,11 @@ Floats block_keys(Device& device, CacheFormat format) {
   const CacheKernels& cache = device.kernels.cache[static_cast<int>(format)];
   const Floats given = normal(kKeys * kSize, 10), queries = normal(kSize * kColumns, 11);
   Floats keys(kKeys * kDim), scores(kKeys * kColumns);
-  Bytes record(2 * kDim);
+  Bytes record(stored_bytes(format, kDim));
+  constexpr HeadShape kShape = {kSize, kSize, kDim, kDim, true};
   for (int key = 0; key < kKeys; ++key) {
-    cache.cache_record(&given[key * kSize], nullptr, {kSize, kSize, kDim, kDim, true},
-                       record.data());
-    cache.read_key(record.data(), kDim, &keys[key * kDim]);
+    cache.cache_record(&given[key * kSize], nullptr, kShape, record.data());
+    cache.read_key(record.data(), kShape, &keys[key * kDim]);
   }
   device.kernels.add_small_product(
       {kKeys, kSize, kColumns, keys.data(), kDim, 1, queries.data(), scores.data()});
@@ -235,10 +249,12 @@ std::vector<std::pair<std::string, Case>> cases() {
     all.emplace_back("entries of " + std::to_string(bits) + " bits",
                      std::bind(compact_product, std::placeholders::_1, group, bits, has_top_bits));
   }
-  for (CacheFormat format : {CacheFormat::f16, CacheFormat::q8}) {
+  for (CacheFormat format :
+       {CacheFormat::f16, CacheFormat::q16, CacheFormat::q8, CacheFormat::q4}) {
     all.emplace_back("block keys", [=](Device& device) { return block_keys(device, format); });
     for (bool has_records : {false, true}) {
-      all.emplace_back("attention",
+      if (format == CacheFormat::q4 && !has_records) continue;
+      all.emplace_back(format == CacheFormat::f16 ? "attention" : "integer attention",
                        [=](Device& device) { return attention(device, format, has_records); });
     }
   }
@@ -287,7 +303,9 @@ int compare(const std::string& expected_set) {
   Device portable("portable", 1), tested(best, 2);
   int failures = 0;
   for (const auto& [name, run] : cases()) {
-    if (const double error = relative_error(run(tested), run(portable)); !(error < 1e-5)) {
+    // A last bit of a softmax weight may round it to the next integer.
+    const double tolerance = name == "integer attention" ? 2e-4 : 1e-5;
+    if (const double error = relative_error(run(tested), run(portable)); !(error < tolerance)) {
       std::printf("%s: the relative error is %g\n", name.c_str(), error);
       ++failures;
     }

@@ -15,6 +15,7 @@ REAL = os.environ.get("TOKENMILL_TEST_DEVICE")
 OTHER_DEVICES = [REAL] if REAL else ["torch-cpu", "triton", "vulkan"]
 KERNEL_DEVICE = REAL or "triton"
 HALF_ROUNDING = 1e-2
+WORD_ROUNDING = 1e-3
 
 
 def _patch_lang_tensor(tensor, scope, usual=interpreter._patch_lang_tensor):
@@ -31,8 +32,10 @@ def is_webgpu(device):
     return device.startswith(("vulkan", "metal"))
 
 
-def rounding_of(device):
-    """Real GPUs multiply in half types."""
+def rounding_of(device, cache="f16"):
+    """Real GPUs multiply in half types, and the CPU multiplies a cache of integers by words."""
+    if device == "cpu" and cache != "f16":
+        return WORD_ROUNDING
     return HALF_ROUNDING if device == REAL and not is_webgpu(device) else 0
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from typing import get_args
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from tests.support.devices import open_device
 from tokenmill.contracts.backend import Capacity, WeightPart
 from tokenmill.contracts.batch import Batch
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.ir.state import pages_for
+from tokenmill.ir.state import CacheFormat, pages_for
 from tokenmill.loading.checkpoints import open_model
 from tokenmill.quant.formats import Matrix
 from tokenmill.quant.quantize import quantize
@@ -17,6 +18,8 @@ from tokenmill.quant.recipes import RECIPES
 
 MOST_GROUPS = 4
 ROOMY = Capacity(rows=1024, out_rows=1024, pages=(64,))
+
+CACHE_FORMATS = get_args(CacheFormat)
 
 
 def roomy(plan):

@@ -35,13 +35,16 @@ def evaluate(
     from dataclasses import asdict, replace
 
     from tokenmill.backends.select import open_backend
+    from tokenmill.loading.cache_format import chosen_cache_format
     from tokenmill.loading.checkpoints import open_model
     from tokenmill.workbench import evaluation
     from tokenmill.workbench.texts import read_corpus
 
     text, backend = read_corpus(text_file), open_backend(device, threads)
-    cache_format = EngineConfig(**engine_options).kv_cache_dtype
     opened = open_model(model, quantization)
+    cache_format = chosen_cache_format(
+        EngineConfig(**engine_options).kv_cache_dtype, opened, backend
+    )
     models = [replace(opened, plan=opened.plan.with_cache_format(cache_format))]
     models += [] if against is None else [open_model(against)]
     result = evaluation.evaluate(models, text, backend, context, windows)

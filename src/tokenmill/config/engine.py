@@ -137,8 +137,9 @@ class EngineConfig:
         bool, Option("Print the start-up message.", flags=("--verbose/--no-verbose",))
     ] = True
     kv_cache_dtype: Annotated[
-        Literal["f16", "q8"], Option("The KV cache's format. q8 takes about half the memory.")
-    ] = "f16"
+        Literal["auto", "f16", "q16", "q8", "q4"],
+        Option("The KV cache's format. auto has 16 bits; q8 takes about 52% of that, and q4 28%."),
+    ] = "auto"
     kv_cache_host_size: Annotated[
         int | str | None, size_option("Host memory for the prefix cache, such as 4GB.")
     ] = None

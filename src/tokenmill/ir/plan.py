@@ -116,5 +116,9 @@ class ModelPlan:
         used = set().union(*(program.weight_names() for program in self.programs.values()))
         return replace(self, weights={n: spec for n, spec in self.weights.items() if n in used})
 
+    @property
+    def cache_format(self) -> CacheFormat:
+        return self.state[0].format if self.state else "f16"
+
     def with_cache_format(self, format: CacheFormat) -> "ModelPlan":
         return replace(self, state=tuple(replace(group, format=format) for group in self.state))

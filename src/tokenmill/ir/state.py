@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-CacheFormat = Literal["f16", "q8"]
+CacheFormat = Literal["f16", "q16", "q8", "q4"]
 StateKind = Literal["full", "window", "recurrent"]
 
 PAGE_TOKENS = 16
+Q4_GROUP = 32
 
 
 def pages_for(tokens: int) -> int:
@@ -68,7 +69,10 @@ class StateGroup:
     sinks: int = 0
     """How many of the first tokens are kept beside the window."""
     format: CacheFormat = "f16"
-    """Of keys and values. With q8, each head of one is bytes with one scale."""
+    """Of keys and values. With q16 and q8, each head of one is integers with one scale.
+
+    With q4 it is rotated first, and each `Q4_GROUP` elements have a multiplier too.
+    """
     is_chunked: bool = False
     """Whether the window jumps from one chunk of its size to the next, instead of sliding."""
 

@@ -132,7 +132,7 @@ def _config_of(head: StoredHead) -> Config:
 
 def _small_model(path: Path, target: Target, config: EngineConfig) -> Drafting:
     model = open_model(str(path), target.quantization)
-    plan = model.plan.with_cache_format(config.kv_cache_dtype)
+    plan = model.plan.with_cache_format(target.plan.cache_format)
     if plan.task != "generate" or plan.source is not None or _is_recurrent(plan):
         raise ModelLoadError(f"{path} cannot draft: that takes a decoder with attention alone.")
     _check_vocabulary(path, model.checkpoint.vocabulary, target.vocabulary)
@@ -161,7 +161,7 @@ def _check_vocabulary(path: Path, draft: Vocabulary, target: Vocabulary) -> None
 
 def _head(stored: StoredHead, target: Target, config: EngineConfig) -> Drafting:
     head = plan_head(stored.kind, _config_of(stored), target.plan)
-    plan = head.plan.with_cache_format(config.kv_cache_dtype)
+    plan = head.plan.with_cache_format(target.plan.cache_format)
     tokens = stored.target_tokens(plan.vocabulary_size, target.plan.vocabulary_size)
     own_specs = {name: spec for name, spec in plan.weights.items() if name not in head.borrowed}
     recipe = None if target.quantization is None else find_recipe(target.quantization)

@@ -32,6 +32,7 @@ from tokenmill.ir.plan import ModelPlan
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.loading.architectures import describe_architecture, require_runnable
+from tokenmill.loading.cache_format import chosen_cache_format
 from tokenmill.loading.cache_tiers import open_stores, open_transfers
 from tokenmill.loading.checkpoints import locate_model, open_checkpoint, read_checkpoint
 from tokenmill.loading.drafting import Drafting, DraftRequest, Target, refuse_head, without_drafts
@@ -164,9 +165,13 @@ def describe(
             model, folders, lambda own: open_checkpoint(path, own, options.quantization, overrides)
         )
         plan, weights = adapted.plan, adapted.weights
-    plan = plan.with_cache_format(config.kv_cache_dtype)
+    if config.kv_cache_dtype != "auto":  # The format may rule out a device.
+        plan = plan.with_cache_format(config.kv_cache_dtype)
     _check_state_options(plan, config)
     placement = place(options, plan)
+    plan = plan.with_cache_format(
+        chosen_cache_format(config.kv_cache_dtype, model, placement.target)
+    )
     drafting = draft_request.open(
         Target(placement.draft, plan, weights, checkpoint.vocabulary, options.quantization)
     )
@@ -293,7 +298,7 @@ def _check_state_options(plan: ModelPlan, config: EngineConfig) -> None:
         )
     if not kinds and (named := tier_settings(config)):
         raise ConfigError(f"{named[0]} has no effect: this model has no KV cache. Leave it out.")
-    if config.kv_cache_dtype != "f16" and kinds <= {"recurrent"}:
+    if config.kv_cache_dtype not in ("auto", "f16") and kinds <= {"recurrent"}:
         raise ConfigError("kv_cache_dtype has no effect: this model has no KV cache. Leave it out.")
 
 
@@ -310,7 +315,7 @@ def _describe_for_transformers(
         "device": options.device not in ("auto", "cpu", "cpu:0", "torch-cpu"),
         "tensor_parallel_shards": (config.tensor_parallel_shards or 1) > 1,
         "pipeline_parallel_stages": (config.pipeline_parallel_stages or 1) > 1,
-        "kv_cache_dtype": config.kv_cache_dtype != "f16",
+        "kv_cache_dtype": config.kv_cache_dtype not in ("auto", "f16"),
         "sliding_window_size": _positive(config.sliding_window_size),
         "attention_sink_size": _positive(config.attention_sink_size),
         **dict.fromkeys(tier_settings(config), True),

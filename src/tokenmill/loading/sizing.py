@@ -335,7 +335,9 @@ def _window_note(config: EngineConfig, plan: ModelPlan, window: int, is_shared: 
             "Give --max-single-sequence-length, or a larger --memory-budget"
         )
     else:
-        smaller = "--kv-cache-dtype q8 or " if plan.state and config.kv_cache_dtype != "q8" else ""
+        narrower = "q4" if plan.cache_format == "q8" else "q8"
+        can_narrow = plan.state and plan.cache_format != "q4"
+        smaller = f"--kv-cache-dtype {narrower} or " if can_narrow else ""
         cause = f"the memory holds no more. Try {smaller}a smaller --quantization"
     return _blame(window, plan.context_window, cause)
 

@@ -14,7 +14,7 @@ from tokenmill.ir.ops.lora import LoRA
 from tokenmill.ir.ops.moe import MoE
 from tokenmill.ir.passes import assign_buffers
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.ir.state import PAGE_TOKENS, pages_for
+from tokenmill.ir.state import PAGE_TOKENS, CacheFormat, pages_for
 from tokenmill.ir.weights import WeightSpecs
 
 _PASS_TOKENS = 96
@@ -28,6 +28,7 @@ _SLOTS_PER_THREAD = 4 + 8
 _WAITING_BYTES = 2 << 20
 _MOST_GATHERING_ROWS = 192
 _SEGMENT_TOKENS = 256
+_QUERY_TILE = 6
 # In native/ops/sparse.cpp a thread widens so many keys at once, and so many scores wait for it.
 _TILE_KEYS = 32
 _INDEXER_SCORES = 1 << 19
@@ -44,7 +45,8 @@ def footprint(
             buffers += 4 * buffer.width * rows[buffer.rows]
         # Instructions run one at a time, and share their scratch memory.
         scratch = (
-            scratch_bytes(op, plan.weights, rows[op.out.rows], threads) for op in program.ops
+            scratch_bytes(op, plan.weights, rows[op.out.rows], threads, plan.cache_format)
+            for op in program.ops
         )
         buffers += max(scratch, default=0)
         buffers += max((_temporary_bytes(op, rows["tokens"]) for op in program.ops), default=0)
@@ -66,13 +68,15 @@ def _will_share(layout: WeightLayout, weights: WeightSource) -> bool:
     return may_map and packed_cache.is_mapped(weights.description, layout.range_ends)
 
 
-def scratch_bytes(op: Op, weights: WeightSpecs, rows: int, threads: int) -> int:
+def scratch_bytes(
+    op: Op, weights: WeightSpecs, rows: int, threads: int, cache: CacheFormat = "f16"
+) -> int:
     """The most working memory that the operation takes."""
     match op:
         case Linear():
             return 4 * rows * op.x.width
         case Attention():
-            return threads * _attention_bytes(op, rows)
+            return threads * _attention_bytes(op, rows, cache)
         case MoE():
             slots, hidden = op.top_k, weights[op.gate_up].rows
         case LoRA():
@@ -85,7 +89,7 @@ def scratch_bytes(op: Op, weights: WeightSpecs, rows: int, threads: int) -> int:
     return 4 * (rows * floats_per_row + threads * _TOKENS_PER_THREAD * widest_input)
 
 
-def _attention_bytes(op: Attention, rows: int) -> int:
+def _attention_bytes(op: Attention, rows: int, cache: CacheFormat) -> int:
     """Of one thread. It does not depend on the length of the context."""
     if op.queries is None:
         return 0
@@ -93,10 +97,10 @@ def _attention_bytes(op: Attention, rows: int) -> int:
     key_dim, value_dim = padded(style.head_size), padded(style.out_size)
     tokens = 1 if style.mask == "indices" else min(rows, PAGE_TOKENS)
     query_rows, gathered = tokens * op.queries.width // style.head_size // op.kv_heads, 0
-    if style.has_records:
+    if style.has_records or (cache == "q4" and op.is_cached):
         query_rows = min(query_rows, _MOST_GATHERING_ROWS)
-        gathered = _SEGMENT_TOKENS * (2 * (key_dim + value_dim) + 8)
-    slot = 4 * query_rows * (max(key_dim, value_dim) + 16)
+        gathered = _SEGMENT_TOKENS * (2 * (key_dim + value_dim) + 12)
+    slot = 4 * max(query_rows, _QUERY_TILE) * (max(key_dim, value_dim) + 16)
     return gathered + _SLOTS_PER_THREAD * slot + max(slot, _WAITING_BYTES)
 
 

@@ -1,13 +1,23 @@
 """The layout of a state group's pages. native/kernels/attention_layout.h has that of a layer."""
 
 import math
+from functools import partial
 from itertools import accumulate
 
 from tokenmill.backends.cpu.memory import CACHE_LINE, round_up
 from tokenmill.backends.cpu.records import FieldValue
-from tokenmill.ir.state import PAGE_TOKENS, BlockKeys, KeysAndValues, LayerState, StateGroup
+from tokenmill.ir.state import (
+    PAGE_TOKENS,
+    Q4_GROUP,
+    BlockKeys,
+    CacheFormat,
+    KeysAndValues,
+    LayerState,
+    StateGroup,
+)
 
 _HEAD_PADDING = 16
+_SCALE_BYTES = 4
 
 
 def page_bytes(group: StateGroup) -> int:
@@ -32,10 +42,21 @@ def padded(head_size: int) -> int:
     return round_up(head_size, _HEAD_PADDING)
 
 
-def _layer_bytes(group: StateGroup, layer: LayerState) -> int:
-    def stored_bytes(size: int) -> int:
-        return 2 * padded(size) if group.format == "f16" else padded(size) + 4
+def _stored_bytes(format: CacheFormat, size: int) -> int:
+    """Of one key or value, with its scale."""
+    match format:
+        case "f16":
+            return 2 * padded(size)
+        case "q16":
+            return 2 * padded(size) + _SCALE_BYTES
+        case "q8":
+            return padded(size) + _SCALE_BYTES
+        case "q4":
+            return -(-size // Q4_GROUP) * (Q4_GROUP // 2 + 1) + _SCALE_BYTES
 
+
+def _layer_bytes(group: StateGroup, layer: LayerState) -> int:
+    stored_bytes = partial(_stored_bytes, group.format)
     if isinstance(layer, KeysAndValues):
         return layer.heads * PAGE_TOKENS * sum(map(stored_bytes, layer.stored_sizes))
     if isinstance(layer, BlockKeys):

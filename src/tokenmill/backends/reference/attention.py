@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from tokenmill.backends.reference.cache_formats import as_cached
 from tokenmill.backends.reference.run import Array, Run, softmax
 from tokenmill.ir.arrays import F32
 from tokenmill.ir.ops.attention import Attention, AttentionStyle
-from tokenmill.ir.state import PAGE_TOKENS, CacheFormat, KeysAndValues, pages_for
+from tokenmill.ir.state import PAGE_TOKENS, KeysAndValues, pages_for
 
 OPTIONS = (
     *("bidirectional_mask", "cross_mask", "chunk_mask", "spans_mask", "tree_mask", "indices_mask"),
@@ -59,9 +60,14 @@ def _cache_of(run: Run, op: Attention, sequence: int, length: int) -> tuple[F32,
 
 def _store(run: Run, op: Attention, rows: range, past: int, cache: F32, pages: Array) -> None:
     format = "f16" if op.slot is None else run.plan.state[op.slot.group].format
+    style = op.style
+    halves = (
+        (op.keys, style.out_size if style.values_in_keys else 0, style.out_size),
+        (op.values, style.out_size, style.head_size),
+    )
     parts = [
-        as_cached(run.read(value)[rows].reshape(len(rows), op.kv_heads, -1), format)
-        for value in (op.keys, op.values)
+        as_cached(run.read(value)[rows].reshape(len(rows), op.kv_heads, -1), format, *sizes)
+        for value, *sizes in halves
         if value is not None
     ]
     stored, places = np.concatenate(parts, axis=2), past + np.arange(len(rows))
@@ -70,15 +76,6 @@ def _store(run: Run, op: Attention, rows: range, past: int, cache: F32, pages: A
         extra = run.batch.extra_pages[op.slot.group, rows]
         own, _ = np.nonzero(extra >= 0)
         cache[extra[extra >= 0], places[own] % PAGE_TOKENS] = stored[own]
-
-
-def as_cached(heads: F32, format: CacheFormat) -> F32:
-    """Rounds as the cache's format does."""
-    if format == "f16":
-        return heads.astype(np.float16).astype(np.float32)
-    largest = np.abs(heads).max(axis=-1, keepdims=True)
-    codes = np.rint(heads * np.where(largest > 1e-30, 127 / largest, 0))
-    return np.asarray(codes * (largest / 127), np.float32)
 
 
 def _visible_places(

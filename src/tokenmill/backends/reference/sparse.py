@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.backends.batch_slices import sequences_and_places
 from tokenmill.backends.block_keys import block_ends, key_writes, pages_and_slots
-from tokenmill.backends.reference.attention import as_cached
+from tokenmill.backends.reference.cache_formats import as_cached
 from tokenmill.backends.reference.formulas import OPERATIONS
 from tokenmill.backends.reference.run import Array, Run, softmax
 from tokenmill.ir.arrays import F32, I32
@@ -23,7 +23,8 @@ def _stored_and_seen(
     batch, group = run.batch, op.slot.group
     cache, writes = run.state[group][op.slot.layer], key_writes(batch, group, op.stride)
     keys = run.read(op.keys)[writes.rows]
-    cache[writes.pages, writes.slots] = as_cached(keys, run.plan.state[group].format)
+    format, size = run.plan.state[group].format, op.keys.width
+    cache[writes.pages, writes.slots] = as_cached(keys, format, size, size)
     for sequence, place in zip(*sequences_and_places(batch), strict=True):
         ends = block_ends(place + 1 - window if window else 0, place + 1, op.stride)
         table = batch.block_tables[group][sequence]

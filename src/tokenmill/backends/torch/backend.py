@@ -72,6 +72,8 @@ class TorchBackend:
         return int(torch.cuda.mem_get_info(self._target.device)[0])
 
     def refusal(self, plan: ModelPlan) -> str | None:
+        if plan.cache_format not in ("f16", "q8"):
+            return f"a {plan.cache_format} KV cache"
         return OPERATIONS.refusal(plan)
 
     def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:
@@ -92,7 +94,8 @@ class TorchBackend:
     def load(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
     ) -> TorchExecutor:
-        OPERATIONS.require(plan, self.description)
+        if (refused := self.refusal(plan)) is not None:
+            raise ModelLoadError(f"{self.description} cannot run {refused}.")
         target, rank, all_reduce = self._target, 0, None
         message = (
             f"{self.description} ran out of memory while the model was loaded. "
