@@ -2,9 +2,13 @@
 
 import errno
 import os
+import re
 import shutil
+import subprocess
+import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -215,6 +219,16 @@ def test_weights_are_copied_where_that_pays_and_the_memory_is_there(
     monkeypatch.setattr(huge_pages, "_files_have_huge_pages", lambda _: files_are_huge)
     monkeypatch.setattr(host, "available_memory", lambda: free << 30)
     assert huge_pages.should_copy(1 << 30, nodes, tmp_path) == copies
+
+
+def test_the_probe_foretells_whether_an_entry_gets_huge_pages():
+    """It runs in a new process, as at a start, where memory is still untouched."""
+    weights = PackedWeights(PLAN, SOURCE)
+    own = Path("/proc/self/smaps").read_text().partition(str(weights.entry))[2]
+    is_huge = any(map(int, re.findall(r"PmdMapped: +(\d+)", own)[:2]))
+    probe = "from tokenmill.backends.cpu import huge_pages as h, packed_cache as p; "
+    probe += "print(h._files_have_huge_pages(p.folder()))"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == f"{is_huge}\n"
 
 
 def test_an_unknown_way_to_hold_weights_is_refused(monkeypatch):

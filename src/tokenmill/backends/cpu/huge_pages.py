@@ -64,7 +64,8 @@ def _files_have_huge_pages(folder: Path) -> bool:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            file.write(bytes(2 * HUGE_PAGE))
+            # Zeros would be untouched memory, and a write that faults falls back to small pages.
+            file.write(b"." * 2 * HUGE_PAGE)
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
                 ask_for_huge_pages(mapping)
                 mapping.find(b"x")  # Reads every page.
