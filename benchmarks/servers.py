@@ -27,12 +27,22 @@ class Setup:
     streams: int
     window: int
     is_avx2: bool
+    launcher: Sequence[str] = ()
+    """Comes before the server's command, and replaces itself with that."""
 
 
 class Server:
-    def __init__(self, client: httpx.Client) -> None:
+    def __init__(self, client: httpx.Client, pid: int) -> None:
         self._client = client
         self.url = client.base_url
+        self.pid = pid
+
+    def complete(self, prompt: str, tokens: int) -> None:
+        """Samples so many tokens, with the same settings on each engine."""
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "seed": 0}
+        body |= {"temperature": 0.8, "top_k": 40, "top_p": 1, "min_p": 0}
+        usage = self._client.post("/v1/completions", json=body).raise_for_status().json()["usage"]
+        assert usage["completion_tokens"] == tokens, usage
 
     def rates(
         self, generator: random.Random, streams: int, prefill: int, decode: int
@@ -72,14 +82,17 @@ def tokenmill_server(
     command += ["--mode", "server", "--max-num-sequence", setup.streams]
     command += ["--max-single-sequence-length", setup.window, "--speculative-mode", "disable"]
     instruction_set = {"TOKENMILL_ISA": "avx2"} if setup.is_avx2 else {}
-    return serving(command, {**(variables or {}), **instruction_set})
+    return serving([*setup.launcher, *command], {**(variables or {}), **instruction_set})
 
 
-def llama_server(setup: Setup, flash_attention: str) -> contextlib.AbstractContextManager[Server]:
+def llama_server(
+    setup: Setup, flash_attention: str, options: Sequence[str] = ()
+) -> contextlib.AbstractContextManager[Server]:
     command = [llama_cpp.tool("llama-server"), "--model", setup.file, "--threads", setup.threads]
     command += ["--parallel", setup.streams, "--ctx-size", setup.streams * setup.window]
     # Saving a slot's earlier prompt to memory would be timed with the next one.
     command += ["--flash-attn", flash_attention, "--cache-ram", 0, "--host", "127.0.0.1"]
+    command = [*setup.launcher, *command, *options]
     return serving(command, llama_cpp.avx2_environment() if setup.is_avx2 else {})
 
 
@@ -99,8 +112,8 @@ def serving(command: Sequence[object], variables: Mapping[str, str]) -> Iterator
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     sys.exit(f"{' '.join(arguments)} did not start:\n{log.read()[-2000:]}")
-                time.sleep(0.2)
-            yield Server(client)
+                time.sleep(0.03)
+            yield Server(client, process.pid)
         finally:
             process.kill()
 
