@@ -1,7 +1,7 @@
 // Products of float weights with float32 activations. A block is [column][16 rows].
 #pragma once
 
-#include "kernels/scales.h"
+#include "kernels/panel.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
@@ -9,12 +9,17 @@ template <class Element>
 struct FloatMatrix {
   static constexpr bool kScaled = Element::kBytes == 1;
   static constexpr int kStep = kScaled ? kBlockColumns : 0;
+  static constexpr Scaling kScaling = Scaling::floats;
   static constexpr int kMiddle = 0;
   static constexpr bool kHasLevels = false;
   static constexpr int kColumnBytes = kTileRows * Element::kBytes;
   static constexpr int kBlockBytes = kBlockColumns * kColumnBytes;
   static constexpr int kPreparedBlockBytes = kBlockColumns * sizeof(float);
   static constexpr int kGroupTokens = kRegisters == 32 ? 12 : kScaled ? 5 : 6;
+  // Floats are always multiplied as they are stored.
+  static constexpr int kPackedTokens = kGroupTokens;
+  using Unpacked = FloatMatrix;
+  static TOKENMILL_INLINE void unpack(Stretch&) {}
 
   // Only the first walk reads from memory, which then idles. With few tokens, the two sums of each
   // would also wait on the latency of their additions.
@@ -44,10 +49,14 @@ struct FloatMatrix {
     return kScaled ? values * scale : values;
   }
 
-  // Adds the products of a walk's rows of each tile, starting at `row`.
+  // Adds the products of a walk's rows of each tile, starting at `row`, to products[token][row].
   template <int kTokens, int kSums>
   static TOKENMILL_INLINE void multiply_lanes(const Stretch& stretch, int row, const void* prepared,
-                                              F32 (&sums)[kTokens][kSums]) {
+                                              float* products) {
+    const auto product = [&](int t, int place) { return products + t * kPanelRows + row + place; };
+    F32 sums[kTokens][kSums];
+    for_each_sum<kTokens, kSums>(
+        [&](int t, int sum, int place) { sums[t][sum] = load<F32>(product(t, place)); });
     const float* inputs = static_cast<const float*>(prepared);
     const uint8_t* codes[2] = {stretch.codes[0], stretch.codes[1]};
     constexpr int kLineColumns = kCacheLine / kColumnBytes;
@@ -77,6 +86,8 @@ struct FloatMatrix {
         }
       }
     }
+    for_each_sum<kTokens, kSums>(
+        [&](int t, int sum, int place) { store(product(t, place), sums[t][sum]); });
   }
 
   // The weights of one input, for kLanes rows of the first tile.

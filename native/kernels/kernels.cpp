@@ -14,7 +14,8 @@
 namespace tokenmill::TOKENMILL_ISA {
 namespace {
 
-template <class Matrix>
+// `Rows` is the matrix that reads single rows.
+template <class Matrix, class Rows = Matrix>
 constexpr MatrixKernels matrix_kernels() {
   return {
       .block_bytes = Matrix::kBlockBytes,
@@ -23,15 +24,20 @@ constexpr MatrixKernels matrix_kernels() {
       .group_tokens = Matrix::kGroupTokens,
       .prepare = Matrix::prepare,
       .multiply = multiply<Matrix>,
-      .read_row = read_row<Matrix>,
+      .read_row = read_row<Rows>,
   };
+}
+
+template <class Codes, int kStep = kBlockColumns>
+constexpr MatrixKernels subscaled_kernels() {
+  return matrix_kernels<QuantizedMatrix<Codes, kStep, Scaling::integers>,
+                        QuantizedMatrix<Codes, kStep>>();
 }
 
 }  // namespace
 
 // Constant data: nothing of this file runs until the processor is known to support it.
 extern constinit const Kernels kKernels = {
-    // In the order of Coding.
     .matrix =
         {
             matrix_kernels<FloatMatrix<Float32>>(),
@@ -45,10 +51,18 @@ extern constinit const Kernels kKernels = {
             matrix_kernels<QuantizedMatrix<Planes<4>>>(),
             matrix_kernels<QuantizedMatrix<Planes<4, 1>>>(),
             matrix_kernels<QuantizedMatrix<Planes<4, 2>, 16>>(),
-            matrix_kernels<QuantizedMatrix<Planes<8>>>(),
+            matrix_kernels<QuantizedMatrix<ByteCodes<8>>>(),
             matrix_kernels<QuantizedMatrix<Levels<8>>>(),
             matrix_kernels<QuantizedMatrix<Levels<8>, 16>>(),
             matrix_kernels<QuantizedMatrix<SmallLevels>>(),
+            subscaled_kernels<Planes<2>, 16>(),
+            subscaled_kernels<Planes<2, 1>, 16>(),
+            subscaled_kernels<Planes<4>>(),
+            subscaled_kernels<Planes<4, 1>>(),
+            subscaled_kernels<Planes<4, 2>, 16>(),
+            subscaled_kernels<Levels<8>>(),
+            subscaled_kernels<Levels<8>, 16>(),
+            subscaled_kernels<SmallLevels>(),
         },
     .store_tile = store_tile,
     .store_gated = store_gated,

@@ -122,7 +122,7 @@ struct RecurrentRun {
 };
 
 struct Kernels {
-  MatrixKernels matrix[kCodings];
+  MatrixKernels matrix[kMatrixKernels];  // in the order of Coding, then of kSubscaledCodings
   void (*store_tile)(const float* products, int tokens, const TileOutput& output);
   // Stores activation(first tile) * second tile. `output.bias` is not read.
   void (*store_gated)(const float* products, int tokens, const TileOutput& output);

@@ -7,25 +7,40 @@
 namespace tokenmill::TOKENMILL_ISA {
 
 // A walk along the stretch takes one or two vectors of rows from each tile, with a sum for each.
+// This calls body(token, sum, place), where `place` is the sum's first row, from the walk's.
+template <int kTokens, int kSums, class Body>
+TOKENMILL_INLINE void for_each_sum(Body body) {
+  constexpr int kVectors = kSums / 2;
+  TOKENMILL_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    TOKENMILL_UNROLL
+    for (int sum = 0; sum < kSums; ++sum) {
+      body(t, sum, sum / kVectors * kTileRows + sum % kVectors * kLanes);
+    }
+  }
+}
+
 template <class Matrix, int kTokens>
-void multiply_group(const Stretch& stretch, const void* prepared, bool is_first, float* products) {
+__attribute__((noinline, flatten)) void multiply_group(Stretch& stretch, const void* prepared,
+                                                       float* products) {
   constexpr int kVectors = Matrix::vectors_a_walk(kTokens);
-  for (int row = 0; row < kTileRows; row += kVectors * kLanes) {
-    const auto at = [&](int token, int sum) {
-      return products + token * kPanelRows + sum / kVectors * kTileRows + row +
-             sum % kVectors * kLanes;
-    };
-    F32 sums[kTokens][2 * kVectors];
-    TOKENMILL_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      for (int sum = 0; sum < 2 * kVectors; ++sum)
-        sums[t][sum] = is_first ? F32{} : load<F32>(at(t, sum));
-    }
-    Matrix::template multiply_lanes<kTokens>(stretch, row, prepared, sums);
-    TOKENMILL_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      for (int sum = 0; sum < 2 * kVectors; ++sum) store(at(t, sum), sums[t][sum]);
-    }
+  _Pragma("GCC unroll 1") for (int row = 0; row < kTileRows; row += kVectors * kLanes) {
+    Matrix::template multiply_lanes<kTokens, 2 * kVectors>(stretch, row, prepared, products);
+  }
+}
+
+// Multiplies an open stretch with every group, each of up to kMostTokens.
+template <class Matrix, int kMostTokens>
+TOKENMILL_INLINE void multiply_groups(Stretch& stretch, int index, const TokenGroups& groups,
+                                      float* products) {
+  for (int group = 0; group < groups.count; ++group) {
+    const int first = groups.starts[group];
+    const int tokens = groups.starts[group + 1] - first;
+    const uint8_t* prepared = groups.prepared + first * groups.token_bytes +
+                              index * tokens * (kStretchBlocks * Matrix::kPreparedBlockBytes);
+    float* sums = products + (first - groups.starts[0]) * kPanelRows;
+    with_constant<kMostTokens>(
+        tokens, [&](auto count) { multiply_group<Matrix, count.value>(stretch, prepared, sums); });
   }
 }
 
@@ -33,18 +48,21 @@ void multiply_group(const Stretch& stretch, const void* prepared, bool is_first,
 template <class Matrix>
 void multiply(const TileLayout& tile, const uint8_t* first_tile, const uint8_t* second_tile,
               const TokenGroups& groups, float* products) {
+  const int tokens = groups.starts[groups.count] - groups.starts[0];
+  __builtin_memset(products, 0, tokens * kPanelRows * sizeof(float));
+  const int walks = groups.count * kTileRows / (Matrix::vectors_a_walk(tokens) * kLanes);
+  const int step_bytes = tile.whole.bytes / (walks * kStretchBlocks);
   Stretch stretch;
+  stretch.prefetcher = {first_tile, first_tile, second_tile - first_tile, step_bytes};
   for (int index = 0; index < tile.stretches; ++index) {
+    stretch.prefetcher.goal = first_tile + size_t(index) * tile.whole.bytes + step_bytes;
     open_stretch<Matrix>(tile, first_tile, second_tile, index, stretch);
-    for (int group = 0; group < groups.count; ++group) {
-      const int first = groups.starts[group];
-      const int tokens = groups.starts[group + 1] - first;
-      const uint8_t* prepared = groups.prepared + first * groups.token_bytes +
-                                index * tokens * (kStretchBlocks * Matrix::kPreparedBlockBytes);
-      float* sums = products + (first - groups.starts[0]) * kPanelRows;
-      with_constant<Matrix::kGroupTokens>(tokens, [&](auto count) {
-        multiply_group<Matrix, count.value>(stretch, prepared, index == 0, sums);
-      });
+    if (tokens <= Matrix::kPackedTokens) {
+      multiply_groups<Matrix, Matrix::kPackedTokens>(stretch, index, groups, products);
+    } else {
+      Matrix::unpack(stretch);
+      multiply_groups<typename Matrix::Unpacked, Matrix::kGroupTokens>(stretch, index, groups,
+                                                                       products);
     }
   }
 }

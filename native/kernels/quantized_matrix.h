@@ -1,98 +1,92 @@
-// Products of integer weights with activations quantized to int8 per block of 32 inputs.
+// Products of integer weights with activations quantized to int8.
 #pragma once
 
-#include "kernels/scales.h"
+#include "kernels/codes.h"
+#include "kernels/panel.h"
 #include "simd/byte_dot.h"
 
 namespace tokenmill::TOKENMILL_ISA {
 
-// A block is lines of 64 bytes. Each 32-bit lane of a line belongs to one row, and each of its
-// bytes to one of four consecutive inputs: a "quad".
-constexpr int kQuads = kBlockColumns / 4;
-constexpr int kLineBytes = 4 * kTileRows;
-
-// A plane has kBits of every code of a block, in kBits lines. Quads fill a byte from its low end.
-template <int kBits, int kToBit = 0>
-TOKENMILL_INLINE U32 plane_quad(const uint8_t* lanes, int quad) {
-  constexpr uint32_t kMask = 0x01010101u * ((1 << kBits) - 1) << kToBit;
-  const U32 word = load<U32>(lanes + quad * kBits / 8 * kLineBytes);
-  const int shift = quad * kBits % 8 - kToBit;
-  return (shift >= 0 ? word >> shift : word << -shift) & kMask;
-}
-
-// Codes of kLow + kHigh bits, as two planes.
-template <int kLow, int kHigh = 0>
-struct Planes {
-  static constexpr int kStoredBits = kLow + kHigh;
-  static constexpr int kBits = kStoredBits;
-  static constexpr bool kHasLevels = false;
-
-  explicit Planes(const Stretch&) {}
-  TOKENMILL_INLINE U32 quad(const uint8_t* lanes, int index) const {
-    const U32 low = plane_quad<kLow>(lanes, index);
-    if constexpr (kHigh > 0) return low | plane_quad<kHigh, kLow>(lanes + kLow * kLineBytes, index);
-    return low;
-  }
-};
-
-// Four bits that choose one of 16 codes of kLevelBits.
-template <int kLevelBits>
-struct Levels {
-  static constexpr int kStoredBits = 4;
-  static constexpr int kBits = kLevelBits;
-  static constexpr bool kHasLevels = true;
-
-  explicit Levels(const Stretch& stretch)
-      : table(load_byte_table(stretch.levels) - 0x01010101u * (128 - (1 << (kBits - 1)))) {}
-  TOKENMILL_INLINE U32 quad(const uint8_t* lanes, int index) const {
-    return look_up_bytes(table, plane_quad<4>(lanes, index));
-  }
-  U32 table;
-};
-
 // A dot product instruction is no faster with narrow codes, so it needs no second kernel.
 using SmallLevels = Levels<ByteDot<8>::kRegistersUsed == 1 ? 8 : 5>;
 
-template <class Codes, int kStepColumns = kBlockColumns>
+// A token's 32 inputs, for weights whose scale changes kSteps times within them.
+template <int kSteps>
+struct InputBlock {
+  int8_t codes[kBlockColumns];
+  float scale;
+  int32_t starts[kSteps];  // take the middle of the weights' codes out of the integer sum
+  float sums[kSteps];
+};
+
+// With Scaling::floats, each block of inputs has a scale, and each step's sum becomes a float. With
+// Scaling::integers, the inputs of a whole stretch share one scale, as llama.cpp's Q8_K has it. The
+// steps' sums are then multiplied by their sub-scales as integers, and converted once.
+template <class Codes, int kStepColumns = kBlockColumns, Scaling kHow = Scaling::floats>
 struct QuantizedMatrix {
   using Dot = ByteDot<Codes::kBits>;
 
+  static constexpr Scaling kScaling = kHow;
   static constexpr int kStep = kStepColumns;
   static constexpr int kSteps = kBlockColumns / kStep;
   static constexpr int kStepQuads = kStep / 4;
-  static constexpr int kMiddle = 1 << (Codes::kBits - 1);
+  // Q4_K has offsets anyway, and its sums fit 16 bits as they are.
+  static constexpr bool kCountsFromZero = kScaling == Scaling::integers && Codes::kBits == 4;
+  static constexpr int kMiddle = kCountsFromZero ? 0 : 1 << (Codes::kBits - 1);
   static constexpr bool kHasLevels = Codes::kHasLevels;
   static_assert(kStepQuads <= Dot::kMostQuads);
 
-  struct InputBlock {
-    int8_t codes[kBlockColumns];
-    float scale;
-    int32_t starts[kSteps];  // take the middle of the weights' codes out of the integer sum
-    float sums[kSteps];
-  };
-
+  using Inputs = InputBlock<kSteps>;
   static constexpr int kBlockBytes = Codes::kStoredBits * kLineBytes;
-  static constexpr int kPreparedBlockBytes = sizeof(InputBlock);
-  // Each token needs its integer sums in registers, for each of two vectors. The float sums are
-  // touched once a step, so unpacking for more tokens at once is worth spilling a few of them.
-  static constexpr int kGroupTokens =
-      kRegisters == 32 ? 8 / Dot::kRegistersUsed : 6 / (1 + Dot::kRegistersUsed);
+  static constexpr int kPreparedBlockBytes = sizeof(Inputs);
 
-  static constexpr int vectors_a_walk(int) { return 1; }
+  // Each token needs its integer sums in registers, for each of two vectors. Its other sums are
+  // touched once a step, and may lie in memory.
+  static constexpr int kGroupTokens = (kRegisters == 32 ? 8 : 6) / Dot::kRegistersUsed;
+  // Up to so many tokens are multiplied with the codes as they are stored. Each count is a kernel
+  // to compile, so the rare formats have only one.
+  static constexpr int kPackedTokens =
+      kStep == kBlockColumns || kScaling == Scaling::integers ? 4 / Dot::kRegistersUsed : 1;
+  // For more tokens the codes are unpacked once, and widths that are summed alike share a kernel.
+  using Unpacked =
+      QuantizedMatrix<ByteCodes<kCountsFromZero ? 4 : Dot::kLikeBits>, kStep, kScaling>;
+  static TOKENMILL_INLINE void unpack(Stretch& stretch) { unpack_codes<Codes>(stretch); }
 
-  static TOKENMILL_INLINE void quantize(const float* input, int count, InputBlock& block) {
-    constexpr int kVectors = kBlockColumns / kLanes;
-    F32 values[kVectors];
-    for (int v = 0; v < kVectors; ++v)
-      values[v] = load_up_to(input + v * kLanes, count - v * kLanes);
+  static constexpr int vectors_a_walk(int tokens) {
+    return kLanes < kTileRows && tokens * Dot::kRegistersUsed <= 2 ? 2 : 1;
+  }
+
+  // Laid out [block][token], so that the inner loop addresses every token from one pointer.
+  static void prepare(const float* input, ptrdiff_t stride, int tokens, int columns, void* out) {
+    constexpr int kScaleColumns = kScaling == Scaling::integers ? kStretchColumns : kBlockColumns;
+    for (int token = 0; token < tokens; ++token, input += stride) {
+      Inputs* block = static_cast<Inputs*>(out) + token;
+      for (int first = 0; first < columns; first += kScaleColumns) {
+        const int count = min(kScaleColumns, columns - first);
+        const ByteScale scale = scale_of(input + first, count);
+        for (int column = 0; column < count; column += kBlockColumns, block += tokens) {
+          quantize(input + first + column, count - column, scale, *block);
+        }
+      }
+    }
+  }
+
+  static TOKENMILL_INLINE ByteScale scale_of(const float* input, int count) {
     I32 largest_bits{};
-    for (const F32& value : values) largest_bits = max(largest_bits, magnitude_bits(value));
-    const ByteScale scale(max_lane(largest_bits));
+    for (int column = 0; column < count; column += kLanes) {
+      largest_bits = max(largest_bits, magnitude_bits(load_up_to(input + column, count - column)));
+    }
+    return ByteScale(max_lane(largest_bits));
+  }
+
+  static TOKENMILL_INLINE void quantize(const float* input, int count, ByteScale scale,
+                                        Inputs& block) {
     alignas(64) int32_t codes[kBlockColumns];
-    for (int v = 0; v < kVectors; ++v) {
-      const I32 rounded = scale.round(values[v]);
-      store(codes + v * kLanes, rounded);
-      store(block.codes + v * kLanes, to_bytes(rounded));
+    TOKENMILL_UNROLL
+    for (int column = 0; column < kBlockColumns; column += kLanes) {
+      const I32 rounded = scale.round(load_up_to(input + column, count - column));
+      store(codes + column, rounded);
+      store(block.codes + column, to_bytes(rounded));
     }
     block.scale = scale.step;
     for (int step = 0; step < kSteps; ++step) {
@@ -105,88 +99,110 @@ struct QuantizedMatrix {
     }
   }
 
-  // Laid out [block][token], so that the inner loop addresses every token from one pointer.
-  static void prepare(const float* input, ptrdiff_t stride, int tokens, int columns, void* out) {
-    InputBlock* block = static_cast<InputBlock*>(out);
-    for (int column = 0; column < columns; column += kBlockColumns) {
-      for (int token = 0; token < tokens; ++token) {
-        quantize(input + token * stride + column, columns - column, *block++);
-      }
-    }
-  }
-
-  // Adds the products of kLanes rows of each tile, starting at `row`.
-  template <int kTokens>
-  static TOKENMILL_INLINE void multiply_lanes(const Stretch& stretch, int row, const void* prepared,
-                                              F32 (&sums)[kTokens][2]) {
-    const InputBlock* inputs = static_cast<const InputBlock*>(prepared);
+  // Adds the products of a walk's rows of each tile, starting at `row`, to products[token][row].
+  template <int kTokens, int kSums>
+  static TOKENMILL_INLINE void multiply_lanes(Stretch& stretch, int row, const void* prepared,
+                                              float* products) {
+    const Inputs* inputs = static_cast<const Inputs*>(prepared);
     const Codes codes(stretch);
     const uint8_t* lanes[2] = {stretch.codes[0] + 4 * row, stretch.codes[1] + 4 * row};
     const float* scales = stretch.scales[0] + row;
-    for (int block = 0; block < stretch.blocks; ++block, inputs += kTokens) {
+    products += row;
+    const auto product = [&](int t, int place) { return products + t * kPanelRows + place; };
+    I32 total_memory[kTokens][kSums];
+    auto* totals = total_memory;
+    if constexpr (kScaling == Scaling::integers) {
+      for_each_sum<kTokens, kSums>([&](int t, int sum, int) { totals[t][sum] = I32{}; });
+    }
+    Prefetcher prefetcher = stretch.prefetcher;
+    for (int blocks = stretch.blocks; blocks > 0; --blocks, inputs += kTokens) {
       TOKENMILL_UNROLL
       for (int step = 0; step < kSteps; ++step, scales += kPanelRows) {
-        multiply_step(codes, lanes, scales, inputs, step, sums);
+        if constexpr (2 * kTokens * kSums * Dot::kRegistersUsed > kRegisters - 4) {
+          kScaling == Scaling::integers ? keep_in_memory(totals) : keep_in_memory(products);
+        }
+        Dot dots[kTokens][kSums];
+        multiply_step(codes, lanes, inputs, step, dots);
+        F32 own_scales[kSums];
+        for_each_sum<1, kSums>(
+            [&](int, int sum, int place) { own_scales[sum] = load<F32>(scales + place); });
+        for_each_sum<kTokens, kSums>([&](int t, int sum, int place) {
+          if constexpr (kScaling == Scaling::integers) {
+            totals[t][sum] += dots[t][sum].finish_times((I32)own_scales[sum]);
+          } else {
+            const F32 scale = own_scales[sum] * inputs[t].scale;
+            const F32 dot = to_float(dots[t][sum].finish());
+            store(product(t, place), fma(dot, scale, load<F32>(product(t, place))));
+          }
+        });
       }
-      TOKENMILL_UNROLL
-      for (int side = 0; side < 2; ++side) {
-        prefetch_ahead<kBlockBytes, kTokens>(lanes[side]);
-        lanes[side] += kBlockBytes;
-      }
+      prefetcher.template advance<kTokens>();
+      lanes[0] += kBlockBytes;
+      lanes[1] += kBlockBytes;
     }
-    if (stretch.has_offsets)
-      add_offsets(stretch, row, static_cast<const InputBlock*>(prepared), sums);
+    stretch.prefetcher.next = prefetcher.next;
+    stretch.prefetcher.goal = prefetcher.goal;
+    if (kScaling == Scaling::floats && !stretch.has_offsets) return;
+
+    inputs = static_cast<const Inputs*>(prepared);
+    F32 sums[kTokens][kSums];
+    for_each_sum<kTokens, kSums>([&](int t, int sum, int place) {
+      sums[t][sum] = load<F32>(product(t, place));
+      if constexpr (kScaling == Scaling::integers) {
+        const F32 scale = load<F32>(stretch.superscales + row + place) * inputs[t].scale;
+        sums[t][sum] = fma(to_float(totals[t][sum]), scale, sums[t][sum]);
+      }
+    });
+    if (stretch.has_offsets) add_offsets(stretch, row, inputs, sums);
+    for_each_sum<kTokens, kSums>(
+        [&](int t, int sum, int place) { store(product(t, place), sums[t][sum]); });
   }
 
-  template <int kTokens>
+  // Hides where a pointer leads. Short of registers, the compiler would otherwise give them to the
+  // sums that change once a step, and spill those that change all the time.
+  template <class T>
+  static TOKENMILL_INLINE void keep_in_memory(T*& pointer) {
+    asm volatile("" : "+r"(pointer));
+  }
+
+  template <int kTokens, int kSums>
   static TOKENMILL_INLINE void multiply_step(const Codes& codes, const uint8_t* const (&lanes)[2],
-                                             const float* scales, const InputBlock* inputs,
-                                             int step, F32 (&sums)[kTokens][2]) {
-    Dot dots[kTokens][2];
-    TOKENMILL_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      dots[t][0].start(inputs[t].starts[step]);
-      dots[t][1].start(inputs[t].starts[step]);
-    }
+                                             const Inputs* inputs, int step,
+                                             Dot (&dots)[kTokens][kSums]) {
+    constexpr int kVectors = kSums / 2;
+    for_each_sum<kTokens, kSums>([&](int t, int sum, int) {
+      dots[t][sum].start(kCountsFromZero ? 0 : inputs[t].starts[step]);
+    });
     TOKENMILL_UNROLL
     for (int quad = step * kStepQuads; quad < (step + 1) * kStepQuads; ++quad) {
-      const U32 first = codes.quad(lanes[0], quad);
-      const U32 second = codes.quad(lanes[1], quad);
+      U32 weights[kSums];
+      TOKENMILL_UNROLL
+      for (int sum = 0; sum < kSums; ++sum) {
+        weights[sum] = codes.quad(lanes[sum / kVectors] + sum % kVectors * kVectorBytes, quad);
+      }
       TOKENMILL_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         const I32 bytes = splat(load<int32_t>(inputs[t].codes + 4 * quad));
-        dots[t][0].add(first, bytes);
-        dots[t][1].add(second, bytes);
-      }
-    }
-    TOKENMILL_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      const F32 scale = load<F32>(scales + side * kTileRows);
-      TOKENMILL_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        sums[t][side] =
-            fma(to_float(dots[t][side].finish()), scale * inputs[t].scale, sums[t][side]);
+        TOKENMILL_UNROLL
+        for (int sum = 0; sum < kSums; ++sum) dots[t][sum].add(weights[sum], bytes);
       }
     }
   }
 
-  template <int kTokens>
-  static TOKENMILL_INLINE void add_offsets(const Stretch& stretch, int row,
-                                           const InputBlock* inputs, F32 (&sums)[kTokens][2]) {
+  template <int kTokens, int kSums>
+  static TOKENMILL_INLINE void add_offsets(const Stretch& stretch, int row, const Inputs* inputs,
+                                           F32 (&sums)[kTokens][kSums]) {
     const float* offsets = stretch.offsets[0] + row;
     for (int block = 0; block < stretch.blocks; ++block, inputs += kTokens) {
       for (int step = 0; step < kSteps; ++step, offsets += kPanelRows) {
-        TOKENMILL_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          const F32 sum = splat(inputs[t].sums[step]);
-          sums[t][0] = fma(load<F32>(offsets), sum, sums[t][0]);
-          sums[t][1] = fma(load<F32>(offsets + kTileRows), sum, sums[t][1]);
-        }
+        for_each_sum<kTokens, kSums>([&](int t, int sum, int place) {
+          sums[t][sum] = fma(load<F32>(offsets + place), splat(inputs[t].sums[step]), sums[t][sum]);
+        });
       }
     }
   }
 
-  // The weights of one input, for kLanes rows of the first tile.
+  // The weights of one input, for kLanes rows of the first tile. Needs Scaling::floats.
   static TOKENMILL_INLINE F32 read_column(const Stretch& stretch, int row, int column) {
     const uint8_t* lanes = stretch.codes[0] + column / kBlockColumns * kBlockBytes + 4 * row;
     const U32 quad = Codes(stretch).quad(lanes, column % kBlockColumns / 4);

@@ -5,18 +5,26 @@
 #include "kernels/codebook.h"
 #include "kernels/streaming.h"
 #include "kernels/tile_layout.h"
+#include "simd/byte_dot.h"
 
 namespace tokenmill::TOKENMILL_ISA {
+
+// How a kernel applies the scales. `integers` is for sub-scales under a superscale.
+enum class Scaling { floats, integers };
 
 // What a kernel reads of one stretch of a panel. A weight is its code, less the middle of the
 // codes' range, times its scale, plus its offset. Both change every "step" of inputs.
 struct Stretch {
   static constexpr int kMostSteps = kStretchColumns / 8;
 
+  // With Scaling::integers, these hold the bits of `as_multiplier`, and the superscales are apart.
   alignas(64) float scales[kMostSteps][kPanelRows];
+  alignas(64) float superscales[kPanelRows];
   alignas(64) float offsets[kMostSteps][kPanelRows];
   alignas(64) uint8_t expanded[2][kStretchLines * kCacheLine];
+  alignas(64) uint8_t unpacked[2][kStretchColumns * kTileRows];
   const uint8_t* codes[2];
+  Prefetcher prefetcher;
   const uint8_t* levels;
   int blocks;
   bool has_offsets;
@@ -73,7 +81,8 @@ class PowerReader : IntegerReader<8> {
 class OddReader : IntegerReader<4> {
  public:
   using IntegerReader::IntegerReader;
-  TOKENMILL_INLINE F32 read() { return to_float(2 * read_integer() + 1); }
+  TOKENMILL_INLINE F32 read() { return to_float(read_integer()); }
+  TOKENMILL_INLINE I32 read_integer() { return 2 * IntegerReader::read_integer() + 1; }
 };
 
 // An e4m3 float without a sign or a NaN.
@@ -118,7 +127,47 @@ class ScaleExpander {
     }
   }
 
+  // For Scaling::integers, where each step has a sub-scale of its own and there is no zero point.
+  TOKENMILL_INLINE void expand_integers(float middle, Stretch& out) const {
+    using enum FieldType;
+    switch (tile_.fields[kScale].type) {
+      case u4:
+        return expand_integers_with<IntegerReader<4>, true>(middle, out);
+      case u6:
+        return expand_integers_with<IntegerReader<6>, true>(middle, out);
+      case i6:
+        return expand_integers_with<IntegerReader<6, true>, false>(middle, out);
+      case i8:
+        return expand_integers_with<IntegerReader<8, true>, false>(middle, out);
+      default:
+        return expand_integers_with<OddReader, false>(middle, out);
+    }
+  }
+
  private:
+  template <class Reader, bool kHasOffsets>
+  TOKENMILL_INLINE void expand_integers_with(float middle, Stretch& out) const {
+    constexpr int kSteps = kStretchColumns / kStep;
+    const int steps = layout_.blocks * kBlockColumns / kStep;
+    for (int side = 0; side < 2; ++side) {
+      const int place = side * kTileRows + row_;
+      const F32 superscale = factor(kSuperscale, side), superoffset = factor(kSuperoffset, side);
+      store(out.superscales + place, superscale);
+      Reader scales(data(kScale, side), row_), offsets(data(kOffset, side), row_);
+      TOKENMILL_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        if (step == steps) break;
+        const I32 scale = scales.read_integer();
+        store(out.scales[step] + place, as_multiplier(scale));
+        if constexpr (kHasOffsets) {
+          F32 offset = offsets.read() * superoffset;
+          if (middle != 0) offset = fma(to_float(scale), superscale * middle, offset);
+          store(out.offsets[step] + place, offset);
+        }
+      }
+    }
+  }
+
   TOKENMILL_INLINE const uint8_t* data(FieldRole role, int side) const {
     return starts_[side] + layout_.field_starts[role];
   }
@@ -197,12 +246,17 @@ class ScaleExpander {
 };
 
 // One copy serves all the codings that have this step.
-template <int kStep>
+template <int kStep, Scaling kScaling>
 __attribute__((noinline)) void expand_scales(const TileLayout& tile, int index,
                                              const uint8_t* const (&starts)[2], float middle,
                                              Stretch& out) {
   for (int row = 0; row < kTileRows; row += kLanes) {
-    ScaleExpander<kStep>(tile, index, starts, row).expand(middle, out);
+    const ScaleExpander<kStep> expander(tile, index, starts, row);
+    if constexpr (kScaling == Scaling::integers) {
+      expander.expand_integers(middle, out);
+    } else {
+      expander.expand(middle, out);
+    }
   }
 }
 
@@ -220,15 +274,12 @@ TOKENMILL_INLINE void open_stretch(const TileLayout& tile, const uint8_t* first_
       continue;
     }
     out.codes[side] = starts[side] + layout.codes_start;
-    for (int offset = 0; offset < layout.codes_start; offset += kCacheLine) {
-      prefetch_ahead<kCacheLine>(starts[side] + offset);
-    }
   }
   out.levels = tile.levels;
   out.blocks = layout.blocks;
   out.has_offsets = tile.fields[kOffset].group || tile.fields[kZero].group;
   if constexpr (Matrix::kStep > 0)
-    expand_scales<Matrix::kStep>(tile, index, starts, Matrix::kMiddle, out);
+    expand_scales<Matrix::kStep, Matrix::kScaling>(tile, index, starts, Matrix::kMiddle, out);
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -9,19 +9,42 @@ constexpr int kCacheLine = 64;
 // What __builtin_prefetch calls the caches.
 constexpr int kFirstLevel = 3, kSecondLevel = 2;
 
-// Asks for the weights that lie ahead. A kernel that is bound by memory wants them in the
+// How far ahead weights are asked for. A kernel that is bound by memory wants them in the
 // first-level cache. One with more arithmetic has that full of activations, and time for a longer
 // lead.
+template <int kTokens>
+struct PrefetchFor {
+  static constexpr bool kWaitsForMemory = kTokens <= 4;
+  static constexpr int kLead = kWaitsForMemory ? 2048 : 4096;
+  static constexpr int kLevel = kWaitsForMemory ? kFirstLevel : kSecondLevel;
+};
+
 template <int kBytes, int kTokens = 1>
 TOKENMILL_INLINE void prefetch_ahead(const uint8_t* position) {
-  constexpr bool kWaitsForMemory = kTokens <= 4;
-  constexpr int kDistance = kWaitsForMemory ? 2048 : 4096;
+  using How = PrefetchFor<kTokens>;
   TOKENMILL_UNROLL
   for (int offset = 0; offset < kBytes; offset += kCacheLine) {
-    __builtin_prefetch(position + kDistance + offset, 0,
-                       kWaitsForMemory ? kFirstLevel : kSecondLevel);
+    __builtin_prefetch(position + How::kLead + offset, 0, How::kLevel);
   }
 }
+
+// Asks for the weights of a panel's two tiles at an even pace, a step at a time. Asked for in
+// bursts, they would stall on the few misses that can be in flight, and leave memory idle between.
+struct Prefetcher {
+  const uint8_t* next;
+  const uint8_t* goal;
+  ptrdiff_t to_second_tile;
+  int step_bytes;
+
+  template <int kTokens>
+  TOKENMILL_INLINE void advance() {
+    constexpr int kLead = PrefetchFor<kTokens>::kLead, kLevel = PrefetchFor<kTokens>::kLevel;
+    for (goal += step_bytes; next < goal; next += kCacheLine) {
+      __builtin_prefetch(next + kLead, 0, kLevel);
+      __builtin_prefetch(next + to_second_tile + kLead, 0, kLevel);
+    }
+  }
+};
 
 // Reads two streams, as the matrix kernels do.
 inline uint32_t read_memory(const uint8_t* data, size_t bytes) {

@@ -37,6 +37,13 @@ enum class Coding {
 };
 constexpr int kCodings = 15;
 
+// These have a second kernel, for integer sub-scales under a superscale, as in GGUF's K and IQ
+// types.
+constexpr Coding kSubscaledCodings[] = {Coding::u2_by_16,     Coding::u3_by_16,    Coding::u4,
+                                        Coding::u5,           Coding::u6_by_16,    Coding::levels,
+                                        Coding::levels_by_16, Coding::small_levels};
+constexpr int kMatrixKernels = kCodings + sizeof(kSubscaledCodings) / sizeof(Coding);
+
 // quant/formats.py gives these their meaning.
 enum class FieldType { f32, f16, bf16, e8m0, u4, u6, u8, i6, i8, odd4, ue4m3 };
 enum FieldRole { kSuperscale, kScale, kSuperoffset, kOffset, kZero, kFieldRoles };

@@ -70,7 +70,7 @@ int groups_per_pass(const PackedMatrix& matrix) {
   constexpr int kMinPassGroups = 4;
   const int group_tokens = matrix.kernels.group_tokens;
   const int fitting = static_cast<int>(kPassBytes / (matrix.token_bytes() * group_tokens));
-  return std::clamp(fitting, kMinPassGroups, kMaxPassTokens / group_tokens);
+  return std::min(std::max(fitting, kMinPassGroups), kMaxPassTokens / group_tokens);
 }
 
 void Linear::run(Device& device, int tokens) const {

@@ -29,6 +29,28 @@ Field checked_field(FieldRole role, FieldType type, int group, int step) {
   return {type, group, kStretchColumns % group != 0 && group % kStretchColumns != 0};
 }
 
+// Whether each step has a sub-scale, as ScaleExpander::expand_integers reads them: unsigned beside
+// offsets of the same kind, or else signed or odd.
+bool has_subscales(const MatrixFormat& format, int step) {
+  using enum FieldType;
+  const auto& fields = format.fields;
+  if (!fields.contains(kSuperscale) || !fields.contains(kScale) || fields.contains(kZero))
+    return false;
+  const auto [type, group] = fields.at(kScale);
+  if (group != step) return false;
+  if (fields.contains(kOffset))
+    return (type == u4 || type == u6) && fields.at(kOffset) == fields.at(kScale);
+  // The kernel for 4 bits counts from zero, which is right only beside offsets.
+  return format.coding != Coding::u4 && (type == i6 || type == i8 || type == odd4);
+}
+
+const MatrixKernels& kernels_for(const Kernels& kernels, const MatrixFormat& format) {
+  const MatrixKernels& plain = kernels.matrix[static_cast<int>(format.coding)];
+  const auto found = std::ranges::find(kSubscaledCodings, format.coding);
+  if (found == std::end(kSubscaledCodings) || !has_subscales(format, plain.step)) return plain;
+  return kernels.matrix[kCodings + (found - kSubscaledCodings)];
+}
+
 void set_levels(const MatrixFormat& format, TileLayout& layout) {
   require(format.levels && format.levels->size() == 16, "these codes need 16 levels");
   for (int code = 0; code < 16; ++code) {
@@ -78,7 +100,7 @@ StretchLayout lay_out_stretch(const TileLayout& tile, int blocks, int block_byte
 
 PackedMatrix::PackedMatrix(const Device& device, const MatrixFormat& format, int rows, int columns,
                            const uint8_t* data, size_t bytes)
-    : kernels(device.kernels.matrix[static_cast<int>(format.coding)]),
+    : kernels(kernels_for(device.kernels, format)),
       has_integer_codes(format.coding > Coding::e5m2),
       rows(rows),
       data(data) {

@@ -40,8 +40,8 @@ TOKENMILL_INLINE bool any(I32 mask) { return _mm256_movemask_ps((__m256)mask); }
 TOKENMILL_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, I32 signed_bytes) {
   return (I16)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
 }
-TOKENMILL_INLINE I32 add_pairs(I16 value, int16_t factor) {
-  return (I32)_mm256_madd_epi16((__m256i)value, _mm256_set1_epi16(factor));
+TOKENMILL_INLINE I32 multiply_word_pairs(I16 a, I16 b) {
+  return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
 #ifdef __AVXVNNI__

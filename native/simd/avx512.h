@@ -35,8 +35,8 @@ TOKENMILL_INLINE bool any(I32 mask) { return _mm512_test_epi32_mask((__m512i)mas
 TOKENMILL_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, I32 signed_bytes) {
   return (I16)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
 }
-TOKENMILL_INLINE I32 add_pairs(I16 value, int16_t factor) {
-  return (I32)_mm512_madd_epi16((__m512i)value, _mm512_set1_epi16(factor));
+TOKENMILL_INLINE I32 multiply_word_pairs(I16 a, I16 b) {
+  return (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
 #ifdef __AVX512VNNI__

@@ -11,12 +11,17 @@ typedef uint32_t QuadSums __attribute__((vector_size(16)));
 
 #ifdef TOKENMILL_HAS_BYTE_DOT
 
+// A small integer in the form that `finish_times` takes.
+TOKENMILL_INLINE I32 as_multiplier(I32 value) { return value; }
+
 template <int kBits>
 struct ByteDot {
   static constexpr int kRegistersUsed = 1;
   static constexpr int kMostQuads = 8;
   // As signed bytes, whole codes have the middle taken out already.
   static constexpr bool kFlipsSign = kBits == 8 && !kDotTakesUnsignedCodes;
+  // A width that is summed by the same instructions, given this one's start.
+  static constexpr int kLikeBits = kFlipsSign ? 8 : 5;
 
   I32 sum;
 
@@ -28,9 +33,12 @@ struct ByteDot {
     sum = byte_dot(sum, kFlipsSign ? codes ^ 0x80808080 : codes, bytes);
   }
   TOKENMILL_INLINE I32 finish() const { return sum; }
+  TOKENMILL_INLINE I32 finish_times(I32 multiplier) const { return sum * multiplier; }
 };
 
 #else
+
+TOKENMILL_INLINE I32 as_multiplier(I32 value) { return (I32)((U32)value << 16) | (value & 0xffff); }
 
 // Products are summed in 16 bits and widened once. The sum may wrap on the way, as long as its end
 // fits: 2 products a quad, each up to 127 times the middle code. Whole bytes would saturate the
@@ -41,6 +49,7 @@ struct ByteDot {
   static constexpr int kMiddleShift = (kSplits ? 4 : kBits) - 1;
   static constexpr int kRegistersUsed = kSplits ? 2 : 1;
   static constexpr int kMostQuads = kBits == 6 ? 4 : 8;
+  static constexpr int kLikeBits = kSplits ? 8 : 5;
   U16 high, low;
 
   static TOKENMILL_INLINE int32_t start_for(QuadSums sums) {
@@ -59,8 +68,11 @@ struct ByteDot {
     }
     accumulate(high, codes, bytes);
   }
-  TOKENMILL_INLINE I32 finish() const {
-    return kSplits ? add_pairs((I16)high, 16) + add_pairs((I16)low, 1) : add_pairs((I16)high, 1);
+  TOKENMILL_INLINE I32 finish() const { return finish_times(splat(0x10001)); }
+  TOKENMILL_INLINE I32 finish_times(I32 multiplier) const {
+    if constexpr (!kSplits) return multiply_word_pairs((I16)high, (I16)multiplier);
+    return multiply_word_pairs((I16)high, (I16)((U16)multiplier << 4)) +
+           multiply_word_pairs((I16)low, (I16)multiplier);
   }
 
  private:

@@ -56,8 +56,9 @@ TOKENMILL_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, I32 signed_bytes) {
   const I16 odd = (I16)((U16)unsigned_bytes >> 8) * ((I16)signed_bytes >> 8);
   return even + odd;
 }
-TOKENMILL_INLINE I32 add_pairs(I16 value, int16_t factor) {
-  return (((I32)((U32)value << 16) >> 16) + ((I32)value >> 16)) * factor;
+TOKENMILL_INLINE I32 multiply_word_pairs(I16 a, I16 b) {
+  const I32 even = ((I32)((U32)a << 16) >> 16) * ((I32)((U32)b << 16) >> 16);
+  return even + ((I32)a >> 16) * ((I32)b >> 16);
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -95,10 +95,12 @@ def chunks(rows, cuts=(), **fields):
     return [rows_of(whole, *span) for span in pairwise([0, *cuts, rows])]
 
 
-def exact_in_int8(random, rows, columns):
+def exact_in_int8(random, rows, columns, format="q8"):
     """Activations that quantizing leaves unchanged, so that integer kernels get no slack."""
-    blocks = random.integers(-127, 128, (rows, -(-columns // 32), 32))
-    blocks[:, :, 0] = 127
+    has_subscales = format in FORMATS and FORMATS[format].superscale is not None
+    group = 256 if has_subscales else 32
+    blocks = random.integers(-127, 128, (rows, -(-columns // group), group))
+    blocks[:, :, : min(group, columns) : 32] = 127
     scales = 2.0 ** random.integers(-9, -5, (*blocks.shape[:2], 1))
     return (blocks * scales).reshape(rows, -1)[:, :columns]
 
@@ -141,7 +143,7 @@ def added(model, random):
 @case(Linear, format=FORMATS, shape=[(7, 5), (96, 256), (40, 1100)])
 def with_bias_and_residual(model, random, format, shape):
     rows, (outputs, inputs) = 75 if model.is_emulated else 200, shape
-    x = model.input(exact_in_int8(random, rows, inputs))
+    x = model.input(exact_in_int8(random, rows, inputs, format))
     residual = model.input(random.normal(size=(rows, outputs)))
     weight = model.weight(random_matrix(random, format, outputs, inputs))
     out = model.tracer.linear(x, weight, model.weight(random.normal(size=outputs)))
