@@ -114,7 +114,7 @@ struct QuantizedMatrix {
     if constexpr (kScaling == Scaling::integers) {
       for_each_sum<kTokens, kSums>([&](int t, int sum, int) { totals[t][sum] = I32{}; });
     }
-    Prefetcher prefetcher = stretch.prefetcher;
+    WeightPrefetcher prefetcher = stretch.prefetcher;
     for (int blocks = stretch.blocks; blocks > 0; --blocks, inputs += kTokens) {
       TOKENMILL_UNROLL
       for (int step = 0; step < kSteps; ++step, scales += kPanelRows) {

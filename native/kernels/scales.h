@@ -24,7 +24,7 @@ struct Stretch {
   alignas(64) uint8_t expanded[2][kStretchLines * kCacheLine];
   alignas(64) uint8_t unpacked[2][kStretchColumns * kTileRows];
   const uint8_t* codes[2];
-  Prefetcher prefetcher;
+  WeightPrefetcher prefetcher;
   const uint8_t* levels;
   int blocks;
   bool has_offsets;

@@ -30,7 +30,7 @@ TOKENMILL_INLINE void prefetch_ahead(const uint8_t* position) {
 
 // Asks for the weights of a panel's two tiles at an even pace, a step at a time. Asked for in
 // bursts, they would stall on the few misses that can be in flight, and leave memory idle between.
-struct Prefetcher {
+struct WeightPrefetcher {
   const uint8_t* next;
   const uint8_t* goal;
   ptrdiff_t to_second_tile;
