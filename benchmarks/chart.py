@@ -7,21 +7,22 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-OURS, THEIRS, LIMIT = "#2563eb", "#9ca3af", "#dc2626"
+COLORS = ("#2563eb", "#9ca3af", "#4b5563", "#d1d5db")  # Ours, then the peers'.
+LIMIT = "#dc2626"
 
 
 def draw(report: dict) -> Figure:
     """Each row has its own scale, on which llama.cpp is 1."""
     rows = report["rows"]
-    figure = Figure(figsize=(9, 1.2 + 0.5 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(9, 1.2 + 0.6 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):
-        ours, theirs = (statistics.median(row[name]) for name in ("tokenmill", "llama.cpp"))
-        for offset, rate, color, name in (
-            (-0.2, ours, OURS, "tokenmill"),
-            (0.2, theirs, THEIRS, "llama.cpp"),
-        ):
-            bar = axes.barh(place + offset, rate / theirs, 0.38, color=color, label=name)
+        rates = {name: statistics.median(rounds) for name, rounds in row["rates"].items()}
+        ours, theirs = rates["tokenmill"], rates["llama.cpp"]
+        height = 0.8 / len(rates)
+        for index, ((name, rate), color) in enumerate(zip(rates.items(), COLORS, strict=False)):
+            middle = place - 0.4 + (index + 0.5) * height
+            bar = axes.barh(middle, rate / theirs, 0.95 * height, color=color, label=name)
             axes.bar_label(bar, [f"{rate:.3g}"], padding=3, fontsize=8)
         if "share_of_limit" in row:
             limit = ours / theirs / row["share_of_limit"]
@@ -33,7 +34,7 @@ def draw(report: dict) -> Figure:
     axes.spines[["top", "right"]].set_visible(False)
     handles, labels = axes.get_legend_handles_labels()
     unique = dict(zip(labels, handles, strict=True))
-    figure.legend(unique.values(), unique, loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(unique.values(), unique, loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 

@@ -1,4 +1,4 @@
-"""Both engines as servers of one GGUF file, and the requests that time them."""
+"""The engines as servers of one GGUF file, and the requests that time them."""
 
 import contextlib
 import os
@@ -18,6 +18,7 @@ import httpx
 from benchmarks import llama_cpp
 
 _START_SECONDS = 600
+_DRAWS = 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Setup:
     is_avx2: bool
     launcher: Sequence[str] = ()
     """Comes before the server's command, and replaces itself with that."""
+
+
+def random_prompt(generator: random.Random, length: int) -> list[int]:
+    return [generator.randrange(1000, 30000) for _ in range(length)]
 
 
 class Server:
@@ -48,15 +53,30 @@ class Server:
         self, generator: random.Random, streams: int, prefill: int, decode: int
     ) -> dict[str, float]:
         """Tokens a second, of whole requests. The second ones find their prompts in the cache."""
-        prompts = [
-            [generator.randrange(1000, 30000) for _ in range(prefill)] for _ in range(streams)
-        ]
+        for draws_left in reversed(range(_DRAWS)):
+            prompts = [random_prompt(generator, prefill) for _ in range(streams)]
+            try:
+                prefill_seconds = self._seconds(prompts, 1, cached=range(8))
+                decode_seconds = self._seconds(prompts, decode, range(prefill - 1, prefill + 1))
+            except httpx.HTTPStatusError as error:
+                # ik_llama.cpp's answer where a reply ends inside a character.
+                if error.response.status_code != 500 or not draws_left:
+                    raise
+            else:
+                break
         return {
-            "prefill": streams * prefill / self._seconds(prompts, 1, cached=range(8)),
-            "decode": streams
-            * decode
-            / self._seconds(prompts, decode, cached=range(prefill - 1, prefill + 1)),
+            "prefill": streams * prefill / prefill_seconds,
+            "decode": streams * decode / decode_seconds,
         }
+
+    def prefill_rate(self, prompt: list[int]) -> float:
+        return len(prompt) / self._seconds([prompt], 1, cached=range(8))
+
+    def decode_rate(self, cached_prompt: list[int], tokens: int) -> float:
+        """Leaves out the first token, since a recurrent model resumes a little before it."""
+        cached = range(len(cached_prompt) - 16, len(cached_prompt) + 1)
+        first = self._seconds([cached_prompt], 1, cached)
+        return tokens / (self._seconds([cached_prompt], 1 + tokens, cached) - first)
 
     def _seconds(self, prompts: Sequence[list[int]], tokens: int, cached: range) -> float:
         def complete(prompt: list[int]) -> None:
@@ -86,9 +106,10 @@ def tokenmill_server(
 
 
 def llama_server(
-    setup: Setup, flash_attention: str, options: Sequence[str] = ()
+    setup: Setup, flash_attention: str, options: Sequence[str] = (), program: str | None = None
 ) -> contextlib.AbstractContextManager[Server]:
-    command = [llama_cpp.tool("llama-server"), "--model", setup.file, "--threads", setup.threads]
+    command = [program or llama_cpp.tool("llama-server")]
+    command += ["--model", setup.file, "--threads", setup.threads]
     command += ["--parallel", setup.streams, "--ctx-size", setup.streams * setup.window]
     # Saving a slot's earlier prompt to memory would be timed with the next one.
     command += ["--flash-attn", flash_attention, "--cache-ram", 0, "--host", "127.0.0.1"]

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.machine import processor, spread
 from benchmarks.servers import Setup, tokenmill_server
-from benchmarks.versus_llama_cpp import TRIALS, Trial
+from benchmarks.versus_llama_cpp import TRIALS, USUAL_TRIALS, Trial
 
 Installation = tuple[str, dict[str, str]]
 """An interpreter, and the variables that give it caches of its own."""
@@ -83,7 +83,7 @@ def compare_start_up(file: Path, sides: list[Installation], rounds: int) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="the interpreter of the other installation")
-    parser.add_argument("--only", nargs="*", choices=TRIALS, default=list(TRIALS))
+    parser.add_argument("--only", nargs="*", choices=USUAL_TRIALS, default=USUAL_TRIALS)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--launches", type=int, default=15)
