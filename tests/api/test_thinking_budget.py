@@ -51,6 +51,16 @@ def test_thoughts_end_at_the_budget_and_the_answer_follows(thinker, budget, answ
     assert tokens.startswith(f"{reasoning}</think>".encode())
 
 
+@pytest.mark.parametrize("answer", ANSWERS)
+@pytest.mark.parametrize("budget", [0, 3])
+def test_a_message_ends_the_spent_thoughts(thinker, budget, answer):
+    message = "北 Time is up."  # Its first character has several tokens.
+    reply = ask(thinker, budget, reasoning_budget_message=message, **answer)
+    reasoning, content, calls, _ = parts_of(reply.choices[0])
+    assert reasoning[budget:] == message
+    assert content or calls
+
+
 def test_no_budget_and_a_limit_within_the_delimiter(thinker):
     assert len(parts_of(ask(thinker, -1, max_tokens=20).choices[0])[0]) == 20
     for limit in (5, 6, 7):
@@ -82,11 +92,16 @@ def test_where_a_scripted_model_is_interrupted(folder):
         assert says("<think>Ω</think>Yes", 1) == ("Ω", "Yes")
         assert says("<think></think>Yes", 0) == ("", "Yes")
         assert says("<think>Hm.</think>A long answer.", 12) == ("Hm.", "A long answer.")
+        late = {"reasoning_budget_message": "Now!"}
+        assert says("<think>ΩNow!</think>Yes", 1, **late) == ("ΩNow!", "Yes")
+        assert says("<think>Hm.</think>Yes", 12, **late) == ("Hm.", "Yes")
         assert says("No thoughts at all.", 0) == ("", "No thoughts at all.")
 
 
 def test_bad_budgets_are_refused(thinker):
     with pytest.raises(BadRequestError, match="thinking_token_budget"):
         ask(thinker, -2)
+    with pytest.raises(BadRequestError, match="reasoning_budget_message must be plain text"):
+        ask(thinker, 2, reasoning_budget_message="Done.</think>")
     with pytest.raises(BadRequestError, match="thinking_token_budget needs a chat"):
         thinker.completions.create(prompt="a", thinking_token_budget=5)

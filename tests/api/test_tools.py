@@ -61,6 +61,14 @@ def test_parallel_calls_after_thinking(model, choice):
     assert len({call.id for call in message.tool_calls}) == len(CALLS)
 
 
+def test_text_may_follow_calls(hermes):
+    weather, clock = hermes.write_calls(CALLS[:1]), hermes.write_calls(CALLS[1:2])
+    _, content, calls, finish = hermes.says(f"First.\n{weather}\nThen.\n{clock} Done.")
+    assert (content, decoded(calls), finish) == ("First.\nThen. Done.", CALLS[:2], "tool_calls")
+    assert hermes.says(f"{clock}\nDone.", tool_choice="required")[1] == "Done."
+    hermes.cannot_say(f"{clock}Done.", response_format=NUMBER)
+
+
 def test_the_choice_is_enforced(model):
     weather, clock = model.write_calls(CALLS[:1]), model.write_calls(CALLS[1:2])
     named = {"type": "function", "function": {"name": "clock"}}

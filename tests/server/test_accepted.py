@@ -184,6 +184,45 @@ def test_custom_tools_on_chat(stage):
     assert '{"input": "pwd"}' in stage.puppet.prompt
 
 
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_the_grammar_of_a_custom_tool(stage, is_chat):
+    def ask(text, **grammar):
+        stage.will_write(WRITERS["hermes"]([("shell", {"input": text})]))
+        if is_chat:
+            custom = {"name": "shell", "format": {"type": "grammar", "grammar": grammar}}
+            body = {
+                "model": "puppet",
+                "messages": HELLO,
+                "tools": [{"type": "custom", "custom": custom}],
+            }
+            return stage.http.post("/v1/chat/completions", json=body)
+        tool = {"type": "custom", "name": "shell", "format": {"type": "grammar", **grammar}}
+        body = {"model": "puppet", "input": "Hello", "tools": [tool]}
+        return stage.http.post("/v1/responses", json=body)
+
+    listing = {"syntax": "regex", "definition": "ls [a-z]+"}
+    assert "x-tokenmill-ignored" not in ask("ls a", **listing).raise_for_status().headers
+    assert ask("ls 1", **listing).is_error
+    nested = ask("ls 1", syntax="lark", definition='start: "(" start? ")"').raise_for_status()
+    assert nested.headers["x-tokenmill-ignored"] == "tools.format"
+
+
+def test_text_after_a_call_reaches_each_client(stage):
+    stage.will_write(WRITERS["hermes"]([("clock", {})]) + "\nSoon.")
+    ask = {"max_tokens": 200, "messages": HELLO}
+    bodies = {
+        "/v1/chat/completions": ask | {"tools": [CLOCK]},
+        "/v1/responses": {"input": "Hello", "tools": [{"type": "function", "name": "clock"}]},
+        "/v1/messages": ask | {"tools": [{"name": "clock"}]},
+        "/api/chat": {"messages": HELLO, "tools": [CLOCK], "stream": False},
+    }
+    for route, body in bodies.items():
+        reply = stage.http.post(route, json=body | {"model": "puppet"}).raise_for_status().json()
+        reply.pop("tools", None)
+        assert "'Soon.'" in str(reply), route
+        assert "'name': 'clock'" in str(reply), route
+
+
 def test_the_first_form_of_function_calls(stage):
     stage.will_write(WRITERS["hermes"]([("clock", {})]))
     request = {"model": "puppet", "messages": HELLO, "functions": [CLOCK["function"]]}

@@ -86,7 +86,7 @@ def from_anthropic():
             {"role": "assistant", "content": reply},
             {"role": "user", "content": [result]},
         ],
-        "tools": [{"name": "weather", "input_schema": SCHEMA, "strict": True}],
+        "tools": [{"input_schema": SCHEMA, **FUNCTION}],
         "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
     }
     options = {"temperature": 0.5, "max_tokens": 7, "stop_sequences": ["."]}
@@ -118,6 +118,13 @@ def test_one_conversation_is_one_request_in_every_dialect(translate, arguments):
     request = translate()
     format = JsonSchema(SCHEMA, strict=translate is not from_ollama)
     assert (request.input, request.options, request.format) == (*expected(arguments), format)
+
+
+@pytest.mark.parametrize("translate", [from_openai, from_responses, from_anthropic, from_ollama])
+def test_no_dialect_adds_to_what_a_template_shows_of_a_tool(translate, monkeypatch):
+    monkeypatch.delitem(FUNCTION, "strict")
+    (tool,) = translate().input.tools
+    assert tool.for_template() == {"type": "function", "function": FUNCTION}
 
 
 def test_a_request_is_plain_data():

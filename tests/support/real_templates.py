@@ -55,7 +55,7 @@ class Bench:
             constraint.advance(token)
         return constraint.is_complete or _has(constraint.mask(), ends(self.tokenizer)[0])
 
-    def read(self, form, text):
+    def read(self, form, text, at_every_cut=False):
         """Thoughts, content and calls, which must be the same wherever the text is cut."""
         hidden = (c for c in self.tokenizer.control_ids if c in text and c not in markup_of(form))
         for control in sorted(hidden, key=len, reverse=True):
@@ -63,6 +63,8 @@ class Bench:
         whole = parse(form, [text])
         for size in (1, 5):
             assert parse(form, [text[at : at + size] for at in range(0, len(text), size)]) == whole
+        for cut in range(1, len(text)) if at_every_cut else ():
+            assert parse(form, [text[:cut], text[cut:]]) == whole, cut
         thoughts, content, calls = whole
         return thoughts.strip(), content.strip(), [(n, json.loads(text)) for n, text in calls]
 

@@ -1,17 +1,20 @@
 """What each of llama.cpp's templates renders for a turn passes its grammar and parses back."""
 
 import re
+from dataclasses import replace
 from functools import cache
 
 import pytest
 
 from tests.support.real_templates import END_TOKENS, Bench, compiler_for, sources, tokenizer_with
+from tests.support.replies import parse
 from tests.support.tool_templates import CLOCK
 from tokenmill.api.openai.to_request import to_chat
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.frontend.request import JsonSchema
 from tokenmill.text.marker_patterns import shared_start
 from tokenmill.text.thinking import thinking_after
+from tokenmill.text.tool_formats.known import write_calls
 
 SOURCES = sources()
 PROPERTIES = {
@@ -37,7 +40,6 @@ CALLS = [("edit", FLAT), ("edit_time", {}), ("edit", NESTED)]
 QUESTION, TEXT, THOUGHTS = "Please help", "I will look.", "First I think.\n\nThen I act."
 
 NO_ROUND_TRIP = {
-    "fireworks-ai-llama-3-firefunction-v2": "it needs the variable `functions`",
     "MiniMax-M3": "lists and objects are nested tags, where the grammar asks for JSON",
 }
 # These list tools, but leave calls to the content. The replies follow the makers' model cards.
@@ -153,6 +155,45 @@ def test_thoughts_come_back(name):
             assert round_trip(name, THOUGHTS, text, 0, last)[0] == THOUGHTS
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n in SOURCES if n not in NO_ROUND_TRIP])
+def test_a_reply_parses_alike_wherever_it_is_cut(name):
+    """The tests above check what the whole reply gives."""
+    bench = bench_of(name)
+    turns = [("", "", 0, 1), ("", "", 2, 3), ("", TEXT, 0, 0), ("", TEXT, 0, 3)]
+    for turn in (*turns, (THOUGHTS, TEXT, 0, 0), (THOUGHTS, "", 0, 1)):
+        thinking, reply = written(name, *turn)
+        form = replace(bench.form(thinking, TOOLS), grammar=None)
+        if (case := (repr(form), reply)) not in PASSED:
+            bench.read(form, reply, at_every_cut=True)
+            PASSED.add(case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_controls", [True, False])
+@pytest.mark.parametrize("name", [n for n in WITH_TOOLS if n not in NO_ROUND_TRIP])
+def test_text_and_further_calls_may_follow_calls(name, has_controls):
+    bench = bench_of(name, has_controls)
+    form, format = bench.form("off", TOOLS), bench.chat_template.call_format
+    if (case := (repr(replace(form, grammar=None)), has_controls)) in PASSED:
+        return
+    arguments = {"name": "edit", "arguments": {"path": "a"}}
+    call = write_calls(format, [arguments])
+    reply, count = f"{call}\nAs asked.", 1
+    if format.starts_after_text:
+        later = replace(format, starts=format.starts_after_text)
+        assert not bench.allows(form, reply + write_calls(later, [arguments | {"name": "erase"}]))
+        reply, count = reply + write_calls(later, [arguments]), 2
+    if format.separators and not format.ends_reply:
+        assert bench.allows(form, reply)
+        assert bench.read(form, reply) == ("", "As asked.", EDIT * count)
+        assert bench.allows(form, write_calls(format, [arguments] * 2))
+        assert not bench.allows(form, write_calls(format, [arguments, arguments | {"name": "x"}]))
+    else:
+        assert not bench.allows(form, reply)
+    PASSED.add(case)
+
+
 def test_enough_templates_are_covered():
     assert len(WITH_TOOLS) - len(NO_ROUND_TRIP) - len(CALLS_IN_CONTENT) >= 64
     turns = ((TEXT, 0, 0), ("", 0, 1))
@@ -181,11 +222,27 @@ HISTORY = [
 ]
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_TOOLS if "firefunction" not in name])
+@pytest.mark.parametrize("name", WITH_TOOLS)
 def test_tools_calls_and_results_reach_the_prompt(name):
     text = prompt_of(name, HISTORY)[2]
     for part in ("edit_time", "one.py", "two.py", "First result", "Second result"):
         assert part in text
+    assert text.count(TEXT) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["mistralai-Mistral-Nemo-Instruct-2407", "Mistral-Small-3.2-24B-Instruct-2506"]
+)
+def test_a_text_that_the_template_drops_stands_before_its_calls(name):
+    def prompt(first, second):
+        turns = [HISTORY[1] | {"content": first}, *HISTORY[2:]]
+        turns += [HISTORY[1] | {"content": second}, *HISTORY[2:]]
+        return prompt_of(name, [HISTORY[0], *turns])[2]
+
+    text = prompt(TEXT, 'A "second"\nlook.')
+    assert f"[/INST]{TEXT}[TOOL_CALLS]" in text
+    assert '[/TOOL_RESULTS]A "second"\nlook.[TOOL_CALLS]' in text
+    assert text.replace(TEXT, "").replace('A "second"\nlook.', "") == prompt("", "")
 
 
 @pytest.mark.parametrize(("name", "reply"), CALLS_IN_CONTENT.items())
@@ -203,6 +260,7 @@ QWEN, CODER, OSS, GEMMA = (
     "openai-gpt-oss-120b",
     "google-gemma-4-31B-it",
 )
+FUNCTIONARY = "meetkai-functionary-medium-v3.2"
 OBJECT = '{"name": "edit", "arguments": {"path": "a"}}'
 CALL, EDIT = f"<tool_call>\n{OBJECT}\n</tool_call>", [("edit", {"path": "a"})]
 ANALYSIS = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
@@ -212,6 +270,10 @@ TO_EDIT = "<|channel|>commentary to=functions.edit"
 def xml(**arguments):
     values = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
     return f"<tool_call>\n<function=edit>\n{values}</function>\n</tool_call>"
+
+
+def unwrapped(**arguments):
+    return re.sub(r"\s*</?tool_call>\s*", "", xml(**arguments))
 
 
 @pytest.mark.parametrize("has_controls", [True, False])
@@ -225,6 +287,14 @@ def xml(**arguments):
         (QWEN, f"<think>Hm</think>\n\n{OBJECT}", ("Hm", "", EDIT)),
         (QWEN, f"{OBJECT}\n</tool_call>\n{CALL}", ("", "", EDIT * 2)),
         (QWEN, '{"name": "Ada", "arguments": 1}', ("", '{"name": "Ada", "arguments": 1}', [])),
+        (QWEN, f"{CALL}\n\nIt is <b>done</b>.", ("", "It is <b>done</b>.", EDIT)),
+        (QWEN, f"{OBJECT} Now\n{CALL}\n<3", ("", "Now\n<3", EDIT * 2)),
+        (FUNCTIONARY, "edit the file", ("", "edit the file", [])),
+        (FUNCTIONARY, "all\nedit {it}", ("", "edit {it}", [])),
+        (FUNCTIONARY, "allow me", ("", "allow me", [])),
+        (CODER, unwrapped(path="a"), ("", "", EDIT)),
+        (CODER, f"Yes.\n\n{unwrapped(path='a')}\n</tool_call>", ("", "Yes.", EDIT)),
+        (CODER, f"{unwrapped(path='a')}\n{xml(path='a')}{unwrapped(path='a')}", ("", "", EDIT * 3)),
         (CODER, OBJECT, ("", "", EDIT)),
         (CODER, f"<think>Hm {xml(path='a')}", ("Hm", "", EDIT)),
         (CODER, xml(force=False, path="a"), ("", "", [("edit", {"force": False, "path": "a"})])),
@@ -262,6 +332,14 @@ def test_other_ways_in_which_models_write(name, reply, expected, has_controls):
     assert bench.allows(form, reply)
 
 
+def test_a_tool_whose_name_starts_as_an_answer_does():
+    bench = bench_of(FUNCTIONARY)
+    form = bench.form("off", [{"function": {"name": "all_files", "parameters": PARAMETERS}}])
+    assert bench.allows(form, 'all_files\n{"path": "a"}')
+    assert not bench.allows(form, 'all_files\n{"file": "a"}')
+    assert parse(form, "all\nYes") == ("", "Yes", [])
+
+
 def test_a_call_that_thoughts_only_consider_stays_in_them():
     bench = bench_of(QWEN, has_controls=False)
     form, reply = bench.form("open", TOOLS), f"Maybe\n{CALL} but no.</think>No"
@@ -276,6 +354,9 @@ def test_a_call_that_thoughts_only_consider_stays_in_them():
         (QWEN, CALL.replace("path", "file")),
         (QWEN, OBJECT.replace('"a"', "1")),
         (QWEN, "<think>" + CALL.replace("edit", "erase")),
+        (QWEN, f"{CALL} And {CALL.replace('path', 'file')}"),
+        (FUNCTIONARY, 'edit\n{"file": "a"}'),
+        (CODER, f"Yes. {unwrapped(force=True)}"),
         (CODER, xml(force=True)),
         (CODER, xml(path="a", mode="ad")),
         (CODER, xml(path="a", code="x")),

@@ -51,6 +51,26 @@ def test_a_format_that_only_the_system_text_names_is_used():
     assert 'I look.\n<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>' in text
 
 
+@pytest.mark.parametrize(
+    ("opening", "ending", "is_shown"),
+    [
+        ("Use <think> and </think>.", "", True),
+        ("Use <think> and </think>.", "<think></think>", False),
+        ("This model does not think.", "", False),
+    ],
+)
+def test_thoughts_precede_their_calls_where_the_content_is_their_place(opening, ending, is_shown):
+    """As in SmolLM3's template, which has no field for them."""
+    source = opening + "{{ tools | tojson }} Call within <tool_call> tags.\n" + CHATML
+    source += "{% if add_generation_prompt %}" + ending + "{% endif %}"
+    messages = [*HELLO, {"role": "assistant", "content": "Hi.", "reasoning": "Old"}, *history("{}")]
+    messages[-2]["reasoning_content"] = "Hm"
+    text = render(source, messages)
+    assert "Old" not in text
+    thoughts = "<think>\nHm\n</think>\n" if is_shown else ""
+    assert f"assistant\n{thoughts}I look.\n<tool_call>" in text
+
+
 def test_a_template_that_writes_ids_for_names_gets_named_ids():
     """As Kimi K2's own does."""
     source = template_for("mistral_args").replace("f.name", "c.id")

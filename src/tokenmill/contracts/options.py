@@ -41,6 +41,7 @@ Stops = Annotated[
     BeforeValidator(_as_list, json_schema_input_type=_StopList | _Stop),
 ]
 """Callers may give one string, and validation always returns a list."""
+BudgetMessage = Annotated[str, Field(max_length=4096)]
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -111,6 +112,9 @@ class CommonOptions(SamplingOptions, total=False):
         int | None,
         Field(ge=-1, description="Thoughts are closed after this many tokens. -1 sets no limit."),
         _NUMERIC,
+    ]
+    reasoning_budget_message: Annotated[
+        BudgetMessage | None, Field(description="Ends the thoughts that have spent their budget.")
     ]
 
 

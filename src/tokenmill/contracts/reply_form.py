@@ -1,6 +1,6 @@
 """The parts that a reply may have: reasoning, then an answer or calls of tools.
 
-The formats' strings are patterns, as `text/tool_formats/patterns.py` defines them.
+The formats' strings are patterns, as `text/marker_patterns.py` defines them.
 """
 
 from collections.abc import Mapping
@@ -68,7 +68,8 @@ class CallFormat:
     starts_after_text: tuple[str, ...] = ()
     """Each has a marker, which ends the text."""
     keywords: KeywordFormat | None = None
-    allows_text_after: bool = False
+    ends_reply: bool = False
+    """Whether nothing may follow the calls' end."""
 
 
 @dataclass(frozen=True)

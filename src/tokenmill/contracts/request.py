@@ -17,9 +17,11 @@ FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 @dataclass(frozen=True)
 class ThinkingBudget:
     tokens: int
-    closing: tuple[int, ...]
-    """The model's delimiter, which is forced after so many tokens of thoughts."""
+    delimiter: tuple[int, ...]
+    """The model's own, which is forced after so many tokens of thoughts."""
     vocabulary_size: int
+    message: tuple[int, ...] = ()
+    """Forced ahead of the delimiter."""
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,14 @@ class ThoughtCounter:
         self._budget = budget
         self._tokenizer = tokenizer
         self._count = 0
-        self._latest: deque[int] = deque(maxlen=len(budget.closing))
+        self._closing = budget.message + budget.delimiter
+        self._latest: deque[int] = deque(maxlen=len(self._closing))
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._has_closed = False
 
     def first_mask(self, mask: Mask | None) -> Mask | None:
         """The mask for the first token of thoughts that the prompt has opened."""
-        token = self._budget.closing[0]
+        token = self._closing[0]
         if self._budget.tokens or not (mask is None or allows(mask, token)):
             return mask
         only = np.zeros(-(-self._budget.vocabulary_size // 32), np.uint32)
@@ -36,16 +37,23 @@ class ThoughtCounter:
 
     def take_closing(self, constraint: Constraint | None) -> Sequence[int]:
         """The tokens that end the thoughts, once they are due and can stand here."""
-        is_within_character = bool(self._decoder.getstate()[0])
-        if self._has_closed or self._count < self._budget.tokens or is_within_character:
+        if self._has_closed or self._count < self._budget.tokens:
             return ()
-        # The model may have begun the delimiter by itself.
-        closing, latest = self._budget.closing, tuple(self._latest)
-        begun = max(n for n in range(len(latest) + 1) if latest[len(latest) - n :] == closing[:n])
+        # A model that has begun the delimiter by itself needs no message.
+        closing = max(self._closing, self._budget.delimiter, key=self._begun)
+        begun = self._begun(closing)
+        is_within_character = bool(self._decoder.getstate()[0])
+        if is_within_character and not begun:
+            return ()
         if constraint is not None and not _accepts(constraint.copy(), closing[begun:]):
             return ()
         self._has_closed = True
         return closing[begun:]
+
+    def _begun(self, tokens: tuple[int, ...]) -> int:
+        """How many of the tokens the thoughts already end with."""
+        latest = tuple(self._latest)
+        return max(n for n in range(len(latest) + 1) if latest[len(latest) - n :] == tokens[:n])
 
 
 def _accepts(constraint: Constraint, tokens: Sequence[int]) -> bool:

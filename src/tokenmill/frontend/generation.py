@@ -8,6 +8,7 @@ from tokenmill.contracts.errors import BadRequestError, ContextLengthError
 from tokenmill.contracts.prompt import EncoderInput, Prompt
 from tokenmill.contracts.reply_form import ReplyForm
 from tokenmill.contracts.request import Delta, EncodeRequest, EngineRequest, TokenLogprob, Update
+from tokenmill.frontend.custom_tools import has_unenforced_grammar
 from tokenmill.frontend.encoder_inputs import source_prompt
 from tokenmill.frontend.events import (
     Call,
@@ -104,6 +105,8 @@ class Generation:
         rendered = self._chat_prompt(chat)
         self._check_prompt(rendered.prompt, "messages")
         form = chat_form(self.model, self._request, chat, rendered.thinking)
+        if any(map(has_unenforced_grammar, chat.tools)):
+            self.ignored += ("tools.format",)
         if chat.continue_final_message:
             form = replace(form, keeps_leading_space=True)
         return [rendered.prompt], form

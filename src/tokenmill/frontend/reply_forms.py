@@ -8,6 +8,7 @@ from typing import Any
 from tokenmill.contracts import limits
 from tokenmill.contracts.errors import BadRequestError, FieldPath
 from tokenmill.contracts.reply_form import ReplyForm, Thinking, Tool
+from tokenmill.frontend.custom_tools import enforced_parameters
 from tokenmill.frontend.model import LoadedModel
 from tokenmill.frontend.request import (
     Chat,
@@ -122,6 +123,8 @@ def _index_by_name(definitions: Sequence[ToolDefinition]) -> dict[str, int]:
 
 def _parameters(tool: ToolDefinition, path: FieldPath) -> Mapping[str, Any]:
     _check_size(tool.parameters, path)
+    if tool.input_grammar and (enforced := enforced_parameters(tool.name, tool.input_grammar)):
+        return enforced
     return prepare_parameters(tool.parameters, path, bool(tool.strict))
 
 

@@ -22,6 +22,7 @@ from tokenmill.frontend.generation_config import (
 )
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.loaders.checkpoint import Checkpoint
+from tokenmill.text.marker_patterns import marker_of
 from tokenmill.text.tokenizer import Tokenizer, repair
 
 logger = logging.getLogger(__name__)
@@ -138,9 +139,21 @@ class SamplingResolver:
             raise BadRequestError.at(name, " needs a chat, whose template marks the thoughts.")
         if tokens < 0 or form.thinking == "off":
             return None
-        closing = tuple(self._tokenizer.encode(form.reasoning.close, add_special_tokens=False))
-        self.check_tokens(closing, (name,))
-        return ThinkingBudget(tokens, closing, self._logits_width)
+        delimiter = tuple(self._tokenizer.encode(form.reasoning.close, add_special_tokens=False))
+        self.check_tokens(delimiter, (name,))
+        message = self._budget_message(options, form)
+        return ThinkingBudget(tokens, delimiter, self._logits_width, message)
+
+    def _budget_message(self, options: GenerationOptions, form: ReplyForm) -> tuple[int, ...]:
+        name: Final = "reasoning_budget_message"
+        if (text := options.get(name)) is None:
+            text = self._defaults.get(name, "")
+        for marker in (marker_of(form.reasoning.close), *self._control_ids):
+            if marker in text:
+                raise BadRequestError.at(name, f" must be plain text, but has {marker}.")
+        tokens = tuple(self._tokenizer.encode(text, add_special_tokens=False))
+        self.check_tokens(tokens, (name,))
+        return tokens
 
     def _allowed_tokens(self, options: GenerationOptions, is_constrained: bool) -> Mask | None:
         if not (tokens := options.get("allowed_token_ids")):

@@ -1,7 +1,9 @@
 """Turns a conversation into a prompt, with the model's own template."""
 
+import json
 import re
 import secrets
+import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -42,6 +44,8 @@ Tools = Sequence[Mapping[str, Any]]
 
 # Marks where a message that is to be continued ends. No message can guess it.
 _OPEN_END = f"<{secrets.token_hex(16)}>"
+# FireFunction's template takes its tools and the date as texts, in variables of its own.
+_JOINS_FUNCTIONS = re.compile(r"\+ functions -?%\}")
 
 
 class Images(Protocol):
@@ -78,6 +82,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._guard = ControlTokenGuard(tokenizer, list(sources.values()))
         self._compiled: dict[str, SandboxedTemplate] = {}
+        self._with_functions = {name for name in sources if _JOINS_FUNCTIONS.search(sources[name])}
         ends = [text for token in end_tokens if (text := tokenizer.backend.id_to_token(token))]
         named = partial(named_reasoning, tokenizer.backend, sources.values())
         self._traits = TemplateTraits(self._render_as_given, ends, named)
@@ -140,10 +145,10 @@ class ChatTemplate:
         hide = self._guard.hide
         turns = [hide(turn, keeps_markers=turn["role"] == "assistant") for turn in turns]
         tools: Tools = hide([tool.for_template() for tool in definitions])
-        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
-            turns, tools = self._adapt_tools(turns, tools)
-        render = partial(self._render_request, tools=tools, variables=hide(variables))
-        rendered = render_accepted(self._adapt_system(turns), render)
+        render = partial(self._render_adapted, tools=tools, variables=hide(variables))
+        rendered = render(turns)
+        if self._lacks_thoughts(turns, rendered):
+            rendered = render(tool_turns.with_thoughts_in_content(turns, self.reasoning))
         if continues and thoughts is None:
             rendered = _up_to_open_end(rendered)
         thinking = thinking_after(rendered, self.reasoning)
@@ -177,6 +182,24 @@ class ChatTemplate:
             )
         return self._guard.encode(rendered)
 
+    def _lacks_thoughts(self, turns: list[Turn], rendered: str) -> bool:
+        """Without the thoughts that led to a call, SmolLM3 answers its result by calling again."""
+        return (
+            any(map(tool_turns.has_thoughts_and_calls, turns))
+            and any(self.reasoning.close in source for source in self._sources.values())
+            and self._traits.takes_thoughts_only_in_content
+            and thinking_after(rendered, self.reasoning) != "off"
+        )
+
+    def _render_adapted(self, turns: list[Turn], tools: Tools, variables: Mapping[str, Any]) -> str:
+        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
+            turns, tools = self._adapt_tools(turns, tools)
+        render = partial(self._render_request, tools=tools, variables=variables)
+        has_both = any("tool_calls" in turn and turn["content"] for turn in turns)
+        if has_both and not self._traits.shows_text_beside_calls:
+            render = partial(tool_turns.render_text_before_calls, self.call_format, render)
+        return render_accepted(self._adapt_system(turns), render)
+
     def _adapt_tools(self, turns: list[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
         traits, format = self._traits, self.own_call_format
         if format is None:
@@ -187,7 +210,7 @@ class ChatTemplate:
             turns = tool_turns.with_calls_in_content(turns, format)
         if not traits.shows_results:
             turns = tool_turns.with_results_from_user(turns)
-        if traits.needs_text_apart_from_calls:
+        if not traits.shows_text_beside_calls and traits.shows_text_apart_from_calls:
             turns = tool_turns.with_text_apart_from_calls(turns)
         if not traits.takes_parallel_calls:
             turns = tool_turns.with_one_call_a_turn(turns)
@@ -240,7 +263,11 @@ class ChatTemplate:
             )
         if self._images is not None:
             messages = list(map(in_parts, messages))
-        defaults = {"add_generation_prompt": True, "tools": tools or None, "documents": None}
+        defaults: dict[str, Any] = {"add_generation_prompt": True, "documents": None}
+        defaults["tools"] = tools or None
+        if name in self._with_functions:
+            functions = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+            defaults |= {"functions": functions, "datetime": time.strftime("%b %d %Y")}
         try:
             if name not in self._compiled:
                 self._compiled[name] = SandboxedTemplate(self._sources[name])

@@ -40,6 +40,12 @@ def marker_of(pattern: str) -> str:
     return re.split(r"[\[{]", fixed)[0].strip()
 
 
+def word_break(pattern: str) -> str:
+    """The whitespace character that ends a pattern's last word, and so cannot be left out."""
+    match = re.search(r"\w(\s)\s*\Z", pattern)
+    return match[1] if match else ""
+
+
 def shared_start(first: str, *others: str) -> str:
     """The longest start of `first` that the others have too."""
     ends = [0, *(match.end() for match in _UNIT.finditer(first))]

@@ -52,15 +52,26 @@ class Message:
 
 
 @dataclass(frozen=True)
+class InputGrammar:
+    """The language of a custom tool's one string."""
+
+    syntax: str
+    """OpenAI defines `lark` and `regex`."""
+    definition: str
+
+
+@dataclass(frozen=True)
 class ToolDefinition:
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    """Unless it is false, a schema that cannot be enforced in full is refused."""
+    """If true, a schema that cannot be enforced in full is refused. Templates show it if set."""
+    input_grammar: InputGrammar | None = None
 
     def for_template(self) -> dict[str, Any]:
-        function = {key: value for key, value in vars(self).items() if value is not None}
+        fields = vars(self) | {"input_grammar": None}
+        function = {key: value for key, value in fields.items() if value is not None}
         return {"type": "function", "function": function}
 
 

@@ -7,10 +7,11 @@ from typing import Literal
 from tokenmill.contracts.reply_form import CallFormat, ReplyForm, Tool
 from tokenmill.text.grammar.compiler import GrammarCompiler, Stage
 from tokenmill.text.grammar.lark import ANY_TEXT, either, literal
-from tokenmill.text.marker_patterns import marker_of, units
+from tokenmill.text.marker_patterns import marker_of, units, word_break
 from tokenmill.text.thinking import starts_within_thoughts
 from tokenmill.text.tool_formats.grammar import calls_grammar
 from tokenmill.text.tool_formats.markup import Markup, containing, spelled
+from tokenmill.text.tool_formats.parser import arguments_sign
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,10 @@ class ReplyGrammar:
 
     def _delimiter(self, patterns: Sequence[str], then: list[Stage]) -> Stage:
         markup = self._markup()
-        options = (markup.pattern(f" {pattern}", is_exact_end=True) for pattern in patterns)
+        options = []
+        for pattern in patterns:
+            space = literal(word_break(pattern))
+            options.append(f"{markup.pattern(f' {pattern}', is_exact_end=True)} {space}")
         return Stage(markup.lark.source(either(options)), then)
 
     def _after_line_breaks(self, stages: list[Stage]) -> list[Stage]:
@@ -72,9 +76,11 @@ class ReplyGrammar:
         return [*(self._only_calls(calls, format) for format in formats), *self._answers()]
 
     def _answers(self) -> list[Stage]:
-        answer = Stage(self._answer or self._free_text())
-        opens = self._form.answer.opens
-        return [self._delimiter(opens, [answer]), answer] if opens else [answer]
+        unopened = Stage(self._answer or self._free_text(is_opened=False))
+        if not (opens := self._form.answer.opens):
+            return [unopened]
+        opened = Stage(self._answer or self._free_text(is_opened=True))
+        return [self._delimiter(opens, [opened]), unopened]
 
     def _only_calls(self, calls: Calls, format: CallFormat) -> Stage:
         markup = self._markup()
@@ -82,14 +88,21 @@ class ReplyGrammar:
         return Stage(markup.lark.source(f"{start} {self._after_start(markup, calls, format)}"))
 
     def _after_start(self, markup: Markup, calls: Calls, format: CallFormat) -> str:
-        rest = calls_grammar(markup, format, calls.tools, calls.parallel)
-        if not format.allows_text_after or self._answer is not None:
+        """Text may follow calls, or a model that wants to go on could only repeat its call.
+
+        Where only one call is allowed, it ends the reply: a masked second would come garbled.
+        """
+        own, rest = calls.formats[0], calls_grammar(markup, format, calls.tools, calls.parallel)
+        is_single = not (calls.parallel and format.separators)
+        if is_single or own.ends_reply or self._answer is not None:
             return rest
-        # Text that started as another call does would swallow that call.
-        markers = [marker_of(start) for start in format.starts_after_text]
-        excluded = [f"{literal(marker[0])} {ANY_TEXT}" for marker in markers]
-        text = markup.text([rf"/\s/ {ANY_TEXT}", *excluded, *map(containing, markers)])
-        return f"{rest} {text}"
+        rule = markup.lark.declare()
+        own_calls = rule if format is own else self._after_start(markup, calls, own)
+        # The lexer is greedy, so text that started as the calls may go on would swallow them.
+        openings = [f"{literal(unit)} {ANY_TEXT}" for unit in _continuations(format)]
+        text = self._text(markup, calls, [rf"/\s/ {ANY_TEXT}", *openings], own_calls)
+        markup.lark.define(rule, f"{rest} {text}")
+        return rule
 
     def _calls_in_thoughts(self) -> list[Stage]:
         calls, markup = self._calls, self._markup()
@@ -101,19 +114,39 @@ class ReplyGrammar:
         rest = calls_grammar(markup, own, calls.tools, calls.parallel)
         return [Stage(markup.lark.source(f"{either(map(markup.through, starts))} {rest}"))]
 
-    def _free_text(self) -> str:
-        """Text that the parser takes for no call, and then any calls that may follow it."""
+    def _free_text(self, is_opened: bool) -> str:
         calls, markup = self._calls, self._markup()
         assert calls is not None
+        may_call = calls.choice != "none" and calls.formats[0].starts_after_text
+        own_calls = self._after_start(markup, calls, calls.formats[0]) if may_call else None
+        openings = [] if is_opened else _unmarked_openings(calls)
+        return markup.lark.source(self._text(markup, calls, openings, own_calls))
+
+    def _text(
+        self, markup: Markup, calls: Calls, excluded: Sequence[str], own_calls: str | None
+    ) -> str:
+        """Text that the parser takes for no call, and then any calls that may follow it."""
         starts, closes = calls.formats[0].starts_after_text, self._form.answer.closes
-        openings = _unmarked_openings(calls)
         markers = dict.fromkeys(map(marker_of, [*starts, *closes]))
-        options = [markup.text([*openings, *map(containing, markers)])]
-        options += [markup.through(close, excluded=openings) for close in closes]
-        if starts and calls.choice != "none":
-            start = either(markup.through(start, excluded=openings) for start in starts)
-            options.append(f"{start} {self._after_start(markup, calls, calls.formats[0])}")
-        return markup.lark.source(either(options))
+
+        def through(pattern: str) -> str:
+            others = [containing(other) for other in markers if other not in marker_of(pattern)]
+            return markup.through(pattern, excluded=[*excluded, *others])
+
+        options = [markup.text([*excluded, *map(containing, markers)]), *map(through, closes)]
+        if starts and own_calls is not None:
+            options.append(f"{either(map(through, starts))} {own_calls}")
+        return either(options)
+
+
+def _continuations(format: CallFormat) -> list[str]:
+    """The units with which calls may go on where they could also have ended."""
+    following = []
+    for end in map(units, format.ends):
+        for longer in map(units, (*format.separators, *format.ends)):
+            if longer[: len(end)] == end:
+                following += longer[len(end) : len(end) + 1]
+    return list(dict.fromkeys(following))
 
 
 def _unmarked_openings(calls: Calls) -> list[str]:
@@ -124,6 +157,6 @@ def _unmarked_openings(calls: Calls) -> list[str]:
     for format in calls.formats:
         if starts := [start for start in format.starts if marker_of(start) not in markers]:
             start = either(spelled(start, names) or '""' for start in starts)
-            head = either(spelled(head, names) for head in format.heads)
+            head = either(spelled(head + arguments_sign(format), names) for head in format.heads)
             openings.append(f"{start} {head} {ANY_TEXT}")
     return openings

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tokenmill.contracts.errors import GenerationError
 from tokenmill.contracts.reply_form import ReplyForm
-from tokenmill.text.marker_patterns import marker_of
+from tokenmill.text.marker_patterns import marker_of, word_break
 from tokenmill.text.scanner import WHITESPACE, EndOfText, Reading, Scanner
 from tokenmill.text.thinking import starts_within_thoughts
 from tokenmill.text.tool_formats.parser import CallParser, CallSink, malformed
@@ -52,6 +52,7 @@ class ReplyParser:
         self._sink = sink
         self._scanner = Scanner()
         self._parsers = [CallParser(self._scanner, own, form.tools) for own in form.call_formats]
+        self._has_content = False
         self._reading = self._read_reply()
 
     def add(self, text: str) -> None:
@@ -74,9 +75,20 @@ class ReplyParser:
         for parser in self._parsers:
             if (name := (yield from parser.name_after(parser.format.starts))) is not None:
                 yield from self._read_calls(parser, name)
-                return
-        yield from self._passes(form.answer.opens)
+                break
+        else:
+            yield from self._skip_answer_opening()
         yield from self._read_answer()
+
+    def _skip_answer_opening(self) -> Reading[None]:
+        scanner = self._scanner
+        for opening in self._form.answer.opens:
+            history = scanner.history = []
+            is_found = yield from self._passes([opening])
+            scanner.history = None
+            if is_found and (yield from scanner.take(word_break(opening))) is not None:
+                return
+            scanner.put_back("".join(history))
 
     def _passes(self, patterns: Sequence[str]) -> Reading[bool]:
         return (yield from self._scanner.match(patterns)) is not None
@@ -133,7 +145,7 @@ class ReplyParser:
         return not self._scanner.text
 
     def _read_answer(self) -> Reading[None]:
-        scanner, form, content = self._scanner, self._form, self._sink.content
+        scanner, form, content = self._scanner, self._form, self._content
         starts = self._parsers[0].format.starts_after_text if self._parsers else ()
         if not form.calls_follow_text:
             if scanner.has_ended and scanner.text.lstrip().startswith(
@@ -151,8 +163,8 @@ class ReplyParser:
         ):
             scanner.put_back(marker)
             if starts and (name := (yield from self._parsers[0].name_after(starts))) is not None:
-                yield from self._read_calls(self._parsers[0], name)
-                return
+                yield from self._read_calls(self._parsers[0], name, space.pop())
+                continue
             history = scanner.history = []
             is_closed = (yield from self._passes(form.answer.closes)) and (
                 yield from self._is_at_end()
@@ -165,10 +177,18 @@ class ReplyParser:
             scanner.put_back("".join(history))
             content(space.pop() + ((yield from scanner.take(marker)) or ""))
 
-    def _read_calls(self, parser: CallParser, name: str) -> Reading[None]:
+    def _read_calls(self, parser: CallParser, name: str, space_before: str = "") -> Reading[None]:
+        """Whitespace around the calls stays only where it parts two texts."""
+        scanner = self._scanner
         yield from parser.read(name, self._sink)
-        if (yield from self._is_at_end()) or self._scanner.has_ended:
-            return
-        if not parser.format.allows_text_after:
-            raise GenerationError("The model wrote text after its tool calls.")
-        yield from self._scanner.copy_until([], self._sink.content)
+        space_after = scanner.history = []
+        is_last = yield from self._is_at_end()
+        scanner.history = None
+        if is_last or scanner.has_ended:
+            raise EndOfText
+        if self._has_content:
+            scanner.put_back("".join(space_after) or space_before)
+
+    def _content(self, text: str) -> None:
+        self._has_content |= bool(text)
+        self._sink.content(text)

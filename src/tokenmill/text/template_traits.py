@@ -12,7 +12,7 @@ from tokenmill.contracts.reply_form import ReasoningFormat
 from tokenmill.text.messages import Turn
 from tokenmill.text.tool_formats import tool_turns
 from tokenmill.text.tool_formats.derivation import Derivation
-from tokenmill.text.tool_formats.samples import FUNCTION, KEYS, TOOLS, Render, Samples
+from tokenmill.text.tool_formats.samples import FUNCTION, KEYS, TOOLS, USER, Render, Samples
 
 _SIGN, _VALUE = "tokenmill-sign", "tokenmill-value"
 
@@ -60,6 +60,21 @@ class TemplateTraits:
         return not shows("reasoning_content", "reasoning") and shows("thinking")
 
     @cached_property
+    def takes_thoughts_only_in_content(self) -> bool:
+        """Whether the template has no field for thoughts, and leaves their delimiters alone."""
+        if (format := self.formats.reasoning) is None or self.formats.calls is None:
+            return False
+        call, result = _exchange(_VALUE)
+        thoughts = dict.fromkeys(("reasoning_content", "reasoning"), _SIGN)
+        turns = [_turn("user", USER), call | thoughts, result]
+        plain, inline = (
+            self._try(own, TOOLS).rpartition(USER)[2]
+            for own in (turns, tool_turns.with_thoughts_in_content(turns, format))
+        )
+        is_kept = _SIGN in inline and inline.count(format.close) == 1
+        return is_kept and _SIGN not in plain and format.close not in plain
+
+    @cached_property
     def takes_first_system(self) -> bool:
         return _SIGN in self._try([_turn("system", _SIGN), _turn("user")])
 
@@ -92,14 +107,17 @@ class TemplateTraits:
         return _SIGN in self._try([_turn("user"), *_exchange(_VALUE, _SIGN)], TOOLS)
 
     @cached_property
-    def needs_text_apart_from_calls(self) -> bool:
-        def shows(turns: list[Turn]) -> bool:
-            later = [_turn("assistant"), _turn("user")]
-            text = self._try([_turn("user"), *turns, *later], TOOLS)
-            return _SIGN in text and _VALUE in text
+    def shows_text_beside_calls(self) -> bool:
+        return self._shows_text(_exchange(_VALUE, text=_SIGN))
 
-        apart = [_turn("assistant", _SIGN), *_exchange(_VALUE)]
-        return not shows(_exchange(_VALUE, text=_SIGN)) and shows(apart)
+    @cached_property
+    def shows_text_apart_from_calls(self) -> bool:
+        return self._shows_text([_turn("assistant", _SIGN), *_exchange(_VALUE)])
+
+    def _shows_text(self, turns: list[Turn]) -> bool:
+        later = [_turn("assistant"), _turn("user")]
+        text = self._try([_turn("user"), *turns, *later], TOOLS)
+        return _SIGN in text and _VALUE in text
 
     def _try(self, messages: list[Turn], tools: Sequence[Mapping[str, Any]] = ()) -> str:
         return self._try_as_given(self.in_style(messages), tools, {})

@@ -182,8 +182,9 @@ class FunctionTool(TypedDict, total=False):
     function: Required[FunctionDefinition]
 
 
-class CustomGrammar(TypedDict):
-    definition: str
+class CustomGrammar(TypedDict, total=False):
+    definition: Required[str]
+    syntax: str | None
 
 
 class CustomFormat(TypedDict, total=False):

@@ -183,7 +183,7 @@ def _tool(tool: ToolParam) -> ToolDefinition:
         return ToolDefinition(**cast(FunctionTool, tool)["function"])
     custom = tool["custom"]
     grammar = (custom.get("format") or {}).get("grammar")
-    return custom_tool(custom["name"], custom.get("description"), grammar and grammar["definition"])
+    return custom_tool(custom["name"], custom.get("description"), grammar)
 
 
 def _tool_choice(options: ChatOptions) -> ToolChoice:

@@ -67,7 +67,7 @@ def _tool(place: int, tool: ToolDescription) -> ToolDefinition:
     if "name" not in tool:
         raise BadRequestError.at(("tools", place, "name"), ": Field required.")
     return ToolDefinition(
-        tool["name"], tool.get("description"), tool.get("input_schema"), bool(tool.get("strict"))
+        tool["name"], tool.get("description"), tool.get("input_schema"), tool.get("strict")
     )
 
 

@@ -188,5 +188,5 @@ def _tool(tool: OllamaTool) -> ToolDefinition:
         function["name"],
         function.get("description"),
         tool_parameters(function.get("parameters")),
-        bool(function.get("strict")),
+        function.get("strict"),
     )

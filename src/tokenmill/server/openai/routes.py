@@ -109,7 +109,7 @@ async def generate(
     fields, ignored = own_fields(given, endpoint.body)
     await read_logit_bias(fields, model)
     body, ours = await translate(endpoint.body, endpoint.to_request, fields)
-    headers = report_ignored(request, ignored + _unenforced_grammars(body))
+    headers = report_ignored(request, ignored)
     work, names = as_work(body, ours), partial(field_name, body)
     writer = endpoint.writer(body, ours.id, model.name)
     if not body.get("stream"):
@@ -120,15 +120,6 @@ async def generate(
     chunks = _chunks(request, stream, writer)
     chunks = with_failure(request, chunks, lambda error: sse(json.dumps(openai_body(error))))
     return EventStream(chunks, stream.aclose, service.settings.keep_alive_seconds, headers)
-
-
-def _unenforced_grammars(body: Json) -> list[str]:
-    formats = (tool.get("custom", {}).get("format") for tool in body.get("tools") or ())
-    return [
-        f"tools[{index}].custom.format"
-        for index, format in enumerate(formats)
-        if format and format.get("grammar")
-    ]
 
 
 async def _chunks(

@@ -71,9 +71,7 @@ class Toolbox:
             return
         description, is_custom = tool.get("description"), tool["type"] == "custom"
         if is_custom:
-            if grammar := (tool.get("format") or {}).get("definition"):
-                self.ignored.append(path_text((*path, "format")))
-            function = custom_tool(name, description, grammar)
+            function = custom_tool(name, description, tool.get("format"))
         else:
             function = ToolDefinition(name, description, tool.get("parameters"), tool.get("strict"))
         self.functions.append(function)

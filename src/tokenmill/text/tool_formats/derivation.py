@@ -90,7 +90,8 @@ class Derivation:
         if self.reasoning and self.reasoning.is_message and self.answer.opens:
             # Such a template may put an empty message first, which its model would not write.
             starts.append(without_start(start, self.answer.opens[0] + self.reasoning.close))
-        return self._beside_text(replace(layout, starts=tuple(dict.fromkeys(starts))))
+        format = self._beside_text(replace(layout, starts=tuple(dict.fromkeys(starts))))
+        return _with_optional_wrapper(format)
 
     @cached_property
     def calls(self) -> CallFormat | None:
@@ -239,7 +240,7 @@ class Derivation:
         return head, KeywordFormat(values, text, separator, quote, escaped), end
 
     def _beside_text(self, format: CallFormat) -> CallFormat:
-        before, _, after = self._samples.turn(_ONE, text=TEXT).partition(TEXT)
+        after = self._samples.turn(_ONE, text=TEXT).partition(TEXT)[2]
         starts = [format.starts[0]]
         bridge = after.partition(NAME)[0]
         if NAME in after and not self._samples.has_end_token(bridge):
@@ -247,14 +248,32 @@ class Derivation:
         elif self.answer.opens and not any(map(is_tag, units(starts[0]))):
             # Each call is a message, so the start needs the header that precedes later calls.
             starts = [without_start(text, format.ends[0]) for text in format.separators]
-        follows = NAME in before and not self._samples.has_end_token(before.rpartition(NAME)[2])
-        return replace(
-            format, starts_after_text=_marked(starts), allows_text_after=bool(after) and follows
-        )
+        return replace(format, starts_after_text=_marked(starts))
 
     @staticmethod
     def _from_name(turn: str) -> str:
         return NAME + turn.partition(NAME)[2]
+
+
+def _with_optional_wrapper(format: CallFormat) -> CallFormat:
+    """Where a call is an XML element within another, models often leave out the outer tags."""
+    start, end = format.starts[0], format.ends[0]
+    opening, closing = "".join(units(start)[:1]), "".join(units(end)[-1:])
+    inner_start, inner_end = without_start(start, opening).lstrip(), without_end(end, closing)
+    is_wrapped = is_tag(opening) and closing == opening.replace("<", "</", 1)
+    if not is_wrapped or not inner_start.startswith("<"):
+        return format
+    ends = (*format.ends, inner_end)
+    between = [own + next_start for own in ends for next_start in (start, inner_start)]
+    shown = set(map(units, format.separators))
+    others = [separator for separator in between if shown and units(separator) not in shown]
+    return replace(
+        format,
+        starts=(*format.starts, inner_start),
+        starts_after_text=(*format.starts_after_text, inner_start),
+        ends=ends,
+        separators=(*format.separators, *others),
+    )
 
 
 def _starts_with_tag(pattern: str) -> bool:

@@ -20,11 +20,12 @@ def _json_list(opening: str, closing: str = "") -> CallFormat:
     return _marked(f"{opening}[{_OBJECT}", f"}}, {_OBJECT}", f"}}]{closing}")
 
 
-GENERIC = _json_list("<tool_call>", "</tool_call>")
+_TAGGED_LIST = _json_list("<tool_call>", "</tool_call>")
+GENERIC = replace(_TAGGED_LIST, ends_reply=True)
 """The format that our own prompt asks for, where a template knows no tools.
 
 A model that was not trained on tools still knows when to close a list, whereas it would repeat
-separately tagged calls without end.
+separately tagged calls without end. After the list it would ramble, or write the list again.
 """
 
 _OBJECTS = (_OBJECT, '{"type": "function", "name": "')
@@ -85,10 +86,9 @@ _HERMES = _marked(
 _LFM2 = replace(
     _marked("<|tool_call_start|>[", "), ", ")]<|tool_call_end|>", f"{NAME}("),
     keywords=KeywordFormat((Slot(f"{KEY}="),), separator=", ", quote="'"),
-    allows_text_after=True,
 )
 _BY_WORDING = {
-    "<tool_call>[": GENERIC,
+    "<tool_call>[": _TAGGED_LIST,
     "<tool_call>": _HERMES,  # SmolLM3
     "<|tool_call|>": _json_list("<|tool_call|>"),  # Granite 3
     "List of tools:": _LFM2,

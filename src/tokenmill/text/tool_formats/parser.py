@@ -9,7 +9,7 @@ from typing import Protocol
 from tokenmill.contracts.errors import GenerationError
 from tokenmill.contracts.reply_form import CallFormat, KeywordFormat, Slot, Tool
 from tokenmill.text.grammar.schema_parts import property_schemas
-from tokenmill.text.marker_patterns import marker_of
+from tokenmill.text.marker_patterns import NAME, marker_of, units
 from tokenmill.text.scanner import EndOfText, Reading, Scanner, Sink
 from tokenmill.text.tool_formats.arguments import PYTHON_CONSTANTS, Arguments, Branch, text_limits
 
@@ -41,8 +41,12 @@ class CallParser:
 
     def name_after(self, leads: Sequence[str]) -> Reading[str | None]:
         """Read one of the leads and a call's head, if they come next."""
-        patterns = [lead + head for lead in leads for head in self.format.heads]
-        return self._scanner.match(patterns, self._tools)
+        sign = arguments_sign(self.format)
+        patterns = [lead + head + sign for lead in leads for head in self.format.heads]
+        name = yield from self._scanner.match(patterns, self._tools)
+        if name is not None and sign:
+            self._scanner.put_back(sign)
+        return name
 
     def read(self, first_name: str, sink: CallSink) -> Reading[None]:
         """Read all that follows the first head."""
@@ -108,6 +112,12 @@ class CallParser:
     def _expect(self, patterns: Sequence[str], fillings: Sequence[str] = ()) -> Reading[None]:
         if (yield from self._scanner.match(patterns, fillings)) is None:
             raise EndOfText if self._scanner.has_ended else malformed()
+
+
+def arguments_sign(format: CallFormat) -> str:
+    """What tells a call from a sentence that starts with a tool's name, if its head does not."""
+    is_only_name = format.keywords is None and units(format.heads[0]) == (NAME,)
+    return "{" if is_only_name else ""
 
 
 def malformed() -> GenerationError:

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import secrets
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count, groupby
 from typing import Any, Literal
 
-from tokenmill.contracts.reply_form import CallFormat
+from tokenmill.contracts.errors import BadRequestError
+from tokenmill.contracts.reply_form import CallFormat, ReasoningFormat
+from tokenmill.text.marker_patterns import marker_of, units
 from tokenmill.text.messages import PARAGRAPH, Turn
 from tokenmill.text.tool_formats.known import GENERIC, write_calls
 
@@ -122,6 +125,21 @@ def with_thinking_field(turn: Turn) -> Turn:
     return {"thinking": turn["reasoning_content"]} | turn
 
 
+def has_thoughts_and_calls(turn: Turn) -> bool:
+    return "tool_calls" in turn and bool(turn.get("reasoning_content"))
+
+
+def with_thoughts_in_content(messages: Sequence[Turn], format: ReasoningFormat) -> list[Turn]:
+    """Only turns with calls get theirs: the model has not yet finished what it thought about."""
+    turns = []
+    for turn in messages:
+        if has_thoughts_and_calls(turn) and format.close not in turn["content"]:
+            lines = (format.open, turn["reasoning_content"].strip(), format.close, turn["content"])
+            turn = turn | {"content": "\n".join(filter(None, lines))}
+        turns.append(turn)
+    return turns
+
+
 def _styled(turn: Turn, style: Style) -> Turn:
     if style == "thought_field":
         return {"reasoning_content": ""} | turn
@@ -143,6 +161,33 @@ def with_text_apart_from_calls(messages: Sequence[Turn]) -> list[Turn]:
             message = message | {"content": ""}
         turns.append(message)
     return turns
+
+
+def render_text_before_calls(
+    format: CallFormat, render: Callable[[list[Turn]], str], messages: Sequence[Turn]
+) -> str:
+    """Render turns with a template that has no place for a text beside calls, as Mistral Nemo's.
+
+    A mark in the name of a turn's first call shows where that turn's text belongs.
+    """
+    turns, texts = [], {}
+    for turn in messages:
+        if "tool_calls" in turn and turn["content"]:
+            mark = secrets.token_hex(16)
+            texts[mark] = turn["content"]
+            first, *others = turn["tool_calls"]
+            function = first["function"] | {"name": mark + first["function"]["name"]}
+            turn = turn | {"content": "", "tool_calls": [first | {"function": function}, *others]}
+        turns.append(turn)
+    rest, pieces = render(turns), []
+    opening = marker_of(format.starts[0]) or "".join(units(format.starts[0])[:1])
+    for mark, text in texts.items():
+        if (name_at := rest.find(mark)) < 0 or (calls_at := rest.rfind(opening, 0, name_at)) < 0:
+            problem = "The model's chat template has no place for a text beside tool calls."
+            raise BadRequestError(problem, "messages")
+        pieces += [rest[:calls_at], text, rest[calls_at:name_at]]
+        rest = rest[name_at:].replace(mark, "")
+    return "".join([*pieces, rest])
 
 
 def with_one_call_a_turn(messages: Sequence[Turn]) -> list[Turn]:
