@@ -3,13 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CHAT_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
+NATIVE_TESTS := $(shell find tests/native -name '*.cpp' -o -name '*.h')
 SOURCES := src tests benchmarks examples
 DEV := $(VENV)/.dev-packages $(VENV)/.built
 
 # The tests start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat setup test test-arm test-sanitizers lint format web bench gpu
+.PHONY: chat setup test test-arm test-x86 test-sanitizers lint format web bench gpu
 
 chat: $(VENV)/.packages $(VENV)/.built
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
@@ -21,14 +22,23 @@ test: $(DEV)
 	$(BIN)/python -m tests.support.peers
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(TESTS)
 
-# Needs CMake and Debian's g++-aarch64-linux-gnu and qemu-user. A Cortex-A53 has no dot product.
+# Needs CMake and Debian's g++-aarch64-linux-gnu and qemu-user. A Cortex-A53 has no dot product,
+# and a Neoverse N1 has no i8mm.
 test-arm:
-	cmake -S . -B build/arm -DTOKENMILL_COMPARE_KERNELS=ON -DCMAKE_BUILD_TYPE=Release \
+	cmake -S . -B build/arm -DTOKENMILL_COMPARE_KERNELS=ON -DCMAKE_BUILD_TYPE=Emulated \
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
 	cmake --build build/arm --parallel 2
+	qemu-aarch64 -cpu max build/arm/compare_kernels neon_i8mm
 	qemu-aarch64 -cpu neoverse-n1 build/arm/compare_kernels neon_dot
 	qemu-aarch64 -cpu cortex-a53 build/arm/compare_kernels portable
+
+# Needs CMake, GCC, Debian's libsimde-dev, and a processor with AVX2.
+test-x86:
+	cmake -S . -B build/model -DTOKENMILL_COMPARE_KERNELS=ON -DTOKENMILL_MODEL=ON
+	cmake --build build/model --parallel 2 --target check_detection compare_kernels
+	build/model/check_detection
+	build/model/compare_kernels amx
 
 test-sanitizers: $(DEV)
 	tests/native/sanitize.sh $(BIN)/python address,undefined
@@ -39,7 +49,7 @@ lint: $(DEV)
 	$(BIN)/ruff format --check $(SOURCES)
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(NATIVE_TESTS)
 
 # Needs Node. The result is committed, so that installing does not.
 web:
@@ -48,7 +58,7 @@ web:
 format: $(DEV)
 	$(BIN)/ruff check --select I --fix $(SOURCES)
 	$(BIN)/ruff format $(SOURCES)
-	$(BIN)/clang-format -i $(NATIVE) tests/native/*.cpp
+	$(BIN)/clang-format -i $(NATIVE) $(NATIVE_TESTS)
 
 bench: $(DEV)
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)

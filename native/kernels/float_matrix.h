@@ -5,6 +5,14 @@
 
 namespace tokenmill::TOKENMILL_ISA {
 
+template <int kTokens>
+void transpose(const float* rows, ptrdiff_t stride, int columns, float* __restrict out) {
+  for (int column = 0; column < columns; ++column) {
+    TOKENMILL_UNROLL
+    for (int token = 0; token < kTokens; ++token) *out++ = rows[token * stride + column];
+  }
+}
+
 template <class Element>
 struct FloatMatrix {
   static constexpr bool kScaled = Element::kBytes == 1;
@@ -30,11 +38,10 @@ struct FloatMatrix {
   // Laid out [column][token]: rows a power of two apart would evict each other from the cache.
   static void prepare(const float* input, ptrdiff_t stride, int tokens, int columns, void* out) {
     float* prepared = static_cast<float*>(out);
-    for (int column = 0; column < columns || column % kBlockColumns != 0; ++column) {
-      for (int token = 0; token < tokens; ++token) {
-        *prepared++ = column < columns ? input[token * stride + column] : 0.0f;
-      }
-    }
+    with_constant<kGroupTokens>(
+        tokens, [&](auto count) { transpose<count.value>(input, stride, columns, prepared); });
+    const int padding = -columns & (kBlockColumns - 1);
+    __builtin_memset(prepared + columns * tokens, 0, padding * tokens * sizeof(float));
   }
 
   static TOKENMILL_INLINE F32 scale(const Stretch& stretch, int block, int side, int row) {

@@ -10,6 +10,9 @@ namespace tokenmill::TOKENMILL_ISA {
 // A dot product instruction is no faster with narrow codes, so it needs no second kernel.
 using SmallLevels = Levels<ByteDot<8>::kRegistersUsed == 1 ? 8 : 5>;
 
+// Few processors run the portable kernels, so they are kept few and quick to compile.
+constexpr bool kIsPortable = kVectorBytes == 16 && kRegisters == 16;
+
 // A token's 32 inputs, for weights whose scale changes kSteps times within them.
 template <int kSteps>
 struct InputBlock {
@@ -42,11 +45,13 @@ struct QuantizedMatrix {
 
   // Each token needs its integer sums in registers, for each of two vectors. Its other sums are
   // touched once a step, and may lie in memory.
-  static constexpr int kGroupTokens = (kRegisters == 32 ? 8 : 6) / Dot::kRegistersUsed;
+  static constexpr int kGroupTokens =
+      kIsPortable ? 2 : (kRegisters == 32 ? 8 : 6) / Dot::kRegistersUsed;
   // Up to so many tokens are multiplied with the codes as they are stored. Each count is a kernel
   // to compile, so the rare formats have only one.
-  static constexpr int kPackedTokens =
-      kStep == kBlockColumns || kScaling == Scaling::integers ? 4 / Dot::kRegistersUsed : 1;
+  static constexpr bool kIsRare =
+      kIsPortable || (kStep < kBlockColumns && kScaling == Scaling::floats);
+  static constexpr int kPackedTokens = kIsRare ? 1 : 4 / Dot::kRegistersUsed;
   // For more tokens the codes are unpacked once, and widths that are summed alike share a kernel.
   using Unpacked =
       QuantizedMatrix<ByteCodes<kCountsFromZero ? 4 : Dot::kLikeBits>, kStep, kScaling>;

@@ -5,23 +5,29 @@
 #include "runtime/require.h"
 
 #ifdef __x86_64__
-#include <cpuid.h>
+#include "runtime/x86.h"
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
 namespace tokenmill {
 
-#define TOKENMILL_DECLARE_KERNELS(isa) \
-  namespace isa {                      \
-  extern const Kernels kKernels;       \
+// The functions of native/kernels/*_table.cpp. CMakeLists.txt says which of them each set has.
+#define TOKENMILL_DECLARE_KERNELS(isa)    \
+  namespace isa {                         \
+  void add_float_kernels(Kernels&);       \
+  void add_integer_kernels(Kernels&);     \
+  void add_attention_kernels(Kernels&);   \
+  void add_matrix_unit_kernels(Kernels&); \
   }
 TOKENMILL_DECLARE_KERNELS(portable)
 TOKENMILL_DECLARE_KERNELS(avx2)
 TOKENMILL_DECLARE_KERNELS(avx_vnni)
 TOKENMILL_DECLARE_KERNELS(avx512)
 TOKENMILL_DECLARE_KERNELS(avx512_vnni)
+TOKENMILL_DECLARE_KERNELS(amx)
 TOKENMILL_DECLARE_KERNELS(neon_dot)
+TOKENMILL_DECLARE_KERNELS(neon_i8mm)
 
 namespace {
 
@@ -30,32 +36,91 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
-std::vector<InstructionSet> detect() {
-  std::vector<InstructionSet> found = {{"portable", &portable::kKernels}};
+// Adds a set whose table is the last one's, with some parts replaced. Nothing that was compiled for
+// a set runs until it is added.
+template <void (*... kAddParts)(Kernels&)>
+void add_set(std::vector<InstructionSet>& sets, const char* name) {
+  static const Kernels kernels = [&] {
+    Kernels table = sets.empty() ? Kernels{} : *sets.back().kernels;
+    (kAddParts(table), ...);
+    return table;
+  }();
+  sets.push_back({name, &kernels});
+}
+
+#define TOKENMILL_DOT_PARTS(isa) isa::add_integer_kernels, isa::add_attention_kernels
+#define TOKENMILL_ALL_PARTS(isa) isa::add_float_kernels, TOKENMILL_DOT_PARTS(isa)
+
 #ifdef __x86_64__
-  // The built-in also checks that the system saves the wide registers. Not all compilers know F16C.
-  unsigned eax, ebx, ecx, edx;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  if (!(f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return found;
-  found.push_back({"avx2", &avx2::kKernels});
-  constexpr unsigned kAvxVnniBit = 1 << 4;
-  if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnniBit)) {
-    found.push_back({"avx_vnni", &avx_vnni::kKernels});
+
+template <int... kBits>
+bool has_bits(uint64_t value) {
+  return ((value >> kBits & 1) && ...);
+}
+
+// A hypervisor may pass AMX's feature bits on, and hide the leaves that describe its registers.
+bool has_whole_tiles() {
+  const x86::Registers palette = x86::cpuid(0x1d, 1);
+  const uint32_t row_bytes = palette.ebx & 0xffff, tiles = palette.ebx >> 16;
+  const uint32_t rows = palette.ecx & 0xffff;
+  return row_bytes >= 64 && tiles >= 8 && rows >= 16;
+}
+
+void add_processor_sets(std::vector<InstructionSet>& sets) {
+  enum { kFma = 12, kOsxsave = 27, kAvx = 28, kF16c = 29 };         // leaf 1, ECX
+  enum { kAvx2 = 5, kF = 16, kDq = 17, kBw = 30, kVl = 31 };        // leaf 7, EBX
+  enum { kVnni = 11 };                                              // leaf 7, ECX
+  enum { kAmxBf16 = 22, kAmxTile = 24, kAmxInt8 = 25 };             // leaf 7, EDX
+  enum { kAvxVnni = 4 };                                            // leaf 7.1, EAX
+  enum { kXmm = 1, kYmm = 2, kMasks = 5, kZmm = 6, kHighZmm = 7 };  // XCR0
+  enum { kTileConfig = 17, kTileData = 18 };                        // XCR0
+
+  if (!has_bits<kFma, kOsxsave, kAvx, kF16c>(x86::cpuid(1, 0).ecx)) return;
+  const uint64_t saved = x86::saved_state();
+  const x86::Registers features = x86::cpuid(7, 0);
+  if (!has_bits<kAvx2>(features.ebx) || !has_bits<kXmm, kYmm>(saved)) return;
+  add_set<TOKENMILL_ALL_PARTS(avx2)>(sets, "avx2");
+  if (features.eax >= 1 && has_bits<kAvxVnni>(x86::cpuid(7, 1).eax)) {
+    add_set<TOKENMILL_DOT_PARTS(avx_vnni)>(sets, "avx_vnni");
   }
-  if (!(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))) {
-    return found;
+  if (!has_bits<kF, kDq, kBw, kVl>(features.ebx) || !has_bits<kMasks, kZmm, kHighZmm>(saved))
+    return;
+  add_set<TOKENMILL_ALL_PARTS(avx512)>(sets, "avx512");
+  if (!has_bits<kVnni>(features.ecx)) return;
+  add_set<TOKENMILL_DOT_PARTS(avx512_vnni)>(sets, "avx512_vnni");
+  if (has_bits<kAmxBf16, kAmxTile, kAmxInt8>(features.edx) &&
+      has_bits<kTileConfig, kTileData>(saved) && has_whole_tiles() && x86::request_tiles()) {
+    add_set<amx::add_matrix_unit_kernels>(sets, "amx");
   }
-  found.push_back({"avx512", &avx512::kKernels});
-  if (__builtin_cpu_supports("avx512vnni")) {
-    found.push_back({"avx512_vnni", &avx512_vnni::kKernels});
-  }
+}
+
 #elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back({"neon_dot", &neon_dot::kKernels});
+
+void add_processor_sets(std::vector<InstructionSet>& sets) {
+  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return;
+  add_set<TOKENMILL_ALL_PARTS(neon_dot)>(sets, "neon_dot");
+  if (getauxval(AT_HWCAP2) & kI8mm) add_set<neon_i8mm::add_matrix_unit_kernels>(sets, "neon_i8mm");
+}
+
 #elif defined(__aarch64__) && defined(__APPLE__)
-  found.push_back({"neon_dot", &neon_dot::kKernels});  // Every Mac with Apple silicon has it.
+
+// Every Mac with Apple silicon has the dot product. i8mm is only known to gain on Arm's own cores.
+void add_processor_sets(std::vector<InstructionSet>& sets) {
+  add_set<TOKENMILL_ALL_PARTS(neon_dot)>(sets, "neon_dot");
+}
+
+#else
+
+void add_processor_sets(std::vector<InstructionSet>&) {}
+
 #endif
-  return found;
+
+std::vector<InstructionSet> detect() {
+  std::vector<InstructionSet> sets;
+  add_set<TOKENMILL_ALL_PARTS(portable)>(sets, "portable");
+  add_processor_sets(sets);
+  return sets;
 }
 
 const Kernels& kernels_named(const std::string& name) {

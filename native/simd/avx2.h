@@ -44,12 +44,22 @@ TOKENMILL_INLINE I32 multiply_word_pairs(I16 a, I16 b) {
   return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
-#ifdef __AVXVNNI__
+#ifdef TOKENMILL_VNNI
 #define TOKENMILL_HAS_BYTE_DOT 1
 constexpr bool kDotTakesUnsignedCodes = true;
 
 TOKENMILL_INLINE I32 byte_dot(I32 sum, U32 unsigned_bytes, I32 signed_bytes) {
   return (I32)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)unsigned_bytes, (__m256i)signed_bytes);
+}
+
+TOKENMILL_INLINE I32 word_dot(I32 sum, I16 a, I16 b) {
+#ifdef __OPTIMIZE__
+  // With the intrinsic, GCC copies the accumulator before and after every use.
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return (I32)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#endif
 }
 #endif
 

@@ -39,13 +39,30 @@ TOKENMILL_INLINE I32 multiply_word_pairs(I16 a, I16 b) {
   return (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
-#ifdef __AVX512VNNI__
+TOKENMILL_INLINE U16 permute_words(U16 words, U16 order) {
+  return (U16)_mm512_permutexvar_epi16((__m512i)order, (__m512i)words);
+}
+
+#ifdef TOKENMILL_VNNI
 #define TOKENMILL_HAS_BYTE_DOT 1
 constexpr bool kDotTakesUnsignedCodes = true;
 TOKENMILL_INLINE I32 byte_dot(I32 sum, U32 unsigned_bytes, I32 signed_bytes) {
+#ifdef __OPTIMIZE__
   // With the intrinsic, GCC copies the accumulator before and after every use.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
   return sum;
+#else
+  return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
+#endif
+}
+
+TOKENMILL_INLINE I32 word_dot(I32 sum, I16 a, I16 b) {
+#ifdef __OPTIMIZE__
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return (I32)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#endif
 }
 #endif
 

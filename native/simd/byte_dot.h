@@ -78,10 +78,7 @@ struct ByteDot {
  private:
   static TOKENMILL_INLINE void accumulate(U16& sum, U32 codes, I32 bytes) {
     sum += (U16)multiply_byte_pairs(codes, bytes);
-#ifdef __x86_64__
-    // Stops the compiler from regrouping the additions, which spills every product.
-    asm("" : "+v"(sum));
-#endif
+    keep_in_register(sum);
   }
 };
 

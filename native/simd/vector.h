@@ -22,7 +22,11 @@ typedef uint16_t U16 __attribute__((vector_size(kVectorBytes)));
 typedef uint16_t LaneU16 __attribute__((vector_size(kLanes * 2)));
 typedef int8_t LaneI8 __attribute__((vector_size(kLanes)));
 
+#ifdef __OPTIMIZE__
 #define TOKENMILL_INLINE inline __attribute__((always_inline))
+#else
+#define TOKENMILL_INLINE inline  // which compiles sooner
+#endif
 // Loops over arrays of accumulators must vanish for the arrays to stay in registers.
 #define TOKENMILL_UNROLL _Pragma("GCC unroll 16")
 
@@ -36,6 +40,15 @@ TOKENMILL_INLINE Vector load(const void* from) {
 template <class Vector>
 TOKENMILL_INLINE void store(void* to, Vector value) {
   __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Stops the compiler from loading a vector again for each use, and from regrouping additions, which
+// spills every product.
+template <class Vector>
+TOKENMILL_INLINE void keep_in_register([[maybe_unused]] Vector& vector) {
+#if defined(__x86_64__) && defined(__OPTIMIZE__)
+  asm("" : "+v"(vector));
+#endif
 }
 
 // Subtracting zero keeps every value, so it compiles to a bare broadcast; adding would lose -0.

@@ -9,15 +9,6 @@
 
 namespace tokenmill::TOKENMILL_ISA {
 
-// Stops the compiler from loading a vector again for each use, and from regrouping additions, which
-// spills every product.
-template <class Vector>
-TOKENMILL_INLINE void keep_in_register([[maybe_unused]] Vector& vector) {
-#ifdef __x86_64__
-  asm("" : "+v"(vector));
-#endif
-}
-
 // Sign-extends as many bytes as a vector has words.
 TOKENMILL_INLINE I16 load_i8_as_words(const void* from) {
 #if TOKENMILL_VECTOR_BYTES == 64
@@ -62,12 +53,9 @@ struct WordDot {
   static constexpr int kRegistersUsed = 1;
   U32 sum;
 
-  // With the intrinsics of VNNI, GCC copies the sum before and after every use.
   TOKENMILL_INLINE void add(I16 a, I16 b) {
-#if defined(__AVX512VNNI__)
-    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#elif defined(__AVXVNNI__)
-    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#ifdef TOKENMILL_VNNI
+    sum = (U32)word_dot((I32)sum, a, b);
 #else
     sum += multiply_pairs(a, b);
     keep_in_register(sum);

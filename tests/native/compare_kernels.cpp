@@ -1,114 +1,16 @@
-// Compares an instruction set's kernels with the portable ones, where Python is not at hand, as
-// under an emulator. tests/conformance checks the portable ones against the reference back end.
+// Compares the kernels of every instruction set that the processor has with the portable ones,
+// where Python is not at hand, as under an emulator. tests/conformance checks the portable ones
+// against the reference back end.
 //
-// The argument names the set that the processor is expected to get.
+// The argument names the best set that the processor is expected to get.
 #include <cmath>
 #include <cstdio>
-#include <functional>
-#include <random>
-#include <tuple>
 
-#include "ops/linear.h"
+#include "kernel_cases.h"
+#include "runtime/require.h"
 
 namespace tokenmill {
 namespace {
-
-using Floats = std::vector<float>;
-using Bytes = std::vector<uint8_t>;
-using Case = std::function<Floats(Device&)>;
-
-Floats normal(size_t count, unsigned seed) {
-  std::mt19937 generator(seed);
-  std::normal_distribution<float> distribution;
-  Floats values(count);
-  for (float& value : values) value = distribution(generator);
-  return values;
-}
-
-// Gives floats of this many bytes a moderate exponent.
-void tame(uint8_t* data, size_t bytes, int width) {
-  for (size_t top = width - 1; top < bytes; top += width) data[top] = (data[top] & 0x81) | 0x3c;
-}
-
-Floats product(Device& device, Coding coding, int tokens) {
-  constexpr int kRows = 50, kColumns = 320, kTiles = 4;
-  const MatrixKernels& kernels = device.kernels.matrix[static_cast<int>(coding)];
-  MatrixFormat format{coding, {}, std::vector<int8_t>(16)};
-  for (int code = 0; code < 16; ++code) {
-    (*format.levels)[code] = coding == Coding::small_levels ? 2 * code - 16 : code * code - 127;
-  }
-  if (kernels.step) format.fields[kScale] = {FieldType::f16, kernels.step};
-  const int scale_bytes = kernels.step ? kColumns / kernels.step * 2 * kTileRows : 0;
-  Bytes data(kTiles * (scale_bytes + kColumns / kBlockColumns * kernels.block_bytes));
-  std::mt19937 generator(1);
-  for (uint8_t& byte : data) byte = generator();
-
-  const PackedMatrix matrix(device, format, kRows, kColumns, data.data(), data.size());
-  if (coding <= Coding::e5m2)
-    tame(data.data(), data.size(), kernels.block_bytes / (kBlockColumns * kTileRows));
-  for (int tile = 0; tile < kTiles; ++tile) {
-    uint8_t* start = data.data() + tile * matrix.layout.bytes;
-    tame(start, matrix.layout.whole.codes_start, 2);
-    tame(start + matrix.layout.whole.bytes, matrix.layout.last.codes_start, 2);
-  }
-  Floats input = normal(tokens * kColumns, 2), bias = normal(kRows, 3),
-         out(tokens * kRows + kColumns);
-  const Rows in_rows{input.data(), kColumns, tokens, kColumns},
-      out_rows{out.data(), kRows, tokens, kRows};
-  Linear{in_rows, matrix, {}, bias.data(), Activation::identity, false, {}, out_rows}.run(device,
-                                                                                          tokens);
-  kernels.read_row(matrix.layout, matrix.tile(1), 5, &out[tokens * kRows]);
-  return out;
-}
-
-// One stretch of 4-bit codes with these fields, whose gated product is the result.
-Floats scaled_product(Device& device, const MatrixFormat& format, int field_bits) {
-  constexpr int kTokens = 3, kColumns = kStretchColumns;
-  Bytes data(kPanelRows * (field_bits + 4 * kColumns) / 8);
-  std::mt19937 generator(1);
-  for (uint8_t& byte : data) byte = generator();
-  const PackedMatrix matrix(device, format, kPanelRows, kColumns, data.data(), data.size());
-  for (uint8_t* tile : {data.data(), data.data() + matrix.layout.bytes}) {
-    tame(tile, matrix.layout.last.codes_start,
-         format.fields.at(kScale).first == FieldType::e8m0 ? 1 : 2);
-  }
-  Floats input = normal(kTokens * kColumns, 2), out(kTokens * kTileRows);
-  // The larger powers of two would overflow.
-  if (format.fields.at(kScale).first == FieldType::e8m0) {
-    for (float& value : input) value *= 0x1p-40f;
-  }
-  const Rows in_rows{input.data(), kColumns, kTokens, kColumns};
-  const Rows out_rows{out.data(), kTileRows, kTokens, kTileRows};
-  Linear{in_rows, matrix, {}, nullptr, Activation::identity, true, {}, out_rows}.run(device,
-                                                                                     kTokens);
-  return out;
-}
-
-// Codes from a codebook of entries of `entry_bits`, from top bits, or from both.
-Floats compact_product(Device& device, int entry_group, int entry_bits, bool has_top_bits) {
-  constexpr int kTokens = 3, kColumns = 320;
-  MatrixFormat format{
-      Coding::levels_by_16, {{kScale, {FieldType::odd4, 16}}}, std::vector<int8_t>()};
-  if (!has_top_bits) format.fields[kScale].first = FieldType::ue4m3;
-  for (int code = 0; code < 16; ++code) format.levels->push_back(code * code - 127);
-  format.factor = 0.125f;
-  format.has_top_bits = has_top_bits;
-  format.entry_group = entry_group;
-  std::mt19937 generator(1);
-  format.codebook.resize(1 << entry_bits);
-  for (uint32_t& word : format.codebook) {
-    word = generator() & (entry_group == 4 ? 0x07070707 : 0x77777777);
-  }
-  Bytes data(kPanelRows * kColumns);
-  for (uint8_t& byte : data) byte = generator();
-  const PackedMatrix matrix(device, format, kPanelRows, kColumns, data.data(), data.size());
-  Floats input = normal(kTokens * kColumns, 2), out(kTokens * kPanelRows);
-  const Rows in_rows{input.data(), kColumns, kTokens, kColumns};
-  const Rows out_rows{out.data(), kPanelRows, kTokens, kPanelRows};
-  Linear{in_rows, matrix, {}, nullptr, Activation::identity, false, {}, out_rows}.run(device,
-                                                                                      kTokens);
-  return out;
-}
 
 Floats attention(Device& device, CacheFormat format, bool has_records) {
   constexpr int kHead = 72, kDim = padded(kHead), kTokens = 77, kQueries = 7;
@@ -218,37 +120,48 @@ void recur(const Kernels& kernels, float* a, float* b, float* out) {
   }
 }
 
-std::vector<std::pair<std::string, Case>> cases() {
-  std::vector<std::pair<std::string, Case>> all;
-  for (int coding = 0; coding < kCodings; ++coding) {
-    for (int tokens : {1, 2, 3, 4, 5, 6, 7, 8, 37}) {
-      const std::string name =
-          "coding " + std::to_string(coding) + " for " + std::to_string(tokens);
-      all.emplace_back(name,
-                       [=](Device& device) { return product(device, Coding(coding), tokens); });
-    }
-  }
-  using enum FieldType;
-  const std::pair<decltype(MatrixFormat::fields), int> scalings[] = {
-      {{{kSuperscale, {f16, 256}},
-        {kScale, {u6, 32}},
-        {kSuperoffset, {f16, 256}},
-        {kOffset, {u6, 32}}},
-       128},
-      {{{kSuperscale, {f16, 256}}, {kScale, {i8, 32}}}, 80},
-      {{{kScale, {bf16, 128}}, {kZero, {u4, 128}}}, 48},
-      {{{kScale, {e8m0, 32}}}, 64},
-  };
-  for (const auto& scaling : scalings) {
-    all.emplace_back("fields of " + std::to_string(scaling.second) + " bits", [=](Device& device) {
-      return scaled_product(device, {Coding::u4, scaling.first, {}}, scaling.second);
-    });
-  }
-  for (const auto& kind : {std::tuple{4, 9, true}, {8, 8, true}, {8, 13, false}, {0, 0, true}}) {
-    const auto [group, bits, has_top_bits] = kind;
-    all.emplace_back("entries of " + std::to_string(bits) + " bits",
-                     std::bind(compact_product, std::placeholders::_1, group, bits, has_top_bits));
-  }
+// Both ways of storing a panel's products: a tile that is cut short, and a gated one.
+Floats stored_products(Device& device) {
+  constexpr int kTokens = 3, kColumns = 11, kStride = 2 * kTileRows;
+  const Floats products = normal(kTokens * kPanelRows, 12), added = normal(kTokens * kStride, 13);
+  Floats out(kTokens * kStride);
+  device.kernels.store_tile(
+      products.data(), kTokens,
+      {kColumns, Activation::gelu, &added[7], added.data(), kStride, out.data(), kStride});
+  device.kernels.store_gated(
+      products.data(), kTokens,
+      {kTileRows, Activation::silu, nullptr, nullptr, 0, &out[kTileRows], kStride});
+  return out;
+}
+
+Floats searched_scales(Device& device) {
+  constexpr int kGroups = 21, kSize = 32;
+  const Floats values = normal(kGroups * kSize, 14), targets = {-8.5f, -8, -7.5f, 7};
+  Floats importance = normal(values.size(), 15), scales(kGroups);
+  for (float& value : importance) value *= value;
+  device.kernels.search_scales({kGroups, kSize, values.data(), importance.data(), targets.data(),
+                                int(targets.size()), -8, 7, scales.data()});
+  return scales;
+}
+
+Floats summed_memory(Device& device) {
+  const Floats data = normal(256, 16);
+  const uint32_t sum =
+      device.kernels.read_memory(reinterpret_cast<const uint8_t*>(data.data()), 1024);
+  return {float(sum >> 16), float(sum & 0xffff)};
+}
+
+Cases cases(const Kernels& kernels, bool checks_batches) {
+  Cases all = matrix_cases(kernels, checks_batches);
+  all.emplace_back("stored products", stored_products);
+  all.emplace_back("scale search", searched_scales);
+  all.emplace_back("reading memory", summed_memory);
+  all.emplace_back("scaled activation", rowwise([](auto& k, auto a, auto, auto out) {
+                     k.activate(Activation::tanh, a, kWidth, 0.5f, 3, out);
+                   }));
+  all.emplace_back("clamped gate", rowwise([](auto& k, auto a, auto b, auto out) {
+                     k.clamped_gate({Activation::silu, 1.5f, 1, 2}, a, b, kWidth, out);
+                   }));
   for (CacheFormat format :
        {CacheFormat::f16, CacheFormat::q16, CacheFormat::q8, CacheFormat::q4}) {
     all.emplace_back("block keys", [=](Device& device) { return block_keys(device, format); });
@@ -294,23 +207,35 @@ double relative_error(const Floats& actual, const Floats& expected) {
   return std::sqrt(error / norm);
 }
 
-int compare(const std::string& expected_set) {
-  const std::string best = supported_instruction_sets().back();
-  if (best != expected_set) {
-    std::printf("The processor got %s, not %s.\n", best.c_str(), expected_set.c_str());
-    return 1;
-  }
-  Device portable("portable", 1), tested(best, 2);
+int count_failures(const std::string& set, const std::vector<Floats>& expected) {
+  Device device(set, 1);
+  const Cases all = cases(device.kernels, true);
   int failures = 0;
-  for (const auto& [name, run] : cases()) {
-    // A last bit of a softmax weight may round it to the next integer.
-    const double tolerance = name == "integer attention" ? 2e-4 : 1e-5;
-    if (const double error = relative_error(run(tested), run(portable)); !(error < tolerance)) {
-      std::printf("%s: the relative error is %g\n", name.c_str(), error);
+  for (size_t index = 0; index < all.size(); ++index) {
+    const auto& [name, run] = all[index];
+    try {
+      const double error = relative_error(run(device), expected[index]);
+      require(error < 1e-5, "the relative error is ", error);
+    } catch (const std::invalid_argument& failure) {
+      std::printf("%s, %s: %s\n", set.c_str(), name.c_str(), failure.what());
       ++failures;
     }
   }
-  std::printf("%s: %d of %zu cases failed.\n", best.c_str(), failures, cases().size());
+  std::printf("%s: %d of %zu cases failed.\n", set.c_str(), failures, all.size());
+  return failures;
+}
+
+int compare(const std::string& expected_set) {
+  const std::vector<std::string> sets = supported_instruction_sets();
+  if (sets.back() != expected_set) {
+    std::printf("The processor got %s, not %s.\n", sets.back().c_str(), expected_set.c_str());
+    return 1;
+  }
+  Device portable("portable", 1);
+  std::vector<Floats> expected;
+  for (const auto& [name, run] : cases(portable.kernels, false)) expected.push_back(run(portable));
+  int failures = 0;
+  for (size_t set = 1; set < sets.size(); ++set) failures += count_failures(sets[set], expected);
   return failures > 0;
 }
 
