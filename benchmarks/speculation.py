@@ -4,9 +4,11 @@ import argparse
 import inspect
 import textwrap
 import time
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 
+from benchmarks.agent_tasks import FIRST_TASK, SECOND_TASK, SYSTEM, Task
 from benchmarks.machine import processor, spread
 from tokenmill import Engine, EngineConfig
 
@@ -49,9 +51,10 @@ PROMPTS = {
         f"{question} Answer for a {age}-year-old." for question in _CHAT for age in (6, 12, 30, 80)
     ],
 }
+AGENT = "second agent task"
 MODES = {
     "plain": {"speculative_mode": "disable"},
-    "lookup": {},
+    "default": {},
     "draft model": {"additional_models": [DRAFT]},
 }
 
@@ -77,43 +80,97 @@ def rate(
     return tokens / seconds, [reply.choices[0].message.content for reply in replies]
 
 
+def rates_of_prompts(engines: dict[str, Engine], name: str, salt: str) -> dict[str, float]:
+    together = name == "16 streams"
+    turns = [PROMPTS[name]] if together else [[prompt] for prompt in PROMPTS[name]]
+    seconds_a_token = dict.fromkeys(engines, 0.0)
+    for prompts in turns:
+        results = {mode: rate(own, prompts, together, salt) for mode, own in engines.items()}
+        for mode, (own, texts) in results.items():
+            assert texts == results["plain"][1], f"{mode} has changed a reply"
+            seconds_a_token[mode] += 1 / own / len(turns)
+    return {mode: 1 / seconds for mode, seconds in seconds_a_token.items()}
+
+
+def decoding_rates(engines: dict[str, Engine], task: Task, salt: str) -> dict[str, float]:
+    """Over a conversation, whose turns the engines take one after another."""
+    before = {mode: engine.metrics() for mode, engine in engines.items()}
+    messages = [{"role": "system", "content": SYSTEM}]
+    for text, tokens in task.turns:
+        messages.append({"role": "user", "content": text})
+        request = {"messages": messages, "temperature": 0, "max_tokens": tokens, "cache_salt": salt}
+        replies = (engine.chat.completions.create(**request) for engine in engines.values())
+        reply, *others = {own.choices[0].message.content for own in replies}
+        assert not others, "drafts have changed a reply"
+        messages.append({"role": "assistant", "content": reply})
+    spent = {mode: since(before[mode], engine) for mode, engine in engines.items()}
+    return {
+        mode: own["decode_tokens_sum"] / own["engine_decode_time_sum"]
+        for mode, own in spent.items()
+    }
+
+
+def since(before: dict, engine: Engine) -> Counter[str]:
+    now = engine.metrics()
+    return Counter({name: now[name] - before[name] for name in now if name.endswith("_sum")})
+
+
+def tokens_a_step(counts: Counter[str]) -> float:
+    """Of one stream. It depends little on the machine's load."""
+    tokens = counts["decode_tokens_sum"]
+    return tokens / (tokens - counts["accepted_draft_tokens_sum"])
+
+
+def measure(engines: dict[str, Engine], name: str, rounds: int) -> list[str]:
+    """The cells of a row. Each round has a cache salt of its own, so it has seen no other."""
+    rates: dict[str, list[float]] = defaultdict(list)
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    with_drafts = {mode: engine for mode, engine in engines.items() if mode != "plain"}
+    for number in range(rounds):
+        salt = f"{name} {number}"
+        if name == AGENT:
+            decoding_rates(with_drafts, FIRST_TASK, salt)
+        before = {mode: engine.metrics() for mode, engine in engines.items()}
+        if name == AGENT:
+            found = decoding_rates(engines, SECOND_TASK, salt)
+        else:
+            found = rates_of_prompts(engines, name, salt)
+        for mode, engine in engines.items():
+            rates[mode].append(found[mode])
+            counts[mode].update(since(before[mode], engine))
+    cells = [spread(rates["plain"], 1)]
+    for mode in with_drafts:
+        ratios = [a / b for a, b in zip(rates[mode], rates["plain"], strict=True)]
+        cells += [spread(ratios, 2), f"{tokens_a_step(counts[mode]):.2f}"]
+    return cells
+
+
 def main() -> None:
+    rows, modes = [AGENT, *PROMPTS], list(MODES)[1:]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PROMPTS, default=list(PROMPTS))
+    parser.add_argument("--model", default=TARGET, help="a GGUF file runs as it is, others at q4")
+    parser.add_argument("--only", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
     engines = {
         name: Engine(
-            TARGET,
-            quantization="q4",
-            engine_config=EngineConfig(max_num_sequence=16, verbose=False, **config),
+            arguments.model,
+            quantization=None if arguments.model.endswith(".gguf") else "q4",
+            threads=arguments.threads,
+            engine_config=EngineConfig(max_num_sequence=16, verbose=False, **MODES[name]),
         )
-        for name, config in MODES.items()
+        for name in ("plain", *arguments.modes)
     }
     print(f"{processor()}; {engines['plain'].device}; {arguments.rounds} rounds\n")
-    print("| Prompts | Plain, tokens/s | With lookup | With the draft model |\n" + "|---" * 4 + "|")
+    headings = ["Prompts", "Plain, tokens/s"]
+    for mode in arguments.modes:
+        headings += [f"{mode.capitalize()}, as a multiple", "Tokens a step"]
+    print(f"| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|")
     for name in arguments.only:
-        together = name == "16 streams"
-        turns = [PROMPTS[name]] if together else [[prompt] for prompt in PROMPTS[name]]
-        rates: dict[str, list[float]] = {mode: [] for mode in MODES}
-        for number in range(arguments.rounds):
-            seconds_a_token = dict.fromkeys(MODES, 0.0)
-            for prompts in turns:
-                results = {
-                    mode: rate(engine, prompts, together, str(number))
-                    for mode, engine in engines.items()
-                }
-                for mode, (own, texts) in results.items():
-                    assert texts == results["plain"][1], f"{mode} has changed a reply"
-                    seconds_a_token[mode] += 1 / own / len(turns)
-            for mode, seconds in seconds_a_token.items():
-                rates[mode].append(1 / seconds)
-        plain = rates.pop("plain")
-        ratios = [
-            spread([a / b for a, b in zip(own, plain, strict=True)], 2) for own in rates.values()
-        ]
-        print(f"| {name} | {spread(plain, 1)} | {' | '.join(ratios)} |", flush=True)
+        print(f"| {name} | {' | '.join(measure(engines, name, arguments.rounds))} |", flush=True)
 
 
 if __name__ == "__main__":

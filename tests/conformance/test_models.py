@@ -133,9 +133,9 @@ def test_mixed_batches_and_pages_from_a_tier(tiny, expected, other, monkeypatch)
 @pytest.mark.parametrize("other", OTHER_DEVICES)
 def test_trees_of_drafts(tiny, expected, other):
     options = {"additional_models": [tiny], "spec_draft_length": 2, "spec_tree_width": 2}
-    with quiet_engine(tiny, device=other, **options) as engine:
+    with quiet_engine(tiny, device=other, speculative_mode="small_draft", **options) as engine:
         # The model drafts for itself, so with the guesses reversed only later branches are right.
-        drafter = core_of(engine)._speculator.drafter
+        (drafter,) = core_of(engine)._speculator.drafters
         real_guess = drafter.guess
         drafter.guess = lambda nodes, width: [
             [guess._replace(confidence=0) for guess in reversed(own)]

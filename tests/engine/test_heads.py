@@ -38,7 +38,7 @@ def load(folder):
 
 def record_drafts(engine):
     """Fills a mapping from the known tokens and a node's path to the guesses that followed."""
-    drafter, drafts = core_of(engine)._speculator.drafter, {}
+    drafter, drafts = core_of(engine)._speculator.drafters[-1], {}
     real_guess = drafter.guess
 
     def guess(nodes, width):
@@ -72,7 +72,7 @@ def complete_with_shared_prefixes(engine):
 
 def accept_later_branches(engine, texts):
     """Makes the true token each node's last guess, so that the drafter goes on from other pages."""
-    drafter = core_of(engine)._speculator.drafter
+    drafter = core_of(engine)._speculator.drafters[-1]
     real_guess = drafter.guess
 
     def with_truth(node, guesses):
@@ -94,8 +94,14 @@ def texts(deep):
     return texts
 
 
-def drafts_of(deep, texts, drafter, width, device="cpu"):
-    options = {"additional_models": [drafter], "spec_draft_length": 3, "spec_tree_width": width}
+def alone(drafter, kind):
+    """In the mode `auto`, lookup would draft where a random model repeats itself."""
+    mode = {"small": "small_draft", "eagle3": "eagle"}.get(kind, kind)
+    return {"additional_models": [drafter], "speculative_mode": mode}
+
+
+def drafts_of(deep, texts, source, width, device="cpu"):
+    options = source | {"spec_draft_length": 3, "spec_tree_width": width}
     with quiet_engine(deep, device=device, **options) as engine:
         drafts = record_drafts(engine)
         accept_later_branches(engine, texts)
@@ -109,7 +115,7 @@ def drafts_of(deep, texts, drafter, width, device="cpu"):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_head_drafts_what_plain_torch_does(deep, texts, tmp_path, kind, width, device):
     head = KINDS[kind](load(deep)).scrambled()
-    drafts = drafts_of(deep, texts, head.save(tmp_path), width, device)
+    drafts = drafts_of(deep, texts, alone(head.save(tmp_path), kind), width, device)
     assert_drafts_agree(drafts, head.chances_after, width)
 
 
@@ -120,7 +126,7 @@ def test_a_small_model_drafts_what_transformers_does(deep, texts, tiny, width):
     def chances_after(tokens, path):
         return model(torch.tensor([tokens + path])).logits[0, -1].softmax(-1)
 
-    assert_drafts_agree(drafts_of(deep, texts, tiny, width), chances_after, width)
+    assert_drafts_agree(drafts_of(deep, texts, alone(tiny, "small"), width), chances_after, width)
 
 
 def run_overlapping_steps(engine, in_flight):
@@ -134,14 +140,14 @@ def run_overlapping_steps(engine, in_flight):
     def finish(plan, drafts):
         (work,), batch = plan.work, plan.batch()
         core._executor.forward(batch)
-        speculator.drafter.observe(batch)
+        speculator.drafters[-1].observe(batch)
         scheduler.commit(plan)
         # The path with the highest tokens is taken as right. It is often a later branch.
         path = max((node.guessed_tokens() for node in work.draft), default=[])
         work.sequence.tokens += [*path, 7]
         settle_draft(scheduler.groups, work, len(path))
         scheduler.commit(StepPlan([Work(work.sequence, work.end, work.end + len(path), range(0))]))
-        speculator.observe(drafts, plan.rows, 1.0)
+        speculator.observe(plan, drafts, 1.0)
 
     for sequence in sequences * 10:
         plan = scheduler.plan()
@@ -157,7 +163,7 @@ def run_overlapping_steps(engine, in_flight):
 @pytest.mark.parametrize("kind", ["small", "eagle", "medusa"])
 def test_steps_in_flight_change_no_guess(deep, tiny, tmp_path, kind):
     drafter = tiny if kind == "small" else KINDS[kind](load(deep)).scrambled().save(tmp_path)
-    options = {"additional_models": [drafter], "spec_draft_length": 2, "spec_tree_width": 2}
+    options = alone(drafter, kind) | {"spec_draft_length": 2, "spec_tree_width": 2}
     recorded = []
     for in_flight in (1, 2):
         with quiet_engine(deep, **options) as engine:
@@ -170,7 +176,7 @@ def test_steps_in_flight_change_no_guess(deep, tiny, tmp_path, kind):
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "gpt2"])
 def test_a_model_agrees_with_itself_as_the_draft(family_folder, family):
     folder = family_folder(family)
-    with quiet_engine(folder, additional_models=[folder], spec_draft_length=4) as engine:
+    with quiet_engine(folder, **alone(folder, "small"), spec_draft_length=4) as engine:
         engine.completions.create(prompt=list(range(5, 15)), max_tokens=120, **GREEDY)
         metrics = engine.metrics()
     assert metrics["draft_tokens_sum"] > 80

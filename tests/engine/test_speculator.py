@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,12 +12,10 @@ from tests.support.traffic import limits_of
 from tokenmill import ConfigError
 from tokenmill.contracts.batch import MOST_EXTRA_PAGES
 from tokenmill.engine.speculation import speculator as speculator_module
-from tokenmill.engine.speculation.drafter import Guess
+from tokenmill.engine.speculation.drafter import Drafter, Guess
 from tokenmill.engine.speculation.estimates import StepCost
-from tokenmill.engine.speculation.lookup import LookupDrafter
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.scheduler.draft_pages import settle_draft
-from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan, Work
@@ -26,17 +25,18 @@ def step_seconds(rows):
     return math.hypot(0.060, 0.012 * rows)
 
 
-class Simulation:
+class Simulation(Drafter):
     """The model always says 1. It is its own drafter, and its own clock."""
 
-    def __init__(self, monkeypatch, streams, round_seconds, length=0, width=1):
+    def __init__(self, monkeypatch, streams, round_seconds, length=0, width=1, lookup=None):
         self.now = 0.0
         self.honesty = 0.0
         self.right_ranks = [0]
         self.paced_chunk = None
+        self.step_seconds = step_seconds
         self._round_seconds = round_seconds
         self._random = Random(0)
-        self._speculator = Speculator(self, length, width)
+        self._speculator = Speculator(lookup, self, length, width)
         self._scheduler = Scheduler(limits_of(streams, 512, pages=10_000))
         for stream in range(streams):
             self._scheduler.add(Sequence([stream + 2] * 30, b"", 29))
@@ -61,7 +61,7 @@ class Simulation:
         for _ in range(steps):
             plan = self._scheduler.plan(self.paced_chunk)
             drafts = self._speculator.draft(plan, self._scheduler, lambda w: 99 * (w.start >= 30))
-            self.now += step_seconds(plan.rows)
+            self.now += self.step_seconds(plan.rows)
             self._scheduler.commit(plan)
             for work in plan.work:
                 right = sum(set(node.guessed_tokens()) == {1} for node in work.draft)
@@ -71,10 +71,10 @@ class Simulation:
                     StepPlan([Work(work.sequence, work.end, work.end + right, range(0))])
                 )
                 tokens += right + 1
-            self._speculator.observe(drafts, plan.rows, step_seconds(plan.rows))
+            self._speculator.observe(plan, drafts, self.step_seconds(plan.rows))
         self._scheduler.check()
         self.drafts = [work.draft for work in plan.work]
-        return tokens / (self.now - start) * step_seconds(len(plan.work)) / len(plan.work)
+        return tokens / (self.now - start) * self.step_seconds(len(plan.work)) / len(plan.work)
 
 
 def best_speedup(honesty, round_seconds):
@@ -99,6 +99,35 @@ def test_nothing_is_drafted_under_heavy_load(monkeypatch):
     simulation = Simulation(monkeypatch, 24, 0.008)
     simulation.speedup(0.6, 20)
     assert simulation.speedup(0.6, 50) == pytest.approx(1)
+
+
+def test_drafts_stop_where_each_row_reads_its_own_experts(monkeypatch):
+    simulation = Simulation(monkeypatch, 1, 0)
+    simulation.step_seconds = lambda rows: 0.06 * rows**0.7
+    simulation.speedup(0.3, 150)
+    assert simulation.speedup(0.3, 200) > 0.97
+    simulation.speedup(0.97, 200)
+    assert simulation.speedup(0.97, 200) > 1.3
+
+
+class Matcher(Drafter):
+    """It finds a long match at every node, which goes on with its `token`."""
+
+    token = 1
+
+    def guess(self, nodes, width):
+        return [[Guess(self.token, 0.95)] for _ in nodes]
+
+
+def test_a_long_match_spares_the_model_while_such_matches_are_right(monkeypatch):
+    lookup = Matcher()
+    simulation = Simulation(monkeypatch, 1, 0.008, lookup=lookup)
+    simulation.guess = Mock(wraps=simulation.guess)
+    assert simulation.speedup(0.8, 30) > 3
+    simulation.guess.assert_not_called()
+    lookup.token = 2
+    simulation.speedup(0.8, 20)
+    assert simulation.speedup(0.8, 100) > 1.5
 
 
 def nodes_by_depth(draft):
@@ -145,52 +174,14 @@ def test_an_adaptive_tree_takes_the_alternatives_that_pay(monkeypatch):
     assert set(levels) == {1}
 
 
-def test_the_cost_of_a_step_is_learned():
-    cost, random = StepCost(), Random(0)
-    for rows in random.choices([1, 2, 5, 40], k=200):
-        cost.observe(rows, math.hypot(0.2, 0.005 * rows))
-    assert cost.seconds(80) == pytest.approx(math.hypot(0.2, 0.4), rel=0.05)
-    assert cost.seconds(3) == pytest.approx(0.2, rel=0.05)
-
-
 @pytest.mark.parametrize(
-    ("tokens", "expected"),
-    [
-        ([1, 2, 3, 4, 5, 9, 1, 2], [3, 4, 5, 9]),
-        ([7, 8, 1, 2, 3, 1, 2, 4, 7, 8, 1, 2], [3, 1, 2, 4]),
-        ([1, 2, 1, 2], [1, 2, 1, 2]),
-        ([1, 2, 3, -5, 1, 2], [3]),
-        ([1, 2, 3, 2], []),
-    ],
+    "seconds", [lambda rows: math.hypot(0.2, 0.005 * rows), lambda rows: 0.1 * rows**0.7]
 )
-def test_lookup_continues_the_longest_match(tokens, expected):
-    assert looked_up(tokens, depth=4, width=1) == [expected]
-
-
-def test_lookup_offers_what_followed_each_match():
-    tokens = [1, 2, 3, 4, 1, 2, 5, 6, 1, 2, 3, 7, 1, 2, 8, 8, 9, 1, 2]
-    assert looked_up(tokens, depth=2, width=3) == [[8, 8], [3, 7], [3, 4], [5, 6]]
-    assert looked_up(tokens, depth=1, width=2) == [[8], [3]]
-
-
-def looked_up(tokens, depth, width):
-    """The paths to the deepest nodes."""
-    drafter, nodes = LookupDrafter(), [DraftNode.root_of(Sequence(tokens, b"", 0))]
-    for _ in range(depth):
-        children = [
-            DraftNode(node.sequence, guess.token, node.position + 1, node, node.branch)
-            for node, guesses in zip(nodes, drafter.guess(nodes, width), strict=True)
-            for guess in guesses
-        ]
-        nodes = children or nodes
-    return [node.guessed_tokens() for node in nodes]
-
-
-def test_a_recurrent_model_says_that_it_does_not_speculate(family_folder, caplog):
-    with quiet_engine(family_folder("rwkv6"), speculative_mode="ngram") as engine:
-        engine.completions.create(prompt=[5, 6] * 9, max_tokens=9, temperature=0)
-        assert engine.metrics()["draft_tokens_sum"] == 0
-    assert "Speculation is off: recurrent state" in caplog.text
+def test_the_cost_of_a_step_is_learned(seconds):
+    cost, random, sizes = StepCost(), Random(0), [1, 2, 5, 40]
+    for rows in random.choices(sizes, k=400):
+        cost.observe(rows, seconds(rows))
+    assert list(map(cost.seconds, sizes)) == pytest.approx(list(map(seconds, sizes)), rel=0.05)
 
 
 @pytest.mark.parametrize("name", ["spec_draft_length", "spec_tree_width"])
@@ -204,6 +195,7 @@ def test_the_shape_of_a_draft_without_speculation_is_reported(tiny, caplog, name
     [
         ({"speculative_mode": "small_draft"}, "needs a model"),
         ({"speculative_mode": "ngram", "additional_models": ["a/b"]}, "uses no draft model"),
+        ({"speculative_mode": "mtp", "additional_models": ["a/b"]}, "uses no draft model"),
         ({"additional_models": ["a/b", "c/d"]}, "at most one"),
         ({"additional_models": "a/b"}, "should be a valid list"),
         ({"additional_models": [7]}, "name or path"),

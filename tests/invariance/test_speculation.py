@@ -4,6 +4,7 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 import transformers
@@ -14,12 +15,14 @@ from tests.support.checkpoints import VOCABULARY, make_checkpoint, quiet_engine
 from tests.support.faults import core_of
 from tests.support.heads import KINDS
 from tokenmill import Engine, EngineConfig
-from tokenmill.engine.speculation.drafter import Guess
+from tokenmill.engine.speculation.drafter import Drafter, Guess
 from tokenmill.scheduler.draft_pages import settle_draft
 from tokenmill.scheduler.draft_tree import confirmed_nodes
 
 LARGER_SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TIGHT = {"max_total_sequence_length": 160, "prefill_chunk_size": 13, "max_num_sequence": 4}
+OTHER_RECURRENT_FAMILIES = ["granitemoehybrid", "nemotron_h_moe", "lfm2", "lfm3", "rwkv5", "rwkv7"]
+OTHER_RECURRENT_FAMILIES += ["deepseek_v4", "qwen4_exp"]
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -77,16 +80,13 @@ def plain_replies(engine, requests):
         return replies(engine, requests, 1), texts
 
 
-class Oracle:
+class Oracle(Drafter):
     """A drafter that knows the replies, and tells the truth as often as it is told to."""
 
     def __init__(self, engine, texts, honesty):
         self._core, self._texts, self._honesty = core_of(engine), texts, honesty
         self._random = Random(0)
-        self._core._speculator.drafter = self
-
-    def observe(self, batch):
-        pass
+        self._core._speculator._lookup.drafter = self
 
     def guess(self, nodes, width):
         return [self._guesses(node, width) for node in nodes]
@@ -245,6 +245,28 @@ def test_a_hybrid_model_takes_a_draft_model_and_cuts_its_trees_to_chains(
         assert replies(engine, requests[:8]) == expected[:8]
         assert engine.metrics()["draft_tokens_sum"] > 50
     assert "spec_tree_width has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_5",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_RECURRENT_FAMILIES),
+    ],
+)
+def test_recurrent_models_draft_by_default_within_their_pages(family_folder, family):
+    folder, requests = family_folder(family), varied_requests(6)
+    expected, texts = plain_replies(quiet_engine(folder, speculative_mode="disable"), requests)
+    with quiet_engine(folder) as engine:
+        Oracle(engine, texts, 0.9)
+        core = core_of(engine)
+        # Which nodes pay must not depend on this machine's speed.
+        core._speculator._cost.seconds = lambda rows: 1 + rows / 100
+        core._speculator.observe = Mock(wraps=core._speculator.observe)
+        assert replies(engine, requests) == expected
+        plans = [call.args[0] for call in core._speculator.observe.call_args_list]
+        assert engine.metrics()["accepted_draft_tokens_sum"] > 20
+    assert 4 <= max(sum(len(work.draft) for work in plan.work) for plan in plans) <= 8
 
 
 @pytest.mark.parametrize("width", [1, 2])

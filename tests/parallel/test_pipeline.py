@@ -131,7 +131,7 @@ def test_a_tree_behind_a_chunk_of_its_own_sequence_keeps_its_pages(deep, monkeyp
 
 def test_a_drafter_without_memory_fails_only_its_step(tiny):
     with quiet_engine(tiny, spec_draft_length=2) as engine:
-        drafter = core_of(engine)._speculator.drafter
+        (drafter,) = core_of(engine)._speculator.drafters
         drafter.observe = Mock(side_effect=StepError("No memory."))
         with pytest.raises(GenerationError, match="No memory"):
             engine.completions.create(**GREEDY)

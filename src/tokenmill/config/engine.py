@@ -114,7 +114,7 @@ class EngineConfig:
         Option("The kind of state that the model must have.", hidden=True),
     ] = None
     speculative_mode: Annotated[
-        Literal["auto", "disable", "ngram", "small_draft", "eagle", "medusa"],
+        Literal["auto", "disable", "ngram", "mtp", "small_draft", "eagle", "medusa"],
         Option("The source of draft tokens."),
     ] = "auto"
     spec_draft_length: Annotated[
@@ -232,7 +232,7 @@ def check_together(config: EngineConfig, written_as: Callable[[str], str] = str)
     draft = written_as("additional_models")
     if mode in _MODES_WITH_MODEL and not has_draft:
         refuse("speculative_mode", f"{mode!r} needs a model: give {draft}")
-    if mode in ("disable", "ngram") and has_draft:
+    if mode in ("disable", "ngram", "mtp") and has_draft:
         refuse("speculative_mode", f"{mode!r} uses no draft model. Leave out either it or {draft}")
 
     if config.kv_cache_dir_size is not None and config.kv_cache_dir is None:

@@ -215,3 +215,13 @@ class Backend(Protocol):
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
     ) -> NativeExecutor:
         """A plan with an all-reduce or an all-gather needs `peers`."""
+
+
+@runtime_checkable
+class LendingBackend(Protocol):
+    """A back end on which a draft head can read its target's weights, without a copy of them."""
+
+    def load_beside(
+        self, lender: NativeExecutor, plan: ModelPlan, weights: WeightSource, capacity: Capacity
+    ) -> NativeExecutor:
+        """The weights that the programs read and `plan.weights` lacks are those of `lender`."""

@@ -59,6 +59,8 @@ class EngineCore:
         self._tokenizer = tokenizer
         self._settings = settings
         self._speculator = speculator
+        if speculator is not None and transfers is not None:
+            transfers.device.on_import = speculator.forget_page
         self._chunk_sizer = ChunkSizer()
         self._encoder = Encoder(executor, settings.limits.input_rows)
         self._encodings: dict[str, Encoding] = {}
@@ -121,13 +123,15 @@ class EngineCore:
             self._report(generation, deltas)
 
     def reset(self) -> None:
-        """Abort every request, empty the device's prefix cache and zero the counters."""
+        """Abort every request, empty the prefix cache and the suffix index, zero the counters."""
         for request_id in [*self._generations, *self._encodings]:
             self.abort(request_id)
         while self._in_flight:
             self._collect()
         self.scheduler = Scheduler(self._settings.limits, self._delays, self._in_flight.stages)
         self.counters = Counters()
+        if self._speculator is not None:
+            self._speculator.reset()
 
     def close(self) -> None:
         """Finish writing to the cache tiers, and end any other ranks."""
@@ -186,7 +190,7 @@ class EngineCore:
             return
         self._accept(step.samples)
         if self._speculator is not None:
-            self._speculator.observe(step.drafts, step.plan.rows, step.seconds)
+            self._speculator.observe(step.plan, step.drafts, step.seconds)
         if (following := self._in_flight.chain_to) is not None:
             self._commit(self.scheduler.confirm_chained_rows(following))
             self._in_flight.send_sampling()

@@ -113,7 +113,8 @@ class StepQueue:
         step.seconds += result.seconds
         if self._speculator is not None:
             try:
-                self._speculator.drafter.observe(run.batch)
+                for drafter in self._speculator.drafters:
+                    drafter.observe(run.batch)
             except StepError as error:
                 step.error = error
         return step

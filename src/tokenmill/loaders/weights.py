@@ -1,5 +1,6 @@
 """Matches a checkpoint's tensors to a plan's weights, and quantizes them on request."""
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from tokenmill.contracts.backend import SLAB_ROW_MULTIPLE, WeightPart
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.ir.arrays import F32
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.ir.weights import WeightSpec, unstacked
+from tokenmill.ir.weights import WeightSpec, WeightSpecs, unstacked
 from tokenmill.loaders.arrays import StoredArray
 from tokenmill.loaders.digest import digest_files
 from tokenmill.loaders.files import damaged
@@ -51,6 +52,13 @@ class CheckpointWeights:
                 + store.arrays.mismatch
             )
         self._warn_of_second_quantization()
+
+    def further(self, specs: WeightSpecs) -> "CheckpointWeights":
+        """Other weights of the same checkpoint, which its own plan passes over."""
+        other = copy.copy(self)
+        other._specs = unstacked(specs)
+        other._stored = {name: self._find(spec) for name, spec in other._specs.items()}
+        return other
 
     def digest(self) -> str | None:
         if self.importance is not None:

@@ -25,7 +25,6 @@ from tokenmill.contracts.backend import Capacity, Executor, Footprint, NativeExe
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.engine.loop import EngineLoop
-from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.tiers.store import Store
 from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.ir.plan import ModelPlan
@@ -52,6 +51,9 @@ if TYPE_CHECKING:
     from tokenmill.media.tiling import Cut
 
 logger = logging.getLogger(__name__)
+
+# Drafts that nobody has asked for may narrow a context window down to this, but no further.
+_AMPLE_WINDOW = 32768
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,29 @@ def prepare_model(
 ) -> PreparedModel:
     """Resolve, describe and size. `path` is where the model lies, if the caller has fetched it."""
     model = describe(options, resolve(options, path), quota)
-    return PreparedModel(options, model, size(options, model, quota))
+    return _with_drafts_that_fit(options, model, quota)
+
+
+def _with_drafts_that_fit(
+    options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None
+) -> PreparedModel:
+    """Default drafts give way where they would stop the load, narrow the window or page experts."""
+    if model.drafting.fallback is None:
+        return PreparedModel(options, model, size(options, model, quota))
+    leaner = replace(model, drafting=model.drafting.fallback)
+    try:
+        sizing = size(options, model, quota)
+    except ModelLoadError:
+        return _with_drafts_that_fit(options, leaner, quota)
+    wanted = options.config.max_single_sequence_length or sizing.model_window
+    window, on_disk = sizing.context_window, sizing.footprint.on_disk
+    is_narrow = window < min(wanted, _AMPLE_WINDOW)
+    if is_narrow or on_disk:
+        other = _with_drafts_that_fit(options, leaner, quota)
+        is_wider = is_narrow and other.sizing.context_window > window
+        if is_wider or other.sizing.footprint.on_disk < on_disk:
+            return other
+    return PreparedModel(options, model, sizing)
 
 
 def resolve(options: LoadOptions, path: Path | None = None) -> ResolvedModel:
@@ -147,7 +171,7 @@ def describe(
     if checkpoint.container == "safetensors" and not is_native(checkpoint.config):
         return _describe_for_transformers(path, checkpoint, options)
 
-    draft_request = DraftRequest(config)
+    draft_request = DraftRequest(config, checkpoint)
     overrides = Overrides(
         config.max_single_sequence_length,
         _positive(config.sliding_window_size),
@@ -173,7 +197,7 @@ def describe(
         chosen_cache_format(config.kv_cache_dtype, model, placement.target)
     )
     drafting = draft_request.open(
-        Target(placement.draft, plan, weights, checkpoint.vocabulary, options.quantization)
+        Target(placement.draft, model, plan, weights, options.quantization)
     )
     backend = with_stages(placement, options, plan, weights, drafting.add_footprint, quota)
 
@@ -211,8 +235,10 @@ def size(options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None)
     def measure(limits: SchedulerLimits) -> Footprint:
         return model.drafting.add_footprint(model.footprint(limits.capacity), limits)
 
+    # Without drafts, no recurrent state is kept for them.
+    mode = options.config.speculative_mode
     sizing = size_engine(
-        options.config,
+        replace(options.config, speculative_mode=mode if model.drafting.start else "disable"),
         model.plan,
         model.available_memory,
         measure,
@@ -223,7 +249,7 @@ def size(options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None)
         leaves_room=options.expects_more_models and (quota is not None or model.has_own_memory),
     )
     note = sizing.window_note or long_rope_note(model.checkpoint.config, sizing.context_window)
-    return replace(sizing, window_note=note)
+    return replace(sizing, config=replace(sizing.config, speculative_mode=mode), window_note=note)
 
 
 def open_engine(
@@ -238,10 +264,8 @@ def open_engine(
     try:
         executor = model.load(sizing.capacity)
         native = cast(NativeExecutor, executor)  # transformers has no drafter and no transfers.
-        speculator = None
-        if model.drafting.start is not None:
-            drafter = model.drafting.start(native, sizing.limits)
-            speculator = Speculator(drafter, config.spec_draft_length, config.spec_tree_width)
+        start = model.drafting.start
+        speculator = None if start is None else start(native, sizing.limits)
         transfers = None if model.open_transfers is None else model.open_transfers(native)
     except BaseException:
         close_ranks()

@@ -10,6 +10,7 @@ from tokenmill.config.engine import EngineConfig
 from tokenmill.config.option import read_size
 from tokenmill.contracts.backend import Capacity, Footprint
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.engine.speculation.suffix_index import index_bytes
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import PAGE_TOKENS, StateGroup, pages_for
 from tokenmill.scheduler.groups import GroupLimits, most_pages_held
@@ -25,6 +26,8 @@ _CHUNK_TOKENS = 512
 _INPUT_ROWS = 512
 _STATES_A_SEQUENCE = 4
 _TOKENS_A_STATE = 256
+_DRAFT_STATES = 8
+_LOOKUP_TOKENS = {"interactive": 2**18, "local": 2**18, "server": 2**20}
 # A turn of a conversation leaves up to three: where it began, and after its prompt and its reply.
 _MOST_CACHED_WINDOWS = 32
 _MEMORY_SHARE = 0.85
@@ -167,8 +170,22 @@ def memory_limit(
 def host_overhead(config: EngineConfig, plan: ModelPlan) -> int:
     """The bytes of host memory that a loaded model holds outside its back end."""
     text = _FIXED_TEXT_BYTES + _TEXT_BYTES_A_TOKEN * plan.vocabulary_size
-    text += KEPT_GRAMMAR_BYTES if plan.task == "generate" else 0
+    if plan.task == "generate":
+        text += KEPT_GRAMMAR_BYTES + index_bytes(lookup_capacity(config))
     return text + (read_size(config.kv_cache_host_size) or 0)
+
+
+def lookup_capacity(config: EngineConfig) -> int:
+    """How many tokens the suffix index holds, or 0 without one."""
+    has_lookup = config.speculative_mode in ("auto", "ngram")
+    return _LOOKUP_TOKENS[config.mode or "local"] if has_lookup else 0
+
+
+def draft_states(config: EngineConfig) -> int:
+    """The pages of recurrent state that drafts add. Each guessed token of a step takes one."""
+    if config.speculative_mode == "disable":
+        return 0
+    return min(config.spec_draft_length * batch_size_of(config), EXTRA_OUT_ROWS) or _DRAFT_STATES
 
 
 def modest_limits(config: EngineConfig, plan: ModelPlan) -> SchedulerLimits:
@@ -397,8 +414,7 @@ def _pages(
     """Beyond what the running sequences hold, a group keeps some room for the prefix cache."""
     sequences = batch_size_of(config)
     if state.kind == "recurrent":
-        guesses = 0 if config.speculative_mode == "disable" else config.spec_draft_length
-        for_drafts = min(guesses * sequences, EXTRA_OUT_ROWS)
+        for_drafts = draft_states(config)
         return for_drafts + min(_STATES_A_SEQUENCE * sequences, max(2, tokens // _TOKENS_A_STATE))
     running, cached = most_pages_held(state, chunk), most_pages_held(state, PAGE_TOKENS)
     if running is None or cached is None:

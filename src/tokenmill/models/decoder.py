@@ -96,6 +96,8 @@ class Decoder(Layers, Model):
 
     embedding_architecture: ClassVar[str | None] = None
     """The class in `architectures` that marks a checkpoint without a head as an embedding model."""
+    runs_mtp: ClassVar[bool] = False
+    """Whether `layer`, at the index after the last, traces the layer of the family's MTP head."""
 
     def __init__(self, config: Config) -> None:
         config = self.read_config(config)

@@ -36,7 +36,7 @@ class DeepseekMoe(Decoder):
         return config.with_values(num_experts=config.values.get("n_routed_experts"))
 
     def naming(self) -> Naming:
-        """The layers after the last one predict further tokens (MTP), and are passed over."""
+        """The layers after the last one predict further tokens (MTP), and have their own plan."""
         config = self.config.with_aliases(num_nextn_predict_layers="num_mtp_layers")
         first = self.shape.layers
         further = min(read_amount(config, "num_nextn_predict_layers", 1), first)
@@ -55,15 +55,15 @@ class DeepseekMoe(Decoder):
 
     @cached_property
     def _has_experts(self) -> list[bool]:
-        """For each layer."""
+        """For each layer, and then for that of the MTP head."""
         config, layers = self.config, self.shape.layers
         if "mlp_layer_types" in config:
             kinds = read_layer_choices(config, "mlp_layer_types", ("dense", "sparse"), layers)
-            return [kind == "sparse" for kind in kinds]
+            return [kind == "sparse" for kind in (*kinds, kinds[-1])]
         if read_amount(config, "num_experts") == 0:
-            return [False] * layers
+            return [False] * (layers + 1)
         first, step = read_amount(config, "first_k_dense_replace"), config.size("moe_layer_freq", 1)
-        return [index >= first and index % step == 0 for index in range(layers)]
+        return [index >= first and index % step == 0 for index in range(layers + 1)]
 
     def _router(self, x: Value, name: str) -> Router:
         config, logits = self.config, router_logits(self, x, name)

@@ -1,15 +1,18 @@
 """Draft heads, which guess tokens from a target model's hidden states for speculative decoding.
 
-They are EAGLE (arXiv:2401.15077), EAGLE-3 (arXiv:2503.01840) and Medusa (arXiv:2401.10774).
+They are EAGLE (arXiv:2401.15077), EAGLE-3 (arXiv:2503.01840), Medusa (arXiv:2401.10774), and the
+head for multi-token prediction (MTP, arXiv:2412.19437) that some models come with.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tokenmill.ir.naming import Naming
 from tokenmill.ir.ops import Program, Value
 from tokenmill.ir.ops.embed import Embed
 from tokenmill.ir.ops.linear import Linear
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.tracer import Tracer
+from tokenmill.ir.weights import WeightSpecs
 from tokenmill.models.config import Config, Tap
 from tokenmill.models.decoder import Decoder, DecoderOptions
 from tokenmill.models.layers import Layers, NormStyle, read_count
@@ -21,8 +24,8 @@ _EMBEDDING = "embed_tokens.weight"
 class DraftHead:
     plan: ModelPlan
     """Its "main" program takes the batch's features, and gives logits."""
-    borrowed: frozenset[str]
-    """The weights that are the target's."""
+    own_weights: WeightSpecs
+    """The plan's other weights are the target's, under the same names."""
 
 
 def taps_of(kind: str, config: Config) -> tuple[Tap, ...]:
@@ -54,13 +57,57 @@ def plan_head(kind: str, config: Config, target: ModelPlan) -> DraftHead:
     return (_Eagle3 if kind == "eagle3" else _Eagle)(config, target).plan_head()
 
 
+def plan_mtp(model: Decoder, target: ModelPlan) -> DraftHead:
+    """One more of the model's layers, with the features and the programs of an EAGLE head.
+
+    `model` has traced nothing yet. DeepSeek's and GLM's checkpoints store the embedding and the
+    output head again for this layer, but share them with the model, so those copies are not read.
+    """
+    trace, hidden, index = model.trace, model.shape.hidden, model.shape.layers
+    name = f"model.layers.{index}"
+    gains = trace.weight({f"{name}.{norm}.weight": hidden for norm in ("enorm", "hnorm")})
+    normed = trace.norm(trace.features(2 * hidden), hidden, model.norms.epsilon, weight=gains)
+    x = model.layer(model.linear(normed, f"{name}.eh_proj", hidden), index)
+    x = model.norm(x, f"{name}.shared_head.norm")
+    main = trace.program(_target_logits(trace, target, x), {"hidden": x})
+    programs = {"main": main, "embed": _lookup(trace, _target_embedding(trace, target))}
+    window, size = target.context_window, target.vocabulary_size
+    return _head_of(ModelPlan(programs, trace.weights, tuple(trace.state), window, size), target)
+
+
+def _borrow(trace: Tracer, target: ModelPlan, name: str) -> str:
+    trace.weights[name] = target.weights[name]
+    return name
+
+
+def _head_of(plan: ModelPlan, target: ModelPlan) -> DraftHead:
+    """A weight of the head may have the name of one of the target's, and is then still its own."""
+    own = {n: spec for n, spec in plan.weights.items() if spec is not target.weights.get(n)}
+    return DraftHead(plan, own)
+
+
+def _target_embedding(trace: Tracer, target: ModelPlan) -> str:
+    tables = (op.table for op in target.programs["main"].ops if isinstance(op, Embed))
+    return _borrow(trace, target, str(next(tables)))
+
+
+def _target_logits(trace: Tracer, target: ModelPlan, x: Value) -> Value:
+    products = [op for op in target.programs["main"].ops if isinstance(op, Linear)]
+    head = next(op for op in reversed(products) if op.out.width == target.vocabulary_size)
+    bias = head.bias and _borrow(trace, target, head.bias)
+    return trace.linear(x, _borrow(trace, target, head.weight), bias)
+
+
+def _lookup(trace: Tracer, table: str) -> Program:
+    return trace.program(trace.output_rows(trace.embed(table)))
+
+
 class _Eagle(Decoder):
     """The features are a token's embedding, which "embed" gives, beside a hidden state."""
 
     def __init__(self, config: Config, target: ModelPlan) -> None:
         self._stored = config.overrides.stored_tensors
         self._target = target
-        self._borrowed: set[str] = set()
         super().__init__(config)
 
     def read_options(self, config: Config) -> DecoderOptions:
@@ -69,11 +116,11 @@ class _Eagle(Decoder):
     def plan_head(self) -> DraftHead:
         trace = self.trace
         programs = self._trace_layers()
-        programs["embed"] = trace.program(trace.output_rows(trace.embed(self._embedding())))
+        programs["embed"] = _lookup(trace, self._embedding())
         naming = Naming(ignored=(r"rotary_emb\.inv_freq$", r"^(d2t|t2d)$"))
         size = programs["main"].result.width
         plan = ModelPlan(programs, trace.weights, tuple(trace.state), self.window, size, naming)
-        return DraftHead(plan, frozenset(self._borrowed))
+        return _head_of(plan, self._target)
 
     def _trace_layers(self) -> dict[str, Program]:
         trace, hidden = self.trace, self.shape.hidden
@@ -82,10 +129,7 @@ class _Eagle(Decoder):
             name = f"layers.{index}"
             normed = self.norm(x, f"{name}.input_layernorm") if index else x
             x = self._finish_layer(x, normed, name, is_last=index + 1 == self.shape.layers)
-        products = [op for op in self._target.programs["main"].ops if isinstance(op, Linear)]
-        head = next(op for op in reversed(products) if op.out.width == self.vocabulary_size)
-        logits = trace.linear(x, self._borrow(head.weight), head.bias and self._borrow(head.bias))
-        return {"main": trace.program(logits, {"hidden": x})}
+        return {"main": trace.program(_target_logits(trace, self._target, x), {"hidden": x})}
 
     def _finish_layer(self, x: Value, normed: Value, name: str, is_last: bool) -> Value:
         trace = self.trace
@@ -101,14 +145,7 @@ class _Eagle(Decoder):
         if _EMBEDDING in self._stored:
             rows = {_EMBEDDING: self.vocabulary_size}
             return self.trace.weight(rows, self.shape.hidden, "vocabulary")
-        tables = (op.table for op in self._target.programs["main"].ops if isinstance(op, Embed))
-        return self._borrow(str(next(tables)))
-
-    def _borrow(self, name: str) -> str:
-        own = f"target.{name}"
-        self.trace.weights[own] = replace(self._target.weights[name], copies=())
-        self._borrowed.add(own)
-        return own
+        return _target_embedding(self.trace, self._target)
 
 
 class _Eagle3(_Eagle):
@@ -151,4 +188,4 @@ def _medusa(config: Config, target: ModelPlan) -> DraftHead:
         name = f"medusa_head.{len(programs)}"
         programs[name] = head(name)
     plan = ModelPlan(programs, trace.weights, (), target.context_window, size)
-    return DraftHead(plan, frozenset())
+    return DraftHead(plan, plan.weights)

@@ -65,6 +65,8 @@ class LatentShape:
 
 
 class LatentDecoder(DeepseekMoe):
+    runs_mtp = True
+
     def read_config(self, config: Config) -> Config:
         """A head is, to RoPE, only its rotary part."""
         rotary = config.size("qk_rope_head_dim", 64)

@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.frontend.generation_config import read_defaults
-from tokenmill.ir.weights import unstacked
+from tokenmill.ir.weights import WeightSpecs, unstacked
 from tokenmill.loaders.gguf import own_layout
 from tokenmill.loaders.gguf.naming import GgufNaming
 from tokenmill.loaders.gguf.settings import ROPE_DIVISORS
 from tokenmill.loaders.gguf.vocabulary_writer import write_vocabulary
 from tokenmill.loaders.gguf.writer import OutputTensor, fitting_format, write_gguf
-from tokenmill.loaders.weights import slabs
+from tokenmill.loaders.weights import CheckpointWeights, slabs
+from tokenmill.loading.mtp import has_mtp, open_mtp
 from tokenmill.loading.opened import OpenedModel
 from tokenmill.quant.formats import FLOATS, Format, Matrix
 from tokenmill.workbench.llama_cpp_layout import LlamaCppLayout, llama_cpp_layout, stored_shape
@@ -35,12 +38,13 @@ def choose_layout(model: OpenedModel) -> LlamaCppLayout | None:
 def convert(
     model: OpenedModel, layout: LlamaCppLayout | None, format: Format, output: Path
 ) -> None:
+    specs, weights = model.plan.weights, model.weights
     if layout is None:
         metadata = own_layout.write_own_metadata(model.checkpoint, model.optional_tensors)
-        tensors = list(_tensors(model, format, None))
+        tensors = [*_tensors(specs, weights, format, None), *_mtp_tensors(model, format)]
         write_gguf(output, own_layout.ARCHITECTURE, format, metadata, tensors)
         return
-    tensors = list(_tensors(model, format, layout.naming))
+    tensors = list(_tensors(specs, weights, format, layout.naming))
     if layout.rope_divisors is not None:
         matrix = Matrix(FLOATS["f32"], layout.rope_divisors[:, None])
         tensors.append(OutputTensor(ROPE_DIVISORS, (len(matrix),), matrix.format, lambda: [matrix]))
@@ -48,22 +52,34 @@ def convert(
     write_gguf(output, layout.architecture, format, layout.metadata | vocabulary, tensors)
 
 
+def _mtp_tensors(model: OpenedModel, format: Format) -> list[OutputTensor]:
+    if not has_mtp(model.checkpoint):
+        return []
+    try:
+        mtp = open_mtp(model, model.plan)
+    except ModelLoadError as error:
+        logger.warning("The file gets no MTP head: %s", error)
+        return []
+    tensors = _tensors(mtp.head.own_weights, mtp.weights, format, None)
+    return [replace(own, name=own_layout.MTP_PREFIX + own.name) for own in tensors]
+
+
 def _tensors(
-    model: OpenedModel, format: Format, naming: GgufNaming | None
+    specs: WeightSpecs, weights: CheckpointWeights, format: Format, naming: GgufNaming | None
 ) -> Iterator[OutputTensor]:
     """One for each segment of a weight. In a stack it holds that segment of all the members.
 
     Without a `naming`, the tensors keep the plan's names and order of rows.
     """
     substitutes: dict[int, Format] = {}
-    for name, spec in model.plan.weights.items():
+    for name, spec in specs.items():
         own = FLOATS["f32"]
         if spec.columns is not None and spec.role != "exact":
             own = fitting_format(format, spec.columns)
             if own != format:
                 substitutes[spec.columns] = own
         members = unstacked({name: spec})
-        by_segment = zip(*(model.weights.segments(member, own) for member in members), strict=True)
+        by_segment = zip(*(weights.segments(member, own) for member in members), strict=True)
         for (segment, rows), tensors in zip(spec.segments.items(), by_segment, strict=True):
             stored, row_places = segment, None
             if naming is not None:

@@ -8,7 +8,7 @@ import torch
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.family_entries.dense import WithTowers
 from tests.support.plain_deepseek import deepseek
-from tests.support.tiny_models import GROUPED, TEXT, Known, Published
+from tests.support.tiny_models import GROUPED, TEXT, Known, Published, randomize
 
 
 @dataclass(frozen=True)
@@ -16,20 +16,26 @@ class Routed(Known):
     """As these are published: with a correction bias, and with a layer for MTP after the last."""
 
     def make(self, folder):
-        layers = self.settings.get("num_hidden_layers")
-        last, further = (f"model.layers.{index}." for index in ((layers or 0) - 1, layers))
-
         def finish(tensors):
             for name, tensor in tensors.items():
                 if name.endswith("e_score_correction_bias"):  # It is no parameter.
                     tensor.normal_(0, 0.2)
             if self.settings.get("num_nextn_predict_layers"):
-                for name in [name for name in tensors if name.startswith(last)]:
-                    tensors[name.replace(last, further)] = tensors[name].clone()
-                tensors[f"{further}eh_proj.weight"] = torch.randn(96, 192)
+                _add_mtp(tensors, self.settings["num_hidden_layers"])
 
         edit_tensors(super().make(folder), finish)
         return folder
+
+
+def _add_mtp(tensors, layers):
+    last, further = f"model.layers.{layers - 1}.", f"model.layers.{layers}."
+    shapes = {n.removeprefix(last): own.shape for n, own in tensors.items() if n.startswith(last)}
+    shapes["eh_proj.weight"] = (96, 192)
+    shapes |= {f"{name}.weight": (96,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    for name, shape in shapes.items():
+        tensors[further + name] = randomize(name, torch.empty(shape))
+    tensors[f"{further}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors[f"{further}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
 
 
 class Kimi(Routed, WithTowers):

@@ -42,11 +42,16 @@ class Hybrid(Known):
 
 
 def _add_mtp(tensors):
-    for name in [name for name in tensors if ".layers.1." in name]:
-        tensors["mtp.layers.0." + name.partition(".layers.1.")[2]] = tensors[name].clone()
-    tensors["mtp.fc.weight"] = torch.ones(96, 192)
+    """Its layer has the shapes of layer 1, which has attention. Gains are stored less one."""
+    shapes = {
+        "layers.0." + name.partition(".layers.1.")[2]: tensor.shape
+        for name, tensor in tensors.items()
+        if ".layers.1." in name
+    }
+    shapes["fc.weight"] = (96, 192)
     for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
-        tensors[f"mtp.{name}.weight"] = torch.ones(96)
+        shapes[f"{name}.weight"] = (96,)
+    tensors |= {f"mtp.{name}": torch.randn(shape) / 10 for name, shape in shapes.items()}
 
 
 _SHARED = {"shared_expert_intermediate_size": 56}

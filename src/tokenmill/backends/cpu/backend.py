@@ -14,7 +14,7 @@ from tokenmill.backends.cpu.footprint import footprint
 from tokenmill.backends.cpu.lowering import OPERATIONS
 from tokenmill.backends.cpu.memory import allocate
 from tokenmill.backends.cpu.weights import PackedWeights
-from tokenmill.contracts.backend import Capacity, Footprint, Peers, WeightSource
+from tokenmill.contracts.backend import Capacity, Footprint, NativeExecutor, Peers, WeightSource
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.native import _native
@@ -77,11 +77,27 @@ class CpuBackend:
     def load(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
     ) -> CpuExecutor:
+        return self._load(plan, weights, capacity, peers, lender=None)
+
+    def load_beside(
+        self, lender: NativeExecutor, plan: ModelPlan, weights: WeightSource, capacity: Capacity
+    ) -> CpuExecutor:
+        assert isinstance(lender, CpuExecutor), "this back end has loaded it"
+        return self._load(plan, weights, capacity, None, lender)
+
+    def _load(
+        self,
+        plan: ModelPlan,
+        weights: WeightSource,
+        capacity: Capacity,
+        peers: Peers | None,
+        lender: CpuExecutor | None,
+    ) -> CpuExecutor:
         OPERATIONS.require(plan, self.description)
         nodes = host.memory_nodes(self.threads)
         packed = PackedWeights(plan, weights, nodes, self.threads, capacity.resident_experts)
         try:
-            return CpuExecutor(self._device(), plan, packed, capacity, peers)
+            return CpuExecutor(self._device(), plan, packed, capacity, peers, lender)
         except MemoryError:
             raise ModelLoadError(
                 "The system refused the memory for the KV cache and the buffers. "

@@ -60,12 +60,17 @@ class CpuExecutor:
         weights: PackedWeights,
         capacity: Capacity,
         peers: Peers | None = None,
+        lender: "CpuExecutor | None" = None,
     ) -> None:
+        """A weight that is not among its own `weights` is read from those of the `lender`."""
         self._device, self._plan, self._weights = device, plan, weights
         communicator = None if peers is None else peers.communicator()
-        data, programs = lower(plan, weights.layouts, capacity)
+        self._all_weights = [weights] if lender is None else [weights, lender._weights]
+        layouts = [layout for own in self._all_weights for layout in own.layouts]
+        blocks = [block for own in self._all_weights for block in own.blocks]
+        data, programs = lower(plan, layouts, capacity)
         self._executable = _native.Executable(
-            device, data, weights.blocks, communicator, weights.watcher, weights.pager
+            device, data, blocks, communicator, weights.watcher, weights.pager
         )
         self._programs = {
             name: _LoadedProgram(lowered, self._executable.program(name))

@@ -4,6 +4,8 @@ So it needs no scheduler, and a prefix that the target shares is shared here too
 target while drafting does not pay, and records which tokens each of its own pages holds.
 """
 
+import math
+from collections.abc import Iterator
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
 from itertools import accumulate
@@ -19,7 +21,7 @@ from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.prefix_index import Tokens, common_length
 from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.scheduler.sequence import BlockTable, Sequence
-from tokenmill.scheduler.step_plan import block_table
+from tokenmill.scheduler.step_plan import Work, block_table
 
 # Bounds the pause that catching up with a prompt adds to a step.
 _CATCH_UP_ROWS = 96
@@ -79,19 +81,22 @@ class DraftKVCache:
         runs, spare = [], _CATCH_UP_ROWS
         for node in nodes:
             if node.parent is None:
-                start, tokens = self._catch_up(node.sequence, 1 + spare)
+                start, tokens = self._catch_up(node.sequence, 1 + spare, node.position + 1)
                 spare -= len(tokens) - 1
             else:
                 start, tokens = node.position, [node.token]
                 self._prepare_page(node, node.parent)
-            freed, pages = (
-                node.sequence.block_tables[self._group].freed,
-                node.branch.pages[self._group],
-            )
-            skipped = len(freed) if start >= freed.stop * PAGE_TOKENS else 0
-            held = pages[: freed.start] + pages[freed.stop :]
-            runs.append(Run(node, start, tokens, held, start - skipped * PAGE_TOKENS))
+            runs.append(self._run(node, start, tokens))
         return runs
+
+    def prompt_runs(self, work: Work) -> Iterator[Run]:
+        """Runs that keep up with a chunk of a prompt. `batch` must follow each."""
+        sequence = work.sequence
+        self._follow_swap(sequence)
+        for _ in range(math.ceil((work.end - work.start) / _CATCH_UP_ROWS)):
+            start, tokens = self._catch_up(sequence, _CATCH_UP_ROWS, work.end)
+            if tokens:
+                yield self._run(DraftNode.root_of(sequence), start, tokens)
 
     def batch(self, runs: Items[Run], tokens: list[int]) -> Batch:
         """The runs as a batch, with an output row for the last token of each."""
@@ -110,11 +115,19 @@ class DraftKVCache:
             source_lens=np.minimum(past_lens, np.int32(self._first_place)),
         )
 
-    def _catch_up(self, sequence: Sequence, most_tokens: int) -> tuple[int, list[int]]:
-        """The position of the first known token that the cache lacks, and those from there on."""
+    def _run(self, node: DraftNode, start: int, tokens: list[int]) -> Run:
+        freed, pages = node.sequence.block_tables[self._group].freed, node.branch.pages[self._group]
+        skipped = len(freed) if start >= freed.stop * PAGE_TOKENS else 0
+        held = pages[: freed.start] + pages[freed.stop :]
+        return Run(node, start, tokens, held, start - skipped * PAGE_TOKENS)
+
+    def _catch_up(self, sequence: Sequence, most_tokens: int, limit: int) -> tuple[int, list[int]]:
+        """The position of the first token that the cache lacks, and those up to `limit`."""
         table = sequence.block_tables[self._group]
         start = max(self._first_place, self._first_missing(sequence, table))
-        end = min(len(sequence.tokens), start + most_tokens)
+        end = min(limit, start + most_tokens)
+        if end <= start:
+            return start, []
         if start < table.freed.start * PAGE_TOKENS:
             end = min(end, table.freed.start * PAGE_TOKENS)
         for index in range(start // PAGE_TOKENS, pages_for(end)):
@@ -136,7 +149,8 @@ class DraftKVCache:
         if sequence not in self._last_pages:
             return
         (index, old), table = self._last_pages[sequence], sequence.block_tables[self._group]
-        if index in table.freed or (new := table.pages[index]) == old:
+        is_held = index < len(table.pages) and index not in table.freed
+        if not is_held or (new := table.pages[index]) == old:
             return
         if self._held_length(sequence, index, old) > self._held_length(sequence, index, new):
             self._copies.append((old, new))
@@ -155,7 +169,8 @@ class DraftKVCache:
         while True:
             if index in table.freed:
                 index = table.freed.stop
-            length = self._held_length(sequence, index, table.pages[index])
+            has_page = index < len(table.pages)
+            length = self._held_length(sequence, index, table.pages[index]) if has_page else 0
             if length < PAGE_TOKENS:
                 self._whole_pages[sequence] = table, index
                 return index * PAGE_TOKENS + length

@@ -1,10 +1,12 @@
 """What every source of guesses offers. A wrong guess costs time, and changes no output."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tokenmill.contracts.batch import Batch
 from tokenmill.scheduler.draft_tree import DraftNode
+from tokenmill.scheduler.step_plan import Work
 
 
 class Guess(NamedTuple):
@@ -13,7 +15,8 @@ class Guess(NamedTuple):
     """From 0 to 1. It need only rank guesses: how often each level is right gets measured."""
 
 
-class Drafter(Protocol):
+class Drafter(ABC):
+    @abstractmethod
     def guess(self, nodes: Sequence[DraftNode], width: int) -> Sequence[Sequence[Guess]]:
         """For each node, up to `width` different tokens that may follow it, the likeliest first.
 
@@ -23,3 +26,16 @@ class Drafter(Protocol):
 
     def observe(self, batch: Batch) -> None:
         """The target has just run this batch."""
+        return
+
+    def follow(self, works: Sequence[Work]) -> None:
+        """The sequences of these works have taken their step's tokens, and some may have ended."""
+        return
+
+    def forget_page(self, group: int, page: int) -> None:
+        """The target's page was filled from elsewhere, and not by a batch."""
+        return
+
+    def reset(self) -> None:
+        """Forget the text of earlier requests."""
+        return

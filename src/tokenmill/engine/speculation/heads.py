@@ -1,5 +1,6 @@
 """Drafters for the heads in models/draft_heads.py, which read the target's hidden states."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -9,9 +10,10 @@ from numpy.typing import NDArray
 
 from tokenmill.contracts.backend import NativeExecutor
 from tokenmill.contracts.batch import Batch
+from tokenmill.contracts.errors import StepError
 from tokenmill.engine.encoder import run_whole
 from tokenmill.engine.speculation.draft_cache import DraftKVCache, Run, paged_group
-from tokenmill.engine.speculation.drafter import Guess
+from tokenmill.engine.speculation.drafter import Drafter, Guess
 from tokenmill.engine.speculation.small_model import likeliest_tokens
 from tokenmill.ir.arrays import F32, I32, indices
 from tokenmill.ir.plan import ModelPlan
@@ -19,6 +21,7 @@ from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.quant.formats import numpy_type
 from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import SchedulerLimits
+from tokenmill.scheduler.step_plan import Work
 
 
 def state_page_bytes(width: int) -> int:
@@ -46,6 +49,11 @@ class HiddenStates:
             rows, _ = np.nonzero(extra >= 0)
             self._pages[extra[extra >= 0], places[rows] % PAGE_TOKENS] = states[rows]
 
+    def forget_page(self, group: int, page: int) -> None:
+        """Otherwise the states of its last user, who may be another caller, would steer guesses."""
+        if group == self.group:
+            self._pages[page] = 0
+
     def read(self, pages: list[int], start: int, count: int) -> F32:
         places = range(start, start + count)
         own = [pages[place // PAGE_TOKENS] for place in places]
@@ -53,8 +61,8 @@ class HiddenStates:
         return states
 
 
-class EagleDrafter:
-    """EAGLE (arXiv:2401.15077) and EAGLE-3 (arXiv:2503.01840).
+class EagleDrafter(Drafter):
+    """EAGLE (arXiv:2401.15077), EAGLE-3 (arXiv:2503.01840) and MTP (arXiv:2412.19437).
 
     At each position the head takes that token's embedding and the hidden state of the token before.
     """
@@ -83,13 +91,21 @@ class EagleDrafter:
             states = run_whole(self._executor, "fuse", Batch.of_rows(states))
         self._states.store(batch, states)
 
+    def follow(self, works: Sequence[Work]) -> None:
+        """The head reads a prompt beside the target, so that it can guess from the first token."""
+        for work in works:
+            if work.end - work.start == 1 or not work.sequence.block_tables:
+                continue
+            with contextlib.suppress(StepError):  # Without memory for it, only guesses suffer.
+                for run in self._cache.prompt_runs(work):
+                    self._executor.forward(replace(self._batch([run]), out_rows=indices([])))
+
+    def forget_page(self, group: int, page: int) -> None:
+        self._states.forget_page(group, page)
+
     def guess(self, nodes: Sequence[DraftNode], width: int) -> list[list[Guess]]:
         runs = self._cache.runs(nodes)
-        tokens = indices([max(token, 0) for run in runs for token in run.tokens])
-        embedded = run_whole(self._executor, "embed", Batch.of_rows(tokens))
-        features = np.hstack([embedded, np.vstack(list(map(self._earlier_states, runs)))])
-        batch = self._cache.batch(runs, list(range(-1, -1 - len(tokens), -1)))
-        batch = replace(batch, features=features)
+        batch = self._batch(runs)
         guesses = likeliest_tokens(self._executor, batch, width, len(self._target_tokens))
         for run, output in zip(runs, self._executor.tapped(batch), strict=True):
             self._outputs[run.node] = output
@@ -100,13 +116,20 @@ class EagleDrafter:
             for run, own in zip(runs, guesses, strict=True)
         ]
 
+    def _batch(self, runs: Sequence[Run]) -> Batch:
+        tokens = indices([max(token, 0) for run in runs for token in run.tokens])
+        embedded = run_whole(self._executor, "embed", Batch.of_rows(tokens))
+        features = np.hstack([embedded, np.vstack(list(map(self._earlier_states, runs)))])
+        batch = self._cache.batch(runs, list(range(-1, -1 - len(tokens), -1)))
+        return replace(batch, features=features)
+
     def _earlier_states(self, run: Run) -> NDArray[np.float32]:
         if run.node.parent is not None:
             return self._outputs[run.node.parent]
         return self._states.read(run.pages, run.past - 1, len(run.tokens))
 
 
-class MedusaDrafter:
+class MedusaDrafter(Drafter):
     """Medusa (arXiv:2401.10774).
 
     Head n guesses what follows any node at depth n, from the hidden state that gave the root.
@@ -126,6 +149,9 @@ class MedusaDrafter:
 
     def observe(self, batch: Batch) -> None:
         self._states.store(batch, self._target.tapped(batch))
+
+    def forget_page(self, group: int, page: int) -> None:
+        self._states.forget_page(group, page)
 
     def guess(self, nodes: Sequence[DraftNode], width: int) -> list[list[Guess]]:
         depth = len(nodes[0].guessed_tokens())

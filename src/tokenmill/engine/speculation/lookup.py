@@ -1,104 +1,92 @@
-"""Prompt lookup decoding: guesses that a text goes on as it did after the same n-gram before."""
+"""Guesses that a text goes on as it did before, in this request or in its caller's earlier ones."""
 
-from collections.abc import Iterator
+from collections import Counter
 from collections.abc import Sequence as Items
-from itertools import chain, islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from tokenmill.contracts.batch import Batch
-from tokenmill.engine.speculation.drafter import Guess
+from tokenmill.engine.speculation.drafter import Drafter, Guess
+from tokenmill.engine.speculation.suffix_index import LONGEST_MATCH, Match, SuffixIndex
 from tokenmill.scheduler.draft_tree import DraftNode
+from tokenmill.scheduler.scheduler import EXTRA_OUT_ROWS
 from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.step_plan import Work
 
-_GRAM_SIZES = (8, 4, 2)
-_LONGEST_MATCH = 32
-# Several matches often go on alike, so a tree looks at more of them than it is wide.
-_MATCHES_A_TREE = 32
-# The index of a long prompt is built over several steps, so that no stream pauses for it.
-_INDEXED_A_STEP = 4096
-
-
-class _Match(NamedTuple):
-    source: int
-    """Where the tokens that followed the match begin."""
-    length: int
+# A long prompt is indexed over several steps, so that no stream pauses for it.
+_INDEXED_A_STEP = 1024
+# After a match of this length, a text that departs from its source is likely to come back to it,
+# as where only a name has changed. That is expected for so many tokens, in which the source may
+# have a few more. A match that is found there counts as so much longer.
+_ANCHORING_LENGTH = 6
+_LONGEST_DETOUR, _DETOUR_SLACK = 24, 4
+_RETURN_BONUS = 3
 
 
-class _Index:
-    """Where each n-gram of one sequence ends."""
+class _Anchor(NamedTuple):
+    """A sequence's latest long match, and the position at which it was found."""
 
-    def __init__(self) -> None:
-        self._latest_ends: dict[int, int] = {}
-        # For each size, from the end of an n-gram to the end of its occurrence before, or 0.
-        self._earlier_ends: dict[int, list[int]] = {size: [0] * size for size in _GRAM_SIZES}
-        self._indexed = 0
-
-    def matches(self, tokens: list[int], count: int) -> list[_Match]:
-        """Earlier matches of the end of `tokens`: longer n-grams first, and the latest first."""
-        self._extend(tokens, min(len(tokens) - 1, self._indexed + _INDEXED_A_STEP))
-        ends = chain.from_iterable(self._ends_of(tokens, size) for size in _GRAM_SIZES)
-        sources = dict.fromkeys(islice(ends, count))
-        matches = (_Match(source, _matching_length(tokens, source)) for source in sources)
-        return [match for match in matches if match.length]
-
-    def _ends_of(self, tokens: list[int], size: int) -> Iterator[int]:
-        end = self._latest_ends.get(hash(tuple(tokens[-size:])), 0)
-        while end:
-            yield end
-            end = self._earlier_ends[size][end]
-
-    def _extend(self, tokens: list[int], length: int) -> None:
-        for size, earlier_ends in self._earlier_ends.items():
-            for end in range(len(earlier_ends), length + 1):
-                key = hash(tuple(tokens[end - size : end]))
-                earlier_ends.append(self._latest_ends.get(key, 0))
-                self._latest_ends[key] = end
-        self._indexed = length
+    entry: int
+    position: int
 
 
-def _matching_length(tokens: list[int], source: int) -> int:
-    length = 0
-    while (
-        length < min(source, _LONGEST_MATCH) and tokens[source - 1 - length] == tokens[-1 - length]
-    ):
-        length += 1
-    return length
-
-
-class LookupDrafter:
+class LookupDrafter(Drafter):
     """A node's children are the different tokens that followed the matches of its path."""
 
-    def __init__(self) -> None:
-        self._indexes: WeakKeyDictionary[Sequence, _Index] = WeakKeyDictionary()
-        self._matches: WeakKeyDictionary[DraftNode, list[_Match]] = WeakKeyDictionary()
+    def __init__(self, capacity: int) -> None:
+        """It remembers the latest `capacity` tokens."""
+        self._index = SuffixIndex(capacity)
+        self._anchors: WeakKeyDictionary[Sequence, _Anchor] = WeakKeyDictionary()
+        self._matches: WeakKeyDictionary[DraftNode, list[Match]] = WeakKeyDictionary()
 
     def guess(self, nodes: Items[DraftNode], width: int) -> list[list[Guess]]:
-        return [self._continue(node, width) for node in nodes]
+        return [_votes(self._matches_of(node))[:width] for node in nodes]
 
-    def observe(self, batch: Batch) -> None:
-        """Lookup needs nothing but the tokens."""
+    def follow(self, works: Items[Work]) -> None:
+        spare = _INDEXED_A_STEP
+        for work in works:
+            # Each sequence keeps up with its own reply, whatever the others' prompts take.
+            spare -= self._index.add(work.sequence, max(spare, 1 + EXTRA_OUT_ROWS))
 
-    def _continue(self, node: DraftNode, width: int) -> list[Guess]:
-        tokens, guessed = node.sequence.tokens, node.guessed_tokens()
+    def reset(self) -> None:
+        self._index.clear()
 
-        def token_at(place: int) -> int:
-            return tokens[place] if place < len(tokens) else guessed[place - len(tokens)]
-
+    def _matches_of(self, node: DraftNode) -> list[Match]:
+        matches = []
+        if node.parent is not None:
+            matches = self._index.advance(self._matches[node.parent], node.token)
+        if not matches:
+            text = node.sequence.tokens[-LONGEST_MATCH:] + node.guessed_tokens()
+            matches = self._index.search(node.sequence, text[-LONGEST_MATCH:])
         if node.parent is None:
-            if node.sequence not in self._indexes:
-                self._indexes[node.sequence] = _Index()
-            count = 1 if width == 1 else _MATCHES_A_TREE
-            matches = self._indexes[node.sequence].matches(tokens, count)
-        else:
-            matches = [
-                _Match(source + 1, length + 1)
-                for source, length in self._matches[node.parent]
-                if token_at(source) == node.token
-            ]
+            matches = self._with_returns(node, matches)
         self._matches[node] = matches
-        guesses: dict[int, Guess] = {}
-        for source, length in matches:
-            if (token := token_at(source)) >= 0:
-                guesses.setdefault(token, Guess(token, max(0, 1 - 1.5 / length)))
-        return list(guesses.values())[:width]
+        return matches
+
+    def _with_returns(self, root: DraftNode, matches: list[Match]) -> list[Match]:
+        """Without a long match, add the places where the last one's source may be taken up."""
+        anchor = self._anchors.get(root.sequence)
+        is_lost = all(match.length < _ANCHORING_LENGTH for match in matches)
+        if is_lost and anchor and (detour := root.position - anchor.position) <= _LONGEST_DETOUR:
+            nearby = self._index.search_after(root.sequence, anchor.entry, detour + _DETOUR_SLACK)
+            returns = [match._replace(length=match.length + _RETURN_BONUS) for match in nearby]
+            matches = list({match.entry: match for match in matches + returns}.values())
+        best = max(matches, key=lambda match: match.length, default=None)
+        if best is not None and best.length >= _ANCHORING_LENGTH:
+            self._anchors[root.sequence] = _Anchor(best.entry, root.position)
+        return matches
+
+
+def _votes(matches: list[Match]) -> list[Guess]:
+    """The tokens that followed, the likeliest first. A longer match has more say."""
+    if not matches:
+        return []
+    weights: Counter[int] = Counter()
+    longest: dict[int, int] = {}
+    for token, length, _ in matches:
+        weights[token] += length**2
+        longest[token] = max(length, longest.get(token, 0))
+    total = weights.total()
+    return [
+        Guess(token, weight / total * (1 - 1.5 / longest[token]))
+        for token, weight in weights.most_common()
+    ]

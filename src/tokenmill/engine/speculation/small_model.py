@@ -9,7 +9,7 @@ from tokenmill.contracts.backend import Executor
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.sampling import ADJUSTMENT, INVALID_LOGITS, ROW_PARAMS, SamplingMetadata
 from tokenmill.engine.speculation.draft_cache import DraftKVCache
-from tokenmill.engine.speculation.drafter import Guess
+from tokenmill.engine.speculation.drafter import Drafter, Guess
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import SchedulerLimits
@@ -31,7 +31,9 @@ def likeliest_tokens(executor: Executor, batch: Batch, count: int, below: int) -
     return guesses
 
 
-class SmallModelDrafter:
+class SmallModelDrafter(Drafter):
+    """It catches up with a text only when it is asked for a guess."""
+
     def __init__(
         self, executor: Executor, plan: ModelPlan, target: ModelPlan, limits: SchedulerLimits
     ) -> None:
@@ -51,6 +53,3 @@ class SmallModelDrafter:
         guesses = likeliest_tokens(self._executor, batch, width, self._target.vocabulary_size)
         found = {run.node: own for run, own in zip(runs, guesses, strict=True) if run.gives_guess}
         return [found.get(node, []) for node in nodes]
-
-    def observe(self, batch: Batch) -> None:
-        """The draft model catches up only when it is asked for a guess."""

@@ -1,26 +1,46 @@
 """Decides which tokens to draft: those that raise the expected tokens a second.
 
-The trees of a step grow together, by one level for each call of the drafter.
+The trees of a step grow together, by one level a round. Lookup costs next to nothing, so it is
+asked in every round. A draft model or head is asked where lookup is unsure, if that pays.
 """
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tokenmill.engine.speculation.drafter import Drafter, Guess
 from tokenmill.engine.speculation.estimates import Acceptance, StepCost
 from tokenmill.scheduler.draft_pages import add_node
 from tokenmill.scheduler.draft_tree import DraftNode
-from tokenmill.scheduler.scheduler import Scheduler
+from tokenmill.scheduler.scheduler import EXTRA_OUT_ROWS, Scheduler
 from tokenmill.scheduler.step_plan import StepPlan, Work
 
 _LONGEST_DRAFT = 16
 # A drafter that has not paid gets another try after so many steps.
 _STEPS_BETWEEN_PROBES = 48
+# After so many steps with drafts comes one without, to measure what they cost.
+_STEPS_BETWEEN_PLAIN_STEPS = 32
 # No guess is surer than this.
 _BEST_CHANCE = 0.9
 # Where the depth is not fixed, a level shares the spare rows with so many, itself included.
 _SHARING_LEVELS = 4
+# A match with this chance is taken without asking the model.
+_SURE_MATCH = 0.8
+# No row is cheaper than this share of its step, whatever noise says.
+_LEAST_ROW_SHARE = 0.01
+
+
+class _Rated(NamedTuple):
+    """A guess at what follows a node, with the record of the guesses of its source and rank."""
+
+    node: DraftNode
+    guess: Guess
+    acceptance: Acceptance
+
+    @property
+    def chance(self) -> float:
+        return self.acceptance.chance(self.guess.confidence)
 
 
 @dataclass(eq=False)
@@ -30,16 +50,18 @@ class Draft:
     work: Work
     deepest: int
     """The position of its last level."""
-    guesses: dict[DraftNode, list[Guess]] = field(default_factory=dict)
-    """What may follow each node. Guesses that were left out of the step are still scored."""
+    guesses: list[_Rated] = field(default_factory=list)
+    """Those that were left out of the step are scored too."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Leaf:
     draft: Draft
     node: DraftNode
     chance: float
     """The probability that the node and all its ancestors are right."""
+    is_modelled: bool = True
+    """Whether the model has been asked at each node of the path, so that it can go on."""
 
 
 @dataclass(frozen=True)
@@ -65,87 +87,150 @@ class _Step:
     @property
     def threshold(self) -> float:
         """The chance above which one more row pays."""
-        return (
-            self.cost.seconds(self.rows + 1) - self.cost.seconds(self.rows)
-        ) / self.token_seconds
+        seconds = self.cost.seconds(self.rows)
+        row_seconds = self.cost.seconds(self.rows + 1) - seconds
+        return max(row_seconds, _LEAST_ROW_SHARE * seconds) / self.token_seconds
+
+
+class _Source:
+    """A drafter, and how often it is right."""
+
+    def __init__(self, drafter: Drafter, width: int) -> None:
+        self.drafter = drafter
+        # A first guess is right more often than a second of the same confidence.
+        self.acceptance_by_rank = [Acceptance() for _ in range(width)]
+
+    def guess(self, leaves: list[_Leaf]) -> dict[_Leaf, list[_Rated]]:
+        """The guesses for each leaf that has any. Its draft keeps them, to be scored."""
+        ranks = self.acceptance_by_rank
+        guesses = self.drafter.guess([leaf.node for leaf in leaves], len(ranks))
+        found = {}
+        for leaf, own in zip(leaves, guesses, strict=True):
+            if own:
+                found[leaf] = [_Rated(leaf.node, *pair) for pair in zip(own, ranks, strict=False)]
+                leaf.draft.guesses += found[leaf]
+        return found
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, fixed_length: int = 0, tree_width: int = 1) -> None:
-        """A node has up to `tree_width` children. A `fixed_length` is the depth of every tree."""
-        self.drafter = drafter
+    def __init__(
+        self,
+        lookup: Drafter | None,
+        model: Drafter | None,
+        fixed_length: int = 0,
+        tree_width: int = 1,
+        most_rows: int = EXTRA_OUT_ROWS,
+    ) -> None:
+        """A node has up to `tree_width` children. A `fixed_length` is the depth of every tree.
+
+        The drafts of one step have at most `most_rows` tokens.
+        """
+        self._lookup = None if lookup is None else _Source(lookup, tree_width)
+        self._model = None if model is None else _Source(model, tree_width)
         self._fixed_length = fixed_length
-        self._tree_width = tree_width
+        self._most_rows = most_rows
         self._cost = StepCost()
-        # A first guess is right more often than a second of the same confidence.
-        self._acceptance_by_rank = [Acceptance() for _ in range(tree_width)]
         self._round_seconds: dict[int, float] = {}
         self._idle_steps = 0
+        self._steps_with_drafts = 0
+
+    @property
+    def drafters(self) -> list[Drafter]:
+        return [source.drafter for source in (self._lookup, self._model) if source is not None]
 
     def draft(
         self, plan: StepPlan, scheduler: Scheduler, room: Callable[[Work], int]
     ) -> list[Draft]:
         """Fill in the drafts of the plan's works. `room` gives the greatest depth for each."""
         step = _Step(self._cost, plan.rows, plan.rows)
-        if not self._fixed_length and not (self._cost.seconds(1) and step.threshold < _BEST_CHANCE):
+        if not self._fixed_length and not self._may_pay(step):
             return []
-        if self._fixed_length and plan.rows == len(plan.work):
+        if self._fixed_length and _only_decodes(plan):
             # The plan's budget paces prefill by time. A step without prefill keeps the given shape.
             limits = scheduler.limits
             plan.spare_rows = min(limits.chunk_tokens, limits.capacity.out_rows - limits.sequences)
+        plan.spare_rows = min(plan.spare_rows, self._most_rows)
         longest = self._fixed_length or _LONGEST_DRAFT
         rooms = ((work, min(longest, room(work))) for work in plan.work)
         drafts = [Draft(work, work.start + own) for work, own in rooms if own > 0]
         leaves = [_Leaf(d, DraftNode.root_of(d.work.sequence), 1.0) for d in drafts]
         self._idle_steps += bool(leaves)
-        while leaves and plan.spare_rows and self._round_pays(leaves, step):
-            self._idle_steps = 0
+        while leaves and plan.spare_rows:
             leaves = self._add_level(self._candidates(leaves, step), step, plan, scheduler)
         return drafts
 
-    def observe(self, drafts: list[Draft], rows: int, seconds: float) -> None:
-        """Update the estimates from a step with these drafts, once its tokens are accepted."""
-        self._cost.observe(rows, seconds)
+    def observe(self, plan: StepPlan, drafts: list[Draft], seconds: float) -> None:
+        """Learn from a step with these drafts, once its tokens are accepted."""
+        if _only_decodes(plan):
+            self._cost.observe(plan.rows, seconds)
+        has_drafts = any(work.draft for work in plan.work)
+        self._steps_with_drafts = self._steps_with_drafts + 1 if has_drafts else 0
         for draft in drafts:
             actual = draft.work.sequence.tokens[draft.work.end :]
-            for node, guesses in draft.guesses.items():
+            for node, guess, acceptance in draft.guesses:
                 path = node.guessed_tokens()
                 if len(path) < len(actual) and path == actual[: len(path)]:
-                    for guess, acceptance in zip(guesses, self._acceptance_by_rank, strict=False):
-                        acceptance.observe(guess.confidence, guess.token == actual[len(path)])
+                    acceptance.observe(guess.confidence, guess.token == actual[len(path)])
+        for drafter in self.drafters:
+            drafter.follow(plan.work)
 
-    def _round_pays(self, leaves: list[_Leaf], step: _Step) -> bool:
+    def forget_page(self, group: int, page: int) -> None:
+        for drafter in self.drafters:
+            drafter.forget_page(group, page)
+
+    def reset(self) -> None:
+        for drafter in self.drafters:
+            drafter.reset()
+
+    def _may_pay(self, step: _Step) -> bool:
+        if self._steps_with_drafts >= _STEPS_BETWEEN_PLAIN_STEPS or not self._cost.seconds(1):
+            return False
+        return step.threshold < _BEST_CHANCE
+
+    def _candidates(self, leaves: list[_Leaf], step: _Step) -> list[_Candidate]:
+        """The guesses for the next level, the likeliest first."""
+        found = {} if self._lookup is None else self._lookup.guess(leaves)
+        sure = {leaf for leaf, own in found.items() if own[0].chance >= _SURE_MATCH}
+        asked = [leaf for leaf in leaves if leaf.is_modelled and leaf not in sure]
+        if self._model is not None and asked and self._round_pays(self._model, asked, step):
+            found |= self._ask(self._model, asked, step)
+        else:
+            asked = []
+        for leaf in leaves:
+            leaf.is_modelled = leaf in asked
+        candidates = [
+            _Candidate(leaf, rated.guess.token, leaf.chance * rated.chance)
+            for leaf, own in found.items()
+            for rated in own
+        ]
+        return sorted(candidates, key=lambda candidate: -candidate.chance)
+
+    def _round_pays(self, model: _Source, leaves: list[_Leaf], step: _Step) -> bool:
         if self._fixed_length or self._idle_steps >= _STEPS_BETWEEN_PROBES:
             return True
         threshold = step.threshold
         tokens = sum(
             leaf.chance * acceptance.mean_excess(threshold / leaf.chance)
             for leaf in leaves
-            for acceptance in self._acceptance_by_rank
+            for acceptance in model.acceptance_by_rank
         )
         return tokens * step.token_seconds > self._usual_seconds(len(leaves))
 
     def _usual_seconds(self, nodes: int) -> float:
-        """How long the drafter takes for so many nodes, or for the next fewer that were seen."""
+        """How long the model takes for so many nodes, or for the next fewer that were seen."""
         known = max((count for count in self._round_seconds if count <= nodes), default=0)
         return self._round_seconds.get(known, 0)
 
-    def _candidates(self, leaves: list[_Leaf], step: _Step) -> list[_Candidate]:
-        """The drafter's guesses for the next level, the likeliest first."""
+    def _ask(self, model: _Source, leaves: list[_Leaf], step: _Step) -> dict[_Leaf, list[_Rated]]:
         start = time.perf_counter()
-        guesses = self.drafter.guess([leaf.node for leaf in leaves], self._tree_width)
+        found = model.guess(leaves)
         seconds = time.perf_counter() - start
         # A round that catches up with a prompt is slow only once, so the estimate rises slowly.
         usual = min(seconds, 1.1 * (self._usual_seconds(len(leaves)) or 1e-3))
         self._round_seconds[len(leaves)] = usual
         step.drafting_seconds += usual
-        candidates = []
-        for leaf, own in zip(leaves, guesses, strict=True):
-            leaf.draft.guesses[leaf.node] = list(own)
-            for guess, acceptance in zip(own, self._acceptance_by_rank, strict=False):
-                chance = leaf.chance * acceptance.chance(guess.confidence)
-                candidates.append(_Candidate(leaf, guess.token, chance))
-        return sorted(candidates, key=lambda candidate: -candidate.chance)
+        self._idle_steps = 0
+        return found
 
     def _add_level(
         self, candidates: list[_Candidate], step: _Step, plan: StepPlan, scheduler: Scheduler
@@ -162,7 +247,7 @@ class Speculator:
             step.rows += 1
             step.expected_tokens += candidate.chance
             if node.position < draft.deepest:
-                leaves.append(_Leaf(draft, node, candidate.chance))
+                leaves.append(_Leaf(draft, node, candidate.chance, candidate.parent.is_modelled))
         return leaves
 
     def _within_share(self, candidates: list[_Candidate], spare_rows: int) -> list[_Candidate]:
@@ -178,3 +263,7 @@ class Speculator:
         levels = max((d.deepest - c.parent.node.position for d, c in best.items()), default=1)
         share = spare_rows // min(levels, self._fixed_length or _SHARING_LEVELS)
         return [*best.values(), *others[: max(0, share - len(best))]]
+
+
+def _only_decodes(plan: StepPlan) -> bool:
+    return all(work.end - work.start == 1 for work in plan.work)

@@ -1,5 +1,7 @@
 """Copies single pages into and out of the device's KV cache. Only the engine's thread may."""
 
+from collections.abc import Callable
+
 from tokenmill.contracts.backend import NativeExecutor
 from tokenmill.engine.tiers.search import Page
 from tokenmill.ir.state import StateGroup, pages_for
@@ -15,6 +17,8 @@ class DevicePages:
         self.states = states
         self.page_bytes = [executor.export_page(group, 0).nbytes for group in range(len(states))]
         self.pages_a_buffer = max(1, _BUFFER_BYTES // max(self.page_bytes))
+        self.on_import: Callable[[int, int], None] = lambda group, number: None
+        """Is told of each page that is filled here, and so not by a batch."""
         self._executor = executor
 
     def find(self, scheduler: Scheduler, page: Page) -> int | None:
@@ -32,7 +36,7 @@ class DevicePages:
             return None
         self.finish_copies(scheduler)
         number = pool.allocate(spared_idle=page.place)  # Its predecessors are idle as yet.
-        self._executor.import_page(page.group, number, data)
+        self._import(page.group, number, data)
         pool.publish(number, page.parent, page.tokens)
         pool.release_early(number, is_expendable=False)
         return number
@@ -49,4 +53,8 @@ class DevicePages:
     def finish_copies(self, scheduler: Scheduler) -> None:
         """Copies that wait for the next batch must come before any other use of their pages."""
         for group, source, target in scheduler.take_copies():
-            self._executor.import_page(group, target, self.read(group, source))
+            self._import(group, target, self.read(group, source))
+
+    def _import(self, group: int, number: int, data: memoryview) -> None:
+        self._executor.import_page(group, number, data)
+        self.on_import(group, number)

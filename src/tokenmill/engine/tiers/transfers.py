@@ -19,6 +19,7 @@ class Transfers:
     def __init__(
         self, device: DevicePages, identity: Mapping[str, str], hierarchy: CacheHierarchy | None
     ) -> None:
+        self.device = device
         self.peers = PeerTransfers(device, identity)
         self._page_arrived = threading.Event()
         self._tiers = (

@@ -28,6 +28,8 @@ _MODULES = {
     **{f"self_attn.{letter}_proj": f"attn_{letter}" for letter in "qkv"},
     **{f"self_attn.{letter}_norm": f"attn_{letter}_norm" for letter in "qk"},
     "self_attn.o_proj": "attn_output",
+    **{part: f"nextn.{part}" for part in ("enorm", "hnorm", "eh_proj")},
+    "shared_head.norm": "nextn.shared_head_norm",
     "mlp.gate": "ffn_gate_inp",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     **{

@@ -26,6 +26,8 @@ from tokenmill.quant.formats import FLOATS
 
 ARCHITECTURE = "tokenmill"
 SETTINGS_KEY = "tokenmill.model"
+MTP_PREFIX = "mtp."
+"""Comes before the names of an MTP head's tensors, which the model's own plan does not read."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class _OwnStore(TensorStore):
         return self._optional_tensors
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
-        stored, member = self._place(name)
+        stored, member = self._place(name) or self._place(MTP_PREFIX + name) or (name, None)
         array = self.arrays.take(stored, FLOATS if len(shape) == 1 else [*FLOATS, *BLOCK_TYPES])
         if member is not None:
             array = self.arrays.member(array, member)
@@ -112,10 +114,13 @@ class _OwnStore(TensorStore):
             raise self.arrays.misshapen(array, str(shape))
         return stored_tensor(array)
 
-    def _place(self, name: str) -> tuple[str, int | None]:
+    def finish(self) -> None:
+        self.arrays.skip_all(lambda name: name.startswith(MTP_PREFIX))
+
+    def _place(self, name: str) -> tuple[str, int | None] | None:
         """A stack of experts is one tensor, with "{}" in its name for the expert's number."""
         for number in re.finditer(r"\d+", name):
             stack = name[: number.start()] + "{}" + name[number.end() :]
             if stack in self.arrays:
                 return stack, int(number[0])
-        return name, None
+        return (name, None) if name in self.arrays else None

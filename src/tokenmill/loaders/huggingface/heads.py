@@ -78,22 +78,23 @@ def _usual_name(name: str) -> str:
 
 
 class HeadWeights:
-    """The head's own weights, and the target's under names that start with "target."."""
+    """The head's own weights, and the target's for the `borrowed` names."""
 
-    def __init__(self, own: WeightSource, target: WeightSource) -> None:
+    def __init__(self, own: WeightSource, target: WeightSource, borrowed: Collection[str]) -> None:
         self.description = own.description
         self._own = own
         self._target = target
+        self._borrowed = borrowed
 
     def digest(self) -> str | None:
         digests = self._own.digest(), self._target.digest()
         return None if None in digests else repr(digests)
 
     def vector(self, name: str) -> F32:
-        return self._source(name).vector(name.removeprefix("target."))
+        return self._source(name).vector(name)
 
     def parts(self, name: str) -> Sequence[WeightPart]:
-        return self._source(name).parts(name.removeprefix("target."))
+        return self._source(name).parts(name)
 
     def _source(self, name: str) -> WeightSource:
-        return self._target if name.startswith("target.") else self._own
+        return self._target if name in self._borrowed else self._own

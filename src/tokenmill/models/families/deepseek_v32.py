@@ -15,6 +15,7 @@ from tokenmill.models.latent_attention import INNER_EPSILON
 
 class DeepseekV32(DeepseekV3):
     interleaves_indexer_rope: ClassVar[bool] = False
+    runs_mtp = False  # An indexer cannot leave out the first place, which a head never fills.
 
     def read_config(self, config: Config) -> Config:
         if "layer_types" in config:

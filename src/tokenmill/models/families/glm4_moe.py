@@ -19,6 +19,8 @@ _DEFAULTS = SIGMOID_ROUTING | {
 
 
 class Glm4Moe(DeepseekMoe):
+    runs_mtp = True
+
     def read_config(self, config: Config) -> Config:
         return super().read_config(config).with_defaults(**_DEFAULTS)
 

@@ -11,9 +11,19 @@ from tokenmill.models.family import Family
 from tokenmill.models.mamba2 import convolution, discretize
 
 _L2_EPSILON = 1e-6
+# From the names within the layer after the last, as DeepSeek has them, to those within `mtp`.
+_MTP_NAMES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "shared_head.norm": "norm",
+    "": "layers.0.",
+}
 
 
 class Qwen3Next(Qwen3Moe):
+    runs_mtp = True
+
     def read_config(self, config: Config) -> Config:
         config = config.text_part().with_values(use_sliding_window=False)
         config.refuse("attn_output_gate", unless=True)
@@ -23,11 +33,13 @@ class Qwen3Next(Qwen3Moe):
     def naming(self) -> Naming:
         # Each head's queries and its output gate are stored side by side.
         halves = dict.fromkeys(("q_proj", "query_gate"), self.shape.qkv["q_proj"])
+        mtp_layer = f"model.layers.{self.shape.layers}."
         return Naming(
+            renames={mtp_layer + own: f"mtp.{stored}" for own, stored in _MTP_NAMES.items()},
             fusions=fused("q_proj", halves, self.shape.heads) | self.delta_fusions(),
-            aliases={r"^model\.language_model\.": "model."},
+            aliases={r"^model\.language_model\.": "model.", r"^model\.mtp\.": "mtp."},
             ignored=(r"^(model\.)?(mtp|visual)\.",),
-            adds_one=r"(layernorm|model\.norm|[qk]_norm)\.weight",
+            adds_one=r"(layernorm|(model|shared_head)\.norm|[qk]_norm|\.[eh]norm)\.weight",
         )
 
     @property
@@ -66,6 +78,8 @@ class Qwen3Next(Qwen3Moe):
         return Decoder.mlp(self, x, name, index)
 
     def _has_attention(self, index: int) -> bool:
+        if index == self.shape.layers:  # The MTP head's layer.
+            return True
         if "layer_types" not in self.config:
             return (index + 1) % self.config.size("full_attention_interval", 4) == 0
         kinds = self.config.choices("layer_types", ("full_attention", "linear_attention"))

@@ -35,6 +35,8 @@ _CONNECTIONS = {"attn_hyper_connection": "hc_attn", "mlp_hyper_connection": "hc_
 
 
 class Qwen4Exp(Qwen35):
+    runs_mtp = False  # Its head reads several residual streams.
+
     def read_config(self, config: Config) -> Config:
         config = config.text_part()
         config.refuse("indexer_kv_heads", unless=1)
