@@ -141,7 +141,7 @@ class ReplyGrammar:
 
 def _continuations(format: CallFormat) -> list[str]:
     """The units with which calls may go on where they could also have ended."""
-    following = []
+    following: list[str] = []
     for end in map(units, format.ends):
         for longer in map(units, (*format.separators, *format.ends)):
             if longer[: len(end)] == end:
