@@ -94,7 +94,7 @@ def rates_of_prompts(engines: dict[str, Engine], name: str, salt: str) -> dict[s
 
 def decoding_rates(engines: dict[str, Engine], task: Task, salt: str) -> dict[str, float]:
     """Over a conversation, whose turns the engines take one after another."""
-    before = {mode: engine.metrics() for mode, engine in engines.items()}
+    before = {mode: totals(engine) for mode, engine in engines.items()}
     messages = [{"role": "system", "content": SYSTEM}]
     for text, tokens in task.turns:
         messages.append({"role": "user", "content": text})
@@ -103,16 +103,17 @@ def decoding_rates(engines: dict[str, Engine], task: Task, salt: str) -> dict[st
         reply, *others = {own.choices[0].message.content for own in replies}
         assert not others, "drafts have changed a reply"
         messages.append({"role": "assistant", "content": reply})
-    spent = {mode: since(before[mode], engine) for mode, engine in engines.items()}
+    spent = {mode: totals(engine) - before[mode] for mode, engine in engines.items()}
     return {
         mode: own["decode_tokens_sum"] / own["engine_decode_time_sum"]
         for mode, own in spent.items()
     }
 
 
-def since(before: dict, engine: Engine) -> Counter[str]:
-    now = engine.metrics()
-    return Counter({name: now[name] - before[name] for name in now if name.endswith("_sum")})
+def totals(engine: Engine) -> Counter[str]:
+    names = ("decode_tokens_sum", "accepted_draft_tokens_sum", "engine_decode_time_sum")
+    metrics = engine.metrics()
+    return Counter({name: metrics[name] for name in names})
 
 
 def tokens_a_step(counts: Counter[str]) -> float:
@@ -130,14 +131,14 @@ def measure(engines: dict[str, Engine], name: str, rounds: int) -> list[str]:
         salt = f"{name} {number}"
         if name == AGENT:
             decoding_rates(with_drafts, FIRST_TASK, salt)
-        before = {mode: engine.metrics() for mode, engine in engines.items()}
+        before = {mode: totals(engine) for mode, engine in engines.items()}
         if name == AGENT:
             found = decoding_rates(engines, SECOND_TASK, salt)
         else:
             found = rates_of_prompts(engines, name, salt)
         for mode, engine in engines.items():
             rates[mode].append(found[mode])
-            counts[mode].update(since(before[mode], engine))
+            counts[mode].update(totals(engine) - before[mode])
     cells = [spread(rates["plain"], 1)]
     for mode in with_drafts:
         ratios = [a / b for a, b in zip(rates[mode], rates["plain"], strict=True)]
