@@ -66,12 +66,12 @@ inline void bind_weights(nb::module_& module) {
       .def(
           "__init__",
           [](ExpertPager* self, const BoundMappedFile& mapped, Dense<const uint64_t, 2> ranges,
-             size_t most_bytes, std::function<void(int)> verify) {
-            new (self) ExpertPager(mapped.file.bytes(), structs_of<ExpertPager::Range>(ranges),
-                                   most_bytes, std::move(verify));
+             size_t most_bytes, size_t most_cached_bytes, std::function<void(int)> verify) {
+            new (self) ExpertPager(mapped.file, structs_of<ExpertPager::Range>(ranges), most_bytes,
+                                   most_cached_bytes, std::move(verify));
           },
-          nb::arg("file"), nb::arg("ranges"), nb::arg("most_bytes"), nb::arg("verify"),
-          nb::keep_alive<1, 2>())
+          nb::arg("file"), nb::arg("ranges"), nb::arg("most_bytes"), nb::arg("most_cached_bytes"),
+          nb::arg("verify"), nb::keep_alive<1, 2>())
       .def_prop_ro("resident_bytes", &ExpertPager::resident_bytes)
       .def_prop_ro("fetched_bytes", &ExpertPager::fetched_bytes);
 }

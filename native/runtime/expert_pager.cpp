@@ -1,6 +1,7 @@
 #include "runtime/expert_pager.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
@@ -26,12 +27,16 @@ void advise(std::span<const uint8_t> mapping, uint64_t start, uint64_t end, int 
 
 }  // namespace
 
-ExpertPager::ExpertPager(std::span<const uint8_t> mapping, std::span<const Range> ranges,
-                         size_t most_bytes, std::function<void(int)> verify)
-    : mapping_(mapping), most_bytes_(most_bytes), verify_(std::move(verify)) {
+ExpertPager::ExpertPager(const MappedFile& file, std::span<const Range> ranges, size_t most_bytes,
+                         size_t most_cached_bytes, std::function<void(int)> verify)
+    : file_(file),
+      mapping_(file.bytes()),
+      most_bytes_(most_bytes),
+      most_cached_bytes_(most_cached_bytes),
+      verify_(std::move(verify)) {
   uint64_t done = 0;
   for (const Range& range : ranges) {
-    require(done <= range.start && range.start < range.end && range.end <= mapping.size(),
+    require(done <= range.start && range.start < range.end && range.end <= mapping_.size(),
             "the ranges of experts must ascend within their file");
     done = range.end;
     entries_.push_back({range, -INFINITY});
@@ -71,11 +76,12 @@ void ExpertPager::fetch(int layer, IntegerRows expert_ids, int tokens) {
   for (int index : wanted) {
     Entry& entry = entries_[index];
     by_score_.erase({entry.score, index});  // Thus no wanted entry is evicted below.
+    if (cached_by_score_.erase({entry.score, index})) cached_bytes_ -= entry.range.size();
     entry.score = now + std::log2(1 + std::exp2(entry.score - now));
     if (std::exchange(entry.is_resident, true)) continue;
     missing.push_back(index);
-    resident_bytes_ += entry.range.end - entry.range.start;
-    fetched_bytes_ += entry.range.end - entry.range.start;
+    resident_bytes_ += entry.range.size();
+    fetched_bytes_ += entry.range.size();
   }
   while (resident_bytes_ > most_bytes_ && !by_score_.empty()) {
     evict(by_score_.extract(by_score_.begin()).value().second);
@@ -91,22 +97,30 @@ void ExpertPager::fetch(int layer, IntegerRows expert_ids, int tokens) {
 }
 
 void ExpertPager::read_ahead(Range range) const {
-  for (uint64_t start = window_start(range.start); start < range.end; start += kReadAheadBytes) {
+  const uint64_t first = range.start - range.start % getpagesize();
+  for (uint64_t start = first; start < range.end; start += kReadAheadBytes) {
     advise(mapping_, start, std::min(start + kReadAheadBytes, range.end), MADV_WILLNEED);
   }
 }
 
-// The pages stay in the page cache while the system has room, as the first that it will take.
+// Memory is freed here, before the kernel must. Its own choice goes by age, and with experts that
+// come round once a token, it takes the resident ones and the other weights too.
 void ExpertPager::evict(int index) {
   Entry& entry = entries_[index];
   entry.is_resident = false;
-  resident_bytes_ -= entry.range.end - entry.range.start;
+  resident_bytes_ -= entry.range.size();
   const uint64_t start = window_start(entry.range.start);
   const uint64_t end = window_start(entry.range.end + kFaultAroundBytes - 1);
-#ifdef MADV_COLD
-  advise(mapping_, start + kFaultAroundBytes, end - kFaultAroundBytes, MADV_COLD);
-#endif
   advise(mapping_, start, end, MADV_DONTNEED);
+
+  cached_by_score_.emplace(entry.score, index);
+  cached_bytes_ += entry.range.size();
+  while (cached_bytes_ > most_cached_bytes_) {
+    const int least_used = cached_by_score_.extract(cached_by_score_.begin()).value().second;
+    const Range range = entries_[least_used].range;
+    file_.drop_from_cache(range.start, range.end);
+    cached_bytes_ -= range.size();
+  }
 }
 
 }  // namespace tokenmill

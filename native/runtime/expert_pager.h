@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "runtime/mapped_file.h"
 #include "runtime/weights.h"
 
 namespace tokenmill {
@@ -19,12 +20,14 @@ class ExpertPager {
   // Bytes of the mapping that hold one matrix of one expert.
   struct Range {
     uint64_t start, end;
+    uint64_t size() const { return end - start; }
   };
 
   // `ranges` ascend. `verify` gets the index of each before its first use, and throws if it is
-  // damaged. The mapping is of a file, starts at a page, and must outlive the pager.
-  ExpertPager(std::span<const uint8_t> mapping, std::span<const Range> ranges, size_t most_bytes,
-              std::function<void(int)> verify);
+  // damaged. Up to `most_cached_bytes` of evicted experts stay in the page cache, unmapped. The
+  // file must outlive the pager.
+  ExpertPager(const MappedFile& file, std::span<const Range> ranges, size_t most_bytes,
+              size_t most_cached_bytes, std::function<void(int)> verify);
 
   // Registers a layer's experts, in the order in which layers run. Returns the layer's number.
   int add_layer(const Stack& gate_up, const Stack& down);
@@ -53,12 +56,16 @@ class ExpertPager {
   void read_ahead(Range range) const;
   void evict(int entry);
 
+  const MappedFile& file_;
   std::span<const uint8_t> mapping_;
   size_t most_bytes_;
+  size_t most_cached_bytes_;
   std::function<void(int)> verify_;
   std::vector<Entry> entries_;
   std::vector<Layer> layers_;
   std::set<std::pair<double, int>> by_score_;  // the resident entries
+  std::set<std::pair<double, int>> cached_by_score_;
+  size_t cached_bytes_ = 0;
   size_t resident_bytes_ = 0;
   size_t fetched_bytes_ = 0;
   double steps_ = 0;

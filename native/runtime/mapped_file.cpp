@@ -98,6 +98,13 @@ std::pair<int64_t, int64_t> MappedFile::stamp() const {
   return {status.st_size, written.tv_sec * int64_t(1'000'000'000) + written.tv_nsec};
 }
 
+void MappedFile::drop_from_cache([[maybe_unused]] uint64_t start,
+                                 [[maybe_unused]] uint64_t end) const {
+#ifdef POSIX_FADV_DONTNEED
+  posix_fadvise(descriptor_, start, end - start, POSIX_FADV_DONTNEED);
+#endif
+}
+
 void MappedFile::require_intact() const {
   if (!watched_->is_lost && stamp() == first_stamp_) return;
   throw std::runtime_error(name_ +

@@ -20,6 +20,9 @@ class MappedFile {
 
   std::span<const uint8_t> bytes() const { return mapping_; }
 
+  // Frees the whole pages between these offsets that no process has mapped.
+  void drop_from_cache(uint64_t start, uint64_t end) const;
+
   // Throws std::runtime_error if any read so far may have seen other bytes than the file had at
   // first. Deleting the file, or renaming another over it, does no harm.
   void require_intact() const;

@@ -1,5 +1,6 @@
 """Weights that run from their file: shared, paged, and safe from what happens to that file."""
 
+import ctypes
 import errno
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from mmap import PAGESIZE
 from pathlib import Path
 
 import numpy as np
@@ -150,6 +152,20 @@ def test_paged_experts_give_the_same_bits_and_stay_within_their_memory(expected)
     assert 3 * EXPERT_BYTES < weights.pager.resident_bytes <= 4 * EXPERT_BYTES
     (mapping,) = mappings_of(weights.entry)
     assert mapping.rss < 8 * EXPERT_BYTES  # The kernel maps some pages around each.
+
+
+@pytest.mark.parametrize("is_memory_free", [False, True])
+def test_evicted_experts_stay_cached_only_in_free_memory(monkeypatch, is_memory_free):
+    monkeypatch.setattr(host, "available_memory", lambda: is_memory_free << 30)
+    weights = PackedWeights(PLAN, SOURCE, resident_experts=4 * EXPERT_BYTES)
+    executor = executor_of(weights)
+    for expert in range(0, EXPERTS, 2):
+        executor.forward(choosing(expert, expert + 1))
+    start, size = weights.blocks[0].ctypes.data // PAGESIZE * PAGESIZE, len(weights.blocks[0])
+    pages = ctypes.create_string_buffer(size // PAGESIZE)
+    assert ctypes.CDLL(None).mincore(ctypes.c_void_p(start), ctypes.c_size_t(size), pages) == 0
+    cached = sum(flags & 1 for flags in pages.raw) * PAGESIZE / EXPERT_BYTES
+    assert cached >= EXPERTS if is_memory_free else cached < 8
 
 
 def test_a_much_used_expert_outlasts_those_that_were_used_later():

@@ -102,6 +102,7 @@ class ExpertPager:
         file: MappedFile,
         ranges: NDArray[np.uint64],
         most_bytes: int,
+        most_cached_bytes: int,
         verify: Callable[[int], None],
     ) -> None: ...
     @property

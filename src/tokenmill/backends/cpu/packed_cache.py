@@ -30,6 +30,7 @@ from tokenmill.backends.cpu.huge_pages import ask_for_huge_pages
 from tokenmill.backends.cpu.memory import HUGE_PAGE
 from tokenmill.native import _native
 from tokenmill.quant.bits import Bytes
+from tokenmill.system import host
 from tokenmill.system.storage import exclusively, home, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -143,7 +144,9 @@ class MappedEntry:
                 raise RuntimeError(f"{self.path} is damaged. Load the model again to rebuild it.")
 
         ranges = np.array([self._ranges[index] for index in experts], np.uint64)
-        return _native.ExpertPager(self.watcher, ranges + _HEADER.size, most_bytes, verify)
+        # The buffers and the KV cache will take some of what is free now.
+        cached = max(0, host.available_memory() - most_bytes) // 2
+        return _native.ExpertPager(self.watcher, ranges + _HEADER.size, most_bytes, cached, verify)
 
 
 def open_mapped(path: Path, range_ends: Sequence[int], is_paged: bool) -> MappedEntry | None:
