@@ -9,6 +9,9 @@ namespace tokenmill::TOKENMILL_ISA {
 // How many vectors of the cache are read at once, so that `rows` queries' sums fit in registers.
 constexpr int cache_vectors(int rows) { return kRegisters == 32 || rows <= 3 ? 4 : 2; }
 
+// A segment outgrows the first-level cache, so each tile fetches it again, so many pages ahead.
+constexpr int kPagesAhead = 2;
+
 using SegmentScores = float[kSegmentTokens];
 
 inline void prepare_float_query(const float* query, float scale, const HeadShape& shape, int row,
@@ -55,20 +58,31 @@ void score_keys(const AttentionSegment& segment, const float* queries, int begin
                 SegmentScores* scores, Prefetcher& prefetcher) {
   constexpr int kCacheVectors = cache_vectors(kRows);
   constexpr int kStride = kCacheVectors * kLanes;
+  constexpr int kLineDims = kCacheLine / (kPageTokens * Float16::kBytes);
   const int dim = segment.key_dim, last_page = (end - 1) / kPageTokens;
   for (int start = begin / kStride * kStride; start < end; start += kStride) {
     const uint8_t* keys[kCacheVectors];
+    const uint8_t* ahead[kCacheVectors];
     TOKENMILL_UNROLL
     for (int v = 0; v < kCacheVectors; ++v) {
       const unsigned position = start + v * kLanes;
       const int page = min<int>(position / kPageTokens, last_page);
       keys[v] = segment.pages[page] + position % kPageTokens * Float16::kBytes;
+      ahead[v] = segment.pages[min(page + kPagesAhead, last_page)];
     }
     F32 sums[kRows][kCacheVectors] = {};
     for (ptrdiff_t first = 0; first < dim; first += kHeadPadding) {
       prefetcher.advance(kCacheVectors);
-      _Pragma("GCC unroll 2") for (ptrdiff_t i = first; i < first + kHeadPadding; ++i) {
-        add_outer_product<Float16>(queries + i, dim, keys, i * kPageTokens, sums);
+      _Pragma("GCC unroll 1") for (ptrdiff_t line = first; line < first + kHeadPadding;
+                                   line += kLineDims) {
+        TOKENMILL_UNROLL
+        for (int v = 0; v < kCacheVectors; v += kPageTokens / kLanes) {
+          __builtin_prefetch(ahead[v] + line * kPageTokens * Float16::kBytes);
+        }
+        TOKENMILL_UNROLL
+        for (ptrdiff_t i = 0; i < kLineDims; ++i) {
+          add_outer_product<Float16>(queries + line + i, dim, keys, (line + i) * kPageTokens, sums);
+        }
       }
     }
     TOKENMILL_UNROLL
@@ -117,10 +131,15 @@ void add_value_columns(const AttentionSegment& segment, const SegmentScores* wei
     const ptrdiff_t stop = min<ptrdiff_t>(end, (page + 1) * kPageTokens);
     const ptrdiff_t first = kPageTokens * segment.key_dim + position % kPageTokens * dim + column;
     const uint8_t* value = segment.pages[page] + first * kBytes;
-    for (; position < stop; ++position, value += dim * kBytes) {
+    const uint8_t* ahead =
+        segment.pages[min<ptrdiff_t>(page + kPagesAhead, (end - 1) / kPageTokens)] + first * kBytes;
+    for (; position < stop; ++position, value += dim * kBytes, ahead += dim * kBytes) {
       const uint8_t* values[kVectors];
       TOKENMILL_UNROLL
-      for (int v = 0; v < kVectors; ++v) values[v] = value + v * kLanes * kBytes;
+      for (int v = 0; v < kVectors; ++v) {
+        values[v] = value + v * kLanes * kBytes;
+        if (v * kLanes * kBytes % kCacheLine == 0) __builtin_prefetch(ahead + v * kLanes * kBytes);
+      }
       add_outer_product<Float16>(weights[0] + position, kSegmentTokens, values, 0, sums);
     }
   }

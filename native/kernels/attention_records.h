@@ -38,38 +38,51 @@ void read_key(const uint8_t* record, const HeadShape& shape, float* key) {
   }
 }
 
-// Every instruction set can interleave vectors of 16 bytes in one step.
-typedef uint8_t Bytes16 __attribute__((vector_size(16)));
+// Every instruction set can interleave within each 16 bytes of a vector in one step.
+constexpr int kPartBytes = 16;
+// With more parts, the squares of 2-byte elements would span more records than a page has.
+constexpr int kShuffleBytes = kVectorBytes == kPartBytes ? kPartBytes : 2 * kPartBytes;
+typedef uint8_t Bytes16 __attribute__((vector_size(kPartBytes)));
+typedef uint8_t ByteVector __attribute__((vector_size(kShuffleBytes)));
 
+constexpr int interleaved_source(int byte, int element_bytes, int half) {
+  const int element = byte % kPartBytes / element_bytes;
+  const int start = element % 2 * kShuffleBytes + byte / kPartBytes * kPartBytes + half * 8;
+  return start + element / 2 * element_bytes + byte % element_bytes;
+}
+
+// Alternates the elements in the low (0) or high (1) halves of each part of `a` and `b`.
 template <int kBytes, int kHalf, int... kByte>
-TOKENMILL_INLINE Bytes16 interleave_bytes(Bytes16 a, Bytes16 b,
-                                          std::integer_sequence<int, kByte...>) {
-  return __builtin_shufflevector(
-      a, b,
-      (kByte / kBytes % 2 * 16 + kHalf * 8 + kByte / (2 * kBytes) * kBytes + kByte % kBytes)...);
+TOKENMILL_INLINE ByteVector interleave(ByteVector a, ByteVector b,
+                                       std::integer_sequence<int, kByte...>) {
+  return __builtin_shufflevector(a, b, interleaved_source(kByte, kBytes, kHalf)...);
 }
 
-// Alternates the elements in the low (0) or high (1) halves of `a` and `b`.
-template <int kBytes, int kHalf>
-TOKENMILL_INLINE Bytes16 interleave(Bytes16 a, Bytes16 b) {
-  return interleave_bytes<kBytes, kHalf>(a, b, std::make_integer_sequence<int, 16>{});
+// Loads the first part from `first`, and a second, if there is one, from `second`.
+template <int... kByte>
+TOKENMILL_INLINE ByteVector load_parts(const uint8_t* first, const uint8_t* second,
+                                       std::integer_sequence<int, kByte...>) {
+  return __builtin_shufflevector(load<Bytes16>(first), load<Bytes16>(second), kByte...);
 }
 
-// Transposes the square of elements that lies `offset` bytes into some records, to rows of a page's
-// keys. log2(side) perfect shuffles of a square are its transpose.
+// Transposes the squares of elements that lie `offset` bytes into some records, to rows of a page's
+// keys. Each part of a vector holds a square, and log2(side) perfect shuffles are its transpose.
 template <int kBytes>
-TOKENMILL_INLINE void transpose_square(const uint8_t* const* records, int offset, uint8_t* keys) {
-  constexpr int kSide = sizeof(Bytes16) / kBytes;
-  Bytes16 rows[kSide];
+TOKENMILL_INLINE void transpose_squares(const uint8_t* const* records, int offset, uint8_t* keys) {
+  constexpr int kSide = kPartBytes / kBytes, kLastPart = kShuffleBytes / kPartBytes - 1;
+  constexpr std::make_integer_sequence<int, kShuffleBytes> kAll;
+  ByteVector rows[kSide];
   TOKENMILL_UNROLL
-  for (int row = 0; row < kSide; ++row) rows[row] = load<Bytes16>(records[row] + offset);
+  for (int row = 0; row < kSide; ++row) {
+    rows[row] = load_parts(records[row] + offset, records[kLastPart * kSide + row] + offset, kAll);
+  }
   TOKENMILL_UNROLL
   for (int round = 0; round < __builtin_ctz(kSide); ++round) {
-    Bytes16 shuffled[kSide];
+    ByteVector shuffled[kSide];
     TOKENMILL_UNROLL
     for (int row = 0; row < kSide / 2; ++row) {
-      shuffled[2 * row] = interleave<kBytes, 0>(rows[row], rows[kSide / 2 + row]);
-      shuffled[2 * row + 1] = interleave<kBytes, 1>(rows[row], rows[kSide / 2 + row]);
+      shuffled[2 * row] = interleave<kBytes, 0>(rows[row], rows[kSide / 2 + row], kAll);
+      shuffled[2 * row + 1] = interleave<kBytes, 1>(rows[row], rows[kSide / 2 + row], kAll);
     }
     TOKENMILL_UNROLL
     for (int row = 0; row < kSide; ++row) rows[row] = shuffled[row];
@@ -81,11 +94,11 @@ TOKENMILL_INLINE void transpose_square(const uint8_t* const* records, int offset
 // Writes the first `count` elements of kPageTokens keys as a page has them.
 template <class Format>
 TOKENMILL_INLINE void gather_keys(const uint8_t* const* keys, int count, uint8_t* out) {
-  constexpr int kBytes = Format::kDepth * Format::kBytes, kSide = sizeof(Bytes16) / kBytes;
-  for (int offset = 0; offset < count * Format::kBytes; offset += sizeof(Bytes16)) {
+  constexpr int kBytes = Format::kDepth * Format::kBytes;
+  for (int offset = 0; offset < count * Format::kBytes; offset += kPartBytes) {
     TOKENMILL_UNROLL
-    for (int slot = 0; slot < kPageTokens; slot += kSide) {
-      transpose_square<kBytes>(keys + slot, offset, out + offset * kPageTokens + slot * kBytes);
+    for (int slot = 0; slot < kPageTokens; slot += kShuffleBytes / kBytes) {
+      transpose_squares<kBytes>(keys + slot, offset, out + offset * kPageTokens + slot * kBytes);
     }
   }
 }
@@ -99,11 +112,14 @@ TOKENMILL_INLINE void gather_values(const uint8_t* const* records, int start, in
     TOKENMILL_UNROLL
     for (int slot = 0; slot < kPageTokens; slot += 2) {
       TOKENMILL_UNROLL
-      for (int i = 0; i < kBlockBytes; i += sizeof(Bytes16), out += 2 * sizeof(Bytes16)) {
-        const auto even = load<Bytes16>(records[slot] + block + i);
-        const auto odd = load<Bytes16>(records[slot + 1] + block + i);
-        store(out, interleave<kBytes, 0>(even, odd));
-        store(out + sizeof(Bytes16), interleave<kBytes, 1>(even, odd));
+      for (int i = block; i < block + kBlockBytes;
+           i += kLanes * kBytes, out += 2 * kLanes * kBytes) {
+        if constexpr (kBytes == 2) {
+          store(out, load_u16(records[slot] + i) | load_u16(records[slot + 1] + i) << 16);
+        } else {
+          store(out, (load_i8_as_u16(records[slot] + i) & 0xff) |
+                         load_i8_as_u16(records[slot + 1] + i) << 8);
+        }
       }
     }
   }

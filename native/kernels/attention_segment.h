@@ -44,7 +44,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kStreams = 4;
+  static constexpr int kStreams = 8;
   static constexpr int64_t kOneStep = 1 << 16;
 
   TOKENMILL_INLINE void open_streams() {

@@ -112,7 +112,7 @@ pytestmark = pytest.mark.anyio
     ("family", "settings"),
     [
         ("llama", {}),
-        ("llama", {"kv_cache_dtype": "q8", "quantization": "q4"}),
+        ("llama", {"kv_cache_dtype": "q4", "quantization": "q4"}),
         ("llama", {"prefix_cache_mode": "disable"}),
         ("llama", {"sliding_window_size": 24, "attention_sink_size": 4}),
         *[(family, {}) for family in ("gemma3", "rwkv6", "qwen3_next", "t5")],

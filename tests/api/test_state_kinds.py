@@ -1,5 +1,6 @@
 """Sliding windows, recurrent state and sources, through the engine."""
 
+import platform
 import shutil
 from random import Random
 
@@ -12,7 +13,7 @@ from tests.support.executors import load_executor, logits_in_chunks, relative_er
 from tests.support.families import FAMILIES
 from tests.support.faults import core_of
 from tests.support.recorder import Recorder
-from tokenmill import BadRequestError, ConfigError, ContextLengthError
+from tokenmill import BadRequestError, ConfigError, ContextLengthError, ModelLoadError
 from tokenmill.loading.checkpoints import open_model
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
@@ -55,6 +56,31 @@ def test_a_window_with_sinks_on_any_decoder(family_folder):
 def test_an_option_without_effect_is_refused(family_folder, family, config):
     with pytest.raises(ConfigError, match=next(iter(config))):
         quiet_engine(family_folder(family), **config)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "asked", "chosen"),
+    [
+        (None, "auto", "f16"),
+        ("q8", "auto", "q16" if platform.machine() == "x86_64" else "f16"),
+        ("q8", "f16", "f16"),
+        (None, "q4", "q4"),
+    ],
+)
+def test_the_format_of_the_cache(tiny, quantization, asked, chosen):
+    tokens = list(range(5, 45))
+    with quiet_engine(
+        tiny, device="cpu", quantization=quantization, kv_cache_dtype=asked
+    ) as engine:
+        recorder = Recorder(engine)
+        engine.completions.create(prompt=tokens, seed=0, max_tokens=1)
+    executor = load_executor(tiny, quantization=quantization, cache=chosen)
+    np.testing.assert_array_equal(recorder.logits(0), logits_in_chunks(executor, tokens)[-1:])
+
+
+def test_a_device_refuses_a_format_that_it_lacks(tiny):
+    with pytest.raises(ModelLoadError, match="torch-cpu cannot run a q4 KV cache"):
+        quiet_engine(tiny, device="torch-cpu", kv_cache_dtype="q4")
 
 
 @pytest.mark.parametrize("family", ["rwkv5", "rwkv6", "qwen3_next"])

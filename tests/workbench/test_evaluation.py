@@ -40,6 +40,7 @@ def test_fewer_bits_stray_further(wide, prose):
     assert divergences[0] == 0
     assert divergences == sorted(set(divergences))
     assert 0 < measure(wide, *common, "--kv-cache-dtype", "q8")["kl_divergence"] < divergences[2]
+    assert divergences[2] < measure(wide, *common, "--kv-cache-dtype", "q4")["kl_divergence"]
     assert "Top-token agreement   100.00%" in tokenmill("eval", wide, *common)
 
 

@@ -41,12 +41,12 @@ def evaluate(
     from tokenmill.workbench.texts import read_corpus
 
     text, backend = read_corpus(text_file), open_backend(device, threads)
-    opened = open_model(model, quantization)
-    cache_format = chosen_cache_format(
-        EngineConfig(**engine_options).kv_cache_dtype, opened, backend
-    )
-    models = [replace(opened, plan=opened.plan.with_cache_format(cache_format))]
-    models += [] if against is None else [open_model(against)]
+    asked = [(open_model(model, quantization), EngineConfig(**engine_options).kv_cache_dtype)]
+    asked += [] if against is None else [(open_model(against), "auto")]
+    models = [
+        replace(own, plan=own.plan.with_cache_format(chosen_cache_format(cache, own, backend)))
+        for own, cache in asked
+    ]
     result = evaluation.evaluate(models, text, backend, context, windows)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
