@@ -1,6 +1,7 @@
 """The tensors of an MLC folder, which are fused and may be quantized."""
 
 import re
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -77,6 +78,7 @@ class MlcStore(AwqStore):
         self._layout = layout
         self._scheme = scheme
         self._unchecked = list(shards)
+        self._checking = threading.Lock()  # Tensors are read on several threads.
 
     def adopt(self, naming: Naming) -> None:
         super().adopt(self._layout.naming(naming))
@@ -136,9 +138,10 @@ class MlcStore(AwqStore):
 
         def read(start: int, stop: int) -> Matrix:
             # Not at once, so that a start from the packed cache reads no shard.
-            while self._unchecked:
-                self._unchecked[-1].check_content()
-                self._unchecked.pop()
+            with self._checking:
+                while self._unchecked:
+                    self._unchecked[-1].check_content()
+                    self._unchecked.pop()
             return tensor.read(start, stop)
 
         return replace(tensor, read=read)
