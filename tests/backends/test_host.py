@@ -3,10 +3,12 @@
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.support.executors import load_executor
 from tokenmill import ConfigError
+from tokenmill.backends.cpu import packed_cache
 from tokenmill.backends.select import open_backend
 from tokenmill.native import _native
 from tokenmill.system import host
@@ -86,10 +88,42 @@ def test_mapped_files_are_not_free_in_a_container(tmp_path, counter):
     assert host.available_memory(tree(tmp_path, files)) == 300
 
 
-def test_mapped_files_are_not_free_on_the_host(tmp_path, monkeypatch):
-    monkeypatch.setattr(host.psutil, "virtual_memory", lambda: SimpleNamespace(available=10240))
-    files = {"proc/meminfo": "Mapped:  5 kB\nShmem:  1 kB\nHugePages_Total:  0"}
-    assert host.available_memory(tree(tmp_path, files)) == 6 * 1024
+@pytest.fixture
+def free_kilobytes(tmp_path, monkeypatch):
+    """On a host where 1,000 kB are free or file cache."""
+    monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path / "home"))
+    memory = SimpleNamespace(available=1000 * 1024)
+    monkeypatch.setattr(host.psutil, "virtual_memory", lambda: memory)
+
+    def read(own=0, **sizes):
+        lines = [f"{name}:  {size} kB" for name, size in sizes.items()]
+        files = {
+            "proc/meminfo": "\n".join([*lines, "HugePages_Total:  0"]),
+            "proc/self/status": f"Name:\tpython\nRssFile:\t  {own} kB",
+        }
+        return host.available_memory(tree(tmp_path, files)) // 1024
+
+    return read
+
+
+def test_mapped_files_are_not_free_on_the_host(free_kilobytes):
+    assert free_kilobytes(Mapped=500, Shmem=100) == 600
+
+
+def test_a_file_that_is_locked_in_memory_counts_once(free_kilobytes):
+    assert free_kilobytes(Mapped=5000, MemFree=900) == 900
+
+
+def test_only_weights_may_keep_more_than_half_of_the_memory(free_kilobytes):
+    assert free_kilobytes(Mapped=1000) == 500
+    assert free_kilobytes(Mapped=1000, own=700) == 300
+    entry, ends = packed_cache.entry_path("weights"), [800 * 1024]
+    packed_cache.write(entry, [np.zeros(ends[0], np.uint8)], ends)
+    assert free_kilobytes(Mapped=1000) == 500
+    mapped = packed_cache.open_mapped(entry, ends, is_paged=False)
+    assert free_kilobytes(Mapped=1000) == 199
+    del mapped
+    assert free_kilobytes(Mapped=1000) == 500
 
 
 def cpu_files(name, values):

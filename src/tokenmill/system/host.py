@@ -3,12 +3,15 @@
 import contextlib
 import math
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from tokenmill.system.storage import locked_bytes, packed_folder
 
 _ROOT = Path("/")
 # A core with less than this share of the best one's capacity is slow.
@@ -25,14 +28,33 @@ class ThreadBudget:
 
 def available_memory(root: Path = _ROOT) -> int:
     """Cached files count as free, unless a process has mapped them, as it does with weights."""
-    free = psutil.virtual_memory().available - _mapped_files(root)
-    return int(max(0, min(free, _memory_headroom(root))))
+    rooms = [_machine_room(root), *_cgroup_rooms(root)]
+    return max(0, min(room - _kept_files(room, mapped, root) for room, mapped in rooms))
 
 
-def _mapped_files(root: Path) -> int:
-    lines = (line.split() for line in _read_value(root / "proc/meminfo").splitlines())
-    kilobytes = Counter({name: int(value) for name, value, *_ in lines})
-    return 1024 * max(0, kilobytes["Mapped:"] - kilobytes["Shmem:"])  # The latter is never free.
+def _kept_files(room: int, mapped: int, root: Path) -> int:
+    """How many bytes of mapped files must stay in memory.
+
+    A database may map the whole file cache, which the system takes back on demand. So only
+    weights count beyond half of the room: those of this process, or of all that share its home.
+    """
+    if mapped <= room // 2:
+        return mapped
+    own = _read_sizes(root / "proc/self/status")["RssFile"]
+    packed = sum(map(locked_bytes, packed_folder().glob("*.bin")))
+    return min(mapped, max(room // 2, own, packed))
+
+
+def _machine_room(root: Path) -> tuple[int, int]:
+    """The bytes that are free or file cache, and how many of them are mapped."""
+    room, sizes = int(psutil.virtual_memory().available), _read_sizes(root / "proc/meminfo")
+    # Shared memory and locked files are mapped too, but are no part of the room.
+    return room, max(0, min(sizes["Mapped"] - sizes["Shmem"], room - sizes["MemFree"]))
+
+
+def _read_sizes(path: Path) -> Counter[str]:
+    sizes = re.findall(r"^(\w+):\s+(\d+) kB", _read_value(path), re.MULTILINE)
+    return Counter({name: 1024 * int(kilobytes) for name, kilobytes in sizes})
 
 
 def thread_budget(root: Path = _ROOT, allowed: Collection[int] | None = None) -> ThreadBudget:
@@ -145,30 +167,30 @@ def _cpu_quota(root: Path) -> float:
     return quota
 
 
-def _memory_headroom(root: Path) -> float:
-    """The bytes left under the tightest cgroup limit, or infinity."""
-    headroom = math.inf
+def _cgroup_rooms(root: Path) -> Iterator[tuple[int, int]]:
+    """Under each cgroup limit, the bytes that are free or file cache, and how many are mapped."""
     for folder in _cgroup_folders(root, "memory"):
         limit = _read_either(folder, "memory.max", "memory.limit_in_bytes")
         usage = _read_either(folder, "memory.current", "memory.usage_in_bytes")
         if limit.isdigit():
-            headroom = min(headroom, int(limit) - int(usage or 0) + _unmapped_file_cache(folder))
-    return max(headroom, 0)
+            cached, mapped = _file_cache(folder)
+            yield int(limit) - int(usage or 0) + cached, mapped
 
 
 def _read_either(folder: Path, version_2: str, version_1: str) -> str:
     return _read_value(folder / version_2) or _read_value(folder / version_1)
 
 
-def _unmapped_file_cache(folder: Path) -> int:
+def _file_cache(folder: Path) -> tuple[int, int]:
+    """Its bytes, and those that are mapped."""
     counters = dict(line.split() for line in _read_value(folder / "memory.stat").splitlines())
 
     def total(*names: str) -> int:
         # Version 1 counts a group's descendants only in its totals.
         return sum(int(counters.get(f"total_{name}", counters.get(name, 0))) for name in names)
 
-    mapped = max(0, total("file_mapped", "mapped_file") - total("shmem"))
-    return max(0, total("active_file", "inactive_file") - mapped)
+    cached = total("active_file", "inactive_file")
+    return cached, min(cached, max(0, total("file_mapped", "mapped_file") - total("shmem")))
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

@@ -25,6 +25,21 @@ def home() -> Path:
     return user_caches() / "tokenmill"
 
 
+def packed_folder() -> Path:
+    """Holds the packed weights. A process locks the files there that it keeps wholly mapped."""
+    return home() / "packed"
+
+
+def locked_bytes(path: Path) -> int:
+    """The file's size if a process holds a lock on it, and otherwise 0."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return os.fstat(file.fileno()).st_size
+    return 0
+
+
 def user_caches() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 

@@ -31,7 +31,7 @@ from tokenmill.backends.cpu.memory import HUGE_PAGE
 from tokenmill.native import _native
 from tokenmill.quant.bits import Bytes
 from tokenmill.system import host
-from tokenmill.system.storage import exclusively, home, write_atomically
+from tokenmill.system.storage import exclusively, locked_bytes, packed_folder, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def remove(path: Path) -> None:
 
 
 def folder() -> Path:
-    return home() / "packed"
+    return packed_folder()
 
 
 def entry_path(key: str) -> Path:
@@ -90,11 +90,8 @@ def is_mapped(model: str, range_ends: Sequence[int]) -> bool:
     """Whether a process holds all of an entry with this label and size in memory."""
     for entry in list_entries():
         with contextlib.suppress(OSError), entry.path.open("rb") as file:
-            if entry.model == model and _has_shape(file, range_ends):
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    return True
+            if entry.model == model and _has_shape(file, range_ends) and locked_bytes(entry.path):
+                return True
     return False
 
 
@@ -158,7 +155,7 @@ def open_mapped(path: Path, range_ends: Sequence[int], is_paged: bool) -> Mapped
         with contextlib.suppress(OSError):
             if is_paged:  # A cached huge page would be mapped whole, with all of its experts.
                 _drop_cached_pages(file)
-            else:  # For `is_mapped`. The lock lasts as long as the mapping.
+            else:  # For `locked_bytes`. The lock lasts as long as the mapping.
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         mapped = MappedEntry(file, range_ends)
         if not is_paged:
