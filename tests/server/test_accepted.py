@@ -55,11 +55,12 @@ def assert_in_order(prompt, *texts):
         prompt = prompt.partition(text)[2]
 
 
-def chat_with_picture(stage, model):
+def chat_with_picture(stage, model, **fields):
     call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
     parts = [{"type": "text", "text": "Shot"}, {"type": "image_url", "image_url": {"url": PNG_URL}}]
     result = {"role": "tool", "tool_call_id": "1", "content": parts}
-    response = chat(stage, [*HELLO, {"role": "assistant", "tool_calls": [call]}, result], model)
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, result]
+    response = chat(stage, messages, model, **fields)
     return response.headers, response.parse().usage.prompt_tokens
 
 
@@ -286,6 +287,13 @@ def test_a_prompt_is_truncated_on_request(stage):
     long = [{"role": "user", "content": "a b " * window}]
     usage = chat(stage, long, "tiny", truncate_prompt_tokens=-1, max_tokens=3).parse().usage
     assert usage.prompt_tokens == window - 3
+
+
+def test_a_picture_that_is_left_out_does_not_prevent_truncation(stage, monkeypatch):
+    monkeypatch.setattr("tokenmill.text.tokenizer._HUGE_CHARACTERS", 1000)
+    tools = [{"function": {"name": "look", "description": "a b " * 4000}}]
+    fields = {"tools": tools, "truncate_prompt_tokens": 9, "max_tokens": 1}
+    assert chat_with_picture(stage, "tiny", **fields)[1] == 9
 
 
 def test_vllms_parts_and_template_fields(stage):

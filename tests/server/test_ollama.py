@@ -86,11 +86,12 @@ def test_what_ollama_passes_over_is_named_and_changes_nothing(theatre):
     text, _ = generate({"seed": 5, "top_k": 0, "top_p": 1})
     loose = {"seed": 5.5, "top_k": -7, "top_p": 1.5, "num_predict": 0, "num_ctx": 0, "stop": [""]}
     retired = {"mirostat": 2, "tfs_z": 0.5, "Seed": 1}
-    assert generate(loose | retired | {"typical_p": 1}, top_logprobs=2, shift=True) == (
+    assert generate(loose | retired | {"typical_p": 2}, top_logprobs=2, shift=True) == (
         text,
         "options.mirostat,options.tfs_z,options.Seed,top_logprobs,shift",
     )
     assert generate({"temperature": -1, "mirostat": 0})[0] == generate(GREEDY)[0]
+    assert generate({"typical_p": 0, "seed": 5}) == generate({"typical_p": 1e-9, "seed": 5})
 
 
 def test_names_fields_and_roles_have_no_letter_case(theatre):
@@ -207,7 +208,7 @@ def test_keep_alive(client):
     [
         ({"model": "other"}, 404, "does not exist"),
         ({"model": "broken"}, 503, "broken cannot be loaded"),
-        ({"options": {"typical_p": 2}}, 400, "options.typical_p"),
+        ({"options": {"typical_p": "low"}}, 400, "options.typical_p"),
         ({"options": {"repeat_penalty": -1}}, 400, "options.repeat_penalty"),
         ({"options": {"min_tokens": 3, "num_predict": 2}}, 400, "than options.num_predict"),
         ({"options": {"top_k": "many"}}, 400, "options.top_k: Input should be a number"),

@@ -4,9 +4,7 @@ import codecs
 from collections import deque
 from collections.abc import Sequence
 
-import numpy as np
-
-from tokenmill.contracts.constraint import Constraint, Mask, allows
+from tokenmill.contracts.constraint import Constraint, Mask, allows, mask_of
 from tokenmill.contracts.request import ThinkingBudget
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -26,9 +24,7 @@ class ThoughtCounter:
         token = self._closing[0]
         if self._budget.tokens or not (mask is None or allows(mask, token)):
             return mask
-        only = np.zeros(-(-self._budget.vocabulary_size // 32), np.uint32)
-        only[token // 32] = 1 << token % 32
-        return only
+        return mask_of([token], self._budget.vocabulary_size)
 
     def count(self, token: int) -> None:
         self._count += 1

@@ -121,7 +121,8 @@ class Generation:
             return ChatPrompt(source, "off")
         if model.pictures is None and has_result_images(messages):
             self.ignored = ("tool_result.image",)
-        is_cut = self._request.truncation is not None and not images_of(messages)
+        sees_images = model.pictures is not None and bool(images_of(messages))
+        is_cut = self._request.truncation is not None and not sees_images
         rendered = model.chat_template.prompt(
             messages,
             chat.template_variables,

@@ -9,7 +9,13 @@ from tokenmill.server.bodies import Json, without_nulls
 _NESTED_OBJECTS = ("messages", "tools", "tool_calls", "function")
 _INTEGERS = ("num_ctx", "num_predict", "repeat_last_n", "seed", "top_k")
 # Beyond these bounds llama.cpp's sampler does the same as at them.
-_BOUNDS = {"temperature": (0, math.inf), "top_k": (0, math.inf), "top_p": (0, 1), "min_p": (0, 1)}
+_BOUNDS = {
+    "temperature": (0, math.inf),
+    "top_k": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "typical_p": (1e-30, 1),
+}
 # Values below these switch the option off.
 _LEAST_WITH_EFFECT = {"num_ctx": 1, "num_predict": 1, "seed": 0}
 
