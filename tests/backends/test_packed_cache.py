@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 
 import numpy as np
@@ -10,7 +11,7 @@ from tokenmill.backends.cpu import packed_cache
 from tokenmill.backends.cpu.packing import packed_size
 from tokenmill.loaders import digest
 from tokenmill.quant.recipes import RECIPES
-from tokenmill.system.storage import write_atomically
+from tokenmill.system.storage import home, write_atomically
 
 
 @pytest.fixture
@@ -39,6 +40,15 @@ def test_changed_weights_get_a_new_entry(tiny_copy, entries, monkeypatch, settle
     edit_tensors(tiny_copy, lambda tensors: tensors["lm_head.weight"].mul_(2))
     np.testing.assert_allclose(logits(tiny_copy), 2 * before, rtol=1e-5)
     assert len(entries()) == 2
+
+
+def test_a_host_with_the_memo_of_an_older_release_agrees_on_a_digest(tiny, entries, monkeypatch):
+    file = tiny / "model.safetensors"
+    monkeypatch.setattr(digest, "_SETTLED_AFTER_SECONDS", 0)
+    elsewhere = digest.digest_files([file])
+    shutil.rmtree(home() / "digests")
+    digest.remembered([file], "sha256", hashlib.sha256(file.read_bytes()).hexdigest)
+    assert digest.digest_files([file]) == elsewhere
 
 
 def test_each_quantization_and_version_has_its_own_entry(tiny, entries, monkeypatch):

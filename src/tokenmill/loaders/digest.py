@@ -18,10 +18,12 @@ _SETTLED_AFTER_SECONDS = 2
 _END = ".\n"
 _SEGMENT_BYTES = 32 << 20
 _BLOCK_BYTES = 1 << 18
+# Hosts compare digests, so the memo of a digest that was computed in another way must not be used.
+_DIGEST_KIND = f"sha256 of segments of {_SEGMENT_BYTES}"
 
 
 def digest_files(paths: Iterable[Path]) -> str:
-    digests = (remembered([path], "sha256", partial(_digest_file, path)) for path in paths)
+    digests = (remembered([path], _DIGEST_KIND, partial(_digest_file, path)) for path in paths)
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
