@@ -1,5 +1,6 @@
 """A model's own head for multi-token prediction, against plain torch."""
 
+import math
 import shutil
 import sys
 
@@ -146,6 +147,14 @@ def test_default_drafts_are_counted_and_give_way_to_the_window(family_folder):
         prepared(folder, lookup.sizing.total_bytes, speculative_mode="mtp")
 
 
+def test_a_model_without_drafts_is_charged_for_no_suffix_index(family_folder):
+    """A server waits in vain for the room of a model that is charged more than its budget."""
+    memory = prepared(family_folder(QWEN), speculative_mode="disable").total_bytes
+    tight = prepared(family_folder(QWEN), memory)
+    assert tight.model.drafting.description.startswith("off")
+    assert tight.total_bytes <= memory
+
+
 def test_the_head_gives_way_before_experts_are_paged(family_folder):
     folder = family_folder(GLM)
     tight = prepared(folder, prepared(folder).total_bytes - 1, max_total_sequence_length=256)
@@ -166,3 +175,16 @@ def test_a_model_loads_without_its_head_or_with_a_part(family_folder, tmp_path, 
     error = (ModelLoadError, "lacks the tensor mtp.norm") if is_partial else (ConfigError, "no MTP")
     with pytest.raises(error[0], match=error[1]):
         prepared(folder, speculative_mode="mtp")
+
+
+def test_a_head_with_damaged_values_stops_a_load_only_if_it_was_asked_for(
+    family_folder, tmp_path, caplog
+):
+    folder = shutil.copytree(family_folder(QWEN), tmp_path / "copy")
+    edit_tensors(folder, lambda tensors: tensors["mtp.fc.weight"].fill_(math.nan))
+    with quiet_engine(folder, quantization="q8") as engine:
+        reply = engine.completions.create(prompt=[5, 6, 7], max_tokens=4, **GREEDY)
+    assert reply.usage.completion_tokens == 4
+    assert "MTP head is not used" in caplog.text
+    with pytest.raises(ModelLoadError, match="mtp.fc.weight"):
+        quiet_engine(folder, quantization="q8", speculative_mode="mtp")

@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 _MODES = {"eagle": "eagle", "eagle3": "eagle", "medusa": "medusa"}
 # Sizes of one family differ in a few control tokens and in padding.
 _MOST_EXTRA_TOKENS = 1024
+_MTP_NOT_USED = "The model's MTP head is not used: %s"
 
 
 AddFootprint = Callable[[Footprint, SchedulerLimits], Footprint]
@@ -154,8 +155,10 @@ class DraftRequest:
                 return without_drafts(config, "a draft model needs a target with attention")
             if config.spec_tree_width > 1:
                 logger.warning("spec_tree_width has no effect: recurrent state cannot branch.")
+        if config.speculative_mode == "mtp":
+            return _with_model(_mtp_head(target, config), target, config)
         if self._has_mtp:
-            return self._with_mtp(target)
+            return _with_default_mtp(target, config)
         if self._path is None:
             return _lookup_alone(target, config)
         if plan.source is not None:
@@ -164,22 +167,26 @@ class DraftRequest:
             return _with_model(_small_model(self._path, target), target, config)
         return _with_model(_stored_head(self._head, target), target, config)
 
-    def _with_mtp(self, target: Target) -> Drafting:
-        """Nobody has asked for the head in the mode `auto`, so there it never stops a load."""
-        config = self._config
-        is_asked_for = config.speculative_mode == "mtp"
+
+def _with_default_mtp(target: Target, config: EngineConfig) -> Drafting:
+    """Nobody has asked for the head, so neither its shapes nor its values ever stop a load."""
+    lookup = _lookup_alone(target, config)
+    try:
+        drafting = _with_model(_mtp_head(target, config), target, config)
+    except ModelLoadError as error:
+        logger.warning(_MTP_NOT_USED, error)
+        return lookup
+
+    def start(executor: NativeExecutor, limits: SchedulerLimits) -> Speculator:
+        assert drafting.start is not None
         try:
-            drafting = _with_model(_mtp_head(target, config), target, config)
+            return drafting.start(executor, limits)
         except ModelLoadError as error:
-            if is_asked_for:
-                raise
-            logger.warning("The model's MTP head is not used: %s", error)
-            return _lookup_alone(target, config)
-        if is_asked_for:
-            return drafting
-        lookup = _lookup_alone(target, config)
-        description = "ngram (the memory is too small for the MTP head)"
-        return replace(drafting, fallback=replace(lookup, description=description))
+            logger.warning(_MTP_NOT_USED, error)
+            return _speculator(None, target, config)
+
+    fallback = replace(lookup, description="ngram (the memory is too small for the MTP head)")
+    return replace(drafting, start=start, fallback=fallback)
 
 
 def _lookup_alone(target: Target, config: EngineConfig) -> Drafting:

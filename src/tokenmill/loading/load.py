@@ -110,7 +110,13 @@ class PreparedModel:
     def total_bytes(self) -> int:
         """The most of the host's memory that the loaded model will hold."""
         on_host = 0 if self.model.has_own_memory else self.sizing.total_bytes
-        return on_host + host_overhead(self.options.config, self.model.plan)
+        config = _config_in_effect(self.options.config, self.model.drafting)
+        return on_host + host_overhead(config, self.model.plan)
+
+
+def _config_in_effect(config: EngineConfig, drafting: Drafting) -> EngineConfig:
+    """A model that does not draft keeps neither a suffix index nor recurrent state for drafts."""
+    return config if drafting.start else replace(config, speculative_mode="disable")
 
 
 def prepare_model(
@@ -235,10 +241,8 @@ def size(options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None)
     def measure(limits: SchedulerLimits) -> Footprint:
         return model.drafting.add_footprint(model.footprint(limits.capacity), limits)
 
-    # Without drafts, no recurrent state is kept for them.
-    mode = options.config.speculative_mode
     sizing = size_engine(
-        replace(options.config, speculative_mode=mode if model.drafting.start else "disable"),
+        _config_in_effect(options.config, model.drafting),
         model.plan,
         model.available_memory,
         measure,
@@ -249,7 +253,8 @@ def size(options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None)
         leaves_room=options.expects_more_models and (quota is not None or model.has_own_memory),
     )
     note = sizing.window_note or long_rope_note(model.checkpoint.config, sizing.context_window)
-    return replace(sizing, config=replace(sizing.config, speculative_mode=mode), window_note=note)
+    config = replace(sizing.config, speculative_mode=options.config.speculative_mode)
+    return replace(sizing, config=config, window_note=note)
 
 
 def open_engine(
