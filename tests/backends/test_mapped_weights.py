@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import re
 import shutil
@@ -245,6 +246,14 @@ def test_the_probe_foretells_whether_an_entry_gets_huge_pages():
     probe = "from tokenmill.backends.cpu import huge_pages as h, packed_cache as p; "
     probe += "print(h._files_have_huge_pages(p.folder()))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == f"{is_huge}\n"
+
+
+def test_the_probe_is_not_upset_by_the_names_of_mapped_files(tmp_path):
+    expected = huge_pages._files_have_huge_pages(tmp_path)
+    path = tmp_path / os.fsdecode(b"caf\xe9")
+    path.write_bytes(b".")
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0):
+        assert huge_pages._files_have_huge_pages(tmp_path) == expected
 
 
 def test_an_unknown_way_to_hold_weights_is_refused(monkeypatch):

@@ -15,6 +15,8 @@ from tokenmill.contracts.errors import ConfigError
 from tokenmill.system import host
 
 _MADV_COLLAPSE = 25  # Linux 6.1 has it, and the mmap module lacks it.
+# `madvise` holds the GIL while the kernel copies, and other models' streams wait for that.
+_BYTES_A_COLLAPSE = 8 * HUGE_PAGE
 # The processor's TLB and caches cover much of a smaller model.
 _SMALLEST_COPIED = 64 << 20
 # A copy leaves room for the KV cache and for a second process, which would map the file.
@@ -48,9 +50,11 @@ def ask_for_huge_pages(mapping: mmap.mmap) -> None:
 
 def collapse_into_huge_pages(mapping: mmap.mmap) -> None:
     """For what another program, such as a backup, has left in the page cache in small pages."""
-    if hasattr(mmap, "MADV_HUGEPAGE"):
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return
+    for start in range(0, len(mapping), _BYTES_A_COLLAPSE):
         with contextlib.suppress(OSError):
-            mapping.madvise(_MADV_COLLAPSE)
+            mapping.madvise(_MADV_COLLAPSE, start, _BYTES_A_COLLAPSE)
 
 
 def _memory_has_huge_pages() -> bool:
@@ -70,8 +74,9 @@ def _files_have_huge_pages(folder: Path) -> bool:
                 ask_for_huge_pages(mapping)
                 mapping.find(b"x")  # Reads every page.
                 address = np.frombuffer(mapping, np.uint8).ctypes.data
-                own = Path("/proc/self/smaps").read_text().partition(f"{address:x}-")[2]
+                # It names each mapped file, in any encoding.
+                own = Path("/proc/self/smaps").read_bytes().partition(b"%x-" % address)[2]
     except OSError:
         return False
-    sizes = re.findall(r"(?:File|Shmem)PmdMapped: +(\d+)", own)[:2]
+    sizes = re.findall(rb"(?:File|Shmem)PmdMapped: +(\d+)", own)[:2]
     return any(map(int, sizes))
