@@ -114,7 +114,8 @@ class Sizing:
         return (
             "The model does not fit the memory, so its experts are paged: "
             f"{readable_size(resident)} of {readable_size(self.footprint.experts)} stay in memory, "
-            "and the others are read from the disk when they are used. That is much slower."
+            "and the others are read from the disk when they are used. That is much slower. "
+            "A lower --max-single-sequence-length leaves more memory to them."
         )
 
     def describe(self) -> str:

@@ -177,9 +177,10 @@ class PackedWeights:
             mapped = packer._replace(threads=threads).mapped(path, set(experts))
         except OSError as error:
             raise ModelLoadError(
-                f"The model is larger than the memory, and its {readable_size(layout.size)} of "
-                f"packed weights cannot be kept in {path.parent} ({error.strerror}). "
-                "TOKENMILL_HOME moves the cache."
+                "The model and its KV cache are larger than the memory, and its "
+                f"{readable_size(layout.size)} of packed weights cannot be kept in {path.parent} "
+                f"({error.strerror}). TOKENMILL_HOME moves the cache, and with a lower "
+                "--max-single-sequence-length the model may fit."
             ) from None
         self.entry, self.watcher = path, mapped.watcher
         self.pager = mapped.pager(experts, resident)
