@@ -6,6 +6,21 @@
 
 namespace tokenmill::TOKENMILL_ISA {
 
+// Calls body(side, block, the block's quads).
+template <class Codes, class Body>
+TOKENMILL_INLINE void for_each_block(const Stretch& stretch, Body body) {
+  const Codes codes(stretch);
+  for (int side = 0; side < 2; ++side) {
+    const uint8_t* lanes = stretch.codes[side];
+    for (int block = 0; block < stretch.blocks; ++block, lanes += Codes::kStoredBits * kLineBytes) {
+      U32 quads[kQuads];
+      TOKENMILL_UNROLL
+      for (int quad = 0; quad < kQuads; ++quad) quads[quad] = codes.quad(lanes, quad);
+      body(side, block, quads);
+    }
+  }
+}
+
 // Tokens' codes as [pair of blocks][token][64 inputs], which a register loads in whole lines.
 template <int kTokens>
 class AmxInputs {
@@ -45,21 +60,14 @@ class AmxSubscaled {
   AmxSubscaled() { shapes_.set(kTmmRows, kTmmRowBytes); }
 
   void take_weights(const Stretch& stretch) {
-    const Codes codes(stretch);
-    for (int side = 0; side < 2; ++side) {
-      const uint8_t* lanes = stretch.codes[side];
-      for (int block = 0; block < stretch.blocks; ++block, lanes += Matrix::kBlockBytes) {
-        U32 quads[kQuads];
-        TOKENMILL_UNROLL
-        for (int quad = 0; quad < kQuads; ++quad) quads[quad] = codes.quad(lanes, quad);
-        TOKENMILL_UNROLL
-        for (int step = 0; step < Matrix::kSteps; ++step) {
-          const float* scales = stretch.scales[block * Matrix::kSteps + step] + side * kTileRows;
-          const int quad = step * Matrix::kStepQuads;
-          fold(quads + quad, load<U32>(scales), side, block * kQuads + quad);
-        }
+    for_each_block<Codes>(stretch, [&](int side, int block, const U32* quads) {
+      TOKENMILL_UNROLL
+      for (int step = 0; step < Matrix::kSteps; ++step) {
+        const float* scales = stretch.scales[block * Matrix::kSteps + step] + side * kTileRows;
+        const int quad = step * Matrix::kStepQuads;
+        fold(quads + quad, load<U32>(scales), side, block * kQuads + quad);
       }
-    }
+    });
   }
 
   void multiply(Stretch& stretch, const TokenInputs<typename Matrix::Inputs>* inputs, int count,
@@ -140,19 +148,12 @@ class AmxBlockScaled {
   AmxBlockScaled() { shapes_.set(kTmmRows, kBlockColumns); }
 
   void take_weights(const Stretch& stretch) {
-    const Codes codes(stretch);
-    for (int side = 0; side < 2; ++side) {
-      const uint8_t* lanes = stretch.codes[side];
-      for (int block = 0; block < stretch.blocks; ++block, lanes += Matrix::kBlockBytes) {
-        U32 quads[kQuads];
-        TOKENMILL_UNROLL
-        for (int quad = 0; quad < kQuads; ++quad) quads[quad] = codes.quad(lanes, quad);
-        TOKENMILL_UNROLL
-        for (int quad = 0; quad < kQuads; ++quad) {
-          store(weights_[block][side][quad], centered<Matrix>(quads[quad]));
-        }
+    for_each_block<Codes>(stretch, [&](int side, int block, const U32* quads) {
+      TOKENMILL_UNROLL
+      for (int quad = 0; quad < kQuads; ++quad) {
+        store(weights_[block][side][quad], centered<Matrix>(quads[quad]));
       }
-    }
+    });
   }
 
   // While AMX multiplies one block, the one before is stored, and the one before that is scaled.

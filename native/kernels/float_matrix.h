@@ -7,7 +7,14 @@ namespace tokenmill::TOKENMILL_ISA {
 
 template <int kTokens>
 void transpose(const float* rows, ptrdiff_t stride, int columns, float* __restrict out) {
-  for (int column = 0; column < columns; ++column) {
+  int column = 0;
+  // The compiler would call memcpy for one row, which is very slow on Zen 3 at some alignments.
+  for (; kTokens == 1 && column + kLanes <= columns; column += kLanes, out += kLanes) {
+    F32 values = load<F32>(rows + column);
+    keep_in_register(values);
+    store(out, values);
+  }
+  for (; column < columns; ++column) {
     TOKENMILL_UNROLL
     for (int token = 0; token < kTokens; ++token) *out++ = rows[token * stride + column];
   }

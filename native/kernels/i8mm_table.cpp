@@ -5,6 +5,7 @@
 namespace tokenmill::TOKENMILL_ISA {
 
 void add_matrix_unit_kernels(Kernels& kernels) {
+  // With a scale for every 8 inputs, the scaling would outweigh the products.
   for_each_integer_matrix(
       kernels, []<class Codes, int kStep, Scaling kScaling>(QuantizedMatrix<Codes, kStep, kScaling>,
                                                             MatrixKernels& entry) {
