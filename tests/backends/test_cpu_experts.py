@@ -66,8 +66,10 @@ def test_router_and_experts_take_at_most_three_parallel_regions(qwen3_30b, rows,
     assert device.parallel_regions == regions
 
 
-def test_the_footprint_covers_the_scratch_memory(qwen3_30b):
-    plan, weights = qwen3_30b
+@pytest.mark.parametrize("quantization", ["q8", "bf16"])
+def test_the_footprint_covers_the_scratch_memory(qwen3_30b, quantization):
+    plan, _ = qwen3_30b
+    weights = PackedWeights(plan, RandomWeights(plan, lambda name: [quantization]))
     device = _native.Device(BEST, 4)
     CpuExecutor(device, plan, weights, CAPACITY).forward(batch_of(x=normal(64), logits=normal(128)))
     counted = max(scratch_bytes(op, plan.weights, ROWS, 4) for op in plan.programs["main"].ops)

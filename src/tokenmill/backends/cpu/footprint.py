@@ -18,8 +18,10 @@ from tokenmill.ir.state import PAGE_TOKENS, CacheFormat, pages_for
 from tokenmill.ir.weights import WeightSpecs
 
 _PASS_TOKENS = 96
-# In native/ops/experts.cpp a thread holds the inputs of a pass, a group and one more token.
-_TOKENS_PER_THREAD = _PASS_TOKENS + 12 + 1
+# A prepared input is largest on AMX, where it is three bfloat16 parts.
+_PREPARED_BYTES = 6
+# In native/ops/experts.cpp a thread holds a prepared pass, and a group and a token as floats.
+_THREAD_BYTES_PER_INPUT = _PREPARED_BYTES * _PASS_TOKENS + 4 * (32 + 1)
 # The sampler keeps three 4-byte arrays of the vocabulary's size on each thread.
 _SAMPLER_BYTES_PER_TOKEN = 12
 # In native/ops/attention.cpp a thread has four slots of query rows, and the totals of up to eight
@@ -74,7 +76,7 @@ def scratch_bytes(
     """The most working memory that the operation takes."""
     match op:
         case Linear():
-            return 4 * rows * op.x.width
+            return _PREPARED_BYTES * rows * op.x.width
         case Attention():
             return threads * _attention_bytes(op, rows, cache)
         case MoE():
@@ -86,7 +88,7 @@ def scratch_bytes(
             return threads * _topic_bytes(op, rows) if op.topic in ("latent", "sparse") else 0
     widest_input = round_up(max(op.x.width, hidden), BLOCK_COLUMNS)
     floats_per_row = widest_input + slots * (hidden + op.out.width)
-    return 4 * (rows * floats_per_row + threads * _TOKENS_PER_THREAD * widest_input)
+    return 4 * rows * floats_per_row + threads * _THREAD_BYTES_PER_INPUT * widest_input
 
 
 def _attention_bytes(op: Attention, rows: int, cache: CacheFormat) -> int:
@@ -114,7 +116,7 @@ def _topic_bytes(op: Op, rows: int) -> int:
     match op:
         case GroupedLinear():  # A pass of inputs, both as floats and prepared.
             columns = round_up(op.x.width // op.groups, BLOCK_COLUMNS)
-            floats = 2 * min(rows, _PASS_TOKENS) * columns
+            floats = (4 + _PREPARED_BYTES) * min(rows, _PASS_TOKENS) * columns // 4
         case Indexer():
             heads = padded(op.queries.width // op.keys.width)
             tiles = (padded(op.keys.width) + _TILE_KEYS) * (heads + _TILE_KEYS)
