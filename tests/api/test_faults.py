@@ -43,7 +43,7 @@ def test_a_nan_fails_its_own_request_only(tiny_copy, quantization):
     edit_tensors(tiny_copy, plant)
     sound = [[5, 6, 7], [5, 6, 8, 10]]
     options = SHORT | {"logit_bias": {9: -100}}
-    with quiet_engine(tiny_copy, quantization=quantization) as engine:
+    with quiet_engine(tiny_copy, quantization=quantization, kv_cache_dtype="f16") as engine:
         alone = [reply.choices for reply in engine.completions.batch(sound, **options)]
         engine.reset()
         bad, *others = engine.completions.batch([[5, 6, 9, 7], *sound], **options)

@@ -42,7 +42,7 @@ def pytest_collection_modifyitems(items):
 
 def _is_slow_when_emulated(item):
     is_triton = "triton" in item.name and item.path.parent.name == "conformance"
-    names = {item.originalname, *item.name.split("-")}
+    names = {item.originalname, *item.name.removesuffix("]").split("-")}
     return is_triton and names & SLOW_IN_TRITON and item.name not in ALWAYS_RUN
 
 

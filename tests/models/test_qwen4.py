@@ -123,7 +123,7 @@ def test_the_last_rows_of_a_table_of_the_real_size(tmp_path):
     layout, packed = WeightLayout(plan.weights, model), pack(last)
     block = np.memmap(tmp_path / "weights", np.uint8, "w+", shape=layout.size)
     block[-len(packed) :] = packed
-    weights = SimpleNamespace(layouts=[layout], blocks=[block])
+    weights = SimpleNamespace(layouts=[layout], blocks=[block], watcher=None, pager=None)
     executor = CpuExecutor(_native.Device("portable", 1), plan, weights, roomy(plan))
     np.testing.assert_allclose(executor.forward(one_sequence(range(32))), last.dequantize(), 1e-6)
 
