@@ -66,10 +66,12 @@ const Operations kLinearOperations = {{"linear", load_linear},
                                       {"grouped_linear", load_grouped_linear}};
 
 int groups_per_pass(const PackedMatrix& matrix) {
-  constexpr size_t kPassBytes = 256 << 10;
+  // Integer kernels have more to prepare for each pass, and read their narrow inputs slowly enough
+  // for the third-level cache.
+  const size_t pass_bytes = matrix.has_integer_codes ? 1152 << 10 : 256 << 10;
   constexpr int kMinPassGroups = 4;
   const int group_tokens = matrix.kernels.group_tokens;
-  const int fitting = static_cast<int>(kPassBytes / (matrix.token_bytes() * group_tokens));
+  const int fitting = static_cast<int>(pass_bytes / (matrix.token_bytes() * group_tokens));
   return std::min(std::max(fitting, kMinPassGroups), kMaxPassTokens / group_tokens);
 }
 

@@ -10,7 +10,7 @@
 
 namespace tokenmill {
 
-// A pass multiplies every panel with as many tokens as stay in the second-level cache, and as
+// A pass multiplies every panel with as many tokens as stay in the processor's caches, and as
 // have their sums stay in the first. Its tokens come in groups, which share the unpacking of
 // weights.
 constexpr int kMaxPassTokens = 96;
