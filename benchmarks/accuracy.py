@@ -46,6 +46,8 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
     parser.add_argument("--calibration", type=Path, help="by default, llama.cpp's manual")
     parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--types", nargs="+", default=["Q4_0", "Q4_K_M", "Q8_0"])
+    parser.add_argument("--engines-only", action="store_true", help="leave our quantizer out")
     arguments = parser.parse_args()
     llama_cpp.forget_build_from_another_processor(processor())
     with tempfile.TemporaryDirectory() as name:
@@ -57,15 +59,15 @@ def main() -> None:
             source, arguments.text or folder / "text", arguments.windows, folder
         )
         print(f"{processor()}; {arguments.model}; {arguments.windows} windows of {CONTEXT} tokens")
-        compare_engines(comparison, source)
-        compare_quantizers(
-            comparison, source, arguments.calibration or folder / "calibration", folder
-        )
+        compare_engines(comparison, source, arguments.types)
+        if not arguments.engines_only:
+            calibration = arguments.calibration or folder / "calibration"
+            compare_quantizers(comparison, source, calibration, folder)
 
 
-def compare_engines(comparison: Comparison, source: Path) -> None:
+def compare_engines(comparison: Comparison, source: Path, kinds: list[str]) -> None:
     print("\n| File | tokenmill | llama.cpp | Ratio |\n|---|---|---|---|")
-    for kind in ("Q4_0", "Q4_K_M", "Q8_0"):
+    for kind in kinds:
         file = llama_cpp.make_gguf(source, kind)
         ours, theirs = comparison.ours(file)["kl_divergence"], comparison.theirs(file)
         print(f"| {kind} | {ours:.5f} | {theirs:.5f} | {ours / theirs:.3f} |", flush=True)
