@@ -11,9 +11,11 @@ from tokenmill.api.async_subscription import run_request
 from tokenmill.contracts.errors import BadRequestError, GenerationError
 from tokenmill.frontend.generation import chat_tokens, check_chat_size
 from tokenmill.frontend.model import LoadedModel
+from tokenmill.frontend.prepared import prepare
 from tokenmill.frontend.request import Chat, PoolingRequest, Request
 from tokenmill.frontend.validation import check_text_size
 from tokenmill.kv_transfer.microserving import Microserving, PrepRecv, RemoteSend, StartGenerate
+from tokenmill.text.messages import Message
 
 
 @dataclass(frozen=True)
@@ -176,6 +178,7 @@ async def warm_up(engine: AsyncEngine) -> None:
             prompt=[0], max_tokens=1, response_format={"type": "json_object"}
         )
     with contextlib.suppress(BadRequestError, GenerationError):
-        messages = [{"role": "user", "content": "Hello"}]
-        await engine.chat.completions.create(messages=messages, max_tokens=1)
+        # Not computed, since a template's own system prompt may take a large model many seconds.
+        chat = Chat([Message("user", ["Hello"])])
+        await asyncio.to_thread(prepare, engine._slot.get(), Request(chat))
     await asyncio.to_thread(engine.reset)
