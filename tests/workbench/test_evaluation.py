@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import edit_tensors, quiet_engine
+from tests.support.checkpoints import edit_json, edit_tensors, quiet_engine
 from tests.support.commands import tokenmill
 from tests.support.mlc import to_mlc
 from tests.support.tokenizers import byte_fallback
@@ -42,6 +42,15 @@ def test_fewer_bits_stray_further(wide, prose):
     assert 0 < measure(wide, *common, "--kv-cache-dtype", "q8")["kl_divergence"] < divergences[2]
     assert divergences[2] < measure(wide, *common, "--kv-cache-dtype", "q4")["kl_divergence"]
     assert "Top-token agreement   100.00%" in tokenmill("eval", wide, *common)
+
+
+def test_a_model_that_cuts_the_text_otherwise_gets_the_references_tokens(tiny, tiny_copy, prose):
+    """Granite's GGUF files split digits first, and its folders do not."""
+    path = tiny_copy / "tokenizer.json"
+    split = {"type": "Split", "pattern": {"String": "e"}, "behavior": "Isolated", "invert": False}
+    steps = [split, json.loads(path.read_text())["pre_tokenizer"]]
+    edit_json(path, pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+    assert measure(tiny_copy, "--against", tiny, prose, "--windows", 1)["kl_divergence"] == 0
 
 
 def test_what_cannot_be_measured(tiny, tiny_copy, prose, tmp_path):

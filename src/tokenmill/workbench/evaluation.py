@@ -109,12 +109,14 @@ def evaluate(
 def _windows(models: Sequence[OpenedModel], text: str, context: int) -> list[list[int]]:
     """Cuts the text into windows of tokens, each after the reference's BOS if it has one."""
     tokenizers = [Tokenizer(model.checkpoint.vocabulary.tokenizer) for model in models]
-    tokens, *others = (tokenizer.encode(text, add_special_tokens=False) for tokenizer in tokenizers)
+    # A GGUF file may cut the text otherwise than its source does, so all get the reference's tokens.
+    tokens = tokenizers[-1].encode(text, add_special_tokens=False)
     sizes = {
         min(model.plan.vocabulary_size, tokenizer.backend.get_vocab_size())
         for model, tokenizer in zip(models, tokenizers, strict=True)
     }
-    if any(other != tokens for other in others) or len(sizes) > 1:
+    used = sorted(set(tokens))
+    if len(sizes) > 1 or len({tuple(map(own.token_bytes, used)) for own in tokenizers}) > 1:
         raise ConfigError(
             f"{models[0].path} and {models[-1].path} have different vocabularies, "
             "so their predictions cannot be compared."
