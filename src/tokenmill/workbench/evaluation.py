@@ -109,7 +109,7 @@ def evaluate(
 def _windows(models: Sequence[OpenedModel], text: str, context: int) -> list[list[int]]:
     """Cuts the text into windows of tokens, each after the reference's BOS if it has one."""
     tokenizers = [Tokenizer(model.checkpoint.vocabulary.tokenizer) for model in models]
-    # A GGUF file may cut the text otherwise than its source does, so all get the reference's tokens.
+    # A GGUF file may cut text otherwise than its source, so all get the reference's tokens.
     tokens = tokenizers[-1].encode(text, add_special_tokens=False)
     sizes = {
         min(model.plan.vocabulary_size, tokenizer.backend.get_vocab_size())
