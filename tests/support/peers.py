@@ -11,6 +11,7 @@ from benchmarks import llama_cpp
 
 _CONDA = llama_cpp.CACHE / "conda-9222"
 _REDIS = llama_cpp.CACHE / "redis"
+_OLLAMA = llama_cpp.CACHE / "ollama-0.24.0"
 _PACKERS = llama_cpp.CACHE / "packers-1"
 _BITSANDBYTES = llama_cpp.CACHE / "bitsandbytes-0.51.0"
 
@@ -35,6 +36,14 @@ def redis_server():
         assert shutil.which("micromamba"), "Install redis-server, valkey-server or micromamba."
         run("micromamba", "create", "-y", "-p", _REDIS, "-c", "conda-forge", "redis-server")
     return _REDIS / "bin" / "redis-server"
+
+
+def ollama():
+    """The program's path. It calls out by itself, so run it within `namespaces.isolated()`."""
+    if not (_OLLAMA / "bin" / "ollama").exists():
+        assert shutil.which("micromamba"), "Install micromamba, which fetches Ollama."
+        run("micromamba", "create", "-y", "-p", _OLLAMA, "-c", "conda-forge", "ollama=0.24.0=cpu*")
+    return _OLLAMA / "bin" / "ollama"
 
 
 def convert_with_llama_cpp(folder, target, kind):
@@ -124,6 +133,7 @@ if __name__ == "__main__":
     _packers()
     _fetch_bitsandbytes()
     redis_server()
+    ollama()
     llama_cpp.converter()
     for name in ("llama-quantize", "llama-gguf-split", "llama-perplexity", "llama-tokenize"):
         _llama_path(name)
