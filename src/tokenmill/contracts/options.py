@@ -42,6 +42,11 @@ Stops = Annotated[
 ]
 """Callers may give one string, and validation always returns a list."""
 BudgetMessage = Annotated[str, Field(max_length=4096)]
+Priority = Annotated[
+    int,
+    Field(ge=-(2**63), lt=2**63, description="A lower number runs sooner. The default is 0."),
+    _NUMERIC,
+]
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -128,10 +133,11 @@ class TokenOptions(TypedDict, total=False):
     ignore_eos: Annotated[
         StrictBool | None, Field(description="Goes on past the model's end tokens.")
     ]
+    priority: Priority | None
 
 
 class GenerationOptions(CommonOptions, TokenOptions, total=False):
-    """All options of a request that decide its tokens."""
+    """All options of a request for text."""
 
     max_tokens: Annotated[Count | None, Field(description="The most tokens of each choice.")]
     stop_token_ids: Annotated[

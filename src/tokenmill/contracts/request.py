@@ -77,6 +77,8 @@ class EngineRequest:
     """On a decoder, by the prompt's index."""
     is_export: bool = False
     """On a prefill worker: it stops before its last token, and its id is that of its transfer."""
+    priority: int = 0
+    """A lower number runs sooner."""
 
     @property
     def transfer_ids(self) -> list[str]:
@@ -89,6 +91,7 @@ class EncodeRequest:
 
     id: str
     encoder_inputs: Sequence[EncoderInput]
+    priority: int = 0
 
 
 @dataclass(frozen=True)

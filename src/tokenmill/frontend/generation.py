@@ -96,6 +96,7 @@ class Generation:
             n=request.n,
             cache_salt=request.cache_salt,
             adapter=model.adapter_of(request.model),
+            priority=request.options.get("priority") or 0,
         )
 
     # From the request to prompts

@@ -36,6 +36,7 @@ class _Pooling(ABC):
         self.model = model
         self._pooling = model.plan.pooling
         self._id = request.id
+        self._priority = request.priority
         self._truncates = request.truncate
         self._window = min(model.context_window, request.context_window or model.context_window)
         self.truncated_tokens = 0
@@ -72,7 +73,9 @@ class _Pooling(ABC):
         )
 
     def _submit(self, encoder_inputs: list[EncoderInput]) -> None:
-        self.engine_request: EngineRequest | EncodeRequest = EncodeRequest(self._id, encoder_inputs)
+        self.engine_request: EngineRequest | EncodeRequest = EncodeRequest(
+            self._id, encoder_inputs, self._priority
+        )
         self.prompt_tokens = sum(len(one.tokens) for one in encoder_inputs)
 
     def _encoder_input(

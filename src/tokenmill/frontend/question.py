@@ -55,7 +55,7 @@ class Question:
             framed, types = model.framing.frame([asked, tokens[start : start + room]])
             encoder_inputs.append(EncoderInput("encoder", framed, range(len(framed)), types))
         self.engine_request: EngineRequest | EncodeRequest = EncodeRequest(
-            request.id, encoder_inputs
+            request.id, encoder_inputs, request.options.get("priority") or 0
         )
         self.prompt_tokens = sum(len(one.tokens) for one in encoder_inputs)
 

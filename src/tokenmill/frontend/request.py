@@ -142,6 +142,8 @@ def effort_variables(effort: str | None) -> dict[str, Any]:
 class _EncoderRequest:
     context_window: int | None = None
     """Narrows the engine's window for each input."""
+    priority: int = 0
+    """A lower number runs sooner. A `Request` has it among its options."""
 
 
 @dataclass(frozen=True)

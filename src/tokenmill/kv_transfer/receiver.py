@@ -124,6 +124,7 @@ class Receiver:
             "identity": identity_of(self.model),
             "adapter": None if adapter is None else digests[adapter],
             "cache_salt": self._request.cache_salt,
+            "priority": self._request.priority,
             "source_length": self._prompt.source_length,
             "pages": pages,
         }

@@ -33,6 +33,7 @@ async def send_pages(model: LoadedModel, ticket: TransferTicket, secret: str) ->
             cache_salt=order["cache_salt"],
             adapter=adapter,
             is_export=True,
+            priority=order["priority"],
         )
         await _compute_and_send(model, request, order["pages"], connection)
         await connection.receive()

@@ -26,6 +26,7 @@ from tokenmill.contracts.options import (
     GenerationOptions,
     Integer,
     NumChoices,
+    Priority,
     TopLogprobs,
 )
 from tokenmill.frontend.fields import (
@@ -315,6 +316,7 @@ _SEVERAL = Field(min_length=1, max_length=limits.MAX_INPUTS)
 class PoolingOptions(TypedDict, total=False):
     model: str | None
     truncate: StrictBool | None
+    priority: Priority | None
     user: str | None
 
 

@@ -84,6 +84,7 @@ def embed_request(body: EmbeddingBody) -> EmbedRequest:
     return EmbedRequest(
         _listed(body["input"]),
         truncate=bool(body.get("truncate")),
+        priority=body.get("priority") or 0,
         dimensions=body.get("dimensions"),
         prompt_name=body.get("prompt_name"),
     )
@@ -94,6 +95,7 @@ def rerank_request(body: RerankBody) -> RerankRequest:
         body["query"],
         [text if isinstance(text, str) else text["text"] for text in body["documents"]],
         truncate=bool(body.get("truncate")),
+        priority=body.get("priority") or 0,
         max_tokens_per_doc=body.get("max_tokens_per_doc"),
         raw_scores=bool(body.get("raw_scores")),
     )
@@ -103,6 +105,7 @@ def tokens_request(body: EncodeBody) -> TokensRequest:
     return TokensRequest(
         _listed(body["input"]),
         truncate=bool(body.get("truncate")),
+        priority=body.get("priority") or 0,
         raw_scores=bool(body.get("raw_scores")),
         prompt_name=body.get("prompt_name"),
     )
@@ -112,6 +115,7 @@ def classify_request(body: ClassifyBody) -> ClassifyRequest:
     return ClassifyRequest(
         [body["input"]] if isinstance(body["input"], str) else body["input"],
         truncate=bool(body.get("truncate")),
+        priority=body.get("priority") or 0,
         raw_scores=bool(body.get("raw_scores")),
     )
 

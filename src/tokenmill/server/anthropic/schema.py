@@ -6,7 +6,7 @@ from pydantic import Field, StrictBool
 from typing_extensions import Required, TypedDict
 
 from tokenmill.contracts import limits
-from tokenmill.contracts.options import BudgetMessage, Count, SamplingOptions, Stops
+from tokenmill.contracts.options import BudgetMessage, Count, Priority, SamplingOptions, Stops
 from tokenmill.frontend.fields import ReasoningEffort, Schema, ToolName
 
 _BY_TYPE = Field(discriminator="type")
@@ -190,4 +190,5 @@ class MessageBody(CountBody, SamplingOptions, total=False):
     seed: int | None
     reasoning_budget_message: BudgetMessage | None
     cache_salt: str | None
+    priority: Priority | None
     metadata: dict[str, Any] | None

@@ -62,7 +62,8 @@ def _request(
     if use != "caption" and most and (words := len(text.split())) > most:
         raise BadRequestError.at("prompt", f" has {words} words, and max_input_words is {most}.")
     if use in POOLING_USES:
-        return EmbedRequest([text]) if use == "embed" else ClassifyRequest([text])
+        kind = EmbedRequest if use == "embed" else ClassifyRequest
+        return kind([text], priority=body.get("priority") or 0)
     given = _formatted(prompt, settings.prompt_format, use)
     if isinstance(given, Chat) and body.get("echo"):
         raise BadRequestError.at("echo", " needs a prompt that does not become a chat.")
