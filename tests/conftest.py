@@ -16,6 +16,9 @@ from tokenmill.native import _native
 def private_home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     os.environ["TOKENMILL_HOME"] = str(home)
+    os.environ["TOKENMILL_DATA_HOME"] = str(home / "data")
+    os.environ["OLLAMA_MODELS"] = str(home / "ollama")
+    os.environ["LLAMA_CACHE"] = str(home / "llama.cpp")
     yield
     shutil.rmtree(home)
 

@@ -40,6 +40,18 @@ class ModelLoadError(TokenmillError):
     code = "model_load_failed"
 
 
+class ModelNotFoundError(ModelLoadError):
+    """Neither the library nor the hub has a model of this name."""
+
+    code = "model_not_found"
+
+
+class LibraryError(ModelLoadError):
+    """The library refuses a name or a change, such as the removal of another program's files."""
+
+    code = "library_refused"
+
+
 class BadRequestError(TokenmillError, ValueError):
     """The request is at fault. `path` leads to the field, where one is to blame.
 

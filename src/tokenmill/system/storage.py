@@ -25,6 +25,13 @@ def home() -> Path:
     return user_caches() / "tokenmill"
 
 
+def data_home() -> Path:
+    """Holds what the user has made, which no download brings back. It is apart from the caches."""
+    if chosen := os.environ.get("TOKENMILL_DATA_HOME"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "tokenmill"
+
+
 def packed_folder() -> Path:
     """Holds the packed weights. A process locks the files there that it keeps wholly mapped."""
     return home() / "packed"
