@@ -19,6 +19,7 @@ def private_home(tmp_path_factory):
     os.environ["TOKENMILL_DATA_HOME"] = str(home / "data")
     os.environ["OLLAMA_MODELS"] = str(home / "ollama")
     os.environ["LLAMA_CACHE"] = str(home / "llama.cpp")
+    os.environ["TOKENMILL_NO_SERVER"] = "1"  # Other tests' servers may be running.
     yield
     shutil.rmtree(home)
 

@@ -9,6 +9,7 @@ from tests.support.checkpoints import quiet_engine
 from tests.support.faults import core_of
 from tests.support.images import about, data_url, file_of, noise
 from tokenmill import BadRequestError, ContextLengthError, Engine, EngineConfig
+from tokenmill.cli.chat_model import EngineModel
 from tokenmill.cli.chat_session import ChatSession
 from tokenmill.media import urls
 
@@ -140,7 +141,7 @@ def test_what_cannot_be_done_with_images(seeing, engine):
 def test_the_chat_sends_a_picture_with_the_next_message(seeing, tmp_path, capsys):
     noise(0).save(tmp_path / "my picture.png")
     (tmp_path / "notes.png").write_text("text")
-    session = ChatSession(seeing, None, {"max_tokens": 4, "temperature": 0})
+    session = ChatSession(EngineModel(seeing), None, {"max_tokens": 4, "temperature": 0})
     for line in (
         "/image missing.png",
         f"/image {tmp_path}/notes.png",

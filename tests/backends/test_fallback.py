@@ -17,6 +17,7 @@ from tests.support.stored import answer, assert_refused
 from tests.support.tiny_models import TEXT, Known
 from tests.support.tokenizers import CORPUS
 from tokenmill import BadRequestError, ConfigError, GenerationError, ModelLoadError
+from tokenmill.cli.chat_model import EngineModel
 from tokenmill.cli.chat_session import ChatSession
 
 _PEGASUS = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "decoder_start_token_id": 0}
@@ -89,7 +90,7 @@ def test_image_to_text(tmp_path, name):
         with pytest.raises(BadRequestError, match="reads no text"):
             engine.chat.completions.create(messages=about(noise(0), "How many cats?"))
         noise(0).save(tmp_path / "noise.png")
-        chat = ChatSession(engine, None, {"max_tokens": 2})
+        chat = ChatSession(EngineModel(engine), None, {"max_tokens": 2})
         for line in (f"/image {tmp_path}/noise.png", ""):
             chat.handle(line)
         assert chat._usage.completion_tokens > 0

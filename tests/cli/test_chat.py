@@ -7,6 +7,7 @@ import pexpect
 import pytest
 
 from tests.support.checkpoints import quiet_engine
+from tokenmill.cli.chat_model import EngineModel
 from tokenmill.cli.chat_session import ChatSession
 
 
@@ -40,7 +41,7 @@ def test_a_chat_in_a_terminal(smol_folder):
 @pytest.fixture
 def say(tiny, capsys):
     with quiet_engine(tiny, max_single_sequence_length=128) as engine:
-        session = ChatSession(engine, "Be brief.", {"max_tokens": 4, "temperature": 0})
+        session = ChatSession(EngineModel(engine), "Be brief.", {"max_tokens": 4, "temperature": 0})
 
         def say(line):
             assert session.handle(line)

@@ -1,7 +1,7 @@
 """`tokenmill chat`"""
 
 from tokenmill.cli import flags
-from tokenmill.config.engine import EngineConfig
+from tokenmill.cli.chat_model import NoServer, open_chat_model
 
 
 def chat(
@@ -13,6 +13,7 @@ def chat(
     system: flags.System = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
+    no_server: NoServer = False,
 ) -> None:
     """Chat with a model in the terminal. Type /help there for its commands.
 
@@ -20,14 +21,12 @@ def chat(
     Example:
       tokenmill chat HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
     """
-    from tokenmill.api.sync_engine import Engine
     from tokenmill.cli.chat_input import read_lines
     from tokenmill.cli.chat_session import ChatSession
 
-    config = EngineConfig(**flags.engine_fields(engine_options, overrides, mode="interactive"))
-    with Engine(model, engine_config=config, **model_options) as engine:
+    with open_chat_model(model, model_options, engine_options, overrides, no_server) as opened:
         session = ChatSession(
-            engine, system, {"temperature": temperature, "max_tokens": max_tokens}
+            opened, system, {"temperature": temperature, "max_tokens": max_tokens}
         )
         for line in read_lines():
             if not session.handle(line):

@@ -5,10 +5,9 @@ import os
 import textwrap
 from typing import Any
 
-from tokenmill.api.openai.results import Usage
-from tokenmill.api.sync_engine import Engine
+from tokenmill.cli.chat_model import ChatModel
 from tokenmill.cli.output import explain_length_stop, notice, write_answer
-from tokenmill.contracts.errors import BadRequestError, GenerationError, reported_as
+from tokenmill.contracts.errors import BadRequestError, GenerationError, ServerError
 from tokenmill.contracts.options import CommonOptions, GenerationOptions
 from tokenmill.frontend.validation import validate
 from tokenmill.media.urls import MAX_IMAGE_BYTES
@@ -34,13 +33,13 @@ Turn = dict[str, Any]
 
 
 class ChatSession:
-    def __init__(self, engine: Engine, system: str | None, settings: dict[str, Any]) -> None:
-        self._engine = engine
+    def __init__(self, model: ChatModel, system: str | None, settings: dict[str, Any]) -> None:
+        self._model = model
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._settings = settings
         self._turns: list[Turn] = []
         self._images: list[dict[str, Any]] = []
-        self._usage: Usage | None = None
+        self._usage: dict[str, Any] = {}
 
     def handle(self, line: str) -> bool:
         """Act on one entry. Returns False when the user leaves."""
@@ -61,7 +60,7 @@ class ChatSession:
                 case "/stats":
                     self._show_stats()
                 case "/metrics":
-                    lines = self._engine.metrics().prometheus_text().splitlines(keepends=True)
+                    lines = self._model.metrics_text().splitlines(keepends=True)
                     write_answer("".join(line for line in lines if not line.startswith("#")))
                 case "/set":
                     self._set(argument)
@@ -69,7 +68,7 @@ class ChatSession:
                     notice(f"{command} is not a command; see /help. A space before it sends it.")
                 case _:
                     self._reply(line)
-        except (BadRequestError, GenerationError) as error:
+        except (BadRequestError, GenerationError, ServerError) as error:
             notice(str(error))
         except KeyboardInterrupt:
             notice("Stopped.")
@@ -81,29 +80,25 @@ class ChatSession:
         turns = self._fit([*self._turns, {"role": "user", "content": content}])
         pieces: list[str] = []
         finish_reason = None
-        stream = self._engine.chat.completions.create(
-            messages=self._system + turns,
-            stream=True,
-            stream_options={"include_usage": True},
-            **self._settings,
-        )
-        if dropped := len(self._turns) + 1 - len(turns):
-            notice(f"The context window is nearly full: forgetting the {dropped} oldest messages.")
-        try:
-            for chunk in stream:
-                self._usage = chunk.usage or self._usage
-                for choice in chunk.choices:
-                    pieces.append(choice.delta.content)
-                    write_answer(choice.delta.content)
-                    finish_reason = choice.finish_reason
-        finally:
-            # What the user has seen of a stopped reply stays in the conversation.
-            stream.close()
-            if pieces:
-                self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
-            write_answer("\n")
-        if finish_reason == "length" and self._usage is not None:
-            explain_length_stop(self._usage.completion_tokens, self._settings.get("max_tokens"))
+        with self._model.reply(self._system + turns, **self._settings) as chunks:
+            if dropped := len(self._turns) + 1 - len(turns):
+                notice(
+                    f"The context window is nearly full: forgetting the {dropped} oldest messages."
+                )
+            try:
+                for chunk in chunks:
+                    self._usage = chunk["usage"] or self._usage
+                    for choice in chunk["choices"]:
+                        pieces.append(choice["delta"]["content"])
+                        write_answer(pieces[-1])
+                        finish_reason = choice["finish_reason"]
+            finally:
+                # What the user has seen of a stopped reply stays in the conversation.
+                if pieces:
+                    self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
+                write_answer("\n")
+        if finish_reason == "length":
+            explain_length_stop(self._usage["completion_tokens"], self._settings.get("max_tokens"))
 
     def _add_image(self, typed: str) -> None:
         # A terminal quotes a file that is dropped onto it, or escapes its spaces.
@@ -120,19 +115,20 @@ class ChatSession:
             "type": "image_url",
             "image_url": {"url": f"data:;base64,{base64.b64encode(data).decode()}"},
         }
-        with reported_as(lambda _: (path,)):
-            self._engine.chat.completions.create(
-                messages=[{"role": "user", "content": [image]}], stream=True, max_tokens=1
-            ).close()
+        try:
+            with self._model.reply([{"role": "user", "content": [image]}], max_tokens=1):
+                pass  # A request is checked before its reply starts.
+        except BadRequestError as error:
+            raise BadRequestError(str(error).replace(error.param or path, path)) from None
         self._images.append(image)
         notice("The picture goes with your next message.")
 
     def _fit(self, turns: list[Turn]) -> list[Turn]:
         """Drop old exchanges until a reply has room."""
-        window = self._engine.max_input_sequence_length
-        room = min(self._settings.get("max_tokens") or window, window // 4)
-        template = self._engine.conv_template
-        while len(turns) > 1 and len(template.encode(self._system + turns)) + room > window:
+        while len(turns) > 1:
+            tokens, window = self._model.measure(self._system + turns)
+            if tokens + min(self._settings.get("max_tokens") or window, window // 4) <= window:
+                break
             # Half at once: every drop changes the prefix, and so costs a whole prefill.
             exchanges = len(turns) // 2
             turns = turns[2 * max(1, exchanges // 2) :]
@@ -154,16 +150,16 @@ class ChatSession:
         notice("; ".join(chosen) or "All settings are the model's defaults.")
 
     def _show_stats(self) -> None:
-        timings = (self._usage and self._usage.extra) or {}
+        timings = self._usage.get("extra", {})
 
         def rate(phase: str) -> str:
             value = timings.get(f"{phase}_tokens_per_s")
             return f"{phase}: {'N/A' if value is None else f'{value:.1f}'} tok/s"
 
         write_answer(f"{rate('prefill')}, {rate('decode')}\n")
-        if self._usage is not None:
-            cached = self._usage.prompt_tokens_details.cached_tokens
-            write_answer(f"prompt: {self._usage.prompt_tokens} tokens, {cached} from the cache\n")
+        if usage := self._usage:
+            cached = usage["prompt_tokens_details"]["cached_tokens"]
+            write_answer(f"prompt: {usage['prompt_tokens']} tokens, {cached} from the cache\n")
 
 
 def _read_setting(name: str, text: str) -> object:

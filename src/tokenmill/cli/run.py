@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from tokenmill.cli import flags
+from tokenmill.cli.chat_model import NoServer, open_chat_model
 from tokenmill.cli.output import explain_length_stop, notice, write_answer
-from tokenmill.config.engine import EngineConfig
 from tokenmill.contracts.errors import BadRequestError
 
 _NOTICE_AFTER_SECONDS = 1.0
@@ -31,6 +31,7 @@ def run(
     system: flags.System = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
+    no_server: NoServer = False,
     stdin: Annotated[
         bool, typer.Option("--stdin", help="Add standard input even if it is a terminal.")
     ] = False,
@@ -42,26 +43,20 @@ def run(
       tokenmill run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"
       tokenmill run HuggingFaceTB/SmolLM2-360M-Instruct "Summarize:" < notes.txt
     """
-    from tokenmill.api.sync_engine import Engine
-
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages.append({"role": "user", "content": _gather_prompt(prompt, stdin)})
-    config = EngineConfig(**flags.engine_fields(engine_options, overrides, mode="interactive"))
-    with Engine(model, engine_config=config, **model_options) as engine:
+    with (
+        open_chat_model(model, model_options, engine_options, overrides, no_server) as opened,
+        opened.reply(messages, temperature=temperature, max_tokens=max_tokens) as chunks,
+    ):
         finish_reason = None
-        for chunk in engine.chat.completions.create(
-            messages=messages,
-            stream=True,
-            stream_options={"include_usage": True},
-            temperature=temperature,
-            max_tokens=max_tokens,
-        ):
-            for choice in chunk.choices:
-                write_answer(choice.delta.content)
-                finish_reason = choice.finish_reason
+        for chunk in chunks:
+            for choice in chunk["choices"]:
+                write_answer(choice["delta"]["content"])
+                finish_reason = choice["finish_reason"]
         write_answer("\n")
-        if finish_reason == "length" and chunk.usage is not None:
-            explain_length_stop(chunk.usage.completion_tokens, max_tokens)
+        if finish_reason == "length":
+            explain_length_stop(chunk["usage"]["completion_tokens"], max_tokens)
 
 
 def _gather_prompt(argument: str | None, reads_terminal: bool) -> str:

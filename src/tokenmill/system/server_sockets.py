@@ -1,0 +1,83 @@
+"""The Unix sockets by which a user's commands find that user's servers.
+
+Anyone may listen on a port, but only its owner can enter the folder of these sockets. So a command
+knows that the server is its user's, and the server knows the same of the command.
+"""
+
+import contextlib
+import logging
+import os
+import socket
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenmill.system.storage import home
+
+logger = logging.getLogger(__name__)
+
+
+def socket_paths() -> list[Path]:
+    """The newest first. A server that was killed leaves its socket, which refuses connections."""
+    try:
+        _require_private(_folder())
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        logger.warning("No running server is used: %s", error)
+        return []
+    return sorted(_folder().glob(f"{_machine()}-*"), reverse=True)
+
+
+@contextlib.contextmanager
+def published_socket() -> Iterator[socket.socket | None]:
+    """A listening socket for a server, or None after a warning if there can be none."""
+    path = _folder() / f"{_machine()}-{time.time_ns():x}"
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            _listen(listener, path)
+        except OSError as error:
+            logger.warning("`run`, `chat` and `ps` will not find this server: %s", error)
+            yield None
+            return
+        try:
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _listen(listener: socket.socket, path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _require_private(path.parent)
+    for other in socket_paths():
+        _remove_if_abandoned(other)
+    # Until it listens, it has another name, or another server would take it for abandoned.
+    unready = path.with_name(f".{path.name}")
+    listener.bind(str(unready))
+    listener.listen()
+    unready.rename(path)
+
+
+def _remove_if_abandoned(path: Path) -> None:
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except ConnectionRefusedError:
+            path.unlink()
+
+
+def _require_private(folder: Path) -> None:
+    status = folder.stat()
+    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{folder} must be yours alone, with the mode 700.")
+
+
+def _folder() -> Path:
+    return home().absolute() / "servers"
+
+
+def _machine() -> str:
+    """Machines may share a home folder. A socket's path must be short, so this is a checksum."""
+    return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
