@@ -1,7 +1,6 @@
 """The model behind `run` and `chat`: a running server's if one can stand in, else their own."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
@@ -98,23 +97,17 @@ def open_chat_model(
 def _on_a_server(model: str, options: Given) -> ServerModel | None:
     from tokenmill.cli.own_server import own_servers
 
-    wanted = {
-        "model": model,
-        "folder": os.getcwd(),
-        "options": options,
-        "instruction_set": os.environ.get("TOKENMILL_ISA"),
-    }
     refusals = []
     for server in own_servers():
-        match = server.call("POST", "/admin/match", wanted)
+        match = server.match(model, options)
         if match["name"] is None:
             continue
         if match["differences"]:
             differences = ", ".join(match["differences"])
             refusals.append(f"The server at {server.url} differs in {differences}.")
             continue
-        quantized = f", quantized to {match['quantization']}" if match["quantization"] else ""
-        notice(f"{match['name']} runs on the server at {server.url}{quantized}.")
+        own = f", with its own {', '.join(match['settings'])}" if match["settings"] else ""
+        notice(f"{match['name']} runs on the server at {server.url}{own}.")
         served = ServerModel(server, match["name"])
         if not match["is_loaded"]:
             served.load()

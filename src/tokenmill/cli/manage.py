@@ -1,11 +1,13 @@
 """`tokenmill status`, `logs` and `stop`"""
 
+import importlib.util
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from tokenmill.cli import flags
 from tokenmill.cli.output import print_table
+from tokenmill.cli.ps import print_server_status, running_servers, unload
 from tokenmill.contracts.errors import ClusterError, ConfigError
 from tokenmill.system.progress import readable_size
 
@@ -14,12 +16,37 @@ if TYPE_CHECKING:
 
 
 def status(address: flags.Address = None, as_json: flags.Json = False) -> None:
-    """Show a cluster's models, replicas, nodes, resources and errors.
+    """Describe your servers, and a cluster's models, replicas, nodes and errors.
 
     \b
     Example:
       tokenmill status --json
     """
+    has_cluster = _has_cluster(address)
+    # As JSON, a cluster's status stands alone.
+    servers = [] if address is not None or (has_cluster and as_json) else running_servers()
+    for server in servers:
+        print_server_status(server, as_json)
+    if has_cluster:
+        _print_cluster_status(address, as_json)
+    elif not servers:
+        raise ClusterError(
+            "No cluster is running, and no server. Start one with `serve` or `deploy`, "
+            "or give --address."
+        )
+
+
+def _has_cluster(address: str | None) -> bool:
+    if address is not None:
+        return True
+    if importlib.util.find_spec("ray") is None:
+        return False
+    from tokenmill.cluster.local_cluster import running_cluster
+
+    return running_cluster() is not None
+
+
+def _print_cluster_status(address: str | None, as_json: bool) -> None:
     from tokenmill.cluster.connection import connect
 
     connect(address)
@@ -70,18 +97,22 @@ def stop(
     ] = False,
     address: flags.Address = None,
 ) -> None:
-    """Stop deployed models, after their running requests.
+    """Stop deployed models, or unload those of your server, after their running requests.
 
     \b
     Examples:
       tokenmill stop chat
       tokenmill stop --all
     """
+    if bool(models) == everything:
+        raise ConfigError("Name the models to stop, or give --all.")
+    if models and not _has_cluster(address) and (servers := running_servers()):
+        for model in models:
+            unload(servers, model)
+        return
     from tokenmill.cluster.connection import connect
     from tokenmill.cluster.local_cluster import running_cluster
 
-    if bool(models) == everything:
-        raise ConfigError("Name the models to stop, or give --all.")
     local = running_cluster()
     if everything and address is None and local is None:
         print("No cluster is running.")

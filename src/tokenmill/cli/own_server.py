@@ -6,6 +6,7 @@
 import contextlib
 import http.client
 import json
+import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,6 +31,16 @@ class OwnServer:
         self.version: str = about["version"]
         self.serves_library: bool = about["serves_library"]
         self._silent_seconds = max(_LEAST_SILENT_SECONDS, 3 * about["keep_alive_seconds"])
+
+    def match(self, model: str, options: Json | None = None) -> Json:
+        """The served model that a user means by `model`. server/owner_routes.py has the fields."""
+        wanted = {
+            "model": model,
+            "folder": os.getcwd(),
+            "options": options or {},
+            "instruction_set": os.environ.get("TOKENMILL_ISA"),
+        }
+        return self.call("POST", "/admin/match", wanted)
 
     def call(
         self, method: str, path: str, body: Json | None = None, timeout: float | None = None

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenmill.server import admin_routes, operation_routes
+from tokenmill.server import admin_routes, operation_routes, owner_routes
 from tokenmill.server.anthropic import routes as anthropic_routes
 from tokenmill.server.bodies import NOTICE_HEADERS
 from tokenmill.server.errors import as_api_error
@@ -66,6 +66,7 @@ def create_app(service: Service) -> FastAPI:
         routers.append(microserving_routes.router)
     for router in routers:
         app.include_router(router)
+    app.include_router(owner_routes.router)  # It is left out of the advice on unknown paths.
     routes = [route for router in routers for route in router.routes]
     app.add_exception_handler(404, UnknownPaths(routes))
     app.openapi = cache(partial(document, app))  # type: ignore[method-assign]

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError, TokenmillError
+from tokenmill.server.middleware.callers import is_owner
 from tokenmill.server.paths import dialect_of, is_admin_path
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class ApiError(Exception):
         self.admin_message = admin_message
 
     def response(self, scope: Scope) -> Response:
-        if self.admin_message is not None and is_admin_path(scope["path"]):
+        if self.admin_message is not None and (is_admin_path(scope["path"]) or is_owner(scope)):
             shown = ApiError(self.status, self.admin_message, code=self.code, headers=self.headers)
             return shown.response(scope)
         body = _BODIES[dialect_of(scope["path"])](self)

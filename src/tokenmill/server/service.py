@@ -15,7 +15,7 @@ from tokenmill.frontend.request import Request
 from tokenmill.kv_transfer.microserving import PrepRecv, RemoteSend, StartGenerate
 from tokenmill.server.errors import ApiError
 from tokenmill.server.middleware.admission import Load
-from tokenmill.server.middleware.callers import caller_of
+from tokenmill.server.middleware.callers import caller_of, is_owner
 from tokenmill.server.middleware.request_log import note_more, tell
 from tokenmill.server.registry.base import ModelRegistry, ServedName
 from tokenmill.server.registry.jobs import Command, Detokenize, Job, Render, Streamed, Tokenize
@@ -32,6 +32,8 @@ class Service:
         self.settings = settings
         self.load = Load(lambda: models.batch_size + self.settings.max_queue)
         self.responses = ResponseStore()
+        self.url: str | None = None
+        """Set once the server listens."""
 
 
 class CallerService:
@@ -47,6 +49,10 @@ class CallerService:
 
     def model(self, name: object, idle_seconds: float | None = None) -> "ServedModel":
         return ServedModel(self, self.models.find(name), idle_seconds)
+
+    @property
+    def shows_timings(self) -> bool:
+        return self.settings.enable_debug or is_owner(self._request.scope)
 
     @property
     def response_owner(self) -> str:

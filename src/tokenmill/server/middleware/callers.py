@@ -15,6 +15,8 @@ It only subdivides the sender's cache and responses, so it needs no trust.
 """
 CALLER = "tokenmill.caller"
 """The key of the `Caller` in a request's ASGI scope."""
+OWNER = "tokenmill.owner"
+"""The key in the scope of a request that came by the Unix socket, and so from the server's user."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ def identify(scope: Scope, key_name: str | None, key: str | None) -> Caller:
     address, _ = scope.get("client") or (None, None)
     parts = [key, address if key is None else None, Headers(scope=scope).get(ON_BEHALF_HEADER)]
     return Caller(key_name, hashlib.sha256(json.dumps(parts).encode()).hexdigest())
+
+
+def is_owner(scope: Scope) -> bool:
+    return OWNER in scope
 
 
 def caller_of(request: HTTPConnection) -> Caller:

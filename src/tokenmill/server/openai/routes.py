@@ -144,7 +144,7 @@ def _finish(request: Request, result: _Generated) -> None:
     for choice in result.choices:
         if choice.finish_reason is not None:
             note(request, id=result.id, finish=choice.finish_reason)
-    if result.usage is not None and not service_of(request).settings.enable_debug:
+    if result.usage is not None and not service_of(request).shows_timings:
         result.usage.extra = None
 
 

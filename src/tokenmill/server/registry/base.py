@@ -35,6 +35,7 @@ class ModelRegistry(ABC):
     """A server's models. The methods take an entry's own name, and run on one event loop."""
 
     has_idle_times = True
+    serves_library = False
 
     def __init__(self, entries: Iterable[ModelEntry]) -> None:
         self.entries: dict[str, ModelEntry] = {}
@@ -67,6 +68,10 @@ class ModelRegistry(ABC):
             return alike[0]
         message = f"The model {name[:200]!r} does not exist. {self._choices(name[:200])}"
         raise ApiError(404, message, param="model", code="model_not_found")
+
+    def is_loaded(self, name: str) -> bool:
+        """Whether a request is known to start without a load."""
+        return False
 
     @property
     @abstractmethod

@@ -85,6 +85,9 @@ class LocalModels(ModelRegistry):
     def batch_size(self) -> int:
         return max(1, sum(one.facts.batch_size for one in self._tasks if one.facts))
 
+    def is_loaded(self, name: str) -> bool:
+        return self._state_of(name) == "ready"
+
     async def run(self, name: str, job: Job) -> AsyncGenerator[Any]:
         # Loading the old entry again would only be in its replacement's way.
         while name in self._replacements and self._state_of(name) != "ready":

@@ -1,0 +1,128 @@
+"""What `run`, `chat` and `status` ask of their own user's server, over its Unix socket."""
+
+import os
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Depends
+from starlette.requests import Request
+from starlette.responses import Response
+from typing_extensions import Required, TypedDict
+
+from tokenmill.catalog.schema import ModelEntry
+from tokenmill.config.engine import EngineConfig
+from tokenmill.config.models import ModelOptions
+from tokenmill.config.option import options_of
+from tokenmill.frontend.validation import validate
+from tokenmill.server.bodies import json_response, read_object
+from tokenmill.server.errors import ApiError
+from tokenmill.server.middleware.callers import is_owner
+from tokenmill.server.registry.base import ModelRegistry, ServedName
+from tokenmill.server.service import service_of
+
+_REPLY_SETTINGS = (
+    *("quantization", "adapter", "defaults"),
+    *("system", "messages", "chat_template", "reasoning_effort"),
+)
+
+_version = cache(version)
+
+
+async def _require_owner(request: Request) -> None:
+    if not is_owner(request.scope):
+        raise ApiError(403, "This route answers only on the server's Unix socket.")
+
+
+router = APIRouter(prefix="/admin", include_in_schema=False, dependencies=[Depends(_require_owner)])
+
+
+class Wanted(TypedDict, total=False):
+    model: Required[str]
+    """As the user typed it."""
+    folder: Required[str]
+    """The command's working folder."""
+    options: Required[dict[str, Any]]
+    """The fields of ModelOptions and EngineConfig that the user gave."""
+    instruction_set: str
+
+
+@router.get("/server")
+async def about(request: Request) -> Response:
+    service = request.app.state.service
+    facts = {"url": service.url, "pid": os.getpid(), "version": _version("tokenmill")}
+    facts |= {
+        "serves_library": service.models.serves_library,
+        "keep_alive_seconds": service.settings.keep_alive_seconds,
+    }
+    return json_response(facts)
+
+
+@router.post("/match")
+async def match(request: Request) -> Response:
+    """The served model that a command means, and the flags in which it differs from the command."""
+    wanted, models = validate(Wanted, await read_object(request)), service_of(request).models
+    if (served := _served_name(models, wanted)) is None:
+        return json_response({"name": None})
+    return json_response(
+        {
+            "name": served.name,
+            "differences": _differences(served.entry, wanted),
+            "settings": sorted(_own_settings(served.entry) - wanted["options"].keys()),
+            "is_loaded": models.is_loaded(served.entry.name),
+        }
+    )
+
+
+def _served_name(models: ModelRegistry, wanted: Wanted) -> ServedName | None:
+    """A path means those files, even where a served model has the same text as its name."""
+    path = _existing_path(wanted["model"], wanted["folder"])
+    if path is None:
+        try:
+            return models.find(wanted["model"])
+        except ApiError:
+            pass
+    for served in models.served_names.values():
+        source = served.entry.model
+        is_same = source == wanted["model"] if path is None else _existing_path(source) == path
+        # A model that was given a character of its own is used only by its name.
+        is_plain = served.adapter is None and _own_settings(served.entry) <= {"quantization"}
+        if is_same and is_plain:
+            return served
+    return None
+
+
+def _own_settings(entry: ModelEntry) -> set[str]:
+    """What makes a model answer otherwise than its files alone."""
+    return {name for name, value in entry if name in _REPLY_SETTINGS and value}
+
+
+def _differences(entry: ModelEntry, wanted: Wanted) -> list[str]:
+    declared = {**options_of(EngineConfig), **options_of(ModelOptions)}
+    own = vars(entry.engine) | {name: getattr(entry, name) for name in options_of(ModelOptions)}
+    flags = [
+        declared[name].flag if name in declared else name
+        for name, value in wanted["options"].items()
+        if name not in own or not _is_same(own[name], value, wanted["folder"])
+    ]
+    if wanted.get("instruction_set") not in (None, "", os.environ.get("TOKENMILL_ISA")):
+        flags.append("TOKENMILL_ISA")
+    return flags
+
+
+def _is_same(own: object, given: object, folder: str) -> bool:
+    """A relative path is the same only if it leads both processes to the same file."""
+    if isinstance(own, list | tuple) and isinstance(given, list):
+        return len(own) == len(given) and all(
+            _is_same(mine, theirs, folder) for mine, theirs in zip(own, given, strict=True)
+        )
+    if isinstance(own, str | os.PathLike) and isinstance(given, str):
+        paths = _existing_path(os.fspath(own)), _existing_path(given, folder)
+        return paths[0] == paths[1] if any(paths) else os.fspath(own) == given
+    return own == given
+
+
+def _existing_path(text: str, folder: str = ".") -> Path | None:
+    path = os.path.join(folder, os.path.expanduser(text))
+    return Path(path).resolve() if os.path.exists(path) else None
