@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.tokenizers import CHATML, byte_level
 from tokenmill import Engine, EngineConfig
+from tokenmill.config.models import ModelOptions
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 420
@@ -59,5 +60,8 @@ def edit_tensors(folder, edit):
 
 
 def quiet_engine(model, kind=Engine, device="auto", quantization=None, threads=None, **config):
+    own = {name: config.pop(name) for name in config.keys() & vars(ModelOptions())}
     config = EngineConfig(verbose=False, **config)
-    return kind(model, device, engine_config=config, quantization=quantization, threads=threads)
+    return kind(
+        model, device, engine_config=config, quantization=quantization, threads=threads, **own
+    )

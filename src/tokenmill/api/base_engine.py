@@ -13,6 +13,7 @@ from tokenmill.api.token_ids import ConvTemplate, EngineTokenizer
 from tokenmill.config.engine import EngineConfig, Mode, merge_arguments
 from tokenmill.config.option import validate
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.contracts.reply_form import ReasoningEffort
 from tokenmill.loading.load import PreparedModel, prepare_model
 from tokenmill.loading.options import LoadOptions
 
@@ -31,12 +32,18 @@ class BaseEngine:
         threads: int | None = None,
         lora: Mapping[str, str | os.PathLike[str]] | None = None,
         allow_media_hosts: Sequence[str] = (),
+        system: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        reasoning_effort: ReasoningEffort | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> None:
         """Load `model`: a folder, a GGUF file, `org/name[@revision][:tag]` or a URL.
 
         `mode` is "local" unless it is given here or in `engine_config`. `quantization` is "q4",
         "q5", "q6" or "q8"; without it the weights run as they are stored. `lora` has PEFT adapters
         by the names that a request's `model` gives. Images are fetched only from the allowed hosts.
+        `system` and `reasoning_effort` apply to each chat that has none of its own. `chat_template`
+        is a Jinja template or its file. `adapter` is a PEFT adapter that is merged into the model.
         """
         name = os.fspath(model)
         config = merge_arguments(engine_config, model=name, model_lib=model_lib, mode=mode)
@@ -47,6 +54,10 @@ class BaseEngine:
             "threads": threads,
             "lora": {} if lora is None else lora,
             "allow_media_hosts": tuple(hosts),
+            "system": system,
+            "chat_template": chat_template,
+            "reasoning_effort": reasoning_effort,
+            "adapter": adapter,
         }
         options = LoadOptions(
             config=config, enable_tracing=enable_tracing, **validate(LoadOptions, given)

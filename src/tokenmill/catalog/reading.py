@@ -10,6 +10,7 @@ from tokenmill.catalog.document import Document, read_document
 from tokenmill.catalog.mistakes import parse
 from tokenmill.catalog.schema import SERVER_KEYS, VERSION, ModelEntry, ModelFile, first_repeated
 from tokenmill.contracts.errors import BadRequestError, ConfigError
+from tokenmill.loading.own_template import is_template_text, read_template
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,9 @@ def read_entries(paths: Iterable[Path]) -> list[ModelEntry]:
     files = [file for path in paths for file in (_files_in(path) if path.is_dir() else [path])]
     entries = [entry for file in files for entry in read_model_file(file, SERVER_KEYS).models]
     refuse_repeated_names(entries)
+    for entry in entries:
+        if entry.chat_template is not None:  # The text travels, so that no node needs the file.
+            entry.chat_template = read_template(entry.chat_template)
     return entries
 
 
@@ -115,5 +119,7 @@ def _resolve_paths(entry: ModelEntry, folder: Path) -> None:
     ]
     if engine.kv_cache_dir is not None:
         engine.kv_cache_dir = str(folder / os.path.expanduser(engine.kv_cache_dir))
-    if engine.chat_template is not None:
-        engine.chat_template = str(folder / os.path.expanduser(engine.chat_template))
+    if entry.adapter is not None:
+        entry.adapter = beside(os.fspath(entry.adapter))
+    if entry.chat_template is not None and not is_template_text(entry.chat_template):
+        entry.chat_template = str(folder / os.path.expanduser(entry.chat_template))

@@ -16,6 +16,7 @@ from tokenmill.catalog.sections import (
     Amount,
     Autoscaling,
     Name,
+    OpeningMessage,
     Positive,
     PositiveAmount,
     Prediction,
@@ -62,6 +63,10 @@ class ModelEntry(Section, ModelOptions):
     engine: EngineConfig = Field(default_factory=EngineConfig)
     defaults: ServedDefaults = Field(default_factory=ServedDefaults)
     """Sampling values that a request may override."""
+    messages: list[OpeningMessage] = Field(default_factory=list)
+    """Turns between the system prompt and each chat's own, such as examples."""
+    license: str | None = None
+    """Text that is shown with the model."""
     preload: StrictBool = False
     """Load it at the start, not on first use."""
     idle_seconds: Annotated[
@@ -188,6 +193,7 @@ class ModelEntry(Section, ModelOptions):
             config=merge_arguments(self.engine, model=self.model),
             enable_tracing=enable_tracing,
             defaults=self.defaults,
+            messages=[message.model_dump() for message in self.messages],
             **{name: getattr(self, name) for name in options_of(ModelOptions)},
         )
 

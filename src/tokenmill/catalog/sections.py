@@ -1,7 +1,7 @@
 """The types and the smaller sections of a model file."""
 
 import string
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -101,6 +101,13 @@ class PrefillPool(Section):
 def refuse_two_scales(replicas: int | None, autoscaling: Autoscaling | None) -> None:
     if replicas is not None and autoscaling is not None:
         raise ValueError("Give replicas or autoscaling, not both")
+
+
+class OpeningMessage(Section):
+    """One turn of the conversation with which each chat begins."""
+
+    role: Literal["system", "user", "assistant"]
+    content: str
 
 
 class Prediction(Section):

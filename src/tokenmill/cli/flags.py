@@ -40,13 +40,15 @@ Temperature = Annotated[
 ]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens in a reply.")]
 
-LocalModel = Annotated[Given, FlagsOf(ModelOptions, "quantization", "device", "threads")]
+LocalModel = Annotated[
+    Given, FlagsOf(ModelOptions, "quantization", "device", "threads", "chat_template", "adapter")
+]
 InteractiveEngine = Annotated[
     Given,
     FlagsOf(
         EngineConfig,
         *("kv_cache_dtype", "kv_cache_dir", "kv_cache_dir_size"),
-        *("speculative_mode", "additional_models", "chat_template"),
+        *("speculative_mode", "additional_models"),
         *("tensor_parallel_shards", "pipeline_parallel_stages"),
     ),
 ]

@@ -13,6 +13,7 @@ from tokenmill.config.option import (
     OptionError,
     ignored_option,
     options_of,
+    refuse_empty,
     size_option,
     validate,
 )
@@ -25,11 +26,6 @@ _MODES_WITH_MODEL = ("small_draft", "eagle", "medusa")
 _MOST_RANKS = 64
 _TIERS = ("kv_cache_host_size", "kv_cache_dir", "kv_cache_url")
 _URL_FIELDS = ("model", "additional_models", "kv_cache_url")
-
-
-def _refuse_empty(value: object) -> None:
-    if not value:
-        raise ValueError
 
 
 def _check_draft_models(entries: list[Any]) -> None:
@@ -99,7 +95,7 @@ class EngineConfig:
             "Attend only to so many latest tokens. By default, or with -1, as the model does.",
             ge=-1,
             le=2**31 - 1,
-            check=_refuse_empty,
+            check=refuse_empty,
             expected="a number of tokens, or -1 for the model's own",
         ),
     ] = None
@@ -147,7 +143,7 @@ class EngineConfig:
         str | os.PathLike[str] | None,
         Option(
             "Keep the prefix cache in this folder across restarts.",
-            check=_refuse_empty,
+            check=refuse_empty,
             expected="a path that is not empty",
             metavar="DIR",
         ),
@@ -159,7 +155,7 @@ class EngineConfig:
         str | None,
         Option(
             "A Redis or Valkey server in which replicas share their prefix cache.",
-            check=_refuse_empty,
+            check=refuse_empty,
             expected="text that is not empty",
             metavar="URL",
             envvar="TOKENMILL_KV_CACHE_URL",
@@ -174,15 +170,6 @@ class EngineConfig:
         ),
     ] = None
     shard_draft_model: Annotated[bool, Option("Split the draft model over the ranks too.")] = False
-    chat_template: Annotated[
-        str | os.PathLike[str] | None,
-        Option(
-            "A file with a Jinja chat template, in place of the model's own.",
-            check=_refuse_empty,
-            expected="a path that is not empty",
-            metavar="FILE",
-        ),
-    ] = None
 
     def asjson(self, *, with_secrets: bool = False) -> str:
         """Unless `with_secrets` is set, `***` stands for the credentials in URLs."""

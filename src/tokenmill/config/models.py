@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from tokenmill.config.option import Option, size_option
+from tokenmill.config.option import Option, refuse_empty, size_option
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.contracts.reply_form import ReasoningEffort
 
 _DEVICES = re.compile(r"auto|reference|torch-cpu|mps|cpu(:0)?|(cuda|rocm|vulkan|metal)(:\d{1,3})?")
 _LONGEST_IDLE_SECONDS = 1e9
@@ -109,6 +110,31 @@ class ModelOptions:
             expected="a list of host names",
         ),
     ] = ()
+    system: Annotated[
+        str | None, Option("The system prompt of each chat that does not start with its own.")
+    ] = None
+    chat_template: Annotated[
+        str | os.PathLike[str] | None,
+        Option(
+            "A Jinja chat template, or a file that holds one, in place of the model's own.",
+            check=refuse_empty,
+            expected="a template or a path",
+            metavar="FILE",
+        ),
+    ] = None
+    reasoning_effort: Annotated[
+        ReasoningEffort | None,
+        Option("How much the model thinks, unless a request says. By default, as its template."),
+    ] = None
+    adapter: Annotated[
+        str | os.PathLike[str] | None,
+        Option(
+            "A PEFT adapter that is merged into the model as it loads.",
+            check=refuse_empty,
+            expected="a name or a path",
+            metavar="PATH",
+        ),
+    ] = None
 
 
 @dataclass

@@ -165,6 +165,11 @@ def read_size(value: int | str | None, name: str = "A size") -> int | None:
     return size
 
 
+def refuse_empty(value: object) -> None:
+    if not value:
+        raise ValueError
+
+
 def ignored_option(reason: str) -> Option:
     return Option(f"It has no effect: {reason}.", hidden=True, without_effect=reason)
 

@@ -108,6 +108,11 @@ class SamplingOptions(TypedDict, total=False):
 class CommonOptions(SamplingOptions, total=False):
     """What a request and a server's defaults both take."""
 
+    repeat_last_n: Annotated[
+        int | None,
+        Field(ge=-1, description="The penalties count this many last tokens, or with -1 all."),
+        _NUMERIC,
+    ]
     min_tokens: Annotated[
         Count | None, Field(description="No end token or stop string counts before this many.")
     ]
@@ -149,11 +154,6 @@ class GenerationOptions(CommonOptions, TokenOptions, total=False):
     ]
     bad_words: Annotated[
         _StopList | None, Field(description="The reply never completes these words' tokens.")
-    ]
-    repeat_last_n: Annotated[
-        int | None,
-        Field(ge=-1, description="The penalties count this many last tokens, or with -1 all."),
-        _NUMERIC,
     ]
 
 

@@ -11,6 +11,7 @@ from tokenmill.contracts.constraint import Grammar
 
 Thinking = Literal["off", "optional", "open"]
 """Whether a reply starts with reasoning. With "open", the prompt has already begun it."""
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 @dataclass(frozen=True)

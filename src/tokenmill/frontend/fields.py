@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, StrictBool, with_config
 from typing_extensions import Required, TypedDict
 
 from tokenmill.contracts.errors import BadRequestError, FieldPath
+from tokenmill.contracts.reply_form import ReasoningEffort as ReasoningEffort
 from tokenmill.frontend.request import Grammar, JsonSchema, OneOf, OutputFormat, Regex
 from tokenmill.frontend.validation import check_nesting
 
@@ -28,7 +29,6 @@ SchemaOrText = Annotated[
     Schema, BeforeValidator(_from_json_text, json_schema_input_type=Schema | str)
 ]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]+$", max_length=128)]
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ImageDetail = Literal["auto", "low", "high", "original"]
 RequestId = Annotated[str, Field(min_length=1, max_length=256)]
 

@@ -27,6 +27,8 @@ class GenerationWithHistory(Generation):
         self._around_reply: tuple[Sequence[int], Sequence[int]] = ((), ())
         """The tokens of this exchange ahead of the reply's text, and those that close its turn."""
         self._reply: list[str] = []
+        if self._context:
+            model = replace(model, chat_template=model.chat_template.without_examples())
         super().__init__(model, request)
 
     @property

@@ -12,6 +12,7 @@ from tokenmill.frontend.sampling_options import SamplingResolver
 from tokenmill.ir.plan import ModelPlan, Task
 from tokenmill.loaders.checkpoint import Vocabulary
 from tokenmill.loading.load import PreparedModel, open_engine
+from tokenmill.text.chat_defaults import ChatDefaults
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.grammar.compiler import GrammarCompiler
 from tokenmill.text.infill import Infiller
@@ -113,11 +114,16 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
             plan.images.token if plan.images else None,
         )
 
+    examples = [dict(message) for message in options.messages]
+    defaults = ChatDefaults(options.system, examples, options.reasoning_effort)
+
     def template_of(own: Vocabulary, tokenizer: Tokenizer) -> ChatTemplate:
         variables = {**own.named_tokens, **(options.defaults.get("chat_template_kwargs") or {})}
         prefix = own.chat_prefix if pictures is None else tuple(framing.opening())
         ends = own.end_tokens
-        return ChatTemplate(own.chat_templates, variables, tokenizer, prefix, pictures, ends)
+        return ChatTemplate(
+            own.chat_templates, variables, tokenizer, prefix, pictures, ends, defaults
+        )
 
     loop = open_engine(prepared, tokenizer, adapter_tokenizers)
     base = LoadedModel(

@@ -36,6 +36,10 @@ def read_merged(folder: Path, open_base: Callable[[str], OpenedModel]) -> Checkp
         base = open_base(name)
     except ModelLoadError as error:
         raise ModelLoadError(f"The base model of {folder} cannot be loaded: {error}") from error
+    return merge(folder, base)
+
+
+def merge(folder: Path, base: OpenedModel) -> Checkpoint:
     adapter = Adapter(folder, base.plan)
     checkpoint = _with_vocabulary_size(base, adapter.vocabulary_size, adapter)
     config = dict(checkpoint.config)

@@ -39,11 +39,26 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return read_any_format(path, find_gguf_layout)
 
 
+def with_adapter(path: Path, base: Checkpoint, adapter: str) -> Checkpoint:
+    """The model at `path` with the adapter merged into it, whichever base the adapter names."""
+    from tokenmill.loading.adapters import merge
+
+    folder = locate_model(adapter)
+    if not (folder.is_dir() and is_adapter(os.listdir(folder))):
+        raise ModelLoadError(
+            f"{adapter} is not the folder of a PEFT adapter. Adapters in GGUF files are not read."
+        )
+    return merge(folder, _open_native(str(path), path, base))
+
+
 def _open_base(name: str) -> OpenedModel:
     path = locate_model(name)
     if path.is_dir() and is_adapter(os.listdir(path)):
         raise ModelLoadError(f"{name} is an adapter too.")
-    checkpoint = read_checkpoint(path)
+    return _open_native(name, path, read_checkpoint(path))
+
+
+def _open_native(name: str, path: Path, checkpoint: Checkpoint) -> OpenedModel:
     if not is_native(checkpoint.config):
         raise ModelLoadError(f"{name} has no native kernels. Merge the adapter into it with PEFT.")
     return open_checkpoint(path, checkpoint, None, Overrides())

@@ -33,7 +33,12 @@ from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.loading.architectures import describe_architecture, require_runnable
 from tokenmill.loading.cache_format import chosen_cache_format
 from tokenmill.loading.cache_tiers import open_stores, open_transfers
-from tokenmill.loading.checkpoints import locate_model, open_checkpoint, read_checkpoint
+from tokenmill.loading.checkpoints import (
+    locate_model,
+    open_checkpoint,
+    read_checkpoint,
+    with_adapter,
+)
 from tokenmill.loading.drafting import Drafting, DraftRequest, Target, refuse_head, without_drafts
 from tokenmill.loading.options import LoadOptions
 from tokenmill.loading.own_template import read_template, with_template
@@ -155,15 +160,15 @@ def resolve(options: LoadOptions, path: Path | None = None) -> ResolvedModel:
     # A missing device or cache tier shows ahead of a long download.
     open_backend(options.device, options.threads)
     stores = open_stores(options.config)
-    template = None
-    if options.config.chat_template is not None:
-        template = read_template(Path(os.path.expanduser(options.config.chat_template)))
+    template = None if options.chat_template is None else read_template(options.chat_template)
     path = path or locate_model(str(options.config.model))
     try:
         checkpoint = read_checkpoint(path)
     except ModelLoadError:
         refuse_head(path)
         raise
+    if options.adapter is not None:
+        checkpoint = with_adapter(path, checkpoint, os.fspath(options.adapter))
     if template is not None:
         checkpoint = with_template(checkpoint, template)
     return ResolvedModel(path, checkpoint, stores)

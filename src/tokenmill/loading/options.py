@@ -1,6 +1,6 @@
 """Everything that decides how one model is loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,8 @@ class LoadOptions(ModelOptions):
     enable_tracing: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The sampling defaults of a model file's entry, for the front end."""
+    messages: Sequence[Mapping[str, str]] = ()
+    """An entry's turns that open each chat, each with a `role` and a `content`."""
     rank_launcher: "Launcher | None" = None
     """Starts the other ranks. By default, they are child processes."""
     kv_transfer: bool = False

@@ -1,28 +1,43 @@
-"""A chat template from a file of the user's, in place of the model's own."""
+"""A chat template of the user's, in place of the model's own."""
 
+import os
+import re
 from dataclasses import replace
-from pathlib import Path
 
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.text.sandbox import SandboxedTemplate
 
 _MOST_BYTES = 2**20
+_MESSAGES_IN_EXPRESSION = re.compile(r"\{\{[^{}]*\bmessages\b")
 
 
-def read_template(path: Path) -> str:
+def is_template_text(given: str | os.PathLike[str]) -> bool:
+    """Whether the option holds the template itself, and no path."""
+    return isinstance(given, str) and "{{" in given
+
+
+def is_jinja_template(source: str) -> bool:
+    """Whether it is Jinja over a chat. Go's templates have no `{%`, and spell `.Messages`."""
+    is_jinja = "{%" in source or _MESSAGES_IN_EXPRESSION.search(source) is not None
+    return is_jinja and "{{" in source and "messages" in source
+
+
+def read_template(given: str | os.PathLike[str]) -> str:
+    """The checked text of the option `chat_template`."""
+    is_text = is_template_text(given)
+
     def refusal(problem: str) -> ConfigError:
-        return ConfigError(f"chat_template {path} {problem}.")
+        return ConfigError(f"chat_template{'' if is_text else f' {given}'} {problem}.")
 
     try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
+        content = str(given).encode(errors="replace") if is_text else _start_of(given)
     except OSError as error:
         raise refusal(f"cannot be read: {error.strerror}") from None
     if len(content) > _MOST_BYTES:
         raise refusal(f"has more than {_MOST_BYTES} bytes")
     # Clients are shown the template, so no other kind of file may pass for one.
-    if b"messages" not in content or b"{{" not in content:
+    if not is_jinja_template(content.decode(errors="replace")):
         raise refusal("is not a Jinja template over `messages`. Ollama's templates are in Go")
     try:
         source = content.decode("utf-8-sig")
@@ -30,6 +45,11 @@ def read_template(path: Path) -> str:
     except Exception as error:  # Jinja's compiler fails in many ways.
         raise refusal(f"is not a valid Jinja template: {error}") from None
     return source
+
+
+def _start_of(path: str | os.PathLike[str]) -> bytes:
+    with open(os.path.expanduser(path), "rb") as file:
+        return file.read(_MOST_BYTES + 1)
 
 
 def with_template(checkpoint: Checkpoint, source: str) -> Checkpoint:

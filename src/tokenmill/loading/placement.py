@@ -130,6 +130,7 @@ def _rank_settings(options: LoadOptions, device: str, launcher: Launcher) -> dic
         "threads": threads,
         "quantization": options.quantization,
         "lora": {name: os.fspath(path) for name, path in options.lora.items()},
+        "adapter": options.adapter and os.fspath(options.adapter),
         "is_local": launcher.is_local,
         "number": 0,
     }

@@ -55,6 +55,7 @@ def join(
             quantization=order["quantization"],
             threads=own_threads,
             lora=order["lora"],
+            adapter=order["adapter"],
         )
         return open_backend(own_device, own_threads), describe(options, resolve(options)).models
 

@@ -1,12 +1,13 @@
 """Turns a conversation into a prompt, with the model's own template."""
 
+import copy
 import json
 import re
 import secrets
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.reply_form import AnswerFormat, CallFormat, ReasoningFormat, Thinking
 from tokenmill.text.alternation import render_accepted
+from tokenmill.text.chat_defaults import ChatDefaults
 from tokenmill.text.control_tokens import ControlTokenGuard
 from tokenmill.text.messages import (
     Message,
@@ -74,7 +76,9 @@ class ChatTemplate:
         prefix: Sequence[int] = (),
         images: Images | None = None,
         end_tokens: Collection[int] = (),
+        defaults: ChatDefaults | None = None,
     ) -> None:
+        self._defaults = defaults or ChatDefaults()
         self._images = images
         self._prefix = prefix
         self._sources = sources
@@ -107,6 +111,12 @@ class ChatTemplate:
     def answer(self) -> AnswerFormat:
         return self._traits.formats.answer
 
+    def without_examples(self) -> "ChatTemplate":
+        """For a chat whose earlier tokens hold the model's opening turns already."""
+        template = copy.copy(self)
+        template._defaults = replace(self._defaults, examples=())
+        return template
+
     def encode(
         self,
         messages: Sequence[Message],
@@ -134,6 +144,7 @@ class ChatTemplate:
         if self._images is None:
             messages = without_result_images(messages)
         turns, images = with_result_images_from_user(to_turns(messages)), images_of(messages)
+        turns, variables = self._defaults.turns(turns), self._defaults.variables(variables)
         thoughts = None
         if continues:
             last, turns[-1] = turns[-1], _left_open(turns[-1])

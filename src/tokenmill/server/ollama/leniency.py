@@ -1,23 +1,10 @@
-"""Reads a body as loosely as Ollama's Go server and its sampler do."""
+"""Reads a body as loosely as Ollama's Go server does."""
 
-import math
-from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.server.bodies import Json, without_nulls
+from tokenmill.server.bodies import Json
 
 _NESTED_OBJECTS = ("messages", "tools", "tool_calls", "function")
-_INTEGERS = ("num_ctx", "num_predict", "repeat_last_n", "seed", "top_k")
-# Beyond these bounds llama.cpp's sampler does the same as at them.
-_BOUNDS = {
-    "temperature": (0, math.inf),
-    "top_k": (0, math.inf),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "typical_p": (1e-30, 1),
-}
-# Values below these switch the option off.
-_LEAST_WITH_EFFECT = {"num_ctx": 1, "num_predict": 1, "seed": 0}
 
 
 def in_lower_case(value: Any, levels: int = 4) -> Any:
@@ -31,24 +18,6 @@ def in_lower_case(value: Any, levels: int = 4) -> Any:
         fields[name] = in_lower_case(fields[name], levels - 1)
     if isinstance(fields.get("role"), str):
         fields["role"] = fields["role"].lower()
-    return fields
-
-
-def effective_options(options: Mapping[str, Any] | None) -> Json:
-    """Special values as what they mean. A wrong type stays, for validation to refuse."""
-    fields = without_nulls(options or {})
-    for name, value in list(fields.items()):
-        if type(value) is not int and not (type(value) is float and math.isfinite(value)):
-            continue
-        if name in _INTEGERS:
-            fields[name] = value = int(value)
-        if name in _BOUNDS:
-            lowest, highest = _BOUNDS[name]
-            fields[name] = min(max(value, lowest), highest)
-        if value < _LEAST_WITH_EFFECT.get(name, -math.inf):
-            del fields[name]
-    if isinstance(stops := fields.get("stop"), list):
-        fields["stop"] = [stop for stop in stops if stop != ""]
     return fields
 
 

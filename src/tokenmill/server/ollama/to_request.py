@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tokenmill.api.facts import Use
+from tokenmill.catalog.ollama_settings import effective_options
 from tokenmill.contracts.errors import BadRequestError, FieldPath, reported_as
 from tokenmill.frontend.fields import ANY_OBJECT
 from tokenmill.frontend.request import (
@@ -18,7 +19,7 @@ from tokenmill.frontend.request import (
 from tokenmill.frontend.validation import validate
 from tokenmill.server.bodies import Json, without_nulls
 from tokenmill.server.foreign_fields import rename
-from tokenmill.server.ollama.leniency import effective_options, tool_parameters
+from tokenmill.server.ollama.leniency import tool_parameters
 from tokenmill.server.ollama.schema import (
     GenerateBody,
     GenerationBody,

@@ -1,0 +1,151 @@
+"""Ollama's Modelfiles and settings, as the keys of an entry."""
+
+import gguf
+import pytest
+
+from tokenmill import BadRequestError, ConfigError
+from tokenmill.catalog.modelfile import modelfile_text, read_modelfile
+from tokenmill.catalog.ollama_settings import settings_from_ollama, settings_over, shown_settings
+from tokenmill.catalog.reading import entry_of
+
+TEXT = '''\
+# A pirate.
+FROM qwen3:8b
+PARAMETER temperature 0.7
+PARAMETER num_ctx 4096
+PARAMETER repeat_last_n 32
+PARAMETER stop "<|end|>"
+PARAMETER stop User: #1
+SYSTEM """Say "arr".
+# Never stop."""
+MESSAGE user Où est l'or?
+MESSAGE assistant "Arr. "
+LICENSE MIT
+REQUIRES 0.14.0
+'''
+FIELDS = {
+    "model": "qwen3:8b",
+    "defaults": {"temperature": 0.7, "repeat_last_n": 32, "stop": ["<|end|>", "User: #1"]},
+    "engine": {"max_single_sequence_length": 4096},
+    "system": 'Say "arr".\n# Never stop.',
+    "messages": [
+        {"role": "user", "content": "Où est l'or?"},
+        {"role": "assistant", "content": "Arr. "},
+    ],
+    "license": "MIT",
+}
+JINJA = "{% for m in messages %}{{ m.content }}{% endfor %}"
+
+
+def read(folder, text, encoding="utf-8"):
+    (folder / "Modelfile").write_bytes(text.encode(encoding))
+    return read_modelfile(folder / "Modelfile")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TEXT,
+        "\ufeff" + TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\r").strip(),
+        TEXT.replace("\nP", "  \n\n \t\n  P").replace("PARAMETER ", "PARAMETER\t  "),
+        TEXT.replace("PARAMETER num_ctx", "parameter NUM_CTX").replace("E user", "e User"),
+        TEXT.replace("0.7", "0.7  # Lively.").replace('end|>"', 'end|>" # The end.'),
+        TEXT.replace("4096", '"4096"').replace('SYSTEM "', 'SYSTEM"'),
+        TEXT.replace("FROM qwen3:8b\n", "SYSTEM Replaced.\n") + "FROM qwen3:8b",
+    ],
+    ids=range(8),
+)
+def test_a_modelfile_reads_the_same_however_it_was_saved(tmp_path, text):
+    settings = read(tmp_path, text)
+    assert (settings.fields, settings.notes) == (FIELDS, [])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("FROM qwen3:8b", "", "names no model"),
+        ("qwen3:8b", "./gone.gguf", "line 2: .*gone.gguf does not exist"),
+        ("LICENSE", "FROM", "line 12: This is a second FROM"),
+        ("PARAMETER temp", "PARAMTER temp", "line 3: .*The nearest is PARAMETER"),
+        ("PARAMETER temp", "temp", "line 3: .*Write PARAMETER before it"),
+        ("temperature", "temprature", "line 3: .*The nearest is temperature"),
+        ("temperature", "max_tokens", "line 3: .*The nearest is num_predict"),
+        ("temperature", "colour", "line 3: .*The parameters are temperature, "),
+        ("temperature 0.7", "temperature=0.7", "line 3: .*after a space"),
+        ("0.7", "0,7", "line 3: PARAMETER temperature: Input should be a number"),
+        ("0.7", "nan", "line 3: PARAMETER temperature: .*finite"),
+        ("4096", "4k", "line 4: PARAMETER num_ctx: .*integer"),
+        ('stop."""', "stop.", 'line 8: The """ is not closed'),
+        ('end|>"', "end|>", 'line 6: The " is not closed'),
+        ('SYSTEM """', 'SYSTEM\n"""', "line 8: SYSTEM needs a value on the same line"),
+        ("LICENSE MIT", "SYSTEM One.\nTwo.", "line 13: .*several lines goes between"),
+        ("MESSAGE user", "MESSAGE human", "line 10: .*role is system, user or assistant"),
+        ("0.14.0", "new", "line 13: REQUIRES takes a version"),
+        ("MIT", "x" * 2**20, "has more than"),
+    ],
+    ids=range(19),
+)
+def test_a_mistake_gives_its_line_and_cause(tmp_path, old, new, message):
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path, TEXT.replace(old, new))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_refused_with_the_remedy(tmp_path, encoding):
+    with pytest.raises(ConfigError, match="Modelfile .*Save it as UTF-8"):
+        read(tmp_path, TEXT, encoding)
+
+
+def test_paths_start_at_the_file_and_what_is_not_used_is_named(tmp_path):
+    (tmp_path / "my model.gguf").touch()
+    (tmp_path / "tuned").mkdir()
+    projector = gguf.GGUFWriter(tmp_path / "eyes", "clip")
+    projector.write_header_to_file()
+    projector.write_kv_data_to_file()
+    projector.close()
+    lines = [
+        *("FROM my model.gguf", "FROM ./eyes", "ADAPTER ./tuned", "PARAMETER mirostat 2"),
+        *('TEMPLATE "{{ range .Messages }}', '{{ .Content }}{{ end }}"', "RENDERER a", "PARSER a"),
+    ]
+    settings = read(tmp_path, "\n".join(lines))
+    paths = {"model": tmp_path / "my model.gguf", "adapter": tmp_path / "tuned"}
+    assert settings.fields == {key: str(path) for key, path in paths.items()}
+    for note, word in zip(settings.notes, ("projector", "mirostat", "Go's", "PARSER"), strict=True):
+        assert word in note
+
+
+def test_an_entry_is_written_as_a_modelfile_that_reads_the_same(tmp_path):
+    fields = FIELDS | {"chat_template": JINJA, "threads": 2, "reasoning_effort": "low"}
+    assert read(tmp_path, modelfile_text(entry_of(fields))).fields == fields
+    private = entry_of({"model": "/home/ann/a.gguf", "adapter": "/home/ann/tuned"})
+    assert modelfile_text(private, "pirate") == "FROM pirate\n"
+
+
+def test_ollamas_special_values_undo_inherited_ones():
+    parameters = {"num_predict": -1, "seed": -1, "top_k": 40.0, "num_gpu": 0, "stop": ["", "a"]}
+    own = settings_from_ollama(parameters=parameters, system="", license=["A", "B"]).fields
+    base = {"model": "a", "system": "Kept.", "defaults": {"max_tokens": 9, "top_p": 0.5}}
+    entry = entry_of(settings_over(base, own))
+    assert (entry.device, entry.defaults["max_tokens"]) == ("cpu", None)
+    shown = shown_settings(entry)
+    assert shown.pop("parameters").split() == ["top_k", "40", "top_p", "0.5", "stop", '"a"']
+    assert shown == {"system": "Kept.", "license": "A\nB"}
+
+
+def test_a_callers_template_is_never_a_path():
+    assert settings_from_ollama(template="/srv/messages.jinja").fields == {}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"parameters": {"repeat_penalty": "high"}}, "^parameters.repeat_penalty: .*a number"),
+        ({"parameters": {"num_thread": "all"}}, "^parameters.num_thread: "),
+        ({"messages": [{"role": "tool"}]}, r"^messages\[0\].role: "),
+        ({"system": 1}, "^system: "),
+    ],
+)
+def test_a_bad_value_is_reported_under_ollamas_name(arguments, message):
+    with pytest.raises(BadRequestError, match=message):
+        settings_from_ollama(**arguments)
