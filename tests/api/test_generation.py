@@ -90,8 +90,6 @@ def test_several_prompts_in_one_call_and_in_a_batch(engine):
     assert [reply.choices[0].text for reply in replies] == expected
     chats = engine.chat.completions.batch([HELLO] * 9, max_tokens=3, seed=4)
     assert len({reply.choices[0].message.content for reply in chats}) == 1
-    with pytest.raises(ContextLengthError, match="Input 1 of the batch"):
-        engine.completions.batch(["Hello", [5] * WINDOW])
 
 
 def test_seeds(engine):

@@ -1,8 +1,8 @@
 """The engine for asyncio. Tokenizing and generating both stay off the event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, cast, overload
 
@@ -10,7 +10,16 @@ from typing_extensions import Self, Unpack
 
 from tokenmill.api.async_subscription import AsyncUpdates, submit_async
 from tokenmill.api.base_engine import BaseEngine
-from tokenmill.api.calls import ApiBatch, ApiCall, request_id_in
+from tokenmill.api.batches import (
+    Arguments,
+    CallsInFlight,
+    Failure,
+    OrderedResults,
+    Row,
+    call_of,
+    rows_of,
+)
+from tokenmill.api.calls import ApiCall, request_id_in
 from tokenmill.api.metrics import EngineMetrics, read_metrics
 from tokenmill.api.model_slot import ModelSlot
 from tokenmill.api.openai.endpoints import (
@@ -46,8 +55,6 @@ from tokenmill.api.openai.schema import (
     PromptParam,
     RerankOptions,
 )
-from tokenmill.contracts.errors import GenerationError
-from tokenmill.system.progress import progress_bar
 
 
 class AsyncStream(AsyncIterator[Chunk], Generic[Chunk]):
@@ -88,17 +95,38 @@ async def _create(
         return await asyncio.to_thread(call.whole, [update async for update in updates])
 
 
-async def _run_batch(
-    slot: ModelSlot, batch: ApiBatch[Whole], progress: bool
-) -> list[Whole | GenerationError]:
-    with (
-        closing(AsyncUpdates(slot, batch.requests, streams=False)) as updates,
-        progress_bar("Generating", len(batch.requests), "prompt", shown=progress) as bar,
-    ):
+async def _as_completed(
+    slot: ModelSlot, rows: Iterable[Row[int, Whole]]
+) -> AsyncGenerator[tuple[int, Whole | Failure], None]:
+    model = slot.get()
+    in_flight = CallsInFlight[int, Whole](model)
+    calls = ((row.key, call_of(model, row)) for row in rows)
+    with closing(AsyncUpdates(slot, [], streams=False)) as updates:
+        while prepared := await asyncio.to_thread(next, calls, None):
+            index, call = prepared
+            if isinstance(call, ApiCall):
+                updates.add(call.prepared)
+                in_flight.add(index, call)
+            else:
+                yield index, call
+            while in_flight.is_full or updates.has_unread:
+                if finished := in_flight.finished_by(await anext(updates)):
+                    yield finished
         async for update in updates:
-            batch.add(update)
-            bar.update(update.is_last)
-    return batch.results()
+            if finished := in_flight.finished_by(update):
+                yield finished
+
+
+async def _in_order(
+    finished: AsyncGenerator[tuple[int, Whole | Failure], None],
+    inputs: Iterable[object],
+    progress: bool,
+) -> list[Whole | Failure]:
+    async with aclosing(finished):
+        with OrderedResults[Whole](inputs, progress) as results:
+            async for index, result in finished:
+                results.add(index, result)
+    return results.all()
 
 
 @dataclass(frozen=True)
@@ -121,16 +149,20 @@ class AsyncChatCompletions:
 
     async def batch(
         self,
-        conversations: Iterable[Messages],
+        conversations: Iterable[Messages | Arguments],
         *,
         progress: bool = True,
         **options: Unpack[ChatOptions],
-    ) -> list[ChatCompletion | GenerationError]:
+    ) -> list[ChatCompletion | Failure]:
         """Answer many conversations, in order. One that fails has its error in its place."""
-        batch = await asyncio.to_thread(
-            ApiBatch, self._slot.get(), CHAT, "messages", conversations, options
-        )
-        return await _run_batch(self._slot, batch, progress)
+        return await _in_order(self.as_completed(conversations, **options), conversations, progress)
+
+    def as_completed(
+        self, conversations: Iterable[Messages | Arguments], **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[tuple[int, ChatCompletion | Failure], None]:
+        """As `batch`, but yields each input's index and result as soon as it finishes."""
+        rows = rows_of(CHAT, ChatOptions, "messages", conversations, options)
+        return _as_completed(self._slot, rows)
 
 
 @dataclass(frozen=True)
@@ -157,16 +189,20 @@ class AsyncCompletions:
 
     async def batch(
         self,
-        prompts: Iterable[PromptParam],
+        prompts: Iterable[PromptParam | Arguments],
         *,
         progress: bool = True,
         **options: Unpack[CompletionOptions],
-    ) -> list[Completion | GenerationError]:
+    ) -> list[Completion | Failure]:
         """Continue many prompts, in order. One that fails has its error in its place."""
-        batch = await asyncio.to_thread(
-            ApiBatch, self._slot.get(), COMPLETIONS, "prompt", prompts, options
-        )
-        return await _run_batch(self._slot, batch, progress)
+        return await _in_order(self.as_completed(prompts, **options), prompts, progress)
+
+    def as_completed(
+        self, prompts: Iterable[PromptParam | Arguments], **options: Unpack[CompletionOptions]
+    ) -> AsyncGenerator[tuple[int, Completion | Failure], None]:
+        """As `batch`, but yields each input's index and result as soon as it finishes."""
+        rows = rows_of(COMPLETIONS, CompletionOptions, "prompt", prompts, options)
+        return _as_completed(self._slot, rows)
 
 
 @dataclass(frozen=True)
@@ -178,6 +214,23 @@ class AsyncEmbedder:
     ) -> Embeddings:
         """A vector for a text, or for each of several."""
         return cast(Embeddings, await _create(self._slot, EMBEDDINGS, {"input": input, **options}))
+
+    async def batch(
+        self,
+        inputs: Iterable[EmbeddingInput | Arguments],
+        *,
+        progress: bool = True,
+        **options: Unpack[EmbeddingOptions],
+    ) -> list[Embeddings | Failure]:
+        """Embed many inputs, in order. One that fails has its error in its place."""
+        return await _in_order(self.as_completed(inputs, **options), inputs, progress)
+
+    def as_completed(
+        self, inputs: Iterable[EmbeddingInput | Arguments], **options: Unpack[EmbeddingOptions]
+    ) -> AsyncGenerator[tuple[int, Embeddings | Failure], None]:
+        """As `batch`, but yields each input's index and result as soon as it finishes."""
+        rows = rows_of(EMBEDDINGS, EmbeddingOptions, "input", inputs, options)
+        return _as_completed(self._slot, rows)
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,10 @@ class AsyncUpdates(Subscription, AsyncIterator[Update]):
         self._inbox: asyncio.Queue[Update] = asyncio.Queue()
         super().__init__(slot, requests, streams, partial(dispatcher.accept, self._inbox))
 
+    @property
+    def has_unread(self) -> bool:
+        return not self._inbox.empty()
+
     async def __anext__(self) -> Update:
         if not self._open:
             raise StopAsyncIteration

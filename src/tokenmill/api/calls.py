@@ -9,7 +9,7 @@ from tokenmill.api.openai.endpoints import Endpoint
 from tokenmill.api.openai.from_events import Chunk, Whole
 from tokenmill.api.openai.schema import parse, with_extra_body
 from tokenmill.api.openai.to_request import field_name
-from tokenmill.contracts.errors import BadRequestError, GenerationError, reported_as
+from tokenmill.contracts.errors import reported_as
 from tokenmill.contracts.request import Update
 from tokenmill.frontend.model import LoadedModel
 from tokenmill.frontend.prepared import all_events, prepare
@@ -42,45 +42,3 @@ class ApiCall(Generic[Whole, Chunk]):
 
     def whole(self, updates: Iterable[Update]) -> Whole:
         return self._writer.whole(all_events(self.prepared, updates))
-
-
-class ApiBatch(Generic[Whole]):
-    """Many calls that run together. Creating one checks every input before any of them runs."""
-
-    def __init__(
-        self,
-        model: LoadedModel,
-        endpoint: Endpoint[Whole, Any],
-        field: str,
-        inputs: Iterable[object],
-        options: Mapping[str, Any],
-    ) -> None:
-        """Each of `inputs` becomes one call's argument `field`."""
-        if isinstance(inputs, str):
-            raise BadRequestError("A batch takes a list of inputs, not one string.", field)
-        for name in ("stream", "request_id"):
-            if with_extra_body(options).get(name):
-                raise BadRequestError(f"A batch does not take {name}.", name)
-        self._calls: dict[str, ApiCall[Whole, Any]] = {}
-        for index, value in enumerate(inputs):
-            with reported_as(lambda path: path, f"Input {index} of the batch: "):
-                call = ApiCall(model, endpoint, {**options, field: value})
-            self._calls[call.prepared.engine_request.id] = call
-        self.requests = [call.prepared for call in self._calls.values()]
-        self._updates: dict[str, list[Update]] = {request_id: [] for request_id in self._calls}
-        self._results: dict[str, Whole | GenerationError] = {}
-
-    def add(self, update: Update) -> None:
-        """A request that failed alone gets its error as its result. Other errors are raised."""
-        request_id = update.request_id
-        self._updates[request_id].append(update)
-        if isinstance(update.error, GenerationError):
-            self._results[request_id] = update.error
-        elif update.error is not None:
-            raise update.error
-        elif update.is_last:
-            self._results[request_id] = self._calls[request_id].whole(self._updates.pop(request_id))
-
-    def results(self) -> list[Whole | GenerationError]:
-        """In the order of the inputs."""
-        return [self._results[request_id] for request_id in self._calls]

@@ -20,14 +20,19 @@ class Subscription:
         self._slot = slot  # Keeps the engine alive.
         self._open: dict[str, tuple[EngineLoop, Submission]] = {}
         self._finalizer = weakref.finalize(self, _abort_all, self._open)
+        self._streams = streams
+        self._deliver = deliver
         try:
             for prepared in requests:
-                loop, request = prepared.model.loop, prepared.engine_request
-                submission = loop.submit(request, deliver if streams else _at_the_end(deliver))
-                self._open[request.id] = (loop, submission)
+                self.add(prepared)
         except BaseException:
             self.close()
             raise
+
+    def add(self, prepared: PreparedRequest) -> None:
+        loop, request = prepared.model.loop, prepared.engine_request
+        deliver = self._deliver if self._streams else _at_the_end(self._deliver)
+        self._open[request.id] = (loop, loop.submit(request, deliver))
 
     def close(self) -> None:
         self._finalizer()
@@ -62,6 +67,10 @@ class Updates(Subscription, Iterator[Update]):
         self._inbox: SimpleQueue[list[Update]] = SimpleQueue()
         self._unread: deque[Update] = deque()
         super().__init__(slot, requests, streams, self._inbox.put)
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread) or not self._inbox.empty()
 
     def __next__(self) -> Update:
         if not self._open:

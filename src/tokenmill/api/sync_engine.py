@@ -1,6 +1,6 @@
 """The blocking engine. Any number of threads may call it at once."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, cast, overload
@@ -8,7 +8,8 @@ from typing import Any, Generic, Literal, cast, overload
 from typing_extensions import Self, Unpack
 
 from tokenmill.api.base_engine import BaseEngine
-from tokenmill.api.calls import ApiBatch, ApiCall, request_id_in
+from tokenmill.api.batches import Arguments, Failure, OrderedResults, as_completed, rows_of
+from tokenmill.api.calls import ApiCall, request_id_in
 from tokenmill.api.metrics import EngineMetrics, read_metrics
 from tokenmill.api.model_slot import ModelSlot
 from tokenmill.api.openai.endpoints import (
@@ -45,8 +46,6 @@ from tokenmill.api.openai.schema import (
     RerankOptions,
 )
 from tokenmill.api.subscription import Updates, submit
-from tokenmill.contracts.errors import GenerationError
-from tokenmill.system.progress import progress_bar
 
 
 class Stream(Iterator[Chunk], Generic[Chunk]):
@@ -85,17 +84,15 @@ def _create(
         return call.whole(updates)
 
 
-def _run_batch(
-    slot: ModelSlot, batch: ApiBatch[Whole], progress: bool
-) -> list[Whole | GenerationError]:
-    with (
-        closing(Updates(slot, batch.requests, streams=False)) as updates,
-        progress_bar("Generating", len(batch.requests), "prompt", shown=progress) as bar,
-    ):
-        for update in updates:
-            batch.add(update)
-            bar.update(update.is_last)
-    return batch.results()
+def _in_order(
+    finished: Generator[tuple[int, Whole | Failure], None, None],
+    inputs: Iterable[object],
+    progress: bool,
+) -> list[Whole | Failure]:
+    with closing(finished), OrderedResults[Whole](inputs, progress) as results:
+        for index, result in finished:
+            results.add(index, result)
+    return results.all()
 
 
 @dataclass(frozen=True)
@@ -118,14 +115,20 @@ class ChatCompletions:
 
     def batch(
         self,
-        conversations: Iterable[Messages],
+        conversations: Iterable[Messages | Arguments],
         *,
         progress: bool = True,
         **options: Unpack[ChatOptions],
-    ) -> list[ChatCompletion | GenerationError]:
+    ) -> list[ChatCompletion | Failure]:
         """Answer many conversations, in order. One that fails has its error in its place."""
-        batch = ApiBatch(self._slot.get(), CHAT, "messages", conversations, options)
-        return _run_batch(self._slot, batch, progress)
+        return _in_order(self.as_completed(conversations, **options), conversations, progress)
+
+    def as_completed(
+        self, conversations: Iterable[Messages | Arguments], **options: Unpack[ChatOptions]
+    ) -> Generator[tuple[int, ChatCompletion | Failure], None, None]:
+        """As `batch`, but yields each input's index and result as soon as it finishes."""
+        rows = rows_of(CHAT, ChatOptions, "messages", conversations, options)
+        return as_completed(self._slot, rows)
 
 
 @dataclass(frozen=True)
@@ -152,14 +155,20 @@ class Completions:
 
     def batch(
         self,
-        prompts: Iterable[PromptParam],
+        prompts: Iterable[PromptParam | Arguments],
         *,
         progress: bool = True,
         **options: Unpack[CompletionOptions],
-    ) -> list[Completion | GenerationError]:
+    ) -> list[Completion | Failure]:
         """Continue many prompts, in order. One that fails has its error in its place."""
-        batch = ApiBatch(self._slot.get(), COMPLETIONS, "prompt", prompts, options)
-        return _run_batch(self._slot, batch, progress)
+        return _in_order(self.as_completed(prompts, **options), prompts, progress)
+
+    def as_completed(
+        self, prompts: Iterable[PromptParam | Arguments], **options: Unpack[CompletionOptions]
+    ) -> Generator[tuple[int, Completion | Failure], None, None]:
+        """As `batch`, but yields each input's index and result as soon as it finishes."""
+        rows = rows_of(COMPLETIONS, CompletionOptions, "prompt", prompts, options)
+        return as_completed(self._slot, rows)
 
 
 @dataclass(frozen=True)
@@ -169,6 +178,23 @@ class Embedder:
     def create(self, *, input: EmbeddingInput, **options: Unpack[EmbeddingOptions]) -> Embeddings:
         """A vector for a text, or for each of several."""
         return cast(Embeddings, _create(self._slot, EMBEDDINGS, {"input": input, **options}))
+
+    def batch(
+        self,
+        inputs: Iterable[EmbeddingInput | Arguments],
+        *,
+        progress: bool = True,
+        **options: Unpack[EmbeddingOptions],
+    ) -> list[Embeddings | Failure]:
+        """Embed many inputs, in order. One that fails has its error in its place."""
+        return _in_order(self.as_completed(inputs, **options), inputs, progress)
+
+    def as_completed(
+        self, inputs: Iterable[EmbeddingInput | Arguments], **options: Unpack[EmbeddingOptions]
+    ) -> Generator[tuple[int, Embeddings | Failure], None, None]:
+        """As `batch`, but yields each input's index and result as soon as it finishes."""
+        rows = rows_of(EMBEDDINGS, EmbeddingOptions, "input", inputs, options)
+        return as_completed(self._slot, rows)
 
 
 @dataclass(frozen=True)
