@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import HELLO, edit_json
+from tests.support.checkpoints import HELLO, edit_json, quiet_engine
 from tests.support.executors import relative_error
 from tests.support.families import FAMILIES
 from tests.support.recorder import Recorder
@@ -105,6 +105,20 @@ def test_adapters_share_a_batch_but_no_pages(family_folder, tmp_path, quantizati
     with adapted(base, AsyncEngine, quantization) as engine:
         np.testing.assert_array_equal(asyncio.run(ask(engine, [None]))[0], together[1])
     assert together[0] != together[1] != together[2]
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_the_option_adapter_merges_it_into_the_named_base(family_folder, tmp_path, shards):
+    base = family_folder("llama")
+    model = make_adapter(base, tmp_path)
+    edit_json(tmp_path / "adapter_config.json", base_model_name_or_path="/on/another/machine")
+    with quiet_engine(base, adapter=tmp_path, tensor_parallel_shards=shards) as engine:
+        tokens = engine.tokenizer.encode(PROMPT)
+        reply = engine.completions.create(prompt=tokens, echo=True, logprobs=0, max_tokens=0)
+    with torch.no_grad():
+        logprobs = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    expected = logprobs[range(len(tokens) - 1), tokens[1:]].tolist()
+    assert reply.choices[0].logprobs.token_logprobs[1:] == pytest.approx(expected, abs=0.02)
 
 
 def test_a_server_offers_each_adapter_as_a_model(family_folder, tmp_path):

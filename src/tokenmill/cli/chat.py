@@ -13,6 +13,8 @@ def chat(
     system: flags.System = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
+    seed: flags.Seed = None,
+    reasoning_effort: flags.Effort = None,
     no_server: NoServer = False,
 ) -> None:
     """Chat with a model in the terminal. Type /help there for its commands.
@@ -24,10 +26,14 @@ def chat(
     from tokenmill.cli.chat_input import read_lines
     from tokenmill.cli.chat_session import ChatSession
 
+    settings = {
+        "temperature": temperature,
+        "max_tokens": max_tokens,
+        "seed": seed,
+        "reasoning_effort": reasoning_effort,
+    }
     with open_chat_model(model, model_options, engine_options, overrides, no_server) as opened:
-        session = ChatSession(
-            opened, system, {"temperature": temperature, "max_tokens": max_tokens}
-        )
+        session = ChatSession(opened, system, settings)
         for line in read_lines():
             if not session.handle(line):
                 break

@@ -1,18 +1,18 @@
 """A terminal conversation: its turns, its settings and its commands."""
 
-import base64
 import os
 import textwrap
 from typing import Any
 
+from tokenmill.cli.attachments import fields_named, image_part
 from tokenmill.cli.chat_model import ChatModel
 from tokenmill.cli.output import explain_length_stop, notice, write_answer
 from tokenmill.contracts.errors import BadRequestError, GenerationError, ServerError
 from tokenmill.contracts.options import CommonOptions, GenerationOptions
+from tokenmill.contracts.reply_form import ReasoningEffort
 from tokenmill.frontend.validation import validate
-from tokenmill.media.urls import MAX_IMAGE_BYTES
 
-_SETTINGS = [*CommonOptions.__annotations__, "max_tokens"]
+_SETTINGS = [*CommonOptions.__annotations__, "max_tokens", "reasoning_effort"]
 _SETTINGS_LINES = textwrap.fill(
     ", ".join(_SETTINGS), 80, initial_indent=" " * 17, subsequent_indent=" " * 17
 )
@@ -30,6 +30,10 @@ Esc then Enter adds a line. Ctrl-C stops a reply.
 """
 
 Turn = dict[str, Any]
+
+
+class _Settings(GenerationOptions, total=False):
+    reasoning_effort: ReasoningEffort | None
 
 
 class ChatSession:
@@ -106,20 +110,12 @@ class ChatSession:
         path = next(filter(os.path.isfile, map(os.path.expanduser, spellings)), None)
         if path is None:
             raise BadRequestError(f"Use /image PATH; {typed!r} is not a file.")
-        try:
-            with open(path, "rb") as file:
-                data = file.read(MAX_IMAGE_BYTES + 1)
-        except OSError as error:
-            raise BadRequestError(f"{path} cannot be read: {error.strerror}.") from None
-        image = {
-            "type": "image_url",
-            "image_url": {"url": f"data:;base64,{base64.b64encode(data).decode()}"},
-        }
-        try:
-            with self._model.reply([{"role": "user", "content": [image]}], max_tokens=1):
-                pass  # A request is checked before its reply starts.
-        except BadRequestError as error:
-            raise BadRequestError(str(error).replace(error.param or path, path)) from None
+        image = image_part(path)
+        with (
+            fields_named({"messages[0].content[0]": path}),
+            self._model.reply([{"role": "user", "content": [image]}], max_tokens=1),
+        ):
+            pass  # A request is checked before its reply starts.
         self._images.append(image)
         notice("The picture goes with your next message.")
 
@@ -144,7 +140,7 @@ class ChatSession:
                 settings[name] = _read_setting(name, value) if value else None
             except ValueError:
                 raise BadRequestError(f"{value!r} is not a valid {name}.") from None
-        validate(GenerationOptions, settings)
+        validate(_Settings, settings)
         self._settings = settings
         chosen = [f"{name}={value}" for name, value in settings.items() if value is not None]
         notice("; ".join(chosen) or "All settings are the model's defaults.")
@@ -164,6 +160,8 @@ class ChatSession:
 
 def _read_setting(name: str, text: str) -> object:
     """The declaration of the option then checks the type and the range."""
+    if name == "reasoning_effort":
+        return text
     if name == "stop":
         return text.split(",")
     return int(text) if text.lstrip("+-").isdigit() else float(text)

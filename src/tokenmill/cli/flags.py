@@ -9,6 +9,7 @@ from tokenmill.config.engine import EngineConfig, check_together
 from tokenmill.config.models import ModelOptions
 from tokenmill.config.option import options_of
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.contracts.reply_form import ReasoningEffort
 
 Model = Annotated[
     str,
@@ -31,7 +32,7 @@ MinPromptTokens = Annotated[
     ),
 ]
 
-System = Annotated[str | None, typer.Option(help="A system prompt.")]
+System = Annotated[str | None, typer.Option(help="A system prompt, in place of the model's.")]
 Temperature = Annotated[
     float | None,
     typer.Option(
@@ -39,6 +40,11 @@ Temperature = Annotated[
     ),
 ]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens in a reply.")]
+Seed = Annotated[int | None, typer.Option(help="With the same seed, a prompt gets the same reply.")]
+Effort = Annotated[
+    ReasoningEffort | None,
+    typer.Option("--reasoning-effort", help="How much the model thinks. By default, as it is set."),
+]
 
 LocalModel = Annotated[
     Given, FlagsOf(ModelOptions, "quantization", "device", "threads", "chat_template", "adapter")

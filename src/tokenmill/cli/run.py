@@ -2,14 +2,15 @@
 
 import select
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tokenmill.cli import flags
+from tokenmill.cli.attachments import fields_named, image_part, response_format
 from tokenmill.cli.chat_model import NoServer, open_chat_model
 from tokenmill.cli.output import explain_length_stop, notice, write_answer
-from tokenmill.contracts.errors import BadRequestError
+from tokenmill.contracts.errors import BadRequestError, GenerationError
 
 _NOTICE_AFTER_SECONDS = 1.0
 
@@ -31,6 +32,16 @@ def run(
     system: flags.System = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
+    seed: flags.Seed = None,
+    reasoning_effort: flags.Effort = None,
+    schema: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|JSON", help="A JSON Schema that the answer must fit."),
+    ] = None,
+    images: Annotated[
+        list[str] | None,
+        typer.Option("--image", metavar="FILE", help="A picture for the prompt. May be repeated."),
+    ] = None,
     no_server: NoServer = False,
     stdin: Annotated[
         bool, typer.Option("--stdin", help="Add standard input even if it is a terminal.")
@@ -42,12 +53,23 @@ def run(
     Examples:
       tokenmill run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"
       tokenmill run HuggingFaceTB/SmolLM2-360M-Instruct "Summarize:" < notes.txt
+      tokenmill run HuggingFaceTB/SmolVLM-256M-Instruct "What is this?" --image photo.jpg
     """
+    options = {
+        "temperature": temperature,
+        "max_tokens": max_tokens,
+        "seed": seed,
+        "reasoning_effort": reasoning_effort,
+        "response_format": None if schema is None else response_format(schema),
+    }
+    paths = images or []
     messages = [{"role": "system", "content": system}] if system is not None else []
-    messages.append({"role": "user", "content": _gather_prompt(prompt, stdin)})
+    names = {f"messages[{len(messages)}].content[{i}]": path for i, path in enumerate(paths)}
+    messages.append(_user_message(prompt, stdin, paths))
     with (
         open_chat_model(model, model_options, engine_options, overrides, no_server) as opened,
-        opened.reply(messages, temperature=temperature, max_tokens=max_tokens) as chunks,
+        fields_named(names | {"response_format": "--schema"}),
+        opened.reply(messages, **options) as chunks,
     ):
         finish_reason = None
         for chunk in chunks:
@@ -57,6 +79,17 @@ def run(
         write_answer("\n")
         if finish_reason == "length":
             explain_length_stop(chunk["usage"]["completion_tokens"], max_tokens)
+            if schema is not None:
+                raise GenerationError("The answer is incomplete, so it does not fit the schema.")
+
+
+def _user_message(prompt: str | None, reads_terminal: bool, paths: list[str]) -> dict[str, Any]:
+    """Pictures need no text, since a model that only describes them reads none."""
+    parts = [image_part(path) for path in paths]
+    text = _gather_prompt("" if parts and prompt is None else prompt, reads_terminal)
+    if not text and not parts:
+        raise BadRequestError("The prompt is empty. Give it as an argument or on standard input.")
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
 def _gather_prompt(argument: str | None, reads_terminal: bool) -> str:
@@ -66,10 +99,7 @@ def _gather_prompt(argument: str | None, reads_terminal: bool) -> str:
         parts = [argument, _read_standard_input()]
     else:
         parts = [argument]
-    prompt = "\n\n".join(part for part in parts if part.strip())
-    if not prompt:
-        raise BadRequestError("The prompt is empty. Give it as an argument or on standard input.")
-    return prompt
+    return "\n\n".join(part for part in parts if part.strip())
 
 
 def _read_standard_input() -> str:
