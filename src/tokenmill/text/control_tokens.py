@@ -11,7 +11,7 @@ wrote them and where templates look for them.
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,8 @@ _PLACEHOLDER = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 _ESCAPED_PLACEHOLDER = re.compile(r"\\ufdd0([0-9]+)\\ufdd1")
 # With these hidden too, no message can spell a placeholder.
 _RESERVED = (_OPEN, "ufdd0")
+_SLICE_CHARACTERS = 65_536
+_LONGEST_MATCH = 1024
 _BRACKETED = re.compile(r"[<\[◁]\S+[>\]▷]")
 _USUAL_MARKER = re.compile(r"<[|｜].+[|｜]>|[<\[]/?(think|tool|function)\w*[>\]]", re.IGNORECASE)
 
@@ -54,7 +56,7 @@ class ControlTokenGuard:
 
     def _hide(self, value: Any, pattern: re.Pattern[str]) -> Any:
         if isinstance(value, str):
-            return pattern.sub(lambda m: f"{_OPEN}{self._numbers[m[0]]}{_CLOSE}", value)
+            return _substitute(pattern, lambda m: f"{_OPEN}{self._numbers[m[0]]}{_CLOSE}", value)
         if isinstance(value, dict):
             return {self._hide(k, pattern): self._hide(item, pattern) for k, item in value.items()}
         if isinstance(value, list | tuple):
@@ -62,14 +64,14 @@ class ControlTokenGuard:
         return value
 
     def reveal(self, text: str) -> str:
-        return _PLACEHOLDER.sub(lambda m: self._spellings[int(m[1])], _unescaped(text))
+        return _substitute(_PLACEHOLDER, lambda m: self._spellings[int(m[1])], _unescaped(text))
 
     def encode(self, rendered: str) -> list[int]:
         rendered = _unescaped(rendered)
         if _OPEN not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=False)
         backend, aliases, real_ids = self._aliased
-        text = self._pattern.sub(lambda m: aliases.get(m[0], m[0]), rendered)
+        text = _substitute(self._pattern, lambda m: aliases.get(m[0], m[0]), rendered)
         tokens = encode_with(backend, self.reveal(text), add_special_tokens=False)
         return [real_ids.get(token, token) for token in tokens]
 
@@ -105,7 +107,26 @@ class ControlTokenGuard:
 
 
 def _unescaped(text: str) -> str:
-    return _ESCAPED_PLACEHOLDER.sub(rf"{_OPEN}\1{_CLOSE}", text)
+    return _substitute(_ESCAPED_PLACEHOLDER, lambda m: f"{_OPEN}{m[1]}{_CLOSE}", text)
+
+
+def _substitute(
+    pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], str], text: str
+) -> str:
+    """`pattern.sub` in slices, since that holds the GIL, and an object for each match."""
+    if len(text) <= _SLICE_CHARACTERS:
+        return pattern.sub(replacement, text)
+    slices, done = [], 0
+    while done < len(text):
+        pieces, end = [], done + _SLICE_CHARACTERS
+        for match in pattern.finditer(text, done, end + _LONGEST_MATCH):
+            if match.start() >= end:
+                break
+            pieces += [text[done : match.start()], replacement(match)]
+            done = match.end()
+        slices.append("".join([*pieces, text[done:end]]))
+        done = max(done, end)
+    return "".join(slices)
 
 
 def _is_marker(spelling: str, templates: Collection[str]) -> bool:

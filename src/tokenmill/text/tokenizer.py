@@ -2,32 +2,69 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import tokenizers
 
-from tokenmill.contracts.errors import ContextLengthError
+from tokenmill.contracts.errors import ContextLengthError, FieldPath
 from tokenmill.text.byte_level import BYTE_OF_SYMBOL
+from tokenmill.text.long_texts import SECTION, Span, decode_in_sections, sections_of
 
-# Up to here a text is counted whole, which takes well under a second.
-_HUGE_CHARACTERS = 500_000
+# Up to here a text is counted whole, which takes a few hundredths of a second.
+_HUGE_CHARACTERS = 65_536
+# About twice what prose and code have, so that a prompt that fits is seldom counted twice.
+_CHARACTERS_A_TOKEN = 8
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def repair(text: str) -> str:
     """Join surrogate pairs, and replace halves of one with U+FFFD."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    # Unlike `encode`, the batch call lets other threads run meanwhile.
-    encodings = backend.encode_batch_fast([repair(text)], add_special_tokens=add_special_tokens)
-    return list(encodings[0].ids)
+    text = repair(text)
+    if len(text) <= SECTION:
+        # Unlike `encode`, the batch call lets other threads run meanwhile.
+        encodings = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encodings[0].ids)
+    tokens, closing = _special_tokens(backend) if add_special_tokens else ([], [])
+    shared: dict[int, int] = {}
+    for section in sections_of(backend, text):
+        tokens += _with_shared_ints(section.tokens, shared)
+    tokens += closing
+    return tokens
 
 
-Span = tuple[int, int]
+def _special_tokens(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """Those that the tokenizer puts before a text, and those after it."""
+    probe = backend.encode("a")
+    own = [index for index, is_added in enumerate(probe.special_tokens_mask) if not is_added]
+    return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+
+
+def _with_shared_ints(tokens: list[int], shared: dict[int, int]) -> list[int]:
+    """An int object takes four times the memory of its place in a list."""
+    return list(map(shared.setdefault, tokens, tokens))
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Short texts are tokenized together, in parallel. One that needs sections is alone."""
+    batch: list[str] = []
+    characters = 0
+    for text in map(repair, texts):
+        if batch and characters + len(text) > SECTION:
+            yield batch
+            batch, characters = [], 0
+        batch.append(text)
+        characters += len(text) + 1
+    if batch:
+        yield batch
 
 
 @dataclass(frozen=True)
@@ -35,7 +72,7 @@ class SpelledText:
     text: str
     tokens: list[int]
     spans: list[Span]
-    """The start and the end of each token in the text, in characters."""
+    """The start and the end of each token in the text, in characters. It may end early."""
 
     def cut(self, count: int | None) -> "SpelledText":
         """The text of the first `count` tokens. None keeps all."""
@@ -60,30 +97,50 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return encode_with(self.backend, text, add_special_tokens)
 
-    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        """Encode several texts in parallel, without special tokens."""
-        encodings = self.backend.encode_batch_fast(
-            list(map(repair, texts)), add_special_tokens=False
-        )
-        return [encoding.ids for encoding in encodings]
+    def encode_all(self, texts: Iterable[str]) -> Iterator[list[int]]:
+        """Encode several texts without special tokens, a few ahead of those that are taken."""
+        shared: dict[int, int] = {}
+        for batch in _batches(texts):
+            if len(batch[0]) > SECTION:
+                yield self.encode(batch[0], add_special_tokens=False)
+                continue
+            for encoding in self.backend.encode_batch_fast(batch, add_special_tokens=False):
+                yield _with_shared_ints(encoding.ids, shared)
 
-    def spell_all(self, texts: Sequence[str]) -> list[SpelledText]:
-        """As `encode_all`, with the place of each token."""
-        texts = list(map(repair, texts))
-        encodings = self.backend.encode_batch(texts, add_special_tokens=False)
-        pairs = zip(texts, encodings, strict=True)
-        return [SpelledText(text, encoding.ids, encoding.offsets) for text, encoding in pairs]
+    def spell(self, text: str, most_spans: int | None = None) -> SpelledText:
+        """The tokens without special ones, and the places of all, or of the first `most_spans`."""
+        spelled = SpelledText(repair(text), [], [])
+        shared: dict[int, int] = {}
+        for section in sections_of(self.backend, spelled.text):
+            spelled.tokens.extend(_with_shared_ints(section.tokens, shared))
+            if most_spans is None or len(spelled.spans) < most_spans:
+                spelled.spans.extend(section.spans)
+        return spelled
 
-    def refuse_huge(self, text: str, window: int, field: str) -> None:
-        """Raise if just the start of a very long text overflows the window."""
-        length = _HUGE_CHARACTERS
-        while 2 * length < len(text):
-            if (count := len(self.encode(text[:length]))) > window:
-                raise ContextLengthError(count, window, (field,), at_least=True)
-            length *= 2
+    def refuse_huge(
+        self, text: str, window: int, path: str | FieldPath, remedy: str | None = None
+    ) -> None:
+        """Raise if just the start of a very long text fills the window twice.
+
+        A prompt that is less far over gets its exact count, by which clients shorten it.
+        """
+        if len(text) <= max(_HUGE_CHARACTERS, _CHARACTERS_A_TOKEN * window):
+            return
+        count = 0
+        for section in sections_of(self.backend, repair(text)):
+            count += len(section.tokens)
+            if count > 2 * window and section.end < len(text):
+                path = (path,) if isinstance(path, str) else path
+                raise ContextLengthError(count, window, path, at_least=True, remedy=remedy)
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
-        return str(self.backend.decode(list(tokens), skip_special_tokens=skip_special_tokens))
+        decode = partial(self.backend.decode, skip_special_tokens=skip_special_tokens)
+        if len(tokens) <= SECTION:
+            return str(decode(list(tokens)))
+        return decode_in_sections(decode, list(tokens), self.is_fallback_byte)
+
+    def spell_all(self, texts: Sequence[str]) -> list[SpelledText]:
+        return list(map(self.spell, texts))
 
     def has(self, token: int) -> bool:
         return 0 <= token < 2**32 and self.backend.id_to_token(token) is not None
