@@ -1,11 +1,11 @@
 """Checks arguments against their declared types, with errors that name the field."""
 
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, SchemaValidator, core_schema
 
 from tokenmill.contracts import limits
 from tokenmill.contracts.errors import BadRequestError, FieldPath
@@ -13,13 +13,15 @@ from tokenmill.text.nesting import is_nested_deeper
 
 Options = TypeVar("Options")
 
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
+
 
 def validate(kind: type[Options], values: Mapping[str, Any], path: FieldPath = ()) -> Options:
     """`path` leads to `values`, where they are part of a larger body."""
     for name, value in values.items():
         check_nesting(value, (*path, name))
     try:
-        parsed: Options = adapter_of(kind).validate_python(values)  # type: ignore[arg-type]
+        parsed: Options = _validator_of(kind).validate_python(values)  # type: ignore[arg-type]
     except ValidationError as error:
         problems = error.errors(include_url=False, include_input=False)
         steps, message = worst_problem(problems, values)
@@ -43,13 +45,53 @@ def adapter_of(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
+@cache
+def _validator_of(kind: type) -> SchemaValidator:
+    return SchemaValidator(_failing_fast(adapter_of(kind).core_schema))
+
+
+def _failing_fast(schema: Any) -> Any:
+    """A copy of a core schema, in which every collection stops at its first wrong item.
+
+    pydantic otherwise builds an error for each item, in each branch of a union.
+    """
+    if type(schema) in (list, tuple):
+        return type(schema)(map(_failing_fast, schema))
+    if not isinstance(schema, dict):
+        return schema
+    copy: Any = {key: _failing_fast(value) for key, value in schema.items()}
+    if copy.get("type") in _COLLECTIONS:
+        copy["fail_fast"] = True
+    elif copy.get("type") == "typed-dict" and copy.get("extra_behavior") == "forbid":
+        trim, name = partial(_with_one_unknown_key, copy["fields"]), copy.pop("ref", None)
+        return core_schema.no_info_before_validator_function(trim, copy, ref=name)
+    return copy
+
+
+def _with_one_unknown_key(known: Collection[str], value: object) -> object:
+    if not isinstance(value, dict) or len(value) <= len(known):
+        return value
+    unknown = next(key for key in value if key not in known)
+    return {key: value[key] for key in (*known, unknown) if key in value}
+
+
 def worst_problem(problems: Sequence[ErrorDetails], values: Any) -> tuple[list[int | str], str]:
     """The path and the message of the problem that tells the user most."""
     field = problems[0]["loc"][:1]
-    located = [(_path(p, values), _message(p)) for p in problems[:100] if p["loc"][:1] == field]
-    # Of a union's branches, the one that got furthest explains the most.
-    steps, message = max(located, key=lambda problem: len(problem[0]))
-    return steps, message
+    candidates = [problem for problem in problems[:100] if problem["loc"][:1] == field]
+    worst = max(candidates, key=partial(_progress, values))
+    return _path(worst, values), _message(worst)
+
+
+def _progress(values: Any, problem: ErrorDetails) -> int:
+    """Of a union's branches, the one that got deepest explains the most.
+
+    One that fails at the first item of a list has got less far than one that finds it too long.
+    """
+    steps = _path(problem, values)
+    if problem["type"] == "too_long":
+        return 2 * len(steps) + 2
+    return 2 * len(steps) - (steps[-1:] == [0])
 
 
 def _message(problem: ErrorDetails) -> str:
