@@ -276,7 +276,7 @@ async def test_tickets_cannot_be_forged_or_used_twice(tiny):
 
 
 async def test_a_sender_without_the_secret_gets_nothing_and_spoils_nothing(tiny, monkeypatch):
-    monkeypatch.setattr(listener, "_MOST_UNAUTHENTICATED", 3)
+    monkeypatch.setattr(listener, "most_unauthenticated", lambda: 3)
     async with pair_of(tiny) as pair:
 
         async def send_after_strangers(order, send=pair.send):
@@ -295,6 +295,22 @@ async def test_a_sender_without_the_secret_gets_nothing_and_spoils_nothing(tiny,
         pair.send = send_after_strangers
         await pair.complete()
         assert await pair.counts() == (1, 0)
+
+
+async def test_a_dripping_handshake_has_a_deadline(monkeypatch):
+    monkeypatch.setattr(listener, "_HANDSHAKE_SECONDS", 0.1)
+    port = listener.Listener("127.0.0.1", 0, SECRET)
+    reader, writer = await asyncio.open_connection(port.host, port.port)
+    await reader.readexactly(32)
+    closed = asyncio.create_task(reader.read())
+    for _ in range(30):
+        writer.write(b"a")
+        if (await asyncio.wait([closed], timeout=0.05))[0]:
+            break
+    assert closed.done()
+    assert isinstance(closed.exception(), ConnectionError | None)
+    writer.close()
+    await port.close()
 
 
 async def _raises(order):

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import logging
 import os
 import sys
 from collections.abc import Callable, Container
@@ -25,6 +24,7 @@ from tokenmill.cli.router import RouterCommand, router
 from tokenmill.cli.run import run
 from tokenmill.cli.serve import serve
 from tokenmill.contracts.errors import TokenmillError
+from tokenmill.system.logs import log_to_stderr
 
 _OBJECTS_A_COLLECTION = 100_000
 _COMMANDS: dict[str, Callable[..., None]] = {
@@ -93,7 +93,7 @@ def main() -> None:
     gc.set_threshold(_OBJECTS_A_COLLECTION)
     if sys.stderr is None:  # It was closed, and `print` would fall back to standard output.
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115 - needed until the process ends
-    logging.basicConfig(format="tokenmill: %(message)s")
+    log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # In a narrow locale, an escape shows more than a crash in the middle of an answer.
         sys.stdout.reconfigure(errors="backslashreplace")

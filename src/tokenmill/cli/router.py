@@ -19,7 +19,7 @@ _SPACED_FLAGS = ("--endpoint-ports", "--endpoint-num-gpus")
 _SERVER_FLAGS = FlagsOf(
     ServerSettings,
     *("host", "port", "api_key", "api_keys", "allow_no_key", "share"),
-    *("allow_hosts", "allow_origins", "allow_local_origins"),
+    *("allow_hosts", "allow_origins", "allow_local_origins", "client_timeout_seconds"),
     renamed={"host": "--router-host", "port": "--router-port"},
 )
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from tokenmill.cluster import shared_state
 from tokenmill.cluster.ray_internals import keep_replica_on_loopback
 from tokenmill.contracts.errors import TokenmillError
+from tokenmill.system.logs import escape_record
 
 logger = logging.getLogger(__name__)
 
@@ -32,4 +33,6 @@ def starting(app: str, version: str) -> Iterator[None]:
 def _log_through_serve() -> None:
     ours, serves = logging.getLogger("tokenmill"), logging.getLogger("ray.serve")
     ours.handlers, ours.propagate = list(serves.handlers), False
+    for handler in ours.handlers:
+        handler.addFilter(escape_record)
     ours.setLevel(logging.INFO)

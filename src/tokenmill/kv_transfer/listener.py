@@ -9,11 +9,12 @@ from weakref import WeakValueDictionary
 from tokenmill.contracts.errors import ConfigError, TokenmillError, TransferError
 from tokenmill.kv_transfer.connection import Connection
 from tokenmill.kv_transfer.receiver import Receiver
+from tokenmill.system.descriptors import most_unauthenticated
+from tokenmill.system.logs import ThrottledLog
 
-logger = logging.getLogger(__name__)
+_log = ThrottledLog(logging.getLogger(__name__))
 
-# A further connection displaces the oldest of these, so strangers cannot use up the descriptors.
-_MOST_UNAUTHENTICATED = 128
+_HANDSHAKE_SECONDS = 10
 _SECONDS_AFTER_FAILED_ACCEPT = 0.1
 
 
@@ -51,11 +52,14 @@ class Listener:
             try:
                 accepted, (host, *_) = await asyncio.get_running_loop().sock_accept(self._socket)
             except OSError as error:
-                logger.warning("A connection for KV pages could not be accepted: %s", error)
+                _log.warning("A connection for KV pages could not be accepted: %s", error)
                 await asyncio.sleep(_SECONDS_AFTER_FAILED_ACCEPT)
                 continue
-            if len(self._unauthenticated) >= _MOST_UNAUTHENTICATED:
-                next(iter(self._unauthenticated)).cancel()
+            # The oldest is displaced, so strangers cannot use up the descriptors.
+            if len(self._unauthenticated) >= most_unauthenticated():
+                oldest = next(iter(self._unauthenticated))
+                oldest.cancel()
+                await asyncio.wait([oldest], timeout=1)  # It has then closed its socket.
             connection = Connection(accepted, f"The prefill worker at {host}")
             task = asyncio.create_task(self._serve(connection))
             self._tasks.add(task)
@@ -70,7 +74,7 @@ class Listener:
                 await receiver.receive(connection, self._import_lock)
         except TokenmillError as error:
             if receiver is None:
-                logger.warning("A connection for KV pages was turned away. %s", error)
+                _log.warning("A connection for KV pages was turned away. %s", error)
             else:
                 receiver.fail(str(error))
         finally:
@@ -82,7 +86,10 @@ class Listener:
         assert task is not None
         self._unauthenticated[task] = None
         try:
-            await connection.authenticate(self._secret, is_decoder=True)
+            handshake = connection.authenticate(self._secret, is_decoder=True)
+            await asyncio.wait_for(handshake, _HANDSHAKE_SECONDS)
+        except asyncio.TimeoutError:
+            raise TransferError(f"Its handshake took over {_HANDSHAKE_SECONDS} seconds.") from None
         finally:
             del self._unauthenticated[task]
         receiver = self.expected.pop(await connection.receive(), None)

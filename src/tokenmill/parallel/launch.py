@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.parallel.handshakes import Handshakes
 from tokenmill.parallel.link import Link, authenticate
 from tokenmill.system.processes import module_command
 
@@ -154,16 +155,15 @@ def _connect_ranks(launcher: Launcher, count: int) -> Joined:
             f"Cannot listen for ranks on {launcher.address}: {error.strerror}."
         ) from None
     links: list[Link] = []
-    with listener:
+    with listener, Handshakes(listener, launcher.token) as handshakes:
         address = f"{launcher.address.rpartition(':')[0]}:{listener.getsockname()[1]}"
         started = launcher.start(address, launcher.token, count)
         deadline = time.monotonic() + SECONDS_TO_JOIN
-        listener.settimeout(0.2)
         try:
             while len(links) < count:
                 if started.has_failed() or time.monotonic() > deadline:
                     raise ModelLoadError(f"Only {len(links)} of {count} other ranks have joined.")
-                if (connection := _accept(listener, launcher.token)) is not None:
+                if (connection := handshakes.next_rank()) is not None:
                     links.append(Link(connection, "A rank"))
         except BaseException:
             for link in links:
@@ -189,18 +189,6 @@ def connect_to_rank(address: str, token: str, peer: str) -> Link:
         connection.close()
         raise ModelLoadError(f"{peer} does not answer at {address}.")
     return Link(connection, peer)
-
-
-def _accept(listener: socket.socket, token: str) -> socket.socket | None:
-    try:
-        connection, (host, *_) = listener.accept()
-    except TimeoutError:
-        return None
-    if authenticate(connection, token, is_leader=True):
-        return connection
-    logger.warning("%s does not have the ranks' token, and was turned away.", host)
-    connection.close()
-    return None
 
 
 def connect_to_leader(address: str, token: str, seconds: float) -> Link:

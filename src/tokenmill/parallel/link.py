@@ -21,7 +21,7 @@ _MESSAGE, _BYTES, _FAILURE, _READY = b"M", b"B", b"F", b"R"
 _LARGEST_UNASKED = 1 << 15
 _LARGEST_MESSAGE = 1 << 24
 _SECRET_BYTES = 32
-_HANDSHAKE_SECONDS = 5
+HANDSHAKE_SECONDS = 5
 # Waking a sleeping process takes longer than the usual wait between two steps.
 _SPINNING_SECONDS = 0.002
 # With these, the system gives up on a silent host within about six seconds.
@@ -46,8 +46,8 @@ def authenticate(connection: socket.socket, token: str, is_leader: bool) -> bool
             received += piece
         return received
 
-    # The leader hears one at a time, so a rank may have to wait for others.
-    connection.settimeout(_HANDSHAKE_SECONDS if is_leader else stall_seconds())
+    # A leader accepts no connection until it has started all ranks.
+    connection.settimeout(HANDSHAKE_SECONDS if is_leader else stall_seconds())
     try:
         theirs = swap(ours := secrets.token_bytes(_SECRET_BYTES))
         given = swap(proof(is_leader, ours, theirs))

@@ -1,7 +1,6 @@
 """The process that `PopenServer` starts. It reads one line of settings, and answers with one."""
 
 import json
-import logging
 import os
 import signal
 import sys
@@ -12,13 +11,14 @@ from tokenmill.contracts.errors import TokenmillError
 from tokenmill.server import runner
 from tokenmill.server.registry.local import LocalModels
 from tokenmill.server.settings import ServerSettings, TransferSettings
+from tokenmill.system.logs import log_to_stderr
 
 
 def main() -> None:
     order = json.loads(sys.stdin.readline())
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Nothing that a library prints may pass for the answer.
-    logging.basicConfig(format="tokenmill: %(message)s")
+    log_to_stderr()
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
     def answer(**fields: str) -> None:

@@ -12,6 +12,9 @@ from starlette.types import Receive, Scope, Send
 from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.middleware.request_log import note
 
+# Events that piled up while their client did not read would otherwise hold the event loop.
+_EVENTS_A_TURN = 4
+
 
 def sse(data: str, name: str | None = None) -> str:
     """One server-sent event."""
@@ -58,8 +61,12 @@ class EventStream(Response):
             cleanup.push_async_callback(self._events.aclose)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             cleanup.callback(asyncio.create_task(self._keep_alive(send)).cancel)
+            written = 0
             async for text in self._events:
                 await self._write(send, text)
+                written += 1
+                if written % _EVENTS_A_TURN == 0:
+                    await asyncio.sleep(0)
         await send({"type": "http.response.body"})
 
     async def _write(self, send: Send, text: str) -> None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from types import FrameType
 
 import httpx
-import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -20,10 +19,10 @@ from starlette.routing import Route
 from tokenmill.contracts.errors import EngineDeadError
 from tokenmill.server.app import answer_with_error, middleware
 from tokenmill.server.bodies import NOTICE_HEADERS, json_response
+from tokenmill.server.bounded_server import BoundedServer
 from tokenmill.server.child_process import ChildServer
 from tokenmill.server.errors import RETRY_SOON, ApiError, openai_body
 from tokenmill.server.event_stream import EventStream, sse, with_failure
-from tokenmill.server.http_protocol import HttpProtocol
 from tokenmill.server.middleware.admission import Load
 from tokenmill.server.middleware.callers import ON_BEHALF_HEADER, caller_of
 from tokenmill.server.middleware.request_log import note
@@ -35,8 +34,6 @@ logger = logging.getLogger(__name__)
 
 # Each endpoint bounds its own queue. This bounds the bodies that the router holds.
 _REQUESTS_AN_ENDPOINT = 512
-# Clients are to close an idle connection before the router does.
-_IDLE_CONNECTION_SECONDS = 75
 _REQUEST_HEADERS = (b"authorization", b"x-api-key", b"content-type")
 _RESPONSE_HEADERS = ("retry-after", *NOTICE_HEADERS)
 
@@ -50,7 +47,7 @@ class Endpoint:
     has_ended: bool = False
 
 
-class Proxy(uvicorn.Server):
+class Proxy(BoundedServer):
     def __init__(self, endpoints: Sequence[Endpoint], settings: ServerSettings) -> None:
         routes = [
             Route("/v1/completions", self._forward, methods=["POST"]),
@@ -58,23 +55,19 @@ class Proxy(uvicorn.Server):
             Route("/v1/models", self._forward),
             Route("/health", self._health),
         ]
+        load = Load(lambda: _REQUESTS_AN_ENDPOINT * len(endpoints))
         app = Starlette(
             routes=routes,
-            middleware=middleware(settings, Load(lambda: _REQUESTS_AN_ENDPOINT * len(endpoints))),
+            middleware=middleware(settings, load),
             exception_handlers={HTTPException: answer_with_error, 404: UnknownPaths(routes)},
         )
-        config = uvicorn.Config(
+        super().__init__(
             app,
-            lifespan="off",
-            http=HttpProtocol,
-            ws="none",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
-            timeout_graceful_shutdown=round(settings.drain_seconds),
+            load,
+            settings.client_timeout_seconds,
+            round(settings.drain_seconds),
+            descriptors_a_request=2,  # One more for the connection to its endpoint.
         )
-        super().__init__(config)
         self._endpoints = endpoints
         self._settings = settings
         self._client = peer_client()

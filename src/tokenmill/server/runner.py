@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-import uvicorn
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.contracts.errors import ConfigError, EngineDeadError
 from tokenmill.server.app import create_app
-from tokenmill.server.http_protocol import HttpProtocol
+from tokenmill.server.bounded_server import BoundedServer
 from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
@@ -25,8 +24,6 @@ _TICKS_A_TRIM = 100  # Ten seconds.
 _SECONDS_AFTER_FAILURE = 2
 _SECONDS_FOR_LAST_WRITES = 3
 _SECONDS_FOR_REQUESTS_UNDER_WAY = 0.5
-# Longer than clients and proxies keep an idle connection, so that they close it and not we.
-_IDLE_CONNECTION_SECONDS = 75
 
 
 def serve(
@@ -63,21 +60,10 @@ def bind(host: str, port: int, is_shared: bool = False) -> socket.socket:
     return listener
 
 
-class HttpServer(uvicorn.Server):
+class HttpServer(BoundedServer):
     def __init__(self, service: Service, on_listening: Callable[[str], None]) -> None:
-        config = uvicorn.Config(
-            self._answer,
-            interface="asgi3",
-            lifespan="off",
-            http=HttpProtocol,
-            ws="none",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
-            timeout_graceful_shutdown=_SECONDS_FOR_LAST_WRITES,
-        )
-        super().__init__(config)
+        timeout = service.settings.client_timeout_seconds
+        super().__init__(self._answer, service.load, timeout, _SECONDS_FOR_LAST_WRITES)
         self.failure: EngineDeadError | None = None
         self._service = service
         self._app = create_app(service)
@@ -88,6 +74,7 @@ class HttpServer(uvicorn.Server):
         """Use new settings from the next request on. The address stays."""
         if settings != self._service.settings:
             self._service.settings = settings
+            self.client_timeout_seconds = settings.client_timeout_seconds
             self._app = create_app(self._service)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -111,8 +98,7 @@ class HttpServer(uvicorn.Server):
 
     async def leave_port(self) -> None:
         """Take no more requests, so that clients reconnect to the others that share the port."""
-        for server in getattr(self, "servers", ()):
-            server.close()
+        self.stop_accepting()
         await asyncio.sleep(_SECONDS_FOR_REQUESTS_UNDER_WAY)
         for connection in list(self.server_state.connections):
             connection.shutdown()  # A busy one closes after its reply.

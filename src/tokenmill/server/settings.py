@@ -88,6 +88,9 @@ class ServerSettings:
     ] = 256
     drain_seconds: Annotated[float, Option("How long requests may go on after SIGTERM.", ge=0)] = 25
     keep_alive_seconds: Annotated[float, Option("The longest silence in a stream.", ge=0.01)] = 10
+    client_timeout_seconds: Annotated[
+        float, Option("How long a client may stall in sending a request or reading a reply.", ge=1)
+    ] = 60
     allow_hosts: Annotated[
         Sequence[str], Option("Further names by which clients reach the server.")
     ] = ()

@@ -1,6 +1,7 @@
 """Bounds the requests in progress, and cancels those whose client has left."""
 
 import asyncio
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,8 +14,6 @@ from tokenmill.server.errors import RETRY_SOON, ApiError, shutting_down
 from tokenmill.server.middleware.request_log import note
 from tokenmill.server.paths import is_admin_path
 
-_BODY_SECONDS = 60
-
 TokenCounts = Counter[tuple[str, str]]
 """Counts by the name of a key and the kind of token."""
 
@@ -22,6 +21,8 @@ TokenCounts = Counter[tuple[str, str]]
 @dataclass
 class Load:
     capacity: Callable[[], int]
+    most_in_progress: int = sys.maxsize
+    """How many requests this process has the file descriptors for."""
     in_progress: int = 0
     refused: int = 0
     is_draining: bool = False
@@ -31,6 +32,11 @@ class Load:
     """The refusals of all ingress replicas, this one included."""
     tokens: TokenCounts = field(default_factory=Counter)
     tokens_everywhere: TokenCounts | None = None
+
+    @property
+    def is_full(self) -> bool:
+        lacks_descriptors = self.in_progress >= self.most_in_progress
+        return lacks_descriptors or self.total_in_progress >= self.capacity()
 
     @property
     def total_tokens(self) -> TokenCounts:
@@ -72,7 +78,7 @@ class Admission:
         load = self._load
         if load.is_draining:
             raise shutting_down()
-        if load.total_in_progress >= load.capacity() and not skips_queue:
+        if load.is_full and not skips_queue:
             load.refused += 1
             message = f"The queue is full, with {load.total_in_progress} requests in progress."
             raise ApiError(429, message, code="queue_full", headers=RETRY_SOON)
@@ -100,15 +106,9 @@ async def _read_body(request: Request) -> bytes:
         if size > limits.MAX_BODY_BYTES:
             raise ApiError(413, f"The body is over the limit of {limits.MAX_BODY_BYTES} bytes.")
 
-    async def read() -> bytes:
-        body = bytearray()
-        async for piece in request.stream():
-            body += piece
-            check_size(len(body))
-        return bytes(body)
-
     check_size(int(request.headers.get("content-length", 0)))
-    try:
-        return await asyncio.wait_for(read(), _BODY_SECONDS)
-    except asyncio.TimeoutError:
-        raise ApiError(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        check_size(len(body))
+    return bytes(body)
