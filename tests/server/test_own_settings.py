@@ -67,7 +67,7 @@ def test_a_dialect_gets_the_settings_and_may_override_them(
 
 
 def test_llm_inferences_route_gets_them(server):
-    post(server, "/api/v1/default/pirate/run/predict", prompt="Hi")
+    post(server, "/api/v1/default/pirate/run/predict", prompt={"prompt": "Hi"})
     assert server.puppets["pirate"].prompt == prompt()
 
 
