@@ -1,8 +1,16 @@
 """Ollama's Modelfiles and settings, as the keys of an entry."""
 
+import os
+import subprocess
+
 import gguf
+import httpx
 import pytest
 
+from tests.support.checkpoints import quiet_engine
+from tests.support.faults import wait_until
+from tests.support.namespaces import isolated
+from tests.support.peers import ollama
 from tokenmill import BadRequestError, ConfigError
 from tokenmill.catalog.modelfile import modelfile_text, read_modelfile
 from tokenmill.catalog.ollama_settings import settings_from_ollama, settings_over, shown_settings
@@ -26,7 +34,7 @@ REQUIRES 0.14.0
 FIELDS = {
     "model": "qwen3:8b",
     "defaults": {"temperature": 0.7, "repeat_last_n": 32, "stop": ["<|end|>", "User: #1"]},
-    "engine": {"max_single_sequence_length": 4096},
+    "engine": {"max_single_sequence_length": 4096, "clamp_sequence_length": True},
     "system": 'Say "arr".\n# Never stop.',
     "messages": [
         {"role": "user", "content": "Où est l'or?"},
@@ -40,6 +48,14 @@ JINJA = "{% for m in messages %}{{ m.content }}{% endfor %}"
 def read(folder, text, encoding="utf-8"):
     (folder / "Modelfile").write_bytes(text.encode(encoding))
     return read_modelfile(folder / "Modelfile")
+
+
+def write_empty_gguf(path, architecture):
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 @pytest.mark.parametrize(
@@ -100,10 +116,7 @@ def test_another_encoding_is_refused_with_the_remedy(tmp_path, encoding):
 def test_paths_start_at_the_file_and_what_is_not_used_is_named(tmp_path):
     (tmp_path / "my model.gguf").touch()
     (tmp_path / "tuned").mkdir()
-    projector = gguf.GGUFWriter(tmp_path / "eyes", "clip")
-    projector.write_header_to_file()
-    projector.write_kv_data_to_file()
-    projector.close()
+    write_empty_gguf(tmp_path / "eyes", "clip")
     lines = [
         *("FROM my model.gguf", "FROM ./eyes", "ADAPTER ./tuned", "PARAMETER mirostat 2"),
         *('TEMPLATE "{{ range .Messages }}', '{{ .Content }}{{ end }}"', "RENDERER a", "PARSER a"),
@@ -113,6 +126,41 @@ def test_paths_start_at_the_file_and_what_is_not_used_is_named(tmp_path):
     assert settings.fields == {key: str(path) for key, path in paths.items()}
     for note, word in zip(settings.notes, ("projector", "mirostat", "Go's", "PARSER"), strict=True):
         assert word in note
+
+
+def test_ollama_reads_a_modelfile_alike_and_prints_one_that_is_read(tmp_path):
+    write_empty_gguf(tmp_path / "model.gguf", "llama")
+    template = 'TEMPLATE """{{ if .System }}"{{ .System }}"\n{{ end }}{{ .Prompt }}"""\n'
+    read(tmp_path, TEXT.replace("qwen3:8b", "./model.gguf") + template)
+    place = {"cwd": tmp_path, "env": {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}}
+
+    def run(*arguments):
+        return subprocess.run([program, *arguments], capture_output=True, text=True, **place)
+
+    program = ollama()
+    with isolated(), subprocess.Popen([program, "serve"], **place) as server:
+        try:
+            wait_until(lambda: run("list").returncode == 0)
+            run("create", "pirate").check_returncode()
+            printed = run("show", "--modelfile", "pirate").stdout
+            url = "http://127.0.0.1:11434/api/show"
+            theirs = httpx.post(url, json={"model": "pirate"}, trust_env=False).json()
+        finally:
+            server.kill()
+    settings = read(tmp_path, printed)
+    assert "/blobs/sha256-" in settings.fields["model"]
+    assert settings.fields | {"model": "qwen3:8b"} == FIELDS
+    assert "Go's" in settings.notes[0]
+    ours = shown_settings(entry_of(FIELDS))
+    assert sorted(ours.pop("parameters").splitlines()) == sorted(theirs["parameters"].splitlines())
+    assert ours == {name: theirs[name] for name in ("system", "messages", "license")}
+
+
+def test_a_window_beyond_the_models_is_lowered_as_in_ollama(tiny, caplog):
+    engine_fields = settings_from_ollama(parameters={"num_ctx": 8192}).fields["engine"]
+    with quiet_engine(tiny, **engine_fields) as engine:
+        assert engine.max_input_sequence_length == 1024
+    assert "is 8192, but the model's window is 1024" in caplog.text
 
 
 def test_an_entry_is_written_as_a_modelfile_that_reads_the_same(tmp_path):

@@ -105,6 +105,8 @@ def settings_from_ollama(
         elif value is not None:
             problem = unknown_parameter(name)
             settings.notes.append(problem or f"The parameter {name} has no effect here.")
+    if "num_ctx" in effective:  # Models in Ollama's own library ask for more than they have.
+        settings.fields["engine"]["clamp_sequence_length"] = True
     _check(settings.fields)
     return settings
 

@@ -170,6 +170,9 @@ class EngineConfig:
         ),
     ] = None
     shard_draft_model: Annotated[bool, Option("Split the draft model over the ranks too.")] = False
+    clamp_sequence_length: Annotated[
+        bool, Option("Lower a context window beyond the model's to that, and do not refuse it.")
+    ] = False
 
     def asjson(self, *, with_secrets: bool = False) -> str:
         """Unless `with_secrets` is set, `***` stands for the credentials in URLs."""

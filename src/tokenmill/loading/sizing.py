@@ -1,5 +1,6 @@
 """Infers batch size, cache capacity and chunk size from the mode and the available memory."""
 
+import logging
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ from tokenmill.scheduler.memory_guard import SharedMemory
 from tokenmill.scheduler.scheduler import EXTRA_OUT_ROWS, SchedulerLimits
 from tokenmill.system.progress import readable_size
 from tokenmill.text.grammar.compiler import KEPT_GRAMMAR_BYTES
+
+logger = logging.getLogger(__name__)
 
 _SEQUENCES = {"interactive": 1, "local": 4, "server": 128}
 # A model gets this much of its window even where that displaces other models.
@@ -216,10 +219,15 @@ def size_engine(
     """
     window = config.max_single_sequence_length or plan.context_window
     if window > plan.context_window:
-        raise ConfigError(
+        problem = (
             f"max_single_sequence_length is {window}, "
             f"but the model's window is {plan.context_window}."
         )
+        if not config.clamp_sequence_length:
+            raise ConfigError(problem)
+        logger.warning("%s The model's is used.", problem)
+        window = plan.context_window
+        config = replace(config, max_single_sequence_length=window)
     state_kind = _state_kind(config, plan)
     # A source and its reply each have a window.
     parts = 1 if plan.source is None else 2
