@@ -61,7 +61,7 @@ def test_the_history_of_the_terminal(home):
 
 
 def test_packed_weights_change_only_with_their_version(home):
-    tokenmill("compile", CONVERTED)
+    tokenmill("pull", CONVERTED)
     (entry,) = home.glob("packed/*")
     sample = SAMPLES / f"packed-v{packed_cache.VERSION}.bin"
     assert entry.read_bytes() == sample.read_bytes()
@@ -70,7 +70,7 @@ def test_packed_weights_change_only_with_their_version(home):
 def test_packed_weights_of_an_earlier_version_are_rebuilt_and_listed_as_outdated(home):
     (home / "packed").mkdir()
     shutil.copy(SAMPLES / "packed-v2.bin", home / "packed" / "v2-key.bin")
-    tokenmill("compile", CONVERTED)
+    tokenmill("pull", CONVERTED)
     assert [entry.model for entry in packed_cache.list_entries()] == [None, str(CONVERTED)]
 
 

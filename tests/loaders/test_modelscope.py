@@ -16,7 +16,7 @@ from tests.support.checkpoints import make_checkpoint, quiet_engine
 from tokenmill import ConfigError, ModelLoadError
 from tokenmill.loaders.sources import hub
 from tokenmill.loaders.sources.locate import locate
-from tokenmill.workbench.inventory import list_models
+from tokenmill.loaders.sources.names import list_models
 
 NAME = "org/name-1.5"
 MODEL = f"modelscope://{NAME}"

@@ -20,25 +20,23 @@ def packed(tmp_path, monkeypatch):
     return lambda: sorted(tmp_path.glob("home/packed/*"))
 
 
-def test_a_compiled_model_starts_without_packing(tiny, monkeypatch):
-    assert "Packed q5 into" in tokenmill("compile", tiny, "-q", "q5")
+def test_a_pulled_model_starts_without_packing(tiny, monkeypatch):
+    assert "Packed q5 into" in tokenmill("pull", tiny, "-q", "q5")
     monkeypatch.delattr(weights, "jobs_of")
     assert answer(tiny, quantization="q5")
 
 
-def test_compiling_fails_if_nothing_can_be_saved(tiny, tmp_path):
+def test_packing_fails_if_nothing_can_be_saved(tiny, tmp_path):
     (tmp_path / "home").touch()
     with pytest.raises(ModelLoadError, match="cannot be saved"):
-        tokenmill("compile", tiny)
+        tokenmill("pull", tiny)
 
 
-def test_listing(tiny, smol_folder, packed):
-    tokenmill("compile", tiny)
-    models = {model["name"]: model for model in json.loads(tokenmill("models", "--json"))["models"]}
+def test_listing(smol_folder):
+    (model,) = json.loads(tokenmill("list", SMOL, "--json"))["models"]
     weight_bytes = (smol_folder / "model.safetensors").stat().st_size
-    assert weight_bytes < models[SMOL]["bytes"] < 1.05 * weight_bytes
-    assert models[str(tiny)]["packed_bytes"] == packed()[0].stat().st_size
-    assert SMOL in tokenmill("models", "list")
+    assert weight_bytes < model["bytes"] < 1.05 * weight_bytes
+    assert SMOL in tokenmill("list")
 
 
 def test_inspecting(smol_folder):
@@ -57,14 +55,14 @@ def test_inspecting_shows_the_formats_of_calls_and_thoughts(tiny, tmp_path):
 
 
 def test_pruning(tiny, tiny_copy, tmp_path, packed):
-    tokenmill("compile", tiny)
+    tokenmill("pull", tiny)
     (old,) = packed()
     os.utime(packed_cache.label_path(old), (0, 0))
-    tokenmill("compile", tiny_copy, "-q", "q8")
+    tokenmill("pull", tiny_copy, "-q", "q8")
     shutil.rmtree(tiny_copy)
     (old.parent / "v0-outdated.bin").write_text("a")
     archive = shutil.make_archive(tmp_path / "a", "zip", tiny.parent, tiny.name)
-    tokenmill("compile", f"zip://{tiny.name}::file://{archive}", "-q", "q4")
+    tokenmill("pull", f"zip://{tiny.name}::file://{archive}", "-q", "q4")
 
     assert tokenmill("models", "prune").count("Removed") == 3
     assert "nothing to remove" in tokenmill("models", "prune")
@@ -77,8 +75,8 @@ def test_pruning(tiny, tiny_copy, tmp_path, packed):
 def test_pruning_spares_foreign_files_and_a_model_that_has_moved(tiny_copy, tmp_path):
     (tmp_path / "home/downloads/holiday").mkdir(parents=True)
     (tmp_path / "home/downloads/notes.txt").touch()
-    tokenmill("compile", tiny_copy)
-    tokenmill("compile", tiny_copy.rename(tmp_path / "moved"))
+    tokenmill("pull", tiny_copy)
+    tokenmill("pull", tiny_copy.rename(tmp_path / "moved"))
     assert "nothing to remove" in tokenmill("models", "prune")
     tokenmill("models", "prune", "--all")
     assert len(list(tmp_path.glob("home/downloads/*"))) == 2

@@ -14,6 +14,7 @@ from tokenmill.config.engine import EngineConfig, Mode, merge_arguments
 from tokenmill.config.option import validate
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.contracts.reply_form import ReasoningEffort
+from tokenmill.loaders.sources.locate import model_with_settings
 from tokenmill.loading.load import PreparedModel, prepare_model
 from tokenmill.loading.options import LoadOptions
 
@@ -37,7 +38,7 @@ class BaseEngine:
         reasoning_effort: ReasoningEffort | None = None,
         adapter: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Load `model`: a folder, a GGUF file, `org/name[@revision][:tag]` or a URL.
+        """Load `model`: a library name, a folder, a GGUF file, `org/name[@rev][:tag]` or a URL.
 
         `mode` is "local" unless it is given here or in `engine_config`. `quantization` is "q4",
         "q5", "q6" or "q8"; without it the weights run as they are stored. `lora` has PEFT adapters
@@ -64,7 +65,7 @@ class BaseEngine:
         )
         if name in options.lora:
             raise ConfigError(f"The adapter {name!r} has the name of its model. Give it another.")
-        self._slot = ModelSlot(prepare_model(options))
+        self._slot = ModelSlot(prepare_model(_with_own_settings(options)))
 
     @property
     def engine_config(self) -> EngineConfig:
@@ -125,7 +126,7 @@ class BaseEngine:
                 for name in ("model", "mode")
             }
             config = merge_arguments(engine_config, **kept)
-            options = replace(options, config=config)
+            options = _with_own_settings(replace(options, config=config))
         self._slot.reload(options)
 
     def terminate(self) -> None:
@@ -137,6 +138,15 @@ class BaseEngine:
 
     def __exit__(self, *exception: object) -> None:
         self.terminate()
+
+
+def _with_own_settings(options: LoadOptions) -> LoadOptions:
+    """A model of the library may bring a system prompt and other settings."""
+    if (model := model_with_settings(str(options.config.model))) is None:
+        return options
+    from tokenmill.catalog.library_settings import options_with_settings  # It is slow to import.
+
+    return options_with_settings(options, model)
 
 
 SomeEngine = TypeVar("SomeEngine", bound=BaseEngine)

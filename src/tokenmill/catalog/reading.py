@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tokenmill.catalog import llm_inference, wde
 from tokenmill.catalog.document import Document, read_document
+from tokenmill.catalog.library_settings import with_library_settings
 from tokenmill.catalog.mistakes import parse
 from tokenmill.catalog.schema import SERVER_KEYS, VERSION, ModelEntry, ModelFile, first_repeated
 from tokenmill.contracts.errors import BadRequestError, ConfigError
@@ -45,6 +46,7 @@ def read_model_file(path: Path, ineffective_keys: Collection[str] = ()) -> Model
                 entry.name,
             )
         _resolve_paths(entry, path.absolute().parent)
+    file.models = list(map(with_library_settings, file.models))
     return file
 
 
@@ -72,7 +74,8 @@ def model_file_of(
 
 def entry_of(fields: object) -> ModelEntry:
     """Validate an entry that comes in a request."""
-    return parse(ModelEntry, fields, lambda _, problem: BadRequestError(problem), "The entry")
+    entry = parse(ModelEntry, fields, lambda _, problem: BadRequestError(problem), "The entry")
+    return with_library_settings(entry)
 
 
 def refuse_repeated_names(entries: Iterable[ModelEntry]) -> None:

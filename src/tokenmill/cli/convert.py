@@ -1,4 +1,4 @@
-"""`tokenmill convert` and `tokenmill compile`"""
+"""`tokenmill convert`"""
 
 import signal
 import sys
@@ -57,19 +57,3 @@ def convert(
         opened.weights.importance = calibrate(opened, text, backend)
     conversion.convert(opened, layout, recipe.layers, output)
     print(f"Wrote {output}, {readable_size(output.stat().st_size)}.")
-
-
-def compile(model: flags.Model, quantization: flags.Quantization = None) -> None:
-    """Download a model and fill the packed cache, so that its first start is quick.
-
-    \b
-    Example:
-      tokenmill compile HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
-    """
-    from tokenmill.backends.cpu.weights import fill_cache
-    from tokenmill.loading.checkpoints import open_model
-    from tokenmill.system.host import thread_budget
-
-    opened = open_model(model, quantization)
-    entry = fill_cache(opened.plan, opened.weights, thread_budget().count)
-    print(f"Packed {opened.formats} into {entry}, {readable_size(entry.stat().st_size)}.")

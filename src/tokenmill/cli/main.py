@@ -11,10 +11,11 @@ import typer
 
 from tokenmill.cli.bench import bench
 from tokenmill.cli.chat import chat
-from tokenmill.cli.convert import compile, convert
+from tokenmill.cli.convert import convert
 from tokenmill.cli.deploy import deploy
 from tokenmill.cli.doctor import doctor
 from tokenmill.cli.evaluate import evaluate
+from tokenmill.cli.library import copy, create, list_models, pull, remove
 from tokenmill.cli.manage import logs, status, stop
 from tokenmill.cli.models import models
 from tokenmill.cli.option_flags import with_option_flags
@@ -23,6 +24,7 @@ from tokenmill.cli.rank import rank
 from tokenmill.cli.router import RouterCommand, router
 from tokenmill.cli.run import run
 from tokenmill.cli.serve import serve
+from tokenmill.cli.show import show
 from tokenmill.contracts.errors import TokenmillError
 from tokenmill.system.logs import log_to_stderr
 
@@ -31,6 +33,12 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "chat": chat,
     "run": run,
     "serve": serve,
+    "pull": pull,
+    "list": list_models,
+    "show": show,
+    "create": create,
+    "cp": copy,
+    "rm": remove,
     "router": router,
     "deploy": deploy,
     "status": status,
@@ -41,7 +49,6 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": doctor,
     "bench": bench,
     "convert": convert,
-    "compile": compile,
     "eval": evaluate,
 }
 

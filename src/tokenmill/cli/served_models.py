@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from tokenmill.catalog.library_settings import with_library_settings
 from tokenmill.catalog.mistakes import parse
 from tokenmill.catalog.reading import is_model_file, read_model_file, refuse_repeated_names
 from tokenmill.catalog.schema import CLUSTER_KEYS, ModelEntry
@@ -100,7 +101,7 @@ def _entry(fields: Mapping[str, Any]) -> ModelEntry:
     def fail(steps: object, problem: str) -> ConfigError:
         return ConfigError(problem.removeprefix("The file: "))
 
-    return parse(ModelEntry, fields, fail)
+    return with_library_settings(parse(ModelEntry, fields, fail))
 
 
 def _refuse_model_flags(entry_fields: Mapping[str, Any]) -> None:

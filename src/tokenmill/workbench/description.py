@@ -1,4 +1,4 @@
-"""What `tokenmill models inspect` shows of a model."""
+"""What `tokenmill show` and `models inspect` tell of a model."""
 
 from collections import Counter
 from typing import Any
@@ -12,7 +12,6 @@ from tokenmill.loading.opened import OpenedModel
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tool_formats.known import write_calls
-from tokenmill.workbench.inventory import size_of
 
 
 def describe(model: OpenedModel) -> dict[str, Any]:
@@ -33,7 +32,7 @@ def describe(model: OpenedModel) -> dict[str, Any]:
         "task": plan.task,
         "parameters": parameters,
         "weights_by_format": dict(weights.most_common()),
-        "file_bytes": sum(map(size_of, checkpoint.tensors.arrays.paths)),
+        "file_bytes": sum(file.stat().st_size for file in checkpoint.tensors.arrays.paths),
         "memory_bytes": memory,
         "bits_a_weight": round(8 * memory / parameters, 2),
         "cache_bytes_a_token": page // PAGE_TOKENS,

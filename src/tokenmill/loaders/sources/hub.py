@@ -3,17 +3,22 @@
 import contextlib
 import hashlib
 import json
+import logging
 import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.contracts.errors import ModelLoadError, ModelNotFoundError
 from tokenmill.loaders.files import require_inside
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import download_lock
+from tokenmill.loaders.sources.hub_files import download_file, unfinished_downloads
 from tokenmill.loaders.sources.outline import copy_outline
 from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
 from tokenmill.system.storage import home, write_atomically
+
+logger = logging.getLogger(__name__)
 
 _CONFIG = "config.json"
 _RECORD_VERSION = 1
@@ -64,13 +69,22 @@ def locate_on_hub(
     tag: str | None,
     outline_in: Path | None = None,
     check: selection.ArchitectureCheck | None = None,
+    update: bool = False,
 ) -> Path:
+    """With `update`, the hub is asked even if the model is cached, where that is allowed."""
+    from huggingface_hub import constants
+
     cached = None if download_policy() is Policy.REDO else find_cached(repository, revision, tag)
     if cached is None:
         return _download(repository, revision, tag, outline_in, check)
+    if update and download_policy() is Policy.ON and not constants.HF_HUB_OFFLINE:
+        try:
+            return _download(repository, revision, tag, None, check)
+        except ModelLoadError as error:
+            logger.warning("The cached copy stays in use, and may not be the newest. %s", error)
     if missing := _possibly_missing(repository, cached, tag):
         try:
-            return _download(repository, _snapshot_of(cached).name, tag)
+            return _download(repository, snapshot_of(cached).name, tag)
         except ModelLoadError as error:
             raise ModelLoadError(
                 f"The cached copy of {repository} has no {missing}, so it may answer wrongly, and "
@@ -93,7 +107,7 @@ def whole_model_in(snapshot: Path, tag: str | None) -> Path | None:
 
 def _possibly_missing(repository: str, model: Path, tag: str | None) -> str:
     """Names the usual files that the cache lacks and the repository may have, or is empty."""
-    snapshot = _snapshot_of(model)
+    snapshot = snapshot_of(model)
     if HubRecord(snapshot.parent).files_of(snapshot.name) is not None:
         return ""
     if model.is_dir():
@@ -101,8 +115,18 @@ def _possibly_missing(repository: str, model: Path, tag: str | None) -> str:
     return "safetensors" if tag is None and (snapshot / _CONFIG).exists() else ""
 
 
-def _snapshot_of(model: Path) -> Path:
+def snapshot_of(model: Path) -> Path:
     return next(folder for folder in (model, *model.parents) if folder.parent.name == "snapshots")
+
+
+def repository_at(path: Path) -> str:
+    """The org/name of a path in the cache."""
+    folder = next(one for one in (path, *path.parents) if one.name.startswith("models--"))
+    return folder.name.removeprefix("models--").replace("--", "/", 1)
+
+
+def repository_lock(repository: str) -> contextlib.AbstractContextManager[None]:
+    return download_lock(f"hub {repository}", repository)
 
 
 def _never_asked_for(repository: str, model: Path) -> list[str]:
@@ -140,27 +164,33 @@ def _note_absent_files(snapshot: Path, names: list[str]) -> None:
             (markers / name).touch()
 
 
-def find_cached(repository: str, revision: str | None, tag: str | None) -> Path | None:
-    commit = revision or "main"
+def find_cached(
+    repository: str, revision: str | None, tag: str | None, root: Path | None = None
+) -> Path | None:
+    """`root` is another cache of the same layout."""
+    cache, commit = _cache_folder(repository, root), revision or "main"
     with contextlib.suppress(OSError, ValueError):
-        commit = _reference(repository, revision).read_text().strip() or commit
-    latest = _cache_folder(repository) / "snapshots" / commit
+        commit = _reference(cache, revision).read_text().strip() or commit
+    latest = cache / "snapshots" / commit
     # Fetching one file of a branch that has moved must not hide those fetched before.
     snapshots = [latest, *HubRecord(latest.parent).snapshots_of(revision)]
     return next(filter(None, (whole_model_in(snapshot, tag) for snapshot in snapshots)), None)
 
 
-def _cache_folder(repository: str) -> Path:
-    """The repository's folder in the cache. Asking the hub's client costs a fifth of a start."""
+def cache_root() -> Path:
     from huggingface_hub import constants
 
-    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-    return cache / f"models--{repository.replace('/', '--')}"
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
 
 
-def _reference(repository: str, revision: str | None) -> Path:
+def _cache_folder(repository: str, root: Path | None = None) -> Path:
+    """The repository's folder in the cache. Asking the hub's client costs a fifth of a start."""
+    return (root or cache_root()) / f"models--{repository.replace('/', '--')}"
+
+
+def _reference(cache: Path, revision: str | None) -> Path:
     """The file that holds the commit of a branch or tag."""
-    return _cache_folder(repository) / "refs" / require_inside(revision or "main", repository)
+    return cache / "refs" / require_inside(revision or "main", repository_at(cache))
 
 
 def _download(
@@ -171,15 +201,36 @@ def _download(
     check: selection.ArchitectureCheck | None = None,
 ) -> Path:
     refuse_under(Policy.READONLY, repository)
-    try:
+    with _explained(repository):
         if outline_in is not None:
             return _outline(repository, revision, tag, outline_in)
-        with download_lock(f"hub {repository}", repository):
+        for abandoned in unfinished_downloads(cache_root(), resumable_too=False):
+            abandoned.unlink(missing_ok=True)
+        with repository_lock(repository):
             return _fetch(repository, revision, tag, check)
+
+
+def file_sizes(repository: str, revision: str | None) -> dict[str, int]:
+    """The bytes of each file that the repository has on the hub."""
+    from huggingface_hub import list_repo_tree
+
+    refuse_under(Policy.READONLY, repository)
+    with _explained(repository):
+        listed = list_repo_tree(repository, revision=revision, recursive=True)
+        return {one.path: one.size for one in listed if hasattr(one, "size")}
+
+
+@contextlib.contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except ModelLoadError:
         raise
     except Exception as error:  # The HTTP library's errors share no base with the hub's own.
-        raise ModelLoadError(
+        is_unknown = type(error) is errors.RepositoryNotFoundError
+        raise (ModelNotFoundError if is_unknown else ModelLoadError)(
             f"{repository} is not a folder, and cannot be downloaded: {_explain(error)}"
         ) from error
 
@@ -190,13 +241,13 @@ def _fetch(
     tag: str | None,
     check: selection.ArchitectureCheck | None,
 ) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub import list_repo_files
 
     commit, again = _served_commit(repository, revision), download_policy() is Policy.REDO
     folder = _cache_folder(repository) / "snapshots" / commit
 
     def fetch(name: str) -> None:
-        hf_hub_download(repository, name, revision=commit, force_download=again)
+        download_file(repository, name, commit, _cache_folder(repository), again)
 
     names = list_repo_files(repository, revision=commit)
     HubRecord(folder.parent).add(revision, commit, names)
@@ -238,14 +289,14 @@ def _served_commit(repository: str, revision: str | None) -> str:
 
     A mirror's listing of a branch can be ahead of its files, so the listing is not asked for it.
     """
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors
 
     try:
-        return Path(hf_hub_download(repository, _CONFIG, revision=revision)).parent.name
+        return download_file(repository, _CONFIG, revision, _cache_folder(repository)).parent.name
     except errors.RemoteEntryNotFoundError:
         commit = _commit_of_any_file(repository, revision)
     if commit != revision:
-        reference = _reference(repository, revision)
+        reference = _reference(_cache_folder(repository), revision)
         reference.parent.mkdir(parents=True, exist_ok=True)
         reference.write_text(commit)
     return commit

@@ -1,96 +1,143 @@
 """Turns a model's name into a local folder or GGUF file, downloading what is missing."""
 
+import logging
 import os
 import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.loaders.sources import git, hub, modelscope, remote, selection
+from tokenmill.contracts.errors import ModelLoadError, ModelNotFoundError
+from tokenmill.loaders.sources import git, hub, modelscope, names, remote, selection
 from tokenmill.loaders.sources.downloads import without_secrets
+from tokenmill.loaders.sources.hub_files import WEIGHT_SUFFIXES
+from tokenmill.loaders.sources.hub_name import HUB_PREFIX, HubName, parse_hub_name, split_tag
+from tokenmill.loaders.sources.local_model import LocalModel, plain_name
 from tokenmill.loaders.sources.mlc_cache import find_in_mlc_cache
 from tokenmill.loaders.sources.policy import Policy, refuse_under
 
-_TAGGED = re.compile(r"(?P<name>.*/[^/]*?):(?P<tag>[\w.-]+)(?P<revision>@[^/]+)?")
-_HUB_PREFIX = re.compile(r"hf://|(https://)?(huggingface\.co|hf\.co)/", re.IGNORECASE)
-_HUB_NAME = re.compile(
-    r"(?P<repository>\w[\w.-]*/\w[\w.-]*?)(\.git|/)?"
-    r"((@|/tree/)(?P<revision>\S+?)/?|/(blob|resolve)/(?P<file_revision>[^/]+)/(?P<file>[^?]+\.gguf)(\?.*)?)?"
-)
-_MODELSCOPE_PREFIX = re.compile(
-    r"modelscope://|(https://)?(?P<site>(www\.)?modelscope\.(cn|ai))/models/", re.IGNORECASE
-)
+logger = logging.getLogger(__name__)
+
 # The tabs of a model's page on ModelScope, which a copied URL may end in.
-_MODELSCOPE_TAB = re.compile(r"(?<=/)([^/]+/[^/]+)/(summary|files)/?$")
+_MODELSCOPE_TAB = re.compile(r"(?<=/)([^/]+/[^/]+)/(summary|files)/?(?=$|:)")
 
 
 def locate(
     model: str, outline_in: Path | None = None, check: selection.ArchitectureCheck | None = None
 ) -> Path:
-    """docs/models.md lists the forms of a name.
+    """docs/models.md and docs/library.md list the forms of a name.
 
     With `outline_in`, a model on the hub or at a URL is not downloaded. That folder gets a copy
     without its weights' values, which can be planned but not run. `check` sees a model that
     is to be downloaded, before its weights.
     """
-    model = _without_file_scheme(model)
-    if local := _as_path(model):
+    if local := as_path(model):
         return local
-    name, tag = _without_tag(model)
+    meaning = resolve_name(model)
+    if isinstance(meaning, str):
+        return fetch(meaning, outline_in, check)
+    return as_path(meaning.source) or fetch(meaning.source, outline_in, check)
 
-    on_modelscope = None if git.is_git_url(name) else _MODELSCOPE_PREFIX.match(name)
-    site = on_modelscope["site"] if on_modelscope else None
-    if site:
-        name = _MODELSCOPE_TAB.sub(r"\1", name)
-    prefix = on_modelscope or _HUB_PREFIX.match(name)
-    if match := _HUB_NAME.fullmatch(name[prefix.end() :] if prefix else name):
-        if not prefix and name.lower().endswith(".gguf"):
-            raise ModelLoadError(f"The file {model} does not exist.")
-        refuse_under(Policy.OFF, without_secrets(model))
-        revision, tag = match["revision"] or match["file_revision"], tag or match["file"]
-        if on_modelscope or (not prefix and modelscope.is_default_hub()):
-            repository = modelscope.Repository(match["repository"], revision, site)
-            return modelscope.locate_on_modelscope(repository, tag, check)
-        cached = None if revision or tag else find_in_mlc_cache(match["repository"])
-        return cached or hub.locate_on_hub(match["repository"], revision, tag, outline_in, check)
-    if git.is_git_url(name) or ("://" in name and not prefix):
-        refuse_under(Policy.OFF, without_secrets(model))
-        if git.is_git_url(name):
-            return git.clone(name, tag, check)
+
+def resolve_name(model: str) -> LocalModel | str:
+    """As `meaning_of`, and it tells the user which model a part of a name has picked."""
+    meaning = names.meaning_of(_without_file_scheme(model))
+    if isinstance(meaning, LocalModel):
+        refuse_under(Policy.OFF, model)
+        own = map(plain_name, (meaning.name, *meaning.aliases))
+        if plain_name(model) not in own:
+            logger.warning("Using %s for %s.", meaning.name, model)
+    return meaning
+
+
+def model_with_settings(name: str) -> LocalModel | None:
+    """The created model or Ollama's that a name means. Loading reports any fault of the name."""
+    try:
+        meaning = None if as_path(name) else names.meaning_of(name)
+    except ModelLoadError:
+        return None
+    if isinstance(meaning, LocalModel) and meaning.store in ("created", "Ollama"):
+        return meaning
+    return None
+
+
+def fetch(
+    source: str,
+    outline_in: Path | None = None,
+    check: selection.ArchitectureCheck | None = None,
+    update: bool = False,
+) -> Path:
+    """A model on a hub, in git or at a URL. With `update`, the hub is asked for a newer commit."""
+    name, tag = split_tag(source)
+    if os.path.isabs(source):
+        raise ModelLoadError(f"The model's files are gone: {source} does not exist.")
+    refuse_under(Policy.OFF, without_secrets(source))
+    if not git.is_git_url(name) and (prefix := modelscope.NAME_PREFIX.match(name)):
+        untabbed = _MODELSCOPE_TAB.sub(r"\1", source) if prefix["site"] else source
+        if on_hub := parse_hub_name(untabbed, modelscope.NAME_PREFIX):
+            return _from_modelscope(on_hub, prefix["site"], check)
+    elif on_hub := parse_hub_name(source):
+        if not on_hub.has_prefix and modelscope.is_default_hub():
+            return _from_modelscope(on_hub, None, check)
+        return _from_hub(on_hub, outline_in, check, update)
+    elif git.is_git_url(name):
+        return git.clone(name, tag, check)
+    elif "://" in name and not HUB_PREFIX.match(name):
         return remote.download(name, tag, outline_in, check)
-    raise ModelLoadError(
-        f"No file or folder {without_secrets(model)!r} exists, and it is neither a URL nor a hub "
-        "name, such as org/name, org/name@revision or org/name:Q4_K_M."
-    )
+    raise names.unknown_name(source)
+
+
+def _from_modelscope(
+    name: HubName, site: str | None, check: selection.ArchitectureCheck | None
+) -> Path:
+    repository = modelscope.Repository(name.repository, name.revision, site)
+    return modelscope.locate_on_modelscope(repository, name.tag, check)
+
+
+def _from_hub(
+    name: HubName, outline_in: Path | None, check: selection.ArchitectureCheck | None, update: bool
+) -> Path:
+    if not (name.revision or name.tag) and (cached := find_in_mlc_cache(name.repository)):
+        return cached
+    try:
+        return hub.locate_on_hub(
+            name.repository, name.revision, name.tag, outline_in, check, update
+        )
+    except ModelNotFoundError as error:
+        hint = names.suggestions(name.repository, names.list_models())
+        raise ModelNotFoundError(f"{error} {hint}".rstrip()) from error
 
 
 def find_on_disk(model: str) -> Path | None:
-    """A model that is a path here or lies in the hub's cache. It asks no other host."""
-    if local := _as_path(_without_file_scheme(model)):
+    """A model that is a path here or lies in the library. It asks no other host."""
+    if local := as_path(model):
         return local
-    name, tag = _without_tag(model)
-    prefix = _HUB_PREFIX.match(name)
-    if not (match := _HUB_NAME.fullmatch(name[prefix.end() :] if prefix else name)):
+    try:
+        meaning = names.meaning_of(model)
+    except ModelNotFoundError:
         return None
-    revision = match["revision"] or match["file_revision"]
-    return hub.find_cached(match["repository"], revision, tag or match["file"])
+    if isinstance(meaning, LocalModel):
+        return meaning.path if meaning.path.exists() else None
+    on_hub = parse_hub_name(meaning)
+    return on_hub and hub.find_cached(on_hub.repository, on_hub.revision, on_hub.tag)
+
+
+def as_path(model: str) -> Path | None:
+    """The folder or the GGUF file, if the name is a path that exists."""
+    model = _without_file_scheme(model)
+    before_colon, _, after_colon = model.rpartition(":")
+    folder = Path(before_colon or model)
+    # A project's folder, with its Modelfile, often has the name of its model.
+    if os.path.isdir(folder) and names.is_reserved(model) and not _holds_model(folder):
+        return None
+    return _local(model, None) or _local(before_colon, after_colon)
+
+
+def _holds_model(folder: Path) -> bool:
+    return any(name.lower().endswith(WEIGHT_SUFFIXES) for name in selection.list_files(folder))
 
 
 def _without_file_scheme(model: str) -> str:
     return unquote(model.removeprefix("file://")) if model.startswith("file://") else model
-
-
-def _as_path(model: str) -> Path | None:
-    before_colon, _, after_colon = model.rpartition(":")
-    return _local(model, None) or _local(before_colon, after_colon)
-
-
-def _without_tag(model: str) -> tuple[str, str | None]:
-    tagged = _TAGGED.fullmatch(model)
-    # Straight after a URL's host, the colon starts a port.
-    if tagged is None or tagged["name"].rpartition("/")[0].endswith(":/"):
-        return model, None
-    return tagged["name"] + (tagged["revision"] or ""), tagged["tag"]
 
 
 def _local(name: str, tag: str | None) -> Path | None:
@@ -99,5 +146,5 @@ def _local(name: str, tag: str | None) -> Path | None:
         return None
     if not path.is_dir():
         return path if tag is None else None
-    names = selection.list_files(path)
-    return path / selection.choose_gguf(name, names, tag) if selection.is_gguf(names, tag) else path
+    files = selection.list_files(path)
+    return path / selection.choose_gguf(name, files, tag) if selection.is_gguf(files, tag) else path

@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 PREFIX = "modelscope://"
+NAME_PREFIX = re.compile(
+    r"modelscope://|(https://)?(?P<site>(www\.)?modelscope\.(cn|ai))/models/", re.IGNORECASE
+)
 _SWITCHES = ("TOKENMILL_USE_MODELSCOPE", "WDE_USE_MODELSCOPE")
 _DEFAULT_BRANCH = "master"
 _RECORD_VERSION = 1

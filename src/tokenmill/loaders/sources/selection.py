@@ -1,5 +1,6 @@
 """Which of a source's files make up the model."""
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE, index_name, read_index
 from tokenmill.loaders.tokenizers.folder import tokenizer_names
 
 _USUAL_TAG = "Q4_K_M"
+_QUANTIZATION_AT_END = re.compile(
+    r"(?:^|[-._])((UD-)?([IT]?Q\d\w*|B?F16|F32|(MX|NV)FP4\w*))$", re.IGNORECASE
+)
+# Image projectors, importance matrices and draft heads, under llama.cpp's names for them.
+_NOT_A_MODEL = re.compile(r"mmproj|(^|/)(imatrix|(mtp|dflash\d*|eagle3|dspark)-)", re.IGNORECASE)
 # A model may lack these, but one that has them answers differently without them.
 _GENERATION_FILE, _TOKENIZER_FILE = "generation_config.json", "tokenizer_config.json"
 _TEMPLATE_FILE = "chat_template.jinja"
@@ -154,12 +160,22 @@ def is_gguf(names: Collection[str], tag: str | None) -> bool:
 
 
 def gguf_models(names: Collection[str]) -> list[str]:
-    """The first part of each GGUF model, without image projectors and importance matrices."""
+    """The first part of each GGUF model, without the files that only accompany one."""
     files = [name for name in names if name.lower().endswith(".gguf")]
-    models = [name for name in files if not re.search(r"mmproj|(^|/)imatrix", name, re.IGNORECASE)]
+    models = [name for name in files if not _NOT_A_MODEL.search(name)]
     firsts = {part_names(name)[0] for name in models}
     # Some repositories have a file both whole and split. A whole one's name sorts last.
     return sorted({stem_of(name): name for name in sorted(firsts)}.values())
+
+
+def tag_of(file: str, names: Collection[str]) -> str:
+    """The file's quantization, if that picks it among a source's `names`, or else its stem."""
+    stem = PurePosixPath(stem_of(file)).name
+    if quantization := _QUANTIZATION_AT_END.search(stem):
+        with contextlib.suppress(ModelLoadError):
+            if choose_gguf("", {file, *names}, quantization[1]) == file:
+                return quantization[1].upper()
+    return stem
 
 
 def choose_gguf(source: str, names: Collection[str], tag: str | None) -> str:

@@ -1,0 +1,154 @@
+"""The library: every model on this machine, by name. docs/library.md describes it.
+
+`loaders.sources` knows the stores and their files. This adds each model's own settings.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenmill.backends.cpu import packed_cache
+from tokenmill.catalog.library_settings import entry_for, settings_of, without_unset
+from tokenmill.catalog.mistakes import parse
+from tokenmill.catalog.ollama_settings import settings_over
+from tokenmill.catalog.schema import ModelEntry
+from tokenmill.catalog.summary import Summary, describe
+from tokenmill.contracts.errors import BadRequestError, LibraryError
+from tokenmill.loaders.sources import created, modelscope, names
+from tokenmill.loaders.sources.downloads import without_secrets
+from tokenmill.loaders.sources.hub_name import parse_hub_name
+from tokenmill.loaders.sources.local_model import LocalModel, size_of
+from tokenmill.loaders.sources.locate import as_path, fetch, find_on_disk, locate, resolve_name
+from tokenmill.loaders.sources.names import find, list_models
+from tokenmill.loaders.sources.removal import remove_files
+from tokenmill.loaders.sources.short_names import expand_short_name
+from tokenmill.loading.architectures import ARCHITECTURE_CHECK
+from tokenmill.loading.own_template import read_template
+from tokenmill.system.progress import OnProgress, reporting_downloads
+
+__all__ = [
+    "LocalModel",
+    "Removal",
+    "Summary",
+    "copy",
+    "create",
+    "describe",
+    "entry_for",
+    "find",
+    "find_base",
+    "list_models",
+    "pull",
+    "remove",
+    "settings_of",
+]
+
+
+@dataclass(frozen=True)
+class Removal:
+    name: str
+    freed: int
+    """The bytes of its files and of its packed weights."""
+    note: str
+    """Why its files still take space, or nothing."""
+
+
+def pull(name: str, on_progress: OnProgress | None = None, hub_only: bool = False) -> LocalModel:
+    """Downloads a model, or a newer commit of it. A copy in another program's store stays in use.
+
+    The name is never a path, nor a part of a name. With `hub_only` it is no URL either.
+    The download stops if `on_progress` raises, and the next one goes on from there.
+    """
+    meaning = names.meaning_of(name, exact=True)
+    if isinstance(meaning, LocalModel) and meaning.store != "hub":
+        if not meaning.path.exists():
+            with reporting_downloads(on_progress):
+                fetch(meaning.source, check=ARCHITECTURE_CHECK)
+        return find(meaning.name, exact=True)
+    source = meaning if isinstance(meaning, str) else _branch_of(meaning)
+    if hub_only and not parse_hub_name(source.removeprefix(modelscope.PREFIX)):
+        raise LibraryError(f"{without_secrets(name)!r} is no name of a model on the hub.")
+    with reporting_downloads(on_progress):
+        path = fetch(source, check=ARCHITECTURE_CHECK, update=True)
+    return _model_at(path) or _unlisted(without_secrets(name), path)
+
+
+def _branch_of(model: LocalModel) -> str:
+    """A cached model's name on the hub, in the hub's own letter case."""
+    on_hub = parse_hub_name(model.source)
+    if on_hub is None or model.repository is None:
+        return model.source
+    return f"hf://{on_hub.repository}" + (f":{on_hub.tag}" if on_hub.tag else "")
+
+
+def _model_at(path: Path) -> LocalModel | None:
+    """The library's model with these files, and no settings of its own."""
+    plain = (model for model in list_models() if model.store not in ("created", "Ollama"))
+    return next((model for model in plain if model.path == path), None)
+
+
+def _unlisted(name: str, path: Path) -> LocalModel:
+    return LocalModel(name, "URL", path, str(path), size_of(path), path.stat().st_mtime)
+
+
+def find_base(name: str) -> LocalModel | Path:
+    """The base that any name of a model gives to `create`. It is downloaded if need be."""
+    if path := as_path(name):
+        return path
+    meaning = resolve_name(name)
+    if isinstance(meaning, LocalModel):
+        return meaning
+    path = locate(expand_short_name(name) or name, check=ARCHITECTURE_CHECK)
+    return _model_at(path) or path
+
+
+def create(
+    name: str, base: LocalModel | Path, settings: Mapping[str, Any], move: bool = False
+) -> LocalModel:
+    """Stores `base` under a name, with keys of a model file's entry over the base's own settings.
+
+    It replaces a created model of that name. With `move`, `base` is a GGUF file that the library
+    takes over. Raises BadRequestError for a setting that cannot be used.
+    """
+    created.check_name(name)
+    inherited: Mapping[str, Any] = {}
+    if isinstance(base, LocalModel):
+        source, inherited = base.source, settings_of(base).fields
+    else:
+        source = os.path.abspath(base)
+    own = {key: value for key, value in settings.items() if key not in ("name", "model")}
+    fields = without_unset(settings_over(inherited, own))
+    fields.pop("aliases", None)
+    if "chat_template" in fields:
+        fields["chat_template"] = read_template(fields["chat_template"])
+    fields = {"model": source, **fields}
+    parse(ModelEntry, fields, lambda _, problem: BadRequestError(problem), "The model")
+
+    paths = {"model": locate(source, check=ARCHITECTURE_CHECK)}
+    describe(_unlisted(name, paths["model"]))  # It refuses a file that is no model.
+    if "adapter" in fields:
+        paths["adapter"] = find_on_disk(fields["adapter"]) or locate(fields["adapter"])
+    return created.store(name, fields, paths, move)
+
+
+def copy(source: str, name: str, exact: bool = False) -> LocalModel:
+    return create(name, find(source, exact), {})
+
+
+def remove(name: str, exact: bool = False) -> Removal:
+    """Raises LibraryError, and changes nothing, where the files are another program's."""
+    model = find(name, exact)
+    is_there = model.path.exists()
+    freed, note = remove_files(model), ""
+    if is_there and freed < model.size / 2:
+        note = "Its weights stay on the disk, where another model or file shares them."
+    for entry in packed_cache.list_entries():
+        if entry.model == str(model.path) and not _is_in_use(model.path):
+            freed += entry.path.stat().st_size
+            packed_cache.remove(entry.path)
+    return Removal(model.name, freed, note)
+
+
+def _is_in_use(path: Path) -> bool:
+    return any(model.path == path for model in list_models())

@@ -1,0 +1,178 @@
+"""Downloads single files into the hub's cache, and knows which of its files are ours.
+
+huggingface_hub starts a broken download again from the first byte, so weights come by range
+requests of our own. A repository's `.tokenmill` folder holds those that are unfinished, and an
+empty marker for each blob that tokenmill has downloaded. Only such a blob is ever deleted.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.loaders.files import read_blocks
+from tokenmill.system.progress import download_progress, readable_size
+
+WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
+_OWN_FOLDER = ".tokenmill"
+_PARTIAL = ".partial"
+_RESUMABLE_SECONDS = 7 * 24 * 3600
+# The hub refuses to send more than 50 GB in one answer.
+_RANGE_BYTES = 2**32
+_ATTEMPTS_WITHOUT_PROGRESS = 4
+_PAUSE_SECONDS = 0.5
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def download_file(
+    repository: str, name: str, revision: str | None, cache: Path, again: bool = False
+) -> Path:
+    """`cache` is the repository's folder. The caller holds its `download_lock`."""
+    from huggingface_hub import hf_hub_download
+
+    is_weights = name.lower().endswith(WEIGHT_SUFFIXES)
+    if is_weights and (again or not (cache / "snapshots" / str(revision) / name).exists()):
+        again = not _download_blob(repository, name, revision, cache, again) and again
+    earlier = {blob.name for blob in cache.glob("blobs/*")}
+    # Where the blob is there already, this only links it into the snapshot.
+    path = Path(hf_hub_download(repository, name, revision=revision, force_download=again))
+    if path.is_symlink() and (blob := blob_of(path)).name not in earlier:
+        _mark(blob)
+    return path
+
+
+def _download_blob(
+    repository: str, name: str, revision: str | None, cache: Path, again: bool
+) -> bool:
+    """False if the hub's answer lacks what that takes, which its own client then explains."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    url = hf_hub_url(repository, name, revision=revision)
+    metadata = get_hf_file_metadata(url)
+    etag, size = metadata.etag or "", metadata.size
+    if size is None or not re.fullmatch(r"[\w-]+", etag):
+        return False
+    blob, partial = cache / "blobs" / etag, cache / _OWN_FOLDER / f"{etag}{_PARTIAL}"
+    if blob.exists() and not again:
+        return True
+    for folder in (blob.parent, partial.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    partial.touch()
+    _require_room(partial, size, name)
+    with download_progress(name, size, partial.stat().st_size) as report:
+        _complete(url, partial, size, report)
+    if _SHA256.fullmatch(etag) and _sha256(partial) != etag:
+        partial.unlink()
+        raise ModelLoadError(f"{repository}/{name} arrived with a wrong checksum. Try again.")
+    if not blob.exists() or is_ours(blob):
+        _mark(blob)
+    partial.replace(blob)
+    return True
+
+
+def _require_room(partial: Path, size: int, name: str) -> None:
+    missing, free = size - partial.stat().st_size, shutil.disk_usage(partial).free
+    if missing > free:
+        raise ModelLoadError(
+            f"{name} needs {readable_size(missing)} in {partial.parents[2]}, where "
+            f"{readable_size(free)} are free. `tokenmill rm` makes room. HF_HOME moves the cache."
+        )
+
+
+def _complete(url: str, partial: Path, size: int, report: Callable[[int], None]) -> None:
+    """Tries again for as long as the attempts bring the file further."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    failures, furthest = 0, partial.stat().st_size
+    while partial.stat().st_size < size:
+        problem: Exception = ConnectionError("the server's answer ended early")
+        try:
+            _append_range(url, partial, size, report)
+        except HfHubHTTPError as error:
+            if error.response.status_code < 500 and error.response.status_code not in (408, 429):
+                raise
+            problem = error
+        except Exception as error:  # The HTTP library differs between huggingface_hub's versions.
+            problem = error
+        if partial.stat().st_size > furthest:
+            failures, furthest = 0, partial.stat().st_size
+        elif (failures := failures + 1) == _ATTEMPTS_WITHOUT_PROGRESS:
+            raise problem
+        time.sleep(_PAUSE_SECONDS * failures)
+    if partial.stat().st_size > size:
+        partial.unlink()
+        raise ConnectionError(f"the server sent more than the {size} bytes that it had announced")
+
+
+def _append_range(url: str, partial: Path, size: int, report: Callable[[int], None]) -> None:
+    from huggingface_hub import constants, get_session
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+    )
+
+    start = partial.stat().st_size
+    end = min(size, start + _RANGE_BYTES) - 1
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{end}", "Accept-Encoding": "identity"}
+    request = get_session().stream(
+        "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+    )
+    with request as answer:
+        hf_raise_for_status(answer)
+        # A mirror may answer a range with the whole file.
+        is_range = answer.status_code == 206
+        if is_range and not answer.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+            raise ConnectionError("the server sent another part of the file than was asked for")
+        with partial.open("ab" if is_range else "wb") as file:
+            for chunk in answer.iter_bytes():
+                file.write(chunk)
+                if file.tell() > size:
+                    return
+                report(file.tell())
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    for block in read_blocks(path):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def blob_of(link: Path) -> Path:
+    """The blob that a snapshot's file points at. It may itself be a link into a shared store."""
+    return Path(os.path.normpath(link.parent / link.readlink()))
+
+
+def _marker(blob: Path) -> Path:
+    return blob.parents[1] / _OWN_FOLDER / blob.name
+
+
+def _mark(blob: Path) -> None:
+    _marker(blob).parent.mkdir(exist_ok=True)
+    _marker(blob).touch()
+
+
+def is_ours(blob: Path) -> bool:
+    """A blob that is newer than its marker was deleted, and another program fetched it again."""
+    try:
+        return blob.lstat().st_mtime_ns <= _marker(blob).stat().st_mtime_ns
+    except OSError:
+        return False
+
+
+def remove_blob(blob: Path) -> None:
+    blob.unlink()
+    _marker(blob).unlink()
+
+
+def unfinished_downloads(root: Path, resumable_too: bool) -> Iterator[Path]:
+    """Those in the cache at `root` that nobody has resumed for a week, or all."""
+    for partial in root.glob(f"models--*/{_OWN_FOLDER}/*{_PARTIAL}"):
+        with contextlib.suppress(FileNotFoundError):
+            if resumable_too or time.time() - partial.stat().st_mtime > _RESUMABLE_SECONDS:
+                yield partial

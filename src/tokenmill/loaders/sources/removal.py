@@ -1,0 +1,93 @@
+"""Deletes a model's files, if tokenmill has downloaded or made them."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenmill.contracts.errors import LibraryError
+from tokenmill.loaders.sources import created, downloads, hub, hub_files, modelscope
+from tokenmill.loaders.sources.local_model import LocalModel, files_of
+
+
+def remove_files(model: LocalModel) -> int:
+    """Returns the bytes that are freed. Nothing changes if it raises LibraryError."""
+    own = created.folder_of(model.name) if model.store == "created" else model.path
+    if users := [name for name in created.users_of(own) if name != model.name]:
+        raise LibraryError(
+            f"{', '.join(users)} needs the files of {model.name}. Remove that first."
+        )
+    if model.store == "created":
+        freed = _unshared_bytes(files_of(own))
+        created.remove(model.name)
+        return freed
+    if model.store == "URL":
+        return _remove_download(model)
+    if model.store == "hub":
+        return _remove_from_hub_cache(model)
+    raise _not_ours(model)
+
+
+def _not_ours(model: LocalModel) -> LibraryError:
+    owner, remedy = f"belongs to {model.store}", f"Its files are at {model.path}."
+    if model.store == "Ollama":
+        remedy = f"`ollama rm {model.name}` removes it, while Ollama's own server runs."
+    elif model.store == "hub":
+        owner = "is not recorded as a download of tokenmill's"
+        remedy = f"`hf cache rm model/{hub.repository_at(model.path)}` removes its repository."
+    elif model.name.startswith(modelscope.PREFIX):
+        owner = "lies in the cache of ModelScope's library"
+    return LibraryError(f"{model.name} {owner}, so it is not deleted. {remedy}")
+
+
+def _unshared_bytes(files: Iterable[Path]) -> int:
+    """A file with another hard link takes its space until that is gone too."""
+    statuses = (file.lstat() for file in files)
+    return sum(status.st_size for status in statuses if status.st_nlink == 1)
+
+
+def _remove_download(model: LocalModel) -> int:
+    folder = next(one.folder for one in downloads.list_downloads() if one.model == model.path)
+    with downloads.download_lock(folder.name, model.name):
+        freed = _unshared_bytes(files_of(folder))
+        shutil.rmtree(folder)
+    return freed
+
+
+def _remove_from_hub_cache(model: LocalModel) -> int:
+    snapshot, repository = hub.snapshot_of(model.path), hub.repository_at(model.path)
+    cache = snapshot.parents[1]
+    with hub.repository_lock(repository):
+        files = files_of(model.path)
+        if model.path.is_dir():  # The snapshot's GGUF files are models of their own.
+            files = [file for file in files if file.suffix.lower() != ".gguf"]
+        ours = [file for file in files if _is_ours(file)]
+        if not any(map(_is_weights, ours)):
+            raise _not_ours(model)
+        freed = _unlink(ours, cache)
+        rest = files_of(cache / "snapshots")
+        if all(map(_is_ours, rest)) and not any(map(_is_weights, rest)):
+            freed += _unlink(rest, cache)
+            has_others = any(cache.glob("blobs/*")) or any(cache.glob(".tokenmill/*.partial"))
+            if not has_others:
+                shutil.rmtree(cache)
+    return freed
+
+
+def _is_ours(file: Path) -> bool:
+    return file.is_symlink() and hub_files.is_ours(hub_files.blob_of(file))
+
+
+def _is_weights(file: Path) -> bool:
+    return file.suffix.lower() in hub_files.WEIGHT_SUFFIXES
+
+
+def _unlink(files: list[Path], cache: Path) -> int:
+    """Removes a snapshot's files, and those of their blobs that no other snapshot has."""
+    blobs = set(map(hub_files.blob_of, files))
+    for file in files:
+        file.unlink()
+    blobs -= {hub_files.blob_of(file) for file in cache.glob("snapshots/**/*") if file.is_symlink()}
+    freed = _unshared_bytes(blobs)
+    for blob in blobs:
+        hub_files.remove_blob(blob)
+    return freed
