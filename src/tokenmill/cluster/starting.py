@@ -9,6 +9,7 @@ from tokenmill.cluster import shared_state
 from tokenmill.cluster.ray_internals import keep_replica_on_loopback
 from tokenmill.contracts.errors import TokenmillError
 from tokenmill.system.logs import escape_record
+from tokenmill.system.out_of_memory import plain_message
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +22,9 @@ def starting(app: str, version: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_plain = isinstance(error, TokenmillError | OSError)
-        message = str(error) if is_plain else repr(error)
-        logger.error("It cannot start: %s", message, exc_info=not is_plain)
+        plain = plain_message(error, TokenmillError, OSError)
+        message = plain or repr(error)
+        logger.error("It cannot start: %s", message, exc_info=plain is None)
         failure = {"id": secrets.token_hex(8), "message": message}
         shared_state.call("put", app, {f"failure/{version}": failure})
         raise

@@ -11,7 +11,7 @@ from tokenmill.frontend.encoder_inputs import Framing
 from tokenmill.frontend.sampling_options import SamplingResolver
 from tokenmill.ir.plan import ModelPlan, Task
 from tokenmill.loaders.checkpoint import Vocabulary
-from tokenmill.loading.load import PreparedModel, open_engine
+from tokenmill.loading.load import PreparedModel, open_engine, refusing_if_out_of_memory
 from tokenmill.text.chat_defaults import ChatDefaults
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.grammar.compiler import GrammarCompiler
@@ -97,6 +97,7 @@ def sampling_resolvers(
     ]
 
 
+@refusing_if_out_of_memory()
 def load_model(prepared: PreparedModel) -> LoadedModel:
     options, model, sizing = prepared.options, prepared.model, prepared.sizing
     plan, vocabulary = model.plan, model.checkpoint.vocabulary

@@ -9,10 +9,11 @@ The first three load no weights, and `prepare_model` runs them. A server can so 
 memory a model needs, and make room, before it opens the model.
 """
 
+import contextlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -50,6 +51,7 @@ from tokenmill.parallel.leader import Ranks
 from tokenmill.parallel.pipeline import Pipeline
 from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.system import host
+from tokenmill.system.out_of_memory import is_out_of_memory, out_of_memory_message
 from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -124,6 +126,17 @@ def _config_in_effect(config: EngineConfig, drafting: Drafting) -> EngineConfig:
     return config if drafting.start else replace(config, speculative_mode="disable")
 
 
+@contextlib.contextmanager
+def refusing_if_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ModelLoadError(out_of_memory_message()) from error
+
+
+@refusing_if_out_of_memory()
 def prepare_model(
     options: LoadOptions, quota: MemoryQuota | None = None, path: Path | None = None
 ) -> PreparedModel:
@@ -304,7 +317,8 @@ def _announce(prepared: PreparedModel) -> None:
     if prepared.options.config.verbose:
         print("tokenmill: " + message.replace("\n", "\n  "), file=sys.stderr, flush=True)
     else:
-        logger.info(message)
+        for line in message.splitlines():
+            logger.info(line)
     if prepared.sizing.paging_note:
         logger.warning("%s: %s", prepared.name, prepared.sizing.paging_note)
 

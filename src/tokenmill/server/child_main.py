@@ -12,6 +12,7 @@ from tokenmill.server import runner
 from tokenmill.server.registry.local import LocalModels
 from tokenmill.server.settings import ServerSettings, TransferSettings
 from tokenmill.system.logs import log_to_stderr
+from tokenmill.system.out_of_memory import plain_message
 
 
 def main() -> None:
@@ -33,8 +34,10 @@ def main() -> None:
             [entry], None, "never", settings.enable_tracing, needs_all=True, transfer=transfer
         )
         runner.serve(models, settings, lambda url: answer(url=url))
-    except (TokenmillError, OSError) as error:
-        answer(error=str(error))
+    except Exception as error:
+        if (message := plain_message(error, TokenmillError, OSError)) is None:
+            raise
+        answer(error=message)
         sys.exit(1)
 
 

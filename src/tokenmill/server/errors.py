@@ -12,6 +12,7 @@ from starlette.types import Scope
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError, TokenmillError
 from tokenmill.server.middleware.callers import is_owner
 from tokenmill.server.paths import dialect_of, is_admin_path
+from tokenmill.system.out_of_memory import is_out_of_memory, out_of_memory_message, plain_message
 
 logger = logging.getLogger(__name__)
 
@@ -112,8 +113,8 @@ def load_failure_notice(name: str) -> str:
 
 def load_failed(name: str, error: Exception) -> ApiError:
     notice = detail = load_failure_notice(name)
-    if isinstance(error, TokenmillError | OSError):
-        detail = f"{name} cannot be loaded: {error}"
+    if cause := plain_message(error, TokenmillError, OSError):
+        detail = f"{name} cannot be loaded: {cause}"
     else:
         logger.error("Loading %s met an unexpected fault.", name, exc_info=error)
     failure = ApiError(503, notice, code="model_load_failed", admin_message=detail)
@@ -132,6 +133,10 @@ def as_api_error(error: Exception) -> ApiError:
         case TokenmillError(code="engine_failed"):
             message = "The engine has failed. The server's log has the cause."
             return ApiError(503, message, code=error.code, headers=RETRY_SOON)
+        case _ if is_out_of_memory(error):
+            logger.error("A request failed. %s", out_of_memory_message())
+            message = "The server does not have enough memory for this request."
+            return ApiError(503, message, code="out_of_memory", headers=RETRY_SOON)
         case TokenmillError() if error.code in _STATUSES:
             status, code = _STATUSES[error.code]
             param = error.param if isinstance(error, BadRequestError) else None

@@ -36,6 +36,7 @@ async def health(request: Request) -> Response:
     if service.load.is_draining:
         raise shutting_down()
     service.models.check()
+    service.models.check_loadable()
     return json_response({"status": "ok"})
 
 

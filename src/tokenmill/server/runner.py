@@ -1,6 +1,7 @@
 """Runs the server until it is signalled or its engine fails."""
 
 import asyncio
+import gc
 import logging
 import socket
 import time
@@ -15,7 +16,7 @@ from tokenmill.server.bounded_server import BoundedServer
 from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
-from tokenmill.system.process_memory import limit_arenas, return_freed_memory, settle_memory
+from tokenmill.system.process_memory import limit_arenas, return_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -82,8 +83,8 @@ class HttpServer(BoundedServer):
 
     async def run_on(self, listener: socket.socket) -> None:
         try:
+            gc.freeze()  # Collections then pass over the modules, which are most of the objects.
             await self._service.models.start()
-            settle_memory()
             await self.serve([listener])
         finally:
             await self._service.models.close()

@@ -27,12 +27,17 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def settle_memory() -> None:
-    """Give what was freed back to the system, and spare the rest from later collections.
+def collect_garbage() -> None:
+    """Give what was freed back to the system. It holds the GIL only for what is not frozen."""
+    gc.collect()
+    return_freed_memory()
 
-    A full collection over all that is loaded would pause every stream.
+
+def settle_memory() -> None:
+    """Collect all garbage, and spare the rest from later collections.
+
+    This holds the GIL for a tenth of a second or more, so it is for times when nothing streams.
     """
     gc.unfreeze()
-    gc.collect()
+    collect_garbage()
     gc.freeze()
-    return_freed_memory()

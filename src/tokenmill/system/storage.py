@@ -5,15 +5,16 @@ import fcntl
 import logging
 import math
 import os
-import tempfile
+import re
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 logger = logging.getLogger(__name__)
 
-_PARTIAL_SUFFIX = ".partial"
+_PARTIAL_NAME = re.compile(r"tokenmill-[0-9a-f]{8}-[0-9a-f]{16}\.partial")
 _ABANDONED_AFTER_SECONDS = 3600
 _STALLED_AFTER_SECONDS = 30
 _POLL_SECONDS = 0.05
@@ -55,14 +56,39 @@ def user_caches() -> Path:
 def write_atomically(path: Path) -> Iterator[IO[bytes]]:
     """Readers see the old file or the whole new one, whenever this process is killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, mode=0o600) as partial, partial.open("wb") as file:
+        yield file
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """Yields an empty file beside `path`, which takes its place if the block succeeds.
+
+    The file is locked meanwhile, which tells it from those that a killed process has left.
+    """
     remove_abandoned(path.parent)
-    descriptor, partial = tempfile.mkstemp(suffix=_PARTIAL_SUFFIX, dir=path.parent)
+    partial, descriptor = _create_locked(path.parent, mode)
     try:
-        with open(descriptor, "wb") as file:
-            yield file
+        yield partial
         os.replace(partial, path)
     finally:
-        Path(partial).unlink(missing_ok=True)
+        os.close(descriptor)
+        partial.unlink(missing_ok=True)
+
+
+def _create_locked(folder: Path, mode: int) -> tuple[Path, int]:
+    while True:
+        partial = folder / f"tokenmill-{_host_tag()}-{os.urandom(8).hex()}.partial"
+        descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        with contextlib.suppress(OSError):  # Some file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if partial.exists():  # Another process may have found it before it was locked.
+            return partial, descriptor
+        os.close(descriptor)
+
+
+def _host_tag() -> str:
+    return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
 
 
 @contextlib.contextmanager
@@ -94,8 +120,23 @@ def _wait_for_lock(descriptor: int, reason: str) -> None:
 
 
 def remove_abandoned(folder: Path) -> None:
-    for partial in folder.glob(f"*{_PARTIAL_SUFFIX}"):
-        # Another process may finish or remove it first.
-        with contextlib.suppress(FileNotFoundError):
-            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                partial.unlink()
+    """Removes the files of `replacing` whose writer has died. Other programs' files stay."""
+    for partial in folder.glob("*.partial"):
+        # The packed cache is ours alone, and earlier versions named its files otherwise.
+        if _PARTIAL_NAME.fullmatch(partial.name) or folder == packed_folder():
+            # Its writer may finish first, or it may be another user's.
+            with contextlib.suppress(OSError), partial.open("r+b") as file:
+                if _is_abandoned(partial.name, file.fileno()):
+                    partial.unlink()
+
+
+def _is_abandoned(name: str, descriptor: int) -> bool:
+    """Another host's lock may not show on a network file system, so there the age decides too."""
+    is_old = time.time() - os.fstat(descriptor).st_mtime > _ABANDONED_AFTER_SECONDS
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return is_old
+    return is_old or name.startswith(f"tokenmill-{_host_tag()}-")

@@ -31,7 +31,13 @@ from tokenmill.backends.cpu.memory import HUGE_PAGE
 from tokenmill.native import _native
 from tokenmill.quant.bits import Bytes
 from tokenmill.system import host
-from tokenmill.system.storage import exclusively, locked_bytes, packed_folder, write_atomically
+from tokenmill.system.storage import (
+    exclusively,
+    locked_bytes,
+    packed_folder,
+    remove_abandoned,
+    write_atomically,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +105,7 @@ def is_mapped(model: str, range_ends: Sequence[int]) -> bool:
 def using(path: Path, model: str) -> Iterator[None]:
     """Labels the entry, and makes others wait, so that two processes pack once and share a file."""
     label = label_path(path)
+    remove_abandoned(path.parent)
     with exclusively(label, f"another process is packing {model}"):
         with contextlib.suppress(OSError):
             if not os.path.exists(label.read_bytes()):

@@ -1,8 +1,8 @@
 """Writes a GGUF file, one tensor at a time."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from tokenmill.quant.bits import Bytes
 from tokenmill.quant.formats import FLOATS, Format, Matrix
 from tokenmill.quant.recipes import Q8
 from tokenmill.system.progress import progress_bar
+from tokenmill.system.storage import replacing
 
 _TYPES = {
     kind.format: GGMLQuantizationType[name] for name, kind in BLOCK_TYPES.items() if kind.encode
@@ -62,8 +63,7 @@ def write_gguf(
     tensors: Sequence[OutputTensor],
 ) -> None:
     """`path` gets the whole file, or stays as it was."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    writer = GGUFWriter(partial, architecture)
+    writer = GGUFWriter(None, architecture)
     kind = _TYPES[format].name
     general = {
         "general.name": path.stem,
@@ -82,18 +82,13 @@ def write_gguf(
         writer.add_tensor_info(
             tensor.name, tensor.shape, weights, tensor.size, _TYPES[tensor.format]
         )
-    try:
-        writer.write_header_to_file()
+    with replacing(path) as partial, closing(writer):
+        writer.write_header_to_file(partial)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         with progress_bar("Converting", sum(tensor.size for tensor in tensors), "B") as bar:
             for tensor in tensors:
                 writer.write_tensor_data(_encode(tensor, bar.update))
-        writer.close()
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-        writer.close()
 
 
 def _encode(tensor: OutputTensor, advance: Callable[[int], object]) -> Bytes:

@@ -117,6 +117,10 @@ class ModelRegistry(ABC):
     def check(self) -> None:
         """Raise EngineDeadError if the process cannot go on."""
 
+    def check_loadable(self) -> None:
+        """Raise the error of the server's only model, from a failed load until one succeeds."""
+        return
+
     @abstractmethod
     async def close(self) -> None:
         """Stop serving. Requests that are still open get an error."""

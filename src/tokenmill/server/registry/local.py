@@ -39,7 +39,7 @@ from tokenmill.server.registry.jobs import Job, perform, warm_up
 from tokenmill.server.registry.status import Memory, ModelStatus, State, Status, counters_of
 from tokenmill.server.registry.threads import in_own_thread
 from tokenmill.server.settings import TransferSettings
-from tokenmill.system.process_memory import resident_bytes, settle_memory
+from tokenmill.system.process_memory import collect_garbage, resident_bytes, settle_memory
 
 logger = logging.getLogger(__name__)
 
@@ -206,6 +206,15 @@ class LocalModels(ModelRegistry):
                     raise
                 instance.retire()  # The next request loads it again.
 
+    def check_loadable(self) -> None:
+        if self.serves_library or len(self.entries) != 1:
+            return
+        (name,) = self.entries
+        if name in self._failures:
+            # No request comes to a server that is unhealthy, so this check starts the next try.
+            self._instance_of(name)
+            raise self._failures[name][1].with_traceback(None)
+
     async def close(self) -> None:
         self._is_closed = True
         for instance, task in list(self._tasks.items()):
@@ -250,7 +259,6 @@ class LocalModels(ModelRegistry):
         failed_at, error = self._failures.get(name, (-math.inf, None))
         if error is not None and time.monotonic() < failed_at + _SECONDS_BEFORE_RETRY:
             raise error.with_traceback(None)
-        self._failures.pop(name, None)
         self._current[name] = self._new_instance(entry)
         return self._current[name]
 
@@ -271,6 +279,8 @@ class LocalModels(ModelRegistry):
         try:
             await self._load(instance)
             async with self._open_transfers(instance) as instance.microserving:
+                if self._current.get(instance.entry.name) is instance:
+                    self._failures.pop(instance.entry.name, None)
                 instance.settled.set()
                 instance.release_if_idle()
                 await instance.released.wait()
@@ -280,7 +290,7 @@ class LocalModels(ModelRegistry):
             await asyncio.to_thread(instance.engine.terminate)
             logger.info("%s is unloaded.", instance.entry.name)
         instance.engine = instance.microserving = None
-        settle_memory()
+        await self._free_memory()
         self._forget(instance)
         instance.gone.set()
         self._notice_change()
@@ -319,7 +329,12 @@ class LocalModels(ModelRegistry):
         assert instance.engine is not None
         await warm_up(instance.engine)
         self._record_facts(instance)
-        settle_memory()
+        await self._free_memory()
+
+    async def _free_memory(self) -> None:
+        """Only a lone model is frozen: to free a frozen one takes a pass that pauses the others."""
+        with contextlib.suppress(RuntimeError):  # Memory may be too short for a thread.
+            await in_own_thread(settle_memory if self._needs_all else collect_garbage)
 
     async def _load_if_room(self, instance: Instance, path: Path) -> ModelFacts:
         """Load the model if it fits now. A wait must hold neither the lock nor a prepared model."""

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from tokenmill.contracts.errors import BadRequestError, FieldPath, path_text
+from tokenmill.system.logs import escape_record
 from tokenmill.text.grammar.schema_faults import Fault, find_fault
 from tokenmill.text.grammar.schema_loosening import loosen
 from tokenmill.text.grammar.schema_rewrites import closable_objects, narrow_bounds, simplify
@@ -14,6 +15,7 @@ from tokenmill.text.grammar.schema_walk import OPTIONS_KEY, Schema, reachable
 from tokenmill.text.tokenizer import repair
 
 logger = logging.getLogger(__name__)
+logger.addFilter(escape_record)  # It quotes schemas, also into the log of a program that embeds us.
 
 _OPTIONS = {
     # One fixed layout leaves a model no whitespace to get lost in, and makes more tokens forced.
