@@ -27,6 +27,7 @@ set(COMMON_FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra)
 add_library(device STATIC
   native/runtime/device.cpp
   native/runtime/matrix.cpp
+  native/runtime/memory.cpp
   native/runtime/thread_pool.cpp)
 target_compile_options(device PUBLIC ${COMMON_FLAGS})
 target_include_directories(device PUBLIC native)
@@ -50,7 +51,6 @@ add_library(runtime STATIC
   native/runtime/expert_pager.cpp
   native/runtime/instruction.cpp
   native/runtime/mapped_file.cpp
-  native/runtime/memory.cpp
   native/runtime/program.cpp
   native/runtime/records.cpp
   native/runtime/sampler.cpp

@@ -196,6 +196,13 @@ void bind_executable(nb::module_& module) {
            nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
       .def("program", &Executable::program, nb::arg("name"), kView)
       .def(
+          "state_memory",
+          [](BoundExecutable& self, int group) {
+            const std::span<uint8_t> bytes = self.state(group).all_pages();
+            return nb::ndarray<nb::numpy, uint8_t>(bytes.data(), {bytes.size()}, nb::handle());
+          },
+          nb::arg("group"), kView)
+      .def(
           "export_page",
           [](BoundExecutable& self, int group, int page) {
             const std::span<const uint8_t> bytes = self.state(group).export_page(page);
@@ -219,7 +226,14 @@ void bind(nb::module_& module) {
   nb::class_<Device>(module, "Device", nb::is_weak_referenceable())
       .def(nb::init<const std::string&, int>(), nb::arg("instruction_set"), nb::arg("threads"))
       .def_prop_ro("parallel_regions", [](Device& self) { return self.pool.parallel_regions(); })
+      .def_prop_ro("steal_attempts", [](Device& self) { return self.pool.steal_attempts(); })
       .def_prop_ro("scratch_bytes", [](Device& self) { return self.scratch.bytes(); })
+      .def(
+          "pin",
+          [](Device& self, int worker, const std::vector<int>& cpus) {
+            return self.pool.pin(worker, cpus);
+          },
+          nb::arg("worker"), nb::arg("cpus"))
       .def(
           "read_memory",
           [](Device& self, Bytes data) {

@@ -21,6 +21,11 @@ constexpr int kMostGatheringRows = 192, kFewestGatheringRows = 12;
 // Bounds each thread's share of the partial results that wait to be merged.
 constexpr size_t kWaitingBytes = 2 << 20;
 constexpr int kRowsPerMerge = 16;
+// A slot holds a task's query rows, or their results. A worker needs one for its queries and two
+// for results.
+constexpr int kResultSlots = 2, kWorkerSlots = 1 + kResultSlots;
+// The totals of the item that began in an earlier wave, and of the one that will end in a later.
+constexpr int kCarrySlots = 2;
 
 // Of the pages into which records are gathered. The padding spreads them over the cache's sets.
 size_t gathered_page_bytes(const Attention& op) {
@@ -182,15 +187,16 @@ class AttentionRun {
     if (op.indices.data) choose_all_places();
     list_items();
     for (const HeadWork& work : items_) most_rows_ = std::max(most_rows_, work.rows());
-    const int widest = std::max(op.shape.key_dim, op.shape.value_dim);
-    slot_size_ = size_t(std::max(most_rows_, kQueryTile)) * (widest + kPartialExtra);
+    slot_bytes_ = std::max(most_rows_, kQueryTile) * row_bytes();
+    own_bytes_ = gathered_bytes() + slot_bytes_ + most_rows_ * kViewBytes;
+    workers_ = device.workers_for(own_bytes_ + kResultSlots * slot_bytes_);
   }
 
   // In a tree of drafts, sequences read what others write.
   void run(bool is_tree) {
-    const bool few_tasks = items() < kTasksPerThread * threads();
+    const bool few_tasks = items() < kTasksPerThread * workers_;
     const bool long_context = std::ranges::max(spans_, {}, &Span::pieces).pieces > 1;
-    const bool splits = few_tasks && long_context && threads() > 1;
+    const bool splits = few_tasks && long_context && workers_ > 1;
     // A sequence's spans read what its others write. Where each has one, and its heads are not
     // divided, a task writes for itself.
     const bool are_apart = items_.size() == spans_.size() * op_.kv_heads &&
@@ -203,11 +209,22 @@ class AttentionRun {
   }
 
  private:
-  // Each worker's working memory, in slots.
-  enum Slot { kQueries, kViews, kPartials, kTotals, kWorkerSlots };
+  struct Wave {
+    int begin, end;  // of its tasks
+    int carry;       // the slot with the totals of an item that began before it
+  };
+
+  // A whole cache line for each row keeps all that follows aligned.
+  static constexpr size_t kViewBytes = 64;
+  static_assert(sizeof(AttentionRow) <= kViewBytes);
 
   int threads() const { return device_.pool.size(); }
   int items() const { return static_cast<int>(items_.size()); }
+
+  size_t gathered_bytes() const { return kSegmentPages * gathered_page_bytes(op_); }
+  size_t row_bytes() const {
+    return (std::max(op_.shape.key_dim, op_.shape.value_dim) + kPartialExtra) * sizeof(float);
+  }
 
   void choose_all_places() {
     const size_t width = op_.indices.width;
@@ -218,7 +235,7 @@ class AttentionRun {
   }
 
   // Latent attention has one key-value head, so its query heads are divided to occupy the threads.
-  int rows_per_item() const {
+  int gathering_rows() const {
     int64_t pieces = 0;
     for (const Span& span : spans_) pieces += int64_t(span.pieces) * span.tokens * op_.heads();
     const int wanted_tasks = threads() == 1 ? 1 : 2 * threads();
@@ -226,12 +243,18 @@ class AttentionRun {
     return std::min<int64_t>(kMostGatheringRows, units * kFewestGatheringRows);
   }
 
+  // The most query rows of a task whose memory a thread may have.
+  int fitting_rows() const {
+    const size_t room = std::max(device_.scratch_per_thread(), gathered_bytes()) - gathered_bytes();
+    return std::max<size_t>(kFewestGatheringRows, room / (kWorkerSlots * row_bytes() + kViewBytes));
+  }
+
   void list_items() {
-    const int rows = op_.has_records ? rows_per_item() : 0;
+    const int rows = op_.has_records ? std::min(gathering_rows(), fitting_rows()) : fitting_rows();
     items_.reserve(spans_.size() * op_.kv_heads);
     for (int kv_head = 0; kv_head < op_.kv_heads; ++kv_head) {
       for (const Span& span : spans_) {
-        const int step = rows ? std::max(1, rows / span.tokens) : op_.sharing;
+        const int step = std::max(1, rows / span.tokens);
         int first = 0;
         do {
           const int heads = std::min(step, op_.sharing - first);
@@ -241,31 +264,32 @@ class AttentionRun {
     }
   }
 
-  void reserve(size_t shared_slots) {
-    const size_t floats = (threads() * kWorkerSlots + shared_slots) * slot_size_;
-    gathered_bytes_ = kSegmentPages * gathered_page_bytes(op_);
-    gathered_ =
-        device_.scratch.reserve<uint8_t>(threads() * gathered_bytes_ + floats * sizeof(float));
-    memory_ = reinterpret_cast<float*>(gathered_ + threads() * gathered_bytes_);
+  // Each worker's own memory holds its gathered pages, queries and views. Slots of results follow.
+  void reserve(size_t result_slots) {
+    memory_ = device_.scratch.reserve<uint8_t>(workers_ * own_bytes_ + result_slots * slot_bytes_);
   }
-  float* slot(int worker, int index) const {
-    return memory_ + (size_t(worker) * kWorkerSlots + index) * slot_size_;
+  uint8_t* own_memory(int worker) const { return memory_ + worker * own_bytes_; }
+  float* queries(int worker) const {
+    return reinterpret_cast<float*>(own_memory(worker) + gathered_bytes());
   }
-  float* shared_slot(int index) const { return slot(threads(), index); }
+  AttentionRow* views(int worker) const {
+    return reinterpret_cast<AttentionRow*>(own_memory(worker) + gathered_bytes() + slot_bytes_);
+  }
+  float* results(int slot) const {
+    return reinterpret_cast<float*>(own_memory(workers_) + slot * slot_bytes_);
+  }
 
   void attend(int item, int piece, int worker, float* partials) const {
-    static_assert(sizeof(AttentionRow) <= kPartialExtra * sizeof(float));
-    auto* views = reinterpret_cast<AttentionRow*>(slot(worker, kViews));
     const HeadWork& work = items_[item];
     const uint8_t *pages[kSegmentPages], *next_pages[kSegmentPages];
     if (op_.has_records) {
-      work.gather_pages(piece, gathered_ + worker * gathered_bytes_, pages);
+      work.gather_pages(piece, own_memory(worker), pages);
     } else {
       work.list_pages(piece, pages);
     }
     const auto next = list_next_pages(item, piece, next_pages);
-    work.attend(piece, slot(worker, kQueries), pages,
-                {next.data(), int(next.size()), int(op_.head_share())}, views, partials);
+    work.attend(piece, queries(worker), pages,
+                {next.data(), int(next.size()), int(op_.head_share())}, views(worker), partials);
   }
 
   // A worker mostly takes its tasks in order. Sparse attention reads only parts of pages.
@@ -276,17 +300,19 @@ class AttentionRun {
   }
 
   void run_by_head(bool writes) {
-    reserve(0);
-    device_.pool.run(items(), [&](int item, int worker) {
+    reserve(workers_ * kResultSlots);
+    device_.pool.run(items(), workers_, [&](int item, int worker) {
       const HeadWork& work = items_[item];
+      float *totals = results(worker * kResultSlots),
+            *partials = results(worker * kResultSlots + 1);
       if (writes) work.cache_tokens();
-      work.prepare_queries(slot(worker, kQueries));
-      attend(item, 0, worker, slot(worker, kTotals));
+      work.prepare_queries(queries(worker));
+      attend(item, 0, worker, totals);
       for (int piece = 1; piece < work.pieces(); ++piece) {
-        attend(item, piece, worker, slot(worker, kPartials));
-        work.merge(slot(worker, kPartials), slot(worker, kTotals), {0, work.rows()});
+        attend(item, piece, worker, partials);
+        work.merge(partials, totals, {0, work.rows()});
       }
-      work.finish(slot(worker, kTotals), {0, work.rows()});
+      work.finish(totals, {0, work.rows()});
     });
   }
 
@@ -296,24 +322,34 @@ class AttentionRun {
     first_task_ = {0};
     for (const HeadWork& work : items_) first_task_.push_back(first_task_.back() + work.pieces());
     const int tasks = first_task_.back();
-    const size_t per_thread = std::max<size_t>(1, kWaitingBytes / (slot_size_ * sizeof(float)));
-    const int wave_size = std::min<size_t>(tasks, threads() * per_thread);
-    reserve(items() + wave_size);
-    std::vector<int> prepared_items(threads(), -1);
+    const size_t room = std::max(device_.scratch_per_thread(), own_bytes_) - own_bytes_;
+    const size_t slots =
+        std::max<size_t>(kResultSlots, std::min(kWaitingBytes, room) / slot_bytes_);
+    const int wave_size = std::min<size_t>(tasks, workers_ * slots);
+    reserve(kCarrySlots + wave_size);
+    std::vector<int> prepared_items(workers_, -1);
+    Wave wave{};
     for (int first = 0; first < tasks; first += wave_size) {
-      const Range wave = {first, std::min(tasks, first + wave_size)};
-      device_.pool.run(wave.end - first, [&](int index, int worker) {
+      wave = {first, std::min(tasks, first + wave_size), wave.carry};
+      device_.pool.run(wave.end - first, workers_, [&](int index, int worker) {
         const int item = item_of(first + index), piece = first + index - first_task_[item];
         if (std::exchange(prepared_items[worker], item) != item) {
-          items_[item].prepare_queries(slot(worker, kQueries));
+          items_[item].prepare_queries(queries(worker));
         }
-        attend(item, piece, worker, shared_slot(piece == 0 ? item : items() + index));
+        attend(item, piece, worker, piece == 0 ? totals(item, wave) : results(kCarrySlots + index));
       });
       merge(wave);
+      if (first_task_[item_of(wave.end - 1)] >= first) wave.carry = 1 - wave.carry;
     }
   }
 
-  void merge(Range wave) const {
+  float* totals(int item, const Wave& wave) const {
+    if (first_task_[item] < wave.begin) return results(wave.carry);
+    if (first_task_[item + 1] > wave.end) return results(1 - wave.carry);
+    return results(kCarrySlots + first_task_[item] - wave.begin);
+  }
+
+  void merge(const Wave& wave) const {
     const int first_item = item_of(wave.begin), end_item = item_of(wave.end - 1) + 1;
     const int groups = ceil_div(most_rows_, kRowsPerMerge);
     device_.pool.run((end_item - first_item) * groups, [&](int index, int) {
@@ -322,9 +358,9 @@ class AttentionRun {
       const Range rows = {row, std::min(work.rows(), row + kRowsPerMerge)};
       const int end = std::min(wave.end, first_task_[item + 1]);
       for (int task = std::max(wave.begin, first_task_[item] + 1); task < end; ++task) {
-        work.merge(shared_slot(items() + task - wave.begin), shared_slot(item), rows);
+        work.merge(results(kCarrySlots + task - wave.begin), totals(item, wave), rows);
       }
-      if (end == first_task_[item + 1]) work.finish(shared_slot(item), rows);
+      if (end == first_task_[item + 1]) work.finish(totals(item, wave), rows);
     });
   }
 
@@ -339,10 +375,10 @@ class AttentionRun {
   std::vector<HeadWork> items_;
   std::vector<int> first_task_;  // of each item, then the number of tasks
   int most_rows_ = 0;
-  size_t slot_size_;
-  float* memory_ = nullptr;
-  uint8_t* gathered_ = nullptr;  // each worker's pages
-  size_t gathered_bytes_ = 0;
+  size_t slot_bytes_;
+  size_t own_bytes_;  // of each worker
+  int workers_;
+  uint8_t* memory_ = nullptr;
 };
 
 void run_with_cache(const Attention& op, Device& device, const Batch& batch) {

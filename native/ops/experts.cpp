@@ -43,6 +43,7 @@ struct Mixture {
   // Set for a gate that needs more than its activation: a clamp, a bias or the slot's weight.
   std::optional<ClampedGate> clamped_gate = {};
   bool weighs_inputs = false;  // in place of the results
+  size_t thread_bytes = 0;     // the scratch memory that a thread may have
 
   // The following are set by `add`.
   int hidden_width = 0;
@@ -50,6 +51,21 @@ struct Mixture {
   const PackedMatrix* quantizer = nullptr;
   size_t pass_bytes = 0;    // of the largest pass of prepared tokens
   size_t spare_floats = 0;  // of the largest group of tokens, and one more token
+  size_t token_bytes = 0;   // of the largest prepared token
+  size_t columns = 0;       // of the widest matrix
+
+  static size_t spare_floats_of(const PackedMatrix& matrix) {
+    return size_t(matrix.kernels.group_tokens + 1) * matrix.layout.columns;
+  }
+
+  // Each thread prepares passes of its own, so they are shorter where there are many threads.
+  int pass_tokens(const PackedMatrix& matrix) const {
+    const int group_tokens = matrix.kernels.group_tokens;
+    const size_t room =
+        thread_bytes - std::min(thread_bytes, sizeof(float) * spare_floats_of(matrix));
+    const size_t fitting = room / (group_tokens * matrix.token_bytes());
+    return group_tokens * std::clamp<size_t>(fitting, 1, groups_per_pass(matrix));
+  }
 
   bool fuses_gate(const Expert& expert) const {
     return gated && !clamped_gate && can_fuse_gate(*expert.first);
@@ -72,10 +88,10 @@ struct Mixture {
   }
 
   void make_room_for(const PackedMatrix& matrix) {
-    const size_t group_tokens = matrix.kernels.group_tokens;
-    pass_bytes =
-        std::max(pass_bytes, groups_per_pass(matrix) * group_tokens * matrix.token_bytes());
-    spare_floats = std::max(spare_floats, (group_tokens + 1) * matrix.layout.columns);
+    pass_bytes = std::max(pass_bytes, pass_tokens(matrix) * matrix.token_bytes());
+    spare_floats = std::max(spare_floats, spare_floats_of(matrix));
+    token_bytes = std::max<size_t>(token_bytes, matrix.token_bytes());
+    columns = std::max<size_t>(columns, matrix.layout.columns);
   }
 };
 
@@ -97,14 +113,14 @@ struct Pass {
 
 // The tasks of one parallel region, pass by pass.
 struct Schedule {
-  std::vector<Pass> passes;
+  const Mixture& op;
+  std::vector<Pass> passes = {};
   int tasks = 0;
 
   // Cuts an expert's assignments into passes of even size.
   void add(Linear product, const Expert& expert, int first, int count, int tasks_per_pass) {
     const Rows out = product.out;
-    const int group_tokens = product.matrix.kernels.group_tokens;
-    const int number = ceil_div(count, groups_per_pass(product.matrix) * group_tokens);
+    const int number = ceil_div(count, op.pass_tokens(product.matrix));
     for (int pass = 0; pass < number; ++pass) {
       const int start = first + int64_t(count) * pass / number;
       const int end = first + int64_t(count) * (pass + 1) / number;
@@ -123,11 +139,7 @@ struct Schedule {
 class MixtureRun {
  public:
   MixtureRun(const Mixture& op, Device& device, const Routing& routing)
-      : op_(op),
-        device_(device),
-        routing_(routing),
-        slots_(routing.experts.width),
-        workers_(device.pool.size()) {}
+      : op_(op), device_(device), routing_(routing), slots_(routing.experts.width) {}
 
   void run() {
     sort_by_expert();
@@ -202,17 +214,21 @@ class MixtureRun {
     const size_t quantized = op_.quantizer ? routing_.tokens * op_.quantizer->token_bytes() : 0;
     const size_t hidden = sizeof(float) * assignments * op_.hidden_width;
     const size_t results = sizeof(float) * assignments * op_.out.width;
-    const size_t spare = sizeof(float) * op_.spare_floats;
-    uint8_t* next =
-        device_.scratch.reserve<uint8_t>(lines(quantized) + lines(hidden) + lines(results) +
-                                         workers_.size() * (lines(op_.pass_bytes) + lines(spare)));
+    size_t most = 0;  // assignments of one expert
+    for_each_chosen_expert([&](const Expert&, int, size_t count) { most = std::max(most, count); });
+    const size_t prepared = std::min(op_.pass_bytes, most * op_.token_bytes);
+    const size_t spare = sizeof(float) * std::min(op_.spare_floats, (most + 1) * op_.columns);
+    const size_t own = lines(prepared) + lines(spare);
+    workers_.resize(device_.workers_for(own));
+    uint8_t* next = device_.scratch.reserve<uint8_t>(lines(quantized) + lines(hidden) +
+                                                     lines(results) + workers_.size() * own);
     const auto take = [&](size_t bytes) { return std::exchange(next, next + lines(bytes)); };
     const auto take_floats = [&](size_t bytes) { return reinterpret_cast<float*>(take(bytes)); };
     quantized_ = take(quantized);
     hidden_ = {take_floats(hidden), op_.hidden_width, assignments, op_.hidden_width};
     results_ = {take_floats(results), op_.out.width, assignments, op_.out.width};
     for (Worker& worker : workers_) {
-      worker.prepared = take(op_.pass_bytes);
+      worker.prepared = take(prepared);
       worker.spare = take_floats(spare);
     }
   }
@@ -288,7 +304,7 @@ class MixtureRun {
                             count, matrix.panels());
       }
     });
-    device_.pool.run(first_products_.tasks, [&](int task, int worker_index) {
+    device_.pool.run(first_products_.tasks, workers_.size(), [&](int task, int worker_index) {
       Worker& worker = workers_[worker_index];
       const Pass& pass = first_products_.pass_of(task);
       const Linear& product = pass.product;
@@ -349,7 +365,7 @@ class MixtureRun {
     });
     std::vector<std::atomic<int>> finished_slots(size_t(routing_.tokens) * slabs);
 
-    device_.pool.run(second_products_.tasks, [&](int task, int worker_index) {
+    device_.pool.run(second_products_.tasks, workers_.size(), [&](int task, int worker_index) {
       Worker& worker = workers_[worker_index];
       const Pass& pass = second_products_.pass_of(task);
       const int slab = task - pass.first_task;
@@ -399,8 +415,8 @@ class MixtureRun {
   std::vector<int> token_at_;       // [place]
   std::vector<int> place_of_;       // [token][slot]
   std::vector<float> weight_at_;    // [place], if the weights apply to the inputs
-  Schedule first_products_;
-  Schedule second_products_;
+  Schedule first_products_{op_};
+  Schedule second_products_{op_};
 
   uint8_t* quantized_ = nullptr;  // [token][block]
   Rows hidden_;                   // [place], from the first product
@@ -418,6 +434,7 @@ const float* bias_of(Vector biases, const Stack& stack, size_t member) {
 Mixture read_mixture(InstructionReader& in) {
   Mixture op{
       in.value("x"), {}, in.value("out"), in.fields.flag("gated"), in.activation("function"), {}};
+  op.thread_bytes = in.device.scratch_per_thread();
   const Vector gate_up_bias = in.optional_vector("gate_up_bias");
   const Vector down_bias = in.optional_vector("down_bias");
   const bool has_limit = in.fields.has("limit");
@@ -460,6 +477,7 @@ Instruction load_moe(InstructionReader& in) {
 Instruction load_lora(InstructionReader& in) {
   const Rows out = in.value("out");
   Mixture op{in.value("x"), in.value("base", out.width), out, false, Activation::identity, {}};
+  op.thread_bytes = in.device.scratch_per_thread();
   // An adapter that leaves this weight alone has -1 in both.
   const std::vector<int32_t> down = in.fields.integers("down", -1),
                              up = in.fields.integers("up", -1);

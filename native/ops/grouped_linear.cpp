@@ -88,21 +88,21 @@ void GroupedLinear::multiply(const MatrixPart& part, const Task& task, uint8_t* 
 
 void GroupedLinear::run(Device& device, int tokens) const {
   if (tokens == 0) return;
-  const int passes = ceil_div(tokens, kMaxPassTokens);
-  const int panels = ceil_div(outputs(), kPanelRows);
-  const int slices =
-      std::min(panels, ceil_div(kTasksPerThread * device.pool.size(), groups * passes));
-
-  const int most_tokens = std::min(tokens, kMaxPassTokens);
   size_t token_bytes = 0;
   for (const MatrixPart& part : matrix.parts) {
     token_bytes = std::max(token_bytes, part.packed.token_bytes());
   }
+  const size_t fitting = device.scratch_per_thread() / (float_bytes(matrix, 1) + token_bytes);
+  const int most_tokens = std::clamp<size_t>(fitting, 1, std::min(tokens, kMaxPassTokens));
   const size_t worker_bytes =
       (float_bytes(matrix, most_tokens) + most_tokens * token_bytes + 63) & -64;
-  uint8_t* memory = device.scratch.reserve<uint8_t>(device.pool.size() * worker_bytes);
+  const int workers = device.workers_for(worker_bytes);
+  uint8_t* memory = device.scratch.reserve<uint8_t>(workers * worker_bytes);
 
-  device.pool.run(groups * passes * slices, [&](int index, int worker) {
+  const int passes = ceil_div(tokens, most_tokens);
+  const int panels = ceil_div(outputs(), kPanelRows);
+  const int slices = std::min(panels, ceil_div(kTasksPerThread * workers, groups * passes));
+  device.pool.run(groups * passes * slices, workers, [&](int index, int worker) {
     const int slice = index % slices, pass = index / slices % passes;
     const int group = index / slices / passes;
     const auto token_of = [&](int own) { return int(int64_t(tokens) * own / passes); };

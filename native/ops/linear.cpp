@@ -81,14 +81,15 @@ void Linear::run(Device& device, int tokens) const {
   const int groups = ceil_div(tokens, kernels.group_tokens);
   const size_t token_bytes = matrix.token_bytes();
   const size_t spare_floats = order.size() * kernels.group_tokens;
-  const size_t extra_words = device.pool.size() * spare_floats + groups + 1;
+  const int preparers = device.workers_for(spare_floats * sizeof(float));
+  const size_t extra_words = preparers * spare_floats + groups + 1;
   uint8_t* prepared = device.scratch.reserve<uint8_t>(tokens * token_bytes + 4 * extra_words);
   float* spare = reinterpret_cast<float*>(prepared + tokens * token_bytes);
-  int* starts = reinterpret_cast<int*>(spare + device.pool.size() * spare_floats);
+  int* starts = reinterpret_cast<int*>(spare + preparers * spare_floats);
   // Groups of even size: a last group of one token would unpack the weights for itself alone.
   for (int group = 0; group <= groups; ++group) starts[group] = int64_t(tokens) * group / groups;
 
-  device.pool.run(groups, [&](int group, int worker) {
+  device.pool.run(groups, preparers, [&](int group, int worker) {
     const int token = starts[group];
     prepare(*this, token, starts[group + 1] - token, spare + worker * spare_floats,
             prepared + token * token_bytes);

@@ -156,24 +156,28 @@ struct Indexer {
 
   void run(Device& device, const Batch& batch) const {
     const std::vector<Token> tokens = cache.store(device, batch);
-    const int rows = static_cast<int>(tokens.size()), threads = device.pool.size();
+    const int rows = static_cast<int>(tokens.size());
     const int blocks = cache.whole_blocks(std::ranges::max(tokens, {}, &Token::place));
     const int tasks = blocks > top_k ? ceil_div(blocks, kTaskBlocks) : 0;
     // Whole tasks, so that the scratch memory is not allocated anew for every token.
     const int64_t row_floats = int64_t(std::max(1, tasks)) * kTaskBlocks;
-    const int round = std::clamp<int64_t>(threads * kScoresPerThread / row_floats, 1,
-                                          std::min(rows, kRowsPerThread * threads));
     const size_t own_floats = std::max<size_t>(work_floats(), tasks ? 2 * top_k : 0);
+    // Half of a thread's scratch memory is left for scores.
+    const int threads = device.workers_for(2 * own_floats * sizeof(float));
+    const int64_t thread_scores =
+        std::min<int64_t>(kScoresPerThread, device.scratch_per_thread() / sizeof(float) / 2);
+    const int round = std::clamp<int64_t>(threads * thread_scores / row_floats, 1,
+                                          std::min(rows, kRowsPerThread * threads));
     float* work = device.scratch.reserve<float>(threads * own_floats + round * row_floats);
     const auto scores = [&](int index) { return work + threads * own_floats + index * row_floats; };
     for (int first = 0; first < rows; first += round) {
       const int count = std::min(round, rows - first);
-      device.pool.run(count * tasks, [&](int task, int worker) {
+      device.pool.run(count * tasks, threads, [&](int task, int worker) {
         const int row = first + task / tasks;
         score(device.kernels, row, tokens[row], task % tasks * kTaskBlocks,
               work + worker * own_floats, scores(row - first));
       });
-      device.pool.run(count, [&](int index, int worker) {
+      device.pool.run(count, threads, [&](int index, int worker) {
         choose(tokens[first + index], scores(index), work + worker * own_floats,
                out[first + index]);
       });
@@ -330,8 +334,9 @@ struct BlockAttention {
     const std::vector<Token> tokens = cache.store(device, batch);
     const int tiles = ceil_div(heads(), kTileHeads);
     const size_t floats = HeadTile::floats(cache.dim);
-    float* work = device.scratch.reserve<float>(device.pool.size() * floats);
-    device.pool.run(static_cast<int>(tokens.size()) * tiles, [&](int task, int worker) {
+    const int workers = device.workers_for(floats * sizeof(float));
+    float* work = device.scratch.reserve<float>(workers * floats);
+    device.pool.run(static_cast<int>(tokens.size()) * tiles, workers, [&](int task, int worker) {
       const int row = task / tiles;
       attend(device.kernels, row, tokens[row], task % tiles * kTileHeads, work + worker * floats);
     });
@@ -450,8 +455,9 @@ Instruction load_compress(InstructionReader& in) {
     }
   }
   return [op, &device = in.device](const Batch& batch) {
-    float* factors = device.scratch.reserve<float>(size_t(device.pool.size()) * op.x.width);
-    device.pool.run(batch.sequences(), [&](int sequence, int worker) {
+    const int workers = device.workers_for(op.x.width * sizeof(float));
+    float* factors = device.scratch.reserve<float>(size_t(workers) * op.x.width);
+    device.pool.run(batch.sequences(), workers, [&](int sequence, int worker) {
       const int start = batch.past_lens[sequence] - batch.row_starts[sequence];
       scan_rows(op.layer, batch, sequence, 0, op.state_floats(), [&](int row, float* state) {
         op.step(device.kernels, row, (start + row) % op.stride, state,

@@ -10,6 +10,10 @@
 #include <sys/auxv.h>
 #endif
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace tokenmill {
 
 // The functions of native/kernels/*_table.cpp. CMakeLists.txt says which of them each set has.
@@ -30,6 +34,13 @@ TOKENMILL_DECLARE_KERNELS(neon_dot)
 TOKENMILL_DECLARE_KERNELS(neon_i8mm)
 
 namespace {
+
+// Up to 64 threads divide this much scratch memory, and each further one adds a 64th of it.
+// backends/cpu/footprint.py has the same rule.
+constexpr size_t kThreadsScratchBytes = 56 << 20;
+constexpr int kDividingThreads = 64;
+// Follows the scratch memory, so that AddressSanitizer reports any access there.
+constexpr size_t kGuardBytes = 4096;
 
 struct InstructionSet {
   std::string name;
@@ -138,8 +149,35 @@ std::vector<std::string> supported_instruction_sets() {
   return names;
 }
 
+void Scratch::grow(size_t bytes) {
+  release();  // The old and the new memory are never held together.
+  const size_t whole_lines = (bytes / 64 + 1) * 64;
+  memory_.emplace(whole_lines + kGuardBytes, 1);
+  bytes_ = whole_lines;
+#ifdef __SANITIZE_ADDRESS__
+  ASAN_POISON_MEMORY_REGION(memory_->data() + bytes_, kGuardBytes);
+#endif
+}
+
+void Scratch::release() {
+#ifdef __SANITIZE_ADDRESS__
+  if (memory_) ASAN_UNPOISON_MEMORY_REGION(memory_->data() + bytes_, kGuardBytes);
+#endif
+  memory_.reset();
+  bytes_ = 0;
+}
+
 Device::Device(const std::string& instruction_set, int threads)
     : kernels(kernels_named(instruction_set)), pool(threads) {}
+
+size_t Device::scratch_per_thread() const {
+  return kThreadsScratchBytes / std::min(pool.size(), kDividingThreads);
+}
+
+int Device::workers_for(size_t bytes) const {
+  if (bytes <= scratch_per_thread()) return pool.size();
+  return std::max<size_t>(1, scratch_per_thread() * pool.size() / bytes);
+}
 
 uint32_t Device::read_memory(const uint8_t* data, size_t bytes) {
   constexpr size_t kTaskBytes = 1 << 20;

@@ -29,13 +29,16 @@ double uniform(uint64_t seed, int32_t position) {
 
 class RowSampler {
  public:
-  RowSampler(const Kernels& kernels, Sampler::Workspace& workspace, const RowParams& params)
+  static constexpr int kArrays = 3;
+
+  // `room` has kArrays times `size` words.
+  RowSampler(const Kernels& kernels, float* room, int size, const RowParams& params)
       : kernels_(kernels),
         params_(params),
-        size_(static_cast<int>(workspace.weights.size())),
-        adjusted_(workspace.adjusted.data()),
-        weights_(workspace.weights.data()),
-        candidates_(workspace.candidates.data()) {}
+        size_(size),
+        adjusted_(room),
+        weights_(adjusted_ + size),
+        candidates_(reinterpret_cast<int32_t*>(weights_ + size)) {}
 
   void run(const float* logits, std::span<const Adjustment> adjustments, const uint32_t* mask,
            ScoredToken* out) {
@@ -245,14 +248,13 @@ void Sampler::run(Rows logits, const std::vector<RowParams>& row_params,
   }
 
   std::lock_guard turn(device_.pool.turn());
-  for (Workspace& workspace : workspaces_) {
-    workspace.adjusted.resize(logits.width);
-    workspace.weights.resize(logits.width);
-    workspace.candidates.resize(logits.width);
-  }
-  device_.pool.run(static_cast<int>(row_params.size()), [&](int row, int worker) {
+  const int rows = static_cast<int>(row_params.size());
+  const size_t floats = RowSampler::kArrays * size_t(padded(logits.width));
+  const int workers = std::min(rows, device_.workers_for(floats * sizeof(float)));
+  float* room = device_.scratch.reserve<float>(workers * floats);
+  device_.pool.run(rows, workers, [&](int row, int worker) {
     const auto own = std::span(adjustments).subspan(starts[row], row_params[row].adjustments);
-    RowSampler(device_.kernels, workspaces_[worker], row_params[row])
+    RowSampler(device_.kernels, room + worker * floats, logits.width, row_params[row])
         .run(logits[row], own, own_masks[row], out + size_t(row) * out_columns);
   });
 }

@@ -41,22 +41,15 @@ constexpr int32_t kNothingAllowed = -2;
 // Chooses a token for each row of logits.
 class Sampler {
  public:
-  explicit Sampler(Device& device) : device_(device), workspaces_(device.pool.size()) {}
+  explicit Sampler(Device& device) : device_(device) {}
 
   // Each row's result is `out_columns` entries: the chosen token, then the likeliest ones.
   void run(Rows logits, const std::vector<RowParams>& row_params,
            const std::vector<Adjustment>& adjustments, std::span<const uint32_t> masks,
            ScoredToken* out, int out_columns);
 
-  struct Workspace {
-    std::vector<float> adjusted;
-    std::vector<float> weights;
-    std::vector<int32_t> candidates;
-  };
-
  private:
   Device& device_;
-  std::vector<Workspace> workspaces_;
 };
 
 }  // namespace tokenmill

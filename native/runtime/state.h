@@ -19,6 +19,7 @@ class StateGroup {
   // Throws unless the layer takes `bytes` of each page.
   StateLayer layer(int number, size_t bytes) const;
 
+  std::span<uint8_t> all_pages() const { return {memory_.data(), pages * page_bytes_}; }
   std::span<const uint8_t> export_page(int number) const { return page(number); }
   void import_page(int number, std::span<const uint8_t> bytes);
   void copy_page(int source, int target) { import_page(target, page(source)); }

@@ -1,6 +1,9 @@
 #include "runtime/thread_pool.h"
 
+#include <pthread.h>
+
 #include <algorithm>
+#include <bit>
 #include <chrono>
 
 #include "runtime/require.h"
@@ -8,11 +11,10 @@
 namespace tokenmill {
 namespace {
 
-constexpr int kMaxThreads = 1024;
 // Long enough to bridge the Python between two steps, after which an idle pool costs nothing.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
 constexpr int kSpinsPerYield = 128;
-constexpr uint64_t kLargestClaim = 16;
+constexpr int kLargestClaim = 16;
 
 void relax() {
 #if defined(__x86_64__)
@@ -37,8 +39,8 @@ bool spin_until(Condition condition) {
 }
 
 int checked_size(int size) {
-  require(size >= 1 && size <= kMaxThreads, "threads must be from 1 to ", kMaxThreads, ", not ",
-          size);
+  require(size >= 1 && size <= ThreadPool::kMaxThreads, "threads must be from 1 to ",
+          ThreadPool::kMaxThreads, ", not ", size);
   return size;
 }
 
@@ -67,13 +69,39 @@ void ThreadPool::stop() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-void ThreadPool::run_job(int tasks, Job job) {
+uint64_t ThreadPool::steal_attempts() const {
+  uint64_t sum = 0;
+  for (const Share& share : shares_) sum += share.steal_attempts;
+  return sum;
+}
+
+bool ThreadPool::pin(int worker, std::span<const int> cpus) {
+  constexpr int kMaxCpus = 8192;  // Linux's limit
+  require_index(worker, 1, size(), "helper");
+  for (int cpu : cpus) require_index(cpu, 0, kMaxCpus, "CPU");
+#ifdef __linux__
+  cpu_set_t mask[kMaxCpus / CPU_SETSIZE] = {};
+  for (int cpu : cpus) CPU_SET_S(cpu, sizeof(mask), mask);
+  return pthread_setaffinity_np(helpers_[worker - 1].native_handle(), sizeof(mask), mask) == 0;
+#else
+  return false;
+#endif
+}
+
+void ThreadPool::run_job(int tasks, int workers, Job job) {
+  require(tasks <= kMaxTasks, "an operation has too many tasks: ", tasks);
   job_ = job;
   unfinished_.store(tasks, std::memory_order_relaxed);
-  for (int worker = 0; worker < size(); ++worker) {
-    const uint64_t begin = uint64_t(tasks) * worker / size();
-    const uint64_t end = uint64_t(tasks) * (worker + 1) / size();
-    shares_[worker].range.store(end << 32 | begin, std::memory_order_release);
+  // Each of these shares has a task. Its bit is set before anyone can claim that and clear it.
+  const int shares = std::min(tasks, workers);
+  for (int first = 0; first < shares; first += 64) {
+    const uint64_t bits = ~uint64_t(0) >> std::max(0, first + 64 - shares);
+    open_shares_[first / 64].store(bits, std::memory_order_relaxed);
+  }
+  for (int share = 0; share < shares; ++share) {
+    const Range range{uint64_t(tasks) * share / shares, uint64_t(tasks) * (share + 1) / shares,
+                      uint64_t(workers - 1)};
+    shares_[share].range.store(range, std::memory_order_release);
   }
   ++generation_;
   if (sleepers_ > 0) {
@@ -86,27 +114,55 @@ void ThreadPool::run_job(int tasks, Job job) {
   }
 }
 
+// Returns `end` if no share from `first` up to there is open.
+int ThreadPool::next_open_share(int first, int end) const {
+  for (; first < end; first += 64 - first % 64) {
+    const uint64_t bits = open_shares_[first / 64].load(std::memory_order_relaxed) >> first % 64;
+    if (bits) return std::min(end, first + std::countr_zero(bits));
+  }
+  return end;
+}
+
+// Runs tasks of a share until it has none. Returns false if the job is not for this worker.
+bool ThreadPool::drain(int share, int worker, int& finished) {
+  std::atomic<Range>& unclaimed = shares_[share].range;
+  Range range = unclaimed.load(std::memory_order_relaxed);
+  while (range.begin < range.end) {
+    if (worker > int(range.last_worker)) return false;
+    // A claim stalls the memory pipeline, so they start large and shrink towards the end.
+    // Others take from the back, which leaves the owner's stream unbroken.
+    const int count = std::min(kLargestClaim, int(range.end - range.begin + 2) / 3);
+    Range left = range;
+    if (share == worker) {
+      left.begin += count;
+    } else {
+      left.end -= count;
+    }
+    if (!unclaimed.compare_exchange_weak(range, left, std::memory_order_acquire)) continue;
+    // Only after the claim: an unfinished task keeps its job, and the job's bits, in place.
+    if (left.begin == left.end) {
+      open_shares_[share / 64].fetch_and(~(uint64_t(1) << share % 64), std::memory_order_relaxed);
+    }
+    const Job job = job_;
+    const int first = share == worker ? range.begin : left.end;
+    for (int task = first; task < first + count; ++task) job.call(job.context, task, worker);
+    finished += count;
+    range = left;
+  }
+  return true;
+}
+
 void ThreadPool::work(int worker) {
   int finished = 0;
-  for (int offset = 0; offset < size(); ++offset) {
-    std::atomic<uint64_t>& share = shares_[(worker + offset) % size()].range;
-    uint64_t range = share.load(std::memory_order_relaxed);
-    while (uint32_t(range) < range >> 32) {
-      const uint64_t begin = uint32_t(range), end = range >> 32;
-      // A claim stalls the memory pipeline, so they start large and shrink towards the end.
-      // Others take from the back, which leaves the owner's stream unbroken.
-      const bool own = offset == 0;
-      const uint64_t count = std::min(kLargestClaim, (end - begin + 2) / 3);
-      const uint64_t left = own ? range + count : range - (count << 32);
-      if (!share.compare_exchange_weak(range, left, std::memory_order_acquire)) continue;
-      // Read only after the claim: an unfinished task keeps its job in place.
-      const Job job = job_;
-      const int first = static_cast<int>(own ? begin : end - count);
-      for (int task = first; task < first + int(count); ++task) job.call(job.context, task, worker);
-      finished += int(count);
-      range = left;
+  const auto steal = [&](int first, int end) {
+    for (int share = first; (share = next_open_share(share, end)) < end; ++share) {
+      shares_[worker].steal_attempts.fetch_add(1, std::memory_order_relaxed);
+      if (!drain(share, worker, finished)) return false;
     }
-  }
+    return true;
+  };
+  // Each starts after its own share, which spreads the workers over those that are left.
+  if (drain(worker, worker, finished) && steal(worker + 1, size())) steal(0, worker);
   if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 

@@ -62,6 +62,14 @@ class Layer:
             self.device, plan, weights, Capacity(rows, rows, (self._pages,))
         )
 
+    def fill_cache(self):
+        """Repeats the first few pages, which is far cheaper than computing them all."""
+        rows = len(self._inputs["keys"])
+        self.run(0, rows)
+        for page in range(self._pages):
+            source = self._executor.export_page(0, page % (rows // PAGE_TOKENS))
+            self._executor.import_page(0, page, source)
+
     def run(self, start, stop):
         rows = np.arange(start, stop)
         batch = replace(

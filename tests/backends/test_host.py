@@ -1,5 +1,9 @@
 """Limits are read from made-up /proc and /sys trees."""
 
+import ctypes
+import os
+import platform
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +12,7 @@ import pytest
 
 from tests.support.executors import load_executor
 from tokenmill import ConfigError
-from tokenmill.backends.cpu import packed_cache
+from tokenmill.backends.cpu import memory, packed_cache
 from tokenmill.backends.select import open_backend
 from tokenmill.native import _native
 from tokenmill.system import host
@@ -134,7 +138,7 @@ BIG_LITTLE = cpu_files(
     "cpu_capacity",
     {cpu: 1024 if cpu % 4 == 0 and cpu < 8 else 850 if cpu < 8 else 400 for cpu in range(12)},
 )
-LOW_POWER = cpu_files("cache/index3/level", dict.fromkeys(range(10), 3))
+LOW_POWER = cpu_files("cache/index3/shared_cpu_list", dict.fromkeys(range(10), "0-9"))
 
 
 @pytest.mark.parametrize(
@@ -162,12 +166,90 @@ def test_numa_nodes_are_those_of_the_allowed_cores(tmp_path):
     assert not host.memory_nodes(2, tree(root, {"proc/self/numa_maps": "7f00 bind:0"}), [1, 2])
 
 
-def test_weights_are_spread_over_several_nodes(tiny, monkeypatch, caplog):
-    """The system passes over the node that it lacks. A container may forbid the call."""
-    monkeypatch.setattr(host, "memory_nodes", lambda threads: [0, 1])
+def memory_policy(array):
+    """As the kernel reports it for the array's last byte."""
+    address = array.ctypes.data + array.nbytes - 1
+    mappings = [line.split() for line in Path("/proc/self/numa_maps").read_text().splitlines()]
+    return [policy for start, policy, *_ in mappings if int(start, 16) <= address][-1]
+
+
+def may_set_memory_policies():
+    """A container may forbid it. An empty range changes nothing."""
+    mbind = {"x86_64": 237, "aarch64": 235}[platform.machine()]
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_ulong, (mbind, 0, 0, 0, 0, 0, 0))) == 0
+
+
+@pytest.mark.parametrize("nodes", [[], [0, 1]])
+def test_weights_and_the_kv_cache_are_spread_over_the_nodes(tiny, monkeypatch, nodes):
+    """The system passes over a node that it lacks."""
+    monkeypatch.setattr(host, "memory_nodes", lambda threads: nodes)
     executor = load_executor(tiny)
-    assert "NUMA" in caplog.text or "interleave" in Path("/proc/self/numa_maps").read_text()
-    del executor
+    expected = "interleave" if nodes and may_set_memory_policies() else "default"
+    for array in (executor._weights.blocks[0], executor._executable.state_memory(0)):
+        assert memory_policy(array).partition(":")[0] == expected
+
+
+def test_a_refusal_to_spread_memory_is_reported_once(caplog):
+    memory._warn_of_refusal.cache_clear()
+    for _ in range(2):
+        assert memory_policy(memory.allocate(1 << 20, [1000])) == "default"
+    assert caplog.text.count("NUMA") == 1
+
+
+def server(nodes, cores_of_cache):
+    """16 cores, of which core i has the CPUs i and i + 16."""
+    files = {}
+    for cpu in range(32):
+        core = cpu % 16
+        files |= cpu_files("topology/thread_siblings_list", {cpu: f"{core},{core + 16}"})
+        files |= cpu_files("cache/index3/shared_cpu_list", {cpu: core // cores_of_cache})
+        files |= cpu_files(f"node{core * nodes // 16}/cpulist", {cpu: ""})
+    return files
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cores_of_cache", "cores_of_domain"), [(2, 4, 4), (1, 8, 8), (2, 16, 8), (2, 1, 8)]
+)
+def test_threads_are_pinned_to_caches_or_nodes(tmp_path, nodes, cores_of_cache, cores_of_domain):
+    pins = host.cpus_of_threads(16, tree(tmp_path, server(nodes, cores_of_cache)), range(32))
+    domains = [
+        {cpu for cpu in range(32) if cpu % 16 // cores_of_domain == domain}
+        for domain in range(16 // cores_of_domain)
+    ]
+    assert pins == domains * cores_of_domain
+
+
+def test_each_domain_gets_as_many_threads_as_it_has_allowed_cores(tmp_path):
+    pins = host.cpus_of_threads(13, tree(tmp_path, server(2, 8)), range(3, 16))
+    assert Counter(map(frozenset, pins)) == {frozenset(range(3, 8)): 5, frozenset(range(8, 16)): 8}
+
+
+@pytest.mark.parametrize(
+    ("threads", "files", "allowed"),
+    [
+        (8, server(2, 4), range(32)),
+        (32, server(2, 4), range(32)),
+        (16, server(2, 4) | V2 | {"sys/fs/cgroup/cpu.max": "800000 100000"}, range(32)),
+        (16, server(1, 16), range(32)),
+        (16, server(1, 2), range(32)),
+        (9, server(2, 4), range(9)),
+    ],
+    ids=["half the cores", "more than the cores", "quota", "one cache", "tiny caches", "lone core"],
+)
+def test_threads_are_not_pinned_where_it_could_harm(tmp_path, threads, files, allowed):
+    assert host.cpus_of_threads(threads, tree(tmp_path, files), allowed) == []
+
+
+def test_the_helpers_are_pinned_and_the_caller_is_not(monkeypatch):
+    allowed, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+    pins = [{min(allowed)}, {max(allowed)}] * 5 + [{min(allowed)}]
+    monkeypatch.setattr(host, "cpus_of_threads", lambda threads: pins)
+    device = open_backend("cpu", len(pins))._device()
+    helpers = set(os.listdir("/proc/self/task")) - before
+    found = [os.sched_getaffinity(int(helper)) for helper in helpers]
+    assert sorted(found, key=min) == sorted(pins[1:], key=min)
+    assert os.sched_getaffinity(0) == allowed
+    assert not device.pin(1, [8191])
 
 
 def test_the_best_instruction_set_is_the_default(monkeypatch):

@@ -7,6 +7,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
+from operator import attrgetter
 from pathlib import Path
 
 import psutil
@@ -18,6 +20,8 @@ _ROOT = Path("/")
 _SLOW_SHARE = 0.5
 # Every barrier waits for the slowest thread's last task, so slow cores must add this much together.
 _WORTHWHILE_GAIN = 0.5
+# A pinned thread keeps the choice of so many cores, so that it can leave one that is busy.
+_FEWEST_PINNED_CORES = 4
 
 
 @dataclass(frozen=True)
@@ -78,12 +82,37 @@ def thread_budget(root: Path = _ROOT, allowed: Collection[int] | None = None) ->
 def memory_nodes(
     threads: int, root: Path = _ROOT, allowed: Collection[int] | None = None
 ) -> list[int]:
-    """The NUMA nodes to spread weights over: none if one node has the cores, or numactl decides."""
+    """The NUMA nodes to spread memory over: none if one node has the cores, or numactl decides."""
     cores = read_cores(root, allowed or _allowed_cpus() or ())
     sizes = Counter(core.node for core in cores if core.node is not None)
     if len(sizes) < 2 or threads <= max(sizes.values()) or _has_memory_policy(root):
         return []
     return sorted(sizes)
+
+
+def cpus_of_threads(
+    threads: int, root: Path = _ROOT, allowed: Collection[int] | None = None
+) -> list[set[int]]:
+    """The CPUs to pin each thread to: those of one L3 cache, or else of one NUMA node.
+
+    It is empty unless there is a thread for each core, and no quota below that. With fewer, other
+    processes may be meant to have the rest, and only the system knows which cores they are on.
+    """
+    cpus_of_core: defaultdict[Core, set[int]] = defaultdict(set)
+    for cpu in sorted(allowed or _allowed_cpus() or ()):
+        (core,) = read_cores(root, [cpu])
+        cpus_of_core[core].add(cpu)
+    if threads != len(cpus_of_core) or _cpu_quota(root) < threads:
+        return []
+    for domain_of in (attrgetter("node", "shared_cache"), attrgetter("node")):
+        domains: defaultdict[object, list[set[int]]] = defaultdict(list)
+        for core, cpus in cpus_of_core.items():
+            domains[domain_of(core)].append(cpus)
+        if len(domains) > 1 and min(map(len, domains.values())) >= _FEWEST_PINNED_CORES:
+            # The domains take turns, since some operations run on only the first threads.
+            seats = ([set().union(*cores)] * len(cores) for cores in domains.values())
+            return [cpus for turn in zip_longest(*seats) for cpus in turn if cpus]
+    return []
 
 
 def cpus_of_rank(
@@ -126,7 +155,8 @@ class Core:
     threads: str
     """Its hardware threads, which share one set of vector units."""
     capacity: int
-    has_shared_cache: bool
+    shared_cache: str
+    """The CPUs that share its L3 cache. It is empty if it has none."""
     node: int | None
 
 
@@ -139,7 +169,7 @@ def read_cores(root: Path, allowed: Collection[int]) -> set[Core]:
             Core(
                 threads=_read_value(folder / "topology/thread_siblings_list") or str(cpu),
                 capacity=int(capacity) if capacity.isdecimal() else 1,
-                has_shared_cache=(folder / "cache/index3").exists(),
+                shared_cache=_read_value(folder / "cache/index3/shared_cpu_list"),
                 node=next((int(node.name[4:]) for node in folder.glob("node[0-9]*")), None),
             )
         )
@@ -148,7 +178,7 @@ def read_cores(root: Path, allowed: Collection[int]) -> set[Core]:
 
 def _worth_using(cores: Collection[Core]) -> list[Core]:
     """The cores to run on, perhaps without Arm's little ones or Intel's outside the L3 cache."""
-    near = [core for core in cores if core.has_shared_cache] or list(cores)
+    near = [core for core in cores if core.shared_cache] or list(cores)
     slow_below = _SLOW_SHARE * max(core.capacity for core in near)
     fast = [core for core in near if core.capacity >= slow_below]
     gain = sum(min(core.capacity, slow_below) for core in cores if core not in fast)

@@ -97,7 +97,7 @@ class CpuBackend:
         nodes = host.memory_nodes(self.threads)
         packed = PackedWeights(plan, weights, nodes, self.threads, capacity.resident_experts)
         try:
-            return CpuExecutor(self._device(), plan, packed, capacity, peers, lender)
+            return CpuExecutor(self._device(), plan, packed, capacity, peers, lender, nodes)
         except MemoryError:
             raise ModelLoadError(
                 "The system refused the memory for the KV cache and the buffers. "
@@ -122,4 +122,9 @@ class CpuBackend:
         device = _devices.get(key)
         if device is None:
             device = _devices[key] = _native.Device(self.instruction_set, self.threads)
+            # Worker 0 is the caller, whose affinity the threads that it starts would inherit.
+            for worker, cpus in enumerate(host.cpus_of_threads(self.threads)[1:], 1):
+                if not device.pin(worker, sorted(cpus)):
+                    logger.info("The system does not let threads be pinned.")
+                    break
         return device

@@ -1,7 +1,7 @@
 """Runs batches on a model that the native runtime has loaded."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.cpu.lowering import LoweredProgram, lower
+from tokenmill.backends.cpu.memory import spread
 from tokenmill.backends.cpu.running import native_sampling, run
 from tokenmill.backends.cpu.weights import PackedWeights
 from tokenmill.contracts.backend import Capacity, Peers
@@ -61,8 +62,12 @@ class CpuExecutor:
         capacity: Capacity,
         peers: Peers | None = None,
         lender: "CpuExecutor | None" = None,
+        nodes: Sequence[int] = (),
     ) -> None:
-        """A weight that is not among its own `weights` is read from those of the `lender`."""
+        """A weight that is not among its own `weights` is read from those of the `lender`.
+
+        Every thread reads the KV cache, so it is spread over their NUMA `nodes`.
+        """
         self._device, self._plan, self._weights = device, plan, weights
         communicator = None if peers is None else peers.communicator()
         self._all_weights = [weights] if lender is None else [weights, lender._weights]
@@ -72,6 +77,8 @@ class CpuExecutor:
         self._executable = _native.Executable(
             device, data, blocks, communicator, weights.watcher, weights.pager
         )
+        for group in range(len(plan.state)):
+            spread(self._executable.state_memory(group), nodes)
         self._programs = {
             name: _LoadedProgram(lowered, self._executable.program(name))
             for name, lowered in programs.items()

@@ -17,16 +17,19 @@ from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import PAGE_TOKENS, CacheFormat, pages_for
 from tokenmill.ir.weights import WeightSpecs
 
+# In native/runtime/device.cpp up to 64 threads divide so much scratch memory among them.
+_THREADS_SCRATCH_BYTES = 56 << 20
+_DIVIDING_THREADS = 64
 _PASS_TOKENS = 96
+_GROUP_TOKENS = 32
 # A prepared input is largest on AMX, where it is three bfloat16 parts.
 _PREPARED_BYTES = 6
 # In native/ops/experts.cpp a thread holds a prepared pass, and a group and a token as floats.
-_THREAD_BYTES_PER_INPUT = _PREPARED_BYTES * _PASS_TOKENS + 4 * (32 + 1)
-# The sampler keeps three 4-byte arrays of the vocabulary's size on each thread.
+_THREAD_BYTES_PER_INPUT = _PREPARED_BYTES * _PASS_TOKENS + 4 * (_GROUP_TOKENS + 1)
+# The sampler keeps three 4-byte arrays of the vocabulary's size for each row in progress.
 _SAMPLER_BYTES_PER_TOKEN = 12
-# In native/ops/attention.cpp a thread has four slots of query rows, and the totals of up to eight
-# tasks. Further slots, within so many bytes, hold partial results that wait to be merged.
-_SLOTS_PER_THREAD = 4 + 8
+# In native/ops/attention.cpp a thread has a slot of query rows, and at least two for results.
+# Further slots, within so many bytes, hold partial results that wait to be merged.
 _WAITING_BYTES = 2 << 20
 _MOST_GATHERING_ROWS = 192
 _SEGMENT_TOKENS = 256
@@ -39,25 +42,26 @@ _INDEXER_SCORES = 1 << 19
 def footprint(
     plan: ModelPlan, weights: WeightSource, capacity: Capacity, threads: int
 ) -> Footprint:
-    buffers = _SAMPLER_BYTES_PER_TOKEN * threads * plan.vocabulary_size
+    # Instructions and the sampler run one at a time, and share their scratch memory.
+    sampler = _SAMPLER_BYTES_PER_TOKEN * padded(plan.vocabulary_size)
+    buffers, scratch = 0, _for_threads(sampler, threads)
     for name, traced in plan.programs.items():
         rows = dict(zip(("tokens", "outputs"), capacity.rows_of(name), strict=True))
         program = optimize(traced, weights.parts)
         for buffer in set(assign_buffers(program).values()):
             buffers += 4 * buffer.width * rows[buffer.rows]
-        # Instructions run one at a time, and share their scratch memory.
-        scratch = (
-            scratch_bytes(op, plan.weights, rows[op.out.rows], threads, plan.cache_format)
-            for op in program.ops
-        )
-        buffers += max(scratch, default=0)
+        for op in program.ops:
+            own_rows = rows[op.out.rows]
+            scratch = max(
+                scratch, scratch_bytes(op, plan.weights, own_rows, threads, plan.cache_format)
+            )
         buffers += max((_temporary_bytes(op, rows["tokens"]) for op in program.ops), default=0)
     pages = tuple(map(page_bytes, plan.state))
     own, adapters = layouts_of(plan, weights)
     layers = [sum(map(own.size_of, stacks)) for stacks in expert_stacks(plan)]
     return Footprint(
         own.size + adapters.size,
-        buffers,
+        buffers + scratch,
         pages,
         experts=sum(layers),
         fewest_experts=max(layers, default=0),  # A prompt's chunk uses all of a layer's.
@@ -70,29 +74,39 @@ def _will_share(layout: WeightLayout, weights: WeightSource) -> bool:
     return may_map and packed_cache.is_mapped(weights.description, layout.range_ends)
 
 
+def _for_threads(each: int, threads: int) -> int:
+    """With many threads, an operation makes smaller tasks, or runs fewer of them at once."""
+    allowed = _THREADS_SCRATCH_BYTES * max(threads, _DIVIDING_THREADS) // _DIVIDING_THREADS
+    return min(threads * each, max(allowed, each))
+
+
 def scratch_bytes(
     op: Op, weights: WeightSpecs, rows: int, threads: int, cache: CacheFormat = "f16"
 ) -> int:
     """The most working memory that the operation takes."""
     match op:
         case Linear():
-            return _PREPARED_BYTES * rows * op.x.width
+            # A weight whose columns are in another order needs each group of inputs in that order.
+            ordered = _for_threads(4 * _GROUP_TOKENS * op.x.width, threads)
+            return _PREPARED_BYTES * rows * op.x.width + ordered
         case Attention():
-            return threads * _attention_bytes(op, rows, cache)
+            return _attention_bytes(op, rows, threads, cache)
         case MoE():
             slots, hidden = op.top_k, weights[op.gate_up].rows
         case LoRA():
             ranks = (weights[down].rows for down, _ in filter(None, op.adapters))
             slots, hidden = 1, max(ranks, default=0)
         case _:
-            return threads * _topic_bytes(op, rows) if op.topic in ("latent", "sparse") else 0
+            is_rare = op.topic in ("latent", "sparse")
+            return _for_threads(_topic_bytes(op, rows), threads) if is_rare else 0
     widest_input = round_up(max(op.x.width, hidden), BLOCK_COLUMNS)
     floats_per_row = widest_input + slots * (hidden + op.out.width)
-    return 4 * rows * floats_per_row + threads * _THREAD_BYTES_PER_INPUT * widest_input
+    own = _THREAD_BYTES_PER_INPUT * widest_input
+    return 4 * rows * floats_per_row + _for_threads(own, threads)
 
 
-def _attention_bytes(op: Attention, rows: int, cache: CacheFormat) -> int:
-    """Of one thread. It does not depend on the length of the context."""
+def _attention_bytes(op: Attention, rows: int, threads: int, cache: CacheFormat) -> int:
+    """It does not depend on the length of the context."""
     if op.queries is None:
         return 0
     style = op.style
@@ -103,7 +117,8 @@ def _attention_bytes(op: Attention, rows: int, cache: CacheFormat) -> int:
         query_rows = min(query_rows, _MOST_GATHERING_ROWS)
         gathered = _SEGMENT_TOKENS * (2 * (key_dim + value_dim) + 12)
     slot = 4 * max(query_rows, _QUERY_TILE) * (max(key_dim, value_dim) + 16)
-    return gathered + _SLOTS_PER_THREAD * slot + max(slot, _WAITING_BYTES)
+    own = gathered + slot + CACHE_LINE * query_rows + max(2 * slot, _WAITING_BYTES)
+    return _for_threads(own, threads) + 2 * slot  # Two more slots carry totals between waves.
 
 
 def _topic_bytes(op: Op, rows: int) -> int:

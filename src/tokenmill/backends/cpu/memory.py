@@ -5,6 +5,7 @@ import logging
 import platform
 import sys
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,15 +28,22 @@ def round_up(value: int, multiple: int) -> int:
 def allocate(size: int, nodes: Sequence[int] = ()) -> NDArray[np.uint8]:
     """Zeroed bytes, on huge pages where the system gives them, spread over these NUMA nodes."""
     data = _native.allocate(size)
-    if size and nodes and not _interleave(data, nodes):
-        logger.warning(
-            "The system does not let memory be spread over NUMA nodes. That costs speed."
-        )
+    spread(data, nodes)
     return data
 
 
+def spread(data: NDArray[np.uint8], nodes: Sequence[int]) -> None:
+    """Interleaves untouched memory over NUMA nodes, or it would lie where it is first written."""
+    if len(data) and nodes and not _interleave(data, nodes):
+        _warn_of_refusal()
+
+
+@cache
+def _warn_of_refusal() -> None:
+    logger.warning("The system does not let memory be spread over NUMA nodes. That costs speed.")
+
+
 def _interleave(data: NDArray[np.uint8], nodes: Sequence[int]) -> bool:
-    """Spread untouched memory over NUMA nodes. Left alone, it would all lie on the loader's."""
     if sys.platform != "linux" or (call := _MBIND.get(platform.machine())) is None:
         return False
     words = max(nodes) // 64 + 1
