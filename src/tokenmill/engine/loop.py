@@ -23,6 +23,7 @@ from tokenmill.contracts.request import Deliver, EncodeRequest, EngineRequest, U
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.tiers.peers import PeerCounters
 from tokenmill.engine.watchdog import Watchdog
+from tokenmill.system.out_of_memory import plain_message
 
 logger = logging.getLogger(__name__)
 
@@ -73,10 +74,14 @@ class EngineLoop:
 
     def check(self) -> None:
         """Raise the reason why the engine cannot take requests, if there is one."""
-        if os.getpid() != self._process:
-            raise EngineDeadError("An engine does not survive a fork. Create it in this process.")
+        self.check_process()
         if self._ending is not None:
             raise self._error()
+
+    def check_process(self) -> None:
+        """Raise in a forked child, which has no engine thread, and so would wait for ever."""
+        if os.getpid() != self._process:
+            raise EngineDeadError("An engine does not survive a fork. Create it in this process.")
 
     def submit(self, request: EngineRequest | EncodeRequest, deliver: Deliver) -> Submission:
         arrived = time.monotonic()
@@ -122,6 +127,7 @@ class EngineLoop:
         self._commands.put(end)
 
     def abort(self, request_id: str) -> None:
+        self.check_process()  # The parent's engine thread may have held the lock.
         with self._lock:
             for submission in self._submissions.get(request_id, ()):
                 self.withdraw(submission)
@@ -173,9 +179,9 @@ class EngineLoop:
                     self.last_step_seconds = time.monotonic() - start
                     self._deliver(self.core.take_updates())
         except BaseException as error:
-            is_explained = isinstance(error, EngineDeadError)
-            message = f"The engine's loop died: {error if is_explained else repr(error)}"
-            logger.error(message, exc_info=not is_explained)
+            cause = plain_message(error, EngineDeadError)
+            message = f"The engine's loop died: {cause or repr(error)}"
+            logger.error(message, exc_info=cause is None)
             self._end(EngineDeadError, message, error)
         finally:
             self._watchdog.stop()
