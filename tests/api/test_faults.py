@@ -78,7 +78,7 @@ def test_a_dead_loop_gives_every_caller_the_cause_and_can_be_reloaded(engine):
         gate.fail(cause := MemoryError("out of memory"))
         errors = [caller.exception(timeout=30) for caller in callers]
     assert all(isinstance(e, EngineDeadError) and e.__cause__ is cause for e in errors)
-    with pytest.raises(EngineDeadError, match="out of memory"):
+    with pytest.raises(EngineDeadError, match="not enough memory"):
         engine.completions.create(**LONG)
     engine.reload()
     assert engine.completions.create(prompt="Hello", **SHORT).choices
