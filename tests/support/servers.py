@@ -103,7 +103,7 @@ def server_in_thread(entries, **settings):
         thread.start()
         try:
             server = Clients(urls.get(timeout=120))
-            server.entries = models.entries
+            server.entries, server.service = models.entries, http._service
             server.engine = lambda name: models._current[name].engine
             with server.http, server.client:
                 yield server

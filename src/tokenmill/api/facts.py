@@ -5,7 +5,6 @@ from typing import Literal
 from pydantic import Field
 
 from tokenmill.api.openai.results import Result
-from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.weights import unstacked
 from tokenmill.loading.load import PreparedModel
 from tokenmill.text.infill import fills_in_middle
@@ -51,7 +50,7 @@ def facts_of(prepared: PreparedModel) -> ModelFacts:
     model, sizing = prepared.model, prepared.sizing
     plan, vocabulary = model.plan, model.checkpoint.vocabulary
     template = vocabulary.chat_templates.get("default")
-    use = _use_of(plan, template is not None)
+    use = use_of(prepared)
     counted = (spec for spec in unstacked(plan.weights).values() if spec.role != "adapter")
     return ModelFacts(
         use=use,
@@ -80,7 +79,9 @@ def facts_of(prepared: PreparedModel) -> ModelFacts:
     )
 
 
-def _use_of(plan: ModelPlan, has_template: bool) -> Use:
+def use_of(prepared: PreparedModel) -> Use:
+    plan = prepared.model.plan
+    has_template = "default" in prepared.model.checkpoint.vocabulary.chat_templates
     if plan.task == "generate":
         if plan.source is not None:
             return "translate"

@@ -6,9 +6,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tokenmill.api.facts import use_of
 from tokenmill.contracts.errors import BadRequestError, EngineClosedError, TokenmillError
 from tokenmill.frontend.model import LoadedModel, load_model
 from tokenmill.frontend.prepared import PreparedRequest
+from tokenmill.loading.fingerprint import Fingerprint
 from tokenmill.loading.load import PreparedModel, prepare_model
 from tokenmill.loading.options import LoadOptions
 
@@ -103,8 +105,10 @@ class ModelSlot:
             self.unload()
 
     def _load(self, prepared: PreparedModel) -> None:
+        fingerprint = Fingerprint(prepared)
         model = load_model(prepared)
         # Also runs at exit, so that the interpreter never ends in the middle of a native call.
         self._finalizer = weakref.finalize(self, model.loop.close, _TERMINATED)
         self.options: LoadOptions = prepared.options
+        self.fingerprint, self.use = fingerprint, use_of(prepared)
         self.config, self._model = model.config, model

@@ -82,9 +82,23 @@ def _read_prompts(path: Path, separator: str) -> list[str]:
 
     from tokenmill.workbench.texts import read_corpus
 
-    runs = groupby(read_corpus(path).split("\n"), lambda line: line.strip() == separator.strip())
+    lines = read_corpus(path).split("\n")
+    if separator.strip() not in map(str.strip, lines) and _is_table(path, lines):
+        raise ConfigError(
+            f"{path} has a prompt in each row, and --prompt-file would take it as one prompt. "
+            f"Run it with `tokenmill batch`, or put a line {separator} between the prompts."
+        )
+    runs = groupby(lines, lambda line: line.strip() == separator.strip())
     texts = ("\n".join(lines).strip() for is_separator, lines in runs if not is_separator)
     return list(filter(None, texts))
+
+
+def _is_table(path: Path, lines: list[str]) -> bool:
+    """Whether it is JSONL or CSV by its name, or has a JSON object in each of several lines."""
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".csv", ".tsv"):
+        return True
+    filled = [line.strip() for line in lines if line.strip()]
+    return len(filled) > 1 and all(line.startswith('{"') and line.endswith("}") for line in filled)
 
 
 def _record(

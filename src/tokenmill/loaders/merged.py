@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Container, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -24,6 +25,10 @@ class MergedStore(TensorStore):
         self._base = base
         self._found = found
         self._adapter = adapter
+        self.adapter_folders: list[Path] = [
+            *(base.adapter_folders if isinstance(base, MergedStore) else ()),
+            *([] if adapter is None else [adapter.folder]),
+        ]
         self._widened: set[str] = set()
 
     @property

@@ -1,0 +1,1 @@
+"""The files of batch jobs, which the command and the server share."""

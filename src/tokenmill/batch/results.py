@@ -1,0 +1,143 @@
+"""A job's results, in the lines of OpenAI's batch output.
+
+The file is the only record of which rows are done. Each result is appended in one piece, so a
+process that is killed leaves whole lines and at most one unfinished one.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from tokenmill.batch.rows import BatchFileError, InputRow, Json
+
+JOB_DIGITS = 16
+"""A result's id has this many hexadecimal digits for its job, and then its row's digest."""
+
+_ID = re.compile(rf"batch_req_([0-9a-f]{{{JOB_DIGITS}}})([0-9a-f]+)")
+_LINE_START = b'{"id":"batch_req_'
+
+Span = tuple[int, int]
+"""The offset and the size of a line, in bytes."""
+
+
+@dataclass(frozen=True)
+class SavedResult:
+    line: int
+    span: Span
+    job: str
+    row_digest: str
+    custom_id: object
+    has_failed: bool
+    usage: Json
+
+
+def result_line(job: str, row: InputRow, body: str) -> bytes:
+    """`body` is the reply as JSON on one line."""
+    return _line(job, row, 200, body, None)
+
+
+def failure_line(job: str, row: InputRow, status: int, error: Json) -> bytes:
+    """`error` is the object of that name in the body of OpenAI's refusals."""
+    summary = {
+        "code": error.get("code") or "invalid_request",
+        "message": f"Line {row.line}: {error['message']}",
+        "param": error.get("param"),
+        "line": row.line,
+    }
+    return _line(job, row, status, json.dumps({"error": error}), summary)
+
+
+def _line(job: str, row: InputRow, status: int, body: str, error: Json | None) -> bytes:
+    response = f'{{"status_code":{status},"request_id":"req_{row.digest}","body":{body}}}'
+    return (
+        f'{{"id":"batch_req_{job}{row.digest}","custom_id":{json.dumps(row.custom_id)},'
+        f'"response":{response},"error":{json.dumps(error)}}}\n'
+    ).encode()
+
+
+class ResultsFile:
+    """Opens or creates the file, and locks it until `close`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file = _open_locked(path)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def append(self, line: bytes) -> None:
+        self._file.write(line)
+        self._file.flush()
+
+    def saved(self, cuts_damage: bool = False) -> Iterator[SavedResult]:
+        """The results so far. Once all have been read, an unfinished last line is cut off.
+
+        Any other line that is no result is an error, or with `cuts_damage` the file's new end.
+        """
+        offset = self._file.seek(0)
+        for number, line in enumerate(self._file, 1):
+            is_unfinished = not line.endswith(b"\n") and _LINE_START.startswith(
+                line[: len(_LINE_START)]
+            )
+            if not is_unfinished and (result := _read_line(number, (offset, len(line)), line)):
+                yield result
+            elif is_unfinished or cuts_damage:
+                self._file.truncate(offset)
+                return
+            elif line.strip():
+                raise BatchFileError(f"exists, and its line {number} is no result of a batch job.")
+            offset += len(line)
+
+    def copy(self, spans: Iterable[Span], target: IO[bytes]) -> None:
+        for offset, size in spans:
+            line = os.pread(self._file.fileno(), size, offset)
+            target.write(line if line.endswith(b"\n") else line + b"\n")
+
+    def keep_only(self, spans: Iterable[Span]) -> None:
+        """Replace the file with these of its lines. A kill leaves the old file or the new one."""
+        partial = self._path.with_name(f".{self._path.name}.partial")
+        partial.unlink(missing_ok=True)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(partial.unlink, missing_ok=True)
+            new = cleanup.enter_context(_open_locked(partial))
+            shutil.copymode(self._path, partial)
+            self.copy(spans, new)
+            new.flush()
+            os.fsync(new.fileno())
+            partial.replace(self._path)
+            cleanup.pop_all()
+        self._file.close()
+        self._file = new
+
+
+def _open_locked(path: Path) -> IO[bytes]:
+    file = path.open("a+b")
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The lock's last holder may have replaced the file since it was opened here.
+        if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            return file
+    file.close()
+    raise BatchFileError("is being written by another process.")
+
+
+def _read_line(number: int, span: Span, line: bytes) -> SavedResult | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(line):
+            case {
+                "id": str(result_id),
+                "custom_id": custom_id,
+                "response": {"status_code": int(status), "body": {**body}},
+            } if parts := _ID.fullmatch(result_id):
+                usage = body.get("usage") or {}
+                return SavedResult(
+                    number, span, parts[1], parts[2], custom_id, status != 200, usage
+                )
+    return None
