@@ -3,8 +3,10 @@
 `loaders.sources` knows the stores and their files. This adds each model's own settings.
 """
 
+import contextlib
 import os
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,7 @@ from tokenmill.contracts.errors import BadRequestError, LibraryError
 from tokenmill.loaders.sources import created, modelscope, names
 from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.loaders.sources.hub_name import parse_hub_name
-from tokenmill.loaders.sources.local_model import LocalModel, size_of
+from tokenmill.loaders.sources.local_model import LocalModel, model_at
 from tokenmill.loaders.sources.locate import as_path, fetch, find_on_disk, locate, resolve_name
 from tokenmill.loaders.sources.names import find, list_models
 from tokenmill.loaders.sources.removal import remove_files
@@ -27,11 +29,13 @@ from tokenmill.loaders.sources.short_names import expand_short_name
 from tokenmill.loading.architectures import ARCHITECTURE_CHECK
 from tokenmill.loading.own_template import read_template
 from tokenmill.system.progress import OnProgress, reporting_downloads
+from tokenmill.system.storage import home
 
 __all__ = [
     "LocalModel",
     "Removal",
     "Summary",
+    "change_mark",
     "copy",
     "create",
     "describe",
@@ -54,6 +58,27 @@ class Removal:
     """Why its files still take space, or nothing."""
 
 
+def change_mark() -> bytes:
+    """It differs after each pull, create and remove, so a server need not scan to learn of them."""
+    try:
+        return _mark_file().read_bytes()
+    except OSError:
+        return b""
+
+
+@contextlib.contextmanager
+def _marking_change() -> Iterator[None]:
+    yield
+    with contextlib.suppress(OSError):  # A server then sees the change at its next scan.
+        home().mkdir(parents=True, exist_ok=True)
+        _mark_file().write_text(uuid.uuid4().hex)
+
+
+def _mark_file() -> Path:
+    return home() / "library-change"
+
+
+@_marking_change()
 def pull(name: str, on_progress: OnProgress | None = None, hub_only: bool = False) -> LocalModel:
     """Downloads a model, or a newer commit of it. A copy in another program's store stays in use.
 
@@ -71,7 +96,7 @@ def pull(name: str, on_progress: OnProgress | None = None, hub_only: bool = Fals
         raise LibraryError(f"{without_secrets(name)!r} is no name of a model on the hub.")
     with reporting_downloads(on_progress):
         path = fetch(source, check=ARCHITECTURE_CHECK, update=True)
-    return _model_at(path) or _unlisted(without_secrets(name), path)
+    return _listed_at(path) or model_at(without_secrets(name), path)
 
 
 def _branch_of(model: LocalModel) -> str:
@@ -82,14 +107,10 @@ def _branch_of(model: LocalModel) -> str:
     return f"hf://{on_hub.repository}" + (f":{on_hub.tag}" if on_hub.tag else "")
 
 
-def _model_at(path: Path) -> LocalModel | None:
+def _listed_at(path: Path) -> LocalModel | None:
     """The library's model with these files, and no settings of its own."""
     plain = (model for model in list_models() if model.store not in ("created", "Ollama"))
     return next((model for model in plain if model.path == path), None)
-
-
-def _unlisted(name: str, path: Path) -> LocalModel:
-    return LocalModel(name, "URL", path, str(path), size_of(path), path.stat().st_mtime)
 
 
 def find_base(name: str) -> LocalModel | Path:
@@ -100,9 +121,10 @@ def find_base(name: str) -> LocalModel | Path:
     if isinstance(meaning, LocalModel):
         return meaning
     path = locate(expand_short_name(name) or name, check=ARCHITECTURE_CHECK)
-    return _model_at(path) or path
+    return _listed_at(path) or path
 
 
+@_marking_change()
 def create(
     name: str, base: LocalModel | Path, settings: Mapping[str, Any], move: bool = False
 ) -> LocalModel:
@@ -126,7 +148,7 @@ def create(
     parse(ModelEntry, fields, lambda _, problem: BadRequestError(problem), "The model")
 
     paths = {"model": locate(source, check=ARCHITECTURE_CHECK)}
-    describe(_unlisted(name, paths["model"]))  # It refuses a file that is no model.
+    describe(model_at(name, paths["model"]))  # It refuses a file that is no model.
     if "adapter" in fields:
         paths["adapter"] = find_on_disk(fields["adapter"]) or locate(fields["adapter"])
     return created.store(name, fields, paths, move)
@@ -136,6 +158,7 @@ def copy(source: str, name: str, exact: bool = False) -> LocalModel:
     return create(name, find(source, exact), {})
 
 
+@_marking_change()
 def remove(name: str, exact: bool = False) -> Removal:
     """Raises LibraryError, and changes nothing, where the files are another program's."""
     model = find(name, exact)

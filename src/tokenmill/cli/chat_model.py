@@ -1,6 +1,7 @@
 """The model behind `run` and `chat`: a running server's if one can stand in, else their own."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
@@ -100,6 +101,11 @@ def _on_a_server(model: str, options: Given) -> ServerModel | None:
     refusals = []
     for server in own_servers():
         match = server.match(model, options)
+        if match["name"] is None and server.serves_library and not os.path.exists(model):
+            from tokenmill.loading.checkpoints import locate_model
+
+            locate_model(model)  # The download shows its progress here, and joins the library.
+            match = server.match(model, options)
         if match["name"] is None:
             continue
         if match["differences"]:

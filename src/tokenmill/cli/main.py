@@ -20,6 +20,7 @@ from tokenmill.cli.manage import logs, status, stop
 from tokenmill.cli.models import models
 from tokenmill.cli.option_flags import with_option_flags
 from tokenmill.cli.predict import predict
+from tokenmill.cli.ps import ps
 from tokenmill.cli.rank import rank
 from tokenmill.cli.router import RouterCommand, router
 from tokenmill.cli.run import run
@@ -41,6 +42,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "rm": remove,
     "router": router,
     "deploy": deploy,
+    "ps": ps,
     "status": status,
     "logs": logs,
     "stop": stop,

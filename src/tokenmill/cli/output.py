@@ -19,7 +19,7 @@ def explain_length_stop(completion_tokens: int, max_tokens: int | None) -> None:
     if completion_tokens == max_tokens:
         notice(f"The reply was cut off at max_tokens, {max_tokens}.")
     else:
-        notice("The reply was cut off: it filled the context window.")
+        notice("The reply was cut off by the context window, or by the model's own max_tokens.")
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

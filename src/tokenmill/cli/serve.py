@@ -14,9 +14,13 @@ from tokenmill.server.settings import ServerSettings
 
 def serve(
     models: Annotated[
-        list[str],
-        Argument(metavar="MODEL...", help="Folders, GGUF files, hub names, URLs or model files."),
-    ],
+        list[str] | None,
+        Argument(
+            metavar="[MODEL]...",
+            help="Names, folders, GGUF files, URLs or model files; or one folder of GGUF files. "
+            "By default, the whole library.",
+        ),
+    ] = None,
     *,
     server_options: Annotated[Given, FlagsOf(ServerSettings)],
     registry_options: Annotated[Given, FlagsOf(RegistryOptions)],
@@ -41,6 +45,7 @@ def serve(
 
     \b
     Examples:
+      tokenmill serve
       tokenmill serve HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
       tokenmill serve models.yaml --memory-budget 8GB
     """
@@ -57,4 +62,5 @@ def serve(
     if served_model_name is not None:
         entry_fields["name"] = served_model_name
     logging.getLogger("tokenmill.server").setLevel(logging.INFO)
-    runner.serve(served_models(models, entry_fields, registry_options, settings), settings)
+    served = served_models(models or (), entry_fields, registry_options, settings)
+    runner.serve(served, settings, serves_commands=True)

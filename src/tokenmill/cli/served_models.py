@@ -1,22 +1,29 @@
 """From the arguments of `tokenmill serve` to its models."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from tokenmill.catalog.library_settings import with_library_settings
+from tokenmill.catalog.library_settings import settings_of, with_library_settings
 from tokenmill.catalog.mistakes import parse
+from tokenmill.catalog.ollama_settings import settings_over
 from tokenmill.catalog.reading import is_model_file, read_model_file, refuse_repeated_names
 from tokenmill.catalog.schema import CLUSTER_KEYS, ModelEntry
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.models import ModelOptions, RegistryOptions
 from tokenmill.config.option import options_of, read_size
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.loaders.sources.local_model import LocalModel
 from tokenmill.server.registry.budget import Budget
 from tokenmill.server.registry.local import LocalModels
+from tokenmill.server.registry.sources import GgufFolder, Library, is_collection
+from tokenmill.server.registry.watched import ModelSource, WatchedModels
 from tokenmill.server.settings import MIN_PROMPT_TOKENS, ServerSettings, TransferSettings
+
+logger = logging.getLogger("tokenmill.server")
 
 Value = TypeVar("Value")
 
@@ -32,6 +39,8 @@ def served_models(
     settings: ServerSettings,
 ) -> LocalModels:
     """`entry_fields` has the flags that apply to each model that is named on the command line."""
+    if (source := _source_of(arguments)) is not None:
+        return _watched_models(source, entry_fields, RegistryOptions(**registry_options), settings)
     names = [argument for argument in arguments if not is_model_file(argument)]
     files = [read_model_file(Path(name), CLUSTER_KEYS) for name in arguments if is_model_file(name)]
     is_alone = len(names) == 1 and not files
@@ -58,6 +67,37 @@ def served_models(
     return LocalModels(
         entries, budget, idle, settings.enable_tracing, is_alone, settings.transfer, is_editable
     )
+
+
+def _source_of(arguments: Sequence[str]) -> ModelSource | None:
+    if not arguments:
+        return Library()
+    folder = Path(os.path.expanduser(arguments[0]))
+    return GgufFolder(folder) if len(arguments) == 1 and is_collection(folder) else None
+
+
+def _watched_models(
+    source: ModelSource,
+    entry_fields: Mapping[str, Any],
+    options: RegistryOptions,
+    settings: ServerSettings,
+) -> WatchedModels:
+    if entry_fields.keys() & {"name", "lora", "adapter"} or settings.transfer is not None:
+        raise ConfigError(
+            "--served-model-name, --lora, --adapter and --kv-transfer-address need one MODEL."
+        )
+    _parsed({"model": "any", **entry_fields})  # A bad flag shows now, and not for each model.
+
+    def entry_for(model: LocalModel) -> ModelEntry:
+        own = settings_of(model)
+        for note in own.notes:
+            logger.info("%s: %s", model.name, note)
+        fields = settings_over(own.fields, entry_fields)
+        return _parsed(fields | {"name": model.name, "model": model.source})
+
+    idle = _IDLE_SECONDS if options.idle_seconds is None else options.idle_seconds
+    budget = Budget(read_size(options.memory_budget))
+    return WatchedModels(source, entry_for, budget, idle, settings.enable_tracing)
 
 
 def transfer_settings(
@@ -98,10 +138,14 @@ def _host_and_port(url: str) -> tuple[str | None, int | None]:
 
 
 def _entry(fields: Mapping[str, Any]) -> ModelEntry:
+    return with_library_settings(_parsed(fields))
+
+
+def _parsed(fields: Mapping[str, Any]) -> ModelEntry:
     def fail(steps: object, problem: str) -> ConfigError:
         return ConfigError(problem.removeprefix("The file: "))
 
-    return with_library_settings(parse(ModelEntry, fields, fail))
+    return parse(ModelEntry, fields, fail)
 
 
 def _refuse_model_flags(entry_fields: Mapping[str, Any]) -> None:

@@ -20,8 +20,10 @@ from tokenmill.server.llm_inference import routes as llm_inference_routes
 from tokenmill.server.llm_inference import serving_routes
 from tokenmill.server.middleware.admission import Admission, Load
 from tokenmill.server.middleware.base_url import OptionalVersion
+from tokenmill.server.middleware.fresh_models import FreshModels
 from tokenmill.server.middleware.guards import LOCAL_ORIGINS, BrowserGuard, KeyGuard
 from tokenmill.server.middleware.request_log import RequestLog, note
+from tokenmill.server.ollama import library_routes as ollama_library_routes
 from tokenmill.server.ollama import model_routes as ollama_model_routes
 from tokenmill.server.ollama import routes as ollama_routes
 from tokenmill.server.openai import microserving_routes, model_routes
@@ -35,10 +37,13 @@ from tokenmill.server.unknown_paths import UnknownPaths
 
 
 def create_app(service: Service) -> FastAPI:
+    layers = middleware(service.settings, service.load)
+    if service.models.follows_disk:
+        layers.append(Middleware(FreshModels, service.models))
     app = FastAPI(
         title="tokenmill",
         version=version("tokenmill"),
-        middleware=middleware(service.settings, service.load),
+        middleware=layers,
         exception_handlers={HTTPException: answer_with_error},
         docs_url=None,  # These two pages would load their scripts from another host.
         redoc_url=None,
@@ -54,6 +59,7 @@ def create_app(service: Service) -> FastAPI:
         anthropic_routes.router,
         ollama_routes.router,
         ollama_model_routes.router,
+        ollama_library_routes.router,
         llama_cpp_routes.router,
         llm_inference_routes.router,
         serving_routes.router,

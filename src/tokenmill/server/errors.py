@@ -81,6 +81,8 @@ def anthropic_body(error: ApiError) -> dict[str, Any]:
 
 
 def ollama_body(error: ApiError) -> dict[str, Any]:
+    if error.code == "model_not_found":  # Its clients look for these words.
+        return {"error": f"model not found: {error}"}
     return {"error": str(error)}
 
 

@@ -1,5 +1,7 @@
 """What `run`, `chat` and `status` ask of their own user's server, over its Unix socket."""
 
+import asyncio
+import contextlib
 import os
 from functools import cache
 from importlib.metadata import version
@@ -15,7 +17,9 @@ from tokenmill.catalog.schema import ModelEntry
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.models import ModelOptions
 from tokenmill.config.option import options_of
+from tokenmill.contracts.errors import TokenmillError
 from tokenmill.frontend.validation import validate
+from tokenmill.loaders.sources.locate import as_path, find_on_disk, model_with_settings
 from tokenmill.server.bodies import json_response, read_object
 from tokenmill.server.errors import ApiError
 from tokenmill.server.middleware.callers import is_owner
@@ -63,7 +67,10 @@ async def about(request: Request) -> Response:
 async def match(request: Request) -> Response:
     """The served model that a command means, and the flags in which it differs from the command."""
     wanted, models = validate(Wanted, await read_object(request)), service_of(request).models
-    if (served := _served_name(models, wanted)) is None:
+    if (served := await _served_name(models, wanted)) is None and models.follows_disk:
+        await models.rescan()
+        served = await _served_name(models, wanted)
+    if served is None:
         return json_response({"name": None})
     return json_response(
         {
@@ -75,20 +82,39 @@ async def match(request: Request) -> Response:
     )
 
 
-def _served_name(models: ModelRegistry, wanted: Wanted) -> ServedName | None:
+async def _served_name(models: ModelRegistry, wanted: Wanted) -> ServedName | None:
     """A path means those files, even where a served model has the same text as its name."""
-    path = _existing_path(wanted["model"], wanted["folder"])
+    name = wanted["model"]
+    try:
+        path = as_path(os.path.join(wanted["folder"], os.path.expanduser(name)))
+    except TokenmillError:  # The command's own load reports that.
+        return None
     if path is None:
-        try:
-            return models.find(wanted["model"])
-        except ApiError:
-            pass
-    for served in models.served_names.values():
-        source = served.entry.model
-        is_same = source == wanted["model"] if path is None else _existing_path(source) == path
-        # A model that was given a character of its own is used only by its name.
-        is_plain = served.adapter is None and _own_settings(served.entry) <= {"quantization"}
-        if is_same and is_plain:
+        with contextlib.suppress(ApiError):
+            return models.find(name)
+        if models.serves_library:
+            return models.find_by_part(name)
+    # A model that was given a character of its own is used only by its name.
+    plain = [
+        served
+        for served in models.served_names.values()
+        if served.adapter is None and _own_settings(served.entry) <= {"quantization"}
+    ]
+    return await asyncio.to_thread(_with_same_files, models, plain, name, path)
+
+
+def _with_same_files(
+    models: ModelRegistry, candidates: list[ServedName], name: str, path: Path | None
+) -> ServedName | None:
+    with contextlib.suppress(TokenmillError):
+        # A path in the server's working folder is not what the command means.
+        if path is None and as_path(name) is None and model_with_settings(name) is None:
+            path = find_on_disk(name)
+    if path is None:
+        return None
+    for served in candidates:
+        stored = models.stored_model(served.entry.name)
+        if stored is not None and stored.path.resolve() == path.resolve():
             return served
     return None
 

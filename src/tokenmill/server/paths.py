@@ -22,5 +22,10 @@ def is_page_path(path: str) -> bool:
     return path == "/" or path.startswith("/assets/")
 
 
+def is_upload_path(path: str) -> bool:
+    """Its body is a model's file, which the route reads in pieces."""
+    return path.startswith("/api/blobs/")
+
+
 def is_admin_path(path: str) -> bool:
     return path.startswith("/admin/") or path in _SERVING_PATHS

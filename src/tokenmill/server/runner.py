@@ -1,6 +1,7 @@
 """Runs the server until it is signalled or its engine fails."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import socket
@@ -13,10 +14,12 @@ from starlette.types import Receive, Scope, Send
 from tokenmill.contracts.errors import ConfigError, EngineDeadError
 from tokenmill.server.app import create_app
 from tokenmill.server.bounded_server import BoundedServer
+from tokenmill.server.middleware.callers import OWNER
 from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
 from tokenmill.system.process_memory import limit_arenas, return_freed_memory
+from tokenmill.system.server_sockets import published_socket
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +34,16 @@ def serve(
     models: ModelRegistry,
     settings: ServerSettings,
     on_listening: Callable[[str], None] = lambda url: None,
+    serves_commands: bool = False,
 ) -> None:
-    """Serve until a signal. Raises EngineDeadError if the engine's failure ended the server."""
+    """Serve until a signal. Raises EngineDeadError if the engine's failure ended the server.
+
+    With `serves_commands`, the user's `run`, `chat` and `ps` reach the server by a Unix socket.
+    """
     # A taken port shows before a load, and connections are refused until preloads are done.
     limit_arenas()
     with bind(settings.host, settings.port) as listener:
-        server = HttpServer(Service(models, settings), on_listening)
+        server = HttpServer(Service(models, settings), on_listening, serves_commands)
         asyncio.run(server.run_on(listener))
     if server.failure is not None:
         raise server.failure
@@ -62,13 +69,16 @@ def bind(host: str, port: int, is_shared: bool = False) -> socket.socket:
 
 
 class HttpServer(BoundedServer):
-    def __init__(self, service: Service, on_listening: Callable[[str], None]) -> None:
+    def __init__(
+        self, service: Service, on_listening: Callable[[str], None], serves_commands: bool = False
+    ) -> None:
         timeout = service.settings.client_timeout_seconds
         super().__init__(self._answer, service.load, timeout, _SECONDS_FOR_LAST_WRITES)
         self.failure: EngineDeadError | None = None
         self._service = service
         self._app = create_app(service)
         self._on_listening = on_listening
+        self._serves_commands = serves_commands
         self._deadline: float | None = None
 
     def apply(self, settings: ServerSettings) -> None:
@@ -79,21 +89,28 @@ class HttpServer(BoundedServer):
             self._app = create_app(self._service)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        _, port = scope.get("server") or (None, None)
+        if port is None and self._serves_commands:  # Only the Unix socket has no port.
+            scope[OWNER] = True
         await self._app(scope, receive, send)
 
     async def run_on(self, listener: socket.socket) -> None:
         try:
             gc.freeze()  # Collections then pass over the modules, which are most of the objects.
             await self._service.models.start()
-            await self.serve([listener])
+            with published_socket() if self._serves_commands else contextlib.nullcontext() as own:
+                await self.serve([listener] if own is None else [listener, own])
         finally:
             await self._service.models.close()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
+            if listener.family == socket.AF_UNIX:
+                continue
             host, port = listener.getsockname()[:2]
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            self._service.url = url
             logger.info("listening on %s", url)
             self._on_listening(url)
 

@@ -119,7 +119,7 @@ class ServerSettings:
             setattr(self, name, key and key.strip())
         if self.admin_key in self.named_keys.values():
             raise ConfigError("--admin-key must differ from every API key.")
-        if not (self.named_keys or self.allow_no_key or _is_loopback(self.host)):
+        if not (self.named_keys or self.allow_no_key or is_loopback(self.host)):
             raise ConfigError(
                 f"With no API key, anyone who reaches {self.host!r} could use the server. Set "
                 "TOKENMILL_API_KEY or TOKENMILL_API_KEYS, or give --allow-no-key if that is meant."
@@ -150,7 +150,7 @@ def ingress_settings(fields: Mapping[str, Any]) -> ServerSettings:
     return ServerSettings(**validate(ServerSettings, options))
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

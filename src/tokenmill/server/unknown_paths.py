@@ -11,7 +11,6 @@ from tokenmill.server.errors import ApiError
 
 _LONGEST_PATH = 200
 _ENDING_BONUS = 0.2  # Small enough that a route which is one typo away still wins.
-_MODEL_STORE_VERBS = ("blobs", "copy", "create", "delete", "push")
 
 
 class UnknownPaths:
@@ -26,8 +25,8 @@ class UnknownPaths:
         return ApiError(404, message, code="route_not_found").response(request.scope)
 
     def _advice(self, method: str, path: str) -> str:
-        if path.removeprefix("/api/").partition("/")[0] in _MODEL_STORE_VERBS:  # Ollama's.
-            return "The server's models come from its command line or its model file."
+        if path == "/api/push":  # Ollama's.
+            return "Models cannot be pushed to a registry."
 
         def nearness(route: Route) -> tuple[float, bool]:
             # A base URL with too much in it leaves a whole route at the end of the path.

@@ -9,7 +9,9 @@ from typing import Any, Literal
 from tokenmill.loaders.gguf.parts import part_names
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
 
-Store = Literal["created", "Ollama", "hub", "ModelScope", "URL", "MLC", "LM Studio", "llama.cpp"]
+Store = Literal[
+    "created", "path", "Ollama", "hub", "ModelScope", "URL", "MLC", "LM Studio", "llama.cpp"
+]
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class LocalModel:
         """It changes when the files or the settings do."""
         identity = (self.source, self.size, self.modified, self.settings)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def model_at(name: str, path: Path) -> LocalModel:
+    """Files that no store lists."""
+    return LocalModel(name, "path", path, str(path), size_of(path), path.stat().st_mtime)
 
 
 def plain_name(name: str) -> str:

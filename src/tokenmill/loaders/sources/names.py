@@ -38,9 +38,11 @@ def list_models() -> list[LocalModel]:
 
 def find(name: str, exact: bool = False) -> LocalModel:
     """The model of this name or, unless `exact`, with this part of a name. Never a path."""
-    if (model := _with_settings(name)) is not None:
-        return model
-    models = list_models()
+    return _with_settings(name) or find_among(name, list_models(), exact)
+
+
+def find_among(name: str, models: Sequence[LocalModel], exact: bool = False) -> LocalModel:
+    """As `find`, in a listing that the caller has kept."""
     if (model := _named(name, models)) is not None:
         return model
     # Each of these names one model, which another of a longer name must not stand in for.

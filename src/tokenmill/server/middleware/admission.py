@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenmill.contracts import limits
 from tokenmill.server.errors import RETRY_SOON, ApiError, shutting_down
 from tokenmill.server.middleware.request_log import note
-from tokenmill.server.paths import is_admin_path
+from tokenmill.server.paths import is_admin_path, is_upload_path
 
 TokenCounts = Counter[tuple[str, str]]
 """Counts by the name of a key and the kind of token."""
@@ -66,7 +66,10 @@ class Admission:
         try:
             self._admit(is_admin_path(scope["path"]))
             try:
-                await self._run(scope, await _read_body(request), receive, send)
+                if is_upload_path(scope["path"]):
+                    await self._app(scope, receive, send)
+                else:
+                    await self._run(scope, await _read_body(request), receive, send)
             finally:
                 self._load.in_progress -= 1
         except ApiError as error:

@@ -98,11 +98,11 @@ class KeyGuard(_Guard):
         if path in HEALTH_PATHS or is_page_path(path) or name == ADMIN_KEY_NAME or is_owner(scope):
             return None
         if not is_admin_path(path):
-            return _wrong_key("API") if self._api_keys and name is None else None
+            return wrong_key("API") if self._api_keys and name is None else None
         if settings.admin_key is None:
             message = "The admin routes are off. Start the server with --admin-key."
             return ApiError(403, message, code="admin_off")
-        return _wrong_key("admin")
+        return wrong_key("admin")
 
 
 def _has_key(headers: Headers, key: str) -> bool:
@@ -111,7 +111,7 @@ def _has_key(headers: Headers, key: str) -> bool:
     return any(hmac.compare_digest(text.strip().encode("latin-1"), key.encode()) for text in given)
 
 
-def _wrong_key(kind: str) -> ApiError:
+def wrong_key(kind: str) -> ApiError:
     return ApiError(
         401,
         f"The {kind} key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",

@@ -1,6 +1,9 @@
 """What Ollama's clients ask about a server and its models."""
 
+import asyncio
+import contextlib
 import hashlib
+from collections.abc import Iterable
 from importlib.metadata import version
 
 from fastapi import APIRouter
@@ -8,13 +11,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenmill.api.facts import ModelFacts
+from tokenmill.catalog.library import LocalModel, Summary, describe
+from tokenmill.catalog.modelfile import modelfile_text
+from tokenmill.catalog.ollama_settings import shown_settings
+from tokenmill.catalog.schema import ModelEntry
+from tokenmill.contracts.errors import TokenmillError
 from tokenmill.server.bodies import Json, json_response, read_object
 from tokenmill.server.ollama.from_events import timestamp
 from tokenmill.server.ollama.leniency import in_lower_case
-from tokenmill.server.ollama.schema import PullBody, ShowBody
+from tokenmill.server.ollama.schema import ShowBody
 from tokenmill.server.openapi import described
-from tokenmill.server.registry.base import ServedName
-from tokenmill.server.service import ServedModel, service_of
+from tokenmill.server.registry.base import ModelRegistry, ServedName
+from tokenmill.server.service import service_of
 
 router = APIRouter(prefix="/api")
 
@@ -33,13 +41,9 @@ async def ollama_version() -> Response:
 @router.head("/tags", include_in_schema=False)
 @router.get("/tags", **described(None, Json))
 async def ollama_tags(request: Request) -> Response:
-    """Every model. One that has never been loaded or described has no size and no details."""
+    """Every model. One that is yet to be downloaded has no size and no details."""
     models = service_of(request).models
-    cards = [
-        _card(served_name, models.facts.get(served_name.entry.name))
-        for served_name in models.served_names.values()
-    ]
-    return json_response({"models": cards})
+    return json_response({"models": await _cards(models, models.served_names.values())})
 
 
 @router.get("/ps", **described(None, Json))
@@ -56,14 +60,16 @@ async def ollama_ps(request: Request) -> Response:
             "context_length": facts.context_window,
             "expires_at": _NEVER if status.unloads_at is None else timestamp(status.unloads_at),
         }
-        cards.append(_card(served_name, facts) | running)
+        (card,) = await _cards(models, [served_name])
+        cards.append(card | running)
     return json_response({"models": cards})
 
 
 @router.post("/show", **described(ShowBody, Json))
 async def ollama_show(request: Request) -> Response:
-    """A model's details and capabilities."""
-    model = await _named_model(request)
+    """A model's details, capabilities and settings. Its weights are not loaded."""
+    service, body = service_of(request), in_lower_case(await read_object(request))
+    model = service.model(body.get("model") or body.get("name"))
     facts = await model.describe()
     family = facts.architecture
     info = {
@@ -74,52 +80,69 @@ async def ollama_show(request: Request) -> Response:
     }
     if facts.embedding_width is not None:
         info[f"{family}.embedding_length"] = facts.embedding_width
-    shown = {"template": facts.chat_template or "", "model_info": info}
-    return json_response(_card(model.served_name, facts) | shown)
+    entry = model.served_name.entry
+    (card,) = await _cards(service.models, [model.served_name])
+    shown = {
+        "template": facts.chat_template or "",
+        "model_info": info,
+        "modelfile": modelfile_text(entry, source=model.name),
+    }
+    return json_response(card | shown | shown_settings(entry))
 
 
-@router.post("/pull", **described(PullBody, Json))
-async def ollama_pull(request: Request) -> Response:
-    """Download a model of this server's, if need be. Many apps ask for that as they start."""
-    await (await _named_model(request)).describe()
-    # One line is both a whole reply and a stream of one record.
-    return Response('{"status": "success"}\n', media_type="application/json")
+async def _cards(models: ModelRegistry, served_names: Iterable[ServedName]) -> list[Json]:
+    wanted = [(served, models.facts.get(served.entry.name)) for served in served_names]
+
+    def read() -> list[Json]:
+        return [_card(one, facts, models.stored_model(one.entry.name)) for one, facts in wanted]
+
+    return await asyncio.to_thread(read)
 
 
-async def _named_model(request: Request) -> ServedModel:
-    body = in_lower_case(await read_object(request))
-    return service_of(request).model(body.get("model") or body.get("name"))
-
-
-def _card(served_name: ServedName, facts: ModelFacts | None) -> Json:
+def _card(served_name: ServedName, facts: ModelFacts | None, stored: LocalModel | None) -> Json:
+    """The size, the date and the details are the files', so a load changes none of them."""
     entry = served_name.entry
-    identity = repr(
-        (entry.model, entry.quantization, served_name.adapter and entry.lora[served_name.adapter])
-    )
+    adapter = served_name.adapter and entry.lora[served_name.adapter]
+    identity = repr((stored.digest if stored else entry.model, entry.quantization, adapter))
     card = {
         "name": served_name.name,
         "model": served_name.name,
-        "modified_at": timestamp(served_name.created),
-        "size": 0 if facts is None else facts.weight_bytes,
+        "modified_at": timestamp(stored.modified if stored else served_name.created),
+        "size": stored.size if stored else facts.weight_bytes if facts else 0,
         "digest": hashlib.sha256(identity.encode()).hexdigest(),
-        "details": {} if facts is None else _details(facts),
+        "details": _details(entry, facts, _summary(stored)),
     }
     if facts is None:
         return card
     return card | {"capabilities": _capabilities(facts.of_adapter(served_name.adapter))}
 
 
-def _details(facts: ModelFacts) -> Json:
-    count = facts.parameters
+def _summary(stored: LocalModel | None) -> Summary | None:
+    with contextlib.suppress(TokenmillError, OSError):  # The model's own load reports that.
+        return stored and describe(stored)
+    return None
+
+
+def _details(entry: ModelEntry, facts: ModelFacts | None, summary: Summary | None) -> Json:
+    """Only the context window is the server's, once it has sized the model."""
+    if summary is None:
+        if facts is None:
+            return {}
+        summary = Summary(facts.container, facts.architecture, None, facts.formats, None)
+    count = summary.parameters or (facts and facts.parameters)
     return {
         "parent_model": "",
-        "format": facts.container,
-        "family": facts.architecture,
-        "families": [facts.architecture],
-        "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
-        "quantization_level": facts.formats.upper(),
-        "context_length": facts.context_window,
+        "format": summary.format.lower(),
+        "family": summary.family,
+        "families": [summary.family],
+        "parameter_size": _parameter_size(count) if count else "",
+        "quantization_level": (entry.quantization or summary.quantization).upper(),
+        "context_length": facts.context_window if facts else summary.context_window,
     }
+
+
+def _parameter_size(count: int) -> str:
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
 
 
 def _capabilities(facts: ModelFacts) -> list[str]:

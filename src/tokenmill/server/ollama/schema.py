@@ -111,3 +111,28 @@ class ShowBody(TypedDict, total=False):
 
 class PullBody(ShowBody, total=False):
     stream: StrictBool | None
+
+
+class CopyBody(TypedDict):
+    source: str
+    destination: str
+
+
+Uploads = Annotated[dict[str, str], Field(max_length=limits.MAX_INPUTS)]
+"""The digest of each file, by its name."""
+_Base = TypedDict("_Base", {"from": str | None}, total=False)
+
+
+class CreateBody(PullBody, _Base, total=False):
+    files: Uploads | None
+    adapters: Uploads | None
+    system: str | None
+    template: str | None
+    parameters: dict[str, Any] | None
+    messages: Annotated[list[dict[str, Any]], Field(max_length=limits.MAX_MESSAGES)] | None
+    license: str | list[str] | None
+    quantize: str | None
+    quantization: str | None
+    renderer: str | None
+    parser: str | None
+    remote_host: str | None

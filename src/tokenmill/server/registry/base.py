@@ -11,6 +11,7 @@ from tokenmill.api.facts import ModelFacts
 from tokenmill.api.metrics import LabelledMetrics
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.contracts.errors import BadRequestError
+from tokenmill.loaders.sources.local_model import LocalModel
 from tokenmill.server.errors import ApiError
 from tokenmill.server.registry.jobs import Job
 from tokenmill.server.registry.status import Status
@@ -35,6 +36,8 @@ class ModelRegistry(ABC):
     """A server's models. The methods take an entry's own name, and run on one event loop."""
 
     has_idle_times = True
+    follows_disk = False
+    """Whether models come and go with their files."""
     serves_library = False
 
     def __init__(self, entries: Iterable[ModelEntry]) -> None:
@@ -68,6 +71,20 @@ class ModelRegistry(ABC):
             return alike[0]
         message = f"The model {name[:200]!r} does not exist. {self._choices(name[:200])}"
         raise ApiError(404, message, param="model", code="model_not_found")
+
+    def find_by_part(self, name: str) -> ServedName | None:
+        """The library's model that a part of its name means on the command line."""
+        return None
+
+    def stored_model(self, name: str) -> LocalModel | None:
+        """A model's files, if they are on this machine. It may read the disk, from any thread."""
+        return None
+
+    async def notice_changes(self) -> None:  # noqa: B027 - most registries have none
+        """Follow the changes to the disk that are quick to see."""
+
+    async def rescan(self) -> None:  # noqa: B027 - most registries have nothing to scan
+        """Follow all changes to the disk."""
 
     def is_loaded(self, name: str) -> bool:
         """Whether a request is known to start without a load."""

@@ -26,6 +26,8 @@ from tokenmill.contracts.errors import (
 from tokenmill.frontend.model import model_tokenizers, sampling_resolvers
 from tokenmill.kv_transfer.listener import Listener
 from tokenmill.kv_transfer.microserving import Microserving
+from tokenmill.loaders.sources.local_model import LocalModel, model_at
+from tokenmill.loaders.sources.locate import find_on_disk
 from tokenmill.loading.checkpoints import locate_model
 from tokenmill.loading.load import PreparedModel, prepare_model
 from tokenmill.loading.options import LoadOptions
@@ -84,6 +86,12 @@ class LocalModels(ModelRegistry):
     @property
     def batch_size(self) -> int:
         return max(1, sum(one.facts.batch_size for one in self._tasks if one.facts))
+
+    def stored_model(self, name: str) -> LocalModel | None:
+        with contextlib.suppress(TokenmillError, OSError):  # The model's own load reports that.
+            if (entry := self.entries.get(name)) and (path := find_on_disk(entry.model)):
+                return model_at(name, path)
+        return None
 
     def is_loaded(self, name: str) -> bool:
         return self._state_of(name) == "ready"
@@ -174,10 +182,7 @@ class LocalModels(ModelRegistry):
 
     async def remove(self, name: str) -> None:
         async with self._edit_lock:
-            self._unlist(self.find(name).entry.name)
-            self._current.pop(name, None)
-            self._failures.pop(name, None)
-            leaving = self._retire_all(name)
+            leaving = self._drop(self.find(name).entry.name)
         await _wait_until_gone(leaving)
 
     async def unload(self, name: str) -> None:
@@ -207,7 +212,7 @@ class LocalModels(ModelRegistry):
                 instance.retire()  # The next request loads it again.
 
     def check_loadable(self) -> None:
-        if self.serves_library or len(self.entries) != 1:
+        if self.follows_disk or len(self.entries) != 1:
             return
         (name,) = self.entries
         if name in self._failures:
@@ -233,6 +238,13 @@ class LocalModels(ModelRegistry):
             yield
         finally:
             self._replacements.pop(name).set()
+
+    def _drop(self, name: str) -> list[Instance]:
+        """Stop serving a model. Its instances leave when their requests have ended."""
+        self._unlist(name)
+        self._current.pop(name, None)
+        self._failures.pop(name, None)
+        return self._retire_all(name)
 
     def _instances_of(self, name: str) -> list[Instance]:
         return self._instances.get(name, [])
