@@ -28,6 +28,7 @@ from tokenmill.cli.serve import serve
 from tokenmill.cli.show import show
 from tokenmill.contracts.errors import TokenmillError
 from tokenmill.system.logs import log_to_stderr
+from tokenmill.system.out_of_memory import plain_message
 
 _OBJECTS_A_COLLECTION = 100_000
 _COMMANDS: dict[str, Callable[..., None]] = {
@@ -109,5 +110,7 @@ def main() -> None:
     try:
         # A shell asks for completions without arguments, and needs every command.
         create_app(sys.argv[1:] or _COMMANDS)(prog_name="tokenmill")
-    except (TokenmillError, OSError) as error:
-        sys.exit(f"error: {error}")
+    except Exception as error:
+        if (message := plain_message(error, TokenmillError, OSError)) is None:
+            raise
+        sys.exit(f"error: {message}")
