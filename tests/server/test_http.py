@@ -94,7 +94,7 @@ def test_a_base_url_may_lack_v1(server):
         ("/openai/deployments/a/v1/embeddings", "POST /v1/embeddings."),
         ("/api/tag", "GET /api/tags."),
         ("/V1/MODELS", "GET /v1/models."),
-        ("/api/create", "its model file."),
+        ("/api/push", "cannot be pushed to a registry."),
     ],
 )
 def test_an_unknown_path_is_told_the_nearest_route(server, path, advice):

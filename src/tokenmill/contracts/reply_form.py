@@ -5,9 +5,10 @@ The formats' strings are patterns, as `text/marker_patterns.py` defines them.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from tokenmill.contracts.constraint import Grammar
+if TYPE_CHECKING:  # It imports NumPy, and every command imports this module.
+    from tokenmill.contracts.constraint import Grammar
 
 Thinking = Literal["off", "optional", "open"]
 """Whether a reply starts with reasoning. With "open", the prompt has already begun it."""
@@ -90,7 +91,7 @@ class ReplyForm:
     tools: tuple[Tool, ...] = ()
     calls_follow_text: bool = False
     """Whether text may precede calls. Otherwise a reply is calls from its start, or has none."""
-    grammar: Grammar | None = None
+    grammar: "Grammar | None" = None
     keeps_leading_space: bool = False
     """Whether a first space stays, which some tokenizers drop. Completions and grammars need it."""
     reasoning: ReasoningFormat = ReasoningFormat()
