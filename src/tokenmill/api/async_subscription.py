@@ -13,6 +13,7 @@ from tokenmill.contracts.request import Update, Wake
 from tokenmill.frontend.events import Event
 from tokenmill.frontend.prepared import PreparedRequest, all_events, prepare, start_of
 from tokenmill.frontend.request import PoolingRequest, Request
+from tokenmill.system.offload import offload
 
 
 class _Dispatcher:
@@ -78,10 +79,14 @@ async def run_request(
     request: Request | PoolingRequest,
     streams: bool,
     prefiller: Prefiller | None = None,
+    size: int = 0,
 ) -> AsyncGenerator[list[Event]]:
-    """Yields [Start], and then the events in groups, or all in one unless it `streams`."""
+    """Yields [Start], and then the events in groups, or all in one unless it `streams`.
+
+    `size` is that of the request, in bytes.
+    """
     with slot.pending(request.id) as pending:
-        prepared = await asyncio.to_thread(prepare, slot.get(), request)
+        prepared = await offload(size, prepare, slot.get(), request)
         updates = await submit_async(slot, prepared, pending, streams, prefiller)
     with closing(updates):
         yield [start_of(prepared)]
@@ -89,5 +94,9 @@ async def run_request(
             yield await asyncio.to_thread(all_events, prepared, [one async for one in updates])
             return
         async for update in updates:
-            for events in prepared.events(update):
+            if any(delta.prompt_logprobs for delta in update.deltas):
+                groups = await asyncio.to_thread(prepared.events, update)
+            else:
+                groups = prepared.events(update)
+            for events in groups:
                 yield events

@@ -202,10 +202,16 @@ def _entry_of_text(value: object) -> object:
     return {"model": value} if isinstance(value, str) else value
 
 
+def _refuse_quoted_version(value: object) -> object:
+    if value == "1":
+        raise ValueError("Input should be the number 1, without quotes")
+    return value
+
+
 class ModelFile(Section, RegistryOptions):
     """The models of a server or a cluster."""
 
-    version: Literal[1]
+    version: Annotated[Literal[1], BeforeValidator(_refuse_quoted_version)]
     models: list[
         Annotated[
             ModelEntry, BeforeValidator(_entry_of_text, json_schema_input_type=ModelEntry | Text)

@@ -4,10 +4,18 @@ The Python API, the bodies of every dialect, the `defaults` of the model file an
 all inherit from these classes, and pydantic validates them. None always means the default.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, GetPydanticSchema, StrictBool, with_config
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    StrictBool,
+    WrapValidator,
+    with_config,
+)
 from typing_extensions import TypedDict
 
 from tokenmill.contracts import limits
@@ -24,11 +32,21 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _copy_plain_ids(value: object, validate: Callable[[object], object]) -> object:
+    """A request may have millions of ids, and this is several times as fast as validating each."""
+    if type(value) is list and value and all(type(item) is int for item in value):
+        return value.copy()
+    return validate(value)
+
+
+PLAIN_IDS = WrapValidator(_copy_plain_ids)
+"""For a list that takes any number of any integers, among other things."""
 _NUMERIC = BeforeValidator(_refuse_non_numbers)
 _FINITE = Field(allow_inf_nan=False)
 
 Count = Annotated[int, Field(ge=0), _NUMERIC]
 Integer = Annotated[int, _NUMERIC]
+TokenIds = Annotated[list[Integer], PLAIN_IDS]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS), _NUMERIC]
 NumChoices = Annotated[int, Field(ge=1, le=limits.MAX_CHOICES), _NUMERIC]
 
@@ -149,7 +167,7 @@ class GenerationOptions(CommonOptions, TokenOptions, total=False):
         list[Integer] | None, Field(max_length=limits.MAX_STOPS, description="Further end tokens.")
     ]
     allowed_token_ids: Annotated[
-        list[Integer] | None,
+        TokenIds | None,
         Field(description="If it has any tokens, no others are sampled."),
     ]
     bad_words: Annotated[

@@ -1,5 +1,6 @@
 """What the engine is asked for, and what it sends back."""
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -94,11 +95,20 @@ class EncodeRequest:
     priority: int = 0
 
 
-@dataclass(frozen=True)
+ALTERNATIVE = struct.Struct("<id")
+"""A token id and its log probability."""
+
+
+@dataclass(slots=True, init=False)
 class TokenLogprob:
     token: int
     logprob: float
-    alternatives: Sequence[tuple[int, float]]
+    alternatives: bytes
+    """A run of `ALTERNATIVE`s, which takes a tenth of the memory of tuples."""
+
+    def __init__(self, token: int, logprob: float, others: Sequence[tuple[int, float]]) -> None:
+        self.token, self.logprob = token, logprob
+        self.alternatives = b"".join(ALTERNATIVE.pack(*other) for other in others)
 
 
 @dataclass

@@ -6,15 +6,18 @@ raised. Between processes it travels as an `Error` in place of a group.
 """
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.contracts.errors import TokenmillError
-from tokenmill.contracts.request import FinishReason, RequestStats
+from tokenmill.contracts.request import ALTERNATIVE, FinishReason, RequestStats
 from tokenmill.ir.arrays import F32
+
+# JSON cannot hold minus infinity; this is OpenAI's stand-in.
+LOWEST_LOGPROB = -9999.0
 
 
 @dataclass(slots=True)
@@ -62,10 +65,26 @@ class ScoredToken:
     """It may be part of a character."""
     logprob: float | None
     """None for a prompt's first token, which nothing predicts."""
-    alternatives: list["ScoredToken"] = field(default_factory=list)
     offset: int = 0
     """In a plain completion, the number of characters ahead of the token in its choice's text."""
     id: int = field(kw_only=True)
+    packed: bytes = field(default=b"", kw_only=True)
+    """The alternatives as the engine gave them. A reply may have millions, so they stay packed."""
+    contents: Mapping[int, bytes] | None = field(default=None, kw_only=True)
+    """The alternatives' contents by id, shared with other tokens."""
+
+    @property
+    def alternatives(self) -> list["ScoredToken"]:
+        contents = self.contents or {}
+        return [
+            ScoredToken(contents[token], max(logprob, LOWEST_LOGPROB), id=token)
+            for token, logprob in ALTERNATIVE.iter_unpack(self.packed)
+        ]
+
+    @property
+    def entries(self) -> int:
+        """How many log probabilities it has, with those of its alternatives."""
+        return 1 + len(self.packed) // ALTERNATIVE.size
 
     @property
     def text(self) -> str:

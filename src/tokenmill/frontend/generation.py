@@ -1,16 +1,24 @@
 """Generating text: from a `Request` to prompts, and from the engine's deltas to events."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tokenmill.contracts import limits
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError
 from tokenmill.contracts.prompt import EncoderInput, Prompt
 from tokenmill.contracts.reply_form import ReplyForm
-from tokenmill.contracts.request import Delta, EncodeRequest, EngineRequest, TokenLogprob, Update
+from tokenmill.contracts.request import (
+    ALTERNATIVE,
+    Delta,
+    EncodeRequest,
+    EngineRequest,
+    TokenLogprob,
+    Update,
+)
 from tokenmill.frontend.custom_tools import has_unenforced_grammar
 from tokenmill.frontend.encoder_inputs import source_prompt
 from tokenmill.frontend.events import (
+    LOWEST_LOGPROB,
     Call,
     ChoiceEnd,
     End,
@@ -24,15 +32,13 @@ from tokenmill.frontend.events import (
 from tokenmill.frontend.model import LoadedModel
 from tokenmill.frontend.reply_forms import chat_form, completion_form
 from tokenmill.frontend.request import Chat, Completions, Request
+from tokenmill.frontend.request_cost import check_echoed, check_logprobs, check_token_total
 from tokenmill.frontend.validation import check_text_size
 from tokenmill.ir.arrays import indices
 from tokenmill.text.chat_template import ChatPrompt
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.messages import has_result_images, has_text, images_of, text_length
 from tokenmill.text.tokenizer import repair
-
-# JSON cannot hold minus infinity; this is OpenAI's stand-in.
-_LOWEST_LOGPROB = -9999.0
 
 
 def check_chat_size(chat: Chat) -> None:
@@ -73,6 +79,9 @@ class Generation:
         self.ignored: tuple[str, ...] = ()
         self.truncated_tokens = self.truncated_messages = 0
         self._prompt_ids: list[list[int]] = []
+        self._echoes: list[str] = []
+        self._scored_prompts: dict[tuple[int, bool], list[ScoredToken]] = {}
+        """By the prompt's index, and whether they are its echo. Its choices share them."""
         self._offsets: dict[int, _TextOffsets] = {}
         """By choice, for plain completions that have begun."""
         if isinstance(given, Chat):
@@ -85,6 +94,7 @@ class Generation:
             most = room if asked is None else min(asked, room)
             self._sampling = replace(self._sampling, max_tokens=most)
         self.prompt_tokens = sum(prompt.given_length for prompt in prompts)
+        self._check_cost()
         budget = model.sampling.thinking_budget(
             request.options, self._form, isinstance(given, Chat)
         )
@@ -100,6 +110,21 @@ class Generation:
         )
 
     # From the request to prompts
+
+    def _check_cost(self) -> None:
+        request = self._request
+        tokens = self.prompt_tokens * request.n
+        check_token_total(tokens, "n" if request.n > 1 else "prompts")
+        counts = {"prompt_logprobs": request.prompt_logprobs}
+        if isinstance(request.input, Completions) and request.input.echo:
+            counts["logprobs"] = request.logprobs
+            self._echoes = list(map(self._echo, request.input.prompts, self._prompt_ids))
+            check_echoed(sum(map(len, self._echoes)) * request.n, "echo")
+        total = 0
+        for field, alternatives in counts.items():
+            if alternatives is not None:
+                total += tokens * (1 + alternatives)
+                check_logprobs(total, field)
 
     def _prepare_chat(self, chat: Chat) -> tuple[list[Prompt], ReplyForm]:
         check_chat_size(chat)
@@ -146,15 +171,17 @@ class Generation:
             raise BadRequestError(problem, "prompts")
         check_text_size(sum(map(len, given.prompts)), "prompts")
         if given.fills_in_middle:
-            self._prompt_ids = self._infill_prompts(given)
+            each: Iterable[list[int]] = self._infill_prompts(given)
         else:
-            self._prompt_ids = [
+            each = (
                 self._truncated(self._tokenize(prompt, given.add_special_tokens))
                 for prompt in given.prompts
-            ]
-        prompts = [self._prompt_of(tokens, "prompts") for tokens in self._prompt_ids]
-        for prompt in prompts:
-            self._check_prompt(prompt, "prompts")
+            )
+        prompts = []
+        for tokens in each:  # One that is too long spares tokenizing the rest.
+            self._prompt_ids.append(tokens)
+            prompts.append(self._prompt_of(tokens, "prompts"))
+            self._check_prompt(prompts[-1], "prompts")
         form = completion_form(self.model, self._request)
         # A reply to a source is a text of its own.
         if self.model.plan.source is not None and form.grammar is None:
@@ -241,8 +268,7 @@ class Generation:
         if isinstance(request.input, Completions) and choice not in self._offsets:
             events += self._begin_completion(request.input, delta)
         if delta.prompt_logprobs is not None and request.prompt_logprobs is not None:
-            scored = self._scored(delta.prompt_logprobs, request.prompt_logprobs, None)
-            events.append(PromptLogprobs(choice, scored))
+            events.append(PromptLogprobs(choice, self._scored_prompt(delta, is_echo=False)))
         if delta.logprobs:
             scored = self._scored(delta.logprobs, request.logprobs, self._offsets.get(choice))
             events.append(Logprobs(choice, scored))
@@ -264,45 +290,61 @@ class Generation:
         events: list[Event] = []
         echoed = ""
         if given.echo:
-            prompt, tokens = given.prompts[number], self._prompt_ids[number]
-            shown = {
-                token
-                for spelling, token in tokenizer.control_ids.items()
-                if not isinstance(prompt, str) or spelling in prompt
-            }
             if self._request.logprobs is not None and delta.prompt_logprobs is not None:
-                entries = [TokenLogprob(tokens[0], 0.0, ()), *delta.prompt_logprobs]
-                offsets = _TextOffsets(Detokenizer(tokenizer, visible=shown), 0)
-                scored = self._scored(entries, self._request.logprobs, offsets)
-                scored[0].logprob = None
-                events.append(Logprobs(delta.index, scored))
-            if isinstance(prompt, str) and not self.truncated_tokens:
-                echoed = repair(prompt)
-            else:
-                echoed = self._spell(tokens, shown)
+                events.append(Logprobs(delta.index, self._scored_prompt(delta, is_echo=True)))
+            echoed = self._echoes[number]
             events.append(Text(delta.index, echoed))
         visible = tokenizer.control_tokens if self._request.shows_control_tokens else ()
         detokenizer = Detokenizer(tokenizer, self._form.keeps_leading_space, visible)
         self._offsets[delta.index] = _TextOffsets(detokenizer, len(echoed))
         return events
 
-    def _spell(self, tokens: Sequence[int], shown: Collection[int]) -> str:
-        detokenizer = Detokenizer(self.model.tokenizer, visible=shown)
+    def _scored_prompt(self, delta: Delta, is_echo: bool) -> list[ScoredToken]:
+        request, entries = self._request, delta.prompt_logprobs or ()
+        number = delta.index // request.n
+        if (scored := self._scored_prompts.get((number, is_echo))) is not None:
+            return scored
+        if is_echo:
+            assert isinstance(request.input, Completions)
+            first = TokenLogprob(self._prompt_ids[number][0], 0.0, ())
+            offsets = _TextOffsets(self._echo_detokenizer(request.input.prompts[number]), 0)
+            scored = self._scored([first, *entries], request.logprobs, offsets)
+            scored[0].logprob = None
+        else:
+            scored = self._scored(entries, request.prompt_logprobs, None)
+        self._scored_prompts[number, is_echo] = scored
+        return scored
+
+    def _echo(self, prompt: str | list[int], tokens: Sequence[int]) -> str:
+        if isinstance(prompt, str) and not self.truncated_tokens:
+            return repair(prompt)
+        detokenizer = self._echo_detokenizer(prompt)
         return "".join(map(detokenizer.add, tokens)) + detokenizer.finish()
+
+    def _echo_detokenizer(self, prompt: str | list[int]) -> Detokenizer:
+        """It spells the control tokens that the prompt spells."""
+        shown = {
+            token
+            for spelling, token in self.model.tokenizer.control_ids.items()
+            if not isinstance(prompt, str) or spelling in prompt
+        }
+        return Detokenizer(self.model.tokenizer, visible=shown)
 
     def _scored(
         self, entries: Sequence[TokenLogprob], most: int | None, offsets: "_TextOffsets | None"
     ) -> list[ScoredToken]:
         """Each token with up to `most` alternatives."""
-
-        def score(token: int, logprob: float) -> ScoredToken:
-            content = self.model.tokenizer.token_bytes(token)
-            return ScoredToken(content, max(logprob, _LOWEST_LOGPROB), id=token)
-
+        contents: dict[int, bytes] = {}
         tokens = []
         for entry in entries:
-            token = score(entry.token, entry.logprob)
-            token.alternatives = [score(*other) for other in entry.alternatives[:most]]
+            packed = entry.alternatives[: None if most is None else most * ALTERNATIVE.size]
+            for id_, _ in [(entry.token, 0), *ALTERNATIVE.iter_unpack(packed)]:
+                if id_ not in contents:
+                    contents[id_] = self.model.tokenizer.token_bytes(id_)
+            logprob = max(entry.logprob, LOWEST_LOGPROB)
+            token = ScoredToken(
+                contents[entry.token], logprob, id=entry.token, packed=packed, contents=contents
+            )
             if offsets is not None:
                 token.offset = offsets.advance(entry.token)
             tokens.append(token)

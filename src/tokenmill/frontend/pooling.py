@@ -1,7 +1,7 @@
 """The `PreparedRequest`s that give rows of numbers: for each input, or for each of its tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,9 +21,11 @@ from tokenmill.frontend.request import (
     RerankRequest,
     TokensRequest,
 )
+from tokenmill.frontend.request_cost import check_token_total
 from tokenmill.frontend.validation import check_text_size
 from tokenmill.ir.arrays import F32
-from tokenmill.text.tokenizer import Span, SpelledText
+from tokenmill.text.long_texts import Span
+from tokenmill.text.tokenizer import SpelledText
 
 Tokens = Sequence[int]
 
@@ -50,9 +52,19 @@ class _Pooling(ABC):
     def _result(self, rows: F32) -> Vectors | Scores | TokenRows:
         """`rows` is the encoder's output: [output rows of all inputs, width]."""
 
-    def _tokenize(self, texts: Sequence[str], field: str) -> list[list[int]]:
+    def _tokenize(self, texts: Sequence[str], field: str) -> Iterator[list[int]]:
+        """On demand, so that a text that is too long spares tokenizing the rest."""
         check_text_size(sum(map(len, texts)), field)
         return self.model.tokenizer.encode_all(self._cased(texts))
+
+    def _refuse_huge(self, texts: Iterable[str], field: str) -> None:
+        if not self._truncates:
+            for index, text in enumerate(texts):
+                self.model.tokenizer.refuse_huge(text, self._window, (field, index), _SHORTEN)
+
+    def _spell(self, text: str) -> SpelledText:
+        """No token beyond the window needs its place."""
+        return self.model.tokenizer.spell(text, self._window + 1)
 
     def _cased(self, texts: Sequence[str]) -> Sequence[str]:
         return [text.lower() for text in texts] if self._pooling.lowers_case else texts
@@ -66,17 +78,20 @@ class _Pooling(ABC):
             raise BadRequestError.at("prompt_name", f" must be one of the model's: {known}.")
         return "" if name is None else prompts[name]
 
-    def _set_inputs(self, inputs: Sequence[Sequence[Tokens]], field: str, skipped: int = 0) -> None:
+    def _set_inputs(self, inputs: Iterable[Sequence[Tokens]], field: str, skipped: int = 0) -> None:
         """Each input is one text or two. The first `skipped` rows are left out of the pooling."""
-        self._submit(
-            [self._encoder_input(one, (field, index), skipped) for index, one in enumerate(inputs)]
-        )
+        each = (self._encoder_input(one, (field, i), skipped) for i, one in enumerate(inputs))
+        self._submit(each, field)
 
-    def _submit(self, encoder_inputs: list[EncoderInput]) -> None:
+    def _submit(self, each: Iterable[EncoderInput], field: str) -> None:
+        encoder_inputs, self.prompt_tokens = [], 0
+        for encoder_input in each:
+            encoder_inputs.append(encoder_input)
+            self.prompt_tokens += len(encoder_input.tokens)
+            check_token_total(self.prompt_tokens, field)
         self.engine_request: EngineRequest | EncodeRequest = EncodeRequest(
             self._id, encoder_inputs, self._priority
         )
-        self.prompt_tokens = sum(len(one.tokens) for one in encoder_inputs)
 
     def _encoder_input(
         self, texts: Sequence[Tokens], path: FieldPath, skipped: int
@@ -114,9 +129,10 @@ class Embedding(_Pooling):
             return
         prompt, skipped = self._instruction(request.prompt_name), 0
         if prompt and self._pooling.skips_prompt:
-            skipped = len(model.framing.opening()) + len(self._tokenize([prompt], "input")[0])
+            skipped = len(model.framing.opening()) + len(next(self._tokenize([prompt], "input")))
         texts = self._tokenize([f"{prompt}{text}" for text in request.input], "input")
-        self._set_inputs([[tokens] for tokens in texts], "input", skipped)
+        self._refuse_huge(map(str, request.input), "input")
+        self._set_inputs(([tokens] for tokens in texts), "input", skipped)
 
     def _unframed(self, tokens: Tokens) -> Tokens:
         """Only its special tokens show that a list of ids is of this model's vocabulary."""
@@ -148,27 +164,33 @@ class Reranking(_Pooling):
                 f"This model scores {count} classes, and a reranker has one. Use classify.", "model"
             )
         self._scoring = "raw" if request.raw_scores else "sigmoid"
+        self._refuse_huge([request.query], "documents")
+        if request.max_tokens_per_doc is None:
+            self._refuse_huge(request.documents, "documents")
         if self._pooling.is_prompted:
             self._prompt_pairs(request)
             return
         (query,) = self._tokenize([request.query], "query")
         documents = self._tokenize(request.documents, "documents")
-        pairs = [(query, tokens[: request.max_tokens_per_doc]) for tokens in documents]
-        self.truncated_tokens = sum(map(len, documents)) - sum(len(kept) for _, kept in pairs)
+        pairs = ((query, self._first(tokens, request.max_tokens_per_doc)) for tokens in documents)
         self._set_inputs(pairs, "documents")
+
+    def _first(self, tokens: Tokens, count: int | None) -> Tokens:
+        kept = tokens[:count]
+        self.truncated_tokens += len(tokens) - len(kept)
+        return kept
 
     def _prompt_pairs(self, request: RerankRequest) -> None:
         """A decoder reads each pair in its template, and is scored on its answer's first token."""
         check_text_size(len(request.query) + sum(map(len, request.documents)), "documents")
-        query, *documents = self.model.tokenizer.spell_all([request.query, *request.documents])
-        self._submit(
-            [
-                self._prompted(query, self._cut(document, request.max_tokens_per_doc), index)
-                for index, document in enumerate(documents)
-            ]
-        )
+        query, most = self._spell(request.query), request.max_tokens_per_doc
+        documents = (self._cut(self._spell(text), most) for text in request.documents)
+        each = (self._prompted(query, document, index) for index, document in enumerate(documents))
+        self._submit(each, "documents")
 
     def _cut(self, text: SpelledText, count: int | None) -> SpelledText:
+        if count is not None and count < len(text.tokens):
+            count = min(count, self._window)
         kept = text.cut(count)
         self.truncated_tokens += len(text.tokens) - len(kept.tokens)
         return kept
@@ -176,6 +198,8 @@ class Reranking(_Pooling):
     def _prompted(self, query: SpelledText, document: SpelledText, index: int) -> EncoderInput:
         model, window, path = self.model, self._window, ("documents", index)
         instruction = self._instruction(None)
+        if self._truncates:  # Otherwise a long query would be tokenized whole for each document.
+            query, document = self._cut(query, window), self._cut(document, window)
         tokens = model.chat_template.encode_pair(query.text, document.text, instruction)
         # Only the texts are cut. Their tokens may merge with the template's, so that can repeat.
         while len(tokens) > window:
@@ -202,8 +226,9 @@ class Classification(_Pooling):
         self._labels = list(model.plan.classes.labels)
         self._scoring = "raw" if request.raw_scores else model.plan.classes.scoring
         inputs = [(texts,) if isinstance(texts, str) else texts for texts in request.input]
-        tokens = iter(self._tokenize([text for texts in inputs for text in texts], "input"))
-        self._set_inputs([[next(tokens) for _ in texts] for texts in inputs], "input")
+        tokens = self._tokenize([text for texts in inputs for text in texts], "input")
+        self._refuse_huge((max(texts, key=len) for texts in inputs), "input")
+        self._set_inputs(([next(tokens) for _ in texts] for texts in inputs), "input")
 
     def _result(self, rows: F32) -> Scores:
         return Scores(rows, _scores(rows, self._scoring), self._labels, self.prompt_tokens)
@@ -220,21 +245,21 @@ class TokenEncoding(_Pooling):
         self._scoring = "raw" if classes is None or request.raw_scores else classes.scoring
         prompt = self._instruction(request.prompt_name)
         check_text_size(sum(len(prompt) + len(text) for text in request.input), "input")
-        texts = model.tokenizer.spell_all(self._cased([prompt + text for text in request.input]))
-        inputs = [
-            self._encoder_input([text.tokens], ("input", index), 0)
-            for index, text in enumerate(texts)
-        ]
-        self._submit([replace(one, out_rows=range(len(one.tokens))) for one in inputs])
-        width = model.plan.programs["encoder"].result.width
-        if (numbers := self.prompt_tokens * width) > MAX_TOKEN_NUMBERS:
-            problem = f" would give {numbers} numbers, and the limit is {MAX_TOKEN_NUMBERS}."
-            raise BadRequestError.at("input", f"{problem} Send fewer texts in one request.")
+        self._refuse_huge(request.input, "input")
+        width, numbers = model.plan.programs["encoder"].result.width, 0
+        inputs = []
+        self._spans: list[list[Span | None]] = []
+        for index, given in enumerate(self._cased([prompt + text for text in request.input])):
+            text = self._spell(given)
+            one = self._encoder_input([text.tokens], ("input", index), 0)
+            if (numbers := numbers + len(one.tokens) * width) > MAX_TOKEN_NUMBERS:
+                problem = f" would give at least {numbers} numbers, and the limit is "
+                remedy = "Send fewer texts in one request."
+                raise BadRequestError.at("input", f"{problem}{MAX_TOKEN_NUMBERS}. {remedy}")
+            inputs.append(replace(one, out_rows=range(len(one.tokens))))
+            self._spans.append(self._framed_spans(text, len(one.tokens), len(prompt)))
+        self._submit(inputs, "input")
         self._tokens = [list(one.tokens) for one in inputs]
-        self._spans = [
-            self._framed_spans(text, len(one.tokens), len(prompt))
-            for text, one in zip(texts, inputs, strict=True)
-        ]
 
     def _framed_spans(self, text: SpelledText, length: int, prompt: int) -> list[Span | None]:
         """Special tokens have no span, and neither have those of the first `prompt` characters."""

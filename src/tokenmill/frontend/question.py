@@ -11,10 +11,10 @@ from tokenmill.frontend.events import ChoiceEnd, End, Event, Text
 from tokenmill.frontend.generation import check_chat_size
 from tokenmill.frontend.model import LoadedModel
 from tokenmill.frontend.request import Chat, Completions, Request
+from tokenmill.frontend.request_cost import check_token_total
 from tokenmill.frontend.validation import check_text_size
 from tokenmill.ir.arrays import F32
 from tokenmill.text.messages import PARAGRAPH, images_of, refuse_images, to_turns
-from tokenmill.text.tokenizer import repair
 
 # Both count tokens.
 _LONGEST_ANSWER = 15
@@ -31,11 +31,9 @@ class Question:
         is_chat = isinstance(request.input, Chat)
         field, last = ("messages", "message") if is_chat else ("prompts", "line")
         self._longest = request.options.get("max_tokens") or _LONGEST_ANSWER
-        self._context = repair(context)
-        (encoding,) = model.tokenizer.backend.encode_batch(
-            [self._context], add_special_tokens=False
-        )
-        tokens, self._offsets = encoding.ids, encoding.offsets
+        spelled = model.tokenizer.spell(context)
+        self._context, tokens, self._offsets = spelled.text, spelled.tokens, spelled.spans
+        model.tokenizer.refuse_huge(question, model.context_window, field, "Shorten the question.")
         asked = model.tokenizer.encode(question, add_special_tokens=False)
         if not asked or not tokens:
             problem = f" must have a context, and then the question as its last {last}."
@@ -48,6 +46,7 @@ class Question:
             )
         overlap = min(_OVERLAP, room // 2)
         self._starts = range(0, max(1, len(tokens) - overlap), room - overlap)
+        check_token_total(len(self._starts) * model.context_window, field)
         self._lead = model.framing.frame([asked, [-1]])[0].index(-1)
         self._lengths = [min(room, len(tokens) - start) for start in self._starts]
         encoder_inputs = []

@@ -1,58 +1,57 @@
 """JSON in and out."""
 
 import json
-import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from pydantic import BaseModel
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 
 from tokenmill.contracts.errors import BadRequestError
-from tokenmill.frontend.validation import check_nesting
+from tokenmill.server.json_parsing import parse_json
 from tokenmill.server.middleware.request_log import note
-from tokenmill.text.tokenizer import repair
+from tokenmill.server.replies import ascii_json
+from tokenmill.system.offload import offload_if_large
 
 Json = dict[str, Any]
+Value = TypeVar("Value")
 
 NOTICE_HEADERS = (
     "x-tokenmill-ignored",
     *(f"x-tokenmill-truncated-{unit}" for unit in ("items", "messages", "tokens")),
 )
 
-# Without one of these a body holds no surrogate: an escaped one, a raw one, or wider code units.
-_SIGNS_OF_SURROGATES = [
-    re.compile(sign) for sign in (rb"\\u[dD][89a-fA-F]", rb"\xed[\xa0-\xbf]", rb"\0")
-]
 _MOST_NAMES_SHOWN = 20
+_BODY_SIZE = "tokenmill.body_size"
 
 
 async def read_object(request: Request) -> Json:
     """The body, without its null fields."""
     if not isinstance(body := await read_value(request), dict):
         raise BadRequestError("The body must be a JSON object.")
-    return without_nulls(body)
+    return await off_loop(request, without_nulls, body)
+
+
+async def read_known(request: Request, kind: type) -> tuple[Json, list[str]]:
+    """The body's fields that `kind` declares, and the names of the others."""
+    return await off_loop(request, split_known, await read_object(request), kind.__annotations__)
 
 
 async def read_value(request: Request) -> Any:
-    """Half a surrogate pair becomes U+FFFD."""
-    content = await request.body()
-    try:
-        body = json.loads(content)
-    except UnicodeDecodeError as error:
-        problem = f"The body is not valid {error.encoding.upper()} at byte {error.start}."
-        raise BadRequestError(problem) from None
-    except ValueError as error:
-        raise BadRequestError(f"The body is not valid JSON: {error}.") from None
-    except RecursionError:
-        raise BadRequestError("The body is nested too deeply.") from None
-    if any(sign.search(content) for sign in _SIGNS_OF_SURROGATES):
-        for name, value in body.items() if isinstance(body, dict) else [("The body", body)]:
-            check_nesting(value, (name,))
-        body = json.loads(repair(json.dumps(body, ensure_ascii=False)))
-    return body
+    return await off_loop(request, parse_json, await request.body())
+
+
+def body_size(request: HTTPConnection) -> int:
+    """In bytes, once `off_loop` has been called for the request."""
+    return int(request.scope.get(_BODY_SIZE, 0))
+
+
+async def off_loop(request: Request, work: Callable[..., Value], *args: Any) -> Value:
+    """Do work that grows with the request's body. For a large one it runs in a thread."""
+    request.scope[_BODY_SIZE] = len(await request.body())
+    return await offload_if_large(body_size(request), work, *args)
 
 
 def without_nulls(fields: Mapping[str, Any]) -> Json:
@@ -80,7 +79,7 @@ def report_ignored(request: Request, names: Sequence[str]) -> dict[str, str]:
 
 
 def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
-    text = content.model_dump_json() if isinstance(content, BaseModel) else json.dumps(content)
+    text = content.model_dump_json() if isinstance(content, BaseModel) else ascii_json(content)
     return Response(text, headers=headers, media_type="application/json")
 
 

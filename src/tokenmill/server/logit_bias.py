@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from tokenmill.contracts import limits
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.bodies import Json
 from tokenmill.server.registry.jobs import Tokenize
 from tokenmill.server.service import ServedModel
+from tokenmill.system.offload import offload_if_large
 
 _STRONGEST = 100
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
@@ -33,9 +34,13 @@ async def read_logit_bias(fields: Json, model: ServedModel) -> None:
             tokens = (await model.call(tokenize, lambda _: ("logit_bias",))).ids
         else:
             tokens = [target]
-        for token in tokens:
-            biases[token] += bias
+        for token, count in (await offload_if_large(len(tokens), _counted, tokens)).items():
+            biases[token] += count * bias
     fields["logit_bias"] = {token: _clamped(bias) for token, bias in biases.items()}
+
+
+def _counted(tokens: list[int]) -> Counter[int]:
+    return Counter(token for token in tokens)  # A generator lets other threads run.
 
 
 def _pairs(given: object) -> list[tuple[int | str, float]] | None:

@@ -1,11 +1,12 @@
 """Recent responses, in memory, for `previous_response_id` and retrieval."""
 
-import json
+import asyncio
 from collections import OrderedDict
 from dataclasses import dataclass
 
 from tokenmill.server.bodies import Json
 from tokenmill.server.errors import ApiError
+from tokenmill.server.replies import ascii_json
 
 MAX_RESPONSES = 1000
 MAX_CHARACTERS = 128 * 2**20
@@ -33,7 +34,7 @@ class ResponseStore:
         self._size = 0
 
     async def add(self, owner: str, response: Json, inputs: list[Json]) -> None:
-        size = len(json.dumps([response, inputs]))
+        size = len(await asyncio.to_thread(ascii_json, [response, inputs]))
         self._stored[owner, response["id"]] = Stored(response, inputs + response["output"], size)
         self._items |= {(owner, item["id"]): item for item in response["output"]}
         self._size += size

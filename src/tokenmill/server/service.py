@@ -13,6 +13,7 @@ from tokenmill.contracts.errors import FieldNames, FieldPath, reported_as
 from tokenmill.frontend.events import ChoiceEnd, End, Event, Scores, Start, TokenRows, Vectors
 from tokenmill.frontend.request import Request
 from tokenmill.kv_transfer.microserving import PrepRecv, RemoteSend, StartGenerate
+from tokenmill.server.bodies import body_size
 from tokenmill.server.errors import ApiError
 from tokenmill.server.middleware.admission import Load
 from tokenmill.server.middleware.callers import caller_of, is_owner
@@ -49,6 +50,10 @@ class CallerService:
 
     def model(self, name: object, idle_seconds: float | None = None) -> "ServedModel":
         return ServedModel(self, self.models.find(name), idle_seconds)
+
+    @property
+    def body_size(self) -> int:
+        return body_size(self._request)
 
     @property
     def shows_timings(self) -> bool:
@@ -152,7 +157,7 @@ class ServedModel:
                 work = replace(work, request=self._for_caller(work.request))
             case Tokenize() | Render() | Detokenize():
                 work = replace(work, adapter=self.served_name.adapter)
-        job = Job(work, self.idle_seconds, is_whole)
+        job = Job(work, self.idle_seconds, is_whole, self._service.body_size)
         return self._service.models.run(self.served_name.entry.name, job)
 
     def _for_caller(self, request: Request) -> Request:

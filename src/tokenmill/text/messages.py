@@ -130,7 +130,10 @@ def has_text(messages: Sequence[Message]) -> bool:
 
 
 def text_length(messages: Sequence[Message]) -> int:
-    return sum(map(len, _texts(messages)))
+    """With reasoning and calls, which stored items can repeat beyond the size of any body."""
+    calls = [call.arguments for message in messages for call in message.calls]
+    others = [*(message.reasoning for message in messages), *calls]
+    return sum(map(len, _texts(messages))) + sum(len(one) for one in others if isinstance(one, str))
 
 
 def _texts(messages: Sequence[Message]) -> list[str]:

@@ -5,7 +5,16 @@ Sizes count characters, and a fixed number for each item of a container.
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import (
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    Sequence,
+    Sized,
+    ValuesView,
+)
 from typing import Any, NoReturn
 
 import jinja2
@@ -129,10 +138,7 @@ def _items_of(value: object) -> Sequence[object]:
         value = value._Namespace__attrs
     if isinstance(value, dict):
         return [*value, *value.values()]
-    return list(value) if isinstance(value, _VIEWS) else ()
-
-
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+    return list(value) if isinstance(value, KeysView | ValuesView | ItemsView) else ()
 
 
 def _result_size(name: str, subject: Any, arguments: Sequence[Any], most: int) -> int:

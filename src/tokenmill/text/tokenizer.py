@@ -139,9 +139,6 @@ class Tokenizer:
             return str(decode(list(tokens)))
         return decode_in_sections(decode, list(tokens), self.is_fallback_byte)
 
-    def spell_all(self, texts: Sequence[str]) -> list[SpelledText]:
-        return list(map(self.spell, texts))
-
     def has(self, token: int) -> bool:
         return 0 <= token < 2**32 and self.backend.id_to_token(token) is not None
 

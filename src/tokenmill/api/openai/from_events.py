@@ -4,6 +4,8 @@ import base64
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -15,6 +17,8 @@ from tokenmill.contracts.request import RequestStats
 from tokenmill.frontend.events import (
     Choice,
     Event,
+    Logprobs,
+    PromptLogprobs,
     ScoredToken,
     Scores,
     TokenRows,
@@ -56,7 +60,7 @@ def usage_of(stats: RequestStats) -> results.Usage:
     )
 
 
-class _GenerationWriter(Writer[Whole, Chunk]):
+class GenerationWriter(Writer[Whole, Chunk]):
     def __init__(self, body: Mapping[str, Any], request_id: str, model: str) -> None:
         super().__init__(body, request_id, model)
         self._envelope["created"] = int(time.time())
@@ -72,6 +76,22 @@ class _GenerationWriter(Writer[Whole, Chunk]):
         shows_usage = (self._body.get("stream_options") or {}).get("include_usage")
         return self._chunk([], usage_of(stats)) if shows_usage else None
 
+    def scores(self, choice: Choice) -> dict[str, Any]:
+        """The fields of a choice that hold log probabilities. Their long lists are iterators."""
+        if choice.prompt_logprobs is None:
+            return {}
+        return {"prompt_logprobs": chain([None], map(ScoredToken.as_json, choice.prompt_logprobs))}
+
+    def with_scores(self, result: results.Result, events: Sequence[Event]) -> dict[str, Any]:
+        """The content of a result that was written `without_scores`, with those as iterators.
+
+        As models, log probabilities take ten times the memory of their JSON.
+        """
+        content = result.model_dump()
+        for written, choice in zip(content["choices"], join_events(events)[0], strict=True):
+            written |= self.scores(choice)
+        return content
+
     @abstractmethod
     def _whole(self, choices: list[Choice], usage: results.Usage | None) -> Whole: ...
 
@@ -79,17 +99,22 @@ class _GenerationWriter(Writer[Whole, Chunk]):
     def _chunk(self, choices: list[Choice], usage: results.Usage | None) -> Chunk: ...
 
     def _choice_fields(self, choice: Choice) -> dict[str, Any]:
-        fields: dict[str, Any] = {
+        return {
             "index": choice.index,
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_string,
+            **self.scores(choice),
         }
-        if choice.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = [None, *(one.as_json() for one in choice.prompt_logprobs)]
-        return fields
 
 
-class ChatWriter(_GenerationWriter[results.ChatCompletion, results.ChatCompletionChunk]):
+def without_scores(events: Sequence[Event]) -> list[Event]:
+    return [
+        replace(event, tokens=[]) if isinstance(event, Logprobs | PromptLogprobs) else event
+        for event in events
+    ]
+
+
+class ChatWriter(GenerationWriter[results.ChatCompletion, results.ChatCompletionChunk]):
     def __init__(self, body: Mapping[str, Any], request_id: str, model: str) -> None:
         super().__init__(body, request_id, model)
         self._messages = MessageWriter(body)
@@ -116,34 +141,36 @@ class ChatWriter(_GenerationWriter[results.ChatCompletion, results.ChatCompletio
         fields = super()._choice_fields(choice)
         if choice.finish_reason == "tool_calls" and self._body.get("functions"):
             fields["finish_reason"] = "function_call"
+        return fields
+
+    def scores(self, choice: Choice) -> dict[str, Any]:
+        fields = super().scores(choice)
         if self._body.get("logprobs"):
-            fields["logprobs"] = {"content": [token.as_json() for token in choice.logprobs]}
+            content = map(ScoredToken.as_json, choice.logprobs)
+            fields["logprobs"] = {"content": content, "refusal": None}
         return fields
 
 
-class CompletionWriter(_GenerationWriter[results.Completion, results.Completion]):
+class CompletionWriter(GenerationWriter[results.Completion, results.Completion]):
     def _whole(self, choices: list[Choice], usage: results.Usage | None) -> results.Completion:
-        has_logprobs = self._body.get("logprobs") is not None
         written = [
-            results.CompletionChoice(
-                text=choice.text,
-                logprobs=_completion_logprobs(choice.logprobs) if has_logprobs else None,
-                **self._choice_fields(choice),
-            )
+            results.CompletionChoice(text=choice.text, **self._choice_fields(choice))
             for choice in choices
         ]
         return results.Completion(choices=written, usage=usage, **self._envelope)
 
     _chunk = _whole
 
-
-def _completion_logprobs(tokens: Sequence[ScoredToken]) -> results.CompletionLogprobs:
-    return results.CompletionLogprobs(
-        tokens=[token.text for token in tokens],
-        token_logprobs=[token.logprob for token in tokens],
-        top_logprobs=[_top_logprobs(token) for token in tokens],
-        text_offset=[token.offset for token in tokens],
-    )
+    def scores(self, choice: Choice) -> dict[str, Any]:
+        fields, tokens = super().scores(choice), choice.logprobs
+        if self._body.get("logprobs") is not None:
+            fields["logprobs"] = {
+                "tokens": (token.text for token in tokens),
+                "token_logprobs": (token.logprob for token in tokens),
+                "top_logprobs": map(_top_logprobs, tokens),
+                "text_offset": (token.offset for token in tokens),
+            }
+        return fields
 
 
 def _top_logprobs(token: ScoredToken) -> dict[str, float] | None:
@@ -162,7 +189,7 @@ class EmbeddingWriter(Writer[results.Embeddings, None]):
         if self._body.get("encoding_format") == "base64":
             rows = list(map(_as_base64, vectors.rows))
         else:
-            rows = vectors.rows.tolist()
+            rows = [row.tolist() for row in vectors.rows]  # Other threads run between rows.
         data = [
             results.Embedding.model_construct(index=index, embedding=row)
             for index, row in enumerate(rows)
@@ -225,7 +252,8 @@ class TokensWriter(Writer[results.EncodedTexts, None]):
             start, end = span or (None, None)
             label = result.labels[row.argmax()] if result.labels else None
             tokens.append(results.EncodedToken(id=token, start=start, end=end, label=label))
-        data = _as_base64(rows) if self._body.get("encoding_format") == "base64" else rows.tolist()
+        is_encoded = self._body.get("encoding_format") == "base64"
+        data = _as_base64(rows) if is_encoded else [row.tolist() for row in rows]
         return results.EncodedText.model_construct(index=index, tokens=tokens, data=data)
 
 

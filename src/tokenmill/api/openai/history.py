@@ -16,15 +16,19 @@ def to_messages(messages: Sequence[MessageParam]) -> list[Message]:
 
 def _message(message: MessageParam, path: FieldPath) -> Message:
     given = message.get("content") or []
-    parts: list[Part] = [{"type": "text", "text": given}] if isinstance(given, str) else given
-    content = [
-        _part(part, (*path, "content", index))
-        for index, part in enumerate(parts)
-        if part["type"] != "thinking"
-    ]
+    parts: Sequence[Part | str] = [given] if isinstance(given, str) else given
+    content: list[str | Image] = []
+    thinking = []
+    for index, part in enumerate(parts):
+        if isinstance(part, str):
+            content.append(part)
+        elif part["type"] == "thinking":
+            thinking.append(part["thinking"])
+        else:
+            content.append(_part(part, (*path, "content", index)))
     if refusal := message.get("refusal"):
         content.append(refusal)
-    thoughts = "\n".join(part["thinking"] for part in parts if part["type"] == "thinking")
+    thoughts = "\n".join(thinking)
     reasoning = message.get("reasoning_content") or message.get("reasoning") or thoughts or None
     calls = list(map(_call, message.get("tool_calls") or ()))
     # The API's first form of calls has no ids, so a result finds its call by name.

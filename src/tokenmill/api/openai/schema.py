@@ -3,7 +3,7 @@
 None always means the default. `contracts/options.py` declares the sampling options.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -15,6 +15,7 @@ from pydantic import (
     Field,
     StrictBool,
     Tag,
+    WrapValidator,
     with_config,
 )
 from typing_extensions import Required, TypedDict
@@ -22,11 +23,13 @@ from typing_extensions import Required, TypedDict
 from tokenmill.contracts import limits
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.options import (
+    PLAIN_IDS,
     Count,
     GenerationOptions,
     Integer,
     NumChoices,
     Priority,
+    TokenIds,
     TopLogprobs,
 )
 from tokenmill.frontend.fields import (
@@ -114,13 +117,13 @@ class FilePart(TypedDict):
     file: File
 
 
-def _as_part(value: object) -> object:
-    """vLLM takes a string for a part of text."""
-    return {"type": "text", "text": value} if isinstance(value, str) else value
+def _text_or_part(value: object, validate: Callable[[object], object]) -> object:
+    """vLLM takes a string for a part of text. It stays a string, which takes far less memory."""
+    return value if isinstance(value, str) else validate(value)
 
 
 Part = TextPart | ImagePart | RefusalPart | ThinkingPart | FilePart
-_AnyPart = Annotated[Part, Field(discriminator="type"), BeforeValidator(_as_part)]
+_AnyPart = Annotated[Part, Field(discriminator="type"), WrapValidator(_text_or_part)]
 
 
 def _tool_kind(value: object) -> str:
@@ -299,7 +302,7 @@ class CompletionOptions(RequestOptions, total=False):
     best_of: Literal[1] | None
 
 
-PromptParam = str | list[Integer] | list[str] | list[list[Integer]]
+PromptParam = str | TokenIds | list[str] | list[TokenIds]
 
 
 class CompletionBody(CompletionOptions, total=False):
@@ -329,8 +332,8 @@ class EmbeddingOptions(PoolingOptions, total=False):
 EmbeddingInput = (
     str
     | Annotated[list[str], _SEVERAL]
-    | Annotated[list[list[Integer]], _SEVERAL]
-    | Annotated[list[Integer], Field(min_length=1)]
+    | Annotated[list[TokenIds], _SEVERAL]
+    | Annotated[list[Integer], Field(min_length=1), PLAIN_IDS]
 )
 
 

@@ -9,12 +9,22 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokenmill.frontend.request import Chat
+from tokenmill.frontend.request import Request as OurRequest
 from tokenmill.frontend.validation import validate
 from tokenmill.server.anthropic.from_events import MessageWriter
 from tokenmill.server.anthropic.ignored import nested_options
 from tokenmill.server.anthropic.schema import CountBody, MessageBody
 from tokenmill.server.anthropic.to_request import field_name, to_chat, to_request, without_effect
-from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
+from tokenmill.server.bodies import (
+    Json,
+    json_response,
+    off_loop,
+    read_known,
+    read_object,
+    report_ignored,
+    split_known,
+)
 from tokenmill.server.errors import anthropic_body
 from tokenmill.server.event_stream import EventStream, sse, with_failure
 from tokenmill.server.foreign_fields import refuse_chat_fields, refuse_unsupported
@@ -34,13 +44,8 @@ async def create_message(request: Request) -> Response:
     """Answer a conversation. The result is Anthropic's Message object."""
     service, given = service_of(request), await read_object(request)
     model = service.model(given.get("model"))
-    refuse_unsupported(given, _UNSUPPORTED)
-    refuse_chat_fields(given, MessageBody)
-    fields, ignored = split_known(given, MessageBody.__annotations__)
-    body = validate(MessageBody, fields)
-    headers = report_ignored(request, ignored + without_effect(body) + nested_options(fields))
-
-    ours, names = to_request(body, f"msg_{secrets.token_hex(12)}"), partial(field_name, body)
+    body, ours, ignored = await off_loop(request, _translate, given)
+    names, headers = partial(field_name, body), report_ignored(request, ignored)
     note(request, id=ours.id)
     writer = MessageWriter(ours.id, model.name, body.get("stop_sequences") or ())
     if not body.get("stream"):
@@ -60,12 +65,27 @@ async def create_message(request: Request) -> Response:
 @router.post("/count_tokens", **described(CountBody, Json))
 async def count_tokens(request: Request) -> Response:
     """As many as a message's usage would have, cached or not."""
-    fields, ignored = split_known(await read_object(request), CountBody.__annotations__)
+    fields, ignored = await read_known(request, CountBody)
     model = service_of(request).model(fields.get("model"))
-    body = validate(CountBody, fields)
-    tokens = await model.call(Tokenize(to_chat(body)), partial(field_name, body))
-    headers = report_ignored(request, ignored + without_effect(body) + nested_options(fields))
+    body, chat, unused = await off_loop(request, _translate_count, fields)
+    tokens = await model.call(Tokenize(chat), partial(field_name, body))
+    headers = report_ignored(request, ignored + unused)
     return json_response({"input_tokens": len(tokens.ids)}, headers)
+
+
+def _translate(given: Json) -> tuple[MessageBody, OurRequest, list[str]]:
+    """The validated body, our request, and the names of the fields without effect."""
+    refuse_unsupported(given, _UNSUPPORTED)
+    refuse_chat_fields(given, MessageBody)
+    fields, ignored = split_known(given, MessageBody.__annotations__)
+    body = validate(MessageBody, fields)
+    ignored += without_effect(body) + nested_options(fields)
+    return body, to_request(body, f"msg_{secrets.token_hex(12)}"), ignored
+
+
+def _translate_count(fields: Json) -> tuple[CountBody, Chat, list[str]]:
+    body = validate(CountBody, fields)
+    return body, to_chat(body), without_effect(body) + nested_options(fields)
 
 
 async def _chunks(

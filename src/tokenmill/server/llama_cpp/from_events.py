@@ -2,24 +2,22 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from tokenmill.contracts.request import RequestStats
 from tokenmill.frontend.events import Choice, Event, ScoredToken, Start, Vectors, join_events
+from tokenmill.frontend.request_cost import check_echoed
 from tokenmill.server.bodies import Json
-from tokenmill.server.llama_cpp.schema import (
-    CompletionPiece,
-    GenerationBody,
-    LlamaCppCompletion,
-    LlamaCppEmbedding,
-    Timings,
-)
+from tokenmill.server.llama_cpp.schema import GenerationBody, Timings
+from tokenmill.server.replies import lazy_json
 
 _PROMPT_FIELDS = ("prompt", "input_prefix", "input_suffix", "input_extra")
+_NEWS = ("content", "tokens", "completion_probabilities")
 _INT16_PEAK = 32760
 
 
@@ -46,24 +44,37 @@ class CompletionWriter:
         self._choices = [_Written() for _ in range(len(prompts) * self._n)]
         indent = body.get("n_indent")
         self._outdent = re.compile(rf"\n[ \t]{{0,{indent - 1}}}(?=[^ \t])") if indent else None
+        self._settings = {name: value for name, value in body.items() if name not in _PROMPT_FIELDS}
         self._start = Start(0)
         self._times: list[float] = []
         self._is_cut = False
         self.stats: RequestStats | None = None
         """The engine's, once it has ended the request."""
 
+    def echoed_size(self) -> int:
+        """Each choice's result repeats its prompt and the settings. Refuses too much of those."""
+        settings = len(lazy_json(self._settings)) * len(self._choices)
+        size = settings + len(lazy_json(self._prompts)) * self._n
+        check_echoed(size, "n_cmpl" if self._n > 1 else "prompt")
+        return size
+
+    @property
+    def tokens(self) -> list[ScoredToken]:
+        return list(chain.from_iterable(written.tokens for written in self._choices))
+
     @property
     def is_cut_short(self) -> bool:
         """Whether all choices have ended here, while the engine would go on."""
         return self._is_cut and self.stats is None and all(one.stop_type for one in self._choices)
 
-    def add(self, events: Sequence[Event]) -> list[CompletionPiece]:
+    def add(self, events: Sequence[Event]) -> list[Json]:
+        """The pieces of a stream. Here and in `results`, log probabilities are iterators."""
         self._times.append(time.monotonic())
         if isinstance(events[0], Start):
             self._start = events[0]
         gains, self.stats = join_events(events)
         pieces = [self._add(gain) for gain in gains if not self._choices[gain.index].stop_type]
-        return [one for one in pieces if one.content or one.tokens or one.completion_probabilities]
+        return [one for one in pieces if any(map(one.get, _NEWS))]
 
     def final_stats(self) -> RequestStats:
         """A request that is cut short has none from the engine, and no known cached tokens."""
@@ -77,37 +88,29 @@ class CompletionWriter:
             decode_seconds=last - first,
         )
 
-    def results(self) -> list[Json]:
-        """One for each choice. In a stream, the pieces have had the content."""
+    def results(self) -> Iterator[Json]:
+        """A `LlamaCppCompletion` for each choice. In a stream, the pieces have had the content."""
         stats = self.final_stats()
-        settings = {name: value for name, value in self._body.items() if name not in _PROMPT_FIELDS}
-        results = []
         for index, written in enumerate(self._choices):
             is_alone, number = len(self._choices) == 1, index // self._n
             shown = _Written() if self._body.get("stream") else written
-            result = LlamaCppCompletion.model_validate(
-                self._piece(index, shown.text, shown.tokens).model_dump()
-                | {
-                    "stop": True,
-                    "model": self._model,
-                    "prompt": self._prompts[number],
-                    "generation_settings": settings,
-                    "tokens_predicted": stats.completion_tokens
-                    if is_alone
-                    else len(written.tokens),
-                    "tokens_evaluated": (self._lengths or [self._start.prompt_tokens])[number],
-                    "tokens_cached": stats.cached_tokens,
-                    "has_new_line": "\n" in written.text,
-                    "truncated": self._start.truncated_tokens > 0,
-                    "stop_type": written.stop_type,
-                    "stopping_word": written.stopping_word,
-                    "timings": _timings(stats),
-                }
-            )
-            results.append(_selected(as_json(result), self._body.get("response_fields")))
-        return results
+            result = self._piece(index, shown.text, shown.tokens) | {
+                "stop": True,
+                "model": self._model,
+                "prompt": self._prompts[number],
+                "generation_settings": self._settings,
+                "tokens_predicted": stats.completion_tokens if is_alone else len(written.tokens),
+                "tokens_evaluated": (self._lengths or [self._start.prompt_tokens])[number],
+                "tokens_cached": stats.cached_tokens,
+                "has_new_line": "\n" in written.text,
+                "truncated": self._start.truncated_tokens > 0,
+                "stop_type": written.stop_type,
+                "stopping_word": written.stopping_word,
+                "timings": _timings(stats).model_dump(),
+            }
+            yield _selected(result, self._body.get("response_fields"))
 
-    def _add(self, gain: Choice) -> CompletionPiece:
+    def _add(self, gain: Choice) -> Json:
         written = self._choices[gain.index]
         start = len(written.text)
         last_line = max(0, written.text.rfind("\n"))
@@ -122,19 +125,13 @@ class CompletionWriter:
             written.stop_type = "limit" if gain.finish_reason == "length" else "eos"
         return self._piece(gain.index, written.text[start:], gain.logprobs)
 
-    def _piece(self, index: int, text: str, tokens: Sequence[ScoredToken]) -> CompletionPiece:
-        has_probabilities = self._body.get("n_probs") and tokens
-        return CompletionPiece(
-            index=index,
-            content=text,
-            tokens=[token.id for token in tokens] if self._body.get("return_tokens") else [],
-            stop=False,
-            completion_probabilities=list(map(_scored, tokens)) if has_probabilities else None,
-        )
-
-
-def as_json(piece: CompletionPiece) -> Json:
-    return piece.model_dump(mode="json", exclude_none=True)
+    def _piece(self, index: int, text: str, tokens: Sequence[ScoredToken]) -> Json:
+        """A `CompletionPiece`."""
+        ids = [token.id for token in tokens] if self._body.get("return_tokens") else []
+        piece = {"index": index, "content": text, "tokens": ids, "stop": False, "id_slot": -1}
+        if self._body.get("n_probs") and tokens:
+            piece["completion_probabilities"] = map(_scored, tokens)
+        return piece
 
 
 def _scored(token: ScoredToken) -> Json:
@@ -174,7 +171,7 @@ def _selected(result: Json, paths: Sequence[str] | None) -> Json:
     return selected
 
 
-def embeddings_of(vectors: Vectors, norm: int) -> list[Json]:
+def embeddings_of(vectors: Vectors, norm: int) -> Iterator[Json]:
     """`norm` is the body's `embd_normalize`."""
     rows = vectors.rows.astype(np.float64)
     if norm >= 0:
@@ -184,7 +181,5 @@ def embeddings_of(vectors: Vectors, norm: int) -> list[Json]:
         rows *= _INT16_PEAK
     elif norm > 0:
         rows /= np.maximum(np.linalg.norm(rows, norm, axis=1, keepdims=True), 1)
-    return [
-        LlamaCppEmbedding(index=index, embedding=[row]).model_dump()
-        for index, row in enumerate(rows.astype(np.float32).tolist())
-    ]
+    for index, row in enumerate(rows.astype(np.float32)):
+        yield {"index": index, "embedding": [row.tolist()]}

@@ -1,8 +1,6 @@
 """Completions, filling in the middle, templates, embeddings, reranking and properties."""
 
-import asyncio
 import contextlib
-import json
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,15 +14,23 @@ from starlette.responses import Response
 from tokenmill.api.openai import results
 from tokenmill.api.openai import to_request as from_openai
 from tokenmill.api.openai.endpoints import CHAT, RERANK
-from tokenmill.frontend.events import Vectors
+from tokenmill.frontend.events import Logprobs, Vectors
 from tokenmill.frontend.request import Completions
 from tokenmill.frontend.validation import validate
-from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
+from tokenmill.server.bodies import (
+    Json,
+    body_size,
+    json_response,
+    off_loop,
+    read_object,
+    report_ignored,
+    split_known,
+)
 from tokenmill.server.errors import llama_cpp_body
 from tokenmill.server.event_stream import EventStream, sse, with_failure
 from tokenmill.server.foreign_fields import own_fields, rename
 from tokenmill.server.llama_cpp import schema
-from tokenmill.server.llama_cpp.from_events import CompletionWriter, as_json, embeddings_of
+from tokenmill.server.llama_cpp.from_events import CompletionWriter, embeddings_of
 from tokenmill.server.llama_cpp.to_request import (
     OWN_NAMES,
     field_name,
@@ -39,7 +45,9 @@ from tokenmill.server.middleware.request_log import note
 from tokenmill.server.openai import routes as openai_routes
 from tokenmill.server.openapi import described
 from tokenmill.server.registry.jobs import Render, Tokenize
+from tokenmill.server.replies import lazy_json, reply_size, write_reply
 from tokenmill.server.service import ReplyStream, ServedModel, service_of
+from tokenmill.system.offload import offload_if_large
 
 router = APIRouter()
 
@@ -50,12 +58,17 @@ _generating = partial(described, result=schema.LlamaCppCompletion, streams=True)
 async def complete(request: Request) -> Response:
     """Continue a prompt, or each of several."""
     model, body, ignored = await _read(request, schema.LlamaCppCompletionBody)
-    prompts = prompts_of(body)
+    prompts = await off_loop(request, prompts_of, body)
     if len(prompts) == 1 and isinstance(prompts[0], str):
         writer = CompletionWriter(body, model.name, prompts)
         return await _answer(request, model, body, Completions([prompts[0]]), writer, ignored)
     names = partial(field_name, body)
-    tokens = [(await model.call(Tokenize(prompt), names)).ids for prompt in prompts]
+    tokens = []
+    for prompt in prompts:
+        tokenized = await model.call(Tokenize(prompt, is_prompt=True), names)
+        tokens.append(tokenized.ids)
+        if len(tokenized.ids) > tokenized.context_window:
+            break  # The request is refused for this one, so the rest need no tokens.
     writer = CompletionWriter(body, model.name, prompts, list(map(len, tokens)))
     return await _answer(request, model, body, Completions(tokens), writer, ignored)
 
@@ -74,10 +87,11 @@ async def apply_template(request: Request) -> Response:
     given = await read_object(request)
     model = service_of(request).model(given.get("model"))
     given.pop("logit_bias", None)  # It has no part in the prompt, whichever form it has.
-    fields, ignored = own_fields(given, CHAT.body)
-    body, ours = await openai_routes.translate(CHAT.body, CHAT.to_request, fields)
+    fields, ignored = await off_loop(request, own_fields, given, CHAT.body)
+    body, ours = await openai_routes.translate(request, CHAT.body, CHAT.to_request, fields)
     prompt = await model.call(Render(ours.input), partial(from_openai.field_name, body))
-    return json_response(schema.AppliedTemplate(prompt=prompt), report_ignored(request, ignored))
+    headers = report_ignored(request, ignored)
+    return await write_reply(len(prompt), lambda: schema.AppliedTemplate(prompt=prompt), headers)
 
 
 @router.post(
@@ -89,8 +103,11 @@ async def embed(request: Request) -> Response:
     model = service_of(request).model(given.get("model"))
     field = "input" if "input" in given else "content"
     rename(given, {"input": "content"})
-    fields, ignored = split_known(given, schema.LlamaCppEmbeddingBody.__annotations__)
+    fields, ignored = await off_loop(
+        request, split_known, given, schema.LlamaCppEmbeddingBody.__annotations__
+    )
     body, ours = await openai_routes.translate(
+        request,
         schema.LlamaCppEmbeddingBody,
         lambda body: from_openai.embed_request({"input": body["content"]}),
         fields,
@@ -102,14 +119,14 @@ async def embed(request: Request) -> Response:
     )
     (vectors,) = (event for event in events if isinstance(event, Vectors))
     norm = 2 if body.get("embd_normalize") is None else body["embd_normalize"]
-    result = await asyncio.to_thread(embeddings_of, vectors, norm)
-    return json_response(result, report_ignored(request, ignored))
+    headers = report_ignored(request, ignored)
+    return await write_reply(reply_size(events), partial(embeddings_of, vectors, norm), headers)
 
 
 @router.post("/embeddings", include_in_schema=False)
 async def embed_either_form(request: Request) -> Response:
     """An OpenAI client whose base URL lacks /v1 sends `input`, and needs OpenAI's reply."""
-    if "input" in await read_object(request):
+    if await _has_field(request, "input"):
         return await openai_routes.create_embeddings(request)
     return await embed(request)
 
@@ -119,12 +136,14 @@ async def embed_either_form(request: Request) -> Response:
 @router.post("/rerank", **described(RERANK.body, results.Ranking))
 async def rerank_either_form(request: Request) -> Response:
     """As /v1/rerank. With `texts` in place of `documents`, the reply is a list of scores."""
-    given = await read_object(request)
-    if "texts" not in given:
+    if not await _has_field(request, "texts"):
         return await openai_routes.rerank(request)
+    given = await read_object(request)
     model = service_of(request).model(given.get("model"))
-    fields, ignored = split_known(given, schema.TextsRerankBody.__annotations__)
-    body: Any = await asyncio.to_thread(validate, schema.TextsRerankBody, fields)
+    fields, ignored = await off_loop(
+        request, split_known, given, schema.TextsRerankBody.__annotations__
+    )
+    body: Any = await off_loop(request, validate, schema.TextsRerankBody, fields)
     body["documents"] = texts = body["texts"]
     body["truncate"] = model.truncates(body.get("truncate"), is_usual=False)
     ours = RERANK.to_request(body)
@@ -136,7 +155,7 @@ async def rerank_either_form(request: Request) -> Response:
         | ({"text": texts[one.index]} if body.get("return_text") else {})
         for one in RERANK.writer(body, ours.id, model.name).whole(events).results
     ]
-    return json_response(ranked, report_ignored(request, ignored))
+    return await write_reply(body_size(request), lambda: ranked, report_ignored(request, ignored))
 
 
 @router.get("/props", **described(None, schema.Props))
@@ -162,13 +181,17 @@ async def props(request: Request, model: str | None = None) -> Response:
     return json_response(result)
 
 
+async def _has_field(request: Request, name: str) -> bool:
+    return name in await read_object(request)
+
+
 async def _read(request: Request, kind: type) -> tuple[ServedModel, Any, list[str]]:
     given = await read_object(request)
     model = service_of(request).model(given.get("model"))
-    fields, ignored = known_fields(given, kind)
+    fields, ignored = await off_loop(request, known_fields, given, kind)
     await read_logit_bias(fields, model)
-    body: Any = await asyncio.to_thread(validate, kind, fields)
-    return model, body, ignored + unknown_samplers(body)
+    body: Any = await off_loop(request, validate, kind, fields)
+    return model, body, ignored + await off_loop(request, unknown_samplers, body)
 
 
 async def _answer(
@@ -180,6 +203,7 @@ async def _answer(
     ignored: list[str],
 ) -> Response:
     ours, headers = to_request(body, given), report_ignored(request, ignored)
+    echoed = await off_loop(request, writer.echoed_size)
     note(request, id=ours.id)
     streams = bool(body.get("stream"))
     # `n_indent` has to see the text as it comes, to end the request early.
@@ -188,15 +212,16 @@ async def _answer(
     pieces = _pieces(request, stream, writer)
     if streams:
         chunks = with_failure(
-            request, _chunks(pieces, writer), lambda error: _event(llama_cpp_body(error))
+            request, _chunks(pieces, writer, echoed), lambda error: _event(llama_cpp_body(error))
         )
         keep_alive = service_of(request).settings.keep_alive_seconds
         return EventStream(chunks, stream.aclose, keep_alive, headers)
     async with contextlib.aclosing(stream):
         async for _ in pieces:
             pass
-    choices = await asyncio.to_thread(writer.results)
-    return json_response(choices[0] if len(choices) == 1 else choices, headers)
+    choices, is_alone = writer.results(), len(given.prompts) * ours.n == 1
+    size = echoed + reply_size([Logprobs(0, writer.tokens)])
+    return await write_reply(size, lambda: next(choices) if is_alone else choices, headers)
 
 
 async def _pieces(
@@ -204,7 +229,7 @@ async def _pieces(
 ) -> AsyncGenerator[Json]:
     async for events in stream:
         for piece in writer.add(events):
-            yield as_json(piece)
+            yield piece
         if writer.is_cut_short:
             stats = writer.final_stats()
             service_of(request).count(
@@ -213,13 +238,15 @@ async def _pieces(
             return
 
 
-async def _chunks(pieces: AsyncGenerator[Json], writer: CompletionWriter) -> AsyncGenerator[str]:
+async def _chunks(
+    pieces: AsyncGenerator[Json], writer: CompletionWriter, echoed: int
+) -> AsyncGenerator[str]:
     async with contextlib.aclosing(pieces):
         async for piece in pieces:
             yield _event(piece)
     for result in writer.results():
-        yield _event(result)
+        yield await offload_if_large(echoed, _event, result)
 
 
 def _event(content: Mapping[str, Any]) -> str:
-    return sse(json.dumps(content))
+    return sse(lazy_json(content, is_ascii=True).decode())

@@ -7,9 +7,9 @@ from typing_extensions import Required, TypedDict
 
 from tokenmill.api.openai.schema import EmbeddingInput, RerankOptions
 from tokenmill.contracts import limits
-from tokenmill.contracts.options import Count, GenerationOptions, NumChoices, TopLogprobs
+from tokenmill.contracts.options import PLAIN_IDS, Count, GenerationOptions, NumChoices, TopLogprobs
 
-Pieces = list[StrictInt | StrictStr]
+Pieces = Annotated[list[StrictInt | StrictStr], PLAIN_IDS]
 """One prompt, as token ids and texts in any mixture."""
 
 

@@ -15,7 +15,7 @@ from tokenmill.contracts.errors import BadRequestError, FieldNames
 from tokenmill.frontend.events import Event, Text
 from tokenmill.frontend.request import PoolingRequest
 from tokenmill.frontend.validation import validate
-from tokenmill.server.bodies import Json, json_response, read_object, report_ignored
+from tokenmill.server.bodies import Json, json_response, off_loop, read_object, report_ignored
 from tokenmill.server.errors import ApiError
 from tokenmill.server.event_stream import EventStream
 from tokenmill.server.foreign_fields import own_fields, refuse_unsupported
@@ -25,6 +25,7 @@ from tokenmill.server.llm_inference.to_request import POOLING_USES, field_name, 
 from tokenmill.server.openai.routes import generate
 from tokenmill.server.openapi import described
 from tokenmill.server.registry.jobs import Streamed
+from tokenmill.server.replies import reply_size, write_reply
 from tokenmill.server.service import ReplyStream, ServedModel, service_of
 
 router = APIRouter(prefix="/api/v1/{app}")
@@ -75,11 +76,12 @@ async def predict(request: Request, app: str, model: str) -> Response:
 
     tasks = [asyncio.ensure_future(timed(ours)) for ours in requests]
     try:
-        results = results_of(await asyncio.gather(*tasks))
+        replies = await asyncio.gather(*tasks)
     finally:
         for task in tasks:
             task.cancel()
-    return json_response([result.model_dump() for result in results], headers)
+    size = sum(reply_size(events) for events, _ in replies)
+    return await write_reply(size, partial(results_of, replies), headers)
 
 
 @router.post("/{model:path}/run/stream", **described(PredictBody, str))
@@ -119,12 +121,12 @@ async def _read_requests(
     """Our requests, the names for their errors, and the headers of the response."""
     given = await read_object(request)
     refuse_unsupported(given, _UNSUPPORTED)
-    fields, ignored = own_fields(given, PredictBody)
-    body = validate(PredictBody, fields)
+    fields, ignored = await off_loop(request, own_fields, given, PredictBody)
+    body = await off_loop(request, validate, PredictBody, fields)
     use = (await model.describe()).use
     if use in POOLING_USES:
         ignored += [name for name in fields if name != "prompt"]
-    requests = to_requests(body, model.served_name.entry.predict, use)
+    requests = await off_loop(request, to_requests, body, model.served_name.entry.predict, use)
     return requests, partial(field_name, body), report_ignored(request, ignored)
 
 

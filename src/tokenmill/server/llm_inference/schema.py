@@ -10,6 +10,8 @@ from tokenmill.contracts.options import GenerationOptions
 from tokenmill.frontend.fields import RequestId, ResponseFormat
 
 _MOST_PROMPTS = 256
+# Each prompt's request gets a copy of it.
+_LONGEST_SALT = 65_536
 
 
 class FormattedPrompt(TypedDict, total=False):
@@ -27,7 +29,7 @@ class PredictBody(GenerationOptions, total=False):
     model: str | None
     response_format: ResponseFormat | None
     echo: StrictBool | None
-    cache_salt: str | None
+    cache_salt: Annotated[str, Field(max_length=_LONGEST_SALT)] | None
     user: str | None
     request_id: RequestId | None
 

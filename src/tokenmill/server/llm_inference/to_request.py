@@ -1,6 +1,7 @@
 """From a prediction's body and a model's `prompt_format` to our requests."""
 
 import json
+import re
 import secrets
 
 from pydantic import ConfigDict, with_config
@@ -28,6 +29,7 @@ POOLING_USES = ("embed", "classify", "rerank")
 
 # Stands for the prompt while the format is read as JSON, so that no prompt can break that.
 _PLACE = secrets.token_hex(16)
+_WORD = re.compile(r"\S+")
 
 
 @with_config(ConfigDict(extra="allow"))
@@ -43,6 +45,8 @@ def to_requests(
     prompts = body["prompt"] if isinstance(body["prompt"], list) else [body["prompt"]]
     if use == "answer" and len(prompts) == 2:
         prompts = ["\n".join(map(_text_of, prompts))]  # A context and its question.
+    if allowed := body.get("allowed_token_ids"):  # Each request reads through all of them.
+        body = body | {"allowed_token_ids": list(set(allowed))}
     return [_request(body, prompt, settings, use) for prompt in prompts]
 
 
@@ -59,7 +63,7 @@ def _request(
     body: PredictBody, prompt: Prompt, settings: Prediction, use: Use
 ) -> Request | PoolingRequest:
     text, most = _text_of(prompt), settings.max_input_words
-    if use != "caption" and most and (words := len(text.split())) > most:
+    if use != "caption" and most and (words := sum(1 for _ in _WORD.finditer(text))) > most:
         raise BadRequestError.at("prompt", f" has {words} words, and max_input_words is {most}.")
     if use in POOLING_USES:
         kind = EmbedRequest if use == "embed" else ClassifyRequest

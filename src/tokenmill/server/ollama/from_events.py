@@ -12,6 +12,7 @@ from tokenmill.frontend.events import (
     Event,
     Logprobs,
     Reasoning,
+    ScoredToken,
     Text,
     new_call_id,
 )
@@ -34,7 +35,7 @@ class RecordWriter:
         self._is_chat = is_chat
         self._text: list[str] = []
         self._thinking: list[str] = []
-        self._logprobs: list[Json] = []
+        self._logprobs: list[ScoredToken] = []
         self._calls: list[tuple[Call, list[str]]] = []
         """The first piece of each call, and all the pieces of its arguments."""
         self._stats: RequestStats | None = None
@@ -57,7 +58,7 @@ class RecordWriter:
                 case Reasoning():
                     self._thinking.append(event.text)
                 case Logprobs():
-                    self._logprobs += [token.as_json() for token in event.tokens]
+                    self._logprobs += event.tokens
                 case Call(name=None):
                     self._calls[-1][1].append(event.arguments)
                 case Call():

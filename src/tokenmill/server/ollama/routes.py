@@ -1,7 +1,5 @@
 """Ollama's chat, generate and two routes for embeddings, and wde's route for a reranker."""
 
-import asyncio
-import json
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
@@ -16,7 +14,15 @@ from starlette.responses import Response
 from tokenmill.frontend.events import Event, Scores, Vectors
 from tokenmill.frontend.request import Chat, Completions, EmbedRequest, RerankRequest
 from tokenmill.frontend.validation import validate
-from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
+from tokenmill.ir.arrays import F32
+from tokenmill.server.bodies import (
+    Json,
+    json_response,
+    off_loop,
+    read_object,
+    report_ignored,
+    split_known,
+)
 from tokenmill.server.errors import ollama_body
 from tokenmill.server.event_stream import EventStream, with_failure
 from tokenmill.server.foreign_fields import refuse_unsupported
@@ -39,7 +45,9 @@ from tokenmill.server.ollama.to_request import (
     to_request,
 )
 from tokenmill.server.openapi import described
+from tokenmill.server.replies import ascii_json, reply_size, write_reply
 from tokenmill.server.service import ReplyStream, service_of
+from tokenmill.system.offload import offload_if_large
 
 router = APIRouter(prefix="/api")
 
@@ -70,8 +78,7 @@ class _Exchange:
             fields, ignored = split_known(given, kind.__annotations__)
             return validate(kind, fields), ignored
 
-        # In a thread, since a `context` may have millions of tokens.
-        return cls(request, *await asyncio.to_thread(parse, await read_object(request)))
+        return cls(request, *await off_loop(request, parse, await read_object(request)))
 
     @property
     def seconds(self) -> float:
@@ -88,7 +95,7 @@ async def ollama_chat(request: Request) -> Response:
     writer = RecordWriter(exchange.model_name, is_chat=True)
     if not exchange.body.get("messages"):
         return await _load_or_unload(exchange, writer)
-    return await _generate(exchange, writer, chat_input(exchange.body))
+    return await _generate(exchange, writer, await off_loop(request, chat_input, exchange.body))
 
 
 @router.post("/generate", **described(GenerateBody, Json))
@@ -99,7 +106,7 @@ async def ollama_generate(request: Request) -> Response:
     if not any(map(body.get, ("prompt", "images", "suffix"))):
         return await _load_or_unload(exchange, writer)
     use = "complete" if body.get("raw") else (await exchange.model.describe()).use
-    given, ignored = generate_input(body, use)
+    given, ignored = await off_loop(request, generate_input, body, use)
     exchange.ignored += ignored
     return await _generate(exchange, writer, given, context_of(body, use))
 
@@ -116,14 +123,14 @@ async def ollama_embed(request: Request) -> Response:
     ours = EmbedRequest(texts, dimensions=await _dimensions(exchange))
     vectors = await _pool(exchange, ours, usually_truncates=True)
     assert isinstance(vectors, Vectors)
-    rows = vectors.rows.astype(np.float64)
-    rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-    return _pooled_response(
-        exchange,
-        embeddings=rows.tolist(),
-        total_duration=nanoseconds(exchange.seconds),
-        prompt_eval_count=vectors.prompt_tokens,
-    )
+    result = {
+        "model": exchange.model_name,
+        "embeddings": map(_of_length_one, vectors.rows),
+        "total_duration": nanoseconds(exchange.seconds),
+        "prompt_eval_count": vectors.prompt_tokens,
+    }
+    headers = report_ignored(request, exchange.ignored)
+    return await write_reply(reply_size([vectors]), lambda: result, headers)
 
 
 @router.post("/embeddings", **described(OldEmbedBody, Json))
@@ -165,12 +172,13 @@ async def _generate(
     given: Chat | Completions,
     context: list[int] | None = None,
 ) -> Response:
-    ours, ignored = to_request(exchange.body, given)
+    ours, ignored = await off_loop(exchange.request, to_request, exchange.body, given)
     ours = replace(ours, context=context, drops_history=exchange.truncates(is_usual=True))
     headers = report_ignored(exchange.request, exchange.ignored + ignored)
     if exchange.body.get("stream") is False:
-        writer.add(await exchange.model.reply(ours, exchange.field_names))
-        return json_response(_last_record(exchange, writer), headers)
+        writer.add(events := await exchange.model.reply(ours, exchange.field_names))
+        record = _last_record(exchange, writer)
+        return await offload_if_large(reply_size(events), json_response, record, headers)
     stream = await exchange.model.stream(ours, exchange.field_names)
     lines = _lines(exchange, stream, writer)
     return EventStream(
@@ -201,7 +209,7 @@ def _last_record(exchange: _Exchange, writer: RecordWriter) -> Json:
 
 
 def _line(record: Json) -> str:
-    return json.dumps(record) + "\n"
+    return ascii_json(record) + "\n"
 
 
 async def _dimensions(exchange: _Exchange) -> int | None:
@@ -217,12 +225,17 @@ async def _dimensions(exchange: _Exchange) -> int | None:
 async def _pool(
     exchange: _Exchange, ours: EmbedRequest | RerankRequest, usually_truncates: bool = False
 ) -> Event:
-    window, ignored = pooling_window(exchange.body)
+    window, ignored = await off_loop(exchange.request, pooling_window, exchange.body)
     exchange.ignored += ignored
     ours = replace(ours, truncate=exchange.truncates(usually_truncates), context_window=window)
     note(exchange.request, id=ours.id)
     *_, result = await exchange.model.reply(ours, exchange.field_names)
     return result
+
+
+def _of_length_one(row: F32) -> list[float]:
+    wide = row.astype(np.float64)
+    return list((wide / max(np.sqrt(np.square(wide).sum()), 1e-12)).tolist())
 
 
 def _pooled_response(exchange: _Exchange, **fields: object) -> Response:

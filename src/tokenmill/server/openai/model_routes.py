@@ -1,6 +1,5 @@
 """The served models, and their tokenizers."""
 
-import asyncio
 from datetime import datetime, timezone
 from functools import partial
 
@@ -11,7 +10,7 @@ from starlette.responses import Response
 from tokenmill.api.facts import ModelFacts
 from tokenmill.api.openai.to_request import field_name, to_chat
 from tokenmill.contracts.errors import BadRequestError, FieldPath
-from tokenmill.server.bodies import json_response, read_object, report_ignored, split_known
+from tokenmill.server.bodies import Json, body_size, json_response, read_known, report_ignored
 from tokenmill.server.openai.routes import translate
 from tokenmill.server.openai.schema import (
     DetokenizeBody,
@@ -21,11 +20,11 @@ from tokenmill.server.openai.schema import (
     TokenizeBody,
     Tokenized,
     TokenizerInfo,
-    TokenPiece,
 )
 from tokenmill.server.openapi import described
 from tokenmill.server.registry.base import ModelRegistry, ServedName
 from tokenmill.server.registry.jobs import Detokenize, Tokenize, Tokens
+from tokenmill.server.replies import write_reply
 from tokenmill.server.service import service_of
 
 router = APIRouter()
@@ -67,22 +66,25 @@ async def describe(request: Request, name: str) -> Response:
 @router.post("/tokenize", **described(TokenizeBody, Tokenized))
 async def tokenize(request: Request) -> Response:
     """The tokens that a completion would make of `prompt` or `content`, or a chat of `messages`."""
-    fields, ignored = split_known(await read_object(request), TokenizeBody.__annotations__)
+    fields, ignored = await read_known(request, TokenizeBody)
     model = service_of(request).model(fields.get("model"))
-    body, command = await translate(TokenizeBody, _tokenize_command, fields)
+    body, command = await translate(request, TokenizeBody, _tokenize_command, fields)
     tokens = await model.call(command, partial(_tokenize_field, body))
-    result = await asyncio.to_thread(_tokenized, tokens)
-    return json_response(result, report_ignored(request, ignored))
+    headers = report_ignored(request, ignored)
+    return await write_reply(body_size(request), partial(_tokenized, tokens), headers)
 
 
 @router.post("/detokenize", **described(DetokenizeBody, Detokenized))
 async def detokenize(request: Request) -> Response:
     """The text of the tokens, with control tokens spelled out."""
-    fields, ignored = split_known(await read_object(request), DetokenizeBody.__annotations__)
+    fields, ignored = await read_known(request, DetokenizeBody)
     model = service_of(request).model(fields.get("model"))
-    _, command = await translate(DetokenizeBody, lambda body: Detokenize(body["tokens"]), fields)
+    _, command = await translate(
+        request, DetokenizeBody, lambda body: Detokenize(body["tokens"]), fields
+    )
     text = await model.call(command)
-    return json_response(Detokenized(prompt=text, content=text), report_ignored(request, ignored))
+    headers = report_ignored(request, ignored)
+    return await write_reply(len(text), lambda: Detokenized(prompt=text, content=text), headers)
 
 
 @router.get("/tokenizer_info", **described(None, TokenizerInfo))
@@ -100,18 +102,18 @@ async def tokenizer_info(request: Request, model: str | None = None) -> Response
     return json_response(result)
 
 
-def _tokenized(tokens: Tokens) -> Tokenized:
-    shown: list[int] | list[TokenPiece] = tokens.ids
-    if tokens.pieces is not None:
-        shown = list(map(_token_piece, tokens.ids, tokens.pieces))
-    return Tokenized(tokens=shown, count=len(tokens.ids), max_model_len=tokens.context_window)
+def _tokenized(tokens: Tokens) -> Json:
+    """The content of a `Tokenized`."""
+    pieces = {id_: _token_piece(id_, content) for id_, content in (tokens.pieces or {}).items()}
+    shown = (pieces.get(token, token) for token in tokens.ids)
+    return {"tokens": shown, "count": len(tokens.ids), "max_model_len": tokens.context_window}
 
 
-def _token_piece(token: int, content: bytes) -> TokenPiece:
+def _token_piece(token: int, content: bytes) -> Json:
     try:
-        return TokenPiece(id=token, piece=content.decode())
+        return {"id": token, "piece": content.decode()}
     except UnicodeDecodeError:
-        return TokenPiece(id=token, piece=list(content))
+        return {"id": token, "piece": list(content)}
 
 
 def _tokenize_field(body: TokenizeBody, path: FieldPath) -> FieldPath:

@@ -1,8 +1,7 @@
 """Chat completions, plain completions, embeddings, scores, and outputs for each token."""
 
-import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,11 +20,19 @@ from tokenmill.api.openai.endpoints import (
     RERANK,
     Endpoint,
 )
-from tokenmill.api.openai.from_events import Writer
+from tokenmill.api.openai.from_events import GenerationWriter, without_scores
 from tokenmill.api.openai.to_request import field_name
 from tokenmill.contracts.errors import BadRequestError, FieldPath
+from tokenmill.frontend.events import Event, Logprobs, PromptLogprobs
 from tokenmill.frontend.validation import validate
-from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
+from tokenmill.server.bodies import (
+    Json,
+    body_size,
+    off_loop,
+    read_object,
+    report_ignored,
+    split_known,
+)
 from tokenmill.server.errors import openai_body
 from tokenmill.server.event_stream import EventStream, sse, with_failure
 from tokenmill.server.foreign_fields import own_fields, refuse_unsupported, rename
@@ -33,7 +40,9 @@ from tokenmill.server.logit_bias import read_logit_bias
 from tokenmill.server.middleware.request_log import note
 from tokenmill.server.openapi import described
 from tokenmill.server.registry.jobs import Streamed
+from tokenmill.server.replies import lazy_json, reply_size, write_reply
 from tokenmill.server.service import ReplyStream, service_of
+from tokenmill.system.offload import offload_if_large
 
 router = APIRouter()
 
@@ -87,14 +96,16 @@ async def encode(request: Request) -> Response:
     return await _pool(request, ENCODE)
 
 
-async def translate(kind: type, to_request: Callable[[Any], Any], fields: Json) -> tuple[Any, Any]:
-    """The validated body and our request. In a thread, since a million token ids take seconds."""
+async def translate(
+    request: Request, kind: type, to_request: Callable[[Any], Any], fields: Json
+) -> tuple[Any, Any]:
+    """The validated body and our request."""
 
     def work() -> tuple[Any, Any]:
         body: Any = validate(kind, fields)
         return body, to_request(body)
 
-    return await asyncio.to_thread(work)
+    return await off_loop(request, work)
 
 
 async def generate(
@@ -106,36 +117,50 @@ async def generate(
     """`name` takes the place of the body's `model`."""
     service, given = service_of(request), await read_object(request)
     model = service.model(name or given.get("model"))
-    fields, ignored = own_fields(given, endpoint.body)
+    fields, ignored = await off_loop(request, own_fields, given, endpoint.body)
     await read_logit_bias(fields, model)
-    body, ours = await translate(endpoint.body, endpoint.to_request, fields)
+    body, ours = await translate(request, endpoint.body, endpoint.to_request, fields)
     headers = report_ignored(request, ignored)
     work, names = as_work(body, ours), partial(field_name, body)
     writer = endpoint.writer(body, ours.id, model.name)
+    assert isinstance(writer, GenerationWriter)
     if not body.get("stream"):
-        result = await asyncio.to_thread(writer.whole, await model.reply(work, names))
-        _finish(request, result)
-        return json_response(result, headers)
+        events = await model.reply(work, names)
+        return await write_reply(
+            reply_size(events), partial(_whole, request, writer, events), headers
+        )
     stream = await model.stream(work, names)
     chunks = _chunks(request, stream, writer)
     chunks = with_failure(request, chunks, lambda error: sse(json.dumps(openai_body(error))))
     return EventStream(chunks, stream.aclose, service.settings.keep_alive_seconds, headers)
 
 
+def _whole(request: Request, writer: GenerationWriter[Any, Any], events: Sequence[Event]) -> Json:
+    result = writer.whole(without_scores(events))
+    _finish(request, result)
+    return writer.with_scores(result, events)
+
+
 async def _chunks(
-    request: Request, stream: ReplyStream, writer: Writer[Any, Any]
+    request: Request, stream: ReplyStream, writer: GenerationWriter[Any, Any]
 ) -> AsyncGenerator[str]:
     started: set[int] = set()
-    async for events in stream:
-        if (chunk := writer.chunk(events)) is None:
-            continue
+
+    def text_of(events: Sequence[Event], has_scores: bool) -> str | None:
+        if (chunk := writer.chunk(without_scores(events) if has_scores else events)) is None:
+            return None
         _finish(request, chunk)
         for choice in chunk.choices:
             # Clients join every string in the deltas, so the role may come only once.
             if isinstance(choice, results.ChatChunkChoice) and choice.index in started:
                 choice.delta.role = None
             started.add(choice.index)
-        yield sse(chunk.model_dump_json())
+        return sse(lazy_json(writer.with_scores(chunk, events) if has_scores else chunk).decode())
+
+    async for events in stream:
+        has_scores = any(isinstance(event, Logprobs | PromptLogprobs) for event in events)
+        if text := await offload_if_large(reply_size(events), text_of, events, has_scores):
+            yield text
     yield sse("[DONE]")
 
 
@@ -154,14 +179,23 @@ async def _pool(request: Request, endpoint: Endpoint[Any, None]) -> Response:
     refuse_unsupported(given, _UNSUPPORTED_IN_POOLING)
     window = _take_window(given)
     rename(given, {"truncation": "truncate", "truncate_prompt_tokens": "truncate"})
-    fields, ignored = split_known(given, endpoint.body.__annotations__)
-    body, ours = await translate(endpoint.body, endpoint.to_request, fields)
+    fields, ignored = await off_loop(request, split_known, given, endpoint.body.__annotations__)
+    body, ours = await translate(request, endpoint.body, endpoint.to_request, fields)
     truncates = model.truncates(body.get("truncate"), is_usual=endpoint is RERANK)  # As Cohere.
     ours = replace(ours, truncate=truncates, context_window=window)
     note(request, id=ours.id)
     events = await model.reply(ours, partial(_pooling_field_name, body))
-    result = await asyncio.to_thread(endpoint.writer(body, ours.id, model.name).whole, events)
-    return json_response(result, report_ignored(request, ignored))
+    writer, headers = endpoint.writer(body, ours.id, model.name), report_ignored(request, ignored)
+    return await write_reply(
+        reply_size(events) + body_size(request), lambda: _by_input(writer.whole(events)), headers
+    )
+
+
+def _by_input(result: results.PooledResult) -> object:
+    """The result, with its entries as a generator."""
+    if not isinstance(result, results.Embeddings | results.EncodedTexts):
+        return result
+    return result.model_dump(exclude={"data"}) | {"data": (entry for entry in result.data)}
 
 
 def _take_window(given: Json) -> int | None:

@@ -13,7 +13,7 @@ from tokenmill.api.openai.schema import (
     PromptParam,
     TemplateOptions,
 )
-from tokenmill.contracts.options import Count, Integer
+from tokenmill.contracts.options import PLAIN_IDS, Count, Integer, TokenIds
 
 
 class Model(BaseModel):
@@ -41,7 +41,7 @@ class TokenizeBody(TemplateOptions, total=False):
     prompt: str | None
     add_special_tokens: StrictBool | None
     messages: Conversation | None
-    content: str | list[StrictInt | StrictStr] | None
+    content: str | Annotated[list[StrictInt | StrictStr], PLAIN_IDS] | None
     """llama.cpp's field for the text, which the next three go with."""
     add_special: StrictBool | None
     parse_special: StrictBool | None
@@ -62,7 +62,7 @@ class Tokenized(BaseModel):
 
 class DetokenizeBody(TypedDict, total=False):
     model: str | None
-    tokens: Required[list[Integer]]
+    tokens: Required[TokenIds]
 
 
 class Detokenized(BaseModel):

@@ -8,13 +8,15 @@ from typing import Any, Literal
 
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.async_subscription import run_request
-from tokenmill.contracts.errors import BadRequestError, GenerationError
+from tokenmill.contracts.errors import BadRequestError, ContextLengthError, GenerationError
 from tokenmill.frontend.generation import chat_tokens, check_chat_size
 from tokenmill.frontend.model import LoadedModel
 from tokenmill.frontend.prepared import prepare
 from tokenmill.frontend.request import Chat, PoolingRequest, Request
+from tokenmill.frontend.request_cost import check_echoed
 from tokenmill.frontend.validation import check_text_size
 from tokenmill.kv_transfer.microserving import Microserving, PrepRecv, RemoteSend, StartGenerate
+from tokenmill.system.offload import offload
 from tokenmill.text.messages import Message
 
 
@@ -28,6 +30,8 @@ class Tokenize:
     """For a text. In a chat, only the template adds them."""
     parses_control_tokens: bool = field(default=True, kw_only=True)
     with_pieces: bool = field(default=False, kw_only=True)
+    is_prompt: bool = field(default=False, kw_only=True)
+    """Whether a text or list that is far over the context window is refused."""
     adapter: str | None = None
 
 
@@ -35,7 +39,8 @@ class Tokenize:
 class Tokens:
     ids: list[int]
     context_window: int
-    pieces: list[bytes] | None = None
+    pieces: dict[int, bytes] | None = None
+    """By token id."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,8 @@ class Job:
     """How long the model is to stay loaded when idle, in place of its own setting."""
     is_whole: bool = False
     """Whether the client gets nothing before the end, so that the job may always start again."""
+    size: int = 0
+    """The bytes of the request's body, by which large jobs are kept apart from small ones."""
 
 
 async def perform(
@@ -93,23 +100,25 @@ async def perform(
         assert microserving is not None
         groups = microserving.start_generate(work, streams)
     elif isinstance(work, Request | PoolingRequest):
-        groups = run_request(engine._slot, work, streams)
+        groups = run_request(engine._slot, work, streams, size=job.size)
     else:
-        yield await _execute(engine, work, microserving)
+        yield await _execute(engine, work, job.size, microserving)
         return
     async with contextlib.aclosing(groups):
         async for events in groups:
             yield events
 
 
-async def _execute(engine: AsyncEngine, command: Command, microserving: Microserving | None) -> Any:
+async def _execute(
+    engine: AsyncEngine, command: Command, size: int, microserving: Microserving | None
+) -> Any:
     match command:
         case Tokenize():
-            return await asyncio.to_thread(tokenize, engine._slot.get(), command)
+            return await offload(size, tokenize, engine._slot.get(), command)
         case Render():
-            return await asyncio.to_thread(render, engine._slot.get(), command)
+            return await offload(size, render, engine._slot.get(), command)
         case Detokenize():
-            return await asyncio.to_thread(detokenize, engine._slot.get(), command)
+            return await offload(size, detokenize, engine._slot.get(), command)
         case Trace():
             return await asyncio.to_thread(engine.trace, command.request_id)
         case PrepRecv():
@@ -131,21 +140,37 @@ def tokenize(model: LoadedModel, command: Tokenize) -> Tokens:
     if isinstance(command.input, Chat):
         ids = chat_tokens(model, command.input)
     else:
-        parts = [command.input] if isinstance(command.input, str) else command.input
-        check_text_size(sum(len(one) if isinstance(one, str) else 1 for one in parts), "prompts")
-        model.sampling.check_tokens((one for one in parts if isinstance(one, int)), ("prompts",))
-        ids = []
-        for index, part in enumerate(parts):
-            is_framed = command.add_special_tokens and index == 0
-            if isinstance(part, int):
-                ids.append(part)
-            elif command.parses_control_tokens:
-                ids += model.tokenizer.encode(part, is_framed)
-            else:
-                plain = model.infiller.encode_as_text(part)
-                ids += model.framing.frame([plain])[0] if is_framed else plain
-    pieces = list(map(model.tokenizer.token_bytes, ids)) if command.with_pieces else None
+        ids = _tokens_of_parts(model, command)
+    if not command.with_pieces:
+        return Tokens(ids, model.context_window)
+    pieces = {token: model.tokenizer.token_bytes(token) for token in set(ids)}
     return Tokens(ids, model.context_window, pieces)
+
+
+def _tokens_of_parts(model: LoadedModel, command: Tokenize) -> list[int]:
+    assert not isinstance(command.input, Chat)
+    parts = [command.input] if isinstance(command.input, str) else command.input
+    window = model.context_window
+    if command.is_prompt and (count := sum(1 for one in parts if one != "")) > 2 * window:
+        raise ContextLengthError(count - 1, window, ("prompts",), at_least=True)
+    check_text_size(sum(len(one) if isinstance(one, str) else 1 for one in parts), "prompts")
+    model.sampling.check_tokens((one for one in parts if isinstance(one, int)), ("prompts",))
+    ids: list[int] = []
+    for index, part in enumerate(parts):
+        if isinstance(part, int):
+            ids.append(part)
+            continue
+        if command.is_prompt:
+            if len(ids) > 2 * window:
+                raise ContextLengthError(len(ids), window, ("prompts",), at_least=True)
+            model.tokenizer.refuse_huge(part, window, "prompts")
+        is_framed = command.add_special_tokens and index == 0
+        if command.parses_control_tokens:
+            ids += model.tokenizer.encode(part, is_framed)
+        else:
+            plain = model.infiller.encode_as_text(part)
+            ids += model.framing.frame([plain])[0] if is_framed else plain
+    return ids
 
 
 def render(model: LoadedModel, command: Render) -> str:
@@ -164,9 +189,14 @@ def render(model: LoadedModel, command: Render) -> str:
 
 def detokenize(model: LoadedModel, command: Detokenize) -> str:
     model = model.named(command.adapter)
-    for token in set(command.tokens):
+    lengths: dict[int, int] = {}
+    for token in command.tokens:
+        if token in lengths:
+            continue
         if not model.tokenizer.has(token):
             raise BadRequestError.at("tokens", f": the tokenizer has no token {token}.")
+        lengths[token] = len(model.tokenizer.token_bytes(token))
+    check_echoed(sum(lengths[token] for token in command.tokens), "tokens")
     return model.tokenizer.decode(command.tokens, skip_special_tokens=False)
 
 

@@ -1,6 +1,5 @@
 """From our events to a response, and to the server-sent events that stream it."""
 
-import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -16,12 +15,14 @@ from tokenmill.frontend.events import (
     Event,
     Logprobs,
     Reasoning,
+    ScoredToken,
     Text,
     new_call_id,
 )
 from tokenmill.server.bodies import Json
 from tokenmill.server.errors import ApiError, openai_body
 from tokenmill.server.event_stream import sse
+from tokenmill.server.replies import ascii_json
 from tokenmill.server.responses.schema import ResponseBody
 from tokenmill.server.responses.to_request import Toolbox, ToolOrigin
 
@@ -109,7 +110,7 @@ class _MessageItem(_TextItem):
         super().__init__(emit, index, "msg", {"type": "message", "role": "assistant"}, part)
         self._sent_logprobs = 0
 
-    def add_logprobs(self, logprobs: Sequence[Json]) -> None:
+    def add_logprobs(self, logprobs: Sequence[ScoredToken]) -> None:
         self._part["logprobs"] += logprobs
 
     def _on_piece(self, piece: str) -> None:
@@ -172,10 +173,11 @@ class ResponseWriter:
             **echoed,
         }
         self._toolbox = toolbox
+        self._streams = bool(body.get("stream"))
         self._events: list[str] = []
         self._sequence_number = 0
         self._item: _OutputItem | None = None
-        self._logprobs: list[Json] = []
+        self._logprobs: list[ScoredToken] = []
         self._is_cut_off = False
         self._emit("response.created", response=self.response)
         self._emit("response.in_progress", response=self.response)
@@ -198,7 +200,7 @@ class ResponseWriter:
                 case Call():
                     self._add_call(event)
                 case Logprobs():
-                    self._logprobs += [token.as_json() for token in event.tokens]
+                    self._logprobs += event.tokens
                 case ChoiceEnd():
                     self._is_cut_off = event.reason == "length"
                 case End():
@@ -253,8 +255,10 @@ class ResponseWriter:
         self._emit(f"response.{status}", response=self.response)
 
     def _emit(self, kind: str, /, **fields: Any) -> None:
+        if not self._streams:
+            return
         data = {"type": kind, "sequence_number": self._sequence_number, **fields}
-        self._events.append(sse(json.dumps(data), kind))
+        self._events.append(sse(ascii_json(data), kind))
         self._sequence_number += 1
 
 

@@ -1,5 +1,6 @@
 """Creating, retrieving and deleting responses."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from functools import partial
@@ -12,7 +13,14 @@ from starlette.responses import Response
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError
 from tokenmill.frontend.request import Chat
 from tokenmill.frontend.validation import validate
-from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
+from tokenmill.server.bodies import (
+    Json,
+    json_response,
+    off_loop,
+    read_object,
+    report_ignored,
+    split_known,
+)
 from tokenmill.server.errors import ApiError
 from tokenmill.server.event_stream import EventStream, with_failure
 from tokenmill.server.foreign_fields import refuse_chat_fields, refuse_unsupported
@@ -39,8 +47,8 @@ async def create_response(request: Request) -> Response:
     model, body, items, toolbox, headers = await _read(request)
     response_id = new_id("resp")
     note(request, id=response_id)
-    writer = ResponseWriter(response_id, model.name, body, toolbox)
-    stream, dropped = await _start(model, response_id, body, items, toolbox)
+    writer = await off_loop(request, ResponseWriter, response_id, model.name, body, toolbox)
+    stream, dropped = await _start(request, model, response_id, body, items, toolbox)
     if dropped:
         note(request, truncated_items=dropped)
         headers["x-tokenmill-truncated-items"] = str(dropped)
@@ -51,7 +59,7 @@ async def create_response(request: Request) -> Response:
     async with contextlib.aclosing(stream):
         async for _ in chunks:
             pass
-    return json_response(writer.response, headers)
+    return await _as_response(writer.response, headers)
 
 
 @router.post("/v1/responses/input_tokens", **described(ResponseBody, Json))
@@ -59,7 +67,7 @@ async def count_input_tokens(request: Request) -> Response:
     """As many as the response's usage would have."""
     model, body, items, toolbox, headers = await _read(request)
     while True:
-        chat = to_request(body, items, toolbox, "").input
+        chat = (await off_loop(request, to_request, body, items, toolbox, "")).input
         assert isinstance(chat, Chat)
         tokens = await model.call(Tokenize(chat), partial(field_name, toolbox))
         is_cut = len(tokens.ids) >= tokens.context_window and body.get("truncation") == "auto"
@@ -75,7 +83,7 @@ async def retrieve_response(request: Request, response_id: str) -> Response:
         raise BadRequestError("A stored response cannot be streamed again.", "stream")
     service = service_of(request)
     stored = await service.responses.get(service.response_owner, response_id)
-    return json_response(stored.response)
+    return await _as_response(stored.response, {})
 
 
 @router.delete("/v1/responses/{response_id}", **described(None, Json))
@@ -85,6 +93,11 @@ async def delete_response(request: Request, response_id: str) -> Response:
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
+async def _as_response(response: Json, headers: dict[str, str]) -> Response:
+    """In a thread, since a response repeats its tools and may have log probabilities."""
+    return await asyncio.to_thread(json_response, response, headers)
+
+
 async def _read(
     request: Request,
 ) -> tuple[ServedModel, ResponseBody, list[Json], Toolbox, dict[str, str]]:
@@ -92,13 +105,14 @@ async def _read(
     service, given = service_of(request), await read_object(request)
     model = service.model(given.get("model"))
     refuse_unsupported(given, _UNSUPPORTED)
-    refuse_chat_fields(given, ResponseBody)
-    fields, ignored = split_known({"input": []} | given, ResponseBody.__annotations__)
+    await off_loop(request, refuse_chat_fields, given, ResponseBody)
+    given.setdefault("input", [])
+    fields, ignored = await off_loop(request, split_known, given, ResponseBody.__annotations__)
     await read_logit_bias(fields, model)
-    body = validate(ResponseBody, fields)
+    body = await off_loop(request, validate, ResponseBody, fields)
     items = await _conversation(body, service.responses, service.response_owner)
-    toolbox = Toolbox(body, items)
-    ignored += toolbox.ignored + without_effect(body) + left_out(items)
+    toolbox = await off_loop(request, Toolbox, body, items)
+    ignored += toolbox.ignored + without_effect(body) + await off_loop(request, left_out, items)
     return model, body, items, toolbox, report_ignored(request, ignored)
 
 
@@ -119,6 +133,7 @@ async def _conversation(body: ResponseBody, store: ResponseStore, owner: str) ->
 
 
 async def _start(
+    request: Request,
     model: ServedModel,
     response_id: str,
     body: ResponseBody,
@@ -128,7 +143,7 @@ async def _start(
     """The reply, and how many items had to go for the prompt to fit."""
     kept, may_trim = items, body.get("truncation") == "auto"
     while True:
-        ours = to_request(body, kept, toolbox, response_id)
+        ours = await off_loop(request, to_request, body, kept, toolbox, response_id)
         try:
             stream = await model.stream(
                 ours, partial(field_name, toolbox), may_trim, is_whole=not body.get("stream")
@@ -159,7 +174,7 @@ async def _chunks(
         writer.add(events)
         if text := writer.take_events():
             yield text
-    writer.finish()
+    await asyncio.to_thread(writer.finish)  # The last events repeat the whole response.
     note(request, finish=writer.response["status"])
     # Before the last event, since a client may follow up the moment that it has it.
     if writer.response["store"]:

@@ -1,0 +1,211 @@
+"""What the largest requests cost a server whose memory is capped. It needs Linux.
+
+    python -m benchmarks.costly_requests [--only TEXT]
+
+A request may take 20 times its body, 5 times its reply and 50 MB. It must be served, or refused
+within 2 s, and may pause a running stream for 0.5 s. The exit status says whether all did.
+"""
+
+import argparse
+import contextlib
+import json
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import httpx
+import psutil
+
+from benchmarks.servers import Server, serving
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MB = 10**6
+_CAP = 2000 * _MB
+_REFUSAL_SECONDS = 2
+_PAUSE_SECONDS = 0.5
+# A server that keeps more than this from earlier requests is replaced, lest it hide a cost.
+_MOST_KEPT = 20 * _MB
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    path: str
+    body: Callable[[], dict[str, Any]]
+    copies: int = 1
+
+
+def prose(characters: int) -> str:
+    text = "".join(topics.values())
+    return (text * (characters // len(text) + 1))[:characters]
+
+
+def said(content: object) -> list[dict[str, object]]:
+    return [{"role": "user", "content": content}]
+
+
+def ids(count: int) -> list[int]:
+    return [1000 + index % 30_000 for index in range(count)]
+
+
+def wrong_types() -> Iterator[Case]:
+    halves = [0.5] * 2_500_000
+    for path, body in {
+        "/v1/completions": {"prompt": halves},
+        "/v1/chat/completions": {"messages": said(halves)},
+        "/v1/messages": {"messages": said(halves)},
+        "/v1/responses": {"input": said(halves)},
+        "/v1/embeddings": {"input": halves},
+        "/detokenize": {"tokens": halves},
+        "/api/generate": {"prompt": "a", "context": halves},
+        "/completion": {"prompt": halves},
+        "/api/v1/default/smol/run/predict": {"prompt": "a", "allowed_token_ids": halves},
+    }.items():
+        yield Case("2.5 million 0.5s", path, body.copy)
+    yield Case(
+        "900,000 unknown keys",
+        "/v1/completions",
+        lambda: {"prompt": "a", "response_format": dict.fromkeys(map(str, range(900_000)), 0)},
+    )
+    yield Case("10 million empty lists", "/v1/completions", lambda: {"prompt": [[]] * 10**7})
+
+
+def far_over_the_window() -> Iterator[Case]:
+    text = prose(900_000)
+    for path, body in {
+        "/v1/completions": {"prompt": text},
+        "/v1/chat/completions": {"messages": said(text)},
+        "/v1/messages": {"messages": said(text)},
+        "/v1/responses": {"input": text},
+        "/api/chat": {"messages": said(text)},
+        "/completion": {"prompt": [text, "a"]},
+        "/api/v1/default/smol/run/predict": {"prompt": text},
+    }.items():
+        yield Case("12 prompts of 0.9 MB", path, body.copy, copies=12)
+    chat, complete = "/v1/chat/completions", "/v1/completions"
+    yield Case("15 MB of text", chat, lambda: {"messages": said(prose(15 * _MB))})
+    yield Case("900,000 parts", chat, lambda: {"messages": said(["a"] * 900_000)})
+    yield Case("5 million ids", complete, lambda: {"prompt": ids(5 * 10**6)})
+    yield Case("250 prompts of 60 KB", complete, lambda: {"prompt": [prose(60_000)] * 250})
+
+
+def large_replies() -> Iterator[Case]:
+    def scored(count: int, **fields: object) -> Callable[[], dict[str, Any]]:
+        return lambda: {"prompt": ids(count), "max_tokens": 1, **fields}
+
+    path = "/v1/completions"
+    yield Case("3,000 ids, 20 logprobs, n=128", path, scored(3000, prompt_logprobs=20, n=128))
+    yield Case("200 ids, 20 logprobs, n=128", path, scored(200, prompt_logprobs=20, n=128))
+    yield Case("the same as an echo", path, scored(200, echo=True, logprobs=20, n=128))
+    endless = scored(1, logprobs=20, n=128, max_tokens=8000, ignore_eos=True)
+    yield Case("8,000 tokens, 20 logprobs, n=128", path, endless)
+    yield Case(
+        "1 MB repeated 128 times", "/completion", scored(1, n_cmpl=128, cache_salt="a" * _MB)
+    )
+    yield Case("4 MB of prose", "/tokenize", lambda: {"prompt": prose(4 * _MB)})
+    yield Case("2 MB of one letter", "/tokenize", lambda: {"prompt": "a" * 2 * _MB})
+    yield Case("1 MB in pieces", "/tokenize", lambda: {"content": prose(_MB), "with_pieces": True})
+    yield Case("2 MB", "/v1/messages/count_tokens", lambda: {"messages": said(prose(2 * _MB))})
+    yield Case("2.5 million ids", "/detokenize", lambda: {"tokens": ids(2_500_000)})
+
+
+def capped_server(model: str) -> contextlib.AbstractContextManager[Server]:
+    command = ["prlimit", f"--data={_CAP}", sys.executable, "-m", "tokenmill", "serve", model]
+    command += ["--served-model-name", "smol", "--quantization", "q8", "--threads", "1"]
+    command += ["--max-total-sequence-length", "16384", "--speculative-mode", "disable"]
+    return serving(command, {})
+
+
+def memory(server: Server, name: str) -> int:
+    status = Path(f"/proc/{server.pid}/status").read_text()
+    return 1024 * int(re.findall(rf"{name}:\s+(\d+) kB", status)[0])
+
+
+@contextlib.contextmanager
+def running_stream(client: httpx.Client) -> Iterator[list[float]]:
+    """The times of the chunks of a stream that starts before the block and ends after it."""
+    times: list[float] = []
+    has_started, is_done = threading.Event(), threading.Event()
+
+    def read() -> None:
+        body = {"prompt": "a", "stream": True, "max_tokens": 8000, "allowed_token_ids": [1000]}
+        with client.stream("POST", "/v1/completions", json=body) as response:
+            for _ in response.raise_for_status().iter_raw():
+                times.append(time.perf_counter())
+                has_started.set()
+                if is_done.is_set():
+                    return
+
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read)
+        has_started.wait(60)
+        try:
+            yield times
+        finally:
+            is_done.set()
+        reading.result()
+
+
+def measure(server: Server, client: httpx.Client, case: Case, at_rest: int) -> bool:
+    """Print a row of the table, and return whether the case is within all bounds."""
+    body = json.dumps(case.body(), separators=(",", ":")).encode()
+
+    def send(_: int) -> tuple[int, int]:
+        with client.stream("POST", case.path, content=body) as response:
+            return response.status_code, sum(map(len, response.iter_raw()))
+
+    process = psutil.Process(server.pid)
+    Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Resets the peak.
+    with running_stream(client) as times, ThreadPoolExecutor(case.copies) as pool:
+        start, busy = time.perf_counter(), sum(process.cpu_times()[:2])
+        statuses, sizes = zip(*pool.map(send, range(case.copies)), strict=True)
+        seconds, busy = time.perf_counter() - start, sum(process.cpu_times()[:2]) - busy
+    status, cost = max(statuses), memory(server, "VmHWM") - at_rest
+    bound = 20 * len(body) * case.copies + 5 * sum(sizes) + 50 * _MB
+    pause = max(later - earlier for earlier, later in pairwise(times))
+    checks = {
+        "status": status in (200, 400, 413),
+        "time": status == 200 or seconds <= _REFUSAL_SECONDS,
+        "memory": cost <= bound,
+        "pause": pause <= _PAUSE_SECONDS,
+    }
+    missed = ", ".join(name for name, holds in checks.items() if not holds)
+    figures = f"{seconds:.2f} | {busy:.2f} | {cost / _MB:.0f} | {bound / _MB:.0f} | {pause:.2f}"
+    print(f"| {case.name} | `{case.path}` | {status} | {figures} | {missed} |", flush=True)
+    return not missed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=_MODEL)
+    parser.add_argument("--only", default="", help="A pattern for the names and routes to run.")
+    arguments = parser.parse_args()
+    cases = [*wrong_types(), *far_over_the_window(), *large_replies()]
+    cases = [case for case in cases if re.search(arguments.only, f"{case.name} {case.path}")]
+    print("| Request | Route | Status | Seconds | CPU s | MB | Bound | Pause, s | Missed |")
+    print("|---" * 9 + "|")
+    passed = []
+    while cases:
+        with (
+            capped_server(arguments.model) as server,
+            httpx.Client(base_url=server.url, timeout=None, trust_env=False) as client,
+        ):
+            with running_stream(client):
+                at_rest = memory(server, "VmRSS")
+            while cases:
+                passed.append(measure(server, client, cases.pop(0), at_rest))
+                if memory(server, "VmRSS") > at_rest + _MOST_KEPT:
+                    break
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()
