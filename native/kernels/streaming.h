@@ -11,11 +11,11 @@ constexpr int kFirstLevel = 3, kSecondLevel = 2;
 
 // How far ahead weights are asked for. A kernel that is bound by memory wants them in the
 // first-level cache. One with more arithmetic has that full of activations, and time for a longer
-// lead.
+// lead. A core with AVX-512 takes the weights twice as fast, while memory answers no sooner.
 template <int kTokens>
 struct PrefetchFor {
   static constexpr bool kWaitsForMemory = kTokens <= 4;
-  static constexpr int kLead = kWaitsForMemory ? 2048 : 4096;
+  static constexpr int kLead = kWaitsForMemory && kVectorBytes < 64 ? 2048 : 4096;
   static constexpr int kLevel = kWaitsForMemory ? kFirstLevel : kSecondLevel;
 };
 

@@ -43,6 +43,11 @@ TOKENMILL_INLINE U16 permute_words(U16 words, U16 order) {
   return (U16)_mm512_permutexvar_epi16((__m512i)order, (__m512i)words);
 }
 
+// The low 6 bits of each index choose among the words of both vectors.
+TOKENMILL_INLINE U16 permute_words(U16 first, U16 second, U16 order) {
+  return (U16)_mm512_permutex2var_epi16((__m512i)first, (__m512i)order, (__m512i)second);
+}
+
 #ifdef TOKENMILL_VNNI
 #define TOKENMILL_HAS_BYTE_DOT 1
 constexpr bool kDotTakesUnsignedCodes = true;

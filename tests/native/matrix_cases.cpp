@@ -146,6 +146,8 @@ std::vector<std::pair<std::string, MatrixFormat>> formats(const Kernels& kernels
   all.emplace_back("zeros", format_of(Coding::u4, {{kScale, {bf16, 128}}, {kZero, {u4, 128}}}));
   all.emplace_back("powers of two", format_of(Coding::small_levels, {{kScale, {e8m0, 32}}}));
   all.emplace_back("entries of 4 inputs", compact_format(4, 9, true));
+  all.emplace_back("fewer entries of 4 inputs", compact_format(4, 8, true));
+  all.emplace_back("more entries of 4 inputs", compact_format(4, 10, true));
   all.emplace_back("entries of 8 inputs", compact_format(8, 8, true));
   all.emplace_back("entries alone", compact_format(8, 13, false));
   all.emplace_back("top bits alone", compact_format(0, 0, true));
