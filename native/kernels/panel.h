@@ -57,8 +57,9 @@ void multiply(const TileLayout& tile, const uint8_t* first_tile, const uint8_t* 
   for (int index = 0; index < tile.stretches; ++index) {
     stretch.prefetcher.goal = first_tile + size_t(index) * tile.whole.bytes + step_bytes;
     open_stretch<Matrix>(tile, first_tile, second_tile, index, stretch);
-    if (tokens <= Matrix::kPackedTokens) {
-      multiply_groups<Matrix, Matrix::kPackedTokens>(stretch, index, groups, products);
+    if (constexpr int kPacked = Matrix::kPackedTokens; tokens <= kPacked) {
+      constexpr int kMostTokens = kPacked < Matrix::kGroupTokens ? kPacked : Matrix::kGroupTokens;
+      multiply_groups<Matrix, kMostTokens>(stretch, index, groups, products);
     } else {
       Matrix::unpack(stretch);
       multiply_groups<typename Matrix::Unpacked, Matrix::kGroupTokens>(stretch, index, groups,

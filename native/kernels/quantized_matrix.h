@@ -51,7 +51,11 @@ struct QuantizedMatrix {
   // to compile, so the rare formats have only one.
   static constexpr bool kIsRare =
       kIsPortable || (kStep < kBlockColumns && kScaling == Scaling::floats);
-  static constexpr int kPackedTokens = kIsRare ? 1 : 4 / Dot::kRegistersUsed;
+  // With 512-bit VNNI, splitting nibbles for two groups costs less than storing them once.
+  static constexpr bool kSplitsCheaply =
+      kVectorBytes == 64 && ByteDot<8>::kRegistersUsed == 1 && Codes::kBits == 4;
+  static constexpr int kPackedTokens =
+      kIsRare ? 1 : (kSplitsCheaply ? 2 * kGroupTokens : 4 / Dot::kRegistersUsed);
   // For more tokens the codes are unpacked once, and widths that are summed alike share a kernel.
   using Unpacked =
       QuantizedMatrix<ByteCodes<kCountsFromZero ? 4 : Dot::kLikeBits>, kStep, kScaling>;
