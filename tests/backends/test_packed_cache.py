@@ -1,4 +1,6 @@
 import hashlib
+import math
+import os
 import shutil
 
 import numpy as np
@@ -11,6 +13,7 @@ from tokenmill.backends.cpu import packed_cache
 from tokenmill.backends.cpu.packing import packed_size
 from tokenmill.loaders import digest
 from tokenmill.quant.recipes import RECIPES
+from tokenmill.system.host import ThreadBudget
 from tokenmill.system.storage import home, write_atomically
 
 
@@ -49,6 +52,61 @@ def test_a_host_with_the_memo_of_an_older_release_agrees_on_a_digest(tiny, entri
     shutil.rmtree(home() / "digests")
     digest.remembered([file], "sha256", hashlib.sha256(file.read_bytes()).hexdigest)
     assert digest.digest_files([file]) == elsewhere
+
+
+@pytest.fixture
+def segmented(tmp_path, entries, monkeypatch):
+    """A file of 5.5 segments, its digest, and the starts of the segments that are hashed later."""
+    monkeypatch.setattr(digest, "_SEGMENT_BYTES", 1 << 18)
+    monkeypatch.setattr(digest, "_head_starts", [])
+    monkeypatch.setattr(digest.host, "thread_budget", lambda: ThreadBudget(2, ""))
+    file, starts, real = tmp_path / "model.gguf", [], digest._digest_segment
+    file.write_bytes(np.random.default_rng(0).bytes(11 << 17))
+    monkeypatch.setattr(digest, "_SETTLED_AFTER_SECONDS", math.inf)
+    expected = digest.digest_files([file])
+
+    def hash_segment(path, start, *block):
+        starts.append(start >> 18)
+        if len(starts) == 4:
+            digest.pause_digests()
+        return real(path, start, *block)
+
+    monkeypatch.setattr(digest, "_digest_segment", hash_segment)
+    monkeypatch.setattr(digest, "_SETTLED_AFTER_SECONDS", -1)
+    return file, expected, starts
+
+
+def start_digest(file):
+    digest.start_digest(file)
+    for thread in digest._head_starts:
+        thread.join()
+
+
+def test_a_digest_that_was_begun_early_is_finished_and_then_remembered(segmented):
+    file, expected, starts = segmented
+    start_digest(file)
+    assert starts == [0, 1, 2, 3]
+    assert digest.digest_files([file]) == expected
+    start_digest(file)
+    assert sorted(starts) == list(range(6))
+
+
+def test_an_early_digest_of_a_file_that_then_changes_is_dropped(segmented):
+    file, before, starts = segmented
+    start_digest(file)
+    with file.open("r+b") as opened:
+        opened.write(b"other")
+    os.utime(file, (0, 0))
+    assert digest.digest_files([file]) != before
+    assert sorted(starts[4:]) == list(range(6))
+
+
+def test_no_digest_is_begun_early_of_a_file_that_could_change_unseen(segmented, monkeypatch):
+    file, _, starts = segmented
+    monkeypatch.setattr(digest, "_SETTLED_AFTER_SECONDS", math.inf)
+    for path in (file, file.with_name("absent.gguf")):
+        start_digest(path)
+    assert starts == []
 
 
 def test_each_quantization_and_version_has_its_own_entry(tiny, entries, monkeypatch):

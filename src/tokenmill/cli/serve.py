@@ -1,6 +1,7 @@
 """`tokenmill serve`"""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -49,6 +50,11 @@ def serve(
       tokenmill serve HuggingFaceTB/SmolLM2-360M-Instruct --quantization q8
       tokenmill serve models.yaml --memory-budget 8GB
     """
+    from tokenmill.loaders.digest import start_digest
+
+    if models and len(models) == 1 and models[0].endswith(".gguf"):
+        start_digest(Path(models[0]))  # It runs beside the imports, which take a second.
+
     from tokenmill.cli.served_models import served_models, transfer_settings
     from tokenmill.server import runner
 

@@ -28,7 +28,7 @@ from tokenmill.kv_transfer import KvTransfer, PrefillOrder
 from tokenmill.loading.load import prepare_model
 from tokenmill.loading.sizing import MemoryQuota
 from tokenmill.parallel.launch import Launcher
-from tokenmill.server.registry.jobs import Job, perform, warm_up
+from tokenmill.server.registry.jobs import Job, perform, warm_up, warm_up_grammars
 from tokenmill.server.registry.threads import in_own_thread
 from tokenmill.system.process_memory import resident_bytes, settle_memory
 
@@ -87,6 +87,7 @@ class Replica:
         launcher = ray_launcher(own)
         self._engine = await in_own_thread(lambda: self._load(own, launcher, transfers))
         await warm_up(self._engine)
+        await in_own_thread(lambda: warm_up_grammars(self._engine))
         if transfers:
             self._transfer = KvTransfer(self._engine, self._secret)
 

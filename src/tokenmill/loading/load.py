@@ -30,6 +30,7 @@ from tokenmill.engine.tiers.store import Store
 from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.loaders.checkpoint import Checkpoint
+from tokenmill.loaders.digest import pause_digests
 from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.loading.architectures import describe_architecture, require_runnable
 from tokenmill.loading.cache_format import chosen_cache_format
@@ -283,6 +284,7 @@ def open_engine(
     config, ranks = options.config, model.ranks
     stall_timeout = stall_seconds()
     _announce(prepared)
+    pause_digests()
     close_ranks: Callable[[], None] = (lambda: None) if ranks is None else ranks.close
     try:
         executor = model.load(sizing.capacity)

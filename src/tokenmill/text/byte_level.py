@@ -8,3 +8,11 @@ SYMBOL_OF_BYTE = [
     chr(byte if byte in _PRINTABLE else 256 + _OTHERS.index(byte)) for byte in range(256)
 ]
 BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in enumerate(SYMBOL_OF_BYTE)}
+
+
+def bytes_of_symbols(text: str) -> bytes | None:
+    """None if a character is no symbol."""
+    try:
+        return bytes(map(BYTE_OF_SYMBOL.__getitem__, text))
+    except KeyError:
+        return None

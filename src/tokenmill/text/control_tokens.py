@@ -8,7 +8,6 @@ special, such as </think>. They are hidden too, except in the assistant's turns,
 wrote them and where templates look for them.
 """
 
-import json
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable
@@ -82,11 +81,7 @@ class ControlTokenGuard:
         Encoding the text between them piece by piece would differ from the reference, since
         tokenizers treat the start of a text and the spaces beside a control token specially.
         """
-        state = json.loads(self._tokenizer.backend.to_str())
-        for entry in state["added_tokens"]:
-            entry["special"] = entry["id"] in self._guarded
-        backend = tokenizers.Tokenizer.from_str(json.dumps(state))
-        backend.encode_special_tokens = True
+        backend = self._tokenizer.plain_text_backend(self._guarded)
         secret = secrets.token_hex(16)
         controls = self._guarded
         aliases = {token.content: f"<{secret}{id_}>" for id_, token in controls.items()}

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import tokenizers
 
 from tokenmill.contracts.errors import ContextLengthError, FieldPath
-from tokenmill.text.byte_level import BYTE_OF_SYMBOL
+from tokenmill.text.byte_level import bytes_of_symbols
 from tokenmill.text.long_texts import SECTION, Span, decode_in_sections, sections_of
 
 # Up to here a text is counted whole, which takes a few hundredths of a second.
@@ -94,6 +94,22 @@ class Tokenizer:
         self._is_byte_level = '"ByteLevel"' in steps
         self._has_byte_fallback = '"ByteFallback"' in steps
 
+    def plain_text_backend(self, as_text: Container[int]) -> tokenizers.Tokenizer:
+        """A tokenizer that encodes the spellings of these added tokens as ordinary text.
+
+        It shares this one's model, since a copy of that holds the GIL for up to a second.
+        """
+        backend = tokenizers.Tokenizer(self.backend.model)
+        for step in ("normalizer", "pre_tokenizer", "post_processor"):
+            if (own := getattr(self.backend, step)) is not None:
+                setattr(backend, step, own)
+        added = self.backend.get_added_tokens_decoder()  # These are copies.
+        for id_, token in added.items():
+            token.special = id_ in as_text
+        backend.add_tokens([added[id_] for id_ in sorted(added)])  # In order, they keep their ids.
+        backend.encode_special_tokens = True
+        return backend
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return encode_with(self.backend, text, add_special_tokens)
 
@@ -158,8 +174,8 @@ class Tokenizer:
             return piece.encode()
         if self.is_fallback_byte(token):
             return bytes.fromhex(piece[3:5])
-        if self._is_byte_level and all(symbol in BYTE_OF_SYMBOL for symbol in piece):
-            return bytes(BYTE_OF_SYMBOL[symbol] for symbol in piece)
+        if self._is_byte_level and (spelled := bytes_of_symbols(piece)) is not None:
+            return spelled
         return self.decode([*self.anchor, token])[len(self.decode(self.anchor)) :].encode()
 
     @cached_property

@@ -135,14 +135,14 @@ class _Reader:
 
     def _strings(self, count: int) -> list[str]:
         # A vocabulary has up to a million, so the loop calls no method of this class.
-        data, end, size = self._data, self._position, len(self._data)
-        strings = []
+        data, end, length_at = self._data, self._position, _LENGTH.unpack_from
+        size, strings = len(data), []
         for _ in range(count):
-            start = end + _LENGTH.size
-            end = start if start > size else start + _LENGTH.unpack_from(data, end)[0]
+            start = end + 8
+            end = start if start > size else start + length_at(data, end)[0]
             if end > size:
                 break
-            strings.append(data[start:end].decode(errors="replace"))
+            strings.append(data[start:end].decode("utf-8", "replace"))
         self._advance(end - self._position)
         return strings
 

@@ -1,6 +1,6 @@
 """Builds tokenizers from lists of tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -204,12 +204,26 @@ def token_ids(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
 
 
 def _checked_model(
-    ids: Mapping[str, int], merges: list[tuple[str, str]], **options: object
+    ids: dict[str, int], merges: list[tuple[str, str]], **options: object
 ) -> models.BPE:
+    # The library checks the merges far faster, but panics at one that is longer than every token.
+    if _most_bytes(map("".join, merges)) > _most_bytes(ids):
+        _check_merges(ids, merges)
+    try:
+        return models.BPE(ids, merges, **{k: v for k, v in options.items() if v is not None})
+    except Exception:  # The library raises no narrower type.
+        _check_merges(ids, merges)
+        raise
+
+
+def _most_bytes(texts: Iterable[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
+
+
+def _check_merges(ids: Mapping[str, int], merges: list[tuple[str, str]]) -> None:
     for left, right in merges:
         if left not in ids or right not in ids or left + right not in ids:
             raise ValueError(f"the merge of {left!r} and {right!r} is not in the vocabulary")
-    return models.BPE(dict(ids), merges, **{k: v for k, v in options.items() if v is not None})
 
 
 def add_whole_tokens(tokenizer: Tokenizer, tokens: Sequence[str], kinds: Sequence[int]) -> None:

@@ -8,7 +8,12 @@ from typing import Any, Literal
 
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.async_subscription import run_request
-from tokenmill.contracts.errors import BadRequestError, ContextLengthError, GenerationError
+from tokenmill.contracts.errors import (
+    BadRequestError,
+    ContextLengthError,
+    GenerationError,
+    TokenmillError,
+)
 from tokenmill.frontend.generation import chat_tokens, check_chat_size
 from tokenmill.frontend.model import LoadedModel
 from tokenmill.frontend.prepared import prepare
@@ -200,13 +205,20 @@ def detokenize(model: LoadedModel, command: Detokenize) -> str:
     return model.tokenizer.decode(command.tokens, skip_special_tokens=False)
 
 
+def warm_up_grammars(engine: AsyncEngine) -> None:
+    """Index the vocabulary, which the first request with a schema or tools would wait for."""
+    # The tokenizer may be one that cannot be constrained, or the engine may have ended.
+    with contextlib.suppress(TokenmillError):
+        model = engine._slot.get()
+        if model.plan.task == "generate":
+            model.grammars.index()
+
+
 async def warm_up(engine: AsyncEngine) -> None:
-    """Build what is built on first use, so that no request has to wait for it."""
-    # A model may lack a chat template, or have a tokenizer that cannot be constrained.
+    """Build what every request needs and is built on first use."""
+    # A model may not generate, or lack a chat template.
     with contextlib.suppress(BadRequestError, GenerationError):
-        await engine.completions.create(
-            prompt=[0], max_tokens=1, response_format={"type": "json_object"}
-        )
+        await engine.completions.create(prompt=[0], max_tokens=1)
     with contextlib.suppress(BadRequestError, GenerationError):
         # Not computed, since a template's own system prompt may take a large model many seconds.
         chat = Chat([Message("user", ["Hello"])])

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,9 +35,8 @@ from tokenmill.loading.sizing import MemoryQuota
 from tokenmill.server.errors import ApiError, load_failed, shutting_down
 from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.registry.budget import Budget
-from tokenmill.server.registry.disaggregation import open_microserving
 from tokenmill.server.registry.instance import Instance
-from tokenmill.server.registry.jobs import Job, perform, warm_up
+from tokenmill.server.registry.jobs import Job, perform, warm_up, warm_up_grammars
 from tokenmill.server.registry.status import Memory, ModelStatus, State, Status, counters_of
 from tokenmill.server.registry.threads import in_own_thread
 from tokenmill.server.settings import TransferSettings
@@ -47,6 +46,13 @@ logger = logging.getLogger(__name__)
 
 # Until then a model that has failed to load gives the same error without another try.
 _SECONDS_BEFORE_RETRY = 5.0
+# So long without a request counts as a pause.
+_PAUSE_SECONDS = 1.0
+
+
+async def _if_possible(work: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):  # Memory may be too short for a thread.
+        await in_own_thread(work)
 
 
 class LocalModels(ModelRegistry):
@@ -295,6 +301,7 @@ class LocalModels(ModelRegistry):
                     self._failures.pop(instance.entry.name, None)
                 instance.settled.set()
                 instance.release_if_idle()
+                await self._finish_load_when_idle(instance)
                 await instance.released.wait()
         except Exception as error:
             self._note_failure(instance, error)
@@ -312,6 +319,8 @@ class LocalModels(ModelRegistry):
     ) -> contextlib.AbstractAsyncContextManager[Microserving | None]:
         if (settings := self._transfer) is None or instance.engine is None:
             return contextlib.nullcontext()
+        from tokenmill.server.registry.disaggregation import open_microserving  # httpx is slow.
+
         self._listener = self._listener or Listener(settings.host, settings.port, settings.secret)
         return open_microserving(instance.engine, settings, self._listener)
 
@@ -341,12 +350,25 @@ class LocalModels(ModelRegistry):
         assert instance.engine is not None
         await warm_up(instance.engine)
         self._record_facts(instance)
-        await self._free_memory()
+        await _if_possible(collect_garbage)
+
+    async def _finish_load_when_idle(self, instance: Instance) -> None:
+        """This part holds the GIL and most requests do without it, so it waits for a pause."""
+        while True:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(instance.released.wait(), _PAUSE_SECONDS)
+                return
+            since = time.monotonic() - _PAUSE_SECONDS
+            if all(not one.users and one.last_used < since for one in self._tasks):
+                break
+        assert instance.engine is not None
+        await _if_possible(partial(warm_up_grammars, instance.engine))
+        if self._needs_all:
+            await _if_possible(settle_memory)
 
     async def _free_memory(self) -> None:
         """Only a lone model is frozen: to free a frozen one takes a pass that pauses the others."""
-        with contextlib.suppress(RuntimeError):  # Memory may be too short for a thread.
-            await in_own_thread(settle_memory if self._needs_all else collect_garbage)
+        await _if_possible(settle_memory if self._needs_all else collect_garbage)
 
     async def _load_if_room(self, instance: Instance, path: Path) -> ModelFacts:
         """Load the model if it fits now. A wait must hold neither the lock nor a prepared model."""

@@ -80,7 +80,7 @@ class GrammarCompiler:
         return matcher
 
     def _compile_source(self, source: str) -> LLMatcher:
-        index = self._indexed()
+        index = self.index()
 
         def compile() -> LLMatcher:
             matcher = LLMatcher(index, source, log_level=0, limits=LIMITS)
@@ -92,7 +92,7 @@ class GrammarCompiler:
             raise ConstraintError(explain(matcher.get_error()))
         return matcher
 
-    def _indexed(self) -> LLTokenizer:
+    def index(self) -> LLTokenizer:
         with self._lock:
             if self._index is None:
                 self._index = index_vocabulary(

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import tokenizers
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from tokenmill.contracts.errors import BadRequestError
@@ -37,8 +36,7 @@ class _Vocabulary:
         self.bos_token_id = None
         self._special = special
         self._of_byte = {piece[0]: t for t, piece in enumerate(self.tokens) if len(piece) == 1}
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        self._backend.encode_special_tokens = True
+        self._backend = tokenizer.plain_text_backend(tokenizer.control_tokens)
         self._lead = len(self._encode(_LEAD))
 
     def __call__(self, data: bytes) -> list[int]:
