@@ -113,6 +113,35 @@ def test_the_process_exits_without_terminate(tiny, ending, status):
     assert (b"EngineDeadError" in result.stderr) == bool(status)
 
 
+FORKED = """
+import asyncio, os, signal, sys, tokenmill
+options = {"prompt": "a", "max_tokens": 900, "ignore_eos": True, "stream": True}
+engine, other = tokenmill.Engine(sys.argv[1]), tokenmill.AsyncEngine(sys.argv[1])
+stream = engine.completions.create(**options, request_id="mine")
+loop = asyncio.new_event_loop()
+async_stream = loop.run_until_complete(other.completions.create(**options))
+
+async def read():
+    return [chunk async for chunk in async_stream]
+
+if os.fork() == 0:
+    signal.alarm(30)
+    for use in (lambda: list(stream), lambda: asyncio.run(read()), lambda: engine.abort("mine")):
+        try:
+            use()
+        except tokenmill.EngineDeadError:
+            print("refused", flush=True)
+    os._exit(0)
+os.wait()
+print(list(stream)[-1].choices[0].finish_reason)
+"""
+
+
+def test_a_stream_fails_in_a_forked_child_and_goes_on_in_the_parent(tiny):
+    result = subprocess.run([sys.executable, "-c", FORKED, tiny], capture_output=True, text=True)
+    assert result.stdout.split() == ["refused"] * 3 + ["length"], result.stderr
+
+
 @pytest.mark.parametrize("way", ["abort", "close", "drop"])
 def test_a_request_that_is_given_up_ends_within_a_step(engine, way):
     gate = Gate(engine)

@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -105,6 +107,26 @@ def test_the_vocabulary_and_the_defaults_survive(tiny_copy, tmp_path):
     for name in ("chat_templates", "end_tokens", "end_strings", "chat_prefix"):
         assert getattr(own.vocabulary, name) == getattr(source.vocabulary, name)
     llama_tool("llama-tokenize", "-m", tmp_path / "model.gguf", "-p", "Hello")
+
+
+KILLED_WHILE_WRITING = """
+import os, signal
+from tokenmill.cli.main import main
+from tokenmill.loaders.gguf import writer
+writer._encode = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+main()
+"""
+
+
+def test_the_next_conversion_removes_what_a_killed_one_left(tiny, tmp_path):
+    arguments = ["convert", tiny, "--output", tmp_path / "model.gguf", "--quantization", "q8"]
+    subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, *arguments])
+    assert [path.suffix for path in tmp_path.iterdir()] == [".partial"]
+    (tmp_path / "film.partial").touch()
+    tokenmill(*arguments)
+    modes = {path.name: path.stat().st_mode for path in tmp_path.iterdir()}
+    assert modes.keys() == {"model.gguf", "film.partial"}
+    assert modes["model.gguf"] == modes["film.partial"]
 
 
 def test_nothing_is_lost_to_a_failure(tiny_copy, tmp_path):

@@ -56,6 +56,7 @@ class AsyncUpdates(Subscription, AsyncIterator[Update]):
     async def __anext__(self) -> Update:
         if not self._open:
             raise StopAsyncIteration
+        self._loop.check_process()
         return self._noted(await self._inbox.get())
 
 

@@ -40,6 +40,7 @@ class Subscription:
             if isinstance(request, EngineRequest):
                 check_logprobs(least_logprobs(request, prepared.model.context_window), "logprobs")
             deliver = _WholeReply(deliver).hold
+        self._loop = loop
         self._open[request.id] = (loop, loop.submit(request, deliver))
 
     def close(self) -> None:
@@ -117,6 +118,7 @@ class Updates(Subscription, Iterator[Update]):
     def __next__(self) -> Update:
         if not self._open:
             raise StopIteration
+        self._loop.check_process()
         if not self._unread:
             self._unread.extend(self._inbox.get())
         return self._noted(self._unread.popleft())

@@ -12,7 +12,7 @@ from tokenmill.backends.select import open_backend
 from tokenmill.config.engine import EngineConfig
 from tokenmill.contracts.backend import Backend
 from tokenmill.contracts.errors import TokenmillError
-from tokenmill.loading.load import describe, resolve
+from tokenmill.loading.load import describe, refusing_if_out_of_memory, resolve
 from tokenmill.loading.options import LoadOptions
 from tokenmill.loading.placement import require_rank_device
 from tokenmill.parallel.launch import connect_to_leader, connect_to_rank
@@ -80,7 +80,7 @@ def join(
     next_leader: Link | None = connect_to_leader(address, token, seconds)
     while next_leader is not None:
         leader, next_leader = next_leader, None
-        with following(leader):
+        with following(leader), refusing_if_out_of_memory():
             next_leader = serve_leader(leader)
 
 

@@ -21,7 +21,6 @@ from tokenmill.parallel.link import Link, RankError
 from tokenmill.parallel.messages import Message, batch_of, receive_message, send_message
 from tokenmill.parallel.sharding import Shard, shard_of
 from tokenmill.parallel.stages import stage_of
-from tokenmill.system.out_of_memory import plain_message
 from tokenmill.system.progress import readable_size
 
 Models = Mapping[str, tuple[ModelPlan, WeightSource]]
@@ -60,7 +59,7 @@ def following(leader: Link) -> Iterator[None]:
     except (RankError, _native.PeerLost) as error:
         leader.send_failure(str(error))
     except Exception as error:
-        leader.send_failure(plain_message(error, TokenmillError) or repr(error))
+        leader.send_failure(str(error) if isinstance(error, TokenmillError) else repr(error))
         raise
     finally:
         is_done.set()

@@ -11,9 +11,10 @@ from typing import Any
 
 from tokenmill.backends.wgpu.backend import WgpuBackend
 from tokenmill.contracts.backend import WeightPart
-from tokenmill.contracts.errors import TokenmillError
+from tokenmill.contracts.errors import EngineDeadError, TokenmillError
 from tokenmill.ir.arrays import F32
 from tokenmill.quant.formats import Matrix
+from tokenmill.system.out_of_memory import is_out_of_memory, out_of_memory_message
 
 
 class _ParentsWeights:
@@ -58,6 +59,10 @@ def serve(parent: Connection) -> None:
             parent.send(bytes(result) if isinstance(result, memoryview) else result)
     except TokenmillError as error:
         parent.send(error)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        parent.send(EngineDeadError(out_of_memory_message()))
 
 
 def _end_with_parent() -> None:
