@@ -34,7 +34,7 @@ GGUF_NAMES += [f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
 STUCK = """
 import sys, time
 from tokenmill.loaders.sources import locate, remote
-remote._copy = lambda system, path, target: (target.write_text("half"), time.sleep(600))
+remote._copy = lambda _, system, path, target: (target.write_text("half"), time.sleep(600))
 locate.locate(sys.argv[1])
 """
 

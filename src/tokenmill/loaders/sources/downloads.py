@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from tokenmill.system.storage import home
 logger = logging.getLogger(__name__)
 
 VERSION = 1
+RESUMABLE_SECONDS = 7 * 24 * 3600
+"""How long an unfinished download is kept after its last byte."""
 _RECORD = "source.json"
 _PARTIAL = ".partial"
 _OWN_NAME = re.compile(r".*-[0-9a-f]{16}(\.partial)?")
@@ -65,18 +68,34 @@ def downloaded(url: str, tag: str | None, download: Callable[[Path], Path]) -> P
         if reuses and (found := _read_record(folder)):
             return found.model
         partial = folder.with_name(folder.name + _PARTIAL)
-        shutil.rmtree(partial, ignore_errors=True)
+        _remove_stale_pieces()
+        shutil.rmtree(partial / "files", ignore_errors=True)
         try:
-            partial.mkdir(0o700, parents=True)  # The source may be private.
+            partial.mkdir(0o700, parents=True, exist_ok=True)  # The source may be private.
             (partial / "files").mkdir()
             model = download(partial / "files").relative_to(partial)
+            shutil.rmtree(pieces_beside(partial / "files"), ignore_errors=True)
             record = {"version": VERSION, "source": source, "model": model.as_posix()}
             (partial / _RECORD).write_text(json.dumps(record))
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            can_resume = any(pieces_beside(partial / "files").glob("*"))
+            shutil.rmtree(partial / "files" if can_resume else partial, ignore_errors=True)
     return folder / model
+
+
+def pieces_beside(files: Path) -> Path:
+    """Where a download into `files` may keep what the next one can go on from."""
+    return files.with_name("pieces")
+
+
+def _remove_stale_pieces() -> None:
+    for pieces in (home() / "downloads").glob(f"*{_PARTIAL}/pieces"):
+        with contextlib.suppress(OSError):
+            written = max(path.stat().st_mtime for path in (pieces, *pieces.iterdir()))
+            if time.time() - written > RESUMABLE_SECONDS:
+                shutil.rmtree(pieces.parent)
 
 
 def list_downloads() -> list[Download]:

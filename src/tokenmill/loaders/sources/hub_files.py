@@ -16,12 +16,12 @@ from pathlib import Path
 
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import read_blocks
+from tokenmill.loaders.sources.downloads import RESUMABLE_SECONDS
 from tokenmill.system.progress import download_progress, readable_size
 
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
 _OWN_FOLDER = ".tokenmill"
 _PARTIAL = ".partial"
-_RESUMABLE_SECONDS = 7 * 24 * 3600
 # The hub refuses to send more than 50 GB in one answer.
 _RANGE_BYTES = 2**32
 _ATTEMPTS_WITHOUT_PROGRESS = 4
@@ -174,5 +174,5 @@ def unfinished_downloads(root: Path, resumable_too: bool) -> Iterator[Path]:
     """Those in the cache at `root` that nobody has resumed for a week, or all."""
     for partial in root.glob(f"models--*/{_OWN_FOLDER}/*{_PARTIAL}"):
         with contextlib.suppress(FileNotFoundError):
-            if resumable_too or time.time() - partial.stat().st_mtime > _RESUMABLE_SECONDS:
+            if resumable_too or time.time() - partial.stat().st_mtime > RESUMABLE_SECONDS:
                 yield partial

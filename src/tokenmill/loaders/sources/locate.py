@@ -117,8 +117,12 @@ def find_on_disk(model: str) -> Path | None:
         return None
     if isinstance(meaning, LocalModel):
         return meaning.path if meaning.path.exists() else None
-    on_hub = parse_hub_name(meaning)
-    return on_hub and hub.find_cached(on_hub.repository, on_hub.revision, on_hub.tag)
+    if on_hub := parse_hub_name(meaning):
+        if on_hub.has_prefix or not modelscope.is_default_hub():
+            return hub.find_cached(on_hub.repository, on_hub.revision, on_hub.tag)
+        meaning = modelscope.PREFIX + meaning
+    listed = [one for one in names.list_models() if meaning in (one.name, split_tag(one.name)[0])]
+    return listed[0].path if len(listed) == 1 else None
 
 
 def as_path(model: str) -> Path | None:

@@ -1,5 +1,7 @@
 """Models behind a URL that fsspec can read, such as s3://."""
 
+import hashlib
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,10 +10,14 @@ from typing import Any
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.gguf.parts import part_names
 from tokenmill.loaders.sources import selection
-from tokenmill.loaders.sources.downloads import downloaded, without_secrets
+from tokenmill.loaders.sources.downloads import downloaded, pieces_beside, without_secrets
 from tokenmill.loaders.sources.outline import copy_outline
 from tokenmill.loaders.sources.policy import Policy, refuse_under
-from tokenmill.system.progress import progress_bar
+from tokenmill.system.progress import download_progress
+
+_BLOCK_BYTES = 2**24
+# The details by which fsspec's file systems tell one version of a file from another.
+_VERSIONS = ("ETag", "etag", "generation", "Last-Modified", "LastModified", "mtime")
 
 
 def download(
@@ -28,7 +34,11 @@ def download(
     if outline_in is not None:
         refuse_under(Policy.READONLY, source)
         return _download(url, tag, None, copy_outline, outline_in)
-    return downloaded(url, tag, partial(_download, url, tag, check, _copy))
+
+    def fill(folder: Path) -> Path:
+        return _download(url, tag, check, partial(_copy, pieces_beside(folder)), folder)
+
+    return downloaded(url, tag, fill)
 
 
 def _download(
@@ -76,20 +86,56 @@ def _download(
         ) from error
 
 
-def _start_of(system: Any, path: str) -> bytes:
+def _open_from_start(system: Any, path: str, block_bytes: int) -> Any:
     """Over HTTP this streams, since a server may answer a range with the whole file."""
-    is_http = "http" in system.protocol
-    with system.open(path, "rb", block_size=0 if is_http else selection.GGUF_PEEK_BYTES) as file:
+    return system.open(path, "rb", block_size=0 if "http" in system.protocol else block_bytes)
+
+
+def _start_of(system: Any, path: str) -> bytes:
+    with _open_from_start(system, path, selection.GGUF_PEEK_BYTES) as file:
         return bytes(file.read(selection.GGUF_PEEK_BYTES))
 
 
-def _copy(system: Any, path: str, target: Path) -> None:
-    from fsspec.callbacks import Callback
-
-    size = system.size(path)
+def _copy(pieces: Path, system: Any, path: str, target: Path) -> None:
+    """Where the server tells a file's size and version, its bytes are kept for another attempt."""
+    details = system.info(path)
+    size, version = details.get("size"), [str(details[key]) for key in _VERSIONS if key in details]
     target.parent.mkdir(parents=True, exist_ok=True)
-    with progress_bar(target.name, size or 0, "B") as bar:
-        callback = Callback(hooks={"bar": lambda _, done, **details: bar.update(done - bar.n)})
-        system.get_file(path, str(target), callback=callback)
-    if size is not None and target.stat().st_size != size:
-        raise OSError(f"{target.name} arrived with {target.stat().st_size} of its {size} bytes")
+    piece = target
+    if size and version:
+        piece = pieces / hashlib.sha256(repr((path, size, version)).encode()).hexdigest()
+        pieces.mkdir(exist_ok=True)
+    start = piece.stat().st_size if piece != target and piece.exists() else 0
+    with download_progress(target.name, size or 0, start) as report:
+        if not (0 < start <= size and _append_rest(system, path, piece, size, report)):
+            _copy_whole(system, path, piece, report)
+    if size is not None and piece.stat().st_size != size:
+        raise OSError(f"{target.name} arrived with {piece.stat().st_size} of its {size} bytes")
+    if piece != target:
+        target.unlink(missing_ok=True)
+        try:
+            os.link(piece, target)  # A finished file too stays until the whole model is there.
+        except OSError:
+            piece.rename(target)
+
+
+def _copy_whole(system: Any, path: str, target: Path, report: Callable[[int], None]) -> None:
+    with _open_from_start(system, path, _BLOCK_BYTES) as source, target.open("wb") as file:
+        while block := source.read(_BLOCK_BYTES):
+            file.write(block)
+            report(file.tell())
+
+
+def _append_rest(
+    system: Any, path: str, piece: Path, size: int, report: Callable[[int], None]
+) -> bool:
+    """False if the server sends no part of a file."""
+    with system.open(path, "rb", block_size=_BLOCK_BYTES) as source, piece.open("ab") as file:
+        try:
+            source.seek(file.tell())
+            while file.tell() < size and (block := source.read(_BLOCK_BYTES)):
+                file.write(block)
+                report(file.tell())
+        except ValueError:
+            return False
+    return True

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -15,6 +16,8 @@ from tokenmill.loaders.sources.local_model import LocalModel, Store, plain_name,
 from tokenmill.loaders.sources.mlc_cache import list_mlc_cache
 from tokenmill.system.storage import user_caches
 
+logger = logging.getLogger(__name__)
+
 # llama.cpp once named a download ORG_REPOSITORY_FILE, and a repository's name may hold an
 # underscore too. Nearly all of them end in GGUF.
 _FLAT_NAME = re.compile(r"(?P<org>[^_]+)_(?P<name>.+?gguf|[^_]+)_(?P<file>.+)", re.IGNORECASE)
@@ -24,16 +27,22 @@ WholeModel = Callable[[Path, str | None], Path | None]
 
 def list_stores() -> list[LocalModel]:
     """Where two have one name, the later one gets its store's name before it."""
-    found = [
-        *created.list_created(),
-        *ollama_store.list_store(),
-        *_hub_layout(hub.cache_root(), "hub"),
-        *_modelscope_models(),
-        *(_model(one.source, "URL", one.model) for one in downloads.list_downloads()),
-        *(_model(name, "MLC", path, name) for name, path in list_mlc_cache()),
-        *_lm_studio_models(),
-        *_llama_cpp_models(),
+    stores = [
+        created.list_created(),
+        ollama_store.list_store(),
+        _hub_layout(hub.cache_root(), "hub"),
+        _modelscope_models(),
+        (_model(one.source, "URL", one.model) for one in downloads.list_downloads()),
+        (_model(name, "MLC", path, name) for name, path in list_mlc_cache()),
+        _lm_studio_models(),
+        _llama_cpp_models(),
     ]
+    found: list[LocalModel] = []
+    for store in stores:
+        try:
+            found.extend(store)
+        except OSError as error:  # One closed folder must not hide the other programs' models.
+            logger.warning("The library may lack some models: %s", error)
     models: dict[str, LocalModel] = {}
     for model in found:
         if plain_name(model.name) in models:
@@ -93,7 +102,7 @@ def _lm_studio_models() -> Iterator[LocalModel]:
 
 def _lm_studio_folder() -> Path:
     own = Path.home() / ".lmstudio"
-    if not own.exists():
+    if not os.path.exists(own):
         own = Path.home() / ".cache" / "lm-studio"
     with contextlib.suppress(OSError, ValueError):
         own = Path((Path.home() / ".lmstudio-home-pointer").read_text("utf-8-sig").strip() or own)

@@ -1,0 +1,156 @@
+"""`create` and `cp`, and the store that the real Ollama makes."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.checkpoints import HELLO, quiet_engine
+from tests.support.commands import tokenmill
+from tests.support.faults import wait_until
+from tests.support.namespaces import isolated
+from tests.support.peers import ollama
+from tests.support.stored import answer
+from tokenmill import BadRequestError, ModelLoadError
+from tokenmill.catalog import library
+from tokenmill.catalog.reading import read_model_file
+from tokenmill.contracts.errors import LibraryError
+
+SYSTEM = "You are a pirate."
+MODELFILE = f'''FROM ./base.gguf
+SYSTEM """{SYSTEM}"""
+PARAMETER temperature 0
+PARAMETER num_predict 5
+PARAMETER num_ctx 128
+PARAMETER stop "<stop>"
+'''
+
+
+def reply(model, messages=HELLO, **options):
+    with quiet_engine(model) as engine:
+        result = engine.chat.completions.create(messages=messages, **options)
+        return result.choices, result.usage.prompt_tokens, engine.max_input_sequence_length
+
+
+@pytest.fixture
+def expected(q4):
+    """The reply with the Modelfile's settings given by hand."""
+    messages = [{"role": "system", "content": SYSTEM}, *HELLO]
+    return *reply(q4, messages, temperature=0, max_tokens=5)[:2], 128
+
+
+@pytest.fixture
+def modelfile(user, q4):
+    shutil.copy(q4, user / "base.gguf")
+    (user / "Modelfile").write_text(MODELFILE)
+
+
+def test_a_created_model_outlives_its_file_and_the_caches(modelfile, expected, user):
+    assert tokenmill("create", "Pirate:latest") == "Created Pirate:latest.\n"
+    (user / "base.gguf").unlink()
+    shutil.rmtree(user / ".cache")
+    (user / "pirate").mkdir()  # A folder of that name without a model does not hide it.
+    assert reply("pirate") == expected
+    assert f"SYSTEM {SYSTEM}" in tokenmill("show", "pirate", "--modelfile")
+    shown = json.loads(tokenmill("show", "pirate", "--json"))
+    assert (shown["settings"]["system"], shown["fit"]["context"]) == (SYSTEM, 128)
+
+
+def test_the_callers_settings_win(modelfile, user):
+    tokenmill("create", "pirate")
+    with quiet_engine("pirate", max_single_sequence_length=64) as engine:
+        assert engine.max_input_sequence_length == 64
+    entry = {"model": "pirate", "defaults": {"max_tokens": 9}, "system": "Other."}
+    (user / "models.json").write_text(json.dumps({"version": 1, "models": [entry]}))
+    (entry,) = read_model_file(user / "models.json").models
+    assert (entry.name, entry.system) == ("pirate", "Other.")
+    assert entry.defaults == {"temperature": 0, "max_tokens": 9, "stop": ["<stop>"]}
+    assert entry.load_options().config.max_single_sequence_length == 128
+
+
+def test_a_model_made_from_itself_keeps_its_other_settings(modelfile, expected, user):
+    tokenmill("create", "pirate", "--system", "A mistake.")
+    (user / "base.gguf").unlink()
+    assert "Replaced" in tokenmill("create", "PIRATE", "--from", "pirate", "--system", SYSTEM)
+    assert reply("pirate") == expected
+    assert len(list(user.glob(".local/share/tokenmill/library/*/files-*"))) == 1
+
+
+@pytest.mark.parametrize("name", ["org/Wide", "org/Tiny-GGUF:Q8_0"])
+def test_cp_and_rm_rename_a_model(name, hub):
+    original, replies = library.pull(name), answer(name)
+    tokenmill("cp", name, "team/mine:v2")
+    assert "stay on the disk" in library.remove(name).note
+    hub.repositories.clear()
+    assert [model.name for model in library.list_models()] == ["team/mine:v2"]
+    assert answer("team/mine:v2") == replies
+    assert library.remove("team/mine:v2").freed >= original.size
+
+
+def test_weights_on_another_disk_are_used_where_they_are(monkeypatch, capsys, q4):
+    def other_disk(*paths):
+        raise OSError("Invalid cross-device link")
+
+    library.pull("org/Tiny-GGUF")
+    monkeypatch.setattr(os, "link", other_disk)
+    tokenmill("cp", "tiny", "mine")
+    assert "cannot be linked" in capsys.readouterr().err
+    with pytest.raises(LibraryError, match="mine needs the files"):
+        library.remove("org/Tiny-GGUF")
+    assert answer("mine") == answer(q4)
+
+
+def test_what_is_refused_leaves_nothing_behind(q4, user):
+    for name in ("", "../up", "/root", "a b", "a:b:c", ".hidden", "m.gguf", "x" * 201):
+        with pytest.raises(LibraryError, match="cannot be a model's name"):
+            library.create(name, q4, {})
+    with pytest.raises(BadRequestError, match="defaults.temperature"):
+        library.create("hot", q4, {"defaults": {"temperature": -1}})
+    (user / "notes.txt").write_text("No model.")
+    with pytest.raises(ModelLoadError, match="not a GGUF file"):
+        library.create("notes", user / "notes.txt", {})
+    assert not any(user.glob(".local/share/tokenmill/library/*/"))
+
+
+def test_a_later_version_is_left_alone(q4, user, caplog):
+    library.create("later", q4, {})
+    (file,) = user.glob(".local/share/tokenmill/library/later/model.json")
+    file.write_text('{"version": 2}')
+    assert not library.list_models()
+    assert "has version 2" in caplog.text
+    with pytest.raises(ModelLoadError, match="Upgrade it"):
+        answer("later")
+
+
+def test_a_store_that_the_real_ollama_made(modelfile, expected, user, q4, monkeypatch):
+    program = ollama()
+    monkeypatch.setenv("OLLAMA_HOST", "127.0.0.1:11434")
+    (user / "Long").write_text("FROM pirate\nPARAMETER num_ctx 999999\nPARAMETER mirostat 1\n")
+
+    def succeeds(*arguments):
+        return subprocess.run([program, *arguments], capture_output=True).returncode == 0
+
+    with isolated(), subprocess.Popen([program, "serve"], stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_until(lambda: succeeds("list"), 60)
+            assert succeeds("create", "pirate")
+            assert succeeds("create", "me/Long:v1", "-f", "Long")
+        finally:
+            server.terminate()
+    (user / "base.gguf").unlink()
+    store = {path: path.stat().st_mtime_ns for path in (user / ".ollama").rglob("*")}
+
+    models = library.list_models()
+    assert [model.name for model in models] == ["me/Long:v1", "pirate:latest"]
+    assert {model.path.parent for model in models} == {user / ".ollama/models/blobs"}
+    assert reply("pirate") == reply("registry.ollama.ai/library/Pirate:latest") == expected
+    assert reply("long") == (*expected[:2], reply(q4, max_tokens=1)[2])
+    with pytest.raises(LibraryError, match="`ollama rm pirate:latest`"):
+        library.remove("pirate")
+    assert store == {path: path.stat().st_mtime_ns for path in (user / ".ollama").rglob("*")}
+
+    tokenmill("cp", "pirate", "mine")
+    shutil.rmtree(user / ".ollama")
+    assert reply("mine") == expected
