@@ -11,6 +11,7 @@ import yaml
 from tests.support.checkpoints import HELLO, quiet_engine
 from tests.support.commands import tokenmill
 from tokenmill.backends.cpu import packed_cache
+from tokenmill.catalog import library
 from tokenmill.catalog.reading import read_model_file
 from tokenmill.cli.chat_input import _history
 from tokenmill.engine.tiers import store
@@ -53,6 +54,22 @@ def test_a_model_file_keeps_every_value():
     assert (file.models[0].name, file.models[0].model) == ("org/short", "org/short")
     assert_holds(file.models[1].model_dump(mode="json"), chat | {"model": str(CONVERTED)})
     assert_holds(file.models[2].model_dump(mode="json"), large | {"memory": 16 * 10**9})
+
+
+def test_a_created_model_keeps_its_name_its_files_and_its_settings(home, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_DATA_HOME", str(home / "data"))
+    (written,) = json.loads((SAMPLES / "library-v1.json").read_text())["models"]
+    folder = home / "data" / "library" / "team%2Fpirate%3Av2"
+    weights = folder / written["model"]
+    weights.parent.mkdir(parents=True)
+    shutil.copy(CONVERTED, weights)
+    shutil.copy(SAMPLES / "library-v1.json", folder / "model.json")
+
+    assert "Team/Pirate:v2" in tokenmill("list")
+    entry = library.entry_for(library.find("team/pirate:v2"))
+    assert_holds(entry.model_dump(mode="json"), written | {"model": str(weights)})
+    with quiet_engine("team/pirate:v2", device="cpu") as engine:
+        assert engine.max_input_sequence_length == 64
 
 
 def test_the_history_of_the_terminal(home):

@@ -127,6 +127,17 @@ def test_a_download_from_a_url_goes_on_too(hub, q4, has_ranges, monkeypatch):
     assert not names()
 
 
+def test_the_next_download_removes_those_that_cannot_go_on(hub, q4, user):
+    folder = user / ".cache/tokenmill/downloads"
+    stale, recent = (folder / f"{name}-{'0' * 16}.partial" for name in ("stale", "recent"))
+    for partial in (stale, recent):
+        (partial / "pieces").mkdir(parents=True)
+        (partial / "pieces/a").touch()
+    os.utime(stale / "pieces/a", (0, 0))
+    library.pull(f"{hub.url}/org/Tiny-GGUF/resolve/main/{q4.name}")
+    assert list(folder.glob("*.partial")) == [recent]
+
+
 def test_a_file_that_has_changed_at_its_url_starts_again(hub, q4, monkeypatch):
     monkeypatch.setattr(remote, "_BLOCK_BYTES", 200_000)
     url = f"{hub.url}/org/Tiny-GGUF/resolve/main/{q4.name}"

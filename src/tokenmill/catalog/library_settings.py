@@ -7,7 +7,6 @@ from typing import Any
 from tokenmill.catalog.mistakes import parse
 from tokenmill.catalog.ollama_settings import Settings, settings_from_ollama
 from tokenmill.catalog.schema import ModelEntry
-from tokenmill.catalog.summary import describe
 from tokenmill.config.engine import EngineConfig, merge_arguments
 from tokenmill.contracts.errors import BadRequestError, ModelLoadError
 from tokenmill.loaders.sources.local_model import LocalModel
@@ -34,7 +33,6 @@ def settings_of(model: LocalModel) -> Settings:
         settings.fields["adapter"] = layers["adapter"]
     if "projector" in layers:
         settings.notes.append("Its vision projector is not used, so it takes no images.")
-    _limit_window(settings.fields.get("engine", {}), model)
     return Settings(without_unset(settings.fields), settings.notes)
 
 
@@ -44,12 +42,6 @@ def without_unset(fields: Mapping[str, Any]) -> dict[str, Any]:
     for section in kept.keys() & {"defaults", "engine"}:
         kept[section] = {key: value for key, value in kept[section].items() if value is not None}
     return kept
-
-
-def _limit_window(engine: dict[str, Any], model: LocalModel) -> None:
-    """Ollama takes a `num_ctx` beyond the model's window to mean the whole window."""
-    if asked := engine.get("max_single_sequence_length"):
-        engine["max_single_sequence_length"] = min(asked, describe(model).context_window or asked)
 
 
 def entry_for(model: LocalModel) -> ModelEntry:

@@ -41,7 +41,7 @@ def download_lock(key: str, source: str) -> Iterator[None]:
     """A lock between processes on one download. The system releases it if its holder dies."""
     from filelock import FileLock, Timeout
 
-    path = home() / "locks" / hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]
+    path = _lock_path(key)
     with contextlib.ExitStack() as held:
         # Without a home only the hub's downloads can go on, and it locks each file itself.
         with contextlib.suppress(OSError):
@@ -54,6 +54,10 @@ def download_lock(key: str, source: str) -> Iterator[None]:
         yield
 
 
+def _lock_path(key: str) -> Path:
+    return home() / "locks" / hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]
+
+
 def downloaded(url: str, tag: str | None, download: Callable[[Path], Path]) -> Path:
     """`download` fills an empty folder and returns the model's path in it."""
     source = without_secrets(url) + (f":{tag}" if tag else "")
@@ -64,11 +68,11 @@ def downloaded(url: str, tag: str | None, download: Callable[[Path], Path]) -> P
     if reuses and (found := _read_record(folder)):
         return found.model
     refuse_under(Policy.READONLY, source)
+    _remove_abandoned()
     with download_lock(folder.name, source):
         if reuses and (found := _read_record(folder)):
             return found.model
         partial = folder.with_name(folder.name + _PARTIAL)
-        _remove_stale_pieces()
         shutil.rmtree(partial / "files", ignore_errors=True)
         try:
             partial.mkdir(0o700, parents=True, exist_ok=True)  # The source may be private.
@@ -80,8 +84,9 @@ def downloaded(url: str, tag: str | None, download: Callable[[Path], Path]) -> P
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
         finally:
-            can_resume = any(pieces_beside(partial / "files").glob("*"))
-            shutil.rmtree(partial / "files" if can_resume else partial, ignore_errors=True)
+            shutil.rmtree(
+                partial / "files" if _can_resume(partial) else partial, ignore_errors=True
+            )
     return folder / model
 
 
@@ -90,12 +95,20 @@ def pieces_beside(files: Path) -> Path:
     return files.with_name("pieces")
 
 
-def _remove_stale_pieces() -> None:
-    for pieces in (home() / "downloads").glob(f"*{_PARTIAL}/pieces"):
-        with contextlib.suppress(OSError):
-            written = max(path.stat().st_mtime for path in (pieces, *pieces.iterdir()))
-            if time.time() - written > RESUMABLE_SECONDS:
-                shutil.rmtree(pieces.parent)
+def _remove_abandoned() -> None:
+    """Removes the unfinished downloads that no process works on, unless they may still go on."""
+    from filelock import FileLock
+
+    for partial in (home() / "downloads").glob(f"*{_PARTIAL}"):
+        lock = FileLock(_lock_path(partial.name.removesuffix(_PARTIAL)), timeout=0)
+        with contextlib.suppress(OSError), lock:  # The lock's Timeout is an OSError too.
+            if _OWN_NAME.fullmatch(partial.name) and not _can_resume(partial):
+                shutil.rmtree(partial)
+
+
+def _can_resume(partial: Path) -> bool:
+    pieces = pieces_beside(partial / "files").glob("*")
+    return any(time.time() - piece.stat().st_mtime < RESUMABLE_SECONDS for piece in pieces)
 
 
 def list_downloads() -> list[Download]:
@@ -104,12 +117,13 @@ def list_downloads() -> list[Download]:
 
 
 def remove_downloads(whole_ones_too: bool) -> Iterator[Path]:
-    """Removes interrupted downloads, and perhaps whole ones. Yields each folder just before."""
+    """Removes downloads that cannot go on, or else all. Yields each folder just before."""
     for folder in sorted((home() / "downloads").glob("*")):
         if not (_OWN_NAME.fullmatch(folder.name) and folder.is_dir()):
             continue  # The home may be a folder that other things share.
         with download_lock(folder.name.removesuffix(_PARTIAL), folder.name):
-            if folder.exists() and (whole_ones_too or _read_record(folder) is None):
+            is_useless = _read_record(folder) is None and not _can_resume(folder)
+            if folder.exists() and (whole_ones_too or is_useless):
                 yield folder
                 shutil.rmtree(folder)
 

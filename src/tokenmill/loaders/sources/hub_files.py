@@ -1,6 +1,6 @@
 """Downloads single files into the hub's cache, and knows which of its files are ours.
 
-huggingface_hub starts a broken download again from the first byte, so weights come by range
+huggingface_hub starts a broken download again from the first byte, so files come by range
 requests of our own. A repository's `.tokenmill` folder holds those that are unfinished, and an
 empty marker for each blob that tokenmill has downloaded. Only such a blob is ever deleted.
 """
@@ -35,8 +35,8 @@ def download_file(
     """`cache` is the repository's folder. The caller holds its `download_lock`."""
     from huggingface_hub import hf_hub_download
 
-    is_weights = name.lower().endswith(WEIGHT_SUFFIXES)
-    if is_weights and (again or not (cache / "snapshots" / str(revision) / name).exists()):
+    is_small = name == "config.json"  # The hub's client fetches it, and so records the commit.
+    if not is_small and (again or not (cache / "snapshots" / str(revision) / name).exists()):
         again = not _download_blob(repository, name, revision, cache, again) and again
     earlier = {blob.name for blob in cache.glob("blobs/*")}
     # Where the blob is there already, this only links it into the snapshot.
