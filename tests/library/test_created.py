@@ -7,12 +7,13 @@ import subprocess
 
 import pytest
 
+from tests.api.test_lora import make_adapter
 from tests.support.checkpoints import HELLO, quiet_engine
 from tests.support.commands import tokenmill
 from tests.support.faults import wait_until
 from tests.support.namespaces import isolated
 from tests.support.peers import ollama
-from tests.support.stored import answer
+from tests.support.stored import answer, assert_same_weights, loaded_weights
 from tokenmill import BadRequestError, ModelLoadError
 from tokenmill.catalog import library
 from tokenmill.catalog.reading import read_model_file
@@ -100,6 +101,15 @@ def test_weights_on_another_disk_are_used_where_they_are(monkeypatch, capsys, q4
     with pytest.raises(LibraryError, match="mine needs the files"):
         library.remove("org/Tiny-GGUF")
     assert answer("mine") == answer(q4)
+
+
+def test_an_adapter_is_kept_and_counts_wherever_the_weights_do(tiny, user):
+    make_adapter(tiny, user / "adapter")
+    tokenmill("create", "tuned", "--from", tiny, "--adapter", "adapter")
+    replies, weights = answer(tiny, adapter=user / "adapter"), loaded_weights(user / "adapter")
+    shutil.rmtree(user / "adapter")
+    assert answer("tuned") == replies != answer(tiny)
+    assert_same_weights(loaded_weights("tuned"), weights)
 
 
 def test_what_is_refused_leaves_nothing_behind(q4, user):

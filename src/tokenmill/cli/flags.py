@@ -14,7 +14,8 @@ from tokenmill.contracts.reply_form import ReasoningEffort
 Model = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A folder, a GGUF file, org/name[@revision][:Q4_K_M] or a URL."
+        metavar="MODEL",
+        help="A name in the library, a folder, a GGUF file, org/name[@revision][:Q4_K_M] or a URL.",
     ),
 ]
 Quantization = Annotated[str | None, flag_of(options_of(ModelOptions)["quantization"])]

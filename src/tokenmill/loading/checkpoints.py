@@ -13,7 +13,7 @@ from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.checkpoint import Checkpoint, with_text_settings
 from tokenmill.loaders.huggingface.safetensors_files import is_adapter
 from tokenmill.loaders.recognize import read_any_format
-from tokenmill.loaders.sources.locate import locate
+from tokenmill.loaders.sources.locate import locate, model_with_settings
 from tokenmill.loaders.tied_head import differing_head
 from tokenmill.loaders.weights import CheckpointWeights
 from tokenmill.loading.architectures import ARCHITECTURE_CHECK
@@ -65,10 +65,14 @@ def _open_native(name: str, path: Path, checkpoint: Checkpoint) -> OpenedModel:
 
 
 def open_model(name: str, quantization: str | None = None) -> OpenedModel:
+    """The weights alone. Of a library model's own settings, only its adapter changes those."""
     if quantization is not None:
         find_recipe(quantization)
     path = locate_model(name)
-    return open_checkpoint(path, read_checkpoint(path), quantization, Overrides())
+    checkpoint = read_checkpoint(path)
+    if (own := model_with_settings(name)) and (adapter := own.settings.get("adapter")):
+        checkpoint = with_adapter(path, checkpoint, adapter)
+    return open_checkpoint(path, checkpoint, quantization, Overrides())
 
 
 def open_checkpoint(
