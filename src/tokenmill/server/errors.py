@@ -10,12 +10,13 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError, TokenmillError
-from tokenmill.server.middleware.callers import is_owner
 from tokenmill.server.paths import dialect_of, is_admin_path
 from tokenmill.system.out_of_memory import is_out_of_memory, out_of_memory_message, plain_message
 
 logger = logging.getLogger(__name__)
 
+SEES_CAUSES = "tokenmill.sees_causes"
+"""The key in the scope of a request that gets an error's `admin_message` on every route."""
 RETRY_SOON = {"Retry-After": "1"}
 # By an error's code: the status, and the code that clients see. These messages are fit to show.
 _STATUSES = {
@@ -56,7 +57,9 @@ class ApiError(Exception):
         self.admin_message = admin_message
 
     def response(self, scope: Scope) -> Response:
-        if self.admin_message is not None and (is_admin_path(scope["path"]) or is_owner(scope)):
+        if self.admin_message is not None and (
+            is_admin_path(scope["path"]) or SEES_CAUSES in scope
+        ):
             shown = ApiError(self.status, self.admin_message, code=self.code, headers=self.headers)
             return shown.response(scope)
         body = _BODIES[dialect_of(scope["path"])](self)

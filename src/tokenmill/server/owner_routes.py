@@ -86,7 +86,7 @@ async def _served_name(models: ModelRegistry, wanted: Wanted) -> ServedName | No
     """A path means those files, even where a served model has the same text as its name."""
     name = wanted["model"]
     try:
-        path = as_path(os.path.join(wanted["folder"], os.path.expanduser(name)))
+        path = as_path(name, start=wanted["folder"])
     except TokenmillError:  # The command's own load reports that.
         return None
     if path is None:

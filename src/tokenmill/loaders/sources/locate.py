@@ -125,13 +125,15 @@ def find_on_disk(model: str) -> Path | None:
     return listed[0].path if len(listed) == 1 else None
 
 
-def as_path(model: str) -> Path | None:
-    """The folder or the GGUF file, if the name is a path that exists."""
-    model = _without_file_scheme(model)
+def as_path(name: str, start: str = "") -> Path | None:
+    """The folder or the GGUF file, if the name is a path that exists. It may `start` elsewhere."""
+    model = _without_file_scheme(name)
+    if start and not model.startswith("~"):
+        model = os.path.join(start, model)
     before_colon, _, after_colon = model.rpartition(":")
     folder = Path(before_colon or model)
     # A project's folder, with its Modelfile, often has the name of its model.
-    if os.path.isdir(folder) and names.is_reserved(model) and not _holds_model(folder):
+    if os.path.isdir(folder) and names.is_reserved(name) and not _holds_model(folder):
         return None
     return _local(model, None) or _local(before_colon, after_colon)
 

@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenmill.server.errors import ApiError
+from tokenmill.server.errors import SEES_CAUSES, ApiError
 from tokenmill.server.middleware.callers import CALLER, identify, is_owner
 from tokenmill.server.middleware.request_log import note
 from tokenmill.server.paths import HEALTH_PATHS, is_admin_path, is_page_path
@@ -95,7 +95,10 @@ class KeyGuard(_Guard):
         scope[CALLER] = identify(scope, name, key)
         if name is not None:
             note(Request(scope), key=name)
-        if path in HEALTH_PATHS or is_page_path(path) or name == ADMIN_KEY_NAME or is_owner(scope):
+        if is_owner(scope):
+            scope[SEES_CAUSES] = True
+            return None
+        if path in HEALTH_PATHS or is_page_path(path) or name == ADMIN_KEY_NAME:
             return None
         if not is_admin_path(path):
             return wrong_key("API") if self._api_keys and name is None else None

@@ -20,7 +20,14 @@ from tokenmill.contracts.errors import (
     ModelNotFoundError,
 )
 from tokenmill.frontend.validation import validate
-from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
+from tokenmill.server.bodies import (
+    Json,
+    json_response,
+    off_loop,
+    read_object,
+    report_ignored,
+    split_known,
+)
 from tokenmill.server.errors import ApiError, ollama_body
 from tokenmill.server.event_stream import EventStream, with_failure
 from tokenmill.server.middleware.request_log import note
@@ -109,8 +116,11 @@ async def ollama_blob(request: Request, digest: str) -> Response:
 
 
 async def _read(request: Request, kind: type) -> tuple[Any, list[str]]:
-    fields, ignored = split_known(in_lower_case(await read_object(request)), kind.__annotations__)
-    return validate(kind, fields), ignored
+    def parse(given: Json) -> tuple[Any, list[str]]:
+        fields, ignored = split_known(in_lower_case(given), kind.__annotations__)
+        return validate(kind, fields), ignored
+
+    return await off_loop(request, parse, await read_object(request))
 
 
 def _name_in(body: ShowBody) -> str:

@@ -119,7 +119,7 @@ def _card(served_name: ServedName, facts: ModelFacts | None, stored: LocalModel 
 
 def _summary(stored: LocalModel | None) -> Summary | None:
     with contextlib.suppress(TokenmillError, OSError):  # The model's own load reports that.
-        return stored and describe(stored)
+        return None if stored is None else describe(stored)
     return None
 
 
@@ -129,7 +129,7 @@ def _details(entry: ModelEntry, facts: ModelFacts | None, summary: Summary | Non
         if facts is None:
             return {}
         summary = Summary(facts.container, facts.architecture, None, facts.formats, None)
-    count = summary.parameters or (facts and facts.parameters)
+    count = summary.parameters or (facts.parameters if facts else None)
     return {
         "parent_model": "",
         "format": summary.format.lower(),
