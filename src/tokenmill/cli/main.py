@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from tokenmill.cli.batch import batch
 from tokenmill.cli.bench import bench
 from tokenmill.cli.chat import chat
 from tokenmill.cli.convert import convert
@@ -34,6 +35,7 @@ _OBJECTS_A_COLLECTION = 100_000
 _COMMANDS: dict[str, Callable[..., None]] = {
     "chat": chat,
     "run": run,
+    "batch": batch,
     "serve": serve,
     "pull": pull,
     "list": list_models,

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.server import admin_routes, operation_routes, owner_routes
 from tokenmill.server.anthropic import routes as anthropic_routes
+from tokenmill.server.batches import routes as batch_routes
 from tokenmill.server.bodies import NOTICE_HEADERS
 from tokenmill.server.errors import as_api_error
 from tokenmill.server.llama_cpp import routes as llama_cpp_routes
@@ -52,6 +53,7 @@ def create_app(service: Service) -> FastAPI:
     routers = [
         openai_routes.router,
         responses_routes.router,
+        batch_routes.router,
         model_routes.router,
         operation_routes.router,
         admin_routes.router,

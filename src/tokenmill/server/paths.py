@@ -23,8 +23,8 @@ def is_page_path(path: str) -> bool:
 
 
 def is_upload_path(path: str) -> bool:
-    """Its body is a model's file, which the route reads in pieces."""
-    return path.startswith("/api/blobs/")
+    """Its body is a model's or a batch's file, which the route reads in pieces."""
+    return path.startswith("/api/blobs/") or path == "/v1/files"
 
 
 def is_admin_path(path: str) -> bool:

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.contracts.errors import ConfigError, EngineDeadError
 from tokenmill.server.app import create_app
+from tokenmill.server.batches.worker import BatchWorker
 from tokenmill.server.bounded_server import BoundedServer
 from tokenmill.server.middleware.callers import OWNER
 from tokenmill.server.registry.base import ModelRegistry
@@ -77,6 +78,7 @@ class HttpServer(BoundedServer):
         self.failure: EngineDeadError | None = None
         self._service = service
         self._app = create_app(service)
+        self._batches = BatchWorker(self._app)
         self._on_listening = on_listening
         self._serves_commands = serves_commands
         self._deadline: float | None = None
@@ -98,9 +100,11 @@ class HttpServer(BoundedServer):
         try:
             gc.freeze()  # Collections then pass over the modules, which are most of the objects.
             await self._service.models.start()
+            self._batches.start()
             with published_socket() if self._serves_commands else contextlib.nullcontext() as own:
                 await self.serve([listener] if own is None else [listener, own])
         finally:
+            await self._batches.stop()
             await self._service.models.close()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -137,6 +141,7 @@ class HttpServer(BoundedServer):
             return_freed_memory()
         if self._deadline is None:
             return False
+        await self._batches.stop()
         is_drained = self._service.load.in_progress == 0 and self.failure is None
         if not is_drained and time.monotonic() < self._deadline:
             return False

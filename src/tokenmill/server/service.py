@@ -13,6 +13,7 @@ from tokenmill.contracts.errors import FieldNames, FieldPath, reported_as
 from tokenmill.frontend.events import ChoiceEnd, End, Event, Scores, Start, TokenRows, Vectors
 from tokenmill.frontend.request import Request
 from tokenmill.kv_transfer.microserving import PrepRecv, RemoteSend, StartGenerate
+from tokenmill.server.batches.store import BatchStore
 from tokenmill.server.bodies import body_size
 from tokenmill.server.errors import ApiError
 from tokenmill.server.middleware.admission import Load
@@ -33,6 +34,7 @@ class Service:
         self.settings = settings
         self.load = Load(lambda: models.batch_size + self.settings.max_queue)
         self.responses = ResponseStore()
+        self.batches = BatchStore(lambda: self.settings)
         self.url: str | None = None
         """Set once the server listens."""
 

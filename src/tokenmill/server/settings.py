@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from tokenmill.config.option import Option, options_of, validate
+from tokenmill.config.option import Option, options_of, size_option, validate
 from tokenmill.contracts.errors import ConfigError
 
 MIN_PROMPT_TOKENS = 512
@@ -86,6 +86,15 @@ class ServerSettings:
     max_queue: Annotated[
         int, Option("Requests that may wait beyond a full batch. More get 429.", ge=0)
     ] = 256
+    batch_dir: Annotated[
+        str | None,
+        Option(
+            "Holds files and batch jobs. By default, in the data folder.", metavar="DIR"
+        ),
+    ] = None
+    batch_storage: Annotated[
+        int | str, size_option("The disk space for each key's files and batch jobs.")
+    ] = "10GB"
     drain_seconds: Annotated[float, Option("How long requests may go on after SIGTERM.", ge=0)] = 25
     keep_alive_seconds: Annotated[float, Option("The longest silence in a stream.", ge=0.01)] = 10
     client_timeout_seconds: Annotated[

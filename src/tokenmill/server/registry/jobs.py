@@ -80,7 +80,7 @@ Command = (
     | Trace
     | PrepRecv
     | RemoteSend
-    | Literal["load", "metrics", "reset"]
+    | Literal["load", "fingerprint", "metrics", "reset"]
 )
 """Work that gives one value."""
 
@@ -134,6 +134,8 @@ async def _execute(
             return await microserving.remote_send(command)
         case "load":
             return await asyncio.to_thread(engine.check)
+        case "fingerprint":
+            return await asyncio.to_thread(lambda: engine._slot.fingerprint.aspects)
         case "metrics":
             return await engine.metrics()
         case "reset":
