@@ -183,6 +183,7 @@ async def create_batch(request: Request) -> Response:
     file = await asyncio.to_thread(own.file, body["input_file_id"], "input_file_id")
     if file.purpose != "batch":
         raise BadRequestError.at("input_file_id", " must be a file with the purpose batch.")
+    await models.rescan()  # Rows do not pass the middleware that looks for new models.
     with _storing():
         reader = RowReader(own.account.content_of(file.id), file.filename)
         names = await asyncio.to_thread(_first_models, reader)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ from tokenmill.loading.fingerprint import Aspects
 from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.middleware.callers import CALLER, Caller
 from tokenmill.server.openai import routes as openai_routes
+from tokenmill.server.registry.local import LocalModels
 from tokenmill.server.responses import routes as responses_routes
 from tokenmill.server.service import Service, service_of
 
@@ -32,6 +34,7 @@ PRIORITY = 100
 """Requests have 0 by default, and a lower number runs sooner."""
 _FEWEST_AT_ONCE = 16
 _POLL_SECONDS = 0.1
+_LONGEST_WAIT_TO_LOAD_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,9 @@ class RowSender:
             if endpoint == "/v1/responses":  # They would push out what conversations have stored.
                 body.setdefault("store", False)
             request = self._request(endpoint, json.dumps(body).encode(), caller)
+            model = service_of(request).model(body.get("model"))
+            await self._wait_to_load(model.served_name.entry.name)
             async with self._turn():
-                model = service_of(request).model(body.get("model"))
                 before = await model.call("fingerprint")
                 response = await ROUTES[endpoint](request)
                 after = await service_of(request).model(model.name).call("fingerprint")
@@ -80,6 +84,15 @@ class RowSender:
 
         scope = {"type": "http", "method": "POST", "path": path, "headers": [], "query_string": b""}
         return Request(scope | {"app": self._app, CALLER: caller}, receive)
+
+    async def _wait_to_load(self, name: str) -> None:
+        """A load could evict a model that other requests are using, so it waits for a pause."""
+        models, load = self._service.models, self._service.load
+        if not isinstance(models, LocalModels):
+            return
+        deadline = time.monotonic() + _LONGEST_WAIT_TO_LOAD_SECONDS
+        while load.in_progress and not models.is_loaded(name) and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
 
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
