@@ -191,6 +191,15 @@ def test_a_cased_word_piece_file_that_does_not_say_so():
     assert read_vocabulary(metadata).tokenizer.encode("Ab a c").ids == [1, 4, 5, 3, 0, 2]
 
 
+@pytest.mark.parametrize("merge", ["a c", "b a", "ab ab", "é é"])
+def test_a_merge_outside_the_vocabulary_is_named_without_a_panic(merge, capfd):
+    metadata = listed(["a", "b", "ab", "é"], model="gpt2", pre="gpt-2", merges=["a b", merge])
+    left, right = merge.split()
+    with pytest.raises(ModelLoadError, match=f"the merge of '{left}' and '{right}' is not in"):
+        read_vocabulary(metadata)
+    assert "panic" not in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("charsmap", [[], [1, 2], [0, 4, 0, 0, *[0] * 1024, 255]])
 def test_a_damaged_character_map_is_refused(charsmap):
     metadata = listed(["a", "b", "c"], model="t5", scores=[0.0] * 3, precompiled_charsmap=charsmap)
