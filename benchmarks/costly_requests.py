@@ -9,6 +9,7 @@ within 2 s, and may pause a running stream for 0.5 s. The exit status says wheth
 import argparse
 import contextlib
 import json
+import math
 import re
 import sys
 import threading
@@ -154,7 +155,7 @@ def running_stream(client: httpx.Client) -> Iterator[list[float]]:
         reading.result()
 
 
-def measure(server: Server, client: httpx.Client, case: Case, at_rest: int) -> bool:
+def measure(server: Server, client: httpx.Client, case: Case, at_rest: int, streams: bool) -> bool:
     """Print a row of the table, and return whether the case is within all bounds."""
     body = json.dumps(case.body(), separators=(",", ":")).encode()
 
@@ -164,18 +165,19 @@ def measure(server: Server, client: httpx.Client, case: Case, at_rest: int) -> b
 
     process = psutil.Process(server.pid)
     Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Resets the peak.
-    with running_stream(client) as times, ThreadPoolExecutor(case.copies) as pool:
+    beside = running_stream(client) if streams else contextlib.nullcontext([])
+    with beside as times, ThreadPoolExecutor(case.copies) as pool:
         start, busy = time.perf_counter(), sum(process.cpu_times()[:2])
         statuses, sizes = zip(*pool.map(send, range(case.copies)), strict=True)
         seconds, busy = time.perf_counter() - start, sum(process.cpu_times()[:2]) - busy
     status, cost = max(statuses), memory(server, "VmHWM") - at_rest
     bound = 20 * len(body) * case.copies + 5 * sum(sizes) + 50 * _MB
-    pause = max(later - earlier for earlier, later in pairwise(times))
+    pause = max((later - earlier for earlier, later in pairwise(times)), default=math.nan)
     checks = {
         "status": status in (200, 400, 413),
         "time": status == 200 or seconds <= _REFUSAL_SECONDS,
         "memory": cost <= bound,
-        "pause": pause <= _PAUSE_SECONDS,
+        "pause": not streams or pause <= _PAUSE_SECONDS,
     }
     missed = ", ".join(name for name, holds in checks.items() if not holds)
     figures = f"{seconds:.2f} | {busy:.2f} | {cost / _MB:.0f} | {bound / _MB:.0f} | {pause:.2f}"
@@ -187,6 +189,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=_MODEL)
     parser.add_argument("--only", default="", help="A pattern for the names and routes to run.")
+    parser.add_argument(
+        "--no-stream",
+        dest="streams",
+        action="store_false",
+        help="Run no stream, so that the CPU time is the request's own.",
+    )
     arguments = parser.parse_args()
     cases = [*wrong_types(), *far_over_the_window(), *large_replies()]
     cases = [case for case in cases if re.search(arguments.only, f"{case.name} {case.path}")]
@@ -201,7 +209,7 @@ def main() -> None:
             with running_stream(client):
                 at_rest = memory(server, "VmRSS")
             while cases:
-                passed.append(measure(server, client, cases.pop(0), at_rest))
+                passed.append(measure(server, client, cases.pop(0), at_rest, arguments.streams))
                 if memory(server, "VmRSS") > at_rest + _MOST_KEPT:
                     break
     sys.exit(not all(passed))

@@ -32,10 +32,11 @@ def backend_of(source):
 @pytest.fixture(autouse=True)
 def short_sections(monkeypatch):
     monkeypatch.setattr(long_texts, "SECTION", 4096)
+    monkeypatch.setattr("tokenmill.text.tokenizer._WHOLE_BYTES", 4096)
     monkeypatch.setattr(long_texts, "_DECODED_SECTION", 61)
 
 
-def mixed_text(seed, length=40_000):
+def mixed_text(seed, length=24_000):
     rng, text = random.Random(seed), ""
     runs = ["a", "=", " ", "\n", "7", "123", "ab", "🙂", "好", "e\u0301", "<|im_end|>", "\n \t"]
     while len(text) < length:
@@ -77,7 +78,7 @@ def test_a_prompt_far_over_the_window_is_counted_only_in_part():
     tokenizer = Tokenizer(backend_of(SMOL))
     with pytest.raises(ContextLengthError, match="more than") as caught:
         tokenizer.refuse_huge("word " * 180_000, 1000, "prompt")
-    assert 2000 < caught.value.prompt_tokens < 3000
+    assert 2000 < caught.value.prompt_tokens < 4000
 
 
 def test_control_tokens_are_hidden_across_slices(monkeypatch):

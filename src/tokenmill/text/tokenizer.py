@@ -16,6 +16,9 @@ from tokenmill.text.long_texts import SECTION, Span, decode_in_sections, section
 _HUGE_CHARACTERS = 65_536
 # About twice what prose and code have, so that a prompt that fits is seldom counted twice.
 _CHARACTERS_A_TOKEN = 8
+_COUNTED_AT_ONCE = 8192
+# Up to here a text is tokenized at once, which is faster than sections and takes about 40 MB.
+_WHOLE_BYTES = 2**17
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -29,7 +32,7 @@ def repair(text: str) -> str:
 
 def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     text = repair(text)
-    if len(text) <= SECTION:
+    if len(text) <= _WHOLE_BYTES and len(text.encode()) <= _WHOLE_BYTES:
         # Unlike `encode`, the batch call lets other threads run meanwhile.
         encodings = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encodings[0].ids)
@@ -143,9 +146,10 @@ class Tokenizer:
         if len(text) <= max(_HUGE_CHARACTERS, _CHARACTERS_A_TOKEN * window):
             return
         count = 0
-        for section in sections_of(self.backend, repair(text)):
-            count += len(section.tokens)
-            if count > 2 * window and section.end < len(text):
+        for end in range(_COUNTED_AT_ONCE, len(text), _COUNTED_AT_ONCE):
+            # A cut adds a token or two, which the factor more than makes up for.
+            count += len(self.encode(text[end - _COUNTED_AT_ONCE : end], add_special_tokens=False))
+            if count > 2 * window:
                 path = (path,) if isinstance(path, str) else path
                 raise ContextLengthError(count, window, path, at_least=True, remedy=remedy)
 
