@@ -110,6 +110,14 @@ def test_a_folders_files_count_in_any_letter_case(tmp_path):
     assert [entry.name for entry in read_entries([tmp_path])] == ["org/plain"]
 
 
+def test_a_cluster_gets_the_text_of_a_template_and_needs_no_file(tmp_path):
+    source = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    (tmp_path / "own.jinja").write_text(source)
+    models = [{"model": "a", "chat_template": "own.jinja"}, {"model": "b", "chat_template": source}]
+    (tmp_path / "models.json").write_text(json.dumps({"version": 1, "models": models}))
+    assert [entry.chat_template for entry in read_entries([tmp_path])] == [source, source]
+
+
 def test_a_text_may_keep_its_files_byte_order_mark():
     text = '\ufeff{\r\n\t"stop": "\\ud83d\\ude00"\r\n}'
     assert document_of(text, Path("The file")).content == {"stop": "😀"}

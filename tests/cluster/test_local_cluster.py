@@ -55,7 +55,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(folder, tiny, smol_folder):
     steady = {"name": "tiny", "model": str(tiny), "defaults": {"max_tokens": 2}, "prefill": PREFILL}
-    path = write_file(folder, SCALED, steady)
+    path = write_file(folder, SCALED, steady | {"system": "Be brief."})
     with isolated():
         try:
             flags = ["--cpus", 4, "--ingress-replicas", 2, "--max-queue", MAX_QUEUE]
@@ -131,6 +131,7 @@ def test_an_update_under_load_fails_no_request_and_spares_the_rest(cluster, fold
     changed = {
         "name": "tiny",
         "model": str(tiny),
+        "system": "Be brief.",
         "defaults": {"max_tokens": 3},
         "prefill": PREFILL,
     }
@@ -155,6 +156,7 @@ def test_routes_errors_and_metrics_cross_ray(cluster):
     chunks = cluster.client.chat.completions.create(**body, stream=True)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
     assert cluster.http.post("/v1/messages", json=body).json()["content"][0]["text"] == text
+    assert "Be brief." in cluster.http.post("/apply-template", json=body).json()["prompt"]
     with pytest.raises(openai.BadRequestError) as caught:
         cluster.client.completions.create(model="tiny", prompt="a b " * 900, stream=True)
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "prompt")
