@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 from pydoc_data.topics import topics
@@ -10,6 +11,22 @@ from tests.support.checkpoints import SMOL, WIDE, make_checkpoint, quiet_engine
 from tests.support.families import FAMILIES
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.native import _native
+
+# torch, transformers, Ray and the clients leave a million objects, which take a full garbage
+# collection most of a second. So collections are rare, and pass over what earlier files left.
+_OBJECTS_A_COLLECTION = 50_000
+gc.set_threshold(_OBJECTS_A_COLLECTION)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """A server in a thread would thaw all that with each load, so only this fixture freezes."""
+    gc.collect()
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "freeze", lambda: None)
+        patch.setattr(gc, "unfreeze", lambda: None)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -43,10 +43,12 @@ def test_one_broken_model_of_two_leaves_the_server_healthy(tiny, tmp_path):
 
 def test_an_unload_beside_other_models_collects_only_recent_objects(tiny, monkeypatch):
     entries = [{"name": name, "model": str(tiny), "preload": True} for name in "ab"]
-    collections = []
+    collections, is_frozen = [], [False]
+    monkeypatch.setattr(gc, "freeze", lambda: is_frozen.append(True))
+    monkeypatch.setattr(gc, "unfreeze", lambda: is_frozen.append(False))
 
     def collect(real_collect=gc.collect):
-        collections.append((threading.current_thread().name, gc.get_freeze_count() > 0))
+        collections.append((threading.current_thread().name, is_frozen[-1]))
         real_collect()
 
     with server_in_thread(entries, admin_key="admin") as server:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import queue
 import re
 import subprocess
@@ -111,7 +110,6 @@ def server_in_thread(entries, **settings):
             http.drain()
             http.drain()
             thread.join()
-            gc.unfreeze()
 
 
 def running_server(model, *flags, slowed=False):
