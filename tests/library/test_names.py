@@ -108,6 +108,13 @@ def test_llama_cpps_cache_in_both_layouts(put, user, hub):
     assert not hub.sent
 
 
+def test_a_copy_of_another_file_does_not_stand_for_the_usual_one(put):
+    put(".lmstudio/models/org/Wide/Wide-Q4_K_M.gguf")
+    assert locate("org/Wide").is_dir()
+    library.pull("org/Tiny-GGUF:Q8_0")
+    assert library.pull("org/Tiny-GGUF").name == "org/Tiny-GGUF:Q4_K_M"
+
+
 def test_two_copies_of_a_model_each_have_a_name(put):
     library.pull("org/Tiny-GGUF")
     copy = put(".lmstudio/models/org/Tiny-GGUF/Tiny-Q4_K_M.gguf")

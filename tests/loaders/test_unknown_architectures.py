@@ -19,9 +19,9 @@ def refusal(monkeypatch):
     """Takes a source's files, and gives the error and the names of those that were copied."""
     system, copy, copied = fsspec.filesystem("memory"), remote._copy, []
 
-    def record(system, path, target):
+    def record(pieces, system, path, target):
         copied.append(target.name)
-        copy(system, path, target)
+        copy(pieces, system, path, target)
 
     def refuse(files, name=""):
         system.pipe({f"/unknown/{file}": content for file, content in files.items()})

@@ -71,8 +71,8 @@ def options_with_settings(options: LoadOptions, model: LocalModel) -> LoadOption
     stored = entry_for(model).load_options()
     blank = LoadOptions(config=merge_arguments(None))
     config = replace(options.config, **_left_open(options.config, stored.config, blank.config))
-    update = _left_open(options, stored, blank) | {"config": merge_arguments(config)}
-    return replace(options, **update)
+    filled = replace(options, **_left_open(options, stored, blank))
+    return replace(filled, config=merge_arguments(config))
 
 
 def _left_open(given: object, stored: object, blank: object) -> dict[str, Any]:

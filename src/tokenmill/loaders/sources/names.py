@@ -8,7 +8,7 @@ from dataclasses import replace
 from tokenmill.contracts.errors import LibraryError, ModelNotFoundError
 from tokenmill.loaders.sources import created, git, hub, modelscope, ollama_store
 from tokenmill.loaders.sources.downloads import without_secrets
-from tokenmill.loaders.sources.hub_name import parse_hub_name
+from tokenmill.loaders.sources.hub_name import HubName, parse_hub_name
 from tokenmill.loaders.sources.local_model import LocalModel, plain_name
 from tokenmill.loaders.sources.policy import Policy, download_policy
 from tokenmill.loaders.sources.short_names import SHORT_NAMES, expand_short_name, full_short_name
@@ -71,7 +71,8 @@ def meaning_of(name: str, exact: bool = False) -> LocalModel | str:
             return source
         if hub.find_cached(on_hub.repository, None, on_hub.tag):
             return source  # Most starts end here, without listing the library.
-        return _named(name, list_models()) or source
+        model = _named(name, list_models())
+        return model if model is not None and _stands_for(model, on_hub) else source
     if "://" in name or git.is_git_url(name) or modelscope.NAME_PREFIX.match(name):
         return name
     if name.lower().endswith(".gguf"):
@@ -83,6 +84,16 @@ def meaning_of(name: str, exact: bool = False) -> LocalModel | str:
     except ModelNotFoundError:
         hint = suggestions(name, list_models()) or "`tokenmill list` shows those that it has."
         raise unknown_name(name, f"The library has no such model. {hint}") from None
+
+
+def _stands_for(model: LocalModel, name: HubName) -> bool:
+    """Whether a copy of one of a repository's models is the one that the hub would give."""
+    if model.repository is None or model.repository.lower() != name.repository.lower():
+        return True  # It has this name for another reason, as in Ollama's store.
+    if model.store == "hub" and model.repository == name.repository:
+        return False  # The hub's own listing has ruled it out.
+    # A name without a tag means the safetensors, in a repository that may have both kinds.
+    return bool(name.tag) or model.file is None or "gguf" in name.repository.lower()
 
 
 def unknown_name(name: str, hint: str = "") -> ModelNotFoundError:
