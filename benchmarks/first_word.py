@@ -22,7 +22,7 @@ _ROUNDS_WITHOUT_SERVER = 3
 def seconds_to_first_word(
     model: str, number: int, variables: Mapping[str, str], *flags: str
 ) -> float:
-    command = [*_COMMAND, "run", model, f"{number}. Why is the sky blue?", "--max-tokens", "4"]
+    command = [*_COMMAND, "run", model, f"Case {number}: why is the sky blue?", "--max-tokens", "4"]
     start = time.perf_counter()
     with subprocess.Popen(
         [*command, *flags],

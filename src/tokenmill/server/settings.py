@@ -88,9 +88,7 @@ class ServerSettings:
     ] = 256
     batch_dir: Annotated[
         str | None,
-        Option(
-            "Holds files and batch jobs. By default, in the data folder.", metavar="DIR"
-        ),
+        Option("Holds files and batch jobs. By default, in the data folder.", metavar="DIR"),
     ] = None
     batch_storage: Annotated[
         int | str, size_option("The disk space for each key's files and batch jobs.")

@@ -52,6 +52,11 @@ def folder_of(name: str) -> Path:
     return _root() / quote(plain_name(name), safe="")
 
 
+def uploads_folder() -> Path:
+    """Holds the files that wait to become a model. It lies where they can be linked into one."""
+    return _root() / ".uploads"
+
+
 def _root() -> Path:
     return data_home() / "library"
 

@@ -17,6 +17,7 @@ from tokenmill.catalog.ollama_settings import shown_settings
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.contracts.errors import TokenmillError
 from tokenmill.server.bodies import Json, json_response, read_object
+from tokenmill.server.errors import ApiError
 from tokenmill.server.ollama.from_events import timestamp
 from tokenmill.server.ollama.leniency import in_lower_case
 from tokenmill.server.ollama.schema import ShowBody
@@ -70,24 +71,32 @@ async def ollama_show(request: Request) -> Response:
     """A model's details, capabilities and settings. Its weights are not loaded."""
     service, body = service_of(request), in_lower_case(await read_object(request))
     model = service.model(body.get("model") or body.get("name"))
-    facts = await model.describe()
+    entry = model.served_name.entry
+    shown = shown_settings(entry) | {"modelfile": modelfile_text(entry, source=model.name)}
+    try:
+        facts = await model.describe()
+    except ApiError:
+        # A model that cannot load, as for want of memory, still has what its headers say.
+        (card,) = await _cards(service.models, [model.served_name])
+        if not card["details"]:
+            raise
+        return json_response(card | shown | {"model_info": None})
+    (card,) = await _cards(service.models, [model.served_name])
+    shown |= {"template": facts.chat_template or "", "model_info": _info(model.name, facts)}
+    return json_response(card | shown)
+
+
+def _info(name: str, facts: ModelFacts) -> Json:
     family = facts.architecture
     info = {
         "general.architecture": family,
-        "general.basename": model.name,
+        "general.basename": name,
         "general.parameter_count": facts.parameters,
         f"{family}.context_length": facts.context_window,
     }
     if facts.embedding_width is not None:
         info[f"{family}.embedding_length"] = facts.embedding_width
-    entry = model.served_name.entry
-    (card,) = await _cards(service.models, [model.served_name])
-    shown = {
-        "template": facts.chat_template or "",
-        "model_info": info,
-        "modelfile": modelfile_text(entry, source=model.name),
-    }
-    return json_response(card | shown | shown_settings(entry))
+    return info
 
 
 async def _cards(models: ModelRegistry, served_names: Iterable[ServedName]) -> list[Json]:

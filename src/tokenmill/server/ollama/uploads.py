@@ -16,9 +16,10 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 
 from tokenmill.contracts.errors import BadRequestError
+from tokenmill.loaders.sources.created import uploads_folder
 from tokenmill.server.errors import ApiError
 from tokenmill.system.progress import readable_size
-from tokenmill.system.storage import data_home, write_atomically
+from tokenmill.system.storage import write_atomically
 
 _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})", re.IGNORECASE)
 _FILE_NAME = re.compile(r"[^/\\\0]+(/[^/\\\0]+)?")
@@ -30,7 +31,7 @@ _UNUSED_SECONDS = 24 * 3600
 def upload_path(digest: str) -> Path:
     if not (match := _DIGEST.fullmatch(digest)):
         raise BadRequestError("A digest must be sha256: and 64 hexadecimal digits.")
-    return _folder() / match[1].lower()
+    return uploads_folder() / match[1].lower()
 
 
 async def receive(digest: str, pieces: AsyncIterator[bytes], size: int) -> bool:
@@ -40,7 +41,7 @@ async def receive(digest: str, pieces: AsyncIterator[bytes], size: int) -> bool:
         async for _ in pieces:  # A client that is still sending might not read the answer.
             pass
         return False
-    _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    uploads_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     await asyncio.to_thread(remove_unused)
     _require_space(size)
     found = hashlib.sha256()
@@ -67,7 +68,7 @@ def staged(files: Mapping[str, str]) -> Iterator[Path]:
         _check_name(name)
         if not upload_path(digest).exists():
             raise BadRequestError(f"{name} was not uploaded. Send it to /api/blobs/{digest}.")
-    with tempfile.TemporaryDirectory(dir=_folder()) as folder:
+    with tempfile.TemporaryDirectory(dir=uploads_folder()) as folder:
         for name, digest in files.items():
             link = Path(folder, name)
             link.parent.mkdir(exist_ok=True)
@@ -87,7 +88,7 @@ def hand_over(files: Mapping[str, str], folder: Path) -> None:
 
 def remove_unused() -> None:
     """Removes the links to files that are gone, and what no model has taken for a day."""
-    for path in _folder().glob("*"):
+    for path in uploads_folder().glob("*"):
         with contextlib.suppress(OSError):  # Another server may be doing the same.
             if path.is_symlink():
                 if not path.exists():
@@ -103,12 +104,8 @@ def _check_name(name: str) -> None:
 
 
 def _require_space(size: int) -> None:
-    if (free := shutil.disk_usage(_folder()).free) < size + _SPARE_DISK_BYTES:
+    if (free := shutil.disk_usage(uploads_folder()).free) < size + _SPARE_DISK_BYTES:
         message = (
             f"The file does not fit on the server's disk, which has {readable_size(free)} free."
         )
         raise ApiError(507, message, code="disk_full")
-
-
-def _folder() -> Path:
-    return data_home() / "uploads"
