@@ -275,3 +275,31 @@ def test_any_threads_and_slabs_pack_the_same_file(tiny, monkeypatch, quantizatio
     monkeypatch.setattr(parallel_packing, "_STORED_SLAB_BYTES", 1)
     monkeypatch.setattr(parallel_packing, "_DECODED_SLAB_VALUES", 1)
     assert packed(3) == whole
+
+
+@pytest.mark.parametrize("is_complete", [True, False])
+def test_pages_that_a_second_thread_allocates_change_no_byte(tmp_path, monkeypatch, is_complete):
+    monkeypatch.setattr(huge_pages, "_SMALLEST_COPIED", 0)
+    monkeypatch.setattr(huge_pages, "_files_have_huge_pages", lambda folder: True)
+    monkeypatch.setattr(host, "thread_budget", lambda: host.ThreadBudget(2, ""))
+    data = np.random.default_rng(0).integers(1, 256, (9 << 20) + 64, np.uint8)
+    path, ends, threads = tmp_path / "own" / "entry.bin", [len(data)], set(threading.enumerate())
+
+    def pieces():
+        (partial,) = path.parent.iterdir()
+        assert partial.stat().st_size > len(data), "the file has its whole size from the start"
+        yield data[:100]
+        if not is_complete:
+            raise KeyboardInterrupt
+        yield data[100:]
+
+    if is_complete:
+        packed_cache.write(path, pieces(), ends)
+        back = np.zeros_like(data)
+        assert packed_cache.read(path, back, ends)
+        np.testing.assert_array_equal(back, data)
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            packed_cache.write(path, pieces(), ends)
+        assert not list(path.parent.iterdir())
+    assert set(threading.enumerate()) <= threads

@@ -1,12 +1,15 @@
 """Whether a model's weights are mapped from their file or copied, which depends on huge pages."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -14,6 +17,7 @@ from tokenmill.backends.cpu.memory import HUGE_PAGE
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.system import host
 
+_MADV_POPULATE_READ = 22  # Linux 5.14 has it. Where a read would raise SIGBUS, it fails.
 _MADV_COLLAPSE = 25  # Linux 6.1 has it, and the mmap module lacks it.
 # `madvise` holds the GIL while the kernel copies, and other models' streams wait for that.
 _BYTES_A_COLLAPSE = 8 * HUGE_PAGE
@@ -55,6 +59,50 @@ def collapse_into_huge_pages(mapping: mmap.mmap) -> None:
     for start in range(0, len(mapping), _BYTES_A_COLLAPSE):
         with contextlib.suppress(OSError):
             mapping.madvise(_MADV_COLLAPSE, start, _BYTES_A_COLLAPSE)
+
+
+@contextlib.contextmanager
+def allocating_pages(file: IO[bytes], size: int) -> Iterator[None]:
+    """While `size` bytes are written to a new file, a second thread gets their huge pages.
+
+    Only one thread at a time can write to a file. In a virtual machine whose host has to supply
+    the memory, getting a page takes ten times as long as filling it.
+    """
+    path = Path(file.name)
+    is_worthwhile = size >= _SMALLEST_COPIED and host.thread_budget().count > 1
+    if not is_worthwhile or not _files_have_huge_pages(path.parent):
+        yield
+        return
+    file.truncate(size)
+    is_done = threading.Event()
+    thread = threading.Thread(target=_read_holes, args=(path, file.fileno(), is_done))
+    with contextlib.suppress(RuntimeError):  # Memory may be too short for a thread.
+        thread.start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        if thread.is_alive():
+            thread.join()
+
+
+def _read_holes(path: Path, writer: int, is_done: threading.Event) -> None:
+    """From the file's end until it meets the descriptor `writer`."""
+    madvise = ctypes.CDLL(None).madvise  # Unlike the mmap module's, it frees the GIL.
+    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    with (
+        contextlib.suppress(OSError),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping,
+    ):
+        ask_for_huge_pages(mapping)
+        mapping.madvise(mmap.MADV_RANDOM)
+        address = np.frombuffer(mapping, np.uint8).ctypes.data
+        for start in reversed(range(0, len(mapping) - HUGE_PAGE, HUGE_PAGE)):
+            if is_done.is_set() or start <= os.lseek(writer, 0, os.SEEK_CUR):
+                return
+            if madvise(address + start, HUGE_PAGE, _MADV_POPULATE_READ) != 0:
+                return
 
 
 def _memory_has_huge_pages() -> bool:

@@ -26,7 +26,7 @@ from typing import IO
 import numpy as np
 import xxhash
 
-from tokenmill.backends.cpu.huge_pages import ask_for_huge_pages
+from tokenmill.backends.cpu.huge_pages import allocating_pages, ask_for_huge_pages
 from tokenmill.backends.cpu.memory import HUGE_PAGE
 from tokenmill.native import _native
 from tokenmill.quant.bits import Bytes
@@ -235,9 +235,11 @@ def write(
     The file of a paged model is flushed as it grows, or its unwritten pages would fill the memory.
     """
     path.unlink(missing_ok=True)  # It is damaged, and its space may be needed.
-    with write_atomically(path) as file:
+    with write_atomically(path) as file, contextlib.ExitStack() as stack:
         if shutil.disk_usage(path.parent).free < _file_size(range_ends):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if not is_paged:
+            stack.enter_context(allocating_pages(file, _file_size(range_ends)))
         for chunk in _in_huge_pages(_content(pieces, range_ends)):
             file.write(chunk)
             if file.tell() % _BYTES_A_FLUSH == 0 and is_paged:
