@@ -84,7 +84,7 @@ class Reached(Exception):
     """Ends a call at the point where it would load a model, with what it has got."""
 
 
-def reach(*arguments):
+def reach(*arguments, **keywords):
     raise Reached(*arguments)
 
 
