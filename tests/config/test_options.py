@@ -34,6 +34,7 @@ EXAMPLES = {
     "device": ("cpu", "cpu"),
     "lora": ("tuned=org/adapter", {"tuned": "org/adapter"}),
     "host": ("localhost", "localhost"),
+    "client_timeout_seconds": ("7", 7),
     "api_keys": ("ann=first", {"ann": "first"}),
     "share": ("responses", ["responses"]),
 }
