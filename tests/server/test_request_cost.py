@@ -94,6 +94,15 @@ def test_a_bodys_values_are_counted_outside_its_strings(http):
     assert http.post("/v1/completions", json=body).status_code == 200
 
 
+def test_json_within_a_string_is_counted_before_it_is_parsed(http):
+    text = json.dumps({"a": [[]] * limits.MAX_BODY_CONTAINERS})
+    format = {"type": "json_object", "schema": text}
+    assert "arrays" in refusal(http, "/v1/completions", prompt="a", response_format=format)
+    calls = [{"function": {"name": "f", "arguments": text}}]
+    messages = [{"role": "assistant", "tool_calls": calls}]
+    assert "arrays" in refusal(http, "/v1/chat/completions", messages=messages)
+
+
 @pytest.mark.parametrize("fields", [{"prompt_logprobs": 20}, {"echo": True, "logprobs": 20}])
 def test_the_products_of_options_are_bounded(http, fields):
     message = refusal(http, "/v1/completions", prompt=[[5] * 200] * 8, n=128, **fields)

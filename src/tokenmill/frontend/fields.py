@@ -9,13 +9,15 @@ from typing_extensions import Required, TypedDict
 from tokenmill.contracts.errors import BadRequestError, FieldPath
 from tokenmill.contracts.reply_form import ReasoningEffort as ReasoningEffort
 from tokenmill.frontend.request import Grammar, JsonSchema, OneOf, OutputFormat, Regex
-from tokenmill.frontend.validation import check_nesting
+from tokenmill.frontend.validation import check_nesting, excess_in_json
 
 
 def _from_json_text(value: object) -> object:
     """MLC LLM takes the schema as a string."""
     if not isinstance(value, str):
         return value
+    if excess := excess_in_json(value):
+        raise ValueError(f"Input has {excess}")
     try:
         schema = json.loads(value.removeprefix("\ufeff"))
     except (ValueError, RecursionError) as error:

@@ -33,7 +33,7 @@ from tokenmill.frontend.model import LoadedModel
 from tokenmill.frontend.reply_forms import chat_form, completion_form
 from tokenmill.frontend.request import Chat, Completions, Request
 from tokenmill.frontend.request_cost import check_echoed, check_logprobs, check_token_total
-from tokenmill.frontend.validation import check_text_size
+from tokenmill.frontend.validation import check_text_size, excess_in_json
 from tokenmill.ir.arrays import indices
 from tokenmill.text.chat_template import ChatPrompt
 from tokenmill.text.detokenizer import Detokenizer
@@ -50,6 +50,11 @@ def check_chat_size(chat: Chat) -> None:
         problem = f" has {len(chat.tools)} tools; the limit is {limits.MAX_TOOLS}."
         raise BadRequestError.at("tools", problem)
     check_text_size(text_length(chat.messages), "messages")
+    # Templates get these parsed.
+    arguments = [call.arguments for message in chat.messages for call in message.calls]
+    texts = [text for text in arguments if isinstance(text, str)]
+    if excess := excess_in_json(*texts):
+        raise BadRequestError.at("messages", f": the arguments of its calls have {excess}.")
 
 
 def chat_tokens(model: LoadedModel, chat: Chat) -> list[int]:

@@ -34,6 +34,25 @@ def check_nesting(value: object, path: FieldPath) -> None:
         raise BadRequestError.at(path, f" is nested over {limits.MAX_NESTING} levels deep.")
 
 
+def excess_in_json(*texts: str) -> str | None:
+    """What JSON texts together have too much of. Two bytes can become 90 when they are parsed."""
+    if sum(map(len, texts)) <= limits.MAX_BODY_CONTAINERS:
+        return None
+    strings = containers = commas = 0
+    for text in texts:
+        unescaped = text.replace("\\\\", "").replace('\\"', "")
+        if (strings := strings + unescaped.count('"') // 2) > limits.MAX_BODY_STRINGS:
+            return f"over {limits.MAX_BODY_STRINGS} strings and keys, which is the limit"
+        structure = "".join(unescaped.split('"')[::2])
+        containers += structure.count("[") + structure.count("{")
+        commas += structure.count(",")
+    if containers > limits.MAX_BODY_CONTAINERS:
+        return f"over {limits.MAX_BODY_CONTAINERS} objects and arrays, which is the limit"
+    if commas + containers > limits.MAX_BODY_VALUES:
+        return f"over {limits.MAX_BODY_VALUES} values, which is the limit"
+    return None
+
+
 def check_text_size(characters: int, field: str) -> None:
     if characters > limits.MAX_PROMPT_CHARACTERS:
         problem = f" has {characters} characters; the limit is {limits.MAX_PROMPT_CHARACTERS}."

@@ -4,9 +4,8 @@ import json
 import re
 from typing import Any
 
-from tokenmill.contracts import limits
 from tokenmill.contracts.errors import BadRequestError
-from tokenmill.frontend.validation import check_nesting
+from tokenmill.frontend.validation import check_nesting, excess_in_json
 from tokenmill.server.errors import ApiError
 from tokenmill.text.tokenizer import repair
 
@@ -27,7 +26,8 @@ def parse_json(content: bytes) -> Any:
     """Half a surrogate pair becomes U+FFFD."""
     try:
         text = content.decode(json.detect_encoding(content), "surrogatepass")
-        _check_counts(text)
+        if excess := excess_in_json(text):
+            raise ApiError(413, f"The body's JSON has {excess}.")
         decoder = json.JSONDecoder(**_INTERRUPTIBLE if len(content) > _LARGE_BYTES else {})
         body = decoder.decode(text)
     except UnicodeDecodeError as error:
@@ -42,23 +42,6 @@ def parse_json(content: bytes) -> Any:
     for name, value in body.items() if isinstance(body, dict) else [("The body", body)]:
         check_nesting(value, (repair(name),))
     return _repaired(body)
-
-
-def _check_counts(text: str) -> None:
-    """Two bytes of JSON can become 90 of Python's objects, so these are counted beforehand."""
-    if len(text) <= limits.MAX_BODY_CONTAINERS:
-        return
-    unescaped = text.replace("\\\\", "").replace('\\"', "")
-    _check_count(unescaped.count('"') // 2, limits.MAX_BODY_STRINGS, "strings and keys")
-    structure = "".join(unescaped.split('"')[::2])
-    containers = structure.count("[") + structure.count("{")
-    _check_count(containers, limits.MAX_BODY_CONTAINERS, "objects and arrays")
-    _check_count(structure.count(",") + containers, limits.MAX_BODY_VALUES, "values")
-
-
-def _check_count(count: int, most: int, things: str) -> None:
-    if count > most:
-        raise ApiError(413, f"The body's JSON has {count} {things}; the limit is {most}.")
 
 
 def _repaired(value: Any) -> Any:
