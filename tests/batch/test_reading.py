@@ -83,6 +83,12 @@ def test_bad_rows_of_a_table(read):
     assert (rows[4].line, rows[4].body) == (6, {"prompt": "fine", "max_tokens": 1})
 
 
+def test_numbers_in_a_table(read):
+    comma, point = read("prompt;temperature;ignore_eos\na;0,5;\nb;1.000;TRUE\n", "a.csv")
+    assert "temperature is 0,5, which is ambiguous" in comma.problem
+    assert point.body == {"prompt": "b", "temperature": 1, "ignore_eos": True}
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [

@@ -10,7 +10,8 @@ from tests.support.checkpoints import HELLO
 from tests.support.faults import wait_until
 from tests.support.servers import bearer, key_tokens, running_server, server_in_thread
 from tokenmill.contracts import limits
-from tokenmill.server.batches import store, uploads
+from tokenmill.server import batch_store
+from tokenmill.server.batches import uploads
 
 KEYS = {"ann": "key-of-ann", "bob": "key-of-bob"}
 ENGINE = {"verbose": False}
@@ -132,7 +133,7 @@ def test_other_requests_and_callers_pass_a_job_and_cancelling_keeps_its_results(
     long = start_job(server.ann, rows_of(3000, max_tokens=30))
     queued = start_job(server.ann, rows_of(1))
     wait_until(has_begun(server.ann, long), 60)
-    server.bob.completions.create(model="tiny", prompt="a", max_tokens=2)
+    server.bob.chat.completions.create(model="tiny", messages=HELLO, max_tokens=2)
     assert ended(server.bob, start_job(server.bob, rows_of(2)).id).status == "completed"
     server.ann.batches.cancel(queued.id)
     assert ended(server.ann, queued.id).status == "cancelled"
@@ -196,7 +197,7 @@ def test_each_keys_disk_use_is_bounded_and_expired_files_give_way(tiny, tmp_path
         job = ended(bob, start_job(bob, rows_of(150)).id)
         assert (job.status, job.errors.data[0].code) == ("failed", "storage_full")
         assert 0 < len(download(bob, job.output_file_id)) < 150
-        monkeypatch.setattr(store, "now", lambda: time.time() + 3601)
+        monkeypatch.setattr(batch_store, "now", lambda: time.time() + 3601)
         ann.files.create(file=b"a" * 60_000, purpose="batch")
         assert not list(tmp_path.glob(f"*/files/{first.id}*"))
 

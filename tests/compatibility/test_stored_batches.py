@@ -10,7 +10,7 @@ from tests.support.batches import download, ended, parse_lines
 from tests.support.commands import tokenmill
 from tests.support.servers import bearer, server_in_thread
 from tokenmill import ConfigError
-from tokenmill.server.batches import store
+from tokenmill.server import batch_store
 
 SAMPLES = Path(__file__).parent / "samples"
 MODEL = str(SAMPLES / "converted-v1.gguf")
@@ -45,7 +45,7 @@ def test_a_servers_files_and_jobs_open_and_go_on(data, monkeypatch):
     }
     (work,) = data.glob("batch/server/*/work/*")
     saved = parse_lines((work / "results").read_text())
-    monkeypatch.setattr(store, "now", lambda: records[work.name]["batch"]["created_at"])
+    monkeypatch.setattr(batch_store, "now", lambda: records[work.name]["batch"]["created_at"])
     entry = {"name": "sample", "model": MODEL, "device": "cpu", "defaults": {"max_tokens": 2}}
     with server_in_thread([entry], api_key="none") as server:
         for name, record in records.items():
@@ -63,7 +63,7 @@ def test_a_job_of_a_later_version_is_left_untouched(data):
     (work,) = data.glob("batch/server/*/work/*")
     record = work.parents[1] / "jobs" / f"{work.name}.json"
     record.write_text(later := json.dumps(json.loads(record.read_text()) | {"version": 2}))
-    account = store.Account(work.parents[1])
+    account = batch_store.Account(work.parents[1])
     account.remove_expired()
     assert account.job(work.name) is None
     assert (record.read_text(), (work / "results").exists()) == (later, True)

@@ -24,6 +24,7 @@ _OPTIONS = {
 }.union(["system"]).difference(_NOT_OPTIONS, PROMPT_FIELDS)
 # In a CSV file these are taken as they stand. The other options are written as JSON.
 _TEXT_OPTIONS = {"system", "model", "suffix", "cache_salt", "reasoning_budget_message"}
+_FRACTIONS = {name for name in _OPTIONS if name.endswith(("temperature", "_p", "_penalty"))}
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _CSV_SUFFIXES = (".csv", ".tsv")
@@ -41,8 +42,14 @@ Lines = Iterator[tuple[int, str]]
 class RowReader:
     """A row that cannot be read has a `problem`. A file that cannot raises BatchFileError."""
 
-    def __init__(self, path: Path, name: str, prompt_field: str | None = None) -> None:
-        """The suffix of `name` says whether it is JSONL or CSV. Without one, the content does."""
+    def __init__(
+        self, path: Path, name: str, prompt_field: str | None = None, advice: str = ""
+    ) -> None:
+        """The suffix of `name` says whether it is JSONL or CSV. Without one, the content does.
+
+        `advice` ends a message that the prompt's field is missing or ambiguous.
+        """
+        self._advice = advice
         self._path = path
         self._suffix = PurePath(name).suffix.lower()
         self._prompt_fields = PROMPT_FIELDS if prompt_field is None else (_key(prompt_field),)
@@ -127,12 +134,12 @@ class RowReader:
             if repeated := [name for name in set(used) if used.count(name) > 1]:
                 raise BatchFileError(f"has the column {min(repeated)} twice.")
             if len(prompts) > 1:
-                raise BatchFileError(f"has {_several(prompts)}")
+                raise BatchFileError(f"has {self._several(prompts)}")
             # With one column, a spreadsheet may leave a text's commas unquoted.
             return delimiter if len(names) > 1 else _NO_DELIMITER, names
         raise BatchFileError(
             f"must start with a header that has the column {' or '.join(self._prompt_fields)}, but "
-            f"line {line} is {header.strip()[:100]!r}. --prompt-field names another column."
+            f"line {line} is {header.strip()[:100]!r}.{self._advice}"
         )
 
     def _fields_of(self, names: list[str], cells: list[str], delimiter: str) -> Json:
@@ -192,17 +199,18 @@ class RowReader:
     def _plain_body(self, fields: Json) -> Json:
         found = [name for name in self._prompt_fields if name in fields]
         if len(found) > 1:
-            raise BadRequestError(f"It has {_several(found)}")
+            raise BadRequestError(f"It has {self._several(found)}")
         prompt = fields.pop(found[0]) if found else None
         if prompt is None or prompt == "":
-            raise BadRequestError(
-                f"It has no {' or '.join(self._prompt_fields)}. --prompt-field names another field."
-            )
+            raise BadRequestError(f"It has no {' or '.join(self._prompt_fields)}.{self._advice}")
         options = {name: value for name, value in fields.items() if name in _OPTIONS}
         self.options.update(options)
         self._note_ignored(fields.keys() - options.keys())
         is_chat = found == ["messages"] or _is_conversation(prompt)
         return {"messages" if is_chat else "prompt": prompt, **options}
+
+    def _several(self, prompts: list[str]) -> str:
+        return f"both {' and '.join(prompts)}, and only one can be the prompt.{self._advice}"
 
     def _note_ignored(self, names: Iterable[str]) -> None:
         for name in names:
@@ -223,10 +231,6 @@ def _lines_of(file: IO[str]) -> Lines:
 def _key(name: str) -> str:
     """A field's name as we spell it. A spreadsheet may have `Max Tokens`."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
-
-
-def _several(prompts: list[str]) -> str:
-    return f"both {' and '.join(prompts)}. Say with --prompt-field which is the prompt."
 
 
 def _is_conversation(prompt: object) -> bool:
@@ -259,8 +263,10 @@ def _cell_value(name: str, cell: str) -> Any:
     text = cell.strip()
     if name == "stop" and not text.startswith("["):
         return cell
-    if re.fullmatch(r"[1-9]\d{0,2}([.,]000)+", text):
-        raise BadRequestError.at(name, f" is {text}, which is ambiguous. Write it without a mark.")
+    may_be_thousands = name not in _FRACTIONS and re.fullmatch(r"[1-9]\d{0,2}(\.000)+", text)
+    if may_be_thousands or re.fullmatch(r"-?[\d.]+,[\d,.]+", text):
+        problem = f" is {text}, which is ambiguous. Write a number as 0.5 or 1000."
+        raise BadRequestError.at(name, problem)
     try:
         return _parsed(text.lower() if text.lower() in ("true", "false") else text)
     except BadRequestError:

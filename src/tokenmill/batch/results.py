@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from tokenmill.batch.rows import BatchFileError, InputRow, Json
 
@@ -136,8 +136,7 @@ def _read_line(number: int, span: Span, line: bytes) -> SavedResult | None:
                 "custom_id": custom_id,
                 "response": {"status_code": int(status), "body": {**body}},
             } if parts := _ID.fullmatch(result_id):
-                usage = body.get("usage") or {}
-                return SavedResult(
-                    number, span, parts[1], parts[2], custom_id, status != 200, usage
-                )
+                usage = cast(Json, body.get("usage") or {})
+                job, digest = parts.groups()
+                return SavedResult(number, span, job, digest, custom_id, status != 200, usage)
     return None

@@ -35,9 +35,8 @@ class InputRow:
     @cached_property
     def digest(self) -> str:
         """Ties a stored result to the content of its row, wherever that stands in the file."""
-        content = [self.custom_id, self.url, sorted(self.body.items())]
-        if self.problem:
-            content = [self.line]
+        request = [self.custom_id, self.url, sorted(self.body.items())]
+        content = [self.line] if self.problem else request
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:20]
 
     def body_for(self, url: str) -> Json:

@@ -46,6 +46,7 @@ _ENDPOINTS: dict[str, tuple[Endpoint[Any, Any], type]] = {
 }
 _MOST_MODELS_SHOWN = 5
 _MOST_IGNORED_SHOWN = 20
+_FIELD_ADVICE = " --prompt-field names the one that holds the prompt."
 _OTHER_OUTPUT = "Choose another --output, or add --force to discard its content and start again."
 
 
@@ -90,7 +91,7 @@ def open_job(source: Path, output: Path, prompt_field: str | None, force: bool) 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_index_errors())
         index = stack.enter_context(contextlib.closing(RowIndex()))
-        reader = RowReader(source, source.name, prompt_field)
+        reader = RowReader(source, source.name, prompt_field, _FIELD_ADVICE)
         with _named(source):
             for row in reader:
                 index.add(row)

@@ -13,7 +13,7 @@ from tokenmill.contracts.errors import FieldNames, FieldPath, reported_as
 from tokenmill.frontend.events import ChoiceEnd, End, Event, Scores, Start, TokenRows, Vectors
 from tokenmill.frontend.request import Request
 from tokenmill.kv_transfer.microserving import PrepRecv, RemoteSend, StartGenerate
-from tokenmill.server.batches.store import BatchStore
+from tokenmill.server.batch_store import BatchStore
 from tokenmill.server.bodies import body_size
 from tokenmill.server.errors import ApiError
 from tokenmill.server.middleware.admission import Load

@@ -15,7 +15,7 @@ from tokenmill.batch.reading import RowReader
 from tokenmill.batch.results import JOB_DIGITS, ResultsFile, failure_line, result_line
 from tokenmill.batch.rows import BatchFileError, Json
 from tokenmill.loading.fingerprint import Aspects, differences
-from tokenmill.server.batches.records import (
+from tokenmill.server.batch_records import (
     BatchErrors,
     BatchUsage,
     Ending,
@@ -25,8 +25,8 @@ from tokenmill.server.batches.records import (
     new_id,
     now,
 )
+from tokenmill.server.batch_store import Account
 from tokenmill.server.batches.sending import Outcome, RowSender
-from tokenmill.server.batches.store import Account
 from tokenmill.server.errors import ApiError, openai_body
 from tokenmill.server.middleware.callers import Caller
 

@@ -17,7 +17,7 @@ from tokenmill.batch.reading import RowReader
 from tokenmill.batch.rows import BatchFileError, canonical_url
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.frontend.validation import validate
-from tokenmill.server.batches.records import (
+from tokenmill.server.batch_records import (
     BatchErrors,
     BatchObject,
     FileObject,
@@ -25,8 +25,8 @@ from tokenmill.server.batches.records import (
     new_id,
     now,
 )
+from tokenmill.server.batch_store import KEPT_SECONDS, MOST_FILES, Account, BatchStore
 from tokenmill.server.batches.sending import ROUTES
-from tokenmill.server.batches.store import KEPT_SECONDS, MOST_FILES, BatchStore
 from tokenmill.server.batches.uploads import Upload
 from tokenmill.server.batches.worker import missing_models, served_name
 from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
@@ -88,7 +88,7 @@ class _Holdings:
         self.store: BatchStore = request.app.state.service.batches
         if (account := self.store.accounts().get(caller.key_name)) is None:
             raise ApiError(401, "Files and jobs belong to a key. Send one.", code="invalid_api_key")
-        self.account = account
+        self.account: Account = account
         self.owner = caller.identity
 
     def find_file(self, file_id: str) -> FileObject | None:

@@ -9,7 +9,7 @@ from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 
 from tokenmill.contracts.errors import BadRequestError
-from tokenmill.server.batches.store import Account
+from tokenmill.server.batch_store import Account
 from tokenmill.server.errors import ApiError
 
 MAX_FILE_BYTES = 200 * 2**20

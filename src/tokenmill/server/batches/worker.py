@@ -15,10 +15,10 @@ from pathlib import Path
 from fastapi import FastAPI
 
 from tokenmill.contracts.errors import BadRequestError
+from tokenmill.server.batch_records import StoredJob
+from tokenmill.server.batch_store import Account
 from tokenmill.server.batches.job_run import JobRun
-from tokenmill.server.batches.records import StoredJob
 from tokenmill.server.batches.sending import RowSender
-from tokenmill.server.batches.store import Account
 from tokenmill.server.errors import ApiError
 from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.registry.threads import in_own_thread

@@ -23,7 +23,7 @@ from typing import IO, TypeVar
 from pydantic import ValidationError
 
 from tokenmill.config.option import read_size
-from tokenmill.server.batches.records import FileObject, Record, StoredFile, StoredJob, now
+from tokenmill.server.batch_records import FileObject, Record, StoredFile, StoredJob, now
 from tokenmill.server.errors import ApiError
 from tokenmill.server.settings import ADMIN_KEY_NAME, ServerSettings
 from tokenmill.system.progress import readable_size
@@ -204,7 +204,8 @@ class BatchStore:
     def accounts(self) -> dict[str | None, Account]:
         """By the name of their key, the accounts of the callers that the server now accepts."""
         settings = self._settings()
-        keys: dict[str | None, str] = {**settings.named_keys} or {None: ""}
+        keys: dict[str | None, str] = {} if settings.named_keys else {None: ""}
+        keys.update(settings.named_keys.items())
         if settings.admin_key is not None:
             keys[ADMIN_KEY_NAME] = settings.admin_key
         accounts = {}
