@@ -1,5 +1,6 @@
 """`tokenmill serve`"""
 
+import gc
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -55,8 +56,12 @@ def serve(
     if models and len(models) == 1 and models[0].endswith(".gguf"):
         start_digest(Path(models[0]))  # It runs beside the imports, which take a second.
 
+    gc.disable()  # The imports leave no garbage, and collections would take a tenth of their time.
     from tokenmill.cli.served_models import served_models, transfer_settings
     from tokenmill.server import runner
+
+    gc.freeze()
+    gc.enable()
 
     settings = ServerSettings(**server_options)
     settings.transfer = transfer_settings(
