@@ -91,10 +91,14 @@ class Server(Clients):
         return self._log_path.read_text()
 
 
-@contextlib.contextmanager
 def server_in_thread(entries, **settings):
     """For tests that reach into an engine, which `engine(name)` gives them."""
     models = LocalModels(map(entry_of, entries), None, transfer=settings.get("transfer"))
+    return serving_in_thread(models, **settings)
+
+
+@contextlib.contextmanager
+def serving_in_thread(models, **settings):
     urls = queue.SimpleQueue()
     http = HttpServer(Service(models, ServerSettings(**settings)), urls.put)
     with bind("127.0.0.1", 0) as listener:

@@ -82,7 +82,7 @@ def _row_of(model: Json, url: str) -> Json:
         "name": model["name"],
         "state": model["state"],
         "memory_bytes": facts.get("gpu_memory_bytes") or facts.get("memory_bytes"),
-        "device": facts.get("device"),
+        "device": facts["device"].split()[0].rstrip(",") if facts else None,
         "context_window": facts.get("context_window"),
         "open_requests": model["open_requests"],
         "unloads_at": model["unloads_at"],

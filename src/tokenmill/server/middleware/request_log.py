@@ -16,7 +16,7 @@ _NOTES = "tokenmill.notes"
 _HEADERS = "tokenmill.headers"
 # nginx's status for a client that left before it was answered.
 _CLIENT_LEFT = 499
-_POLLED_PATHS = (*HEALTH_PATHS, "/metrics", "/status")
+_POLLED_PATHS = (*HEALTH_PATHS, "/metrics", "/status", "/admin/server")
 
 
 def note(request: HTTPConnection, **facts: object) -> None:
