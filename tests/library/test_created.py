@@ -18,6 +18,7 @@ from tokenmill import BadRequestError, ModelLoadError
 from tokenmill.catalog import library
 from tokenmill.catalog.reading import read_model_file
 from tokenmill.contracts.errors import LibraryError
+from tokenmill.loading.checkpoints import open_model
 
 SYSTEM = "You are a pirate."
 MODELFILE = f'''FROM ./base.gguf
@@ -110,6 +111,16 @@ def test_an_adapter_is_kept_and_counts_wherever_the_weights_do(tiny, user):
     shutil.rmtree(user / "adapter")
     assert answer("tuned") == replies != answer(tiny)
     assert_same_weights(loaded_weights("tuned"), weights)
+
+
+def test_cp_does_not_fail_a_load_that_is_under_way(modelfile, user):
+    tokenmill("create", "pirate")
+    arrays = open_model("pirate").checkpoint.tensors.arrays
+    tokenmill("cp", "pirate", "other")
+    arrays.require_unchanged()
+    os.utime(user / "base.gguf", (0, 0))
+    with pytest.raises(ModelLoadError, match="changed while"):
+        arrays.require_unchanged()
 
 
 def test_what_is_refused_leaves_nothing_behind(q4, user):

@@ -5,6 +5,7 @@ import json
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -60,12 +61,25 @@ def is_lfs_pointer(path: Path) -> bool:
         raise ModelLoadError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-Stamp = tuple[int, int, int, int]
+@dataclass(frozen=True)
+class Stamp:
+    """A file's identity, which differs once it has been written to or replaced."""
+
+    content: tuple[int, int, int]
+    """The inode, the size and the time of the last write."""
+    changed_ns: int = field(hash=False)
+    """Shows a write whose time was set back. It also moves with each hard link, as `cp` makes."""
+    links: int = field(hash=False)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Stamp) or self.content != other.content:
+            return False
+        return self.changed_ns == other.changed_ns or self.links != other.links
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
-    """A file's identity, which differs once it has been written to or replaced."""
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    content = status.st_ino, status.st_size, status.st_mtime_ns
+    return Stamp(content, status.st_ctime_ns, status.st_nlink)
 
 
 def changed(path: Path) -> ModelLoadError:

@@ -112,7 +112,7 @@ def _stamps(paths: Iterable[Path]) -> dict[Path, Stamp | None]:
 def _digest(stamps: Mapping[Path, Stamp | None]) -> str:
     """Files that have changed since the load say nothing of the model, so their stamps stand in."""
     if _stamps(stamps) != stamps or None in stamps.values():
-        return _DIGEST + _hash(list(stamps.values()))
+        return _DIGEST + _hash(repr(list(stamps.values())))
     return _DIGEST + digest_files(stamps)
 
 
