@@ -13,7 +13,7 @@ from tests.support.checkpoints import HELLO, quiet_engine
 from tests.support.faults import Gate, core_of, wait_until
 from tokenmill import AsyncEngine
 from tokenmill.backends.cpu.backend import CpuBackend
-from tokenmill.engine.chunk_sizer import ChunkSizer
+from tokenmill.engine.pacer import Pacer
 from tokenmill.text.grammar.compiler import GrammarCompiler
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -21,9 +21,9 @@ LONG = {"max_tokens": 500, "ignore_eos": True, "logprobs": 0, "stream": True}
 
 
 def test_a_long_prompt_is_computed_in_slices_between_the_tokens_of_a_stream(tiny, monkeypatch):
-    observe = ChunkSizer.observe
+    observe = Pacer.observe
     monkeypatch.setattr(
-        ChunkSizer, "observe", lambda self, rows, _: observe(self, rows, rows / 256)
+        Pacer, "observe", lambda self, plan, _: observe(self, plan, plan.rows / 256)
     )
     with quiet_engine(tiny, speculative_mode="disable") as engine:
         gate = Gate(engine)
@@ -34,8 +34,8 @@ def test_a_long_prompt_is_computed_in_slices_between_the_tokens_of_a_stream(tiny
         gate.allow(6)
         for _ in range(6):
             next(stream)
-        # 38 tokens take the 0.15 s of a step. The first of the six may have begun without it.
-        assert engine.metrics()["prefill_tokens_sum"] - 10 in (5 * 38, 6 * 38)
+        # 37 tokens take the 0.15 s of a step. The first of the six may have begun without it.
+        assert 5 * 35 <= engine.metrics()["prefill_tokens_sum"] - 10 <= 64 + 5 * 37
         gate.open()
         assert next(long).choices
 

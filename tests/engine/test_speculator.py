@@ -11,6 +11,7 @@ from tests.support.checkpoints import quiet_engine
 from tests.support.traffic import limits_of
 from tokenmill import ConfigError
 from tokenmill.contracts.batch import MOST_EXTRA_PAGES
+from tokenmill.engine.speculation import catch_up
 from tokenmill.engine.speculation import speculator as speculator_module
 from tokenmill.engine.speculation.drafter import Drafter, Guess
 from tokenmill.engine.speculation.estimates import StepCost
@@ -32,7 +33,7 @@ class Simulation(Drafter):
         self.now = 0.0
         self.honesty = 0.0
         self.right_ranks = [0]
-        self.paced_chunk = None
+        self.pace = None
         self.step_seconds = step_seconds
         self._round_seconds = round_seconds
         self._random = Random(0)
@@ -40,7 +41,8 @@ class Simulation(Drafter):
         self._scheduler = Scheduler(limits_of(streams, 512, pages=10_000))
         for stream in range(streams):
             self._scheduler.add(Sequence([stream + 2] * 30, b"", 29))
-        monkeypatch.setattr(speculator_module, "time", self)
+        for module in (speculator_module, catch_up):
+            monkeypatch.setattr(module, "time", self)
 
     def perf_counter(self):
         return self.now
@@ -59,7 +61,7 @@ class Simulation(Drafter):
     def speedup(self, honesty, steps=300):
         self.honesty, start, tokens = honesty, self.now, 0
         for _ in range(steps):
-            plan = self._scheduler.plan(self.paced_chunk)
+            plan = self._scheduler.plan(self.pace)
             drafts = self._speculator.draft(plan, self._scheduler, lambda w: 99 * (w.start >= 30))
             self.now += self.step_seconds(plan.rows)
             self._scheduler.commit(plan)
@@ -149,7 +151,7 @@ def test_a_fixed_tree_fills_its_rows_and_reaches_its_depth(
 ):
     simulation = Simulation(monkeypatch, streams, 0, length, width)
     simulation.speedup(0.5, 3)
-    simulation.paced_chunk = 8  # As on a slow machine.
+    simulation.pace = lambda _: 8  # As on a slow machine.
     simulation.speedup(0.5, 1)
     assert list(map(nodes_by_depth, simulation.drafts)) == [levels] * streams
 

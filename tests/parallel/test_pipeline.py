@@ -117,12 +117,12 @@ def test_a_tree_behind_a_chunk_of_its_own_sequence_keeps_its_pages(deep, monkeyp
         scheduler = core_of(engine).scheduler
         plan = scheduler.plan
 
-        def preempting(chunk_tokens, may_preempt, chain_to):
+        def preempting(pace, may_preempt, *_):
             if not (may_preempt and scheduler.running):
-                return plan(chunk_tokens, may_preempt)
-            scheduler._preempt(sequence := scheduler.running.pop())
-            scheduler._trim_cache()
-            return plan(len(sequence.tokens) - 1, may_preempt)
+                return plan(pace, may_preempt)
+            scheduler._preempt(sequence := scheduler.running[-1])
+            scheduler.groups[0].pool.keep_only_latest(0)
+            return plan(lambda _: len(sequence.tokens) - 1, may_preempt)
 
         monkeypatch.setattr(scheduler, "plan", preempting)
         assert replies(engine, requests, 1) == expected

@@ -171,7 +171,7 @@ def test_recurrent_state_is_resumed_only_where_it_was_saved():
 def test_snapshots_cut_no_chunk_and_a_failed_step_leaves_none():
     scheduler = Scheduler(limits_of(1, 64, pages=6, state=RECURRENT))
     scheduler.add(sequence := Sequence(list(range(50)), b"root", 49, snapshot_lengths=(30, 49)))
-    scheduler.commit(scheduler.plan(20))
+    scheduler.commit(scheduler.plan(lambda _: 20))
     plan = scheduler.plan()
     assert [(work.start, work.end) for work in plan.work] == [(20, 50)]
     assert plan.batch().state_writes[:, 1].tolist() == [9, 28]

@@ -5,7 +5,7 @@ from collections import deque
 from tokenmill.ir.state import StateGroup, pages_for
 from tokenmill.scheduler.groups import GroupLimits, most_pages_held
 from tokenmill.scheduler.scheduler import SchedulerLimits
-from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.sequence import ScheduledRequest, Sequence
 
 FULL = StateGroup("full")
 
@@ -42,14 +42,15 @@ def drive(scheduler, random, texts, run_step, requests=12, depth=1):
             text = text[: length + random.randint(0, 40)]
             leader = Sequence(text[:length], b"root", 0 if random.random() < 0.2 else length - 1)
             choices = range(random.choice([0, 0, 3]))
+            request = ScheduledRequest(random.choice([0, 0, 0, -1, 5]))
             for sequence in [leader] + [
                 Sequence(text[:length], b"root", length - 1, leader) for _ in choices
             ]:
                 sequence.snapshot_lengths = tuple(sorted({length // 2, length - 1} - {0}))
-                text_of[sequence] = text
+                sequence.request, text_of[sequence] = request, text
                 scheduler.add(sequence)
 
-        plan = scheduler.plan(random.choice([None, None, 9]), may_preempt=not in_flight)
+        plan = scheduler.plan(random.choice([None, None, lambda _: 9]), may_preempt=not in_flight)
         if plan.work:
             run_step(plan, text_of)
             scheduler.commit(plan)

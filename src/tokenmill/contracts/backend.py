@@ -134,6 +134,15 @@ class NativeExecutor(Executor, Protocol):
     def import_page(self, group: int, page: int, data: memoryview) -> None: ...
 
 
+@runtime_checkable
+class InterruptibleExecutor(Protocol):
+    def interrupt(self, program: str, rows: int) -> Callable[[], None]:
+        """Let a batch of so many rows run while an `encode` is paused.
+
+        That one may go on once the returned function has been called.
+        """
+
+
 class StepResult(NamedTuple):
     records: Records
     seconds: float

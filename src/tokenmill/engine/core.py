@@ -9,10 +9,10 @@ from tokenmill.contracts.backend import Executor
 from tokenmill.contracts.errors import GenerationError, StepError
 from tokenmill.contracts.request import Delta, EncodeRequest, EngineRequest, Update
 from tokenmill.engine.choice import Choice, ScoredRow
-from tokenmill.engine.chunk_sizer import ChunkSizer, step_seconds
 from tokenmill.engine.counters import Counters, observe
 from tokenmill.engine.encoder import Encoder, Encoding
 from tokenmill.engine.generation import Generation
+from tokenmill.engine.pacer import Pacer
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.steps import StepQueue
 from tokenmill.engine.tiers.transfers import Transfers
@@ -48,11 +48,12 @@ class EngineCore:
     ) -> None:
         self._on_close = on_close
         self._transfers = transfers
-        self._delays = None if transfers is None else transfers.delays
         self._choices: dict[Sequence, Choice] = {}
-        self._in_flight = StepQueue(executor, self._choices, speculator)
+        self._in_flight = StepQueue(
+            executor, self._choices, speculator, len(settings.limits.groups)
+        )
         self._last_collected = 0.0
-        self.scheduler = Scheduler(settings.limits, self._delays, self._in_flight.stages)
+        self.scheduler = Scheduler(settings.limits, self._transfers, self._in_flight.stages)
         self.counters = Counters()
         self.traces = Traces() if settings.tracing else None
         self._executor = executor
@@ -61,7 +62,7 @@ class EngineCore:
         self._speculator = speculator
         if speculator is not None and transfers is not None:
             transfers.device.on_import = speculator.forget_page
-        self._chunk_sizer = ChunkSizer()
+        self._pacer = Pacer(settings.limits.chunk_tokens)
         self._encoder = Encoder(executor, settings.limits.input_rows)
         self._encodings: dict[str, Encoding] = {}
         self._generations: dict[str, Generation] = {}
@@ -128,7 +129,7 @@ class EngineCore:
             self.abort(request_id)
         while self._in_flight:
             self._collect()
-        self.scheduler = Scheduler(self._settings.limits, self._delays, self._in_flight.stages)
+        self.scheduler = Scheduler(self._settings.limits, self._transfers, self._in_flight.stages)
         self.counters = Counters()
         if self._speculator is not None:
             self._speculator.reset()
@@ -150,11 +151,15 @@ class EngineCore:
             generation = self._generations[self._choices[starved].request_id]
             self._fail(generation, _out_of_memory(starved))
             return
-        streams = any(self._choices[sequence].generated for sequence in self.scheduler.running)
+        scheduler, pacer = self.scheduler, self._pacer
+        pacer.begin_step(scheduler.running if scheduler.limits.mixes_phases else ())
         if self._transfers is not None:
-            self.counters.restored_pages += self._transfers.restore(self.scheduler)
-        chunk_tokens = self._chunk_sizer.chunk_tokens(streams)
-        plan = self.scheduler.plan(chunk_tokens, not self._in_flight, self._in_flight.chain_to)
+            # Restoring takes the place of prefill, and leaves half of its time to other prompts.
+            seconds = pacer.seconds(0) / 2
+            self.counters.restored_pages += self._transfers.restore(scheduler, seconds)
+        plan = scheduler.plan(
+            pacer.chunk_tokens, not self._in_flight, self._in_flight.chain_to, pacer.holds_streams
+        )
         if plan.work:
             try:
                 self._submit(plan, start)
@@ -166,7 +171,7 @@ class EngineCore:
         can_go_on = self._move_barriers()
         if self._encoder.has_work:
             try:
-                self._encoder.advance(step_seconds(streams))
+                self._encoder.advance(pacer.seconds if scheduler.running else None)
             except StepError as error:
                 self._fail_all(self._encoder.owners_at_work, error)
             self._move_barriers()
@@ -184,7 +189,7 @@ class EngineCore:
         """Wait for the oldest step in flight, and accept its tokens."""
         step = self._in_flight.collect()
         self._account(step.plan, step.start, time.monotonic())
-        self._chunk_sizer.observe(step.plan.rows, step.seconds)
+        self._pacer.observe(step.plan, step.seconds)
         if step.error is not None:
             self._fail_plan(step.plan, step.error)
             return

@@ -8,13 +8,14 @@ import sys
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.contracts.backend import Executor
+from tokenmill.contracts.backend import Executor, InterruptibleExecutor
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import GenerationError
 from tokenmill.contracts.prompt import Attachment, EncoderInput
@@ -22,6 +23,12 @@ from tokenmill.contracts.request import EncodeRequest, RequestStats, Update
 from tokenmill.ir.arrays import F32, I32, indices
 
 NO_BARRIER = sys.maxsize
+# A request with up to so many tokens left is short.
+_SHORT_ROWS = 512
+# After so many batches that have passed other work, that work has a turn.
+_MOST_PASSES = 7
+# A pause costs nothing, so without steps to pace them, slices are short.
+_SLICE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -31,71 +38,154 @@ class _Job:
     take: Callable[[F32], None]
 
 
+class _Rank(NamedTuple):
+    """The lowest goes first."""
+
+    priority: int
+    is_long: bool
+
+
+@dataclass
+class _Queue:
+    """The inputs of one request that have not begun."""
+
+    priority: int
+    jobs: deque[_Job] = field(default_factory=deque)
+    rows: int = 0
+
+    @property
+    def rank(self) -> _Rank:
+        return _Rank(self.priority, self.rows > _SHORT_ROWS)
+
+
+@dataclass
+class _Run:
+    """A batch that has begun."""
+
+    rank: _Rank
+    jobs: list[_Job]
+    slices: Generator[None, None, F32]
+    awaited: set[object]
+    """The owners that still want their rows."""
+    restore: Callable[[], None] = lambda: None
+    """Lets the run that this one has interrupted go on."""
+
+
 class Encoder:
-    """Batches inputs round-robin by request, so that one with thousands holds up no other."""
+    """Batches inputs by priority, short requests first, and otherwise round-robin by request.
+
+    Where the executor allows it, a short batch also runs between two slices of a later one in rank.
+    """
 
     def __init__(self, executor: Executor, rows: int) -> None:
         self._executor = executor
+        self._interruptible = executor if isinstance(executor, InterruptibleExecutor) else None
         self._rows = rows
-        self._queues: OrderedDict[object, deque[_Job]] = OrderedDict()
-        self._jobs: list[_Job] = []
-        self._awaited: set[object] = set()
-        self._run: Generator[None, None, F32] | None = None
+        # The request that was served longest ago is the first.
+        self._queues: OrderedDict[object, _Queue] = OrderedDict()
+        # The last is at work, and any before it is interrupted.
+        self._runs: list[_Run] = []
+        self._passes = 0
 
     @property
     def has_work(self) -> bool:
-        return bool(self._queues or self._awaited)
+        return bool(self._queues or self._runs)
 
     @property
     def owners_at_work(self) -> list[object]:
-        return list(self._awaited)
+        return list(self._runs[-1].awaited) if self._runs else []
 
-    def add(self, owner: object, encoder_input: EncoderInput, take: Callable[[F32], None]) -> None:
-        self._queues.setdefault(owner, deque()).append(_Job(owner, encoder_input, take))
+    def add(
+        self, owner: object, priority: int, encoder_input: EncoderInput, take: Callable[[F32], None]
+    ) -> None:
+        queue = self._queues.setdefault(owner, _Queue(priority))
+        queue.jobs.append(_Job(owner, encoder_input, take))
+        queue.rows += len(encoder_input.tokens)
 
     def cancel(self, owner: object) -> None:
         self._queues.pop(owner, None)
-        self._awaited.discard(owner)
-        if not self._awaited:
-            self._jobs, self._run = [], None
+        for run in self._runs:
+            run.awaited.discard(owner)
+        self._drop_unwanted_runs()
 
-    def advance(self, seconds: float) -> None:
-        if self._run is None:
-            self._jobs = self._next_jobs()
-            self._awaited = {job.owner for job in self._jobs}
-            encoder_inputs = [job.encoder_input for job in self._jobs]
-            self._run = self._executor.encode(
-                encoder_inputs[0].program, encoder_input_batch(encoder_inputs), seconds
-            )
+    def advance(self, seconds: Callable[[int], float] | None) -> None:
+        """Run one slice. Beside steps, `seconds` gives its length for a priority."""
+        if not self._runs:
+            self._start(self._next_rank(), self._rows, seconds)
+        elif (rank := self._interrupting_rank()) is not None:
+            self._start(rank, min(self._rows, _SHORT_ROWS), seconds)
         try:
-            next(self._run)
+            next(self._runs[-1].slices)
         except StopIteration as finished:
             self._deliver(finished.value.copy())
 
+    def _next_rank(self) -> _Rank:
+        ranks = [queue.rank for queue in self._queues.values()]
+        return min(ranks) if self._may_pass(min(ranks) < ranks[0]) else ranks[0]
+
+    def _interrupting_rank(self) -> _Rank | None:
+        if self._interruptible is None or len(self._runs) > 1:
+            return None
+        ranks = (queue.rank for queue in self._queues.values() if _fits(queue, _SHORT_ROWS))
+        rank = min(ranks, default=self._runs[0].rank)
+        return rank if self._may_pass(rank < self._runs[0].rank) else None
+
+    def _may_pass(self, wants_to: bool) -> bool:
+        self._passes = self._passes + 1 if wants_to and self._passes < _MOST_PASSES else 0
+        return self._passes > 0
+
+    def _start(self, rank: _Rank, rows: int, seconds: Callable[[int], float] | None) -> None:
+        jobs = self._take_jobs(rank, rows)
+        program = jobs[0].encoder_input.program
+        batch = encoder_input_batch([job.encoder_input for job in jobs])
+        slice_seconds = _SLICE_SECONDS if seconds is None else seconds(rank.priority)
+        slices = self._executor.encode(program, batch, slice_seconds)
+        run = _Run(rank, jobs, slices, {job.owner for job in jobs})
+        if self._runs and self._interruptible is not None:
+            run.restore = self._interruptible.interrupt(program, len(batch.tokens))
+        self._runs.append(run)
+
     def _deliver(self, rows: F32) -> None:
-        jobs, awaited = self._jobs, self._awaited
-        self._jobs, self._awaited, self._run = [], set(), None
-        for job in jobs:
+        run = self._runs[-1]
+        awaited, run.awaited = run.awaited, set()
+        self._drop_unwanted_runs()
+        for job in run.jobs:
             count = len(job.encoder_input.out_rows)
             if job.owner in awaited:
                 job.take(rows[:count])
             rows = rows[count:]
 
-    def _next_jobs(self) -> list[_Job]:
+    def _drop_unwanted_runs(self) -> None:
+        while self._runs and not self._runs[-1].awaited:
+            self._runs.pop().restore()
+
+    def _take_jobs(self, rank: _Rank, rows: int) -> list[_Job]:
+        """One input from each request of this rank in turn, until the next does not fit."""
+        owners = deque(
+            owner
+            for owner, queue in self._queues.items()
+            if queue.rank == rank and (not self._runs or _fits(queue, rows))
+        )
         jobs: list[_Job] = []
-        room = self._rows
-        while self._queues:
-            owner, queue = next(iter(self._queues.items()))
-            encoder_input = queue[0].encoder_input
+        while owners:
+            queue = self._queues[owner := owners.popleft()]
+            encoder_input = queue.jobs[0].encoder_input
             is_alike = not jobs or encoder_input.program == jobs[0].encoder_input.program
-            if jobs and not (is_alike and len(encoder_input.tokens) <= room):
+            if jobs and not (is_alike and _fits(queue, rows)):
                 break
-            jobs.append(queue.popleft())
-            room -= len(encoder_input.tokens)
-            self._queues.move_to_end(owner)
-            if not queue:
+            jobs.append(queue.jobs.popleft())
+            rows -= len(encoder_input.tokens)
+            queue.rows -= len(encoder_input.tokens)
+            if queue.jobs:
+                self._queues.move_to_end(owner)
+                owners.append(owner)
+            else:
                 del self._queues[owner]
         return jobs
+
+
+def _fits(queue: _Queue, rows: int) -> bool:
+    return len(queue.jobs[0].encoder_input.tokens) <= rows
 
 
 def encoder_input_batch(inputs: Sequence[EncoderInput]) -> Batch:
@@ -148,7 +238,7 @@ class Encoding:
         self._finish = finish
         self._outputs: dict[int, F32] = {}
         for index, encoder_input in enumerate(request.encoder_inputs):
-            encoder.add(self, encoder_input, partial(self._take, index))
+            encoder.add(self, request.priority, encoder_input, partial(self._take, index))
 
     def _take(self, index: int, rows: F32) -> None:
         self._outputs[index] = rows
@@ -169,12 +259,17 @@ class AttachedRows:
     """The encoder outputs of one prompt. Only those that the cache does not cover are computed."""
 
     def __init__(
-        self, attachments: Sequence[Attachment], owner: object, last_barrier: int = NO_BARRIER
+        self,
+        attachments: Sequence[Attachment],
+        owner: object,
+        priority: int,
+        last_barrier: int = NO_BARRIER,
     ) -> None:
         """`last_barrier` is the position at which sequences wait once all outputs are there."""
         self._last_barrier = last_barrier
         self._attachments = attachments
         self._owner = owner
+        self._priority = priority
         self._asked: set[int] = set()
         self._rows: dict[int, F32] = {}
 
@@ -188,6 +283,7 @@ class AttachedRows:
                 self._asked.add(attachment.start)
                 encoder.add(
                     self._owner,
+                    self._priority,
                     attachment.encoder_input,
                     partial(self._rows.__setitem__, attachment.start),
                 )

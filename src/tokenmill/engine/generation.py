@@ -6,7 +6,7 @@ from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.request import EngineRequest, RequestStats
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.encoder import AttachedRows
-from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.sequence import ScheduledRequest, Sequence
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -26,12 +26,16 @@ class Generation:
         self.arrived = self.started or arrived
         self.first_token: float | None = None
         self.choices: list[Choice] = []
+        priority = request.priority
+        scheduled = ScheduledRequest(priority)
         for number, prompt in enumerate(request.prompts):
             last, first = len(prompt.tokens) - 1, len(self.choices)
             snapshots = _snapshot_lengths(prompt, tokenizer) if takes_snapshots else ()
-            attached = AttachedRows(prompt.attachments, self) if prompt.attachments else None
+            attached = (
+                AttachedRows(prompt.attachments, self, priority) if prompt.attachments else None
+            )
             if request.is_export:
-                attached = AttachedRows(prompt.attachments, self, last_barrier=last)
+                attached = AttachedRows(prompt.attachments, self, priority, last_barrier=last)
             for index in range(first, first + request.n):
                 leader = self.choices[first].sequence if index > first else None
                 scores_prompt = leader is None and request.sampling.prompt_top_logprobs is not None
@@ -42,6 +46,7 @@ class Generation:
                     leader,
                     snapshots,
                     prompt.source_length,
+                    request=scheduled,
                 )
                 sequence.barrier = None if attached is None else 0
                 if request.is_export:

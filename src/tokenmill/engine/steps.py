@@ -18,6 +18,7 @@ from tokenmill.engine.choice import Choice, RowParams, RowSampling, ScoredRow, s
 from tokenmill.engine.encoder import run_whole
 from tokenmill.engine.speculation.speculator import Draft, Speculator
 from tokenmill.ir.arrays import indices
+from tokenmill.scheduler.batch_tables import BatchTable
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan, Work
@@ -59,12 +60,18 @@ class StepQueue:
     """
 
     def __init__(
-        self, executor: Executor, choices: Mapping[Sequence, Choice], speculator: Speculator | None
+        self,
+        executor: Executor,
+        choices: Mapping[Sequence, Choice],
+        speculator: Speculator | None,
+        groups: int,
     ) -> None:
+        """`groups` is the number of the model's state groups."""
         self._executor = executor
         self._async = executor if isinstance(executor, AsyncExecutor) else None
         self._choices = choices
         self._speculator = speculator
+        self._tables = [BatchTable() for _ in range(groups)]
         # A step that only stores an encoder's output has no run.
         self._steps: deque[tuple[Step, _Run | None]] = deque()
         self.stages = 1 if self._async is None else self._async.depth
@@ -154,7 +161,9 @@ class StepQueue:
 
     def _batch(self, plan: StepPlan) -> Batch:
         """The plan's batch, with what the scheduler does not know: encoder outputs and adapters."""
-        batch, choices = plan.batch(), self._choices
+        batch, choices = plan.batch(self._tables), self._choices
+        if self._async is not None:  # It may read them while the next batch is made.
+            batch = replace(batch, block_tables=tuple(own.copy() for own in batch.block_tables))
         # The choice of each of the batch's sequences, of which a tree of drafts has several.
         own = [choices[work.sequence] for work in plan.work for _ in range(1 + len(work.forks))]
         if all(choice.attached is None and choice.adapter is None for choice in own):

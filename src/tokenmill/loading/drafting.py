@@ -36,7 +36,8 @@ from tokenmill.loading.opened import OpenedModel
 from tokenmill.loading.sizing import draft_states, lookup_capacity
 from tokenmill.models.config import Config, Overrides, Tap
 from tokenmill.models.draft_heads import DraftHead, plan_head, taps_of
-from tokenmill.scheduler.scheduler import EXTRA_OUT_ROWS, SchedulerLimits
+from tokenmill.scheduler.scheduler import SchedulerLimits
+from tokenmill.scheduler.step_budget import EXTRA_OUT_ROWS
 
 logger = logging.getLogger(__name__)
 

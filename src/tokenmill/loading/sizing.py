@@ -16,7 +16,8 @@ from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import PAGE_TOKENS, StateGroup, pages_for
 from tokenmill.scheduler.groups import GroupLimits, most_pages_held
 from tokenmill.scheduler.memory_guard import SharedMemory
-from tokenmill.scheduler.scheduler import EXTRA_OUT_ROWS, SchedulerLimits
+from tokenmill.scheduler.scheduler import SchedulerLimits
+from tokenmill.scheduler.step_budget import EXTRA_OUT_ROWS
 from tokenmill.system.progress import readable_size
 from tokenmill.text.grammar.compiler import KEPT_GRAMMAR_BYTES
 

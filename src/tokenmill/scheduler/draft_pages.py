@@ -6,6 +6,7 @@ from itertools import islice
 from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.scheduler.draft_tree import Branch, DraftNode, confirmed_nodes
 from tokenmill.scheduler.groups import Group
+from tokenmill.scheduler.sequence import BlockTable
 from tokenmill.scheduler.step_plan import StepPlan, Work
 
 
@@ -17,12 +18,13 @@ def add_node(
         return None
     position, branch = parent.position + 1, parent.branch
     if any(node.parent is parent for node in work.draft):
-        branch = Branch(position, [pages[: position // PAGE_TOKENS] for pages in branch.pages])
+        shared = position // PAGE_TOKENS
+        branch = Branch(position, [BlockTable(table.pages[:shared]) for table in branch.tables])
         row = len(work.draft)
     else:
         row = 0 if parent.parent is None else work.draft.index(parent) + 1
-    tables = zip(groups, branch.pages, strict=True)
-    if not all(group.reserve(work.sequence, pages, position + 1) for group, pages in tables):
+    tables = zip(groups, branch.tables, strict=True)
+    if not all(group.reserve(work.sequence, table, position + 1) for group, table in tables):
         return None
     node = DraftNode(work.sequence, token, position, parent, branch)
     work.draft.insert(row, node)
@@ -38,5 +40,5 @@ def settle_draft(groups: Items[Group], work: Work, confirmed: int) -> None:
     path = list(islice(confirmed_nodes(work.draft), confirmed))
     for index, group in enumerate(groups):
         if path:
-            group.confirm(work.sequence, path[-1].branch.pages[index], confirmed)
+            group.confirm(work.sequence, path[-1].branch.tables[index], confirmed)
         group.release_scratch(work.sequence)

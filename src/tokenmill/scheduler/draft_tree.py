@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
 
-from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.sequence import BlockTable, Sequence
 
 
 @dataclass(frozen=True, eq=False)
 class Branch:
     start: int
     """The position of its first node."""
-    pages: list[list[int]]
+    tables: list[BlockTable]
     """Its block table in each state group.
 
     The root's branch uses the sequence's own tables. Any other shares the pages before the one
@@ -34,7 +34,7 @@ class DraftNode:
     @staticmethod
     def root_of(sequence: Sequence) -> "DraftNode":
         position = len(sequence.tokens) - 1
-        branch = Branch(position, [table.pages for table in sequence.block_tables])
+        branch = Branch(position, sequence.block_tables)
         return DraftNode(sequence, sequence.tokens[position], position, None, branch)
 
     @property

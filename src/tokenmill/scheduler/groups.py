@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokenmill.ir.state import PAGE_TOKENS, StateGroup, pages_for
 from tokenmill.scheduler.page_pool import PagePool
-from tokenmill.scheduler.sequence import BlockTable, Sequence
+from tokenmill.scheduler.sequence import BlockTable, Sequence, page_array
 
 Copies = list[tuple[int, int, int]]
 """Each is (state group, from page, to page)."""
@@ -64,15 +64,15 @@ class Group(ABC):
         """Make room for the sequence's next chunk, or return False."""
 
     @abstractmethod
-    def reserve(self, sequence: Sequence, pages: list[int], length: int) -> bool:
+    def reserve(self, sequence: Sequence, table: BlockTable, length: int) -> bool:
         """Make room for unconfirmed tokens up to `length`, or return False.
 
-        `pages` is the sequence's own block table, or that of a branch of its draft.
+        `table` is the sequence's own block table, or that of a branch of its draft.
         """
 
     @abstractmethod
-    def confirm(self, sequence: Sequence, pages: list[int], count: int) -> None:
-        """Keep the state of the first `count` unconfirmed tokens, as reserved in `pages`."""
+    def confirm(self, sequence: Sequence, table: BlockTable, count: int) -> None:
+        """Keep the state of the first `count` unconfirmed tokens, as reserved in `table`."""
 
     @abstractmethod
     def advance(self, sequence: Sequence) -> None:
@@ -130,38 +130,37 @@ class AttentionGroup(Group):
         source = self._cached_page(sequence, whole, cached) if rest else None
         for page in table.held():
             self.pool.share(page)
-        table.pages += [
-            self.pool.allocate() for _ in range(whole, self._pages_wanted(sequence, cached))
-        ]
+        for index in range(whole, self._pages_wanted(sequence, cached)):
+            table.put(index, self.pool.allocate())
         if source is not None:
             copies.append((self._index, source, table.pages[whole]))
         return table
 
     def grow(self, sequence: Sequence) -> bool:
         length = PAGE_TOKENS * self._pages_wanted(sequence, sequence.computed)
-        return self.reserve(sequence, self._block_table(sequence).pages, length)
+        return self.reserve(sequence, self._block_table(sequence), length)
 
-    def reserve(self, sequence: Sequence, pages: list[int], length: int) -> bool:
-        while len(pages) * PAGE_TOKENS < length:
+    def reserve(self, sequence: Sequence, table: BlockTable, length: int) -> bool:
+        own = self._block_table(sequence)
+        while len(table.pages) * PAGE_TOKENS < length:
             if not self.pool.has_room(1):
                 return False
-            pages.append(self.pool.allocate())
-            table = self._block_table(sequence)
-            if pages is not table.pages:
-                table.scratch.append(pages[-1])
+            table.put(len(table.pages), self.pool.allocate())
+            if table is not own:
+                own.scratch.append(table.pages[-1])
         return True
 
-    def confirm(self, sequence: Sequence, pages: list[int], count: int) -> None:
-        table = self._block_table(sequence)
-        own = table.pages
-        for index in range(sequence.computed // PAGE_TOKENS, len(pages)):
-            if index < len(own) and own[index] == pages[index]:
+    def confirm(self, sequence: Sequence, table: BlockTable, count: int) -> None:
+        own = self._block_table(sequence)
+        for index in range(sequence.computed // PAGE_TOKENS, len(table.pages)):
+            page = table.pages[index]
+            if index < len(own.pages) and own.pages[index] == page:
                 continue
-            if index < len(own):
+            if index < len(own.pages):
                 # It may be in the index with the end of the prompt, for other choices to copy.
-                self.pool.release_early(own[index], is_expendable=False)
-            table.scratch.remove(pages[index])
-            own[index : index + 1] = [pages[index]]
+                self.pool.release_early(own.pages[index], is_expendable=False)
+            own.scratch.remove(page)
+            own.put(index, page)
 
     def advance(self, sequence: Sequence) -> None:
         table = self._block_table(sequence)
@@ -175,7 +174,7 @@ class AttentionGroup(Group):
         ):
             for index in range(max(table.freed.stop, passed.start), passed.stop):
                 self.pool.release_early(table.pages[index], self._is_expendable(sequence, index))
-                table.pages[index] = 0
+                table.put(index, 0)
             table.freed = passed
 
     def needs_blank_page(self, sequence: Sequence) -> bool:
@@ -212,7 +211,7 @@ class AttentionGroup(Group):
     def _shared(self, sequence: Sequence, cached: int) -> BlockTable:
         freed, whole = passed_pages(self._state, cached), cached // PAGE_TOKENS
         pages = [0 if i in freed else self._cached_page(sequence, i, cached) for i in range(whole)]
-        return BlockTable(pages, freed, whole)
+        return BlockTable(page_array(pages), freed, whole)
 
     def _cached_page(self, sequence: Sequence, index: int, cached: int) -> int:
         return self.pool.index.longest_common(*sequence.page_content(index, cached))[0]
@@ -237,24 +236,24 @@ class RecurrentGroup(Group):
 
     def admit(self, sequence: Sequence, cached: int, copies: Copies) -> BlockTable:
         if cached == 0:
-            return BlockTable([self.pool.allocate()], is_recurrent=True)
+            return BlockTable(page_array([self.pool.allocate()]), is_recurrent=True)
         content = sequence.page_content(pages_for(cached) - 1, cached)
         snapshot, _ = self.pool.index.longest_whole(*content)
         self.pool.share(snapshot)  # Keeps `allocate` from evicting it.
         if not self.pool.has_room(1):  # Without room for a copy, the snapshot is given up.
             self.pool.index.forget(snapshot)
-            return BlockTable([snapshot], is_recurrent=True)
+            return BlockTable(page_array([snapshot]), is_recurrent=True)
         page = self.pool.allocate()
         copies.append((self._index, snapshot, page))
         self.pool.release_early(snapshot, is_expendable=False)
-        return BlockTable([page], is_recurrent=True)
+        return BlockTable(page_array([page]), is_recurrent=True)
 
     def grow(self, sequence: Sequence) -> bool:
         return True
 
-    def reserve(self, sequence: Sequence, pages: list[int], length: int) -> bool:
-        table = self._block_table(sequence)
-        if pages is not table.pages:  # A fork would start from a state of the same batch.
+    def reserve(self, sequence: Sequence, table: BlockTable, length: int) -> bool:
+        # A fork would start from a state of the same batch.
+        if table is not self._block_table(sequence):
             return False
         while len(sequence.tokens) + len(table.scratch) < length:
             if not self.pool.has_room(1):
@@ -262,9 +261,10 @@ class RecurrentGroup(Group):
             table.scratch.append(self.pool.allocate())
         return True
 
-    def confirm(self, sequence: Sequence, pages: list[int], count: int) -> None:
-        table = self._block_table(sequence)
-        table.pages[0], table.scratch[count - 1] = table.scratch[count - 1], table.pages[0]
+    def confirm(self, sequence: Sequence, table: BlockTable, count: int) -> None:
+        earlier = table.pages[0]
+        table.put(0, table.scratch[count - 1])
+        table.scratch[count - 1] = earlier
 
     def advance(self, sequence: Sequence) -> None:
         pass

@@ -1,24 +1,25 @@
-"""Continuous batching (Orca, OSDI 2022) with chunked prefill, first come first served.
+"""Continuous batching (Orca, OSDI 2022) with chunked prefill, priorities and pre-emption.
 
-The oldest sequence is never pre-empted and fits the pool alone, so every sequence finishes.
+`request_queue.py` orders the admissions, and `step_budget.py` shares each step. The oldest request
+of the most urgent priority always keeps a sequence, which fits the pool alone, so all finish.
 """
 
 import math
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle
+from typing import Protocol
 
 from tokenmill.contracts.backend import Capacity
 from tokenmill.ir.state import PAGE_TOKENS, pages_for
 from tokenmill.scheduler.groups import Copies, GroupLimits, open_group
 from tokenmill.scheduler.memory_guard import MemoryGuard, SharedMemory
+from tokenmill.scheduler.request_queue import RequestQueue
 from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.step_budget import EXTRA_OUT_ROWS, Pace, StepBudget
 from tokenmill.scheduler.step_plan import Snapshot, StepPlan, Work
 
-# Logits are a vocabulary wide, so a step gives only so many beyond one for each sequence.
-EXTRA_OUT_ROWS = 32
+# Admission looks past so many sequences that wait for pages from elsewhere.
 _MOST_DELAYED = 8
 
 
@@ -48,15 +49,14 @@ class SchedulerLimits:
         return Capacity(rows, self.sequences + EXTRA_OUT_ROWS, pages, self.input_rows)
 
 
-@dataclass
-class _Budget:
-    tokens: int
-    decoders: int
-    extra_out_rows: int = EXTRA_OUT_ROWS
+class Delays(Protocol):
+    """Holds sequences back until stored pages have come. Later ones pass them meanwhile."""
 
+    def delays(self, scheduler: "Scheduler", sequence: Sequence, cached: int) -> bool:
+        """Whether a sequence, with so many tokens cached, waits for more. If not, it starts."""
 
-Delays = Callable[["Scheduler", Sequence, int], bool]
-"""Whether a sequence, with so many tokens cached, waits for more. Later ones pass it meanwhile."""
+    def still_delays(self, sequence: Sequence) -> bool:
+        """Whether it is known to wait, which spares looking up its pages."""
 
 
 class Scheduler:
@@ -75,72 +75,89 @@ class Scheduler:
         self._guard = None
         if limits.shared_memory is not None:
             self._guard = MemoryGuard(limits.shared_memory, [own.pool for own in self.groups])
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = RequestQueue(self._uncached_tokens)
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._copies: Copies = []
         self._lacks_room: Sequence | None = None
+        # The waiting sequences that go on from cached pages: choices, and the pre-empted.
+        self._resuming: set[Sequence] = set()
+        # How much of a waiting sequence was cached when it was last looked up.
+        self._known_cached: dict[Sequence, int] = {}
 
     def add(self, sequence: Sequence) -> None:
         if self.limits.takes_snapshots:
-            for other in [*self.running, *islice(reversed(self.waiting), 1)]:
+            for other in filter(None, [*self.running, self.waiting.latest]):
                 _snapshot_common_prefix(other, sequence)
-        self.waiting[sequence] = None
+        if sequence.leader is not None:
+            self._resuming.add(sequence)
+        self.waiting.add(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """Remove a sequence, whatever its state. Call it between a commit and the next plan."""
+        if sequence.finished:
+            return
         if sequence in self.waiting:
-            del self.waiting[sequence]
-        elif not sequence.finished:
-            self.running.remove(sequence)
+            self._forget_wait(sequence)
+        else:
             self._release(sequence)
+        self.waiting.finish(sequence)
         sequence.finished = True
 
     def out_of_memory(self) -> Sequence | None:
-        """The youngest sequence that needs memory which the host lacks. Ask before each plan."""
+        """The last in rank of those that need memory which the host lacks. Ask before each plan."""
         if self._guard is None:
             return None
         self._guard.start_step()
-        for sequence in reversed(self.running):
-            for index, group in enumerate(self.groups):
-                if group.needs_blank_page(sequence) and self._guard.is_exhausted(index):
-                    return sequence
+        # One that decodes within a page needs none.
+        writers = [
+            own
+            for own in self.running
+            if own.computed % PAGE_TOKENS == 0 or len(own.tokens) - own.computed > 1
+        ]
+        for index, group in enumerate(self.groups):
+            if any(map(group.needs_blank_page, writers)) and self._guard.is_exhausted(index):
+                return _last_in_rank(list(filter(group.needs_blank_page, writers)))
         return None
 
     def plan(
         self,
-        chunk_tokens: int | None = None,
+        pace: Pace | None = None,
         may_preempt: bool = True,
         chain_to: StepPlan | None = None,
+        holds_streams: bool = False,
     ) -> StepPlan:
-        """Plan a token for each sequence that decodes, and a chunk for those further behind.
+        """Plan a token for each sequence that decodes, and chunks for those further behind.
 
         A step in flight needs its sequences' pages. So without `may_preempt`, the plan is empty
-        when pages are short. `chain_to` is the one step in flight: each sequence whose next token
-        it samples gets a chained row, where there is room.
+        when a sequence would have to be pre-empted. `chain_to` is the one step in flight: each
+        sequence whose next token it samples gets a chained row, where there is room.
+        With `holds_streams`, a step that has prefill decodes nothing.
         """
-        plan = StepPlan()
-        tokens = min(chunk_tokens or self.limits.chunk_tokens, self.limits.chunk_tokens)
-        budget = _Budget(tokens, self._decoders_per_step())
+        plan, budget = StepPlan(), StepBudget(self.limits.chunk_tokens, pace)
         preemptions = self.preemptions
         if not self._grow_running(may_preempt):
             return plan
         for sequence in self.running:
-            self._add_work(plan, sequence, budget)
-        # Admitting straight after a pre-emption would only cause the next one.
-        has_room = preemptions == self.preemptions
-        while has_room and budget.tokens > 0 and (admitted := self._admit_next()):
-            self._add_work(plan, admitted, budget)
-        prefills = [work for work in plan.work if work.sequence.pending > 1]
-        if prefills and not self.limits.mixes_phases:
-            plan.work = prefills
-        elif chain_to is not None:
+            if len(sequence.tokens) - sequence.computed > 1:
+                budget.add(sequence)
+        # Admitting straight after pages have run out would only cause the next pre-emption.
+        if preemptions == self.preemptions and not self._admit_all(budget, may_preempt):
+            return plan
+        chunks = budget.divide()
+        decodes = not chunks or (self.limits.mixes_phases and not holds_streams)
+        plan.work = self._single_rows(self._decoders_per_step() if decodes else 0)
+        for sequence, tokens in chunks.items():
+            start, end = sequence.computed, sequence.computed + tokens
+            outputs = range(max(start, sequence.wants_logits_from), end)
+            plan.work.append(Work(sequence, start, end, outputs))
+        if decodes and chain_to is not None:
             self._add_chained_rows(plan, chain_to)
         if self._recurrent:
             self._add_snapshots(plan)
         if plan.work:  # Otherwise no batch runs, and they wait for the next.
             plan.copies = self.take_copies()
-        plan.spare_rows = min(budget.tokens, budget.extra_out_rows)
+        plan.spare_rows = budget.spare_rows
         self._trim_cache()
         return plan
 
@@ -158,12 +175,15 @@ class Scheduler:
         for work in plan.work:
             if work.token_source is not None:
                 continue
-            sequence = work.sequence
-            sequence.computed = work.end
-            sequence.wants_logits_from = max(sequence.wants_logits_from, work.end)
-            for group in self.groups:
-                group.advance(sequence)
-            sequence.caught_up_once |= sequence.pending == 0
+            sequence, end = work.sequence, work.end
+            sequence.computed = end
+            if sequence.wants_logits_from < end:
+                sequence.wants_logits_from = end
+            fills_page = work.start // PAGE_TOKENS != end // PAGE_TOKENS
+            if fills_page or self._has_window or not sequence.caught_up_once:
+                for group in self.groups:
+                    group.advance(sequence)
+                sequence.caught_up_once |= sequence.pending == 0
 
     def confirm_chained_rows(self, plan: StepPlan) -> StepPlan:
         """Keep the chained rows of the sequences that have gone on. The caller commits the result.
@@ -176,7 +196,7 @@ class Scheduler:
             if work.token_source is None or sequence.finished:
                 continue
             for group, table in zip(self.groups, sequence.block_tables, strict=True):
-                group.confirm(sequence, table.pages, 1)
+                group.confirm(sequence, table, 1)
                 group.release_scratch(sequence)
             confirmed.work.append(Work(sequence, work.start, work.end, work.outputs))
         return confirmed
@@ -197,23 +217,20 @@ class Scheduler:
                 page for own in self.running for page in own.block_tables[index].held()
             )
 
-    def _add_work(self, plan: StepPlan, sequence: Sequence, budget: _Budget) -> None:
-        start = sequence.computed
-        first_output = max(start, sequence.wants_logits_from)
-        end = len(sequence.tokens)
-        if sequence.barrier is not None:
-            end = min(end, sequence.barrier)
-        if sequence.pending > 1:
-            if start < sequence.source_length:
-                end = min(end, sequence.source_length)
-            end = min(end, start + budget.tokens, first_output + 1 + budget.extra_out_rows)
-            budget.tokens -= end - start
-            budget.extra_out_rows -= max(0, end - first_output - 1)
-        elif end > start and sequence.caught_up_once:
-            end = min(end, start + budget.decoders)
-            budget.decoders -= end - start
-        if end > start:
-            plan.work.append(Work(sequence, start, end, range(first_output, end)))
+    def _single_rows(self, decoders: int) -> list[Work]:
+        """The work of those that are one token behind. Only so many of them may be streams."""
+        works = []
+        for sequence in self.running:
+            start, end = sequence.computed, len(sequence.tokens)
+            if end - start != 1 or (sequence.barrier is not None and sequence.barrier < end):
+                continue
+            if sequence.caught_up_once:
+                if not decoders:
+                    continue
+                decoders -= 1
+            outputs = range(start if sequence.wants_logits_from < end else end, end)
+            works.append(Work(sequence, start, end, outputs, []))
+        return works
 
     def _add_chained_rows(self, plan: StepPlan, earlier: StepPlan) -> None:
         out_rows = 0
@@ -224,7 +241,7 @@ class Scheduler:
             if not awaits_token or position + 1 >= sequence.max_length:
                 continue
             tables = zip(self.groups, sequence.block_tables, strict=True)
-            if all(group.reserve(sequence, own.pages, position + 1) for group, own in tables):
+            if all(group.reserve(sequence, own, position + 1) for group, own in tables):
                 outputs = range(position, position + 1)
                 plan.work.append(Work(sequence, position, position + 1, outputs, [], out_rows - 1))
             else:
@@ -249,56 +266,112 @@ class Scheduler:
         return math.ceil(sum(own.caught_up_once for own in self.running) / self._depth) or 1
 
     def _grow_running(self, may_preempt: bool) -> bool:
-        """Give the running sequences pages for their new tokens, pre-empting the youngest."""
-        index = 0
-        while index < len(self.running):
-            sequence = self.running[index]
-            if all(group.grow(sequence) for group in self.groups):
-                index += 1
-            elif may_preempt:
-                self._preempt(self.running.pop())
-            else:
+        """Give the running sequences pages for their new tokens, pre-empting the last in rank."""
+        for sequence in [own for own in self.running if len(own.tokens) > own.paged_length]:
+            while sequence.block_tables and not self._grow(sequence):
+                if not may_preempt:
+                    return False
+                self._preempt(_last_in_rank(self.running))
+        return True
+
+    def _grow(self, sequence: Sequence) -> bool:
+        length = sequence.max_length
+        for group, table in zip(self.groups, sequence.block_tables, strict=True):
+            if not group.grow(sequence):
                 return False
+            if not table.is_recurrent:
+                length = min(length, len(table.pages) * PAGE_TOKENS)
+        sequence.paged_length = length
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self._resuming.add(sequence)
+        self.waiting.put_back(sequence)
         self.preemptions += 1
 
-    def _admit_next(self) -> Sequence | None:
-        delayed: list[Sequence] = []
-        for sequence in self.waiting:
-            if len(self.running) >= self.limits.sequences or len(delayed) >= _MOST_DELAYED:
+    def _admit_all(self, budget: StepBudget, may_preempt: bool) -> bool:
+        """Admit those that have a turn. Returns False if that waits for the steps in flight."""
+        delayed: set[Sequence] = set()
+        while len(delayed) < _MOST_DELAYED and (sequence := self._next_candidate(budget, delayed)):
+            victim = self._victim_for(sequence)
+            is_full = len(self.running) >= self.limits.sequences
+            if victim is None and (is_full or sequence is self._lacks_room):
                 break
-            if sequence.leader in delayed:
+            cached = self._known_cached[sequence] = self.cached_length(sequence)
+            if self._is_being_computed(sequence, cached):
+                delayed.add(sequence)
                 continue
-            if not sequence.is_ready or sequence is self._lacks_room:
-                break
-            cached = self.cached_length(sequence)
-            if not all(group.can_admit(sequence, cached) for group in self.groups):
+            has_room = all(group.can_admit(sequence, cached) for group in self.groups)
+            if victim is None and not has_room:
                 # Decoding frees nothing, so its pages are not looked up again until a release.
                 if all(map(_only_decodes, self.running)):
                     self._lacks_room = sequence
                 break
-            if self._is_being_computed(sequence, cached):
+            if (is_full or not has_room) and not may_preempt:
+                return False
+            if has_room and self._delays and self._delays.delays(self, sequence, cached):
+                delayed.add(sequence)
+                continue
+            if victim is not None and (is_full or not has_room):
+                self._preempt(victim)
+                budget.remove(victim)
+            if has_room:
+                self._admit(sequence, cached)
+                if sequence.pending > 1:
+                    budget.add(sequence)
+        return True
+
+    def _next_candidate(self, budget: StepBudget, delayed: set[Sequence]) -> Sequence | None:
+        """The first in the queue that waits for nothing else. Those that do join `delayed`."""
+        for sequence in self.waiting.candidates(budget.has_turn):
+            if sequence in delayed or not sequence.is_ready:
+                continue
+            is_fetching = self._delays is not None and self._delays.still_delays(sequence)
+            cached = self._known_cached.get(sequence)
+            if not is_fetching and (
+                cached is None or not self._is_being_computed(sequence, cached)
+            ):
+                return sequence
+            delayed.add(sequence)
+            if len(delayed) >= _MOST_DELAYED:
                 break
-            if self._delays is None or not self._delays(self, sequence, cached):
-                return self._admit(sequence, cached)
-            delayed.append(sequence)
         return None
 
+    def _victim_for(self, sequence: Sequence) -> Sequence | None:
+        """The running sequence that must give way to this one if room is short, if any does.
+
+        It is less urgent, or its request would still have as many running as this one's.
+        """
+        if not self.running:
+            return None
+        victim = _last_in_rank(self.running)
+        own, other = sequence.request, victim.request
+        gives_way = (other.priority, other.running) >= (own.priority, own.running + 2)
+        return victim if gives_way else None
+
     def _is_being_computed(self, sequence: Sequence, cached: int) -> bool:
-        """Whether a running sequence is about to compute a further page of this one."""
+        """Whether a running prompt is about to compute a further page of this one."""
         for other in self.running:
+            if other.pending <= 1 or other.request.priority > sequence.request.priority:
+                continue
             pages = max(cached, other.computed) // PAGE_TOKENS + 1
             is_of_use = pages * PAGE_TOKENS <= sequence.wants_logits_from
             if is_of_use and sequence.shares_pages(other, pages):
                 return True
         return False
 
-    def _admit(self, sequence: Sequence, cached: int) -> Sequence:
+    def _uncached_tokens(self, sequence: Sequence) -> int:
+        """The work that a waiting sequence is expected to bring."""
+        if sequence.leader is not None and sequence.cached_tokens is None:
+            return 1
+        return len(sequence.tokens) - self.cached_length(sequence)
+
+    def _forget_wait(self, sequence: Sequence) -> None:
+        self._resuming.discard(sequence)
+        self._known_cached.pop(sequence, None)
+
+    def _admit(self, sequence: Sequence, cached: int) -> None:
         if self._has_window:  # Where this prompt parts from an earlier one, the next may too.
             limit = sequence.wants_logits_from
             sequence.add_snapshot(max(own.cached_length(sequence, limit) for own in self.groups))
@@ -310,9 +383,9 @@ class Scheduler:
             sequence.barrier = cached
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
-        del self.waiting[sequence]
+        self._forget_wait(sequence)
+        self.waiting.admit(sequence, self.running)
         self.running.append(sequence)
-        return sequence
 
     def cached_length(self, sequence: Sequence) -> int:
         """The furthest point from which every group can go on."""
@@ -325,17 +398,26 @@ class Scheduler:
         return length
 
     def _release(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
         for group in self.groups:
             group.release(sequence)
-        sequence.block_tables, sequence.computed = [], 0
+        sequence.block_tables, sequence.computed, sequence.paged_length = [], 0, 0
         self._lacks_room = None
 
     def _trim_cache(self) -> None:
-        # A choice that waits for a place in the batch still needs its leader's pages.
-        follower_waits = bool(self.waiting) and next(iter(self.waiting)).leader is not None
-        if self.limits.kept_sequences is not None and not follower_waits:
+        if self.limits.kept_sequences is not None and not self._resuming:
             for group in self.groups:
                 group.pool.keep_only_latest(self.limits.kept_sequences)
+
+
+def _last_in_rank(sequences: list[Sequence]) -> Sequence:
+    """Of the least urgent, the latest sequence of the request that has the most running."""
+
+    def rank(sequence: Sequence) -> tuple[int, int, int]:
+        request = sequence.request
+        return request.priority, request.running, request.arrival
+
+    return max(reversed(sequences), key=rank)
 
 
 def _only_decodes(sequence: Sequence) -> bool:

@@ -1,17 +1,31 @@
 """A prompt and its continuation as the scheduler sees them, with the pages that they hold."""
 
 import sys
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import count
+from typing import TypeAlias
 
 from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.scheduler.prefix_index import Tokens, page_key
 
+Pages: TypeAlias = "array[int]"
+"""Page numbers as 32-bit integers, so that a batch takes them in one copy of memory."""
 
-@dataclass
+_VERSIONS = count()
+
+
+def page_array(pages: Iterable[int] = ()) -> Pages:
+    return array("i", pages)
+
+
+@dataclass(slots=True)
 class BlockTable:
     """A sequence's pages in one state group."""
 
-    pages: list[int] = field(default_factory=list)
+    pages: Pages
+    """Only `put` changes them."""
     freed: range = range(0)
     """The entries that a sliding window has passed. They now hold page 0."""
     published: int = 0
@@ -23,9 +37,33 @@ class BlockTable:
     gets the state after n + 1 such tokens.
     """
     is_recurrent: bool = False
+    version: int = field(default_factory=_VERSIONS.__next__)
+    """Changes with the pages. No other table ever has the same one."""
+
+    def put(self, index: int, page: int) -> None:
+        """Replace an entry, or add one at the end."""
+        if index == len(self.pages):
+            self.pages.append(page)
+        else:
+            self.pages[index] = page
+        self.version = next(_VERSIONS)
 
     def held(self) -> list[int]:
-        return self.pages[: self.freed.start] + self.pages[self.freed.stop :] + self.scratch
+        return [*self.pages[: self.freed.start], *self.pages[self.freed.stop :], *self.scratch]
+
+
+@dataclass(eq=False)
+class ScheduledRequest:
+    """What the sequences of one request share. The queue keeps all but the priority."""
+
+    priority: int = 0
+    """A lower number runs sooner."""
+    arrival: int = 0
+    """Its number in the order of arrival, from 1."""
+    running: int = 0
+    finished: int = 0
+    urgent_passes: int = 0
+    """How many more urgent requests have passed it."""
 
 
 @dataclass(eq=False)
@@ -50,11 +88,14 @@ class Sequence:
     """The tokens from here on wait for an encoder. Admission lowers it to what is cached."""
     transfer_id: str | None = None
     """Names the transfer that brought its pages from another worker, or that takes them to one."""
+    request: ScheduledRequest = field(default_factory=ScheduledRequest)
 
     computed: int = 0
     """The known tokens whose step was submitted. Drafts and chained rows count once confirmed."""
     block_tables: list[BlockTable] = field(default_factory=list)
     """One for each state group, while the sequence runs."""
+    paged_length: int = 0
+    """Its block tables have pages for at least so many tokens."""
     cached_tokens: int | None = None
     """How many tokens the cache supplied when the sequence was first admitted."""
     caught_up_once: bool = False

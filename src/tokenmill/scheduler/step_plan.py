@@ -10,11 +10,12 @@ import numpy as np
 from tokenmill.contracts.batch import NO_COPIES, Batch
 from tokenmill.ir.arrays import I32, indices
 from tokenmill.ir.state import PAGE_TOKENS
+from tokenmill.scheduler.batch_tables import BatchTable
 from tokenmill.scheduler.draft_tree import DraftNode
-from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.sequence import BlockTable, Sequence
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Work:
     """The positions from `start` up to `end` of one sequence."""
 
@@ -63,35 +64,48 @@ class StepPlan:
 
     @property
     def rows(self) -> int:
-        return sum(work.rows for work in self.work)
+        return sum([work.end - work.start + len(work.draft) for work in self.work])
 
-    def batch(self) -> Batch:
+    def batch(self, reused: Items[BatchTable] | None = None) -> Batch:
         """The plan as arrays. Each work is a sequence, and so is each further branch of its draft.
 
-        Placeholder tokens are numbered from -1 down, and the caller adds their features.
+        Placeholder tokens are numbered from -1 down, and the caller adds their features. With a
+        `reused` table for each state group, the batch is valid only until the next one is made.
         """
         tokens: list[int] = []
         positions: list[int] = []
         out_rows: list[int] = []
         row_starts: list[int] = []
         token_sources: list[tuple[int, int]] = []
-        tables: list[list[list[int]]] = []
+        tables: list[list[BlockTable]] = []
+        has_drafts = False
         for work in self.work:
-            row_starts.append(len(tokens))
-            tables.append([table.pages for table in work.sequence.block_tables])
-            if work.token_source is None:
-                tokens += work.sequence.tokens[work.start : work.end]
-            else:
-                token_sources.append((len(tokens), work.token_source))
+            sequence, start, row = work.sequence, work.start, len(tokens)
+            row_starts.append(row)
+            tables.append(sequence.block_tables)
+            if work.token_source is not None:
+                token_sources.append((row, work.token_source))
                 tokens.append(0)
-            positions += range(work.start, work.end)
-            out_rows += range(len(tokens) - len(work.outputs), len(tokens) + len(work.draft))
+                positions.append(start)
+                out_rows.append(row)
+            elif work.end - start == 1 and work.outputs:  # The usual case, without slices.
+                tokens.append(sequence.tokens[start])
+                positions.append(start)
+                out_rows.append(row)
+            else:
+                tokens += sequence.tokens[start : work.end]
+                positions += range(start, work.end)
+                out_rows += range(len(tokens) - len(work.outputs), len(tokens))
             for node in work.draft:
+                has_drafts = True
                 if node.is_fork:
                     row_starts.append(len(tokens))
-                    tables.append(node.branch.pages)
+                    tables.append(node.branch.tables)
+                out_rows.append(len(tokens))
                 tokens.append(node.token)
                 positions.append(node.position)
+        if reused is None:
+            reused = [BatchTable() for _ in tables[0]]
         if min(tokens) < 0:
             rows = iter(range(len(tokens)))
             tokens = [token if token >= 0 else -1 - next(rows) for token in tokens]
@@ -102,15 +116,16 @@ class StepPlan:
             positions=indices(positions),
             row_starts=indices([*row_starts, len(tokens)]),
             past_lens=indices([positions[row] for row in row_starts]),
-            block_tables=tuple(map(block_table, zip(*tables, strict=True))),
+            block_tables=tuple(
+                own.fill([row[group] for row in tables]) for group, own in enumerate(reused)
+            ),
             out_rows=indices(out_rows),
             copies=np.array(copies, np.int32) if copies else NO_COPIES,
             extra_pages=self._extra_pages() if has_forks else None,
             token_sources=np.array(token_sources, np.int32) if token_sources else None,
         )
-        tables_of_one = self.work[0].sequence.block_tables
-        may_go_back = self.snapshots or token_sources or any(work.draft for work in self.work)
-        if may_go_back and any(table.is_recurrent for table in tables_of_one):
+        may_go_back = self.snapshots or token_sources or has_drafts
+        if may_go_back and any(table.is_recurrent for table in tables[0]):
             return self._with_recurrent_pages(batch)
         return batch
 
@@ -119,7 +134,8 @@ class StepPlan:
 
         A sequence's own page always ends up with the state after its last known token.
         """
-        tables = batch.block_tables
+        groups = zip(batch.block_tables, self.work[0].sequence.block_tables, strict=True)
+        tables = tuple(table.copy() if own.is_recurrent else table for table, own in groups)
         reads = np.full((len(tables), len(self.work)), -1, np.int32)
         writes: list[tuple[int, int, int]] = []
         row_offsets: dict[Sequence, int] = {}
@@ -129,7 +145,7 @@ class StepPlan:
             for group, table in enumerate(work.sequence.block_tables):
                 if not (table.is_recurrent and unconfirmed):
                     continue
-                *earlier, last = table.pages + table.scratch[:unconfirmed]
+                *earlier, last = *table.pages, *table.scratch[:unconfirmed]
                 reads[group, number], tables[group][number, 0] = table.pages[0], last
                 if work.draft:
                     rows = enumerate(earlier, offset + work.end - 1)
@@ -139,6 +155,7 @@ class StepPlan:
         writes.sort(key=lambda write: write[1])
         return replace(
             batch,
+            block_tables=tables,
             state_reads=reads if (reads >= 0).any() else None,
             state_writes=np.array(writes, np.int32) if writes else None,
         )
@@ -151,7 +168,7 @@ class StepPlan:
             for fork in work.forks:
                 if computed and fork.position // PAGE_TOKENS == index:
                     copies += [
-                        (group, table.pages[index], fork.branch.pages[group][index])
+                        (group, table.pages[index], fork.branch.tables[group].pages[index])
                         for group, table in enumerate(work.sequence.block_tables)
                     ]
         return copies
@@ -167,15 +184,7 @@ class StepPlan:
             rows = {node: row for row, node in enumerate(work.draft, root_row + 1)}
             for column, fork in enumerate(work.forks):
                 index, earlier = divmod(fork.position, PAGE_TOKENS)
-                pages = [table[index] for table in fork.branch.pages]
+                pages = [table.pages[index] for table in fork.branch.tables]
                 for ancestor in islice(fork.ancestors(), earlier):
                     extra[:, rows.get(ancestor, root_row), column] = pages
         return extra
-
-
-def block_table(rows: Items[list[int]]) -> I32:
-    """[sequence, page], padded with page 0."""
-    table = np.zeros((len(rows), max(map(len, rows))), np.int32)
-    for index, pages in enumerate(rows):
-        table[index, : len(pages)] = pages
-    return table

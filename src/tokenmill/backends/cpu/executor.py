@@ -104,6 +104,18 @@ class CpuExecutor:
             yield
         return loaded.result[: len(batch.out_rows)]
 
+    def interrupt(self, program: str, rows: int) -> Callable[[], None]:
+        loaded = self._programs[program]
+        indices = set(loaded.lowered.buffer_of.values())
+        overwritten = [loaded.native.buffer(index)[:rows] for index in indices]
+        saved = [buffer.copy() for buffer in overwritten]
+
+        def restore() -> None:
+            for buffer, content in zip(overwritten, saved, strict=True):
+                buffer[:] = content
+
+        return restore
+
     def tapped(self, batch: Batch) -> F32:
         main = self._programs["main"]
         return np.hstack([main.rows_of(tap, batch) for tap in main.lowered.optimized.taps])

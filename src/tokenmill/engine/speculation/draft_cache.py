@@ -20,8 +20,8 @@ from tokenmill.ir.state import PAGE_TOKENS, pages_for
 from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.prefix_index import Tokens, common_length
 from tokenmill.scheduler.scheduler import SchedulerLimits
-from tokenmill.scheduler.sequence import BlockTable, Sequence
-from tokenmill.scheduler.step_plan import Work, block_table
+from tokenmill.scheduler.sequence import BlockTable, Pages, Sequence
+from tokenmill.scheduler.step_plan import Work
 
 # Bounds the pause that catching up with a prompt adds to a step.
 _CATCH_UP_ROWS = 96
@@ -50,7 +50,7 @@ class Run:
     node: DraftNode
     start: int
     tokens: list[int]
-    pages: list[int]
+    pages: Pages
     """The block table, without the pages that a sliding window has passed."""
     past: int
     """The place of the first token within those pages."""
@@ -89,14 +89,22 @@ class DraftKVCache:
             runs.append(self._run(node, start, tokens))
         return runs
 
+    def lag(self, sequence: Sequence) -> int:
+        """How many of the sequence's computed tokens the cache lacks."""
+        first_missing = self._first_missing(sequence, sequence.block_tables[self._group])
+        return max(0, sequence.computed - max(self._first_place, first_missing))
+
+    def catch_up_run(self, sequence: Sequence, most_tokens: int, limit: int) -> Run | None:
+        """The next tokens that the cache lacks before `limit`, if any. `batch` must follow."""
+        self._follow_swap(sequence)
+        start, tokens = self._catch_up(sequence, min(most_tokens, _CATCH_UP_ROWS), limit)
+        return self._run(DraftNode.root_of(sequence), start, tokens) if tokens else None
+
     def prompt_runs(self, work: Work) -> Iterator[Run]:
         """Runs that keep up with a chunk of a prompt. `batch` must follow each."""
-        sequence = work.sequence
-        self._follow_swap(sequence)
         for _ in range(math.ceil((work.end - work.start) / _CATCH_UP_ROWS)):
-            start, tokens = self._catch_up(sequence, _CATCH_UP_ROWS, work.end)
-            if tokens:
-                yield self._run(DraftNode.root_of(sequence), start, tokens)
+            if (run := self.catch_up_run(work.sequence, _CATCH_UP_ROWS, work.end)) is not None:
+                yield run
 
     def batch(self, runs: Items[Run], tokens: list[int]) -> Batch:
         """The runs as a batch, with an output row for the last token of each."""
@@ -104,19 +112,23 @@ class DraftKVCache:
         past_lens = indices([run.past for run in runs])
         copies = [(group, *pair) for pair in self._copies for group in range(self._groups)]
         self._copies = []
+        table = np.zeros((len(runs), max(len(run.pages) for run in runs)), np.int32)
+        for row, run in zip(table, runs, strict=True):
+            row[: len(run.pages)] = run.pages
         return Batch(
             tokens=indices(tokens),
             positions=indices([run.start + i for run in runs for i in range(len(run.tokens))]),
             row_starts=row_starts,
             past_lens=past_lens,
-            block_tables=(block_table([run.pages for run in runs]),) * self._groups,
+            block_tables=(table,) * self._groups,
             out_rows=row_starts[1:] - 1,
             copies=np.array(copies, np.int32).reshape(-1, 3),
             source_lens=np.minimum(past_lens, np.int32(self._first_place)),
         )
 
     def _run(self, node: DraftNode, start: int, tokens: list[int]) -> Run:
-        freed, pages = node.sequence.block_tables[self._group].freed, node.branch.pages[self._group]
+        freed = node.sequence.block_tables[self._group].freed
+        pages = node.branch.tables[self._group].pages
         skipped = len(freed) if start >= freed.stop * PAGE_TOKENS else 0
         held = pages[: freed.start] + pages[freed.stop :]
         return Run(node, start, tokens, held, start - skipped * PAGE_TOKENS)
@@ -138,11 +150,11 @@ class DraftKVCache:
     def _prepare_page(self, node: DraftNode, parent: DraftNode) -> None:
         """Forget what a page held before a draft takes it, and copy the node's ancestors in."""
         index, slot = divmod(node.position, PAGE_TOKENS)
-        page = node.branch.pages[self._group][index]
+        page = node.branch.tables[self._group].pages[index]
         if node.is_fork or slot == 0:
             self._page_contents.pop(page, None)
         if node.is_fork and slot > 0:
-            self._copies.append((parent.branch.pages[self._group][index], page))
+            self._copies.append((parent.branch.tables[self._group].pages[index], page))
 
     def _follow_swap(self, sequence: Sequence) -> None:
         """If the sequence has adopted a branch's page, fill that from the page it replaced."""

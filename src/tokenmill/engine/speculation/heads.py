@@ -1,7 +1,7 @@
 """Drafters for the heads in models/draft_heads.py, which read the target's hidden states."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Sequence as Items
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -21,6 +21,7 @@ from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.quant.formats import numpy_type
 from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import SchedulerLimits
+from tokenmill.scheduler.sequence import Pages, Sequence
 from tokenmill.scheduler.step_plan import Work
 
 
@@ -54,7 +55,7 @@ class HiddenStates:
         if group == self.group:
             self._pages[page] = 0
 
-    def read(self, pages: list[int], start: int, count: int) -> F32:
+    def read(self, pages: Pages, start: int, count: int) -> F32:
         places = range(start, start + count)
         own = [pages[place // PAGE_TOKENS] for place in places]
         states: F32 = self._pages[own, indices(places) % PAGE_TOKENS].astype(np.float32)
@@ -91,7 +92,7 @@ class EagleDrafter(Drafter):
             states = run_whole(self._executor, "fuse", Batch.of_rows(states))
         self._states.store(batch, states)
 
-    def follow(self, works: Sequence[Work]) -> None:
+    def follow(self, works: Items[Work]) -> None:
         """The head reads a prompt beside the target, so that it can guess from the first token."""
         for work in works:
             if work.end - work.start == 1 or not work.sequence.block_tables:
@@ -100,10 +101,19 @@ class EagleDrafter(Drafter):
                 for run in self._cache.prompt_runs(work):
                     self._executor.forward(replace(self._batch([run]), out_rows=indices([])))
 
+    def lag(self, sequence: Sequence) -> int:
+        return self._cache.lag(sequence)
+
+    def catch_up(self, sequence: Sequence, most_tokens: int) -> int:
+        if (run := self._cache.catch_up_run(sequence, most_tokens, sequence.computed)) is None:
+            return 0
+        self._executor.forward(replace(self._batch([run]), out_rows=indices([])))
+        return len(run.tokens)
+
     def forget_page(self, group: int, page: int) -> None:
         self._states.forget_page(group, page)
 
-    def guess(self, nodes: Sequence[DraftNode], width: int) -> list[list[Guess]]:
+    def guess(self, nodes: Items[DraftNode], width: int) -> list[list[Guess]]:
         runs = self._cache.runs(nodes)
         batch = self._batch(runs)
         guesses = likeliest_tokens(self._executor, batch, width, len(self._target_tokens))
@@ -116,7 +126,7 @@ class EagleDrafter(Drafter):
             for run, own in zip(runs, guesses, strict=True)
         ]
 
-    def _batch(self, runs: Sequence[Run]) -> Batch:
+    def _batch(self, runs: Items[Run]) -> Batch:
         tokens = indices([max(token, 0) for run in runs for token in run.tokens])
         embedded = run_whole(self._executor, "embed", Batch.of_rows(tokens))
         features = np.hstack([embedded, np.vstack(list(map(self._earlier_states, runs)))])
@@ -153,7 +163,7 @@ class MedusaDrafter(Drafter):
     def forget_page(self, group: int, page: int) -> None:
         self._states.forget_page(group, page)
 
-    def guess(self, nodes: Sequence[DraftNode], width: int) -> list[list[Guess]]:
+    def guess(self, nodes: Items[DraftNode], width: int) -> list[list[Guess]]:
         depth = len(nodes[0].guessed_tokens())
         if depth >= len(self._heads):
             return [[] for _ in nodes]

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from tokenmill.engine.speculation.drafter import Drafter, Guess
 from tokenmill.engine.speculation.suffix_index import LONGEST_MATCH, Match, SuffixIndex
 from tokenmill.scheduler.draft_tree import DraftNode
-from tokenmill.scheduler.scheduler import EXTRA_OUT_ROWS
 from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.step_budget import EXTRA_OUT_ROWS
 from tokenmill.scheduler.step_plan import Work
 
 # A long prompt is indexed over several steps, so that no stream pauses for it.

@@ -1,18 +1,21 @@
 """Speculative decoding (arXiv:2211.17192) with a smaller model of the same vocabulary."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence as Items
+from dataclasses import replace
 
 import numpy as np
 
 from tokenmill.contracts.backend import Executor
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.sampling import ADJUSTMENT, INVALID_LOGITS, ROW_PARAMS, SamplingMetadata
-from tokenmill.engine.speculation.draft_cache import DraftKVCache
+from tokenmill.engine.speculation.draft_cache import DraftKVCache, Run
 from tokenmill.engine.speculation.drafter import Drafter, Guess
+from tokenmill.ir.arrays import indices
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import SchedulerLimits
+from tokenmill.scheduler.sequence import Sequence
 
 
 def likeliest_tokens(executor: Executor, batch: Batch, count: int, below: int) -> list[list[Guess]]:
@@ -32,8 +35,6 @@ def likeliest_tokens(executor: Executor, batch: Batch, count: int, below: int) -
 
 
 class SmallModelDrafter(Drafter):
-    """It catches up with a text only when it is asked for a guess."""
-
     def __init__(
         self, executor: Executor, plan: ModelPlan, target: ModelPlan, limits: SchedulerLimits
     ) -> None:
@@ -42,14 +43,27 @@ class SmallModelDrafter(Drafter):
         self._target = target
         self._cache = DraftKVCache(limits, len(plan.state))
 
-    def guess(self, nodes: Sequence[DraftNode], width: int) -> list[list[Guess]]:
+    def guess(self, nodes: Items[DraftNode], width: int) -> list[list[Guess]]:
         fitting = [node for node in nodes if node.position < self._plan.context_window]
         if not (runs := self._cache.runs(fitting)):
             return [[] for _ in nodes]
-        # What it cannot embed, such as the rows of an image, becomes token 0.
-        known = range(self._plan.vocabulary_size)
-        tokens = [token if token in known else 0 for run in runs for token in run.tokens]
-        batch = self._cache.batch(runs, tokens)
+        batch = self._batch(runs)
         guesses = likeliest_tokens(self._executor, batch, width, self._target.vocabulary_size)
         found = {run.node: own for run, own in zip(runs, guesses, strict=True) if run.gives_guess}
         return [found.get(node, []) for node in nodes]
+
+    def lag(self, sequence: Sequence) -> int:
+        fits = sequence.computed < self._plan.context_window
+        return self._cache.lag(sequence) if fits else 0
+
+    def catch_up(self, sequence: Sequence, most_tokens: int) -> int:
+        if (run := self._cache.catch_up_run(sequence, most_tokens, sequence.computed)) is None:
+            return 0
+        self._executor.forward(replace(self._batch([run]), out_rows=indices([])))
+        return len(run.tokens)
+
+    def _batch(self, runs: Items[Run]) -> Batch:
+        # What it cannot embed, such as the rows of an image, becomes token 0.
+        known = range(self._plan.vocabulary_size)
+        tokens = [token if token in known else 0 for run in runs for token in run.tokens]
+        return self._cache.batch(runs, tokens)

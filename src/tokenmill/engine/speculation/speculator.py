@@ -9,11 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tokenmill.engine.speculation.catch_up import MOST_LAG, CatchUp
 from tokenmill.engine.speculation.drafter import Drafter, Guess
 from tokenmill.engine.speculation.estimates import Acceptance, StepCost
 from tokenmill.scheduler.draft_pages import add_node
-from tokenmill.scheduler.draft_tree import DraftNode
-from tokenmill.scheduler.scheduler import EXTRA_OUT_ROWS, Scheduler
+from tokenmill.scheduler.draft_tree import DraftNode, confirmed_nodes
+from tokenmill.scheduler.scheduler import Scheduler
+from tokenmill.scheduler.step_budget import EXTRA_OUT_ROWS
 from tokenmill.scheduler.step_plan import StepPlan, Work
 
 _LONGEST_DRAFT = 16
@@ -27,6 +29,8 @@ _BEST_CHANCE = 0.9
 _SHARING_LEVELS = 4
 # A match with this chance is taken without asking the model.
 _SURE_MATCH = 0.8
+# Drafts are taken to save at most this share of a token's time.
+_MOST_SAVED = 0.5
 # No row is cheaper than this share of its step, whatever noise says.
 _LEAST_ROW_SHARE = 0.01
 
@@ -131,6 +135,10 @@ class Speculator:
         self._most_rows = most_rows
         self._cost = StepCost()
         self._round_seconds: dict[int, float] = {}
+        self._catch_up = None if model is None or fixed_length else CatchUp(model)
+        # Whether the model would have been asked in the last step, had it read every context.
+        self._wants_model = True
+        self._drafting_seconds = 0.0
         self._idle_steps = 0
         self._steps_with_drafts = 0
 
@@ -142,13 +150,11 @@ class Speculator:
         self, plan: StepPlan, scheduler: Scheduler, room: Callable[[Work], int]
     ) -> list[Draft]:
         """Fill in the drafts of the plan's works. `room` gives the greatest depth for each."""
-        step = _Step(self._cost, plan.rows, plan.rows)
+        rows = plan.rows
+        step = _Step(self._cost, rows, rows)
         if not self._fixed_length and not self._may_pay(step):
+            self._wants_model &= not _only_decodes(plan) or self._is_plain_step_due
             return []
-        if self._fixed_length and _only_decodes(plan):
-            # The plan's budget paces prefill by time. A step without prefill keeps the given shape.
-            limits = scheduler.limits
-            plan.spare_rows = min(limits.chunk_tokens, limits.capacity.out_rows - limits.sequences)
         plan.spare_rows = min(plan.spare_rows, self._most_rows)
         longest = self._fixed_length or _LONGEST_DRAFT
         rooms = ((work, min(longest, room(work))) for work in plan.work)
@@ -157,13 +163,14 @@ class Speculator:
         self._idle_steps += bool(leaves)
         while leaves and plan.spare_rows:
             leaves = self._add_level(self._candidates(leaves, step), step, plan, scheduler)
+        self._drafting_seconds = step.drafting_seconds
         return drafts
 
     def observe(self, plan: StepPlan, drafts: list[Draft], seconds: float) -> None:
         """Learn from a step with these drafts, once its tokens are accepted."""
         if _only_decodes(plan):
             self._cost.observe(plan.rows, seconds)
-        has_drafts = any(work.draft for work in plan.work)
+        has_drafts = any(draft.work.draft for draft in drafts)
         self._steps_with_drafts = self._steps_with_drafts + 1 if has_drafts else 0
         for draft in drafts:
             actual = draft.work.sequence.tokens[draft.work.end :]
@@ -173,6 +180,11 @@ class Speculator:
                     acceptance.observe(guess.confidence, guess.token == actual[len(path)])
         for drafter in self.drafters:
             drafter.follow(plan.work)
+        if self._catch_up is not None:
+            self._catch_up.earn(seconds, self._saved_seconds(plan, drafts, seconds))
+            if self._wants_model and self._cost.seconds(1):
+                sequences = (work.sequence for work in plan.work)
+                self._catch_up.run(sequences, _MOST_SAVED * self._cost.seconds(1))
 
     def forget_page(self, group: int, page: int) -> None:
         for drafter in self.drafters:
@@ -182,20 +194,28 @@ class Speculator:
         for drafter in self.drafters:
             drafter.reset()
 
+    @property
+    def _is_plain_step_due(self) -> bool:
+        return self._steps_with_drafts >= _STEPS_BETWEEN_PLAIN_STEPS or not self._cost.seconds(1)
+
     def _may_pay(self, step: _Step) -> bool:
-        if self._steps_with_drafts >= _STEPS_BETWEEN_PLAIN_STEPS or not self._cost.seconds(1):
-            return False
-        return step.threshold < _BEST_CHANCE
+        return not self._is_plain_step_due and step.threshold < _BEST_CHANCE
+
+    def _saved_seconds(self, plan: StepPlan, drafts: list[Draft], seconds: float) -> float:
+        """What the step's tokens would have taken without drafts, less what they took."""
+        if not any(draft.work.draft for draft in drafts) or not _only_decodes(plan):
+            return 0.0
+        streams = len(plan.work)
+        confirmed = sum(len(list(confirmed_nodes(draft.work.draft))) for draft in drafts)
+        plain = self._cost.seconds(streams) * (streams + confirmed) / streams
+        return plain - seconds - self._drafting_seconds
 
     def _candidates(self, leaves: list[_Leaf], step: _Step) -> list[_Candidate]:
         """The guesses for the next level, the likeliest first."""
         found = {} if self._lookup is None else self._lookup.guess(leaves)
         sure = {leaf for leaf, own in found.items() if own[0].chance >= _SURE_MATCH}
         asked = [leaf for leaf in leaves if leaf.is_modelled and leaf not in sure]
-        if self._model is not None and asked and self._round_pays(self._model, asked, step):
-            found |= self._ask(self._model, asked, step)
-        else:
-            asked = []
+        asked = [] if self._model is None else self._ask_if_it_pays(self._model, asked, step, found)
         for leaf in leaves:
             leaf.is_modelled = leaf in asked
         candidates = [
@@ -205,9 +225,28 @@ class Speculator:
         ]
         return sorted(candidates, key=lambda candidate: -candidate.chance)
 
+    def _ask_if_it_pays(
+        self, model: _Source, leaves: list[_Leaf], step: _Step, found: dict[_Leaf, list[_Rated]]
+    ) -> list[_Leaf]:
+        """Add the model's guesses to `found`, and return the leaves for which it was asked."""
+        is_probe = False
+        if leaves and self._catch_up is not None:
+            is_probe_due = self._idle_steps >= _STEPS_BETWEEN_PROBES
+            if leaves[0].node.parent is None:
+                self._wants_model = is_probe_due or self._round_pays(model, leaves, step)
+                lag = model.drafter.lag
+                leaves = [leaf for leaf in leaves if lag(leaf.node.sequence) <= MOST_LAG]
+            is_probe = not self._round_pays(model, leaves, step)
+            if is_probe and not (is_probe_due and self._catch_up.has_credit):
+                return []
+        if leaves:
+            start = time.perf_counter()
+            found |= self._ask(model, leaves, step)
+            if is_probe and self._catch_up is not None:
+                self._catch_up.spend(time.perf_counter() - start)
+        return leaves
+
     def _round_pays(self, model: _Source, leaves: list[_Leaf], step: _Step) -> bool:
-        if self._fixed_length or self._idle_steps >= _STEPS_BETWEEN_PROBES:
-            return True
         threshold = step.threshold
         tokens = sum(
             leaf.chance * acceptance.mean_excess(threshold / leaf.chance)

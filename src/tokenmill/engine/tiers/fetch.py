@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
+from itertools import count
 from queue import Empty, Full, Queue
 
 from tokenmill.engine.tiers import tier
@@ -14,6 +15,8 @@ from tokenmill.engine.tiers.search import Page, Search
 logger = logging.getLogger(__name__)
 
 _PAGES_AHEAD = 16
+# A tier that takes more than this share of the time for one page is not waited for.
+_LONGEST_GAP = 0.1
 
 Arrival = tuple[Page, memoryview | None]
 """A page and its bytes. Without bytes, a request to store a page that a tier has lost again."""
@@ -32,11 +35,15 @@ class Fetch:
             target=self._read, args=[hierarchy], name="tokenmill-fetch", daemon=True
         ).start()
 
-    def take(self) -> Iterator[Arrival]:
-        """The pages that have arrived. It never waits."""
-        for _ in range(_PAGES_AHEAD):
+    def take(self, seconds: float) -> Iterator[Arrival]:
+        """The pages that have arrived, and those that keep coming for about so long."""
+        deadline = time.monotonic() + seconds
+        for taken in count():
+            left = deadline - time.monotonic()
+            if left <= 0 and taken >= _PAGES_AHEAD:
+                break
             try:
-                arrival = self._arrived.get_nowait()
+                arrival = self._arrived.get(timeout=max(0, min(left, _LONGEST_GAP * seconds)))
             except Empty:
                 break
             self._last_arrival = time.monotonic()

@@ -49,11 +49,15 @@ class TierTransfers:
             self._fetches[sequence] = Fetch(search, self._hierarchy, self._page_arrived)
         return True
 
-    def restore(self, scheduler: Scheduler) -> int:
-        """Put the pages that have arrived on the device, and count them. Call it before a plan."""
+    def still_delays(self, sequence: Sequence) -> bool:
+        return sequence in self._fetches and not self._fetches[sequence].is_over
+
+    def restore(self, scheduler: Scheduler, seconds: float) -> int:
+        """Put arriving pages on the device for about so long, and count them."""
         count = 0
-        for fetch in self._fetches.values():
-            for page, data in () if fetch.is_over else fetch.take():
+        fetches = [fetch for fetch in self._fetches.values() if not fetch.is_over]
+        for fetch in fetches:
+            for page, data in fetch.take(seconds / len(fetches)):
                 if data is None:
                     self._save_again(scheduler, page)
                 elif self._device.place(scheduler, page, data) is not None:

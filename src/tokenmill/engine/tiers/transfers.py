@@ -38,11 +38,14 @@ class Transfers:
         self.peers.admit(sequence, cached)
         return False
 
-    def restore(self, scheduler: Scheduler) -> int:
-        """Move the pages that are ready, and count those from the tiers. Call it before a plan."""
+    def still_delays(self, sequence: Sequence) -> bool:
+        return self._tiers is not None and self._tiers.still_delays(sequence)
+
+    def restore(self, scheduler: Scheduler, seconds: float) -> int:
+        """Move ready pages for about so long, and count the tiers'. Call it before a plan."""
         self._page_arrived.clear()
         self.peers.export(scheduler)
-        return 0 if self._tiers is None else self._tiers.restore(scheduler)
+        return 0 if self._tiers is None else self._tiers.restore(scheduler, seconds)
 
     def wait(self) -> None:
         self._page_arrived.wait(_WAIT_SECONDS)
