@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "bindings/arrays.h"
+#include "bindings/suffix_ring.h"
 #include "bindings/weights.h"
 #include "runtime/executable.h"
 #include "runtime/sampler.h"
@@ -254,6 +255,7 @@ void bind(nb::module_& module) {
   bind_communicators(module);
   bind_weights(module);
   bind_executable(module);
+  bind_suffix_ring(module);
 }
 
 }  // namespace

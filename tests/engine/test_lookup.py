@@ -74,7 +74,7 @@ def test_a_long_prompt_is_indexed_in_pieces_and_only_once():
     sequence, steps = Sequence(text, b"", 0), 1
     while paths(drafter, follow(drafter, sequence), 1) == [[]]:
         steps += 1
-    assert steps == 16
+    assert steps == 15
     assert drafter._index.add(Sequence([*text, 1, 2, 3], b"", 0), 1000) == 5
 
 

@@ -120,7 +120,7 @@ class CallDelta:
     arguments: str = ""
 
 
-@dataclass
+@dataclass(slots=True)
 class Delta:
     """What one choice gained in one step."""
 
@@ -155,7 +155,7 @@ class RequestStats:
         return self.queue_seconds + self.prefill_seconds + self.decode_seconds
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # Not frozen, which would triple the time that each step takes to make them.
 class Update:
     """What a request has gained. The last update has `stats` or `error`."""
 

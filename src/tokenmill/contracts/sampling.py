@@ -3,6 +3,7 @@
 The records are NumPy structures, which native/runtime/sampler.h mirrors.
 """
 
+import struct
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,6 +25,8 @@ ROW_PARAMS = np.dtype(
     ],
     align=True,
 )
+pack_row_params = struct.Struct("=Qiifffiiiif").pack
+"""The bytes of one record, which take far less time than NumPy's conversion of a tuple."""
 
 ADJUSTMENT = np.dtype(
     [

@@ -8,7 +8,7 @@ from tokenmill.contracts.constraint import Constraint, Mask, allows
 from tokenmill.contracts.errors import ConstraintError, GenerationError
 from tokenmill.contracts.options import SamplingOptions
 from tokenmill.contracts.request import Delta, EngineRequest, FinishReason, TokenLogprob
-from tokenmill.contracts.sampling import INVALID_LOGITS, NOTHING_ALLOWED, Records
+from tokenmill.contracts.sampling import INVALID_LOGITS, NOTHING_ALLOWED, Records, pack_row_params
 from tokenmill.engine.encoder import AttachedRows
 from tokenmill.engine.logits_processors import LogitsProcessors
 from tokenmill.engine.reply import Reply
@@ -18,10 +18,8 @@ from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import Work
 from tokenmill.text.tokenizer import Tokenizer
 
-RowParams = tuple[int, int, int, float, float, float, int, int, int, bool, float]
-"""The fields of `contracts.sampling.ROW_PARAMS`."""
-RowSampling = tuple[RowParams, Records | None, Mask | None]
-"""A row's parameters, its logit adjustments and its grammar's mask."""
+RowSampling = tuple[bytes, Records | None, Mask | None]
+"""A row's record of `ROW_PARAMS`, its logit adjustments and its grammar's mask."""
 ScoredRow = Items[tuple[int, float]]
 """The chosen token and then the likeliest ones, each with its log probability."""
 
@@ -61,12 +59,18 @@ class Choice:
         self._filters = _filters(params.options)
         self._typical_p = _typical_p(params.options)
         self._reply = Reply(request, tokenizer)
+        self._plain_row: tuple[float, ...] | None = None
+        """Once no later row needs a mask or adjustments, their parameters after the position."""
         self._grammar = request.form.grammar
         self._mask = None if self._grammar is None else self._grammar.first_mask
         budget = params.thinking_budget
         self._thoughts = None if budget is None else ThoughtCounter(budget, tokenizer)
         if self._thoughts is not None and self._reply.is_thinking:
             self._mask = self._thoughts.first_mask(self._mask)
+        # Whether each row gives exactly one token, which only the reply's text shows.
+        self._only_samples = (
+            self._grammar is None and budget is None and params.top_logprobs is None
+        )
 
     @cached_property
     def _processors(self) -> LogitsProcessors:
@@ -78,6 +82,8 @@ class Choice:
 
     def sampling_at(self, position: int) -> RowSampling:
         """How to treat the logits at `position`: score the token that follows, or choose one."""
+        if self._plain_row is not None and position + 1 >= len(self.sequence.tokens):
+            return pack_row_params(self._seed, position, *self._plain_row), None, None
         params = self._params
         if position + 1 < len(self.sequence.tokens):
             in_prompt = position + 1 < self.prompt_length
@@ -126,12 +132,17 @@ class Choice:
         records = processors.records(params.stop_tokens if too_early else ())
         top_logprobs = -1 if params.top_logprobs is None else params.top_logprobs
         mask = params.allowed_tokens if mask is None else mask
-        counts = top_logprobs, len(records), mask is not None
-        row_params = (self._seed, position, -1, *self._filters, *counts, self._typical_p)
+        rest = -1, *self._filters, top_logprobs, len(records), mask is not None, self._typical_p
+        is_settled = position + 1 == len(self.sequence.tokens) and not too_early
+        if is_settled and self._only_samples and mask is None and processors.is_idle:
+            self._plain_row = rest
+        row_params = pack_row_params(self._seed, position, *rest)
         return row_params, records if len(records) else None, mask
 
     def accept_all(self, work: Work, rows: list[ScoredRow]) -> tuple[list[Delta], int]:
         """Take a work's samples. Returns the deltas, and how many draft tokens were confirmed."""
+        if self._only_samples and self.generated and len(rows) == 1:
+            return [self._accept_sampled(rows[0][0][0])], 0
         deltas, confirmed = [], 0
         for position, row in zip(work.outputs, rows, strict=False):
             if not self.has_ended and (delta := self._accept(position, row)) is not None:
@@ -144,6 +155,26 @@ class Choice:
             if (delta := self._accept(node.position, draft_rows[node])) is not None:
                 deltas.append(delta)
         return deltas, confirmed
+
+    def _accept_sampled(self, token: int) -> Delta:
+        """The short way for a later token of a choice that `_only_samples`."""
+        delta, reply, params = Delta(self.index), self._reply, self._params
+        if token < 0 or token in params.stop_tokens:
+            _checked(token)
+            return self._end_at_stop_token(delta)
+        self.sequence.tokens.append(token)
+        if self._plain_row is None:
+            self._processors.count(token)
+        self.generated += 1
+        self.reasoning_tokens += reply.add(token, delta, self.generated > params.min_tokens)
+        if reply.has_met_stop:
+            return self.finish("stop", delta)
+        return self.finish("length", delta) if self.generated >= self._max_tokens else delta
+
+    def _end_at_stop_token(self, delta: Delta) -> Delta:
+        self.generated += 1
+        # An end that the limit forces still cuts the reply short.
+        return self.finish("length" if self._processors.forces_end else "stop", delta)
 
     def _accept(self, position: int, row: ScoredRow) -> Delta | None:
         """Take the sampler's result for `position`. Returns a delta, unless nothing is new."""
@@ -160,11 +191,9 @@ class Choice:
             return self.finish("length", delta)
         if is_sampled := position + 1 == len(tokens):
             if token in params.stop_tokens:
-                self.generated += 1
                 if params.top_logprobs is not None:
                     delta.logprobs.append(_logprob(row, params.top_logprobs))
-                # An end that the limit forces still cuts the reply short.
-                return self.finish("length" if self._processors.forces_end else "stop", delta)
+                return self._end_at_stop_token(delta)
             self._extend([token])
         elif not self._has_unreported:  # A chained row, after which the grammar forced tokens.
             return None
@@ -226,8 +255,8 @@ class Choice:
         token = self.sequence.tokens[self.prompt_length + self.generated]
         self.generated += 1
         was_thinking = self._reply.is_thinking
-        self._reply.add(token, delta, watches_stops=self.generated > self._params.min_tokens)
-        self.reasoning_tokens += was_thinking or self._reply.is_thinking
+        watches_stops = self.generated > self._params.min_tokens
+        self.reasoning_tokens += self._reply.add(token, delta, watches_stops)
         if was_thinking and self._thoughts is not None:
             self._thoughts.count(token)
         is_complete = self._constraint is not None and self._constraint.is_complete
@@ -255,7 +284,7 @@ def _typical_p(options: SamplingOptions) -> float:
 
 def scoring(position: int, token: int, top_logprobs: int) -> RowSampling:
     """A row that gives the log probability of a known token, and samples nothing."""
-    return (0, position, token, 0, 1, 0, 0, top_logprobs, 0, False, 0), None, None
+    return pack_row_params(0, position, token, 0, 1, 0, 0, top_logprobs, 0, False, 0), None, None
 
 
 def _mask_after(constraint: Constraint, mask: Mask | None, token: int) -> Mask | None:

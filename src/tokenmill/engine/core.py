@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from tokenmill.contracts.backend import Executor
 from tokenmill.contracts.errors import GenerationError, StepError
 from tokenmill.contracts.request import Delta, EncodeRequest, EngineRequest, Update
-from tokenmill.engine.choice import Choice, ScoredRow
+from tokenmill.engine.choice import Choice
 from tokenmill.engine.counters import Counters, observe
 from tokenmill.engine.encoder import Encoder, Encoding
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.pacer import Pacer
 from tokenmill.engine.speculation.speculator import Speculator
-from tokenmill.engine.steps import StepQueue
+from tokenmill.engine.steps import Step, StepQueue
 from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.engine.trace import Traces
 from tokenmill.scheduler.draft_pages import settle_draft
@@ -121,7 +121,7 @@ class EngineCore:
         except Exception as error:
             self._fail(generation, error)
         else:
-            self._report(generation, deltas)
+            self._report(request_id, deltas)
 
     def reset(self) -> None:
         """Abort every request, empty the prefix cache and the suffix index, zero the counters."""
@@ -193,7 +193,7 @@ class EngineCore:
         if step.error is not None:
             self._fail_plan(step.plan, step.error)
             return
-        self._accept(step.samples)
+        self._accept(step)
         if self._speculator is not None:
             self._speculator.observe(step.plan, step.drafts, step.seconds)
         if (following := self._in_flight.chain_to) is not None:
@@ -209,7 +209,7 @@ class EngineCore:
         """Let sequences pass the encoder outputs that have arrived. Returns whether any could."""
         has_moved = False
         for sequence in self.scheduler.running:
-            if (attached := self._choices[sequence].attached) is not None:
+            if sequence.barrier is not None and (attached := self._choices[sequence].attached):
                 barrier = attached.barrier(sequence.computed, self._encoder)
                 has_moved |= barrier != sequence.barrier
                 sequence.barrier = barrier
@@ -221,9 +221,13 @@ class EngineCore:
             self.counters.count_request(update.stats)
         self._updates.append(update)
 
-    def _accept(self, samples: list[tuple[Work, list[ScoredRow]]]) -> None:
+    def _accept(self, step: Step) -> None:
         deltas: dict[str, list[Delta]] = {}
-        for work, rows in samples:
+        drafted = {draft.work for draft in step.drafts}
+        # When each choice had its last token, which for nearly all was in the same step.
+        last_times: list[float] = []
+        now = time.monotonic()
+        for work, rows in step.samples:
             if work.sequence.finished:  # Aborted in flight, or by another choice's fault.
                 continue
             choice = self._choices[work.sequence]
@@ -233,41 +237,44 @@ class EngineCore:
                 deltas.pop(choice.request_id, None)
                 self._fail(self._generations[choice.request_id], error)
                 continue
-            self.counters.count_draft(len(work.draft), confirmed)
-            # Where the sequence is further on, a later step holds its draft.
-            if self._speculator is not None and work.end == work.sequence.computed:
-                settle_draft(self.scheduler.groups, work, confirmed)
-            if confirmed:
-                self._commit(
-                    StepPlan([Work(work.sequence, work.end, work.end + confirmed, range(0))])
-                )
-            if new_deltas:
-                deltas.setdefault(choice.request_id, []).extend(new_deltas)
+            if work in drafted:
+                self._settle_draft(work, confirmed)
+            if not new_deltas:
+                continue
+            if choice.last_token_time is None:
+                self._time_first_token(self._generations[choice.request_id], now)
+            else:
+                last_times.append(choice.last_token_time)
+            choice.last_token_time = now
+            if (earlier := deltas.setdefault(choice.request_id, new_deltas)) is not new_deltas:
+                earlier += new_deltas
+        for last_time in set(last_times):
+            observe(self.counters.between_tokens, now - last_time, last_times.count(last_time))
         for request_id, new_deltas in deltas.items():
-            generation = self._generations[request_id]
-            self._time_tokens(generation, new_deltas)
-            self._report(generation, new_deltas)
+            self._report(request_id, new_deltas)
 
-    def _time_tokens(self, generation: Generation, deltas: list[Delta]) -> None:
-        now = time.monotonic()
+    def _settle_draft(self, work: Work, confirmed: int) -> None:
+        self.counters.count_draft(len(work.draft), confirmed)
+        settle_draft(self.scheduler.groups, work, confirmed)
+        if confirmed:
+            self._commit(StepPlan([Work(work.sequence, work.end, work.end + confirmed, range(0))]))
+
+    def _time_first_token(self, generation: Generation, now: float) -> None:
         if generation.first_token is None:
             generation.first_token = now
             observe(self.counters.to_first_token, now - generation.arrived)
-        for index in {delta.index for delta in deltas}:
-            choice = generation.choices[index]
-            if choice.last_token_time is not None:
-                observe(self.counters.between_tokens, now - choice.last_token_time)
-            choice.last_token_time = now
 
-    def _report(self, generation: Generation, deltas: list[Delta]) -> None:
-        for delta in deltas:
-            if delta.finish_reason is not None:
-                self._retire(generation, generation.choices[delta.index])
+    def _report(self, request_id: str, deltas: list[Delta]) -> None:
         stats = None
-        if generation.unfinished == 0:
-            stats = generation.stats()
-            self.counters.count_request(stats)
-        self._updates.append(Update(generation.request.id, deltas, stats))
+        for delta in deltas:
+            if delta.finish_reason is None:
+                continue
+            generation = self._generations[request_id]
+            self._retire(generation, generation.choices[delta.index])
+            if generation.unfinished == 0:
+                stats = generation.stats()
+                self.counters.count_request(stats)
+        self._updates.append(Update(request_id, deltas, stats))
 
     def _fail(self, generation: Generation, error: Exception) -> None:
         for choice in generation.choices:
@@ -301,23 +308,28 @@ class EngineCore:
             del self._generations[generation.request.id]
 
     def _account(self, plan: StepPlan, start: float, end: float) -> None:
-        rows = {"prefill": 0, "decode": 0}
+        prefill_rows = decode_rows = 0
         for work in plan.work:
             if (choice := self._choices.get(work.sequence)) is None:  # Aborted in flight.
                 continue
+            tokens, decodes = work.end - work.start, work.start >= choice.prompt_length
+            if decodes:
+                decode_rows += tokens
+                if self.traces is None:
+                    continue
+            else:
+                prefill_rows += tokens
             generation = self._generations[choice.request_id]
-            tokens = work.end - work.start
-            phase = "decode" if work.start >= choice.prompt_length else "prefill"
-            rows[phase] += tokens
             if self.traces is not None:
                 if generation.started is None:
                     self.traces.record(choice.request_id, "queue", generation.arrived, start, 0, 0)
+                phase = "decode" if decodes else "prefill"
                 self.traces.record(choice.request_id, phase, start, end, choice.index, tokens)
             generation.started = generation.started or start
         # Steps in flight overlap, and the time that they share is counted once.
         seconds, self._last_collected = end - max(start, self._last_collected), end
-        if any(rows.values()):
-            self.counters.count_step(rows["prefill"], rows["decode"], seconds)
+        if prefill_rows or decode_rows:
+            self.counters.count_step(prefill_rows, decode_rows, seconds)
 
 
 def _out_of_memory(sequence: Sequence) -> GenerationError:

@@ -24,10 +24,10 @@ class Histogram:
         return dict(zip(BOUNDS, itertools.accumulate(self.counts.copy()), strict=True))
 
 
-def observe(histogram: Histogram, seconds: float) -> None:
+def observe(histogram: Histogram, seconds: float, count: int = 1) -> None:
     """Count a duration. This is no method, since users get histograms only to read them."""
-    histogram.counts[bisect.bisect_left(BOUNDS, seconds)] += 1
-    histogram.seconds += seconds
+    histogram.counts[bisect.bisect_left(BOUNDS, seconds)] += count
+    histogram.seconds += count * seconds
 
 
 @dataclass

@@ -42,6 +42,11 @@ class LogitsProcessors:
     def forces_end(self) -> bool:
         return self._rules is not None and self._rules.forces_end
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it changes no logit, whatever tokens follow."""
+        return not (self._has_penalty or self._slots) and self._rules is None
+
     def count(self, token: int) -> None:
         if self._rules is not None:
             self._rules.add(token)

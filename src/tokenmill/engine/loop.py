@@ -209,17 +209,18 @@ class EngineLoop:
         # Under the lock, so that no update can follow the error from `_end`.
         with self._lock:
             for update in updates:
-                if (submission := self._running(update.request_id)) is None:
+                if not (submissions := self._submissions.get(update.request_id)):
                     continue
+                submission = submissions[0]
                 if update.is_last:
                     self._retire(submission)
                 if wake := submission.deliver([update]):
                     sleepers.setdefault(wake, []).append(submission)
-        for wake, submissions in sleepers.items():
+        for wake, woken in sleepers.items():
             try:
                 wake()
             except RuntimeError:  # The callers' event loop has closed.
-                for submission in submissions:
+                for submission in woken:
                     self.withdraw(submission)
 
     def _running(self, request_id: str) -> Submission | None:

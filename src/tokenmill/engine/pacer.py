@@ -45,7 +45,7 @@ class _Timing(NamedTuple):
 
 class Pacer:
     def __init__(self, chunk_limit: int) -> None:
-        self._chunk_limit = chunk_limit
+        self._may_hold = chunk_limit >= _USUAL_CHUNK
         self._streams: list[Sequence] = []
         self._load = 0.0
         self._decode: _Timing | None = None
@@ -95,16 +95,15 @@ class Pacer:
             if decodes:
                 self._time_decoding(seconds)
             return
-        self._steps_untimed += 1
+        self._steps_untimed += owed <= 0
         if decodes:  # Rows may hide behind the reading of weights, and are still not free.
             seconds = max(seconds - self._decode_seconds, seconds / 4)
         positions = sum((work.end - work.start) * work.end for work in chunks)
         load = _token_load(positions // tokens)
         self._tokens[int(load).bit_length()] = _Timing(load, max(seconds, 1e-6) / tokens)
-        if self._streams and self._chunk_limit >= _USUAL_CHUNK:
+        if self._streams and self._may_hold:
             turn = self._turn_seconds(min(work.sequence.request.priority for work in chunks))
-            was_cut = tokens >= self._chunk_limit or turn > _LONGEST_SECONDS
-            if was_cut and turn > _SMOOTH_SECONDS:
+            if turn > _SMOOTH_SECONDS:
                 self._owed_seconds = (_ENOUGH * turn if decodes else owed) - seconds
 
     @property

@@ -55,10 +55,13 @@ class Reply:
     def has_met_stop(self) -> bool:
         return self._collector.stops.matched is not None
 
-    def add(self, token: int, delta: Delta, watches_stops: bool) -> None:
-        self._collector.delta = delta
-        self._collector.watches_stops = watches_stops
-        self._parser.add(self._detokenizer.add(token))
+    def add(self, token: int, delta: Delta, watches_stops: bool) -> bool:
+        """Returns whether the token belongs to the thoughts."""
+        collector, parser = self._collector, self._parser
+        collector.delta, collector.watches_stops = delta, watches_stops
+        was_thinking = parser.is_thinking
+        parser.add(self._detokenizer.add(token))
+        return was_thinking or parser.is_thinking
 
     def finish(self, reason: FinishReason, delta: Delta) -> None:
         """Release the text that was held back."""

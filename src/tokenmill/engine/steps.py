@@ -5,16 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from itertools import islice
 
 import numpy as np
 
 from tokenmill.contracts.backend import AsyncExecutor, Executor, StepResult
 from tokenmill.contracts.batch import Batch
-from tokenmill.contracts.constraint import Mask
 from tokenmill.contracts.errors import StepError
-from tokenmill.contracts.sampling import ADJUSTMENT, NO_MASKS, ROW_PARAMS, Records, SamplingMetadata
-from tokenmill.engine.choice import Choice, RowParams, RowSampling, ScoredRow, scoring
+from tokenmill.contracts.sampling import ADJUSTMENT, NO_MASKS, ROW_PARAMS, SamplingMetadata
+from tokenmill.engine.choice import Choice, RowSampling, ScoredRow, scoring
 from tokenmill.engine.encoder import run_whole
 from tokenmill.engine.speculation.speculator import Draft, Speculator
 from tokenmill.ir.arrays import indices
@@ -115,8 +113,11 @@ class StepQueue:
         if run is None:
             return step
         result = run.wait()
-        rows = iter(result.records.tolist())
-        step.samples = [(w, list(islice(rows, len(w.outputs) + len(w.draft)))) for w in run.works]
+        rows, start = result.records.tolist(), 0
+        for work in run.works:
+            end = start + len(work.outputs) + len(work.draft)
+            step.samples.append((work, rows[start:end]))
+            start = end
         step.seconds += result.seconds
         if self._speculator is not None:
             try:
@@ -152,7 +153,8 @@ class StepQueue:
                 rows += [scoring(position, 0, 0) for position in work.outputs]
                 continue
             choice = self._choices[work.sequence]
-            rows += map(choice.sampling_at, work.outputs)
+            for position in work.outputs:
+                rows.append(choice.sampling_at(position))
             if work.draft:
                 possible = choice.draft_sampling(work.draft)
                 work.draft[:] = possible
@@ -164,10 +166,11 @@ class StepQueue:
         batch, choices = plan.batch(self._tables), self._choices
         if self._async is not None:  # It may read them while the next batch is made.
             batch = replace(batch, block_tables=tuple(own.copy() for own in batch.block_tables))
+        own = [choices[work.sequence] for work in plan.work]
+        if not [one for one in own if one.attached is not None or one.adapter is not None]:
+            return batch
         # The choice of each of the batch's sequences, of which a tree of drafts has several.
         own = [choices[work.sequence] for work in plan.work for _ in range(1 + len(work.forks))]
-        if all(choice.attached is None and choice.adapter is None for choice in own):
-            return batch
         counts = np.diff(batch.row_starts)
         source_lens = np.minimum(
             batch.past_lens, indices([choice.prompt.source_length for choice in own])
@@ -188,18 +191,11 @@ class StepQueue:
         )
 
 
-def _sampling_metadata(rows: Iterable[RowSampling]) -> SamplingMetadata:
-    params: list[RowParams] = []
-    adjustments: list[Records] = []
-    masks: list[Mask] = []
-    for row_params, row_adjustments, mask in rows:
-        params.append(row_params)
-        if row_adjustments is not None:
-            adjustments.append(row_adjustments)
-        if mask is not None:
-            masks.append(mask)
+def _sampling_metadata(rows: list[RowSampling]) -> SamplingMetadata:
+    adjustments = [row[1] for row in rows if row[1] is not None]
+    masks = [row[2] for row in rows if row[2] is not None]
     return SamplingMetadata(
-        np.array(params, ROW_PARAMS),
+        np.frombuffer(bytearray().join([row[0] for row in rows]), ROW_PARAMS),
         np.concatenate(adjustments) if adjustments else _NO_ADJUSTMENTS,
         np.array(masks) if masks else NO_MASKS,
     )

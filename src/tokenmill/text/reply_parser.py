@@ -56,8 +56,8 @@ class ReplyParser:
         self._reading = self._read_reply()
 
     def add(self, text: str) -> None:
-        self._scanner.text += text
-        next(self._reading)
+        if self._scanner.add(text):
+            next(self._reading)
 
     def finish(self) -> None:
         self._scanner.has_ended = True

@@ -31,6 +31,19 @@ class Scanner:
         self.has_ended = False
         self.history: list[str] | None = None
         """While it is a list, it gets all that is read."""
+        # While `copy_until` waits and holds nothing back: its markers' first characters, its
+        # `trim` and its sink.
+        self._copying: tuple[set[str], str, Sink] | None = None
+
+    def add(self, text: str) -> bool:
+        """Take more text. Returns False if it went straight to a sink, and no reader need run."""
+        if self._copying is not None and text:
+            openings, trim, sink = self._copying
+            if text[-1] not in trim and openings.isdisjoint(text):
+                sink(text)
+                return False
+        self.text += text
+        return True
 
     def peek(self, *options: str) -> Reading[str | None]:
         """The first of the options that comes next. Nothing is read."""
@@ -121,6 +134,7 @@ class Scanner:
         Characters of `trim` straight before the marker go to `trimmed`.
         """
         held: list[str] = []  # Characters of `trim`, set aside so that they are searched only once.
+        copying = {marker[0] for marker in markers}, trim, sink
         while True:
             if found := [(self.text.find(m), m) for m in markers if m in self.text]:
                 start, marker = min(found)
@@ -137,7 +151,9 @@ class Scanner:
                 held.clear()
             if rest := piece[len(certain) :]:
                 held.append(rest)
+            self._copying = None if held or self.text or self.history is not None else copying
             yield
+            self._copying = None
 
     def read_until(self, *markers: str) -> Reading[str]:
         pieces: list[str] = []

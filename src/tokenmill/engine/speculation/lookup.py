@@ -1,12 +1,13 @@
 """Guesses that a text goes on as it did before, in this request or in its caller's earlier ones."""
 
-from collections import Counter
 from collections.abc import Sequence as Items
+from operator import itemgetter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from tokenmill.engine.speculation.drafter import Drafter, Guess
 from tokenmill.engine.speculation.suffix_index import LONGEST_MATCH, Match, SuffixIndex
+from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_budget import EXTRA_OUT_ROWS
@@ -14,6 +15,9 @@ from tokenmill.scheduler.step_plan import Work
 
 # A long prompt is indexed over several steps, so that no stream pauses for it.
 _INDEXED_A_STEP = 1024
+# Among more, a reply is indexed only a page at a time, and before each of its own searches.
+_FEW_SEQUENCES = 16
+_LATEST_TOKENS = PAGE_TOKENS + 1 + EXTRA_OUT_ROWS
 # After a match of this length, a text that departs from its source is likely to come back to it,
 # as where only a name has changed. That is expected for so many tokens, in which the source may
 # have a few more. A match that is found there counts as so much longer.
@@ -44,15 +48,20 @@ class LookupDrafter(Drafter):
     def follow(self, works: Items[Work]) -> None:
         spare = _INDEXED_A_STEP
         for work in works:
-            # Each sequence keeps up with its own reply, whatever the others' prompts take.
-            spare -= self._index.add(work.sequence, max(spare, 1 + EXTRA_OUT_ROWS))
+            sequence = work.sequence
+            has_new_page = len(sequence.tokens) // PAGE_TOKENS != (work.start + 1) // PAGE_TOKENS
+            if has_new_page or sequence.finished or len(works) <= _FEW_SEQUENCES:
+                # Each sequence keeps up with its own reply, whatever the others' prompts take.
+                spare -= self._index.add(sequence, max(spare, _LATEST_TOKENS))
 
     def reset(self) -> None:
         self._index.clear()
 
     def _matches_of(self, node: DraftNode) -> list[Match]:
         matches = []
-        if node.parent is not None:
+        if node.parent is None:
+            self._index.add(node.sequence, _LATEST_TOKENS)
+        else:
             matches = self._index.advance(self._matches[node.parent], node.token)
         if not matches:
             text = node.sequence.tokens[-LONGEST_MATCH:] + node.guessed_tokens()
@@ -80,13 +89,13 @@ def _votes(matches: list[Match]) -> list[Guess]:
     """The tokens that followed, the likeliest first. A longer match has more say."""
     if not matches:
         return []
-    weights: Counter[int] = Counter()
+    weights: dict[int, int] = {}
     longest: dict[int, int] = {}
     for token, length, _ in matches:
-        weights[token] += length**2
+        weights[token] = weights.get(token, 0) + length**2
         longest[token] = max(length, longest.get(token, 0))
-    total = weights.total()
+    total = sum(weights.values())
     return [
         Guess(token, weight / total * (1 - 1.5 / longest[token]))
-        for token, weight in weights.most_common()
+        for token, weight in sorted(weights.items(), key=itemgetter(1), reverse=True)
     ]

@@ -153,7 +153,7 @@ class Speculator:
         rows = plan.rows
         step = _Step(self._cost, rows, rows)
         if not self._fixed_length and not self._may_pay(step):
-            self._wants_model &= not _only_decodes(plan) or self._is_plain_step_due
+            self._wants_model &= rows > len(plan.work) or self._is_plain_step_due
             return []
         plan.spare_rows = min(plan.spare_rows, self._most_rows)
         longest = self._fixed_length or _LONGEST_DRAFT
@@ -305,4 +305,4 @@ class Speculator:
 
 
 def _only_decodes(plan: StepPlan) -> bool:
-    return all(work.end - work.start == 1 for work in plan.work)
+    return not [work for work in plan.work if work.end - work.start > 1]

@@ -14,18 +14,19 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tokenmill.ir.state import PAGE_TOKENS
+from tokenmill.native import _native
 from tokenmill.scheduler.sequence import Sequence
 
 LONGEST_MATCH = 32
-_GRAM_SIZES = (12, 4, 2)
-_MATCHES_A_SIZE = 8
+# These two follow native/runtime/suffix_ring.h.
+_LONGEST_GRAM, _LINKS_AN_ENTRY = 12, 9
 # An upper bound on an entry of `_page_ends`, with its key.
 _BYTES_A_PAGE = 320
 
 
 def index_bytes(capacity: int) -> int:
     """The most memory that an index of so many tokens takes."""
-    arrays = 8 + 3 * 4 + 2 * 4 * len(_GRAM_SIZES)
+    arrays = 8 + 4 * _LINKS_AN_ENTRY
     return capacity * (arrays + _BYTES_A_PAGE // PAGE_TOKENS)
 
 
@@ -49,25 +50,16 @@ class _Cursor:
 
 
 class SuffixIndex:
-    """A sequence matches only text under its own cache root, as in the prefix cache.
-
-    Each token has an entry, which is linked to its neighbours in the text. Entry 0 stands for none.
-    Links to overwritten entries stay, so a search checks the owner of each entry that it reaches.
-    """
+    """A sequence matches only text under its own cache root, as in the prefix cache."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.clear()
 
     def clear(self) -> None:
-        def entries(dtype: type[np.integer] = np.int32) -> memoryview:
-            return np.zeros(self.capacity + 1, dtype).data
-
-        self._owners = entries(np.int64)
-        self._tokens, self._before, self._after = entries(), entries(), entries()
-        # For each size: the latest entry by the hash of the n-gram that it ends, and by each entry
-        # the one before it with that hash.
-        self._chains = [(size, entries(), entries()) for size in _GRAM_SIZES]
+        entries = self.capacity + 1
+        owners, links = np.zeros(entries, np.int64), np.zeros(_LINKS_AN_ENTRY * entries, np.int32)
+        self._ring = _native.SuffixRing(owners, links)
         self._added = 0
         # The serial of each whole page's last token, by the page's hash in the prefix cache.
         self._page_ends: OrderedDict[bytes, int] = OrderedDict()
@@ -79,71 +71,28 @@ class SuffixIndex:
         """Index up to so many more of a sequence's tokens, and return their number."""
         cursor, text = self._cursor(sequence), sequence.tokens
         start, stop = cursor.length, min(len(text), cursor.length + most_tokens)
-        owner, capacity = cursor.owner, self.capacity
-        last = self._entry(cursor.serial) if self._holds(cursor.serial) else 0
-        for end in range(start + 1, stop + 1):
-            self._added += 1
-            entry = self._entry(self._added)
-            self._owners[entry] = owner
-            self._tokens[entry] = max(text[end - 1], -1)  # An image's placeholders match nothing.
-            self._before[entry], self._after[entry] = last, 0
-            self._after[last] = entry
-            last = entry
-            for size, latest, earlier in self._chains:
-                slot = hash((owner, *text[max(0, end - size) : end])) % capacity
-                earlier[entry], latest[slot] = latest[slot], entry
-            if end % PAGE_TOKENS == 0:
-                self._note_page(_key_of(sequence, end // PAGE_TOKENS))
-            cursor.length, cursor.serial = end, self._added
+        if start == stop:
+            return 0
+        first = min(start, _LONGEST_GRAM - 1)
+        self._added = self._ring.add(cursor.owner, cursor.serial, text[start - first : stop], first)
+        cursor.length, cursor.serial = stop, self._added
+        for pages in range(start // PAGE_TOKENS + 1, stop // PAGE_TOKENS + 1):
+            self._note_page(_key_of(sequence, pages), self._added - (stop - pages * PAGE_TOKENS))
         return stop - start
 
     def search(self, sequence: Sequence, suffix: list[int]) -> list[Match]:
         """Where the end of `suffix` has occurred: longer n-grams first, and the latest first."""
-        owner = self._cursor(sequence).owner
-        lengths: dict[int, int] = {}
-        for size, latest, earlier in self._chains:
-            entry = latest[hash((owner, *suffix[-size:])) % self.capacity]
-            for _ in range(_MATCHES_A_SIZE):
-                if not entry:
-                    break
-                if entry not in lengths:
-                    lengths[entry] = self._matching_length(owner, entry, suffix)
-                entry = earlier[entry]
-        shortest = min(_GRAM_SIZES)
-        return self._following([pair for pair in lengths.items() if pair[1] >= shortest])
+        return list(map(Match._make, self._ring.search(self._cursor(sequence).owner, suffix)))
 
     def advance(self, matches: list[Match], token: int) -> list[Match]:
         """Those of the matches that go on with `token`, each one token further."""
-        return self._following([(m.entry, m.length + 1) for m in matches if m.token == token])
+        ends = [(match.entry, match.length + 1) for match in matches if match.token == token]
+        return list(map(Match._make, self._ring.following(ends)))
 
     def search_after(self, sequence: Sequence, entry: int, reach: int) -> list[Match]:
         """Where the sequence's last token occurs among `reach` tokens of the text from `entry`."""
-        owner, ends = self._cursor(sequence).owner, []
-        for _ in range(reach):
-            if self._owners[entry] != owner:
-                break
-            if self._tokens[entry] == sequence.tokens[-1]:
-                suffix = sequence.tokens[-LONGEST_MATCH:]
-                ends.append((entry, self._matching_length(owner, entry, suffix)))
-            entry = self._after[entry]
-        return self._following(ends)
-
-    def _following(self, ends: list[tuple[int, int]]) -> list[Match]:
-        """From entries and their lengths. A successor is newer, so it is never overwritten yet."""
-        successors = ((self._after[entry], length) for entry, length in ends)
-        return [
-            Match(self._tokens[entry], length, entry)
-            for entry, length in successors
-            if entry and self._tokens[entry] >= 0
-        ]
-
-    def _matching_length(self, owner: int, entry: int, suffix: list[int]) -> int:
-        owners, tokens, before = self._owners, self._tokens, self._before
-        for length, token in enumerate(reversed(suffix)):
-            if owners[entry] != owner or tokens[entry] != token:
-                return length
-            entry = before[entry]
-        return len(suffix)
+        owner, suffix = self._cursor(sequence).owner, sequence.tokens[-LONGEST_MATCH:]
+        return list(map(Match._make, self._ring.search_after(owner, entry, reach, suffix)))
 
     def _cursor(self, sequence: Sequence) -> _Cursor:
         """A new one starts after the pages that are indexed, such as a chat's earlier turns."""
@@ -159,20 +108,14 @@ class SuffixIndex:
             cursor.length, cursor.serial = pages * PAGE_TOKENS, serial
         return cursor
 
-    def _note_page(self, key: bytes) -> None:
-        self._page_ends[key] = self._added
+    def _note_page(self, key: bytes, serial: int) -> None:
+        self._page_ends[key] = serial
         self._page_ends.move_to_end(key)
         if len(self._page_ends) > self.capacity // PAGE_TOKENS:
             self._page_ends.popitem(last=False)
 
-    def _entry(self, serial: int) -> int:
-        return 1 + serial % self.capacity
-
-    def _holds(self, serial: int) -> bool:
-        """Whether that token's entry outlasts the next one that is added."""
-        return serial > max(0, self._added + 1 - self.capacity)
-
 
 def _key_of(sequence: Sequence, pages: int) -> bytes:
     """The hash of a sequence's root and of its first pages."""
-    return sequence.page_content(pages, 0)[0]
+    keys = sequence.page_keys
+    return keys[pages] if pages < len(keys) else sequence.page_content(pages, 0)[0]
