@@ -18,6 +18,9 @@ class Machine:
         self.scheduler = Scheduler(limits_of(256, chunk_limit, pages=10_000))
         self.pacer = Pacer(chunk_limit)
         self.now, self.longest_step, self.stream_times, self.added = 0.0, 0.0, [], 0
+        self.add_streams(1)  # An engine's warm-up decodes.
+        self.step()
+        self.scheduler.finish(self.scheduler.running[0])
 
     def add(self, length, priority=0):
         self.added += 1
@@ -111,8 +114,5 @@ def test_a_quick_prompt_does_not_lengthen_the_chunks_of_a_deep_one():
 @pytest.mark.parametrize(("reading", "seconds"), [(0.005, 0.25), (0.05, 1), (0.5, 4), (5, 10)])
 def test_a_step_without_streams_is_longer_on_a_slower_model(reading, seconds):
     machine = Machine(reading, reading / 5)
-    machine.add_streams(1)
-    machine.step()
-    machine.scheduler.finish(machine.scheduler.running[0])
     machine.pacer.begin_step([])
     assert machine.pacer.seconds(0) == pytest.approx(seconds, rel=0.25)

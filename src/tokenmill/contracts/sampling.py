@@ -68,5 +68,5 @@ class SamplingMetadata:
 
         Log probabilities are the model's own, before any adjustment or filter.
         """
-        columns = 1 + self.params["top_logprobs"].max(initial=0)
+        columns = 1 + max([0, *self.params["top_logprobs"].tolist()])  # Quicker than a reduction.
         return np.zeros((len(self.params), columns), SCORED_TOKEN)

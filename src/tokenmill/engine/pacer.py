@@ -45,7 +45,7 @@ class _Timing(NamedTuple):
 
 class Pacer:
     def __init__(self, chunk_limit: int) -> None:
-        self._may_hold = chunk_limit >= _USUAL_CHUNK
+        self._chunk_limit = chunk_limit
         self._streams: list[Sequence] = []
         self._load = 0.0
         self._decode: _Timing | None = None
@@ -88,7 +88,7 @@ class Pacer:
 
     def observe(self, plan: StepPlan, seconds: float) -> None:
         chunks = [work for work in plan.work if work.end - work.start > 1]
-        tokens = sum(work.end - work.start for work in chunks)
+        tokens = sum([work.end - work.start for work in chunks])
         decodes = bool(self._streams) and len(chunks) < len(plan.work)
         owed, self._owed_seconds = self._owed_seconds, 0.0
         if tokens < _SMALLEST_CHUNK:
@@ -101,10 +101,13 @@ class Pacer:
         positions = sum((work.end - work.start) * work.end for work in chunks)
         load = _token_load(positions // tokens)
         self._tokens[int(load).bit_length()] = _Timing(load, max(seconds, 1e-6) / tokens)
-        if self._streams and self._may_hold:
+        if self._streams and self._chunk_limit >= _USUAL_CHUNK:
             turn = self._turn_seconds(min(work.sequence.request.priority for work in chunks))
-            if turn > _SMOOTH_SECONDS:
-                self._owed_seconds = (_ENOUGH * turn if decodes else owed) - seconds
+            owed = (_ENOUGH * turn if decodes else owed) - seconds
+            # A further step reads the weights again, which a small remainder is not worth.
+            is_worthwhile = tokens >= self._chunk_limit or owed > (self._quickest_decode or 0)
+            if is_worthwhile and turn > _SMOOTH_SECONDS:
+                self._owed_seconds = owed
 
     @property
     def _decode_seconds(self) -> float:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tokenmill.scheduler.sequence import BlockTable, Sequence
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Branch:
     start: int
     """The position of its first node."""
@@ -23,7 +23,7 @@ class Branch:
     """
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class DraftNode:
     sequence: Sequence
     token: int

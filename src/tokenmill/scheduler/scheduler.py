@@ -142,7 +142,8 @@ class Scheduler:
             if len(sequence.tokens) - sequence.computed > 1:
                 budget.add(sequence)
         # Admitting straight after pages have run out would only cause the next pre-emption.
-        if preemptions == self.preemptions and not self._admit_all(budget, may_preempt):
+        may_admit = bool(self.waiting) and preemptions == self.preemptions
+        if may_admit and not self._admit_all(budget, may_preempt):
             return plan
         chunks = budget.divide()
         decodes = not chunks or (self.limits.mixes_phases and not holds_streams)

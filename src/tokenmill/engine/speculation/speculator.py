@@ -161,8 +161,8 @@ class Speculator:
         drafts = [Draft(work, work.start + own) for work, own in rooms if own > 0]
         leaves = [_Leaf(d, DraftNode.root_of(d.work.sequence), 1.0) for d in drafts]
         self._idle_steps += bool(leaves)
-        while leaves and plan.spare_rows:
-            leaves = self._add_level(self._candidates(leaves, step), step, plan, scheduler)
+        while leaves and plan.spare_rows and (candidates := self._candidates(leaves, step)):
+            leaves = self._add_level(candidates, step, plan, scheduler)
         self._drafting_seconds = step.drafting_seconds
         return drafts
 
@@ -213,6 +213,8 @@ class Speculator:
     def _candidates(self, leaves: list[_Leaf], step: _Step) -> list[_Candidate]:
         """The guesses for the next level, the likeliest first."""
         found = {} if self._lookup is None else self._lookup.guess(leaves)
+        if not found and self._model is None:
+            return []
         sure = {leaf for leaf, own in found.items() if own[0].chance >= _SURE_MATCH}
         asked = [leaf for leaf in leaves if leaf.is_modelled and leaf not in sure]
         asked = [] if self._model is None else self._ask_if_it_pays(self._model, asked, step, found)
