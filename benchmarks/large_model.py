@@ -108,8 +108,6 @@ class Simulation:
         self.core = core.EngineCore(self.executor, tokenizer, settings, drafts)
         self._random = random.Random(0)
         self._requests = 0
-        self.add(8, 4)  # As an engine's warm-up.
-        self.run()
 
     def add(self, length: int, max_tokens: int | None = None, is_cached: bool = False) -> None:
         """A prompt that `is_cached` is put into the prefix cache first, at no cost."""
@@ -175,12 +173,12 @@ def prefill_share(tokenizer: Tokenizer, streams: int, longest: int, length: int)
 
 
 def python_seconds(tokenizer: Tokenizer, longest: int, looks_up: bool) -> list[float]:
-    """For steps of 256 streams, once lookup has indexed what it will of their prompts."""
+    """For steps of 256 streams, without handing their updates to the callers."""
     drafts = speculator.Speculator(LookupDrafter(2**20), None) if looks_up else None
     with simulated_time() as clock:
         simulation = Simulation(clock, tokenizer, drafts)
         simulation.add_streams(256, longest)
-        return [simulation.step() for _ in range(400)][200:]
+        return [simulation.step() for _ in range(300)][100:]
 
 
 def speedup(
@@ -190,8 +188,9 @@ def speedup(
     streams: int,
     length: int,
     reply: int,
+    is_cached: bool,
 ) -> float:
-    """Of a draft model, on replies to prompts that only the target has in its cache."""
+    """Of a draft model, on whole requests. A cached prompt is cached for the target alone."""
     seconds = []
     with simulated_time() as clock:
         plan = SimpleNamespace(state=[None], context_window=WINDOW, vocabulary_size=VOCABULARY)
@@ -200,7 +199,7 @@ def speedup(
         for drafts in (None, speculator.Speculator(None, model)):
             simulation = Simulation(clock, tokenizer, drafts)
             for _ in range(streams):
-                simulation.add(length - reply, reply, is_cached=True)
+                simulation.add(length - reply, reply, is_cached)
             seconds.append(simulation.run())
     return seconds[0] / seconds[1]
 
@@ -216,17 +215,15 @@ def print_prefill(tokenizer: Tokenizer, longest: int) -> None:
         "| Streams | Their longest context | Prompt | Share of its rate alone |\n|---|---|---|---|"
     )
     for streams, context in ((1, 4096), (16, 16384), (255, 4096), (255, longest)):
-        for length in (8192, longest - 1):
+        for length in (longest // 8, longest - 1) if streams == 1 else (longest // 2,):
             share = prefill_share(tokenizer, streams, context, length)
             print(f"| {streams} | {context} | {length} | {share:.2f} |", flush=True)
 
 
 def print_python(tokenizer: Tokenizer, longest: int) -> None:
-    print(
-        "| Longest of 256 contexts | Drafts | Python's ms a step: median | Mean |\n|---|---|---|---|"
-    )
+    print("| Longest of 256 contexts | Drafts | Median ms a step | Mean |\n|---|---|---|---|")
     for context in (4096, longest):
-        for looks_up in (False, True):
+        for looks_up in (False, True) if context < longest else (True,):
             seconds = python_seconds(tokenizer, context, looks_up)
             median, mean = 1000 * statistics.median(seconds), 1000 * statistics.mean(seconds)
             name = "lookup" if looks_up else "none"
@@ -234,14 +231,16 @@ def print_python(tokenizer: Tokenizer, longest: int) -> None:
 
 
 def print_speculation(tokenizer: Tokenizer, longest: int) -> None:
-    print("| Draft model | Right | Streams | Context | Reply | Speed-up |\n" + "|---" * 6 + "|")
-    loads = [(1, 1024, 512), (1, 8192, 32), (1, 8192, 512), (1, longest, 512), (256, 4096, 64)]
-    for name, costs in (("1B", LLAMA_1B), ("8B", LLAMA_8B)):
-        for accuracy in (0.8, 0.0):
-            for streams, length, reply in loads:
-                ratio = speedup(tokenizer, costs, accuracy, streams, length, reply)
-                row = f"| {name} | {accuracy:.0%} | {streams} | {length} | {reply} | {ratio:.2f} |"
-                print(row, flush=True)
+    print(
+        "| Streams | Context | Reply | Prompt | 1B | 8B | 1B, always wrong |\n" + "|---" * 7 + "|"
+    )
+    drafters = [(LLAMA_1B, 0.8), (LLAMA_8B, 0.8), (LLAMA_1B, 0.0)]
+    loads = [(1, 640, 512, False), (1, 8192, 512, False), (1, longest, 512, False)]
+    loads += [(1, 8192, 32, True), (1, longest, 512, True), (16, 4096, 64, True)]
+    for load in [*loads, (256, longest // 16, 32, True)]:
+        ratios = [f"{speedup(tokenizer, *drafter, *load):.2f}" for drafter in drafters]
+        cells = [*map(str, load[:3]), "cached" if load[3] else "new", *ratios]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 TABLES = {"prefill": print_prefill, "python": print_python, "speculation": print_speculation}

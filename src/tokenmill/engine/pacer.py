@@ -24,7 +24,7 @@ _USUAL_CHUNK = 512
 # Attention over so many tokens is taken to cost as much as the rest of a token.
 _CONTEXT_A_ROW = 2048
 # Beside prefill, decoding is timed again after so many steps, or sooner if its load has changed.
-_MOST_STEPS_UNTIMED, _FEWEST_STEPS_UNTIMED = 16, 3
+_MOST_STEPS_UNTIMED = 16
 _SIMILAR_LOAD = 1.5
 # Prefill that has had this share of its time lets the streams decode.
 _ENOUGH = 5 / 6
@@ -51,7 +51,8 @@ class Pacer:
         self._decode: _Timing | None = None
         self._last_decode: _Timing | None = None
         self._quickest_decode: float | None = None
-        self._steps_untimed = _FEWEST_STEPS_UNTIMED
+        self._steps_untimed = 0
+        self._times_decoding = False
         # A prefill token's time, for each doubling of its position.
         self._tokens: dict[int, _Timing] = {}
         self._owed_seconds = 0.0
@@ -68,10 +69,11 @@ class Pacer:
         ]
         self._streams = streams
         self._load = len(streams) + sum([own.computed for own in streams]) / _CONTEXT_A_ROW
+        self._times_decoding = not self._times_decoding and self._must_time_decoding()
 
     def chunk_tokens(self, sequence: Sequence) -> int:
         """The scheduler's `Pace`."""
-        if self._must_time_decoding():
+        if self._times_decoding:
             return 1
         if not self._tokens:
             return 2 * _SMALLEST_CHUNK if self._streams else _FIRST_CHUNK
@@ -124,7 +126,7 @@ class Pacer:
 
     def _must_time_decoding(self) -> bool:
         """A step with next to no prefill shows what decoding takes, and is not lost to streams."""
-        if not self._streams or self.holds_streams or self._steps_untimed < _FEWEST_STEPS_UNTIMED:
+        if not self._streams or self.holds_streams:
             return False
         if self._decode is None:
             return True

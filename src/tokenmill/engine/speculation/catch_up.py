@@ -66,4 +66,5 @@ class CatchUp:
 
 
 def _room(sequence: Sequence) -> int:
-    return sequence.max_length - len(sequence.tokens)
+    """How many tokens drafts could still give. The first and the last are never drafted."""
+    return sequence.max_length - len(sequence.tokens) - 2

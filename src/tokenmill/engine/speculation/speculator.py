@@ -182,9 +182,10 @@ class Speculator:
             drafter.follow(plan.work)
         if self._catch_up is not None:
             self._catch_up.earn(seconds, self._saved_seconds(plan, drafts, seconds))
-            if self._wants_model and self._cost.seconds(1):
+            if self._wants_model:
+                token_seconds = self._cost.seconds(1) or seconds  # Before any decoding, a bound.
                 sequences = (work.sequence for work in plan.work)
-                self._catch_up.run(sequences, _MOST_SAVED * self._cost.seconds(1))
+                self._catch_up.run(sequences, _MOST_SAVED * token_seconds)
 
     def forget_page(self, group: int, page: int) -> None:
         for drafter in self.drafters:
