@@ -63,9 +63,9 @@ class Inputs:
     def _take(self, owner, one, rows):
         self.done.append((owner, one, rows))
 
-    def advance(self, slices=1):
+    def advance(self, slices=1, seconds=0):
         for _ in range(slices):
-            self.encoder.advance(lambda priority: 0)
+            self.encoder.advance(lambda priority: seconds)
 
     def finish(self):
         """Returns the owners in the order of their results, which it checks."""
@@ -102,8 +102,7 @@ def test_a_less_urgent_text_waits_for_seven_batches_at_most(encoder_executor):
     inputs.add("batch", 5, priority=1)
     for number in range(8):
         inputs.add(number, 5)
-        while len(inputs.done) <= number:
-            inputs.advance()
+        inputs.advance(seconds=600)
     assert inputs.finish() == [*range(7), "batch", 7]
 
 

@@ -23,7 +23,7 @@ from tokenmill.contracts.request import EncodeRequest, RequestStats, Update
 from tokenmill.ir.arrays import F32, I32, indices
 
 NO_BARRIER = sys.maxsize
-# A request with up to so many tokens left is short.
+# A request with up to so many tokens is short.
 _SHORT_ROWS = 512
 # After so many batches that have passed other work, that work has a turn.
 _MOST_PASSES = 7
@@ -52,6 +52,7 @@ class _Queue:
     priority: int
     jobs: deque[_Job] = field(default_factory=deque)
     rows: int = 0
+    """Those that have begun count too, so that a request never passes itself."""
 
     @property
     def rank(self) -> _Rank:
@@ -175,7 +176,6 @@ class Encoder:
                 break
             jobs.append(queue.jobs.popleft())
             rows -= len(encoder_input.tokens)
-            queue.rows -= len(encoder_input.tokens)
             if queue.jobs:
                 self._queues.move_to_end(owner)
                 owners.append(owner)
