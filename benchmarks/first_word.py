@@ -35,7 +35,7 @@ def seconds_to_first_word(
         first = process.stdout.read(1)
         seconds = time.perf_counter() - start
         notices = process.communicate()[1].decode()
-    assert first and process.returncode == 0, notices
+    assert (len(first), process.returncode) == (1, 0), notices
     assert ("runs on the server" in notices) != ("--no-server" in flags), notices
     return seconds
 

@@ -22,6 +22,7 @@ from tokenmill.cli import main
 from tokenmill.config.engine import Mode
 from tokenmill.ir.state import CacheFormat
 from tokenmill.quant.recipes import RECIPES
+from tokenmill.server import owner_routes
 from tokenmill.server.app import create_app
 from tokenmill.server.llm_inference.schema import PredictionResult
 from tokenmill.server.registry.local import LocalModels
@@ -164,6 +165,8 @@ def routes():
     settings = ServerSettings(enable_tracing=True, enable_debug=True, transfer=transfer)
     server = create_app(Service(LocalModels([], None), settings))
     found = [one for one in iter_route_contexts(server.routes) if "/assets" not in one.path_format]
+    private = {route.path for route in owner_routes.router.routes}
+    found = [one for one in found if one.path_format not in private]
     return {
         method: sorted(route.path_format for route in found if method in route.methods)
         for method in ("GET", "POST", "PUT", "DELETE")
