@@ -2,8 +2,8 @@
 
 It fails unless the killed job gives each row once, with the bits of the unbroken job and of the
 engine. Both rates are of whole processes, so the command's includes its reading, sorting and
-writing. The engine gets its prompts sorted already. The rows are a few tokens each, which is the
-worst case for the command's cost a row.
+writing. The engine gets the command's settings, and its prompts sorted already. The rows are a few
+tokens each, which is the worst case for the command's cost a row.
 """
 
 import argparse
@@ -24,11 +24,12 @@ _OPTIONS = {"max_tokens": 2, "ignore_eos": True, "logprobs": 0, "temperature": 1
 _LARGER_FILE = 20
 _ENGINE = """
 import json, sys
-from tokenmill import Engine
+from tokenmill import Engine, EngineConfig
 model, source, target, options = sys.argv[1:]
 rows = sorted(map(json.loads, open(source)), key=lambda row: row["prompt"])
 ids = [row.pop("id") for row in rows]
-with Engine(model, quantization="q8", mode="server") as engine:
+config = EngineConfig(mode="server", prefix_cache_max_num_recycling_seqs=32)
+with Engine(model, quantization="q8", engine_config=config) as engine:
     replies = engine.completions.batch(rows, progress=False, **json.loads(options))
 scores = [reply.choices[0].logprobs.token_logprobs for reply in replies]
 json.dump(dict(zip(ids, scores)), open(target, "w"))
