@@ -1,9 +1,12 @@
 """`pull` and `rm`, with the real huggingface_hub and fsspec."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
@@ -13,7 +16,8 @@ from tests.support.stored import answer
 from tokenmill import ModelLoadError
 from tokenmill.catalog import library
 from tokenmill.contracts.errors import LibraryError, ModelNotFoundError
-from tokenmill.loaders.sources import hub_files, remote
+from tokenmill.loaders.sources import hub as hub_source
+from tokenmill.loaders.sources import hub_ranges, remote
 
 NAME = "org/Tiny-GGUF:Q4_K_M"
 KILLED = """
@@ -53,7 +57,7 @@ def test_pull_list_run_and_remove(q4, user):
 
 
 def test_a_cancelled_download_goes_on_within_its_file(hub, q4, monkeypatch):
-    monkeypatch.setattr(hub_files, "_RANGE_BYTES", 200_000)
+    monkeypatch.setattr(hub_ranges, "_RANGE_BYTES", 200_000)
     with pytest.raises(InterruptedError):
         library.pull(NAME, stop_halfway)
     assert not names()
@@ -80,15 +84,45 @@ def test_a_connection_that_keeps_breaking_costs_no_byte_twice(hub, q4):
     assert hub.bytes_sent(".gguf") == q4.stat().st_size + 2**16  # The architecture is read first.
 
 
-def test_a_mirror_without_ranges(hub, q4):
+def test_the_parts_of_a_large_file_come_together_and_each_goes_on(hub, q4, monkeypatch):
+    monkeypatch.setattr(hub_ranges, "_LEAST_PART_BYTES", 150_000)
+    size = q4.stat().st_size
+    starts = [size * index // 5 for index in range(1, 5)]
+    all_asked = threading.Barrier(len(starts), timeout=30)
+    hub.most_bytes, hub.on_range = 20_000, lambda start: start in starts and all_asked.wait()
     with pytest.raises(InterruptedError):
         library.pull(NAME, stop_halfway)
-    hub.has_ranges = False
+    assert not all_asked.broken
+    assert set(starts) <= {start for _, start, _ in hub.sent}
+    hub.most_bytes, hub.on_range, hub.sent = None, lambda start: None, []
+    assert library.pull(NAME).path.read_bytes() == q4.read_bytes()
+    assert hub.bytes_sent(".gguf") < size / 2 + 2**16
+
+
+def test_two_users_of_one_cache_download_a_file_once(hub, q4, monkeypatch):
+    # Each has a home of its own, and so a lock of its own there.
+    monkeypatch.setattr(hub_source, "repository_lock", lambda name: contextlib.nullcontext())
+    both_started = threading.Barrier(2, timeout=30)
+    monkeypatch.setattr(hub_source, "_start_of", lambda *where: b"%d" % both_started.wait())
+    hub.most_bytes = 50_000
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(library.pull, [NAME, NAME])
+    assert first.path.read_bytes() == second.path.read_bytes() == q4.read_bytes()
+    assert hub.bytes_sent(".gguf") == q4.stat().st_size
+
+
+@pytest.mark.parametrize("part_bytes", [150_000, 2**26])
+def test_a_mirror_without_ranges(hub, q4, part_bytes, monkeypatch):
+    monkeypatch.setattr(hub_ranges, "_LEAST_PART_BYTES", part_bytes)
+    hub.most_bytes = 20_000
+    with pytest.raises(InterruptedError):
+        library.pull(NAME, stop_halfway)
+    hub.has_ranges, hub.most_bytes = False, None
     assert library.pull(NAME).path.read_bytes() == q4.read_bytes()
 
 
 def test_a_download_that_gets_nowhere_ends(hub, monkeypatch):
-    monkeypatch.setattr(hub_files, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(hub_ranges, "_PAUSE_SECONDS", 0)
     hub.has_ranges, hub.most_bytes = False, 1000
     with pytest.raises(ModelLoadError, match="cannot be downloaded"):
         library.pull(NAME)
@@ -147,6 +181,19 @@ def test_a_file_that_has_changed_at_its_url_starts_again(hub, q4, monkeypatch):
     changed[len(changed) // 3] ^= 1
     hub.repositories["org/Tiny-GGUF"][q4.name] = bytes(changed)
     assert library.pull(url).path.read_bytes() == changed
+
+
+def test_a_file_that_changes_during_its_download_is_refused(hub, q4, monkeypatch):
+    def change(name, done, size):
+        hub.repositories["org/Tiny-GGUF"][q4.name] = q4.read_bytes()[:-4] + b"next"
+
+    monkeypatch.setattr(remote, "_BLOCK_BYTES", 200_000)
+    url = f"{hub.url}/org/Tiny-GGUF/resolve/main/{q4.name}"
+    with pytest.raises(InterruptedError):
+        library.pull(url, stop_halfway)
+    with pytest.raises(ModelLoadError, match="has changed during its download"):
+        library.pull(url, change)
+    assert library.pull(url).path.read_bytes().endswith(b"next")
 
 
 def test_pull_updates_and_the_old_commit_can_be_removed(hub, wide):

@@ -32,6 +32,7 @@ class Hub(ThreadingHTTPServer):
         self.most_bytes = None
         """The connection breaks after so many bytes of an answer."""
         self.has_ranges = True
+        self.on_range = lambda start: None
         self.tamper = lambda content: content
 
     def add_folder(self, repository, folder):
@@ -73,6 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if asked and hub.has_ranges:
             status, start, size = 206, int(asked[1]), len(body)
+            hub.on_range(start)
             body = body[start : int(asked[2] or size) + 1]
             headers["Content-Range"] = f"bytes {start}-{start + len(body) - 1}/{size}"
         if self.command == "GET":

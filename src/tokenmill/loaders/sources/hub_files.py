@@ -11,21 +11,18 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import read_blocks
 from tokenmill.loaders.sources.downloads import RESUMABLE_SECONDS
+from tokenmill.loaders.sources.hub_ranges import RangeDownload
 from tokenmill.system.progress import download_progress, readable_size
 
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
 _OWN_FOLDER = ".tokenmill"
 _PARTIAL = ".partial"
-# The hub refuses to send more than 50 GB in one answer.
-_RANGE_BYTES = 2**32
-_ATTEMPTS_WITHOUT_PROGRESS = 4
-_PAUSE_SECONDS = 0.5
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
@@ -51,6 +48,7 @@ def _download_blob(
 ) -> bool:
     """False if the hub's answer lacks what that takes, which its own client then explains."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
     url = hf_hub_url(repository, name, revision=revision)
     metadata = get_hf_file_metadata(url)
@@ -60,80 +58,33 @@ def _download_blob(
     blob, partial = cache / "blobs" / etag, cache / _OWN_FOLDER / f"{etag}{_PARTIAL}"
     if blob.exists() and not again:
         return True
-    for folder in (blob.parent, partial.parent):
+    # The hub's client takes this lock too. It covers users and containers that share the cache.
+    lock = cache.parent / ".locks" / cache.name / f"{etag}.lock"
+    for folder in (blob.parent, partial.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
-    partial.touch()
-    _require_room(partial, size, name)
-    with download_progress(name, size, partial.stat().st_size) as report:
-        _complete(url, partial, size, report)
-    if _SHA256.fullmatch(etag) and _sha256(partial) != etag:
-        partial.unlink()
-        raise ModelLoadError(f"{repository}/{name} arrived with a wrong checksum. Try again.")
-    if not blob.exists() or is_ours(blob):
-        _mark(blob)
-    partial.replace(blob)
+    with WeakFileLock(lock):
+        if blob.exists() and not again:
+            return True
+        download = RangeDownload(url, partial, size)
+        _require_room(partial, size - download.done, name)
+        with download_progress(name, size, download.done) as report:
+            download.complete(report)
+        if _SHA256.fullmatch(etag) and _sha256(partial) != etag:
+            partial.unlink()
+            raise ModelLoadError(f"{repository}/{name} arrived with a wrong checksum. Try again.")
+        if not blob.exists() or is_ours(blob):
+            _mark(blob)
+        partial.replace(blob)
     return True
 
 
-def _require_room(partial: Path, size: int, name: str) -> None:
-    missing, free = size - partial.stat().st_size, shutil.disk_usage(partial).free
+def _require_room(partial: Path, missing: int, name: str) -> None:
+    free = shutil.disk_usage(partial).free
     if missing > free:
         raise ModelLoadError(
             f"{name} needs {readable_size(missing)} in {partial.parents[2]}, where "
             f"{readable_size(free)} are free. `tokenmill rm` makes room. HF_HOME moves the cache."
         )
-
-
-def _complete(url: str, partial: Path, size: int, report: Callable[[int], None]) -> None:
-    """Tries again for as long as the attempts bring the file further."""
-    from huggingface_hub.errors import HfHubHTTPError
-
-    failures, furthest = 0, partial.stat().st_size
-    while partial.stat().st_size < size:
-        problem: Exception = ConnectionError("the server's answer ended early")
-        try:
-            _append_range(url, partial, size, report)
-        except HfHubHTTPError as error:
-            if error.response.status_code < 500 and error.response.status_code not in (408, 429):
-                raise
-            problem = error
-        except Exception as error:  # The HTTP library differs between huggingface_hub's versions.
-            problem = error
-        if partial.stat().st_size > furthest:
-            failures, furthest = 0, partial.stat().st_size
-        elif (failures := failures + 1) == _ATTEMPTS_WITHOUT_PROGRESS:
-            raise problem
-        time.sleep(_PAUSE_SECONDS * failures)
-    if partial.stat().st_size > size:
-        partial.unlink()
-        raise ConnectionError(f"the server sent more than the {size} bytes that it had announced")
-
-
-def _append_range(url: str, partial: Path, size: int, report: Callable[[int], None]) -> None:
-    from huggingface_hub import constants, get_session
-    from huggingface_hub.utils import (  # type: ignore[attr-defined]
-        build_hf_headers,
-        hf_raise_for_status,
-    )
-
-    start = partial.stat().st_size
-    end = min(size, start + _RANGE_BYTES) - 1
-    headers = build_hf_headers() | {"Range": f"bytes={start}-{end}", "Accept-Encoding": "identity"}
-    request = get_session().stream(
-        "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
-    )
-    with request as answer:
-        hf_raise_for_status(answer)
-        # A mirror may answer a range with the whole file.
-        is_range = answer.status_code == 206
-        if is_range and not answer.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-            raise ConnectionError("the server sent another part of the file than was asked for")
-        with partial.open("ab" if is_range else "wb") as file:
-            for chunk in answer.iter_bytes():
-                file.write(chunk)
-                if file.tell() > size:
-                    return
-                report(file.tell())
 
 
 def _sha256(path: Path) -> str:

@@ -98,8 +98,7 @@ def _start_of(system: Any, path: str) -> bytes:
 
 def _copy(pieces: Path, system: Any, path: str, target: Path) -> None:
     """Where the server tells a file's size and version, its bytes are kept for another attempt."""
-    details = system.info(path)
-    size, version = details.get("size"), [str(details[key]) for key in _VERSIONS if key in details]
+    size, version = _size_and_version(system, path)
     target.parent.mkdir(parents=True, exist_ok=True)
     piece = target
     if size and version:
@@ -109,6 +108,9 @@ def _copy(pieces: Path, system: Any, path: str, target: Path) -> None:
     with download_progress(target.name, size or 0, start) as report:
         if not (0 < start <= size and _append_rest(system, path, piece, size, report)):
             _copy_whole(system, path, piece, report)
+    if version and _size_and_version(system, path) != (size, version):
+        piece.unlink()  # It may hold parts of both versions.
+        raise ModelLoadError(f"{target.name} has changed during its download. Try again.")
     if size is not None and piece.stat().st_size != size:
         raise OSError(f"{target.name} arrived with {piece.stat().st_size} of its {size} bytes")
     if piece != target:
@@ -117,6 +119,12 @@ def _copy(pieces: Path, system: Any, path: str, target: Path) -> None:
             os.link(piece, target)  # A finished file too stays until the whole model is there.
         except OSError:
             piece.rename(target)
+
+
+def _size_and_version(system: Any, path: str) -> tuple[Any, list[str]]:
+    system.invalidate_cache()
+    details = system.info(path)
+    return details.get("size"), [str(details[key]) for key in _VERSIONS if key in details]
 
 
 def _copy_whole(system: Any, path: str, target: Path, report: Callable[[int], None]) -> None:
