@@ -1,5 +1,6 @@
 """`create` and `cp`, and the store that the real Ollama makes."""
 
+import errno
 import json
 import os
 import shutil
@@ -60,6 +61,53 @@ def test_a_created_model_outlives_its_file_and_the_caches(modelfile, expected, u
     assert (shown["settings"]["system"], shown["fit"]["context"]) == (SYSTEM, 128)
 
 
+def test_a_modelfile_with_its_models_name_does_not_hide_it(modelfile, expected, user):
+    (user / "Modelfile").rename("pirate")
+    tokenmill("create", "pirate", "-f", "pirate")
+    assert reply("pirate") == expected
+
+
+@pytest.mark.parametrize("place", ["export.gguf", ".lmstudio/models/me/tuned/export.gguf"])
+def test_the_next_export_over_a_file_changes_no_model(place, user, q4, gguf_files):
+    export, q8 = user / place, gguf_files / "Tiny-Q8_0.gguf"
+    export.parent.mkdir(parents=True, exist_ok=True)
+    export.write_bytes(q4.read_bytes())
+    first, twin = library.create("first", export, {}), library.create("twin", export, {})
+    export.write_bytes(q8.read_bytes())
+    assert library.create("second", export, {}).path.read_bytes() == q8.read_bytes()
+    assert first.path.read_bytes() == q4.read_bytes()
+    assert first.path.samefile(twin.path)
+
+
+def test_a_copy_that_fails_leaves_the_earlier_model(q4, gguf_files, user, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    earlier = library.create("mine", q4, {})
+    files = set(user.glob(".local/**/*"))
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(LibraryError, match="cannot be copied .*No space left"):
+        library.create("mine", gguf_files / "Tiny-Q8_0.gguf", {})
+    assert (library.find("mine"), set(user.glob(".local/**/*"))) == (earlier, files)
+
+
+def test_a_copied_folder_is_a_model_of_its_own(q4, user):
+    original = library.create("mine", q4, {})
+    folder = user / ".local/share/tokenmill/library"
+    shutil.copytree(folder / "mine", folder / "backup")
+    assert library.remove("backup", exact=True).name == "backup"
+    assert library.list_models() == [original]
+
+
+def test_a_draft_model_is_kept_too(q4, user):
+    (user / "Modelfile").write_text(f"FROM {q4}\nDRAFT org/Tiny-GGUF:Q8_0\n")
+    tokenmill("create", "quick")
+    library.remove("org/Tiny-GGUF:Q8_0")
+    (draft,) = library.entry_for(library.find("quick")).engine.additional_models
+    assert os.path.isfile(draft)
+    assert answer("quick") == answer(q4)
+
+
 def test_the_callers_settings_win(modelfile, user):
     tokenmill("create", "pirate")
     with quiet_engine("pirate", max_single_sequence_length=64) as engine:
@@ -118,7 +166,7 @@ def test_cp_does_not_fail_a_load_that_is_under_way(modelfile, user):
     arrays = open_model("pirate").checkpoint.tensors.arrays
     tokenmill("cp", "pirate", "other")
     arrays.require_unchanged()
-    os.utime(user / "base.gguf", (0, 0))
+    os.utime(library.find("other").path, (0, 0))
     with pytest.raises(ModelLoadError, match="changed while"):
         arrays.require_unchanged()
 

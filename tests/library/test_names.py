@@ -115,6 +115,16 @@ def test_a_copy_of_another_file_does_not_stand_for_the_usual_one(put):
     assert library.pull("org/Tiny-GGUF").name == "org/Tiny-GGUF:Q4_K_M"
 
 
+@pytest.mark.parametrize("name", ["org/Tiny-GGUF", "ORG/tiny-gguf", "hf.co/org/Tiny-GGUF:latest"])
+def test_rm_takes_no_other_file_for_the_usual_one(name):
+    other = library.pull("org/Tiny-GGUF:Q8_0")
+    with pytest.raises(ModelNotFoundError, match="no model"):
+        library.remove(name)
+    library.pull("org/Tiny-GGUF")
+    assert library.remove(name).name == "org/Tiny-GGUF:Q4_K_M"
+    assert library.list_models() == [other]
+
+
 def test_two_copies_of_a_model_each_have_a_name(put):
     library.pull("org/Tiny-GGUF")
     copy = put(".lmstudio/models/org/Tiny-GGUF/Tiny-Q4_K_M.gguf")

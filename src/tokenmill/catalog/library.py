@@ -22,7 +22,7 @@ from tokenmill.loaders.sources import created, modelscope, names
 from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.loaders.sources.hub_name import parse_hub_name
 from tokenmill.loaders.sources.local_model import LocalModel, model_at
-from tokenmill.loaders.sources.locate import as_path, fetch, find_on_disk, locate, resolve_name
+from tokenmill.loaders.sources.locate import as_path, fetch, locate, resolve_name
 from tokenmill.loaders.sources.names import find, list_models
 from tokenmill.loaders.sources.removal import remove_files
 from tokenmill.loaders.sources.short_names import expand_short_name
@@ -125,13 +125,10 @@ def find_base(name: str) -> LocalModel | Path:
 
 
 @_marking_change()
-def create(
-    name: str, base: LocalModel | Path, settings: Mapping[str, Any], move: bool = False
-) -> LocalModel:
+def create(name: str, base: LocalModel | Path, settings: Mapping[str, Any]) -> LocalModel:
     """Stores `base` under a name, with keys of a model file's entry over the base's own settings.
 
-    It replaces a created model of that name. With `move`, `base` is a GGUF file that the library
-    takes over. Raises BadRequestError for a setting that cannot be used.
+    It replaces a created model of that name. Raises BadRequestError for an unusable setting.
     """
     created.check_name(name)
     inherited: Mapping[str, Any] = {}
@@ -149,9 +146,12 @@ def create(
 
     paths = {"model": locate(source, check=ARCHITECTURE_CHECK)}
     describe(model_at(name, paths["model"]))  # It refuses a file that is no model.
-    if "adapter" in fields:
-        paths["adapter"] = find_on_disk(fields["adapter"]) or locate(fields["adapter"])
-    return created.store(name, fields, paths, move)
+    for role, other in created.sources_of(fields).items():
+        if role != "model":
+            paths[role] = locate(other)
+    # People also export their own models into LM Studio's folder.
+    downloads = [one.path for one in list_models() if one.store not in ("created", "LM Studio")]
+    return created.store(name, fields, paths, downloads)
 
 
 def copy(source: str, name: str, exact: bool = False) -> LocalModel:

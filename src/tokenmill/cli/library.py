@@ -137,7 +137,7 @@ def _list_short_names(part: str, as_json: bool) -> None:
 
 
 def copy(model: flags.Model, name: NewName) -> None:
-    """Give a model and its settings another name in the library. It takes no more space.
+    """Give a model and its settings another name in the library.
 
     \b
     Example:

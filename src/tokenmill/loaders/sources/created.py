@@ -1,27 +1,29 @@
 """The models that `create` and `cp` have made, in the user's data directory.
 
-Each has a folder, library/NAME, which holds a model file with one entry. Hard links to its
-weights lie beside that, so they take no more space, and stay when the original is deleted.
+Each has a folder, library/NAME, which holds a model file with one entry. Its weights lie beside
+that, as hard links or copies, so they stay when the original is deleted or overwritten.
 """
 
 import contextlib
+import filecmp
 import json
 import logging
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from tokenmill.contracts.errors import LibraryError, ModelLoadError
-from tokenmill.loaders.files import read_json
+from tokenmill.loaders.files import read_blocks, read_json
 from tokenmill.loaders.gguf.parts import part_names
 from tokenmill.loaders.sources import hub, selection
 from tokenmill.loaders.sources.hub_name import parse_hub_name
 from tokenmill.loaders.sources.local_model import LocalModel, plain_name, size_of
+from tokenmill.system.progress import progress_bar
 from tokenmill.system.storage import data_home, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -30,7 +32,6 @@ VERSION = 1
 """That of model files."""
 _MODEL_FILE = "model.json"
 _FILES_PREFIX = "files-"
-_LINKED_KEYS = ("model", "adapter")
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*){0,2}(:\w[\w.-]*)?", re.ASCII)
 _LONGEST_NAME = 200
 
@@ -86,14 +87,34 @@ def _read(folder: Path) -> LocalModel:
             settings = {key: value for key, value in entry.items() if key != "name"}
         case _:
             raise ModelLoadError(f"{file} must hold one entry, with a name and a model.")
-    for key in _LINKED_KEYS:
-        if str(settings.get(key)).startswith("./"):
-            settings[key] = str(folder / settings[key])
+    if folder_of(name) != folder:  # The user has copied or renamed the folder.
+        name = unquote(folder.name)
+        if folder_of(name) != folder or not _is_valid(name):
+            raise ModelLoadError(f"{folder} needs a model's name, in lower case. Rename it.")
+    for role, source in sources_of(settings).items():
+        if source.startswith("./"):
+            _set_source(settings, role, str(folder / source))
     source = settings.pop("model")
     path = _path_of(source)
     return LocalModel(
         name, "created", path, source, size_of(path), file.stat().st_mtime, settings=settings
     )
+
+
+def sources_of(entry: Mapping[str, Any]) -> dict[str, str]:
+    """The name or path of the entry's model, adapter and draft, for those that it has."""
+    sources = {role: entry.get(role) for role in ("model", "adapter")}
+    match entry:
+        case {"engine": {"additional_models": [draft]}}:
+            sources["draft"] = draft
+    return {role: source for role, source in sources.items() if isinstance(source, str)}
+
+
+def _set_source(entry: dict[str, Any], role: str, source: str) -> None:
+    if role == "draft":
+        entry["engine"] = entry["engine"] | {"additional_models": [source]}
+    else:
+        entry[role] = source
 
 
 def _path_of(source: str) -> Path:
@@ -103,19 +124,25 @@ def _path_of(source: str) -> Path:
     return cached or Path(source)
 
 
-def store(name: str, entry: Mapping[str, Any], paths: Mapping[str, Path], move: bool) -> LocalModel:
-    """Writes or replaces a model. `paths` has the files of the entry's `model` and `adapter`.
+def store(
+    name: str, entry: Mapping[str, Any], paths: Mapping[str, Path], downloads: Collection[Path]
+) -> LocalModel:
+    """Writes or replaces a model. `paths` has the files of each of the entry's `sources_of`.
 
-    Where they cannot be linked, as on another disk, the entry's own value leads to them.
+    Nothing writes into the files of `downloads` or of the library, so they are linked, or else
+    used where they are. Others are copied, since a link would change with the user's next export.
     """
     check_name(name)
     folder, entry = folder_of(name), {"name": name, **entry}
     with _changing():
         folder.mkdir(0o700, exist_ok=True)  # A system prompt may be private.
         try:
-            for key, path in paths.items():
-                if kept := _keep(path, folder, move and key == "model"):
-                    entry[key] = f"./{kept.relative_to(folder).as_posix()}"
+            for role, path in paths.items():
+                links = path in downloads or path.is_relative_to(_root())
+                if kept := _keep(path, folder, links):
+                    _set_source(entry, role, f"./{kept.relative_to(folder).as_posix()}")
+                elif role != "model":  # The model's own source can download it again.
+                    _set_source(entry, role, str(path))
             with write_atomically(folder / _MODEL_FILE) as file:
                 file.write(json.dumps({"version": VERSION, "models": [entry]}, indent=2).encode())
                 file.flush()
@@ -127,25 +154,50 @@ def store(name: str, entry: Mapping[str, Any], paths: Mapping[str, Path], move: 
     return _read(folder)
 
 
-def _keep(path: Path, folder: Path, move: bool) -> Path | None:
-    target = Path(tempfile.mkdtemp(prefix=_FILES_PREFIX, dir=folder))
-    if move:
-        return Path(shutil.move(path, target / "model.gguf"))
-    origin = path if path.is_dir() else path.parent
+def _keep(path: Path, folder: Path, links: bool) -> Path | None:
+    """The model's new path in `folder`. None if it cannot be linked, as on another disk."""
+    origin, staging = path if path.is_dir() else path.parent, _staging_folder()
+    staging.mkdir(0o700)
 
-    def link(name: str) -> None:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            os.link((origin / name).resolve(), target / name)
+    def add(name: str) -> None:
+        if not (staging / name).exists():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            (os.link if links else _copy)((origin / name).resolve(), staging / name)
 
     try:
         if path.is_dir():
-            return selection.gather(str(path), selection.list_files(path), None, target, link)
-        for part in part_names(path.name):
-            link(part)
-    except OSError:
-        return None
-    return target / path.name
+            kept = selection.gather(str(path), selection.list_files(path), None, staging, add)
+        else:
+            kept = staging / path.name
+            for part in part_names(path.name):
+                add(part)
+        target = staging.rename(folder / f"{_FILES_PREFIX}{uuid.uuid4().hex[:8]}")
+        return target / kept.relative_to(staging)
+    except OSError as error:
+        if links:
+            return None
+        raise LibraryError(f"{path} cannot be copied into {_root()}: {error.strerror}.") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _staging_folder() -> Path:
+    return _root() / ".partial"
+
+
+def _copy(file: Path, target: Path) -> None:
+    """Models that are made from one file share one copy of it."""
+    for earlier in _root().glob(f"*/{_FILES_PREFIX}*/*"):
+        with contextlib.suppress(OSError):
+            if filecmp.cmp(file, earlier, shallow=False):
+                os.link(earlier, target)
+                return
+    bar = progress_bar(f"Copying {target.name}", file.stat().st_size, "B")
+    with bar, target.open("wb") as copy:
+        for block in read_blocks(file):
+            bar.update(copy.write(block))
+        copy.flush()
+        os.fsync(copy.fileno())  # The user may delete the original next.
 
 
 def _remove_unused_files(folder: Path) -> None:
@@ -158,8 +210,8 @@ def users_of(path: Path) -> list[str]:
     """The created models that need the files at or under `path`."""
 
     def needs(model: LocalModel) -> bool:
-        adapter = _path_of(str(model.settings.get("adapter")))
-        return model.path.is_relative_to(path) or adapter.is_relative_to(path)
+        others = map(_path_of, sources_of(model.settings).values())
+        return any(own.is_relative_to(path) for own in (model.path, *others))
 
     return [model.name for model in list_created() if needs(model)]
 
@@ -176,4 +228,5 @@ def _changing() -> Iterator[None]:
 
     _root().mkdir(parents=True, exist_ok=True)
     with FileLock(_root() / ".lock"):
+        shutil.rmtree(_staging_folder(), ignore_errors=True)  # A killed `create` leaves it.
         yield

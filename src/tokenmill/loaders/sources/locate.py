@@ -1,5 +1,6 @@
 """Turns a model's name into a local folder or GGUF file, downloading what is missing."""
 
+import contextlib
 import logging
 import os
 import re
@@ -17,6 +18,7 @@ from tokenmill.loaders.sources.policy import Policy, refuse_under
 
 logger = logging.getLogger(__name__)
 
+_GGUF_MAGIC = b"GGUF"
 # The tabs of a model's page on ModelScope, which a copied URL may end in.
 _MODELSCOPE_TAB = re.compile(r"(?<=/)([^/]+/[^/]+)/(summary|files)/?(?=$|:)")
 
@@ -131,15 +133,19 @@ def as_path(name: str, start: str = "") -> Path | None:
     if start and not model.startswith("~"):
         model = os.path.join(start, model)
     before_colon, _, after_colon = model.rpartition(":")
-    folder = Path(before_colon or model)
-    # A project's folder, with its Modelfile, often has the name of its model.
-    if os.path.isdir(folder) and names.is_reserved(name) and not _holds_model(folder):
+    place = Path(before_colon or model)
+    # A Modelfile, or the folder of its project, often has the name of its model.
+    if os.path.exists(place) and names.is_reserved(name) and not _holds_model(place):
         return None
     return _local(model, None) or _local(before_colon, after_colon)
 
 
-def _holds_model(folder: Path) -> bool:
-    return any(name.lower().endswith(WEIGHT_SUFFIXES) for name in selection.list_files(folder))
+def _holds_model(path: Path) -> bool:
+    if path.is_dir():
+        return any(name.lower().endswith(WEIGHT_SUFFIXES) for name in selection.list_files(path))
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(_GGUF_MAGIC)) == _GGUF_MAGIC
+    return False
 
 
 def _without_file_scheme(model: str) -> str:

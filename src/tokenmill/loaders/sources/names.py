@@ -90,8 +90,6 @@ def _stands_for(model: LocalModel, name: HubName) -> bool:
     """Whether a copy of one of a repository's models is the one that the hub would give."""
     if model.repository is None or model.repository.lower() != name.repository.lower():
         return True  # It has this name for another reason, as in Ollama's store.
-    if model.store == "hub" and model.repository == name.repository:
-        return False  # The hub's own listing has ruled it out.
     # A name without a tag means the safetensors, in a repository that may have both kinds.
     return bool(name.tag) or model.file is None or "gguf" in name.repository.lower()
 
@@ -142,9 +140,21 @@ def _named(name: str, models: Sequence[LocalModel]) -> LocalModel | None:
     if on_hub is None:
         return None
     if on_hub.revision is None:
-        return copy_of(on_hub.repository, on_hub.tag, models)
+        return copy_of(on_hub.repository, on_hub.tag, _without_other_files(on_hub, models))
     path = hub.find_cached(on_hub.repository, on_hub.revision, on_hub.tag)
     return next((model for model in models if model.store == "hub" and model.path == path), None)
+
+
+def _without_other_files(name: HubName, models: Sequence[LocalModel]) -> list[LocalModel]:
+    """Leaves out the cached models for which the hub's listing says that the name means another."""
+
+    def is_meant(model: LocalModel) -> bool:
+        if model.store != "hub" or model.repository is None:
+            return True
+        return model.path == hub.find_cached(model.repository, None, name.tag)
+
+    copies = [one for one in models if (one.repository or "").lower() == name.repository.lower()]
+    return list(filter(is_meant, copies))
 
 
 def _with_part(name: str, models: Sequence[LocalModel]) -> list[LocalModel]:
