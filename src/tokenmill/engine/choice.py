@@ -213,6 +213,9 @@ class Choice:
 
     def finish(self, reason: FinishReason, delta: Delta) -> Delta:
         self.has_ended = True
+        # They can be large, and the request's other choices may run for long.
+        for name in ("_processors", "_constraint"):
+            vars(self).pop(name, None)
         self._reply.finish(reason, delta)
         return delta
 

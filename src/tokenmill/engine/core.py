@@ -22,6 +22,7 @@ from tokenmill.scheduler.prefix_index import root_key
 from tokenmill.scheduler.scheduler import Scheduler, SchedulerLimits
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan, Work
+from tokenmill.system.out_of_memory import plain_message
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -343,6 +344,6 @@ def _out_of_memory(sequence: Sequence) -> GenerationError:
 def _as_generation_error(error: Exception) -> GenerationError:
     if isinstance(error, GenerationError):
         return error
-    wrapped = GenerationError(f"This request failed: {error!r}")
+    wrapped = GenerationError(f"This request failed: {plain_message(error) or repr(error)}")
     wrapped.__cause__ = error
     return wrapped
