@@ -107,7 +107,12 @@ def test_a_mistake_gives_its_line_and_cause(tmp_path, old, new, message):
         read(tmp_path, TEXT.replace(old, new))
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_as_powershell_writes_it(tmp_path, encoding):
+    assert read(tmp_path, "\ufeff" + TEXT.replace("\n", "\r\n"), encoding).fields == FIELDS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "cp1252"])
 def test_another_encoding_is_refused_with_the_remedy(tmp_path, encoding):
     with pytest.raises(ConfigError, match="Modelfile .*Save it as UTF-8"):
         read(tmp_path, TEXT, encoding)

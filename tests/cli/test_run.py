@@ -35,7 +35,7 @@ def test_only_the_answer_goes_to_standard_output(smol, smol_folder, prompt, stdi
     [
         ([], b"", "The prompt is empty"),
         ([], b"caf\xe9", "not valid UTF-8"),
-        ([], "Hi".encode("utf-16"), "not valid UTF-8"),
+        ([], "Hi".encode("utf-16")[:-1], "not valid UTF-16"),
         ([], "Hi".encode("utf-16-le"), "NUL bytes, as UTF-16"),
         ([], b"word " * 2000, "maximum context length is 1024"),
         (["--overrides", "context_window_size=64"], b"word " * 99, "maximum context length is 64"),

@@ -97,11 +97,10 @@ def test_merges(tmp_path, save):
     [
         ("chat_template.jinja", b"\r\n", "is empty"),
         ("chat_template.jinja", TEMPLATE.encode("cp1252"), "Save it as UTF-8"),
-        ("chat_template.jinja", TEMPLATE.encode("utf-16"), "Save it as UTF-8"),
         ("generation_config.json", b'{\n"top_p": 0.9,\n}', "not valid JSON.*line [23]"),
         ("tokenizer_config.json", b'{"add_bos_token": "false"}', "must be true or false"),
     ],
-    ids=["empty", "code page", "UTF-16", "trailing comma", "quoted flag"],
+    ids=["empty", "code page", "trailing comma", "quoted flag"],
 )
 def test_a_mistake_in_a_models_file_is_named(tiny_copy, name, content, message):
     (tiny_copy / name).write_bytes(content)

@@ -1,10 +1,14 @@
 """Histories that real templates refuse, or render without one of their texts."""
 
+from pathlib import Path
+
 import pytest
 
 from benchmarks import llama_cpp
 from tests.support.tokenizers import byte_level
 from tokenmill import BadRequestError
+from tokenmill.loaders.gguf.header import Metadata
+from tokenmill.loaders.gguf.ollama import in_usual_spelling
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.messages import EarlierCall, Message, ToolDefinition
 from tokenmill.text.tokenizer import Tokenizer
@@ -50,7 +54,11 @@ def message(letter, text):
 
 
 def renderer(name):
-    source = (llama_cpp._source() / "models" / "templates" / f"{name}.jinja").read_text("utf-8")
+    path = llama_cpp._source() / "models" / "templates" / f"{name}.jinja"
+    return renderer_of(path.read_text("utf-8"))
+
+
+def renderer_of(source):
     tokenizer = Tokenizer(byte_level())
     ends = {"bos_token": "<s>", "eos_token": "</s>"}
     template = ChatTemplate({"default": source}, ends, tokenizer)
@@ -61,6 +69,19 @@ def renderer(name):
         return tokenizer.decode(template.encode(messages, variables, tools, continues), False)
 
     return render
+
+
+def test_ollamas_gemma3_gets_the_format_that_its_file_lacks():
+    def template_of(values):
+        metadata = Metadata(Path("blob"), {"general.architecture": "gemma3", **values})
+        return in_usual_spelling(metadata)[0].values.get("tokenizer.chat_template")
+
+    of_ollama = {"gemma3.vision.block_count": 27}
+    render, original = renderer_of(template_of(of_ollama)), renderer("google-gemma-2-2b-it")
+    for history in ["u", "su", "suau", *HISTORIES]:
+        assert render(history) == original(history), history
+    assert template_of(of_ollama | {"tokenizer.chat_template": "own"}) == "own"
+    assert template_of({}) is None
 
 
 @pytest.mark.parametrize("name", STRICT)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import webencodings
+
 from tokenmill.contracts.errors import ModelLoadError
 
 _BLOCK_BYTES = 1 << 20
@@ -93,14 +95,15 @@ def read_blocks(path: Path) -> Iterator[bytes]:
 
 
 def decode_text(data: bytes) -> str:
-    """Decodes UTF-8 with any line ends. The error's message continues the input's name."""
+    """Decodes UTF-8, or what a byte-order mark names. An error continues the input's name."""
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        raise UnicodeError(f"is not valid UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+        problem = f"is not valid {error.encoding.upper()} at byte {error.start}"
+        raise UnicodeError(f"{problem}. Save it as UTF-8.") from None
     if "\0" in text:
         raise UnicodeError("holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
-    return text
+    return io.StringIO(text, newline=None).read()  # Every kind of line end becomes a line feed.
 
 
 def read_text(path: Path) -> str:

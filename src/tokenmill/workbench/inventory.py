@@ -32,5 +32,6 @@ def prune(unused_days: float, downloads_too: bool) -> Iterator[tuple[str, int]]:
         repository = hub.repository_at(partial)
         with hub.repository_lock(repository):
             if partial.exists():  # The download that held the lock may have finished it.
-                yield f"an unfinished download of {repository}", size_of(partial)
+                # The file has holes, which take no space.
+                yield f"an unfinished download of {repository}", partial.stat().st_blocks * 512
                 partial.unlink()

@@ -28,10 +28,23 @@ _EMBEDDING_GEMMA_TENSORS = {
     "dense.1.weight": "dense_3.weight",
     "norm.weight": "output_norm.weight",
 }
-_OTHER_MODELS = ("v.", "a.", "mm.", "mtp.")
+_OTHER_MODELS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 _ARCHITECTURE = "general.architecture"
 _TOKENIZER_MODEL = "tokenizer.ggml.model"
 _CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
+_TEMPLATE = "tokenizer.chat_template"
+# Only Ollama writes these keys of Gemma 3: the first for its 1B model, the second for the others.
+_GEMMA3_MARKS = ("gemma3.rope.global.freq_base", "gemma3.vision.block_count")
+# Ollama keeps Gemma 3's format in a Go template, outside the file.
+_GEMMA3_TEMPLATE = r"""{{- bos_token }}
+{%- for turn in messages %}
+    {%- if turn.role != loop.cycle("user", "assistant") %}
+        {{- raise_exception("The user and the assistant must take turns.") }}
+    {%- endif %}
+    {{- "<start_of_turn>" + loop.cycle("user", "model") + "\n" }}
+    {{- (turn.content | trim) + "<end_of_turn>\n" }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ "<start_of_turn>model\n" }}{% endif %}"""
 
 
 def in_usual_spelling(
@@ -98,6 +111,8 @@ def _tokenizer_keys(metadata: Metadata, architecture: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     if architecture == "gemma4" and metadata.values.get(_TOKENIZER_MODEL) == "llama":
         values[_TOKENIZER_MODEL] = "gemma4"  # It has merges, and its scores mean nothing.
+    if architecture == "gemma3" and any(key in metadata.values for key in _GEMMA3_MARKS):
+        values[_TEMPLATE] = metadata.values.get(_TEMPLATE) or _GEMMA3_TEMPLATE
     letters = metadata.values.get(_CHARACTER_MAP)
     if isinstance(letters, list) and letters and isinstance(letters[0], str):
         try:
