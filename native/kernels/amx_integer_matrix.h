@@ -63,7 +63,7 @@ class AmxSubscaled {
     for_each_block<Codes>(stretch, [&](int side, int block, const U32* quads) {
       TOKENMILL_UNROLL
       for (int step = 0; step < Matrix::kSteps; ++step) {
-        const float* scales = stretch.scales[block * Matrix::kSteps + step] + side * kTileRows;
+        const int32_t* scales = stretch.subscales[block * Matrix::kSteps + step] + side * kTileRows;
         const int quad = step * Matrix::kStepQuads;
         fold(quads + quad, load<U32>(scales), side, block * kQuads + quad);
       }

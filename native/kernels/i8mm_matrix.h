@@ -2,8 +2,6 @@
 // of two tokens with those of two rows, and its sums are [token][row].
 #pragma once
 
-#include <type_traits>
-
 #include "kernels/many_tokens.h"
 #include "simd/i8mm.h"
 
@@ -56,7 +54,7 @@ class I8mmProduct {
   }
 
  private:
-  using Sum = std::conditional_t<kScaling == Scaling::floats, F32, I32>;
+  using Sum = typename Matrix::StepScale;
 
   static constexpr int kOctets = kBlockColumns / 8;
   static constexpr int kWalkRows = kPanelRows / kPrefetchSteps;
@@ -100,28 +98,30 @@ class I8mmProduct {
         }
       }
     };
-    float* out = kScaling == Scaling::floats ? products : totals_;
     if constexpr (kScaling == Scaling::floats) {
       for_each_square([&](F32& low, F32& high, int first, int second) {
-        low = low_halves(load<F32>(out + first), load<F32>(out + second));
-        high = high_halves(load<F32>(out + first), load<F32>(out + second));
+        low = low_halves(load<F32>(products + first), load<F32>(products + second));
+        high = high_halves(load<F32>(products + first), load<F32>(products + second));
       });
     }
     for (int block = 0; block < stretch.blocks; ++block) {
       TOKENMILL_UNROLL
       for (int step = 0; step < Matrix::kSteps; ++step) add_step(stretch, row, block, step, sums);
     }
-    for_each_square([&](Sum low, Sum high, int first, int second) {
-      store(out + first, low_halves(low, high));
-      store(out + second, high_halves(low, high));
-    });
+    const auto store_sums = [&](auto* out) {
+      for_each_square([&](Sum low, Sum high, int first, int second) {
+        store(out + first, low_halves(low, high));
+        store(out + second, high_halves(low, high));
+      });
+    };
+    kScaling == Scaling::floats ? store_sums(products) : store_sums(totals_);
   }
 
   template <int kPairs>
   TOKENMILL_INLINE void add_step(const Stretch& stretch, int row, int block, int step,
                                  Sum (&sums)[kPairs][kRowPairs]) const {
     constexpr int kStepOctets = kStep / 8;
-    const float* scales = stretch.scales[block * Matrix::kSteps + step] + row;
+    const auto* scales = Matrix::step_scales(stretch)[block * Matrix::kSteps + step] + row;
     TOKENMILL_UNROLL
     for (int r = 0; r < kRowPairs; ++r) {
       const I32 scale = load_half_twice(scales + 2 * r);
@@ -146,7 +146,7 @@ class I8mmProduct {
   I32 weights_[kPanelRows / kWalkRows][kStretchBlocks][kOctets][kRowPairs];
   I32 inputs_[kStretchBlocks][kOctets][kTokenPairs];
   F32 input_scales_[kStretchBlocks][kTokenPairs];
-  float totals_[kTokens * kPanelRows];  // the bits of integers
+  int32_t totals_[kTokens * kPanelRows];
 };
 
 }  // namespace tokenmill::TOKENMILL_ISA

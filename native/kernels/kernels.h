@@ -25,7 +25,7 @@ struct MatrixKernels {
   int block_bytes;           // of packed codes
   int step;                  // inputs between changes of scale; 0 if there are no scales
   int prepared_block_bytes;  // of one token's prepared inputs
-  int group_tokens;          // the most tokens in a group
+  int group_tokens;          // the most in a group; callers must make the fewest, of even size
 
   // Lays out a group of tokens for `multiply`. Integer kernels also quantize them to int8.
   void (*prepare)(const float* input, ptrdiff_t stride, int tokens, int columns, void* prepared);

@@ -29,8 +29,8 @@ __attribute__((noinline, flatten)) void multiply_group(Stretch& stretch, const v
   }
 }
 
-// Multiplies an open stretch with every group, each of up to kMostTokens.
-template <class Matrix, int kMostTokens>
+// Multiplies an open stretch with every group, each of kFewestTokens to kMostTokens.
+template <class Matrix, int kFewestTokens, int kMostTokens>
 TOKENMILL_INLINE void multiply_groups(Stretch& stretch, int index, const TokenGroups& groups,
                                       float* products) {
   for (int group = 0; group < groups.count; ++group) {
@@ -39,8 +39,10 @@ TOKENMILL_INLINE void multiply_groups(Stretch& stretch, int index, const TokenGr
     const uint8_t* prepared = groups.prepared + first * groups.token_bytes +
                               index * tokens * (kStretchBlocks * Matrix::kPreparedBlockBytes);
     float* sums = products + (first - groups.starts[0]) * kPanelRows;
-    with_constant<kMostTokens>(
-        tokens, [&](auto count) { multiply_group<Matrix, count.value>(stretch, prepared, sums); });
+    constexpr int kSkipped = kFewestTokens - 1;
+    with_constant<kMostTokens - kSkipped>(tokens - kSkipped, [&](auto count) {
+      multiply_group<Matrix, kSkipped + count.value>(stretch, prepared, sums);
+    });
   }
 }
 
@@ -57,13 +59,15 @@ void multiply(const TileLayout& tile, const uint8_t* first_tile, const uint8_t* 
   for (int index = 0; index < tile.stretches; ++index) {
     stretch.prefetcher.goal = first_tile + size_t(index) * tile.whole.bytes + step_bytes;
     open_stretch<Matrix>(tile, first_tile, second_tile, index, stretch);
-    if (constexpr int kPacked = Matrix::kPackedTokens; tokens <= kPacked) {
-      constexpr int kMostTokens = kPacked < Matrix::kGroupTokens ? kPacked : Matrix::kGroupTokens;
-      multiply_groups<Matrix, kMostTokens>(stretch, index, groups, products);
+    constexpr int kPacked = Matrix::kPackedTokens, kGroup = Matrix::kGroupTokens;
+    if (tokens <= kPacked) {
+      constexpr int kMost = kPacked < kGroup ? kPacked : kGroup;
+      multiply_groups<Matrix, 1, kMost>(stretch, index, groups, products);
     } else {
+      // A lone group has all the tokens. Several are even, so each is about half full or more.
+      constexpr int kHalf = (kGroup + 1) / 2, kFewest = kPacked < kHalf ? kPacked + 1 : kHalf;
       Matrix::unpack(stretch);
-      multiply_groups<typename Matrix::Unpacked, Matrix::kGroupTokens>(stretch, index, groups,
-                                                                       products);
+      multiply_groups<typename Matrix::Unpacked, kFewest, kGroup>(stretch, index, groups, products);
     }
   }
 }

@@ -1,6 +1,8 @@
 // Products of integer weights with activations quantized to int8.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/codes.h"
 #include "kernels/panel.h"
 #include "simd/byte_dot.h"
@@ -40,6 +42,7 @@ struct QuantizedMatrix {
   static_assert(kStepQuads <= Dot::kMostQuads);
 
   using Inputs = InputBlock<kSteps>;
+  using StepScale = std::conditional_t<kScaling == Scaling::integers, I32, F32>;
   static constexpr int kBlockBytes = Codes::kStoredBits * kLineBytes;
   static constexpr int kPreparedBlockBytes = sizeof(Inputs);
 
@@ -63,6 +66,15 @@ struct QuantizedMatrix {
 
   static constexpr int vectors_a_walk(int tokens) {
     return kLanes < kTileRows && tokens * Dot::kRegistersUsed <= 2 ? 2 : 1;
+  }
+
+  // [step][row] of the scales or the sub-scales, whichever the steps' sums are multiplied by.
+  static TOKENMILL_INLINE const auto* step_scales(const Stretch& stretch) {
+    if constexpr (kScaling == Scaling::integers) {
+      return stretch.subscales;
+    } else {
+      return stretch.scales;
+    }
   }
 
   // Laid out [block][token], so that the inner loop addresses every token from one pointer.
@@ -115,7 +127,7 @@ struct QuantizedMatrix {
     const Inputs* inputs = static_cast<const Inputs*>(prepared);
     const Codes codes(stretch);
     const uint8_t* lanes[2] = {stretch.codes[0] + 4 * row, stretch.codes[1] + 4 * row};
-    const float* scales = stretch.scales[0] + row;
+    const auto* scales = step_scales(stretch)[0] + row;
     products += row;
     const auto product = [&](int t, int place) { return products + t * kPanelRows + place; };
     I32 total_memory[kTokens][kSums];
@@ -132,12 +144,12 @@ struct QuantizedMatrix {
         }
         Dot dots[kTokens][kSums];
         multiply_step(codes, lanes, inputs, step, dots);
-        F32 own_scales[kSums];
+        StepScale own_scales[kSums];
         for_each_sum<1, kSums>(
-            [&](int, int sum, int place) { own_scales[sum] = load<F32>(scales + place); });
+            [&](int, int sum, int place) { own_scales[sum] = load<StepScale>(scales + place); });
         for_each_sum<kTokens, kSums>([&](int t, int sum, int place) {
           if constexpr (kScaling == Scaling::integers) {
-            totals[t][sum] += dots[t][sum].finish_times((I32)own_scales[sum]);
+            totals[t][sum] += dots[t][sum].finish_times(own_scales[sum]);
           } else {
             const F32 scale = own_scales[sum] * inputs[t].scale;
             const F32 dot = to_float(dots[t][sum].finish());

@@ -1,4 +1,4 @@
-// Turns a stretch's fields into floats, so that the matrix kernels need not know how they are
+// Expands a stretch's fields to 32 bits each, so that the matrix kernels need not know how they are
 // stored.
 #pragma once
 
@@ -17,8 +17,11 @@ enum class Scaling { floats, integers };
 struct Stretch {
   static constexpr int kMostSteps = kStretchColumns / 8;
 
-  // With Scaling::integers, these hold the bits of `as_multiplier`, and the superscales are apart.
-  alignas(64) float scales[kMostSteps][kPanelRows];
+  union {
+    alignas(64) float scales[kMostSteps][kPanelRows];
+    // With Scaling::integers, a scale is a sub-scale times a superscale.
+    alignas(64) int32_t subscales[kMostSteps][kPanelRows];  // in the form of `as_multiplier`
+  };
   alignas(64) float superscales[kPanelRows];
   alignas(64) float offsets[kMostSteps][kPanelRows];
   alignas(64) uint8_t expanded[2][kStretchLines * kCacheLine];
@@ -158,7 +161,7 @@ class ScaleExpander {
       for (int step = 0; step < kSteps; ++step) {
         if (step == steps) break;
         const I32 scale = scales.read_integer();
-        store(out.scales[step] + place, as_multiplier(scale));
+        store(out.subscales[step] + place, as_multiplier(scale));
         if constexpr (kHasOffsets) {
           F32 offset = offsets.read() * superoffset;
           if (middle != 0) offset = fma(to_float(scale), superscale * middle, offset);
