@@ -1,5 +1,7 @@
 """With 64 threads, operations give the same bits as with one, in bounded scratch memory."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -127,4 +129,6 @@ def test_each_task_runs_once_and_workers_look_only_where_tasks_are_left(threads,
     device, regions = _native.Device(BEST, threads), 10
     expected = _native.Device(BEST, 1).read_memory(words.view(np.uint8))
     assert {device.read_memory(words.view(np.uint8)) for _ in range(regions)} == {expected}
-    assert device.steal_attempts <= 4 * regions * tasks
+    # All the workers that run at once may find the same share open.
+    at_once = min(threads, len(os.sched_getaffinity(0)))
+    assert device.steal_attempts <= 2 * at_once * regions * tasks

@@ -25,21 +25,25 @@ def model(device):
     return model
 
 
-def run_both(model, result, rows):
+def run_both(model, result, rows, cuts=()):
     executors = (model.load(result, device) for device in (model.device, "reference"))
-    return [logits_in_chunks(executor, list(range(rows))) for executor in executors]
+    return [logits_in_chunks(executor, list(range(rows)), cuts) for executor in executors]
 
 
 @pytest.mark.parametrize("format", [name for name in FORMATS if FORMATS[name].is_integer])
 @pytest.mark.cpu_only
 def test_integer_sums_do_not_saturate(model, random, format):
-    weights = random_matrix(random, format, 32, 64)
+    """Sums run over up to 256 inputs. Many tokens take other kernels than two."""
+    weights = random_matrix(random, format, 32, 256)
     weights.codes[:16], weights.codes[16:] = 0, 2 ** FORMATS[format].bits - 1
+    if "superscale" in weights.fields:
+        subscales = weights.fields["scale"]
+        subscales[::2], subscales[1::2] = subscales.min(), subscales.max()
     if "entry" in weights.fields:
         weights.fields["entry"][:] = FORMATS[format].codebook_rows().sum(axis=1).argmax()
-    x = model.input(np.array([[127.0] * 64, [-127.0] * 64]))
+    x = model.input(np.tile([[127.0], [-127.0]], (13, 256)))
     result = model.tracer.linear(x, model.weight(weights))
-    assert relative_error(*run_both(model, result, 2)) < 3e-6
+    assert relative_error(*run_both(model, result, 26, cuts=[2])) < 3e-6
 
 
 @pytest.mark.parametrize("format", ["e4m3", "e5m2"])
