@@ -16,7 +16,7 @@ namespace tokenmill {
 //
 // Each worker starts on a contiguous share of the tasks, so that it streams through memory, and
 // then takes what the others have left. The caller waits for tasks and never for workers: a helper
-// that is asleep or has lost its core delays nobody.
+// that is asleep, or loses its core before it claims a task, delays nobody.
 class ThreadPool {
  public:
   static constexpr int kMaxThreads = 1024;
