@@ -1,6 +1,7 @@
 """`run`, `chat`, `ps`, `status` and `stop` with a server of the same user."""
 
 import json
+import os
 import plistlib
 import shlex
 import shutil
@@ -10,11 +11,13 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.cli.test_help import HEAVY
 from tests.support.commands import tokenmill
 from tests.support.servers import bearer, running
 from tokenmill import BadRequestError, ServerError
+from tokenmill.catalog import library
 from tokenmill.cli.chat_model import open_chat_model
 from tokenmill.cli.chat_session import ChatSession
 from tokenmill.cli.own_server import _events_of, own_servers
@@ -28,13 +31,19 @@ USED = "runs on the server"
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
-    """It has a key, which the commands are never given. A socket's path must be short."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as home, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TOKENMILL_HOME", home)
+def server(tiny, tmp_path_factory):
+    """It has a key, which the commands are never given, and a home too long for an address."""
+    home = tmp_path_factory.mktemp("home" * 30)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENMILL_HOME", str(home))
+        patch.setenv("TOKENMILL_DATA_HOME", str(home))
         patch.delenv("TOKENMILL_NO_SERVER")
+        library.create("helper", tiny, {"system": "Be brief."})
         entries = [
+            {"name": "helper", "model": "helper"},
+            {"name": "copy", "model": str(shutil.copytree(tiny, home / "copy"))},
             {"name": "terse", "model": str(tiny), "defaults": {"max_tokens": 1}},
+            {"name": "narrow", "model": "helper", "engine": {"sliding_window_size": 32}},
             {"name": "tiny", "model": str(tiny), "threads": 1},
             {"name": "broken", "model": f"{home}/nothing"},
         ]
@@ -112,6 +121,34 @@ def test_the_servers_own_settings_are_named(server, no_input, capsys):
     notices = capsys.readouterr().err
     assert "with its own defaults" in notices
     assert "the model's own max_tokens" in notices
+    tokenmill("run", "narrow", "Hi", *GREEDY)
+    assert "with its own sliding_window_size, system" in capsys.readouterr().err
+
+
+def test_weights_that_were_saved_again_are_not_answered_from_memory(server, no_input, capsys):
+    folder = Path(os.environ["TOKENMILL_HOME"], "copy")
+    before = tokenmill("run", folder, "Hi", *GREEDY)
+    assert USED in capsys.readouterr().err
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: -array for name, array in weights.items()}, folder / "model.safetensors")
+    after = tokenmill("run", folder, "Hi", *GREEDY)
+    assert "differs in the model's files." in capsys.readouterr().err
+    assert before != after == tokenmill("run", folder, "Hi", *GREEDY, "--no-server")
+
+
+def test_a_model_that_create_has_replaced_is_not_answered_from_memory(server, no_input, capsys):
+    before = tokenmill("run", "helper", "Hi", *GREEDY)
+    assert USED in capsys.readouterr().err
+    library.create("helper", library.find("helper"), {"system": "Answer in French."})
+    after = tokenmill("run", "helper", "Hi", *GREEDY)
+    assert USED not in capsys.readouterr().err
+    assert before != after == tokenmill("run", "helper", "Hi", *GREEDY, "--no-server")
+
+
+def test_the_librarys_server_hides_no_other_servers_model(server, no_input, capsys):
+    with running([sys.executable, "-m", "tokenmill", "serve", "--port", 0]):
+        tokenmill("run", "terse", "Hi")
+    assert f"terse {USED} at {server.url}" in capsys.readouterr().err
 
 
 def test_errors_name_their_cause(server, no_input):

@@ -96,18 +96,8 @@ def open_chat_model(
 
 
 def _on_a_server(model: str, options: Given) -> ServerModel | None:
-    from tokenmill.cli.own_server import own_servers
-
     refusals = []
-    for server in own_servers():
-        match = server.match(model, options)
-        if match["name"] is None and server.serves_library and not os.path.exists(model):
-            from tokenmill.loading.checkpoints import locate_model
-
-            locate_model(model)  # The download shows its progress here, and joins the library.
-            match = server.match(model, options)
-        if match["name"] is None:
-            continue
+    for server, match in _matches(model, options):
         if match["differences"]:
             differences = ", ".join(match["differences"])
             refusals.append(f"The server at {server.url} differs in {differences}.")
@@ -121,3 +111,24 @@ def _on_a_server(model: str, options: Given) -> ServerModel | None:
     if refusals:
         notice(f"{' '.join(refusals)} So the model is loaded here.")
     return None
+
+
+def _matches(model: str, options: Given) -> Iterator[tuple["OwnServer", Json]]:
+    """The servers that have the model. If none has, a download may give it to the library's."""
+    from tokenmill.cli.own_server import own_servers
+
+    lacking, is_served = [], False
+    for server in own_servers():
+        if (match := server.match(model, options))["name"] is not None:
+            is_served = True
+            yield server, match
+        elif server.serves_library:
+            lacking.append(server)
+    if is_served or not lacking or os.path.exists(model):
+        return
+    from tokenmill.loading.checkpoints import locate_model
+
+    locate_model(model)  # The download shows its progress here.
+    for server in lacking:
+        if (match := server.match(model, options))["name"] is not None:
+            yield server, match

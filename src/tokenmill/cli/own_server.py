@@ -14,7 +14,7 @@ from typing import Any
 
 from tokenmill.cli.output import notice
 from tokenmill.contracts.errors import BadRequestError, ServerError
-from tokenmill.system.server_sockets import socket_paths
+from tokenmill.system.server_sockets import connect, socket_paths
 
 Json = dict[str, Any]
 
@@ -73,7 +73,7 @@ class OwnServer:
         with socket.socket(socket.AF_UNIX) as connection.sock:
             with _as_server_error():
                 connection.sock.settimeout(timeout)
-                connection.sock.connect(str(self._socket_path))
+                connect(connection.sock, self._socket_path)
                 connection.request(method, path, None if body is None else json.dumps(body))
                 response = connection.getresponse()
                 if response.status != 200:

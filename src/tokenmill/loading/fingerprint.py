@@ -77,6 +77,9 @@ class Fingerprint:
             adapters = sorted(zip(options.lora, model.adapter_digests, strict=True))
             self._options["the adapters"] = _DIGEST + _hash(adapters)
 
+    def files_have_changed(self) -> bool:
+        return any(_stamps(stamps) != stamps for stamps in self._files.values())
+
     @cached_property
     def aspects(self) -> Aspects:
         return {name: _digest(stamps) for name, stamps in self._files.items()} | self._options

@@ -13,13 +13,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from typing_extensions import Required, TypedDict
 
+from tokenmill.catalog.library_settings import entry_for
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.models import ModelOptions
 from tokenmill.config.option import options_of
 from tokenmill.contracts.errors import TokenmillError
 from tokenmill.frontend.validation import validate
+from tokenmill.loaders.sources.hub_name import parse_hub_name
 from tokenmill.loaders.sources.locate import as_path, find_on_disk, model_with_settings
+from tokenmill.loaders.sources.names import is_reserved
 from tokenmill.server.bodies import json_response, read_object
 from tokenmill.server.errors import ApiError
 from tokenmill.server.middleware.callers import is_owner
@@ -30,6 +33,11 @@ _REPLY_SETTINGS = (
     *("quantization", "adapter", "defaults"),
     *("system", "messages", "chat_template", "reasoning_effort"),
 )
+_ENGINE_SETTINGS = (
+    *("kv_cache_dtype", "max_single_sequence_length"),
+    *("sliding_window_size", "attention_sink_size"),
+)
+_FILES = "the model's files"
 
 _version = cache(version)
 
@@ -67,16 +75,20 @@ async def about(request: Request) -> Response:
 async def match(request: Request) -> Response:
     """The served model that a command means, and the flags in which it differs from the command."""
     wanted, models = validate(Wanted, await read_object(request)), service_of(request).models
-    if (served := await _served_name(models, wanted)) is None and models.follows_disk:
+    served = await _served_name(models, wanted)
+    changes = await _changes(models, served, wanted)
+    if models.follows_disk and (served is None or changes):
         await models.rescan()
         served = await _served_name(models, wanted)
+        changes = await _changes(models, served, wanted)
     if served is None:
         return json_response({"name": None})
+    settings = _own_settings(served.entry) | _own_engine_settings(served.entry)
     return json_response(
         {
             "name": served.name,
-            "differences": _differences(served.entry, wanted),
-            "settings": sorted(_own_settings(served.entry) - wanted["options"].keys()),
+            "differences": changes + _differences(served.entry, wanted),
+            "settings": sorted(settings - wanted["options"].keys()),
             "is_loaded": models.is_loaded(served.entry.name),
         }
     )
@@ -117,6 +129,37 @@ def _with_same_files(
         if stored is not None and stored.path.resolve() == path.resolve():
             return served
     return None
+
+
+async def _changes(models: ModelRegistry, served: ServedName | None, wanted: Wanted) -> list[str]:
+    """How the served model differs from the one that the command would read from the disk now."""
+
+    def compare(name: str, entry: ModelEntry) -> list[str]:
+        if models.is_outdated(entry.name):
+            return [_FILES]
+        if not is_reserved(name) and not parse_hub_name(name):  # Only this server has the name.
+            return []
+        meant, stored = find_on_disk(name), models.stored_model(entry.name)
+        if meant is not None and (stored is None or stored.path.resolve() != meant.resolve()):
+            return [_FILES]
+        if (created := model_with_settings(name)) is None:
+            return []
+        own = entry_for(created)
+        own.quantization = own.quantization or entry.quantization
+        compared = [key for key in _REPLY_SETTINGS if key not in wanted["options"]]
+        return [f"the model's {key}" for key in compared if vars(own)[key] != vars(entry)[key]]
+
+    if served is None:
+        return []
+    try:
+        return await asyncio.to_thread(compare, served.name, served.entry)
+    except (TokenmillError, OSError):  # The command's own load reports that.
+        return [_FILES]
+
+
+def _own_engine_settings(entry: ModelEntry) -> set[str]:
+    usual = EngineConfig()
+    return {name for name in _ENGINE_SETTINGS if vars(entry.engine)[name] != vars(usual)[name]}
 
 
 def _own_settings(entry: ModelEntry) -> set[str]:

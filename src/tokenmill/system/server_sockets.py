@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import socket
+import tempfile
 import time
 import zlib
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from pathlib import Path
 from tokenmill.system.storage import home
 
 logger = logging.getLogger(__name__)
+
+_LONGEST_ADDRESS_BYTES = 103  # On macOS. Linux takes 107.
 
 
 def socket_paths() -> list[Path]:
@@ -47,6 +50,23 @@ def published_socket() -> Iterator[socket.socket | None]:
             path.unlink(missing_ok=True)
 
 
+def connect(client: socket.socket, path: Path) -> None:
+    with _address_of(path) as address:
+        client.connect(address)
+
+
+@contextlib.contextmanager
+def _address_of(path: Path) -> Iterator[str]:
+    """A socket's address must be short, so a long path is reached through a symbolic link."""
+    if len(os.fsencode(path)) <= _LONGEST_ADDRESS_BYTES:
+        yield str(path)
+        return
+    with tempfile.TemporaryDirectory(dir="/tmp") as private:
+        link = Path(private, "servers")
+        link.symlink_to(path.parent)
+        yield str(link / path.name)
+
+
 def _listen(listener: socket.socket, path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     _require_private(path.parent)
@@ -54,7 +74,8 @@ def _listen(listener: socket.socket, path: Path) -> None:
         _remove_if_abandoned(other)
     # Until it listens, it has another name, or another server would take it for abandoned.
     unready = path.with_name(f".{path.name}")
-    listener.bind(str(unready))
+    with _address_of(unready) as address:
+        listener.bind(address)
     listener.listen()
     unready.rename(path)
 
@@ -63,7 +84,7 @@ def _remove_if_abandoned(path: Path) -> None:
     with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
         probe.setblocking(False)
         try:
-            probe.connect(str(path))
+            connect(probe, path)
         except ConnectionRefusedError:
             path.unlink()
 

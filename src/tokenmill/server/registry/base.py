@@ -80,6 +80,10 @@ class ModelRegistry(ABC):
         """A model's files, if they are on this machine. It may read the disk, from any thread."""
         return None
 
+    def is_outdated(self, name: str) -> bool:
+        """Whether the model in memory is no longer the one on the disk. It reads the disk."""
+        return False
+
     async def notice_changes(self) -> None:  # noqa: B027 - most registries have none
         """Follow the changes to the disk that are quick to see."""
 

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.facts import ModelFacts
@@ -17,6 +18,8 @@ class Instance:
 
     def __init__(self, entry: ModelEntry, idle_seconds: float, changed: Callable[[], None]) -> None:
         self.entry = entry
+        self.path: Path | None = None
+        """Where the entry's name led when the load began."""
         self.engine: AsyncEngine | None = None
         self.microserving: Microserving | None = None
         self.error: Exception | None = None

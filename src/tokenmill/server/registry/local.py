@@ -99,6 +99,14 @@ class LocalModels(ModelRegistry):
                 return model_at(name, path)
         return None
 
+    def is_outdated(self, name: str) -> bool:
+        instance = self._current.get(name)
+        if instance is None or instance.is_retired or (engine := instance.engine) is None:
+            return False
+        stored = self.stored_model(name)
+        has_moved = stored is not None and stored.path != instance.path
+        return has_moved or engine._slot.fingerprint.files_have_changed()
+
     def is_loaded(self, name: str) -> bool:
         return self._state_of(name) == "ready"
 
@@ -339,7 +347,7 @@ class LocalModels(ModelRegistry):
             del self._instances[name]
 
     async def _load(self, instance: Instance) -> None:
-        path = await in_own_thread(partial(locate_model, instance.entry.model))
+        path = instance.path = await in_own_thread(partial(locate_model, instance.entry.model))
         facts = await self._load_if_room(instance, path)
         if instance.engine is None and self._budget is not None:
             if not await self._budget.make_room(instance, facts.memory_bytes, self._tasks):
