@@ -1,3 +1,4 @@
+import codecs
 import contextlib
 import json
 import shutil
@@ -19,6 +20,9 @@ from tokenmill.batch.results import ResultsFile
 SMALL = ("--overrides", "max_num_sequence=4;max_total_sequence_length=2048;verbose=false")
 SAMPLED = ("--endpoint", "completions", "--max-tokens", 3, "--options", '{"logprobs": 1}')
 PROMPTS = [{"prompt": f"the dog {number % 5}"} for number in range(12)]
+OPENAI_FAILURE = (
+    f'{{"id":"batch_req_{"7f" * 16}","custom_id":"1","response":{{"status_code":400,"body":{{}}}}}}'
+)
 
 
 class Job:
@@ -133,7 +137,17 @@ def test_other_options_or_another_model_are_refused_by_name(job, tmp_path):
     assert len(job.run(*SAMPLED, "--threads", 1)) == 12, "The same content in another place."
 
 
-@pytest.mark.parametrize("content", ["my notes", '{"id": "batch_req_abc"}\n'])
+def test_an_output_that_an_editor_has_saved_ends_as_a_clean_one(job):
+    whole = job.run(*SAMPLED)
+    kept = job.output.read_bytes().splitlines()[3:]
+    job.output.write_bytes(codecs.BOM_UTF8 + b"\r\n".join(kept))
+    assert choices_of(job.run(*SAMPLED)) == choices_of(whole)
+    assert job.output.read_bytes().split(b"\n")[3:-1] == kept
+
+
+@pytest.mark.parametrize(
+    "content", ["my notes", '{"id": "batch_req_abc"}\n', OPENAI_FAILURE, OPENAI_FAILURE + "\n"]
+)
 def test_a_file_that_is_not_this_jobs_is_left_alone(job, content):
     job.output.write_text(content)
     with pytest.raises(ConfigError, match="line 1 is no result"):

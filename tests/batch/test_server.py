@@ -12,6 +12,7 @@ from tests.support.servers import bearer, key_tokens, running_server, server_in_
 from tokenmill.contracts import limits
 from tokenmill.server import batch_store
 from tokenmill.server.batches import uploads
+from tokenmill.server.batches.worker import BatchWorker
 
 KEYS = {"ann": "key-of-ann", "bob": "key-of-bob"}
 ENGINE = {"verbose": False}
@@ -200,6 +201,18 @@ def test_each_keys_disk_use_is_bounded_and_expired_files_give_way(tiny, tmp_path
         monkeypatch.setattr(batch_store, "now", lambda: time.time() + 3601)
         ann.files.create(file=b"a" * 60_000, purpose="batch")
         assert not list(tmp_path.glob(f"*/files/{first.id}*"))
+
+
+def test_rows_without_a_model_keep_theirs_when_the_server_gets_another(tiny, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(BatchWorker, "start", lambda worker: None)
+        with server_in_thread([entry(tiny)], batch_dir=str(tmp_path)) as server:
+            job = start_job(server.client, rows_of(3, model=None))
+    entries = [entry(tiny, name="other"), entry(tiny)]
+    with server_in_thread(entries, batch_dir=str(tmp_path)) as server:
+        job = ended(server.client, job.id)
+        results = download(server.client, job.output_file_id)
+    assert [one["response"]["body"]["model"] for one in results] == ["tiny"] * 3
 
 
 def test_a_job_waits_for_its_key_and_model_and_never_mixes_two_models(tiny, tmp_path):

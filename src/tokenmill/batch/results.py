@@ -4,6 +4,7 @@ The file is the only record of which rows are done. Each result is appended in o
 process that is killed leaves whole lines and at most one unfinished one.
 """
 
+import codecs
 import contextlib
 import fcntl
 import json
@@ -15,13 +16,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
-from tokenmill.batch.rows import BatchFileError, InputRow, Json
+from tokenmill.batch.rows import ROW_DIGITS, BatchFileError, InputRow, Json
 
 JOB_DIGITS = 16
 """A result's id has this many hexadecimal digits for its job, and then its row's digest."""
 
-_ID = re.compile(rf"batch_req_([0-9a-f]{{{JOB_DIGITS}}})([0-9a-f]+)")
+# OpenAI's own ids have another length, so its files are not taken for ours.
+_ID = re.compile(rf"batch_req_([0-9a-f]{{{JOB_DIGITS}}})([0-9a-f]{{{ROW_DIGITS}}})")
 _LINE_START = b'{"id":"batch_req_'
+_START_OF_ID = re.compile(rb"[0-9a-f]*$|[0-9a-f]{%d}" % (JOB_DIGITS + ROW_DIGITS))
 
 Span = tuple[int, int]
 """The offset and the size of a line, in bytes."""
@@ -83,22 +86,22 @@ class ResultsFile:
         """
         offset = self._file.seek(0)
         for number, line in enumerate(self._file, 1):
-            is_unfinished = not line.endswith(b"\n") and _LINE_START.startswith(
-                line[: len(_LINE_START)]
-            )
-            if not is_unfinished and (result := _read_line(number, (offset, len(line)), line)):
+            if result := _read_line(number, (offset, len(line)), line):
                 yield result
-            elif is_unfinished or cuts_damage:
+                if not line.endswith(b"\n"):
+                    self.append(b"\n")
+            elif cuts_damage or _is_unfinished(line):
                 self._file.truncate(offset)
                 return
             elif line.strip():
-                raise BatchFileError(f"exists, and its line {number} is no result of a batch job.")
+                raise BatchFileError(f"exists, and its line {number} is no result of this command.")
             offset += len(line)
 
     def copy(self, spans: Iterable[Span], target: IO[bytes]) -> None:
         for offset, size in spans:
             line = os.pread(self._file.fileno(), size, offset)
-            target.write(line if line.endswith(b"\n") else line + b"\n")
+            # An editor may have saved the file with a byte-order mark, or other line ends.
+            target.write(line.removeprefix(codecs.BOM_UTF8).strip() + b"\n")
 
     def keep_only(self, spans: Iterable[Span]) -> None:
         """Replace the file with these of its lines. A kill leaves the old file or the new one."""
@@ -126,6 +129,13 @@ def _open_locked(path: Path) -> IO[bytes]:
             return file
     file.close()
     raise BatchFileError("is being written by another process.")
+
+
+def _is_unfinished(line: bytes) -> bool:
+    """Whether it is the start of one of our lines."""
+    start, rest = line[: len(_LINE_START)], line[len(_LINE_START) :]
+    is_ours = _LINE_START.startswith(start) and _START_OF_ID.match(rest) is not None
+    return is_ours and not line.endswith(b"\n")
 
 
 def _read_line(number: int, span: Span, line: bytes) -> SavedResult | None:

@@ -15,6 +15,8 @@ COMPLETIONS_URL = "/v1/completions"
 EMBEDDINGS_URL = "/v1/embeddings"
 RERANK_URL = "/v1/rerank"
 
+ROW_DIGITS = 20
+
 
 class BatchFileError(TokenmillError, ValueError):
     """A whole file cannot be used. The message continues the file's name."""
@@ -37,7 +39,7 @@ class InputRow:
         """Ties a stored result to the content of its row, wherever that stands in the file."""
         request = [self.custom_id, self.url, sorted(self.body.items())]
         content = [self.line] if self.problem else request
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:20]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:ROW_DIGITS]
 
     def body_for(self, url: str) -> Json:
         """The body to send to `url`. Raises the row's problem."""

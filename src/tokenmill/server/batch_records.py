@@ -107,6 +107,8 @@ class StoredJob(Record):
     input_name: str
     output_seconds: int
     """How long the files of results are kept."""
+    default_model: str | None = None
+    """For rows that name none: the server's only model when the job was made."""
     fingerprints: dict[str, dict[str, str]] = Field(default_factory=dict)
     """By served name, the models that have given results."""
     fruitless_starts: int = 0

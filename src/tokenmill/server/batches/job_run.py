@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 from tokenmill.batch.index import RowIndex
 from tokenmill.batch.reading import RowReader
 from tokenmill.batch.results import JOB_DIGITS, ResultsFile, failure_line, result_line
-from tokenmill.batch.rows import BatchFileError, Json
+from tokenmill.batch.rows import BatchFileError, InputRow, Json
 from tokenmill.loading.fingerprint import Aspects, differences
 from tokenmill.server.batch_records import (
     BatchErrors,
@@ -143,7 +143,7 @@ class JobRun:
         try:
             while True:
                 while len(in_flight) <= self._sender.most_at_once and (row := next(rows, None)):
-                    sending = self._sender.send(row, self._batch.endpoint, caller)
+                    sending = self._sender.send(row, self._job, caller)
                     future = asyncio.run_coroutine_threadsafe(sending, self._loop)
                     future.add_done_callback(finished.put)
                     in_flight.add(future)
@@ -171,7 +171,7 @@ class JobRun:
             line, usage = result_line(job_digits, row, reply), json.loads(reply).get("usage") or {}
         elif _must_wait(reply):
             raise reply
-        elif reply.code == "model_not_found" and self._is_own_model(row.body.get("model")):
+        elif reply.code == "model_not_found" and self._is_own_model(row):
             raise ApiError(503, str(reply), code=reply.code)
         else:
             line = failure_line(job_digits, row, reply.status, openai_body(reply)["error"])
@@ -182,8 +182,9 @@ class JobRun:
             self._job.fruitless_starts = 0
             self._account.save_job(self._job)
 
-    def _is_own_model(self, name: object) -> bool:
-        """Whether the job has found this model before, so that it has been removed since."""
+    def _is_own_model(self, row: InputRow) -> bool:
+        """Whether the job has found the row's model before, so that it has been removed since."""
+        name = row.body.get("model") or self._job.default_model
         return isinstance(name, str) and name in self._job.models
 
     def _require_same_model(self, name: str, aspects: Aspects) -> None:

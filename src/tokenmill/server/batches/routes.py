@@ -198,7 +198,11 @@ async def create_batch(request: Request) -> Response:
         )
         seconds = _seconds(body.get("output_expires_after"))
         job = StoredJob(
-            owner=own.owner, batch=batch, input_name=file.filename, output_seconds=seconds
+            owner=own.owner,
+            batch=batch,
+            input_name=file.filename,
+            output_seconds=seconds,
+            default_model=served_name(models, None),
         )
         await asyncio.to_thread(own.account.add_job, job)
     own.store.changed.set()

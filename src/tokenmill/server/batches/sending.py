@@ -15,6 +15,7 @@ from starlette.types import Message
 from tokenmill.batch.rows import CHAT_URL, COMPLETIONS_URL, EMBEDDINGS_URL, RERANK_URL, InputRow
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.loading.fingerprint import Aspects
+from tokenmill.server.batch_records import StoredJob
 from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.middleware.callers import CALLER, Caller
 from tokenmill.server.openai import routes as openai_routes
@@ -57,11 +58,14 @@ class RowSender:
         self.most_at_once = _FEWEST_AT_ONCE
         """Enough rows to keep the engines' batches full. Any thread may read it."""
 
-    async def send(self, row: InputRow, endpoint: str, caller: Caller) -> Outcome:
+    async def send(self, row: InputRow, job: StoredJob, caller: Caller) -> Outcome:
+        endpoint = job.batch.endpoint
         try:
             if row.url not in ("", endpoint):
                 raise BadRequestError(f"url is {row.url}, and the job's endpoint is {endpoint}.")
             body = row.body_for(endpoint)
+            if job.default_model and body.get("model") in (None, ""):
+                body["model"] = job.default_model  # The server may have got others since.
             if type(own := body.get("priority", PRIORITY)) is int:
                 body["priority"] = max(own, PRIORITY)
             if endpoint == "/v1/responses":  # They would push out what conversations have stored.
