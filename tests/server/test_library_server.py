@@ -13,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.api.test_lora import make_adapter
 from tests.support import peers
@@ -273,6 +274,7 @@ def test_no_field_names_a_path_or_another_host(server, hub, tiny, gguf_file):
         ({"from": "org/plain", "remote_host": "elsewhere"}, "remote_host is not supported"),
         ({"files": {"a.gguf": f"sha256:{'1' * 64}"}}, "was not uploaded"),
         ({"files": {"a.gguf": "0", "b.gguf": "0"}}, "holds 2 models"),
+        ({"files": {"a/b": "0", "a": "0"}}, "both a file and a folder"),
     ],
 )
 def test_a_bad_create_names_its_cause_and_changes_nothing(server, fields, message):
@@ -374,6 +376,22 @@ def test_a_folder_of_gguf_files(gguf_file, tmp_path):
         assert generate(server, "one").status_code == 404
         wait_until(lambda: list(cards(server, "/api/ps")) == ["more/three"])
         assert create(server, **{"from": "one"}).status_code == 400
+
+
+def test_run_gets_a_file_of_the_folder_as_it_is_now(gguf_file, tiny_copy, tmp_path, monkeypatch):
+    folder, flags = tmp_path / "models", ["Hi", "--temperature", 0, "--max-tokens", 6]
+    folder.mkdir()
+    for name in ("one.gguf", "two.gguf"):
+        shutil.copy(gguf_file, folder / name)
+    weights = tiny_copy / "model.safetensors"
+    save_file({name: -array for name, array in load_file(weights).items()}, weights)
+    tokenmill("convert", tiny_copy, "-q", "q8", "-o", tmp_path / "trained.gguf")
+    monkeypatch.setattr(sys, "stdin", None)
+    with running([sys.executable, "-m", "tokenmill", "serve", folder, "--port", 0]):
+        before = tokenmill("run", "one", *flags)
+        shutil.copy(tmp_path / "trained.gguf", folder / "one.gguf")
+        after = tokenmill("run", "one", *flags)
+    assert before != after == tokenmill("run", folder / "one.gguf", *flags, "--no-server")
 
 
 def test_the_library_is_served_within_the_memory_budget():

@@ -66,6 +66,8 @@ def staged(files: Mapping[str, str]) -> Iterator[Path]:
     """A temporary folder with a hard link for each name, to the upload of that digest."""
     for name, digest in files.items():
         _check_name(name)
+        if (parent := name.rpartition("/")[0]) in files:
+            raise BadRequestError(f"{parent} cannot be both a file and a folder.")
         if not upload_path(digest).exists():
             raise BadRequestError(f"{name} was not uploaded. Send it to /api/blobs/{digest}.")
     with tempfile.TemporaryDirectory(dir=uploads_folder()) as folder:
