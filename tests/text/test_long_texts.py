@@ -10,12 +10,17 @@ from huggingface_hub import hf_hub_download
 
 from tests.support.checkpoints import SMOL
 from tests.support.tokenizers import CORPUS, FAMILIES
-from tokenmill.contracts.errors import ContextLengthError
+from tokenmill.contracts import limits
+from tokenmill.contracts.errors import BadRequestError, ContextLengthError
+from tokenmill.loaders.tokenizers.building import TokenKind, byte_level, sentence_piece
+from tokenmill.loaders.tokenizers.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.text import control_tokens, long_texts
+from tokenmill.text.byte_level import SYMBOL_OF_BYTE
 from tokenmill.text.control_tokens import ControlTokenGuard
 from tokenmill.text.tokenizer import Tokenizer
 
-REAL = [SMOL, "sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"]
+T5 = "google-t5/t5-small"
+REAL = [SMOL, "sentence-transformers/all-MiniLM-L6-v2", T5]
 every_tokenizer = pytest.mark.parametrize("source", [*FAMILIES, *REAL])
 
 
@@ -54,15 +59,54 @@ def test_sections_give_the_tokens_and_places_of_the_whole(source):
     assert Tokenizer(backend).encode(text) == backend.encode(text).ids
 
 
-@every_tokenizer
-@pytest.mark.parametrize("run", ["a", " "])
-def test_a_run_of_one_character_is_cut_too(source, run, monkeypatch):
-    monkeypatch.setattr(long_texts, "_LONGEST_WORD", 4096)
-    backend, text = backend_of(source), run * 12_001
+def sentence_piece_with_runs():
+    """As in Llama 2, a space at each section's start shifts a run. It drops other characters."""
+    pieces = ["▁", "x", "a", "▁a", "aa", "aaaa"]
+    kinds, scores = [TokenKind.NORMAL] * len(pieces), range(0, -len(pieces), -1)
+    return sentence_piece(pieces, kinds, scores, adds_space=True)
+
+
+def thousands():
+    """Digits are grouped from the right, and a line break joins the spaces before the next one."""
+    merges = ["7 7", "77 7", "Ċ Ġ"]
+    pieces = [*SYMBOL_OF_BYTE, *(merge.replace(" ", "") for merge in merges)]
+    return byte_level(pieces, [TokenKind.NORMAL] * len(pieces), merges, PRE_TOKENIZERS["afmoe"])
+
+
+def assert_same_as_whole(backend, text):
     sections = list(long_texts.sections_of(backend, text))
-    assert max(section.end - section.start for section in sections) <= 4096
     tokens = [token for section in sections for token in section.tokens]
-    assert backend.decode(tokens) == backend.decode(backend.encode(text).ids)
+    assert tokens == backend.encode(text, add_special_tokens=False).ids
+    return max(section.end - section.start for section in sections)
+
+
+@pytest.mark.parametrize("source", [*FAMILIES, *REAL, sentence_piece_with_runs, thousands])
+@pytest.mark.parametrize("run", ["a", " ", "7"])
+def test_a_run_that_spans_several_sections_keeps_its_tokens(source, run):
+    for extra in range(3):
+        assert_same_as_whole(backend_of(source), "x" * extra + "\n" + run * (9000 + extra) + "\nx")
+
+
+@pytest.mark.parametrize("source", [SMOL, sentence_piece_with_runs])
+def test_bpe_takes_a_word_of_any_length(source, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNBROKEN_CHARACTERS", 5000)
+    assert assert_same_as_whole(backend_of(source), "x" + "a" * 20_000) == 4096
+
+
+def test_long_words_are_joined_where_one_starts(monkeypatch):
+    """Chinese has a space only where the normalizer makes one of a line break."""
+    monkeypatch.setattr(limits, "MAX_UNBROKEN_CHARACTERS", 5000)
+    rng = random.Random(0)
+    text = "\n".join("".join(rng.choices("abcde", k=1500)) for _ in range(20))
+    assert assert_same_as_whole(backend_of(T5), text) <= 4096 + 256
+
+
+@pytest.mark.parametrize(("source", "run"), [(SMOL, " "), (T5, "ab"), (thousands, "7")])
+def test_what_cannot_be_cut_is_refused_beyond_its_limit(source, run, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNBROKEN_CHARACTERS", 5000)
+    assert_same_as_whole(backend_of(source), "x " * 2000 + run * (4999 // len(run)) + " x" * 2000)
+    with pytest.raises(BadRequestError, match="more than 5000 characters"):
+        Tokenizer(backend_of(source)).encode(run * 12_000)
 
 
 @every_tokenizer

@@ -16,6 +16,8 @@ MAX_STOP_LENGTH = 1024
 MAX_LOGIT_BIASES = 16384
 MAX_MESSAGES = 8192
 MAX_PROMPT_CHARACTERS = 16_000_000
+MAX_UNBROKEN_CHARACTERS = 2**19
+"""A run of white space, or a word that the tokenizer cannot take in sections."""
 MAX_IMAGES = 64
 """`media` has the bounds on one image."""
 MAX_INPUTS = 8192
