@@ -14,6 +14,9 @@ from tokenmill.catalog.mistakes import parse
 from tokenmill.catalog.schema import ModelFile
 from tokenmill.contracts import limits
 from tokenmill.contracts.errors import BadRequestError
+from tokenmill.contracts.prompt import Prompt
+from tokenmill.contracts.request import SamplingParams
+from tokenmill.engine.logits_processors import RequestProcessors
 from tokenmill.frontend import validation
 from tokenmill.server.anthropic.schema import MessageBody
 from tokenmill.server.llama_cpp import schema as llama_cpp
@@ -171,3 +174,21 @@ def test_a_small_job_passes_any_number_of_large_ones():
         return await large
 
     assert all(asyncio.run(run()))
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.2])
+def test_choices_share_their_biases_and_their_prompts_penalties(penalty):
+    biases = dict.fromkeys(range(limits.MAX_LOGIT_BIASES), 0.5)
+    params = SamplingParams({"repetition_penalty": penalty}, logit_bias=biases, seed=0)
+    prompt, processors = Prompt(list(range(16_000, 20_000))), RequestProcessors(params)
+    tracemalloc.start()
+    choices = [processors.start(prompt, 8) for _ in range(limits.MAX_CHOICES)]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 40e6
+    before = choices[1].records().copy()
+    for token in (5, 30_000):
+        choices[0].count(token)
+    assert choices[1].records().tolist() == before.tolist()
+    penalized = {token for token, factor, _ in choices[0].records().tolist() if factor != 1}
+    assert penalized == (set() if penalty == 1 else {5, 30_000, *prompt.tokens})

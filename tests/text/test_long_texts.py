@@ -55,7 +55,8 @@ def mixed_text(seed, length=24_000):
 def test_sections_give_the_tokens_and_places_of_the_whole(source):
     backend, text = backend_of(source), mixed_text(str(getattr(source, "__name__", source)))
     whole, spelled = backend.encode(text, add_special_tokens=False), Tokenizer(backend).spell(text)
-    assert (spelled.tokens, spelled.spans) == (whole.ids, whole.offsets)
+    assert spelled.tokens == whole.ids
+    assert list(map(tuple, spelled.spans)) == whole.offsets
     assert Tokenizer(backend).encode(text) == backend.encode(text).ids
 
 

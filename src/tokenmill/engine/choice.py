@@ -10,7 +10,7 @@ from tokenmill.contracts.options import SamplingOptions
 from tokenmill.contracts.request import Delta, EngineRequest, FinishReason, TokenLogprob
 from tokenmill.contracts.sampling import INVALID_LOGITS, NOTHING_ALLOWED, Records, pack_row_params
 from tokenmill.engine.encoder import AttachedRows
-from tokenmill.engine.logits_processors import LogitsProcessors
+from tokenmill.engine.logits_processors import LogitsProcessors, RequestProcessors
 from tokenmill.engine.reply import Reply
 from tokenmill.engine.thinking_budget import ThoughtCounter
 from tokenmill.scheduler.draft_tree import DraftNode, confirmed_nodes
@@ -34,6 +34,7 @@ class Choice:
         sequence: Sequence,
         tokenizer: Tokenizer,
         window: int,
+        processors: RequestProcessors,
     ) -> None:
         params = self._params = request.sampling
         self.request_id = request.id
@@ -56,6 +57,7 @@ class Choice:
         self._max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
         sequence.max_length = self.prompt_length + self._max_tokens
         self._seed = (params.seed + index % request.n * _SEED_STRIDE) % 2**64
+        self._request_processors = processors
         self._filters = _filters(params.options)
         self._typical_p = _typical_p(params.options)
         self._reply = Reply(request, tokenizer)
@@ -74,7 +76,7 @@ class Choice:
 
     @cached_property
     def _processors(self) -> LogitsProcessors:
-        return LogitsProcessors(self._params, self.prompt, self._max_tokens)
+        return self._request_processors.start(self.prompt, self._max_tokens)
 
     @cached_property
     def _constraint(self) -> Constraint | None:

@@ -6,6 +6,7 @@ from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.request import EngineRequest, RequestStats
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.encoder import AttachedRows
+from tokenmill.engine.logits_processors import RequestProcessors
 from tokenmill.scheduler.sequence import ScheduledRequest, Sequence
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -28,6 +29,7 @@ class Generation:
         self.choices: list[Choice] = []
         priority = request.priority
         scheduled = ScheduledRequest(priority)
+        processors = RequestProcessors(request.sampling)
         for number, prompt in enumerate(request.prompts):
             last, first = len(prompt.tokens) - 1, len(self.choices)
             snapshots = _snapshot_lengths(prompt, tokenizer) if takes_snapshots else ()
@@ -54,7 +56,7 @@ class Generation:
                 elif (prefill := request.prefills.get(number)) is not None:
                     sequence.transfer_id = prefill.transfer_id
                     sequence.root, sequence.page_keys = prefill.page_keys[0], [*prefill.page_keys]
-                choice = Choice(request, index, sequence, tokenizer, window)
+                choice = Choice(request, index, sequence, tokenizer, window, processors)
                 self.choices.append(choice)
                 choice.prompt_logprobs = self.choices[first].prompt_logprobs
                 choice.attached = attached

@@ -265,7 +265,7 @@ class TokenEncoding(_Pooling):
         """Special tokens have no span, and neither have those of the first `prompt` characters."""
         framing = self.model.framing
         spans: list[Span | None] = [None] * len(framing.opening())
-        for start, end in text.spans[: length - framing.overhead(1)]:
+        for start, end in text.spans[: length - framing.overhead(1)].tolist():
             spans.append((max(0, start - prompt), end - prompt) if end > prompt else None)
         return spans + [None] * (length - len(spans))
 

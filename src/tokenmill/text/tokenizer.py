@@ -6,11 +6,13 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from tokenmill.contracts.errors import ContextLengthError, FieldPath
 from tokenmill.text.byte_level import bytes_of_symbols
-from tokenmill.text.long_texts import SECTION, Span, decode_in_sections, sections_of
+from tokenmill.text.long_texts import SECTION, decode_in_sections, sections_of
 
 # Up to here a text is counted whole, which takes a few hundredths of a second.
 _HUGE_CHARACTERS = 65_536
@@ -74,8 +76,8 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
 class SpelledText:
     text: str
     tokens: list[int]
-    spans: list[Span]
-    """The start and the end of each token in the text, in characters. It may end early."""
+    spans: NDArray[np.int32]
+    """[token, (start, end)], in characters of the text. It may end early."""
 
     def cut(self, count: int | None) -> "SpelledText":
         """The text of the first `count` tokens. None keeps all."""
@@ -128,13 +130,15 @@ class Tokenizer:
 
     def spell(self, text: str, most_spans: int | None = None) -> SpelledText:
         """The tokens without special ones, and the places of all, or of the first `most_spans`."""
-        spelled = SpelledText(repair(text), [], [])
+        text = repair(text)
+        tokens: list[int] = []
+        spans = []
         shared: dict[int, int] = {}
-        for section in sections_of(self.backend, spelled.text):
-            spelled.tokens.extend(_with_shared_ints(section.tokens, shared))
-            if most_spans is None or len(spelled.spans) < most_spans:
-                spelled.spans.extend(section.spans)
-        return spelled
+        for section in sections_of(self.backend, text):
+            if most_spans is None or len(tokens) <= most_spans:
+                spans.append(np.array(section.spans, np.int32).reshape(-1, 2))
+            tokens += _with_shared_ints(section.tokens, shared)
+        return SpelledText(text, tokens, np.concatenate(spans))
 
     def refuse_huge(
         self, text: str, window: int, path: str | FieldPath, remedy: str | None = None
