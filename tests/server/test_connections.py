@@ -9,10 +9,12 @@ import sys
 import time
 from urllib.parse import urlsplit
 
+import httpx
 import pytest
 
 from tests.support.faults import wait_until
-from tests.support.servers import bearer, running
+from tests.support.servers import bearer, running, server_in_thread
+from tokenmill.server.batch_store import Account
 
 TEXT = "/v1/completions"
 ADMIN = bearer("admin")
@@ -140,6 +142,26 @@ def test_slow_clients_that_keep_going_outlast_the_timeout(strict, connect):
         received += piece
     idle.sendall(HEALTH.replace(b"Host", b"Connection: close\r\nHost"))
     assert read_to_end(idle).count(b"HTTP/1.1 200") == 2
+
+
+@pytest.mark.slow
+def test_the_servers_own_delay_does_not_count_against_an_upload(connect, monkeypatch):
+    def measure(account, real_measure=Account.measure):
+        time.sleep(3.5)
+        real_measure(account)
+
+    monkeypatch.setattr(Account, "measure", measure)
+    row = {"custom_id": "a", "method": "POST", "url": TEXT, "body": {"prompt": "a"}}
+    files = {"file": ("rows.jsonl", json.dumps(row).encode())}
+    form = httpx.Request("POST", "/", data={"purpose": "batch"}, files=files)
+    fields = f"Expect: 100-continue\r\nContent-Type: {form.headers['content-type']}\r\nHost"
+    with server_in_thread([], client_timeout_seconds=3) as server:
+        sent = head(len(form.read()), "/v1/files").replace(b"Host", fields.encode())
+        client = connect(server, sent)
+        assert client.recv(4096).startswith(b"HTTP/1.1 100")
+        time.sleep(0.7)
+        client.sendall(form.content)
+        assert client.recv(4096).startswith(b"HTTP/1.1 200")
 
 
 @pytest.mark.parametrize("after", [b"", HEALTH], ids=["alone", "pipelined"])

@@ -65,6 +65,7 @@ class HttpConnection(HttpProtocol):
         oldest = self._unanswered[0]
         if oldest.more_body and not (self.flow.read_paused or oldest.waiting_for_100_continue):
             return Awaited.BODY, now - self._awaits_input_since
+        self._awaits_input_since = now  # A slow disk, say, is not the client's delay.
         return None
 
     def time_out(self, awaited: Awaited) -> None:
