@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.namespaces import isolated
 from tests.support.servers import running
 
 # The server, with at most 2 GB of memory.
@@ -16,6 +17,16 @@ main()
 """
 MAIN_ROUTES = "^/(v1/(chat/completions|completions|responses|messages)|api/chat|completion)$"
 SHORT = ["--phases", "fuzzing", "--max-examples", "3", "--include-path-regex", MAIN_ROUTES]
+MANAGING_ROUTES = "^/(admin/|api/(pull|push|create|copy|delete|show|blobs|[a-z]+_serving))"
+
+
+def fuzz(server, folder, *options):
+    program = Path(sys.executable).with_name("schemathesis")
+    command = [program, "run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
+    command += ["--seed", "1", "--suppress-health-check", "all", *options]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=folder)
+    assert result.returncode == 0, result.stdout[-6000:]
+    assert "Traceback" not in server.log
 
 
 @pytest.mark.parametrize(
@@ -38,17 +49,26 @@ def test_schemathesis_finds_no_server_error(tiny, tmp_path, extent):
     )
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks.py"\n')
     with running([sys.executable, "-c", CAPPED, "serve", tiny, "--port", 0, *flags]) as server:
-        command = [
-            Path(sys.executable).with_name("schemathesis"),
-            "run",
-            f"{server.url}/openapi.json",
-        ]
-        options = ["--checks", "not_a_server_error", "--seed", "1", *extent]
-        options += ["--suppress-health-check", "all"]
-        result = subprocess.run([*command, *options], capture_output=True, text=True, cwd=tmp_path)
-        assert result.returncode == 0, result.stdout[-6000:]
+        fuzz(server, tmp_path, *extent)
         status = "" if extent is SHORT else "200"
         for path in ("chat/completions", "completions", "responses"):
             assert f"POST /v1/{path} {status}" in server.log
         assert re.search("POST /v1/.* 200", server.log)
-        assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_schemathesis_finds_no_server_error_with_the_admin_key(tmp_path, monkeypatch):
+    """These routes download and delete, so the server gets empty folders and no network."""
+    folders = ["HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "MODELSCOPE_CACHE"]
+    folders += ["TOKENMILL_HOME", "TOKENMILL_DATA_HOME", "OLLAMA_MODELS", "LLAMA_CACHE"]
+    for name in folders:
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.setenv("TOKENMILL_DOWNLOAD_POLICY", "OFF")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.chdir(tmp_path)
+    command = [sys.executable, "-c", CAPPED, "serve", "--port", 0, "--admin-key", "root"]
+    with isolated(), running(command) as server:
+        options = ["--header", "Authorization: Bearer root", "--max-examples", "25"]
+        fuzz(server, tmp_path, *options, "--include-path-regex", MANAGING_ROUTES)
+        for path in ("/admin/deploy", "/api/pull", "/api/create", "/api/start_serving"):
+            assert re.search(f"POST {path} (200|400|404)", server.log)
