@@ -5,10 +5,33 @@ from PIL import ExifTags, Image
 
 from tests.support.images import file_of, noise
 from tokenmill.ir.plan import ImageInput
-from tokenmill.media import tiling
-from tokenmill.media.decoding import decode_image
+from tokenmill.media import decoding, tiling
+from tokenmill.media.decoding import decoded_image
 from tokenmill.media.tiling import Tile, Tiler
 from tokenmill.media.urls import ImageError, read_url
+
+
+def decode_image(data):
+    with decoded_image(data) as image:
+        return image
+
+
+def test_transparency_in_strips_gives_the_pixels_of_the_whole(monkeypatch):
+    monkeypatch.setattr(decoding, "_STRIP_PIXELS", 250)
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (37, 50, 4), np.uint8))
+    whole = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
+    assert decode_image(file_of(picture, "PNG")).tobytes() == whole.convert("RGB").tobytes()
+
+
+def test_large_images_take_turns_and_small_ones_pass(monkeypatch):
+    monkeypatch.setattr(decoding, "_LARGE_PIXELS", 100)
+    small, large = (file_of(noise(0, side, side), "PNG") for side in (10, 40))
+    with decoded_image(large):
+        assert decoding._one_large_image.locked()
+        assert decode_image(small).size == (10, 10)
+    with pytest.raises(ImageError, match="damaged"):
+        decode_image(large[:200])
+    assert not decoding._one_large_image.locked()
 
 
 def test_exif_rotation():

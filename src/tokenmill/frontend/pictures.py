@@ -7,7 +7,7 @@ from tokenmill.contracts import limits
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError
 from tokenmill.contracts.prompt import Attachment, Prompt
 from tokenmill.frontend.encoder_inputs import placeholder_tokens, source_prompt
-from tokenmill.media.decoding import decode_image
+from tokenmill.media.decoding import decoded_image
 from tokenmill.media.tiling import Cut, Tile
 from tokenmill.media.urls import ImageError, read_url
 from tokenmill.text.messages import PlacedImage
@@ -64,6 +64,7 @@ class Pictures:
     def _pieces(self, placed: PlacedImage) -> list[str | Tile]:
         path, image = placed
         try:
-            return self.cut(decode_image(read_url(image.url, self.allowed_hosts)), image.is_coarse)
+            with decoded_image(read_url(image.url, self.allowed_hosts)) as picture:
+                return self.cut(picture, image.is_coarse)
         except ImageError as error:
             raise BadRequestError.at(path, f" {error}.") from None

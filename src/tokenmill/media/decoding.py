@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import threading
+from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -13,17 +15,33 @@ MAX_ASPECT_RATIO = 200
 # Some of Pillow's other formats run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _TOO_LARGE = f"has over {MAX_IMAGE_PIXELS} pixels"
+# A file of a few kilobytes can have 64 million pixels, each of which takes 4 bytes in every copy.
+_LARGE_PIXELS = 4_000_000
+_STRIP_PIXELS = 1_000_000
+_one_large_image = threading.Lock()
 
 
-def decode_image(data: bytes) -> Image.Image:
-    """Decodes an image file to RGB. An animation gives its first frame."""
+@contextlib.contextmanager
+def decoded_image(data: bytes) -> Iterator[Image.Image]:
+    """Decodes an image file to RGB. An animation gives its first frame.
+
+    After a large image, the next large one waits for the end of the block.
+    """
+    with contextlib.ExitStack() as in_use:
+        yield _decode(data, in_use)
+
+
+def _decode(data: bytes, in_use: contextlib.ExitStack) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_IMAGE_PIXELS:
             raise ImageError(_TOO_LARGE)
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
             raise ImageError(f"has one side over {MAX_ASPECT_RATIO} times as long as the other")
-        return _in_rgb(ImageOps.exif_transpose(image))
+        if image.width * image.height > _LARGE_PIXELS:
+            in_use.enter_context(_one_large_image)
+        ImageOps.exif_transpose(image, in_place=True)
+        return _in_rgb(image)
     except ImageError:
         raise
     except Image.DecompressionBombError:
@@ -48,5 +66,16 @@ def _in_rgb(image: Image.Image) -> Image.Image:
                 or image
             )
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        return _on_white(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """It works in strips, since each of its steps makes a copy."""
+    result = Image.new("RGB", image.size)
+    rows = _STRIP_PIXELS // image.width + 1
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height))).convert("RGBA")
+        white = Image.new("RGBA", strip.size, "white")
+        result.paste(Image.alpha_composite(white, strip).convert("RGB"), (0, top))
+    return result
