@@ -28,6 +28,7 @@ import psutil
 from benchmarks.servers import Server, serving
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _MB = 10**6
 _CAP = 2000 * _MB
 _REFUSAL_SECONDS = 2
@@ -42,6 +43,9 @@ class Case:
     path: str
     body: Callable[[], dict[str, Any]]
     copies: int = 1
+    is_for_encoder: bool = False
+    warm_up: dict[str, Any] | None = None
+    """A cheap request that goes first. The memory that it leaves in use is not counted."""
 
 
 def prose(characters: int) -> str:
@@ -113,15 +117,56 @@ def large_replies() -> Iterator[Case]:
     )
     yield Case("4 MB of prose", "/tokenize", lambda: {"prompt": prose(4 * _MB)})
     yield Case("2 MB of one letter", "/tokenize", lambda: {"prompt": "a" * 2 * _MB})
+    yield Case("4 MB of spaces", "/tokenize", lambda: {"prompt": " " * 4 * _MB})
     yield Case("1 MB in pieces", "/tokenize", lambda: {"content": prose(_MB), "with_pieces": True})
     yield Case("2 MB", "/v1/messages/count_tokens", lambda: {"messages": said(prose(2 * _MB))})
     yield Case("2.5 million ids", "/detokenize", lambda: {"tokens": ids(2_500_000)})
 
 
-def capped_server(model: str) -> contextlib.AbstractContextManager[Server]:
+def many_choices() -> Iterator[Case]:
+    def asking(**fields: object) -> Callable[[], dict[str, Any]]:
+        return lambda: {"prompt": ids(100), "max_tokens": 2, "n": 128, **fields}
+
+    full_batch = asking()()  # Its choices touch as many pages of the KV cache.
+    biases = dict.fromkeys(map(str, ids(16_384)), 1)
+    path = "/v1/completions"
+    yield Case("16,384 biases, n=128", path, asking(logit_bias=biases), warm_up=full_batch)
+    penalized = asking(logit_bias=biases, repetition_penalty=1.1)
+    yield Case("the same with a penalty", path, penalized, warm_up=full_batch)
+
+
+def large_grammars() -> Iterator[Case]:
+    def asking(schema: dict[str, Any], n: int = 1) -> Callable[[], dict[str, Any]]:
+        form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        return lambda: {"prompt": "a", "max_tokens": 4, "n": n, "response_format": form}
+
+    properties = {f"field{index}": {"type": "string"} for index in range(3500)}
+    wide = {"type": "object", "properties": properties}
+    path = "/v1/completions"
+    first = asking({"type": "boolean"})()  # It has the vocabulary indexed.
+    for name, schema in {
+        "a schema of 3,500 properties": wide,
+        "an enum of 10,000": {"enum": list(map(str, ids(10_000)))},
+        "a pattern of 10^9": {"pattern": "^((a{1000}b){1000}c){1000}$"},
+    }.items():
+        yield Case(name, path, asking(schema), warm_up=first)
+    yield Case("a schema, n=128", path, asking({"type": "object"}, 128), warm_up=first | {"n": 128})
+
+
+def for_an_encoder() -> Iterator[Case]:
+    for name, body in {
+        "4 MB, truncated": lambda: {"input": prose(4 * _MB), "truncate": True},
+        "4 MB, not truncated": lambda: {"input": prose(4 * _MB), "truncate": False},
+        "2,000 words": lambda: {"input": list(map(str, range(2000)))},
+    }.items():
+        yield Case(name, "/v1/embeddings", body, is_for_encoder=True)
+
+
+def capped_server(model: str, is_encoder: bool) -> contextlib.AbstractContextManager[Server]:
     command = ["prlimit", f"--data={_CAP}", sys.executable, "-m", "tokenmill", "serve", model]
     command += ["--served-model-name", "smol", "--quantization", "q8", "--threads", "1"]
-    command += ["--max-total-sequence-length", "16384", "--speculative-mode", "disable"]
+    if not is_encoder:
+        command += ["--max-total-sequence-length", "16384", "--speculative-mode", "disable"]
     return serving(command, {})
 
 
@@ -155,6 +200,15 @@ def running_stream(client: httpx.Client) -> Iterator[list[float]]:
         reading.result()
 
 
+def memory_at_rest(server: Server, client: httpx.Client, is_encoder: bool) -> int:
+    """After one ordinary request, so that the weights and the working memory count."""
+    if is_encoder:
+        client.post("/v1/embeddings", json={"input": prose(500)}).raise_for_status()
+        return memory(server, "VmRSS")
+    with running_stream(client):
+        return memory(server, "VmRSS")
+
+
 def measure(server: Server, client: httpx.Client, case: Case, at_rest: int, streams: bool) -> bool:
     """Print a row of the table, and return whether the case is within all bounds."""
     body = json.dumps(case.body(), separators=(",", ":")).encode()
@@ -163,6 +217,9 @@ def measure(server: Server, client: httpx.Client, case: Case, at_rest: int, stre
         with client.stream("POST", case.path, content=body) as response:
             return response.status_code, sum(map(len, response.iter_raw()))
 
+    if case.warm_up is not None:
+        client.post(case.path, json=case.warm_up).raise_for_status()
+        at_rest = memory(server, "VmRSS")
     process = psutil.Process(server.pid)
     Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Resets the peak.
     beside = running_stream(client) if streams else contextlib.nullcontext([])
@@ -196,20 +253,22 @@ def main() -> None:
         help="Run no stream, so that the CPU time is the request's own.",
     )
     arguments = parser.parse_args()
-    cases = [*wrong_types(), *far_over_the_window(), *large_replies()]
+    cases = [*wrong_types(), *far_over_the_window(), *large_replies(), *many_choices()]
+    cases += [*large_grammars(), *for_an_encoder()]
     cases = [case for case in cases if re.search(arguments.only, f"{case.name} {case.path}")]
     print("| Request | Route | Status | Seconds | CPU s | MB | Bound | Pause, s | Missed |")
     print("|---" * 9 + "|")
     passed = []
     while cases:
+        is_encoder = cases[0].is_for_encoder
+        streams = arguments.streams and not is_encoder
         with (
-            capped_server(arguments.model) as server,
+            capped_server(_ENCODER if is_encoder else arguments.model, is_encoder) as server,
             httpx.Client(base_url=server.url, timeout=None, trust_env=False) as client,
         ):
-            with running_stream(client):
-                at_rest = memory(server, "VmRSS")
-            while cases:
-                passed.append(measure(server, client, cases.pop(0), at_rest, arguments.streams))
+            at_rest = memory_at_rest(server, client, is_encoder)
+            while cases and cases[0].is_for_encoder == is_encoder:
+                passed.append(measure(server, client, cases.pop(0), at_rest, streams))
                 if memory(server, "VmRSS") > at_rest + _MOST_KEPT:
                     break
     sys.exit(not all(passed))
