@@ -73,9 +73,10 @@ class Section:
 
     def has_true_places_at(self, text: str, place: int) -> bool:
         """BPE may drop a character that it lacks, and then puts the rest of that word too early."""
-        if (word := self._encoding.token_to_word(self._index_at(place))) is None:
+        word = self._encoding.token_to_word(self._index_at(place))
+        if word is None or (span := self._encoding.word_to_chars(word)) is None:
             return False
-        word_end = self.start + self._encoding.word_to_chars(word)[1]
+        word_end = self.start + span[1]
         return not text[word_end : self.token_start(word_end)].strip()
 
     def _between(self, start: int, end: int) -> slice:
