@@ -116,6 +116,18 @@ def test_pages_on_disk_belong_to_the_key_and_not_to_its_name(tiny, tmp_path):
         assert cached_tokens(server.http, prompt(), ANN) == 96
 
 
+@pytest.mark.parametrize("path", ROUTES)
+def test_one_of_several_keys_cannot_go_ahead_of_the_others(keyed, path):
+    def status(priority, headers):
+        fields = {"priority": priority}
+        if path in ("/api/chat", "/api/generate"):
+            fields = {"options": fields}
+        body = {"model": "m", **ROUTES[path], **fields}
+        return keyed.http.post(path, json=body, headers=headers).status_code
+
+    assert [status(-1, ANN), status(1, ANN), status(-1, bearer("root"))] == [403, 200, 200]
+
+
 def statuses_of_uses(http, response, headers=None):
     """Of every way to reach a stored response. The last deletes it."""
     path = f"/v1/responses/{response['id']}"

@@ -11,7 +11,7 @@ from starlette.requests import HTTPConnection
 from tokenmill.api.facts import ModelFacts
 from tokenmill.contracts.errors import FieldNames, FieldPath, reported_as
 from tokenmill.frontend.events import ChoiceEnd, End, Event, Scores, Start, TokenRows, Vectors
-from tokenmill.frontend.request import Request
+from tokenmill.frontend.request import PoolingRequest, Request
 from tokenmill.kv_transfer.microserving import PrepRecv, RemoteSend, StartGenerate
 from tokenmill.server.batch_store import BatchStore
 from tokenmill.server.bodies import body_size
@@ -22,7 +22,7 @@ from tokenmill.server.middleware.request_log import note_more, tell
 from tokenmill.server.registry.base import ModelRegistry, ServedName
 from tokenmill.server.registry.jobs import Command, Detokenize, Job, Render, Streamed, Tokenize
 from tokenmill.server.response_store import ResponseStore
-from tokenmill.server.settings import NO_KEY_NAME, ServerSettings
+from tokenmill.server.settings import ADMIN_KEY_NAME, NO_KEY_NAME, ServerSettings
 
 _EVERYONE = "everyone"
 _ENDINGS = (ChoiceEnd, End, Vectors, Scores, TokenRows)
@@ -75,6 +75,16 @@ class CallerService:
         if is_shared and not salt:  # These are the pages that `chat` and `Engine` use too.
             return salt
         return f"{_EVERYONE if is_shared else self._caller.identity}:{salt}"
+
+    def check_priority(self, priority: int | None) -> None:
+        """A more urgent request stops others' streams, which one of several callers may not."""
+        is_admin = self._caller.key_name == ADMIN_KEY_NAME or is_owner(self._request.scope)
+        if (priority or 0) < 0 and len(self.settings.named_keys) > 1 and not is_admin:
+            message = (
+                "On a server with several API keys, a priority below 0 needs the admin key. "
+                "Give less urgent requests a priority above 0 instead."
+            )
+            raise ApiError(403, message, code="priority_not_allowed", param="priority")
 
     def report(self, start: Start) -> None:
         """Tell the client and the log what the model does not get to see."""
@@ -157,12 +167,15 @@ class ServedModel:
                 work = self._for_caller(work)
             case PrepRecv() | StartGenerate() | RemoteSend() if work.request is not None:
                 work = replace(work, request=self._for_caller(work.request))
+            case _ if isinstance(work, PoolingRequest):
+                self._service.check_priority(work.priority)
             case Tokenize() | Render() | Detokenize():
                 work = replace(work, adapter=self.served_name.adapter)
         job = Job(work, self.idle_seconds, is_whole, self._service.body_size)
         return self._service.models.run(self.served_name.entry.name, job)
 
     def _for_caller(self, request: Request) -> Request:
+        self._service.check_priority(request.options.get("priority"))
         salt = self._service.salted(request.cache_salt)
         return replace(request, model=self.served_name.adapter, cache_salt=salt)
 
