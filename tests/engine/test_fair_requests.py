@@ -1,5 +1,6 @@
 """Priorities and passing in a whole engine, where they must change no bit of any result."""
 
+import random
 import threading
 from functools import partial
 from types import SimpleNamespace
@@ -46,6 +47,29 @@ def test_a_request_that_gives_way_keeps_its_bits(tiny, places, first):
         for wrong in ("1", 0.5, True, 2**63):
             with pytest.raises(BadRequestError, match="priority"):
                 engine.completions.create(prompt=[5], priority=wrong)
+
+
+def test_mixed_priorities_in_a_small_cache_keep_their_bits(tiny):
+    rng = random.Random(0)
+    extras = [{}, {"repetition_penalty": 1.3}, {"logit_bias": {9: 3}, "presence_penalty": 1}]
+    requests = [
+        SCORED
+        | {"prompt": [5] * 40 + rng.choices(range(5, 99), k=rng.choice([2, 30, 120]))}
+        | {"n": rng.choice([1, 1, 4]), "priority": -index // 4, **rng.choice(extras)}
+        for index in range(24)
+    ]
+    sizes = {"max_single_sequence_length": 192, "max_total_sequence_length": 256}
+    with quiet_engine(tiny, max_num_sequence=3, **sizes) as engine:
+        expected = [scores([engine.completions.create(**request)]) for request in requests]
+        engine.reset()
+        gate, streams = Gate(engine), []
+        for request in requests:
+            streams.append(engine.completions.create(**request, stream=True))
+            gate.allow(2)
+            wait_until(lambda: gate.is_spent)
+        gate.open()
+        assert list(map(scores, streams)) == expected
+        assert core_of(engine).scheduler.preemptions > 0
 
 
 class Inputs:

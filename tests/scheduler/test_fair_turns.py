@@ -151,6 +151,19 @@ def test_a_request_that_urgent_ones_keep_passing_takes_their_priority():
     assert steps == MOST_URGENT_PASSES + 9
 
 
+@pytest.mark.parametrize("places", [1, 2, 8])
+def test_a_request_finishes_although_each_later_one_is_more_urgent_than_the_last(places):
+    traffic, priorities = Traffic(places), count(-1, -1)
+
+    def arrive():
+        for _ in range(places):
+            traffic.add(10, reply=2, priority=next(priorities))
+
+    passed = traffic.add(300, reply=50)
+    steps = traffic.steps_until(lambda: passed.finished, arrive)
+    assert steps <= 2 * (MOST_URGENT_PASSES + MOST_PASSES) + 300 / 32 + 50
+
+
 def test_less_urgent_requests_that_advance_keep_their_priority():
     traffic = Traffic(2)
     _, waiting = (traffic.add(4, reply=200, priority=100) for _ in range(2))

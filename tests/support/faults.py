@@ -28,6 +28,10 @@ class Gate:
     def allow(self, steps):
         self._permits.release(steps)
 
+    @property
+    def is_spent(self):
+        return self._permits._value == 0
+
     def open(self):
         self.allow(100_000)
 

@@ -17,7 +17,10 @@ from tokenmill.scheduler.sequence import ScheduledRequest, Sequence
 MOST_PASSES = 8
 """After so many later requests of its priority, the oldest one is overdue and goes first."""
 MOST_URGENT_PASSES = 32
-"""After so many more urgent requests, during which none like it ran, one takes their priority."""
+"""After so many more urgent requests, during which none like it ran, one is promoted.
+
+It takes their priority, and that of any more urgent request that comes later.
+"""
 _SHORT_TOKENS = 64
 _OVERDUE = -1
 
@@ -64,6 +67,7 @@ class RequestQueue:
         # The priority and the arrival of each request that has no running sequence, sorted.
         self._stalled: list[tuple[int, int]] = []
         self._arrivals = count(1)
+        self._promoted: dict[int, ScheduledRequest] = {}
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -82,6 +86,8 @@ class RequestQueue:
     def add(self, sequence: Sequence) -> None:
         sequence.request.arrival = sequence.request.arrival or next(self._arrivals)
         self._update(self._enter(sequence))
+        for promoted in self._promoted.values():
+            self._raise_priority(promoted, sequence.request.priority)
 
     def put_back(self, sequence: Sequence) -> None:
         """Take a pre-empted sequence, ahead of the others of its request."""
@@ -100,6 +106,8 @@ class RequestQueue:
             request.running -= 1
         if (entry := self._entries.get(request.arrival)) is not None:
             self._update(entry)
+        elif not request.running:
+            self._promoted.pop(request.arrival, None)
 
     def admit(self, sequence: Sequence, running: Iterable[Sequence]) -> None:
         """Take a sequence out, and age the requests that it has passed."""
@@ -136,14 +144,22 @@ class RequestQueue:
 
     def _age_less_urgent(self, passing: ScheduledRequest, running: Iterable[Sequence]) -> None:
         less_urgent = self._stalled[bisect_left(self._stalled, (passing.priority + 1, 0)) :]
-        if not less_urgent or any(own.request.priority > passing.priority for own in running):
+        if not less_urgent:
             return
-        oldest = self._entries[min(arrival for _, arrival in less_urgent)]
-        request = oldest.request
+        request = self._entries[min(arrival for _, arrival in less_urgent)].request
+        if any(own.request.priority >= request.priority for own in running):
+            return
         request.urgent_passes += request.arrival < passing.arrival
         if request.urgent_passes >= MOST_URGENT_PASSES:
-            request.priority, request.urgent_passes = passing.priority, 0
-            self._update(oldest)
+            request.urgent_passes = 0
+            self._promoted[request.arrival] = request
+            self._raise_priority(request, min(passing.priority, self._places[0].priority))
+
+    def _raise_priority(self, request: ScheduledRequest, priority: int) -> None:
+        if priority < request.priority:
+            request.priority = priority
+            if (entry := self._entries.get(request.arrival)) is not None:
+                self._update(entry)
 
     def _enter(self, sequence: Sequence) -> _Entry:
         request = sequence.request
