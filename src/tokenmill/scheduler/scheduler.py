@@ -7,12 +7,13 @@ of the most urgent priority always keeps a sequence, which fits the pool alone, 
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from typing import Protocol
 
 from tokenmill.contracts.backend import Capacity
 from tokenmill.ir.state import PAGE_TOKENS, pages_for
-from tokenmill.scheduler.groups import Copies, GroupLimits, open_group
+from tokenmill.scheduler.groups import Copies, Group, GroupLimits, open_group
 from tokenmill.scheduler.memory_guard import MemoryGuard, SharedMemory
 from tokenmill.scheduler.request_queue import RequestQueue
 from tokenmill.scheduler.sequence import Sequence
@@ -75,7 +76,8 @@ class Scheduler:
         self._guard = None
         if limits.shared_memory is not None:
             self._guard = MemoryGuard(limits.shared_memory, [own.pool for own in self.groups])
-        self.waiting = RequestQueue(self._uncached_tokens)
+        # A bound method would make a cycle, which keeps the model until a garbage collection.
+        self.waiting = RequestQueue(partial(_uncached_tokens, self.groups))
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._copies: Copies = []
@@ -362,12 +364,6 @@ class Scheduler:
                 return True
         return False
 
-    def _uncached_tokens(self, sequence: Sequence) -> int:
-        """The work that a waiting sequence is expected to bring."""
-        if sequence.leader is not None and sequence.cached_tokens is None:
-            return 1
-        return len(sequence.tokens) - self.cached_length(sequence)
-
     def _forget_wait(self, sequence: Sequence) -> None:
         self._resuming.discard(sequence)
         self._known_cached.pop(sequence, None)
@@ -390,13 +386,7 @@ class Scheduler:
 
     def cached_length(self, sequence: Sequence) -> int:
         """The furthest point from which every group can go on."""
-        length, agreeing = sequence.wants_logits_from, 0
-        for group in cycle(self.groups):
-            own = group.cached_length(sequence, length)
-            length, agreeing = own, agreeing + 1 if own == length else 1
-            if agreeing == len(self.groups):
-                break
-        return length
+        return _cached_length(self.groups, sequence)
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -409,6 +399,23 @@ class Scheduler:
         if self.limits.kept_sequences is not None and not self._resuming:
             for group in self.groups:
                 group.pool.keep_only_latest(self.limits.kept_sequences)
+
+
+def _cached_length(groups: list[Group], sequence: Sequence) -> int:
+    length, agreeing = sequence.wants_logits_from, 0
+    for group in cycle(groups):
+        own = group.cached_length(sequence, length)
+        length, agreeing = own, agreeing + 1 if own == length else 1
+        if agreeing == len(groups):
+            break
+    return length
+
+
+def _uncached_tokens(groups: list[Group], sequence: Sequence) -> int:
+    """The work that a waiting sequence is expected to bring."""
+    if sequence.leader is not None and sequence.cached_tokens is None:
+        return 1
+    return len(sequence.tokens) - _cached_length(groups, sequence)
 
 
 def _last_in_rank(sequences: list[Sequence]) -> Sequence:
