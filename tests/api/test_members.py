@@ -8,6 +8,9 @@ from tests.support.checkpoints import HELLO, VOCABULARY, quiet_engine
 from tokenmill import AsyncEngine, BadRequestError
 
 
+CALLS = {"create", "batch", "as_completed"}
+
+
 def members(value):
     return {name for name in dir(value) if not name.startswith("_")}
 
@@ -16,8 +19,8 @@ def test_what_an_engine_hands_out(engine):
     assert members(engine.tokenizer) == {"encode", "decode", "has"}
     assert members(engine.conv_template) == {"encode"}
     assert members(engine.chat) == {"completions"}
-    assert members(engine.chat.completions) == members(engine.completions) == {"create", "batch"}
-    assert members(engine.embeddings) == {"create"}
+    assert members(engine.chat.completions) == members(engine.completions) == CALLS
+    assert members(engine.embeddings) == CALLS
     metrics = engine.metrics()
     assert members(metrics) == {"metrics", "histograms", "prometheus_text"}
     assert members(metrics.histograms["request_time"]) == {"buckets", "counts", "seconds"}
@@ -32,7 +35,7 @@ def test_what_the_async_engine_hands_out(tiny, engine):
 
     with quiet_engine(tiny, AsyncEngine) as other:
         assert members(other) == members(engine)
-        assert members(other.chat.completions) == members(other.completions) == {"create", "batch"}
+        assert members(other.chat.completions) == members(other.completions) == CALLS
         assert asyncio.run(stream_members(other)) == {"aclose", "close", "prompt_tokens"}
 
 

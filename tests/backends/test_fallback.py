@@ -93,7 +93,7 @@ def test_image_to_text(tmp_path, name):
         chat = ChatSession(EngineModel(engine), None, {"max_tokens": 2})
         for line in (f"/image {tmp_path}/noise.png", ""):
             chat.handle(line)
-        assert chat._usage.completion_tokens > 0
+        assert chat._usage["completion_tokens"] > 0
     output = family.load(tmp_path).generate(
         **processor(noise(0), return_tensors="pt"),
         max_new_tokens=6,

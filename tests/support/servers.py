@@ -31,9 +31,10 @@ from tokenmill.cli.main import main
 
 def step(self, batch, sampling, real_step=CpuExecutor.step):
     time.sleep(0.02 + 0.002 * len(batch.tokens))
-    if batch.tokens[-3:].tolist() == {DIES_ON}:
+    # A step that times decoding may have taken the prompt's first token.
+    if batch.tokens[-2:].tolist() == {DIES_ON[1:]}:
         raise MemoryError("a secret cause")
-    if batch.tokens[-3:].tolist() == {HANGS_ON}:
+    if batch.tokens[-2:].tolist() == {HANGS_ON[1:]}:
         time.sleep(1000)
     return real_step(self, batch, sampling)
 
