@@ -7,7 +7,6 @@ import pytest
 from tests.support.checkpoints import HELLO, VOCABULARY, quiet_engine
 from tokenmill import AsyncEngine, BadRequestError
 
-
 CALLS = {"create", "batch", "as_completed"}
 
 
