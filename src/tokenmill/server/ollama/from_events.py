@@ -17,6 +17,7 @@ from tokenmill.frontend.events import (
     new_call_id,
 )
 from tokenmill.server.bodies import Json, whole_arguments
+from tokenmill.server.replies import ascii_json
 
 
 def timestamp(seconds: float) -> str:
@@ -109,3 +110,7 @@ class RecordWriter:
                 function = {"index": call.index, "name": call.name, "arguments": arguments}
                 whole.append({"id": new_call_id(), "function": function})
         return whole
+
+
+def ndjson_line(record: Json) -> str:
+    return ascii_json(record) + "\n"

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import partial
 from typing import Any
@@ -33,6 +32,7 @@ from tokenmill.server.event_stream import EventStream, with_failure
 from tokenmill.server.middleware.request_log import note
 from tokenmill.server.ollama import creation, uploads
 from tokenmill.server.ollama.access import refusal_to_manage, require_manager
+from tokenmill.server.ollama.from_events import ndjson_line
 from tokenmill.server.ollama.leniency import in_lower_case
 from tokenmill.server.ollama.schema import CopyBody, CreateBody, PullBody, ShowBody
 from tokenmill.server.openapi import described
@@ -62,7 +62,7 @@ async def ollama_pull(request: Request) -> Response:
         raise ApiError(404, f"{unknown} {refusal}", code=unknown.code) from None
     await model.describe()
     # One line is both a whole reply and a stream of one record.
-    return Response(_line({"status": "success"}), media_type="application/json")
+    return Response(ndjson_line({"status": "success"}), media_type="application/json")
 
 
 @router.post("/create", **described(CreateBody, Json))
@@ -148,15 +148,15 @@ async def _answer(
 
     async def lines() -> AsyncGenerator[str]:
         for status in (*notes, *statuses):
-            yield _line({"status": status})
+            yield ndjson_line({"status": status})
         is_done = False
         while not is_done:
             done, _ = await asyncio.wait([change], timeout=_SECONDS_BETWEEN_REPORTS)
             is_done = bool(done)
             for record in progress.take_news():
-                yield _line(record)
+                yield ndjson_line(record)
         change.result()
-        yield _line({"status": "success"})
+        yield ndjson_line({"status": "success"})
 
     if body.get("stream") is False:
         try:
@@ -165,11 +165,11 @@ async def _answer(
             await stop()
         return json_response({"status": "success"} | ({"notes": notes} if notes else {}), headers)
     return EventStream(
-        with_failure(request, lines(), lambda error: _line(ollama_body(error))),
+        with_failure(request, lines(), lambda error: ndjson_line(ollama_body(error))),
         stop,
         service_of(request).settings.keep_alive_seconds,
         headers,
-        keep_alive=_line({"status": statuses[-1]}),
+        keep_alive=ndjson_line({"status": statuses[-1]}),
         media_type="application/x-ndjson",
     )
 
@@ -221,7 +221,3 @@ async def _in_thread(work: Callable[[], Any]) -> Any:
 
 def _disk_fault(error: OSError) -> ApiError:
     return ApiError(500, f"The library cannot be changed: {error.strerror or error}.")
-
-
-def _line(record: Json) -> str:
-    return json.dumps(record) + "\n"

@@ -27,7 +27,7 @@ from tokenmill.server.errors import ollama_body
 from tokenmill.server.event_stream import EventStream, with_failure
 from tokenmill.server.foreign_fields import refuse_unsupported
 from tokenmill.server.middleware.request_log import note
-from tokenmill.server.ollama.from_events import RecordWriter, nanoseconds
+from tokenmill.server.ollama.from_events import RecordWriter, nanoseconds, ndjson_line
 from tokenmill.server.ollama.leniency import in_lower_case
 from tokenmill.server.ollama.schema import (
     EmbedBody,
@@ -45,7 +45,7 @@ from tokenmill.server.ollama.to_request import (
     to_request,
 )
 from tokenmill.server.openapi import described
-from tokenmill.server.replies import ascii_json, reply_size, write_reply
+from tokenmill.server.replies import reply_size, write_reply
 from tokenmill.server.service import ReplyStream, service_of
 from tokenmill.system.offload import offload_if_large
 
@@ -182,11 +182,11 @@ async def _generate(
     stream = await exchange.model.stream(ours, exchange.field_names)
     lines = _lines(exchange, stream, writer)
     return EventStream(
-        with_failure(exchange.request, lines, lambda error: _line(ollama_body(error))),
+        with_failure(exchange.request, lines, lambda error: ndjson_line(ollama_body(error))),
         stream.aclose,
         exchange.service.settings.keep_alive_seconds,
         headers,
-        keep_alive=_line(writer.record()),
+        keep_alive=ndjson_line(writer.record()),
         media_type="application/x-ndjson",
     )
 
@@ -197,19 +197,15 @@ async def _lines(
     async for events in stream:
         writer.add(events)
         if writer.has_news:
-            yield _line(writer.record())
+            yield ndjson_line(writer.record())
     if writer.has_calls:
-        yield _line(writer.record(with_calls=True))
-    yield _line(_last_record(exchange, writer))
+        yield ndjson_line(writer.record(with_calls=True))
+    yield ndjson_line(_last_record(exchange, writer))
 
 
 def _last_record(exchange: _Exchange, writer: RecordWriter) -> Json:
     note(exchange.request, finish=writer.done_reason)
     return writer.last_record(exchange.seconds)
-
-
-def _line(record: Json) -> str:
-    return ascii_json(record) + "\n"
 
 
 async def _dimensions(exchange: _Exchange) -> int | None:
