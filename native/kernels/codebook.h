@@ -123,7 +123,7 @@ __attribute__((noinline)) void expand_codes_with(const TileLayout& tile,
   const uint8_t* top_bits = tile.has_top_bits ? start + layout.codes_start : kNoTopBits;
   const int top_bytes = tile.has_top_bits ? kCacheLine : 0;
   const int blocks = layout.blocks;
-  // Asked for all at once, a later stretch would stall on the few misses that can be in flight.
+  // Asked for all at once, the next stretch would stall on the few misses that can be in flight.
   const uint8_t* ahead = start + layout.bytes;
   const int ahead_step = layout.bytes / (blocks * kBlockLines);
   const uint16_t* own = entries[0];
