@@ -5,6 +5,7 @@ import time
 from datetime import timedelta
 
 from tokenmill.cli.output import notice
+from tokenmill.system.logs import printable
 from tokenmill.system.progress import progress_bar
 
 _SECONDS_A_LINE = 30
@@ -33,8 +34,7 @@ class Progress:
     def add_failure(self, line: int, message: str) -> None:
         self.failures += 1
         if self.failures <= _MOST_FAILURES_SHOWN:
-            printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message[:500])
-            self._bar.write(f"[Line {line}: {printable}]", file=sys.stderr)
+            self._bar.write(f"[Line {line}: {printable(message[:500])}]", file=sys.stderr)
         self._bar.set_postfix_str(f"{self.failures} failed", refresh=False)
         self._advance()
 

@@ -20,14 +20,14 @@ def escape_record(record: logging.LogRecord) -> bool:
 
     It is not a formatter, so that it also serves handlers with a format of their own, as Ray's.
     """
-    record.msg, record.args = _printable(record.getMessage()), ()
+    record.msg, record.args = printable(record.getMessage()), ()
     if record.exc_info and (error := record.exc_info[1]) is not None:
         lines = "".join(traceback.format_exception(error)).rstrip("\n").split("\n")
-        record.exc_text = "\n".join(f"  {_printable(line)}" for line in lines)
+        record.exc_text = "\n".join(f"  {printable(line)}" for line in lines)
     return True
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in text)

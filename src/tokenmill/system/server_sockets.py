@@ -10,11 +10,10 @@ import os
 import socket
 import tempfile
 import time
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from tokenmill.system.storage import home
+from tokenmill.system.storage import home, host_tag
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +29,13 @@ def socket_paths() -> list[Path]:
     except OSError as error:
         logger.warning("No running server is used: %s", error)
         return []
-    return sorted(_folder().glob(f"{_machine()}-*"), reverse=True)
+    return sorted(_folder().glob(f"{host_tag()}-*"), reverse=True)
 
 
 @contextlib.contextmanager
 def published_socket() -> Iterator[socket.socket | None]:
     """A listening socket for a server, or None after a warning if there can be none."""
-    path = _folder() / f"{_machine()}-{time.time_ns():x}"
+    path = _folder() / f"{host_tag()}-{time.time_ns():x}"
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             _listen(listener, path)
@@ -97,8 +96,3 @@ def _require_private(folder: Path) -> None:
 
 def _folder() -> Path:
     return home().absolute() / "servers"
-
-
-def _machine() -> str:
-    """Machines may share a home folder. A socket's path must be short, so this is a checksum."""
-    return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"

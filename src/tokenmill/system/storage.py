@@ -78,7 +78,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
 
 def _create_locked(folder: Path, mode: int) -> tuple[Path, int]:
     while True:
-        partial = folder / f"tokenmill-{_host_tag()}-{os.urandom(8).hex()}.partial"
+        partial = folder / f"tokenmill-{host_tag()}-{os.urandom(8).hex()}.partial"
         descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
         with contextlib.suppress(OSError):  # Some file systems have no locks.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -87,7 +87,8 @@ def _create_locked(folder: Path, mode: int) -> tuple[Path, int]:
         os.close(descriptor)
 
 
-def _host_tag() -> str:
+def host_tag() -> str:
+    """Tells apart machines that share a folder. It is a checksum, so that names stay short."""
     return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
 
 
@@ -139,4 +140,4 @@ def _is_abandoned(name: str, descriptor: int) -> bool:
         return False
     except OSError:
         return is_old
-    return is_old or name.startswith(f"tokenmill-{_host_tag()}-")
+    return is_old or name.startswith(f"tokenmill-{host_tag()}-")

@@ -94,9 +94,10 @@ def _lm_studio_models() -> Iterator[LocalModel]:
     root = _lm_studio_folder()
     for folder in sorted(root.glob("*/*")):
         repository = folder.relative_to(root).as_posix()
-        for file in selection.gguf_models(selection.list_files(folder)):
+        files = selection.list_files(folder)
+        for file in selection.gguf_models(files):
             if _is_whole(folder / file):
-                tag = selection.tag_of(file, selection.list_files(folder))
+                tag = selection.tag_of(file, files)
                 yield _model(f"{repository}:{tag}", "LM Studio", folder / file, repository, file)
 
 
