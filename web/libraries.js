@@ -25,6 +25,7 @@ export { hljs };
 export { default as DOMPurify } from "dompurify";
 export * as idb from "idb-keyval";
 export { Marked } from "marked";
-export { render } from "preact";
+export { Component, render } from "preact";
 export { useEffect, useId, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+export { default as temml } from "temml";
 export { default as uPlot } from "uplot";

@@ -1,6 +1,8 @@
 // Calls to the server. Paths are relative, so that the page works behind a proxy's prefix.
+import { collectReply } from "./chunks.js";
 
 const KEY = "tokenmill.key";
+const GATEWAY_STATUSES = [502, 503, 504];
 
 export const keys = {
   get: () => sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY),
@@ -11,25 +13,54 @@ export const keys = {
   },
 };
 
+/** `status` is 0 if no answer came. `param` and `code` are those of the error's body. */
 export class ServerError extends Error {
-  constructor(message, status) {
+  constructor(message, status, { param, code } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, param, code });
   }
 }
 
-async function send(path, { body, signal, method = body ? "POST" : "GET", key = keys.get() } = {}) {
-  const headers = { "Content-Type": "application/json" };
-  if (key) headers.Authorization = `Bearer ${key}`;
+/** `error` is OpenAI's object or Ollama's text. A proxy's error has neither. */
+function errorOf(error, status) {
+  if (typeof error === "string") return new ServerError(error, status);
+  if (error?.message) return new ServerError(error.message, status, error);
+  const what = GATEWAY_STATUSES.includes(status) ? "cannot be reached" : "refused the request";
+  return new ServerError(`The server ${what} (status ${status}).`, status);
+}
+
+/** `fetch` fails on such a header with the same error as on a dead server. */
+function checkKey(key) {
+  const [odd] = key.match(/[^ -~]/u) ?? [];
+  if (!odd) return;
+  const number = odd.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
+  throw new ServerError(
+    `The key contains ${odd} (U+${number}), but a key has only ASCII characters. Copy it again.`,
+    400,
+  );
+}
+
+/** Resolves to a successful response. `body` is sent as JSON, unless it is a `FormData`. */
+export async function send(
+  path,
+  { body, signal, method = body ? "POST" : "GET", key = keys.get() } = {},
+) {
+  const isForm = body instanceof FormData;
+  const headers = isForm ? {} : { "Content-Type": "application/json" };
+  if (key) {
+    checkKey(key);
+    headers.Authorization = `Bearer ${key}`;
+  }
   let response;
   try {
-    response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) });
+    const payload = isForm ? body : JSON.stringify(body);
+    response = await fetch(path, { method, headers, signal, body: payload });
   } catch (error) {
     throw signal?.aborted ? error : new ServerError("The server cannot be reached.", 0);
   }
   if (response.ok) return response;
-  const failure = await response.json().catch(() => ({}));
-  throw new ServerError(failure.error?.message ?? response.statusText, response.status);
+  const failure = await response.json().catch(() => null);
+  throw errorOf(failure?.error, response.status);
 }
 
 export async function call(path, options) {
@@ -38,56 +69,33 @@ export async function call(path, options) {
 
 export const pathOf = (name) => encodeURIComponent(name);
 
-async function* eventsOf(response) {
+/** The lines of a streamed response. They simply end if the connection breaks or is aborted. */
+export async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
-  for (let piece; !(piece = await reader.read()).done;) {
-    const lines = (unread + piece.value).split("\n");
+  while (true) {
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done) return;
+    const lines = (unread + value).split("\n");
     unread = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new ServerError(event.error.message, 500);
-      yield event;
-    }
+    yield* lines;
   }
-  throw new ServerError("The connection broke before the reply had ended.", 0);
 }
 
-/** Streams a chat or a plain completion. `onUpdate` gets the whole reply so far. Never throws. */
-export async function generate(request, signal, onUpdate) {
+/** OpenAI's chunks for a chat, or for a plain completion if the request has no `messages`. */
+export async function* chunksOf(request, signal) {
   const path = request.messages ? "v1/chat/completions" : "v1/completions";
   const body = { ...request, stream: true, stream_options: { include_usage: true } };
-  const reply = { role: "assistant", model: request.model, content: "", reasoning: "" };
-  const start = performance.now();
-  let first = null;
-  try {
-    for await (const { choices, usage } of eventsOf(await send(path, { body, signal }))) {
-      const now = performance.now();
-      first ??= now;
-      for (const { delta, text, finish_reason } of choices) {
-        reply.content += delta?.content ?? text ?? "";
-        reply.reasoning += delta?.reasoning_content ?? "";
-        reply.finish = finish_reason ?? reply.finish;
-      }
-      if (usage) reply.speed = speedOf(usage, (first - start) / 1000, (now - first) / 1000);
-      onUpdate({ ...reply });
-    }
-  } catch (error) {
-    if (signal.aborted) reply.finish = "stopped";
-    else reply.error = error.message;
+  for await (const line of linesOf(await send(path, { body, signal }))) {
+    if (line === "data: [DONE]") return;
+    if (!line.startsWith("data: ")) continue;
+    const chunk = JSON.parse(line.slice("data: ".length));
+    if (chunk.error) throw errorOf(chunk.error, 500);
+    yield chunk;
   }
-  return reply;
+  throw new ServerError("The connection to the server broke before the reply had ended.", 0);
 }
 
-function speedOf(usage, firstSeconds, restSeconds) {
-  const tokens = usage.completion_tokens;
-  return {
-    tokens,
-    firstSeconds,
-    totalSeconds: firstSeconds + restSeconds,
-    rate: tokens > 1 && restSeconds > 0 ? (tokens - 1) / restSeconds : null,
-    promptTokens: usage.prompt_tokens,
-    cachedTokens: usage.prompt_tokens_details.cached_tokens,
-  };
+export function generate(request, signal, onUpdate) {
+  return collectReply(request.model, chunksOf(request, signal), signal, onUpdate);
 }
