@@ -86,6 +86,7 @@ class Replayer:
         key = _bucket(rows), _bucket(width), batch.extra_pages is not None
         padded = self._padded(batch, _bucket(rows), _bucket(width))
         arrays = arrays_of(padded, 1)
+        arrays |= {f"table {group}": table for group, table in enumerate(padded.block_tables)}
         if key not in self._shapes:
             if len(self._shapes) >= _MOST_GRAPHS:
                 del self._shapes[next(iter(self._shapes))]
