@@ -424,8 +424,8 @@ HeadShape read_head_shape(Record& fields) {
 }
 
 void read_mask(InstructionReader& in, Attention& op) {
-  op.mask =
-      in.fields.choice<MaskKind>("mask", {"causal", "bidirectional", "cross", "chunk", "indices"});
+  op.mask = in.fields.choice<MaskKind>(
+      "mask", {"causal", "bidirectional", "cross", "chunk", "indices", "spans"});
   op.window = in.fields.integer("window");
   op.sinks = in.fields.integer("sinks", 0, kSegmentTokens);
   require(op.mask != MaskKind::cross || op.window == 0, "cross-attention takes no window");

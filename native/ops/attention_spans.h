@@ -8,7 +8,7 @@
 
 namespace tokenmill::attention {
 
-enum class MaskKind { causal, bidirectional, cross, chunk, indices };
+enum class MaskKind { causal, bidirectional, cross, chunk, indices, spans };
 
 // Writes the batch's keys and values to the cache, then attends over it. Either half may be absent.
 struct Attention {
@@ -58,7 +58,27 @@ struct Span {
   // With the mask `indices`, a span is one token that sees these places. Its ranges and segments
   // then count within this list.
   std::span<const int32_t> chosen = {};
+  // With the mask `spans`, the ids of the sequence's tokens from the first of these to the batch's
+  // last. Negative ones are an image's rows.
+  const int32_t* ids = nullptr;
+  int last_end = 0;  // of the places that the last token sees
 };
+
+// The end of the places that a token sees under the mask `spans`.
+inline int span_end(const Span& span, int token) {
+  if (span.ids[token] >= 0) return span.first_position + token + 1;
+  while (token < span.tokens && span.ids[token] < 0) ++token;
+  return token == span.tokens ? span.last_end : span.first_position + token;
+}
+
+inline void find_last_end(Span& span, const int32_t* ids) {
+  int count = span.tokens;
+  if (ids[count - 1] < 0) {
+    while (span.first_position + count < span.length && ids[count] < 0) ++count;
+  }
+  span.ids = ids;
+  span.last_end = span.first_position + count;
+}
 
 inline Range visible(const Attention& op, const Span& span, int token) {
   const int end = span.first_position + token + 1;
@@ -74,6 +94,8 @@ inline Range visible(const Attention& op, const Span& span, int token) {
       return {std::max(span.source_length, (end - 1) / op.window * op.window), end};
     case MaskKind::indices:
       return {0, static_cast<int>(span.chosen.size())};
+    case MaskKind::spans:
+      return {std::max(span.source_length, op.window ? end - op.window : 0), span_end(span, token)};
   }
   __builtin_unreachable();
 }
@@ -96,7 +118,9 @@ inline std::vector<Span> spans_of(const Attention& op, const Batch& batch,
     for (int row = batch.row_starts[sequence]; position < length;) {
       const int tokens =
           std::min({most_tokens, length - position, kPageTokens - position % kPageTokens});
-      count_pieces(op, spans.emplace_back(Span{pages, row, position, tokens, source, length}));
+      Span& span = spans.emplace_back(Span{pages, row, position, tokens, source, length});
+      if (op.mask == MaskKind::spans) find_last_end(span, &batch.tokens[row]);
+      count_pieces(op, span);
       row += tokens;
       position += tokens;
     }

@@ -29,7 +29,11 @@ Instruction load_embed(InstructionReader& in) {
   if (!is_by_token || in.fields.has("table")) table = &as_table(in.matrix("table"), out.width);
   const int offset = in.fields.integer("offset", 0, table ? table->rows - 1 : 0);
   in.limits.*index.limit = std::min(in.limits.*index.limit, table ? table->rows - offset : 0);
-  if (is_by_token) {
+  int stand_in = -1;
+  if (in.fields.has("stand_in")) {
+    require(table != nullptr, "a stand-in token needs a table");
+    stand_in = in.fields.integer("stand_in", 0, table->rows - offset - 1);
+  } else if (is_by_token) {
     // Tables of different widths leave no width that features could have.
     const bool agrees = in.limits.feature_width == 0 || in.limits.feature_width == out.width;
     in.limits.feature_width = agrees ? out.width : -1;
@@ -37,7 +41,8 @@ Instruction load_embed(InstructionReader& in) {
 
   return in.for_each_row([=](const Kernels&, const Batch& batch, int row) {
     const std::vector<int32_t>& indices = batch.*index.indices;
-    const int given = indices.empty() ? 0 : indices[row];
+    int given = indices.empty() ? 0 : indices[row];
+    if (given < 0 && stand_in >= 0) given = stand_in;
     if (given < 0) return void(std::copy_n(batch.features[-1 - given], out.width, out[row]));
     read_table_row(*table, given + offset, out[row]);
   });
@@ -75,10 +80,15 @@ Instruction load_gate(InstructionReader& in) {
 
 Instruction load_clamp(InstructionReader& in) {
   const Rows x = in.value("x"), out = in.value("out", x.width);
-  const float limit = in.fields.number("limit");
-  require(limit > 0, "a clamp needs a positive limit");
+  const Vector bounds = in.optional_vector("bounds");
+  const float limit = bounds.empty() ? in.fields.number("limit") : 0;
+  require(limit > 0 || bounds.size() == 2, "a clamp needs a positive limit, or two bounds");
   return in.for_each_row([=](const Kernels&, const Batch&, int row) {
-    for (int i = 0; i < out.width; ++i) out[row][i] = std::clamp(x[row][i], -limit, limit);
+    const float low = bounds.empty() ? -limit : bounds[0];
+    const float high = bounds.empty() ? limit : bounds[1];
+    const float* given = x[row];
+    float* clamped = out[row];
+    for (int i = 0; i < out.width; ++i) clamped[i] = std::min(std::max(given[i], low), high);
   });
 }
 
@@ -175,6 +185,14 @@ Instruction load_output_rows(InstructionReader& in) {
   require(out.width % x.width == 0, out.width, " columns are not whole rows of ", x.width);
   const int span = out.width / x.width;
   in.limits.output_span = std::max(in.limits.output_span, span);
+  if (in.fields.has("interleaves") && in.fields.flag("interleaves")) {
+    return in.for_each_row([=](const Kernels&, const Batch& batch, int row) {
+      for (int next = 0; next < span; ++next) {
+        const float* given = x[batch.out_rows[row] + next];
+        for (int i = 0; i < x.width; ++i) out[row][i * span + next] = given[i];
+      }
+    });
+  }
   return in.for_each_row([=](const Kernels&, const Batch& batch, int row) {
     for (int next = 0; next < span; ++next) {
       std::copy_n(x[batch.out_rows[row] + next], x.width, out[row] + next * x.width);

@@ -28,10 +28,9 @@ void check_rows(const Batch& batch, const BatchLimits& limits) {
           "row_starts must rise from 0 to the number of tokens, one step for each sequence");
   require(batch.features.capacity == 0 || batch.features.width == limits.feature_width,
           "features need ", limits.feature_width, " columns, not ", batch.features.width);
-  // A program without an embedding, such as a later pipeline stage, does not read the tokens.
-  if (limits.feature_width != 0) {
-    require_within(batch.tokens, -batch.features.capacity, limits.vocabulary, "token id");
-  }
+  // A program that reads no features, such as a later pipeline stage, is not given them.
+  const int lowest = limits.feature_width == 0 ? INT_MIN : -batch.features.capacity;
+  require_within(batch.tokens, lowest, limits.vocabulary, "token id");
   require_within(batch.positions, 0, limits.positions, "position");
   require_within(batch.token_types, 0, limits.token_types, "token type");
   require_within(batch.past_lens, 0, limits.needs_whole_sequences ? 1 : INT_MAX / 4, "past length");

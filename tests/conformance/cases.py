@@ -134,6 +134,14 @@ def features_and_positions(model, random):
     return Trial(model.tracer.add(tokens, positions), batches, tolerance=0)
 
 
+@case(Embed)
+def with_a_stand_in(model, random):
+    second = model.tracer.emit(Embed(model.weight(random.normal(size=(4, 74))), 74, stand_in=2))
+    result = model.tracer.add(second, model.input(random.normal(size=(4, 37))))
+    features = random.normal(size=(2, 37)).astype(np.float32)
+    return Trial(result, chunks(4, tokens=indices([3, -2, -1, 0]), features=features), tolerance=0)
+
+
 @case(Constant)
 def added(model, random):
     x, constant = model.input(random.normal(size=(9, 37))), model.weight(random.normal(size=37))
@@ -251,6 +259,12 @@ def on_both_sides(model, random):
     return Trial(model.tracer.emit(Clamp(x, 0.75)), chunks(9, [1]), tolerance=0)
 
 
+@case(Clamp)
+def between_learned_bounds(model, random):
+    x, bounds = model.input(random.normal(size=(9, 37))), model.weight(np.array([-0.25, 0.75]))
+    return Trial(model.tracer.emit(Clamp(x, bounds=bounds)), chunks(9, [1]), tolerance=0)
+
+
 @case(Combine, how=["add", "multiply"])
 def with_a_column_for_each_head(model, random, how):
     heads, gates = model.input(random.normal(size=(9, 3 * 21 + 3))).split(3 * 21, 3)
@@ -321,11 +335,22 @@ def with_a_window_in_both_directions(model, random, window):
     return Trial(result, chunks(300), tolerance=1e-5)
 
 
-@case(Attention, mask=["spans", "tree", "indices"])
+@case(Attention, window=[None, 20], cache=["f16", "q8"])
+def with_spans(model, random, window, cache):
+    """The second span crosses a segment of the CPU's, and the last batch begins within one."""
+    rows, tokens = random.normal(size=(300, 160)).astype(np.float32), np.arange(300, dtype=np.int32)
+    for start, stop in ((3, 9), (10, 50), (240, 270), (280, 300)):
+        tokens[start:stop] = -1 - tokens[start:stop]
+    result = attention(model, model.input(rows).split(80, 40, 40), 20, mask="spans", window=window)
+    batches = chunks(300, [2, 60, 61, 275], tokens=tokens, features=rows)
+    batches.append(rows_of(batches[-1], 10, 25))
+    return Trial(result, batches, tolerance=1e-5, cache=cache)
+
+
+@case(Attention, mask=["tree", "indices"])
 def with_a_mask_input(model, random, mask):
     places = np.arange(40)
     columns = {
-        "spans": [places // 10 * 10, places // 10 * 10 + 7],
         "tree": [np.minimum(places, 18), np.where(places > 20, places - 2, -1)],
         "indices": [places // 2, places // 3 - 1, np.full(40, 25)],
     }
@@ -630,6 +655,12 @@ def by_row(model, random, rows, is_chosen):
 @case(OutputRows, span=[1, 3])
 def picked(model, random, span):
     result = model.tracer.output_rows(model.input(random.normal(size=(9, 37))), span)
+    return Trial(result, chunks(9, out_rows=indices([0, 3, 6])), tolerance=0)
+
+
+@case(OutputRows)
+def interleaved(model, random):
+    result = model.tracer.emit(OutputRows(model.input(random.normal(size=(9, 37))), 3, True))
     return Trial(result, chunks(9, out_rows=indices([0, 3, 6])), tolerance=0)
 
 

@@ -146,19 +146,20 @@ def with_mask_input(model, parts, given, **style):
     return attention(model, as_inputs(model, *parts), 8, mask_input=mask_input, **style)
 
 
-def test_spans_see_themselves_whole_and_must_not_be_cut(model):
-    images, spans = torch.full((ROWS,), -1), torch.zeros(ROWS, 2)
-    for number, (first, end) in enumerate([(3, 14), (14, 18), (30, 40)]):
-        images[first:end], spans[first:end] = number, torch.tensor([first, end])
-    function = masks.or_masks(
-        masks.sliding_window_causal_mask_function(7), masks.blockwise_overlay(images[None])
-    )
+def test_spans_see_their_later_rows_and_a_window_of_the_earlier(model):
+    images = torch.full((ROWS,), -1)
+    for number, (first, end) in enumerate([(3, 14), (15, 18), (30, 40)]):
+        images[first:end] = number
+    ahead = masks.or_masks(masks.causal_mask_function, masks.blockwise_overlay(images[None]))
     parts = heads(4, 8), heads(2, 8), heads(2, 8)
-    result = with_mask_input(model, parts, spans, mask="spans", window=7)
-    expected = attended(*parts, seen_by(function))
-    assert_gives(model, result, expected, [14, 21], mask=spans)
-    with pytest.raises(ValueError, match="a span ends at 14, after the 10 tokens"):
-        assert_gives(model, result, expected, [10], mask=spans)
+    expected = attended(*parts, seen_by(masks.and_masks(ahead, masks.sliding_window_overlay(7))))
+
+    rows = torch.cat(parts, dim=1).flatten(1).numpy()
+    result = attention(model, model.input(rows).split(32, 16, 16), 8, mask="spans", window=7)
+    tokens = torch.where(images < 0, PLACES, -1 - PLACES).int().numpy()
+    executor = model.load(result, "reference")
+    batches = chunks(ROWS, [14, 21], tokens=tokens, features=rows)
+    assert relative_error(np.vstack(list(map(executor.forward, batches))), expected.numpy()) < 1e-5
 
 
 def test_a_node_of_a_tree_gives_what_its_path_gives_as_a_line(model):

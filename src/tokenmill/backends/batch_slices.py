@@ -8,6 +8,8 @@ import numpy as np
 
 from tokenmill.contracts.batch import NO_COPIES, Batch
 from tokenmill.ir.arrays import I32
+from tokenmill.ir.ops import Program
+from tokenmill.ir.ops.attention import Attention
 
 
 def rows_of(batch: Batch, start: int, stop: int) -> Batch:
@@ -46,6 +48,22 @@ def sequences_and_places(batch: Batch) -> tuple[I32, I32]:
     sequences = np.arange(len(counts), dtype=np.int32).repeat(counts)
     places = np.arange(len(sequences)) + (batch.past_lens - batch.row_starts[:-1])[sequences]
     return sequences, places.astype(np.int32)
+
+
+def span_ends(batch: Batch) -> I32:
+    """For each row, the row after the last that it sees under the mask "spans"."""
+    goes_on = np.append((batch.tokens[:-1] < 0) & (batch.tokens[1:] < 0), False)
+    goes_on[batch.row_starts[1:] - 1] = False
+    last_rows = np.flatnonzero(~goes_on)
+    return (last_rows[last_rows.searchsorted(np.arange(len(goes_on)))] + 1).astype(np.int32)
+
+
+def middle_row(batch: Batch, program: Program) -> int | None:
+    """Where to cut a batch in two, as near its middle as may be. None if it must stay whole."""
+    rows = len(batch.tokens)
+    has_spans = any(isinstance(op, Attention) and op.style.mask == "spans" for op in program.ops)
+    cuts = np.unique(span_ends(batch))[:-1] if has_spans else np.arange(1, rows)
+    return int(cuts[abs(cuts - rows // 2).argmin()]) if len(cuts) else None
 
 
 def output_runs(batch: Batch) -> Iterator[tuple[int, int, slice]]:

@@ -12,6 +12,7 @@ from tokenmill.engine.choice import Choice
 from tokenmill.engine.counters import Counters, observe
 from tokenmill.engine.encoder import Encoder, Encoding
 from tokenmill.engine.generation import Generation
+from tokenmill.engine.long_spans import LongSpans
 from tokenmill.engine.pacer import Pacer
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.steps import Step, StepQueue
@@ -53,6 +54,7 @@ class EngineCore:
         self._in_flight = StepQueue(
             executor, self._choices, speculator, len(settings.limits.groups)
         )
+        self._long_spans = LongSpans(executor, self._in_flight)
         self._last_collected = 0.0
         self.scheduler = Scheduler(settings.limits, self._transfers, self._in_flight.stages)
         self.counters = Counters()
@@ -95,12 +97,12 @@ class EngineCore:
             )
             return
         root = self.cache_root(request)
-        window, snapshots = self._settings.context_window, self._settings.limits.takes_snapshots
+        window, limits = self._settings.context_window, self._settings.limits
         tokenizer = self._tokenizer
         if request.adapter is not None:
             tokenizer = self._settings.adapter_tokenizers[request.adapter]
         try:
-            generation = Generation(request, arrived, root, tokenizer, window, snapshots)
+            generation = Generation(request, arrived, root, tokenizer, window, limits)
         except Exception as error:
             self._updates.append(Update(request.id, error=_as_generation_error(error)))
             return
@@ -159,8 +161,13 @@ class EngineCore:
             seconds = pacer.seconds(0) / 2
             self.counters.restored_pages += self._transfers.restore(scheduler, seconds)
         plan = scheduler.plan(
-            pacer.chunk_tokens, not self._in_flight, self._in_flight.chain_to, pacer.holds_streams
+            pacer.chunk_tokens,
+            not self._in_flight,
+            self._in_flight.chain_to,
+            pacer.holds_streams,
+            self._long_spans.are_possible,
         )
+        self._long_spans.make_way(plan)
         if plan.work:
             try:
                 self._submit(plan, start)
@@ -169,6 +176,9 @@ class EngineCore:
         has_run = bool(plan.work or self._in_flight)
         if len(self._in_flight) >= (self._in_flight.depth if plan.work else 1):
             self._collect()
+        if self._long_spans.has_work():
+            has_run = True
+            self._advance_long_span()
         can_go_on = self._move_barriers()
         if self._encoder.has_work:
             try:
@@ -189,7 +199,8 @@ class EngineCore:
     def _collect(self) -> None:
         """Wait for the oldest step in flight, and accept its tokens."""
         step = self._in_flight.collect()
-        self._account(step.plan, step.start, time.monotonic())
+        # Steps in flight overlap, and the time that they share is counted once.
+        self._account(step, time.monotonic() - max(step.start, self._last_collected))
         self._pacer.observe(step.plan, step.seconds)
         if step.error is not None:
             self._fail_plan(step.plan, step.error)
@@ -200,6 +211,17 @@ class EngineCore:
         if (following := self._in_flight.chain_to) is not None:
             self._commit(self.scheduler.confirm_chained_rows(following))
             self._in_flight.send_sampling()
+
+    def _advance_long_span(self) -> None:
+        if (step := self._long_spans.advance(self.scheduler, self._pacer.seconds)) is None:
+            return
+        self._account(step, step.seconds)
+        if step.error is not None:
+            self._fail_plan(step.plan, step.error)
+            return
+        self._commit(step.plan)
+        if self._speculator is not None:
+            self._speculator.observe(step.plan, step.drafts, step.seconds)
 
     def _commit(self, plan: StepPlan) -> None:
         if self._transfers is not None:
@@ -308,9 +330,10 @@ class EngineCore:
             self._encoder.cancel(generation)
             del self._generations[generation.request.id]
 
-    def _account(self, plan: StepPlan, start: float, end: float) -> None:
+    def _account(self, step: Step, seconds: float) -> None:
+        start, end = step.start, time.monotonic()
         prefill_rows = decode_rows = 0
-        for work in plan.work:
+        for work in step.plan.work:
             if (choice := self._choices.get(work.sequence)) is None:  # Aborted in flight.
                 continue
             tokens, decodes = work.end - work.start, work.start >= choice.prompt_length
@@ -327,8 +350,7 @@ class EngineCore:
                 phase = "decode" if decodes else "prefill"
                 self.traces.record(choice.request_id, phase, start, end, choice.index, tokens)
             generation.started = generation.started or start
-        # Steps in flight overlap, and the time that they share is counted once.
-        seconds, self._last_collected = end - max(start, self._last_collected), end
+        self._last_collected = end
         if prefill_rows or decode_rows:
             self.counters.count_step(prefill_rows, decode_rows, seconds)
 

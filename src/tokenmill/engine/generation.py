@@ -1,12 +1,14 @@
 """A request while the engine works on it."""
 
 import time
+from itertools import groupby
 
 from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.request import EngineRequest, RequestStats
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.encoder import AttachedRows
 from tokenmill.engine.logits_processors import RequestProcessors
+from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.scheduler.sequence import ScheduledRequest, Sequence
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -19,9 +21,8 @@ class Generation:
         root: bytes,
         tokenizer: Tokenizer,
         window: int,
-        takes_snapshots: bool,
+        limits: SchedulerLimits,
     ) -> None:
-        """`takes_snapshots` says that the model has recurrent state or a sliding window."""
         self.request = request
         self.started = min((one.started for one in request.prefills.values()), default=None)
         self.arrived = self.started or arrived
@@ -32,7 +33,8 @@ class Generation:
         processors = RequestProcessors(request.sampling)
         for number, prompt in enumerate(request.prompts):
             last, first = len(prompt.tokens) - 1, len(self.choices)
-            snapshots = _snapshot_lengths(prompt, tokenizer) if takes_snapshots else ()
+            snapshots = _snapshot_lengths(prompt, tokenizer) if limits.takes_snapshots else ()
+            spans = _spans(prompt) if limits.span_tokens and prompt.attachments else ()
             attached = (
                 AttachedRows(prompt.attachments, self, priority) if prompt.attachments else None
             )
@@ -49,6 +51,7 @@ class Generation:
                     snapshots,
                     prompt.source_length,
                     request=scheduled,
+                    spans=spans,
                 )
                 sequence.barrier = None if attached is None else 0
                 if request.is_export:
@@ -84,6 +87,13 @@ class Generation:
         prefill = self.request.prefills.get(choice.index // self.request.n)
         most = choice.prompt.given_length if prefill is None else prefill.cached_tokens
         return min(choice.sequence.cached_tokens or 0, most)
+
+
+def _spans(prompt: Prompt) -> tuple[range, ...]:
+    """The runs of placeholder tokens."""
+    runs = groupby(range(len(prompt.tokens)), lambda place: prompt.tokens[place] < 0)
+    spans = [list(places) for is_placeholder, places in runs if is_placeholder]
+    return tuple(range(places[0], places[-1] + 1) for places in spans)
 
 
 def _snapshot_lengths(prompt: Prompt, tokenizer: Tokenizer) -> tuple[int, ...]:

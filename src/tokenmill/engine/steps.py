@@ -119,13 +119,21 @@ class StepQueue:
             step.samples.append((work, rows[start:end]))
             start = end
         step.seconds += result.seconds
+        self.show_drafters(step, run.batch)
+        return step
+
+    def show_drafters(self, step: Step, batch: Batch) -> None:
+        """Let them take the hidden states of the batch that has just run."""
         if self._speculator is not None:
             try:
                 for drafter in self._speculator.drafters:
-                    drafter.observe(run.batch)
+                    drafter.observe(batch)
             except StepError as error:
                 step.error = error
-        return step
+
+    def lasting_batch(self, plan: StepPlan) -> Batch:
+        """The plan's batch, which stays valid while others are made."""
+        return _with_own_tables(self._batch(plan))
 
     def _draft_room(self, work: Work) -> int:
         return self._choices[work.sequence].draft_room(work)
@@ -165,7 +173,7 @@ class StepQueue:
         """The plan's batch, with what the scheduler does not know: encoder outputs and adapters."""
         batch, choices = plan.batch(self._tables), self._choices
         if self._async is not None:  # It may read them while the next batch is made.
-            batch = replace(batch, block_tables=tuple(own.copy() for own in batch.block_tables))
+            batch = _with_own_tables(batch)
         own = [choices[work.sequence] for work in plan.work]
         if not [one for one in own if one.attached is not None or one.adapter is not None]:
             return batch
@@ -189,6 +197,10 @@ class StepQueue:
             adapters=adapters.repeat(counts),
             source_lens=source_lens,
         )
+
+
+def _with_own_tables(batch: Batch) -> Batch:
+    return replace(batch, block_tables=tuple(own.copy() for own in batch.block_tables))
 
 
 def _sampling_metadata(rows: list[RowSampling]) -> SamplingMetadata:

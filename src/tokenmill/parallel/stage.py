@@ -53,7 +53,7 @@ class Stage:
         handed_on = crossing(whole, span[1])
         # The arrays that no later stage reads.
         spent = crossing(whole, span[0]).keys() - handed_on.keys()
-        self._spent = {"features", *(INPUT_PREFIX + name for name in spent)}
+        self._spent = {INPUT_PREFIX + name for name in spent}
         self._taps = [
             (INPUT_PREFIX if name in handed_on else TAP_PREFIX) + name
             for name in list(main.outputs)[1:]
@@ -79,6 +79,8 @@ class Stage:
         else:
             batch = stages.with_every_row(batch)
             passed = {name: array for name, array in arrays.items() if name not in self._spent}
+            if batch.features is not None:  # Later stages need to know only that there are some.
+                passed["features"] = batch.features[:0]
             passed[INPUT_PREFIX + self._hidden] = self.executor.forward(batch)
         if self._taps:
             own = np.hsplit(self.executor.tapped(batch), self._tap_ends[:-1])

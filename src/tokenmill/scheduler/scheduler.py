@@ -37,6 +37,12 @@ class SchedulerLimits:
     """The size of a batch for an encoder, which runs beside the steps."""
     shared_memory: SharedMemory | None = None
     """None if the memory for all pages is set aside."""
+    span_tokens: int = 0
+    """The most tokens of an image, if those see each other. A chunk takes them whole."""
+
+    @property
+    def longest_chunk(self) -> int:
+        return max(self.chunk_tokens, self.span_tokens)
 
     @property
     def takes_snapshots(self) -> bool:
@@ -45,7 +51,7 @@ class SchedulerLimits:
 
     @property
     def capacity(self) -> Capacity:
-        rows = self.chunk_tokens + self.sequences
+        rows = self.longest_chunk + self.sequences
         pages = tuple(group.pages for group in self.groups)
         return Capacity(rows, self.sequences + EXTRA_OUT_ROWS, pages, self.input_rows)
 
@@ -68,7 +74,7 @@ class Scheduler:
         self._depth = depth
         self.limits = limits
         self._delays = delays
-        self.groups = [open_group(*pair, limits.chunk_tokens) for pair in enumerate(limits.groups)]
+        self.groups = [open_group(*pair, limits.longest_chunk) for pair in enumerate(limits.groups)]
         self._recurrent = [
             index for index, own in enumerate(limits.groups) if own.state.kind == "recurrent"
         ]
@@ -128,15 +134,18 @@ class Scheduler:
         may_preempt: bool = True,
         chain_to: StepPlan | None = None,
         holds_streams: bool = False,
+        slices_spans: bool = False,
     ) -> StepPlan:
         """Plan a token for each sequence that decodes, and chunks for those further behind.
 
         A step in flight needs its sequences' pages. So without `may_preempt`, the plan is empty
         when a sequence would have to be pre-empted. `chain_to` is the one step in flight: each
         sequence whose next token it samples gets a chained row, where there is room.
-        With `holds_streams`, a step that has prefill decodes nothing.
+        With `holds_streams`, a step that has prefill decodes nothing. With `slices_spans`, the
+        caller takes on `StepPlan.long_spans`. Otherwise such a span makes its step longer.
         """
-        plan, budget = StepPlan(), StepBudget(self.limits.chunk_tokens, pace)
+        limits, plan = self.limits, StepPlan()
+        budget = StepBudget(limits.chunk_tokens, pace, limits.span_tokens, slices_spans)
         preemptions = self.preemptions
         if not self._grow_running(may_preempt):
             return plan
@@ -154,6 +163,9 @@ class Scheduler:
             start, end = sequence.computed, sequence.computed + tokens
             outputs = range(max(start, sequence.wants_logits_from), end)
             plan.work.append(Work(sequence, start, end, outputs))
+        for sequence, end in budget.long_spans.items():
+            sequence.is_in_slices = True
+            plan.long_spans.append(Work(sequence, sequence.computed, end, range(0)))
         if decodes and chain_to is not None:
             self._add_chained_rows(plan, chain_to)
         if self._recurrent:
@@ -179,7 +191,7 @@ class Scheduler:
             if work.token_source is not None:
                 continue
             sequence, end = work.sequence, work.end
-            sequence.computed = end
+            sequence.computed, sequence.is_in_slices = end, False
             if sequence.wants_logits_from < end:
                 sequence.wants_logits_from = end
             fills_page = work.start // PAGE_TOKENS != end // PAGE_TOKENS
@@ -393,6 +405,7 @@ class Scheduler:
         for group in self.groups:
             group.release(sequence)
         sequence.block_tables, sequence.computed, sequence.paged_length = [], 0, 0
+        sequence.is_in_slices = False
         self._lacks_room = None
 
     def _trim_cache(self) -> None:

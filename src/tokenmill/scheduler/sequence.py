@@ -2,6 +2,7 @@
 
 import sys
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
@@ -89,6 +90,11 @@ class Sequence:
     transfer_id: str | None = None
     """Names the transfer that brought its pages from another worker, or that takes them to one."""
     request: ScheduledRequest = field(default_factory=ScheduledRequest)
+    spans: tuple[range, ...] = ()
+    """The rising runs of tokens that see each other, such as an image's. No chunk ends within one.
+
+    A chunk may begin there, since the cached rows of a span have seen all of it.
+    """
 
     computed: int = 0
     """The known tokens whose step was submitted. Drafts and chained rows count once confirmed."""
@@ -100,6 +106,8 @@ class Sequence:
     """How many tokens the cache supplied when the sequence was first admitted."""
     caught_up_once: bool = False
     """Whether its prompt has been computed to the end."""
+    is_in_slices: bool = False
+    """Whether its next span is left to the caller, as one of `StepPlan.long_spans`."""
     finished: bool = False
     page_keys: list[bytes] = field(default_factory=list)
     """The root, and then the hash of each whole page so far as it has been needed."""
@@ -111,6 +119,13 @@ class Sequence:
     @property
     def is_ready(self) -> bool:
         return self.leader is None or self.leader.caught_up_once or self.leader.finished
+
+    def span_at(self, position: int) -> range:
+        """The span that has this token, or else the token alone."""
+        index = bisect_right(self.spans, position, key=lambda span: span.start)
+        if index and position in self.spans[index - 1]:
+            return self.spans[index - 1]
+        return range(position, position + 1)
 
     def add_snapshot(self, length: int) -> None:
         self.snapshot_lengths = tuple(sorted({*self.snapshot_lengths, length}))

@@ -28,7 +28,15 @@ class _Prefill:
 class StepBudget:
     """A token's time depends on its context, so the budget is a share of the step's time."""
 
-    def __init__(self, chunk_tokens: int, pace: Pace | None) -> None:
+    def __init__(
+        self, chunk_tokens: int, pace: Pace | None, span_tokens: int = 0, slices_spans: bool = False
+    ) -> None:
+        """`span_tokens` is the most that a span has."""
+        self.long_spans: dict[Sequence, int] = {}
+        """With `slices_spans`, where each span ends that would take more than a step's time."""
+        self._slices_spans = slices_spans
+        self._rows_for_span = max(0, span_tokens - chunk_tokens)
+        self._has_overrun = False
         self._chunk_tokens = chunk_tokens
         self._pace = pace
         self._prefills: list[_Prefill] = []
@@ -39,7 +47,9 @@ class StepBudget:
     @property
     def spare_rows(self) -> int:
         """How many draft tokens fit beside the chunks."""
-        is_spent = any(self._affordable(prefill) < 1 for prefill in self._prefills)
+        is_spent = self._has_overrun or any(
+            self._affordable(prefill) < 1 for prefill in self._prefills
+        )
         return 0 if is_spent else min(self._rows, self._extra_out_rows)
 
     def add(self, sequence: Sequence) -> None:
@@ -49,17 +59,23 @@ class StepBudget:
             end = min(end, sequence.barrier)
         if start < sequence.source_length:
             end = min(end, sequence.source_length)
-        if end <= start:
+        if sequence.spans:
+            end = min(end, sequence.span_at(end).start)
+        if end <= start or sequence.is_in_slices:
             return
         whole_step = self._chunk_tokens
         if self._pace is not None:
             whole_step = min(whole_step, self._pace(sequence))
+        if self._slices_spans and (stop := sequence.span_at(start).stop) - start > whole_step:
+            self.long_spans[sequence] = stop
+            return
         request = sequence.request
         rank = request.priority, size_class(sequence.pending), request.arrival
         self._prefills.append(_Prefill(sequence, end - start, whole_step, rank))
 
     def remove(self, sequence: Sequence) -> None:
         self._prefills = [own for own in self._prefills if own.sequence is not sequence]
+        self.long_spans.pop(sequence, None)
 
     def has_turn(self, place: Place) -> bool:
         """Whether a waiting request would get tokens in this step. If not, it needs no pages."""
@@ -96,11 +112,24 @@ class StepBudget:
         # A sequence's first output row is free, and each further one is an extra.
         paid_from = max(start, max(sequence.computed, sequence.wants_logits_from) + 1)
         tokens = min(most, prefill.wanted - given, paid_from - start + self._extra_out_rows)
+        if tokens > 0 and sequence.spans:
+            tokens = self._outside_spans(sequence, start, tokens)
         if tokens > 0:
             chunks[sequence] += tokens
             self._rows -= tokens
             self._time -= tokens / prefill.whole_step
             self._extra_out_rows -= max(0, start + tokens - paid_from)
+
+    def _outside_spans(self, sequence: Sequence, start: int, tokens: int) -> int:
+        """Ends a chunk before the span that it would cut. One in a step may end after it."""
+        span = sequence.span_at(start + tokens)
+        if span.start > start:
+            return span.start - start
+        fits = span.stop - start <= self._rows + self._rows_for_span
+        if not fits or self._has_overrun or start > sequence.computed:
+            return 0
+        self._has_overrun = True
+        return span.stop - start
 
 
 def _has_passed(first: _Prefill, second: _Prefill) -> bool:

@@ -61,6 +61,12 @@ class StepPlan:
     spare_rows: int = 0
     """How many draft tokens still fit."""
     snapshots: list[Snapshot] = field(default_factory=list)
+    long_spans: list[Work] = field(default_factory=list)
+    """Spans that would outlast a step, and are not in this one.
+
+    The caller computes each between steps, a few layers at a time, and then commits it as a plan.
+    It must give one up if its sequence loses its block tables.
+    """
 
     @property
     def rows(self) -> int:

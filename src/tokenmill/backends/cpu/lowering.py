@@ -89,10 +89,12 @@ def _input(writer: ProgramWriter, op: Input) -> None:
     """It needs no instruction, since the caller fills its buffer before a run."""
 
 
-@OPERATIONS.runs(Embed)
+@OPERATIONS.runs(Embed, "stand_in")
 def _embed(writer: ProgramWriter, op: Embed) -> None:
     table = None if op.table is None else writer.stack(op.table)
-    writer.instruction("embed", op, table=table, index=op.index, offset=op.offset)
+    writer.instruction(
+        "embed", op, table=table, index=op.index, offset=op.offset, stand_in=op.stand_in
+    )
 
 
 @OPERATIONS.runs(Constant)
@@ -117,9 +119,11 @@ def _gate(writer: ProgramWriter, op: Gate) -> None:
     writer.instruction("gate", op, function=op.function, limit=op.limit and float(op.limit))
 
 
-@OPERATIONS.runs(Clamp)
+@OPERATIONS.runs(Clamp, "bounds")
 def _clamp(writer: ProgramWriter, op: Clamp) -> None:
-    writer.instruction("clamp", op, limit=float(op.limit))
+    writer.instruction(
+        "clamp", op, limit=op.limit and float(op.limit), bounds=writer.vector(op.bounds)
+    )
 
 
 @OPERATIONS.runs(Combine, "by_head")
@@ -181,6 +185,7 @@ def _rope(writer: ProgramWriter, op: Rope) -> None:
     "cross_mask",
     "chunk_mask",
     "indices_mask",
+    "spans_mask",
     "sink_logits",
     "value_size",
     "values_in_keys",
@@ -249,9 +254,9 @@ def _lora(writer: ProgramWriter, op: LoRA) -> None:
     writer.instruction("lora", op, down=down, up=up)
 
 
-@OPERATIONS.runs(OutputRows, "span")
+@OPERATIONS.runs(OutputRows, "span", "interleaves")
 def _output_rows(writer: ProgramWriter, op: OutputRows) -> None:
-    writer.instruction("output_rows", op)
+    writer.instruction("output_rows", op, interleaves=op.interleaves or None)
 
 
 @OPERATIONS.runs(MeanRows)

@@ -37,6 +37,8 @@ def attention(run: Run, op: Attention) -> Array:
         for row in np.flatnonzero(np.isin(asking, rows)):
             place = past + int(asking[row]) - rows.start
             given = np.zeros(0) if op.mask_input is None else run.read(op.mask_input)[row]
+            if style.mask == "spans":
+                given = batch.tokens[asking[row] : rows.stop]
             places = _visible_places(style, place, source, length, given)
             if not len(places):
                 continue
@@ -81,7 +83,10 @@ def _store(run: Run, op: Attention, rows: range, past: int, cache: F32, pages: A
 def _visible_places(
     style: AttentionStyle, place: int, source: int, length: int, mask_input: Array
 ) -> Array:
-    """What the query at `place` sees of a sequence whose first `source` places are an encoder's."""
+    """What the query at `place` sees of a sequence whose first `source` places are an encoder's.
+
+    For the mask "spans", `mask_input` has the sequence's tokens from `place` on.
+    """
     places, window = np.arange(length), style.window or length
     is_near = (abs(places - place) < window) | (places < style.sinks)
     is_earlier = (source <= places) & (places <= place)
@@ -95,10 +100,8 @@ def _visible_places(
         case "chunk":
             is_seen = is_earlier & ((places // window == place // window) | (places < style.sinks))
         case "spans":
-            first, end = mask_input
-            if end > length:
-                raise ValueError(f"a span ends at {end}, after the {length} tokens of its sequence")
-            is_seen = (is_earlier & is_near) | ((first <= places) & (places < end))
+            end = place + np.logical_and.accumulate(mask_input < 0).sum()
+            is_seen = (is_earlier & is_near) | ((place < places) & (places < end))
         case "tree":
             trunk, *ancestors = mask_input
             is_seen = is_earlier & ((places < trunk) | np.isin(places, [*ancestors, place]))

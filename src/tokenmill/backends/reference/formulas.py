@@ -80,10 +80,12 @@ def _input(run: Run, op: Input) -> Array:
     return run.batch.inputs[op.name]
 
 
-@OPERATIONS.runs(Embed)
+@OPERATIONS.runs(Embed, "stand_in")
 def _embed(run: Run, op: Embed) -> Array:
     given = getattr(run.batch, op.index)
     ids = np.zeros_like(run.batch.tokens) if given is None else given
+    if op.stand_in is not None:
+        ids = np.where(ids < 0, op.stand_in, ids)
     out = np.empty((len(ids), op.out.width), np.float32)
     if op.table is not None:
         out[ids >= 0] = run.weights[op.table][ids[ids >= 0] + op.offset]
@@ -117,8 +119,11 @@ def _gate(run: Run, op: Gate) -> Array:
     return _gated(op.function, run.read(op.x), op.limit)
 
 
-@OPERATIONS.runs(Clamp)
+@OPERATIONS.runs(Clamp, "bounds")
 def _clamp(run: Run, op: Clamp) -> Array:
+    if op.limit is None:
+        low, high = run.weights[str(op.bounds)]
+        return np.asarray(np.clip(run.read(op.x), low, high))
     return np.clip(run.read(op.x), -op.limit, op.limit)
 
 
@@ -242,10 +247,11 @@ def _lora(run: Run, op: LoRA) -> Array:
     return out
 
 
-@OPERATIONS.runs(OutputRows, "span")
+@OPERATIONS.runs(OutputRows, "span", "interleaves")
 def _output_rows(run: Run, op: OutputRows) -> Array:
     rows = run.batch.out_rows[:, None] + np.arange(op.span)
-    return run.read(op.x).take(rows, axis=0).reshape(-1, op.out.width)
+    taken = run.read(op.x).take(rows, axis=0)
+    return (taken.swapaxes(1, 2) if op.interleaves else taken).reshape(-1, op.out.width)
 
 
 @OPERATIONS.runs(MeanRows)

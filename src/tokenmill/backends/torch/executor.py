@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from tokenmill.backends.batch_slices import rows_of
+from tokenmill.backends.batch_slices import middle_row, rows_of
 from tokenmill.backends.torch import replay
 from tokenmill.backends.torch.fusion import Fusions, fusions_of
 from tokenmill.backends.torch.inputs import Inputs
@@ -145,12 +145,12 @@ class TorchExecutor:
         failure = StepError if self._model.all_reduce is None else EngineDeadError
         with contextlib.suppress(StepError), out_of_memory_as(failure, _NO_MEMORY):
             return self._outputs_of(batch)
-        rows = len(batch.tokens)
-        if rows == 1 or any(group.kind == "recurrent" for group in self._plan.state):
+        rows, middle = len(batch.tokens), middle_row(batch, self._plan.programs["main"])
+        if middle is None or any(group.kind == "recurrent" for group in self._plan.state):
             raise StepError(_NO_MEMORY)
         halves = [
             [output.clone() for output in self._within_memory(rows_of(batch, *span))]
-            for span in ((0, rows // 2), (rows // 2, rows))
+            for span in ((0, middle), (middle, rows))
         ]
         return [torch.cat(pair) for pair in zip(*halves, strict=True)]
 

@@ -41,6 +41,9 @@ class FastRun(PlainRun):
                 self.results[source] = _gated(self.held(op.x), op.function, self._type_of(op))
             case Norm() if op.group <= WIDEST_NORM:
                 self.results[source] = self._norm(op)
+            case Attention() if op.style.mask == "spans" and self.inputs.features is not None:
+                for unfused in (*(self.fusions.attentions.get(source) or ()), op):
+                    super()._run(unfused)
             case Attention() if source in self.fusions.attentions:
                 self.results[source] = self._attention(op)
             case MoE() if self.model.weights.are_contiguous(op.gate_up, op.down):

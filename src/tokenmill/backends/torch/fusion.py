@@ -13,6 +13,8 @@ from tokenmill.ir.ops.rope import Rope
 from tokenmill.ir.state import StateGroup
 
 _KERNEL_OPTIONS = {"window", "sinks", "softcap", "slopes", "sink_logits", "chunk_mask"}
+# A batch without an image's rows is causal. `FastRun` gives any other to plain torch.
+_KERNEL_OPTIONS |= {"spans_mask"}
 _LARGEST_HEAD = 256
 WIDEST_NORM = 16384
 

@@ -112,9 +112,11 @@ def _input(run: Run, op: Input) -> torch.Tensor:
     return run.model.target.upload(run.inputs.batch.inputs[op.name])
 
 
-@OPERATIONS.runs(Embed)
+@OPERATIONS.runs(Embed, "stand_in")
 def _embed(run: Run, op: Embed) -> torch.Tensor:
     ids, features, rows = run.inputs.arrays[op.index], run.inputs.features, None
+    if op.stand_in is not None:
+        ids, features = torch.where(ids < 0, op.stand_in, ids), None
     if op.table is not None:
         (table,) = run.model.weights.matrices[op.table]
         rows = table.values(ids.clamp(min=0) + op.offset).float()
@@ -147,8 +149,10 @@ def _gate(run: Run, op: Gate) -> torch.Tensor:
     return gated(op.function, run.held(op.x), op.limit)
 
 
-@OPERATIONS.runs(Clamp)
+@OPERATIONS.runs(Clamp, "bounds")
 def _clamp(run: Run, op: Clamp) -> torch.Tensor:
+    if op.limit is None:
+        return run.read(op.x).clamp(*run.model.weights.vectors[str(op.bounds)])
     return run.read(op.x).clamp(-op.limit, op.limit)
 
 
@@ -262,10 +266,11 @@ def _lora(run: Run, op: LoRA) -> torch.Tensor:
     return out
 
 
-@OPERATIONS.runs(OutputRows, "span")
+@OPERATIONS.runs(OutputRows, "span", "interleaves")
 def _output_rows(run: Run, op: OutputRows) -> torch.Tensor:
     x, rows = run.held(op.x), run.inputs.arrays["out_rows"]
-    return joined([x[rows + step] for step in range(op.span)])
+    taken = [x[rows + step] for step in range(op.span)]
+    return torch.stack(taken, dim=2).flatten(1) if op.interleaves else joined(taken)
 
 
 @OPERATIONS.runs(MeanRows)

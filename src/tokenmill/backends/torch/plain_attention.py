@@ -6,14 +6,14 @@ from functools import reduce
 
 import torch
 
-from tokenmill.backends.batch_slices import output_runs
+from tokenmill.backends.batch_slices import output_runs, span_ends
 from tokenmill.backends.torch.run import Run
 from tokenmill.backends.torch.state import StatePages
 from tokenmill.ir.ops.attention import Attention, AttentionStyle
 from tokenmill.ir.state import PAGE_TOKENS, pages_for
 
 OPTIONS = (
-    *("bidirectional_mask", "cross_mask", "window", "bidirectional_window", "sinks"),
+    *("bidirectional_mask", "cross_mask", "spans_mask", "window", "bidirectional_window", "sinks"),
     *("chunk_mask", "indices_mask", "softcap", "slopes", "distance_bias", "sink_logits"),
     *("value_size", "values_in_keys", "no_cache", "store_only", "shared_cache", "output_rows"),
 )
@@ -108,13 +108,22 @@ def _store_and_attend(run: Run, op: Attention, sequence: int, rows: slice) -> to
     if op.mask_input is not None:
         indices = run.held(op.mask_input)[rows]
         return _attend_sparsely(run, op.style, queries, cache, places, source, indices)
-    return _attend(run, op.style, queries, cache, int(batch.past_lens[sequence]), source)
+    past, ends = int(batch.past_lens[sequence]), None
+    if op.style.mask == "spans" and batch.tokens[rows].min() < 0:
+        ends = (span_ends(batch)[rows] + past - rows.start).tolist()
+    return _attend(run, op.style, queries, cache, past, source, ends)
 
 
 def _attend(
-    run: Run, style: AttentionStyle, queries: torch.Tensor, cache: Cache, past: int, source: int
+    run: Run,
+    style: AttentionStyle,
+    queries: torch.Tensor,
+    cache: Cache,
+    past: int,
+    source: int,
+    ends: Sequence[int] | None = None,
 ) -> torch.Tensor:
-    """queries: [row, KV head, shared head, size]."""
+    """queries: [row, KV head, shared head, size]. Within spans, each sees up to its `ends`."""
     length, heads = past + len(queries), queries.shape[1:3]
     biases = run.vector(style.distance_bias.weight if style.distance_bias else None)
     step, results = max(1, MOST_FLOATS // (heads.numel() * length)), []
@@ -123,10 +132,14 @@ def _attend(
         own = torch.arange(first, min(first + step, length), device=queries.device)
         # Places that no query sees may be in pages that another sequence has taken.
         spans = _seen_spans(style, first, first + len(own), source, length)
+        last = own
+        if ends is not None:
+            own_ends = ends[first - past :][: len(own)]
+            spans[-1], last = (spans[-1][0], own_ends[-1]), own.new_tensor(own_ends) - 1
         places = torch.cat([torch.arange(a, max(a, b), device=own.device) for a, b in spans])
         slabs, scaled = places.split(slab_places), queries[own - past] * style.scale
         scores = _scores(scaled, cache, slabs)
-        scores = _adjusted(_capped(style, scores.flatten(0, 1)), style, places, own, biases)
+        scores = _adjusted(_capped(style, scores.flatten(0, 1)), style, places, own, last, biases)
         weights = _softmax(run, style, scores).unflatten(0, heads)
         terms = (
             torch.einsum("kgqp,pkd->qkgd", part, cache.values(slab, style.out_size))
@@ -201,8 +214,10 @@ def _adjusted(
     style: AttentionStyle,
     places: torch.Tensor,
     own: torch.Tensor,
+    last: torch.Tensor,
     biases: torch.Tensor | None,
 ) -> torch.Tensor:
+    """`own` has each query's place, and `last` the last that a causal mask lets it see."""
     distances = places - own[:, None]
     if style.slopes:
         scores = scores + scores.new_tensor(style.slopes)[:, None, None] * distances
@@ -210,10 +225,10 @@ def _adjusted(
         buckets = places.new_tensor(style.distance_bias.buckets)
         chosen = buckets[(distances + len(buckets) // 2).clamp(0, len(buckets) - 1)]
         scores = scores + biases.view(-1, len(scores))[chosen].permute(2, 0, 1)
-    if style.mask in ("causal", "chunk"):
-        scores = scores.masked_fill(distances > 0, -math.inf)
+    if style.mask in ("causal", "chunk", "spans"):
+        scores = scores.masked_fill(places > last[:, None], -math.inf)
     if style.window:
-        is_far = distances.abs() >= style.window
+        is_far = (-distances if style.mask == "spans" else distances.abs()) >= style.window
         if style.mask == "chunk":
             is_far = places // style.window != own[:, None] // style.window
         scores = scores.masked_fill(is_far & (places >= style.sinks), -math.inf)

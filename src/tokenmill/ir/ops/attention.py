@@ -21,14 +21,14 @@ MaskKind = Literal["causal", "bidirectional", "cross", "chunk", "spans", "tree",
   config for transformers gives the furthest distance, which is one less.
 - cross: the encoder's output, with which the sequence begins.
 - chunk: those up to its own in its chunk of `window` places (Llama 4).
-- spans: as causal, and also the places from `mask_input[0]` up to `mask_input[1]`, such as those of
-  its image (Gemma 3). A span must not reach past the end of its batch.
+- spans: as causal, but a row of an image also sees the later rows of that image (Gemma 3). A span
+  is a run of negative tokens in the batch, so a batch may begin within one, but must not end there.
 - tree: the first `mask_input[0]` places, then its ancestors at the places `mask_input[1:]`, then
   its own. Distances are counted along that path. -1 pads the row.
 - indices: those of the places in `mask_input` that are not after its own (DeepSeek V3.2's sparse
   attention), in any order. -1 pads the row. A query that sees nothing gives zeros.
 """
-_MASKS_WITH_INPUT: tuple[MaskKind, ...] = ("spans", "tree", "indices")
+_MASKS_WITH_INPUT: tuple[MaskKind, ...] = ("tree", "indices")
 _MASKS_WITH_WINDOW = ("causal", "bidirectional", "chunk", "spans")
 
 
@@ -144,7 +144,6 @@ class Attention(Op):
         self.require((given is not None) == (mask in _MASKS_WITH_INPUT), fault)
         self.require(not window or mask in _MASKS_WITH_WINDOW, f"the mask {mask} takes no window")
         self.require(window or mask != "chunk", "the mask chunk needs a window")
-        self.require(mask != "spans" or (given and given.width == 2), "a span has two ends")
         by_distance = self.style.sinks or self.style.slopes or self.style.distance_bias
         fault = "the mask indices takes no sinks, slopes or distance bias"
         self.require(mask != "indices" or not by_distance, fault)
@@ -159,7 +158,13 @@ class Attention(Op):
 
     def options(self) -> Mapping[str, bool]:
         style = self.style
-        masks: tuple[MaskKind, ...] = ("bidirectional", "cross", "chunk", *_MASKS_WITH_INPUT)
+        masks: tuple[MaskKind, ...] = (
+            "bidirectional",
+            "cross",
+            "chunk",
+            "spans",
+            *_MASKS_WITH_INPUT,
+        )
         return {
             **{f"{mask}_mask": style.mask == mask for mask in masks},
             "window": bool(style.window) and style.mask in ("causal", "spans"),

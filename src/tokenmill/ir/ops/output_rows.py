@@ -14,13 +14,15 @@ class OutputRows(Op):
 
     x: Value
     span: int = 1
+    interleaves: bool = False
+    """Whether those rows' first values come first, and so on, as from torch's `unfold`."""
 
     def shapes(self, weights: WeightSpecs) -> list[Shape]:
         self.require(self.x.rows == "tokens", "it needs every token")
         return [Shape("outputs", self.span * self.x.width)]
 
     def options(self) -> Mapping[str, bool]:
-        return {"span": self.span > 1}
+        return {"span": self.span > 1, "interleaves": self.interleaves}
 
     def columns_read(self, columns: Columns) -> ColumnReads | None:
         return [(self.x, columns)] if self.span == 1 else None
