@@ -1,14 +1,33 @@
+import json
+
 import numpy as np
 import pytest
 import transformers
 from PIL import ExifTags, Image
 
 from tests.support.images import file_of, noise
-from tokenmill.ir.plan import ImageInput
-from tokenmill.media import decoding, tiling
+from tests.support.tiny_models import GROUPED
+from tokenmill.contracts.pictures import Tile
+from tokenmill.media import decoding
 from tokenmill.media.decoding import decoded_image
-from tokenmill.media.tiling import Tile, Tiler
 from tokenmill.media.urls import ImageError, read_url
+from tokenmill.models.config import Overrides
+from tokenmill.models.families import llava
+from tokenmill.models.family import plan_model
+
+
+def cut_of(model_type, settings):
+    """The image processor of a model whose tiles are one patch of 28 by 28 pixels."""
+    tower = {"model_type": "siglip_vision_model", "hidden_size": 48}
+    config = {
+        "model_type": model_type,
+        "text_config": GROUPED,
+        "vision_config": tower | {"image_size": 28, "patch_size": 28},
+        "vision_feature_select_strategy": "full",
+        "image_token_id": 0,
+        "scale_factor": 1,
+    }
+    return plan_model(config, overrides=Overrides(image_settings=settings)).images.cut
 
 
 def decode_image(data):
@@ -97,7 +116,7 @@ def test_tiles_equal_those_of_transformers(size, layout, kind, settings):
         noise(0, *size),
     )
     expected = processor(picture, return_tensors="np").pixel_values.reshape(-1, 3 * 28 * 28)
-    pieces = Tiler(ImageInput(layout, 0, 28, 28), processor.to_dict(), "").cut(picture, False)
+    pieces = cut_of(layout, json.loads(processor.to_json_string()))(picture, False)
     tiles = np.concatenate(
         [piece.encoder_input.features() for piece in pieces if isinstance(piece, Tile)]
     )
@@ -106,15 +125,12 @@ def test_tiles_equal_those_of_transformers(size, layout, kind, settings):
 
 def test_padding_a_strip_stays_within_the_limit_of_pixels(monkeypatch):
     settings = {"image_mean": [0] * 3, "image_std": [1] * 3, "size": 28, "do_pad": True}
-    tiler, strip = (
-        Tiler(ImageInput("llava", 0, 28, 28), settings, ""),
-        Image.new("RGB", (560, 80), "red"),
-    )
-    (expected,) = tiler.cut(strip, False)
+    cut, strip = cut_of("llava", settings), Image.new("RGB", (560, 80), "red")
+    (expected,) = cut(strip, False)
     sizes, new = [], Image.new
     monkeypatch.setattr(Image, "new", lambda *given: sizes.append(given[1]) or new(*given))
-    monkeypatch.setattr(tiling, "MAX_IMAGE_PIXELS", 280**2)
-    (tile,) = tiler.cut(strip, False)
+    monkeypatch.setattr(llava, "_LONGEST_PADDED_SIDE", 280)
+    (tile,) = cut(strip, False)
     assert sizes == [(280, 280)]
     np.testing.assert_allclose(
         tile.encoder_input.features(), expected.encoder_input.features(), atol=0.02

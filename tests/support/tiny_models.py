@@ -13,6 +13,7 @@ from tests.support.checkpoints import VOCABULARY, edit_json
 from tests.support.tokenizers import CHATML, byte_level
 
 IMAGE = 400
+_IMAGE_TOKENS = ("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
 PARTS_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>{% endfor %}"
@@ -37,19 +38,17 @@ def randomize(name, tensor):
     return tensor.normal_(1.0 if is_gain else 0.0, 0.03 if is_unscaled_query else 0.1)
 
 
-def save_tokenizer(folder, has_images=False, is_framed=False):
+def save_tokenizer(folder, has_images=False, is_framed=False, image_tokens=_IMAGE_TOKENS, placeholder="<image>"):
     tokenizer = byte_level()
     if has_images:
         tokenizer.add_tokens([f"filler{n}" for n in range(IMAGE - tokenizer.get_vocab_size())])
-        tokenizer.add_special_tokens(
-            ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
-        )
+        tokenizer.add_special_tokens(list(image_tokens))
     if is_framed:
         tokenizer.post_processor = processors.BertProcessing(("<|im_end|>", 2), ("<|im_start|>", 1))
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
         "eos_token": "<|im_end|>",
-        "chat_template": PARTS_TEMPLATE if has_images else CHATML,
+        "chat_template": PARTS_TEMPLATE.replace("<image>", placeholder) if has_images else CHATML,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
@@ -67,6 +66,12 @@ class Known:
     """By feature, changes to config.json that leave it out. Each must change the results."""
     full_size: bool = False
     """Whether the defaults of the config class are those of a real model."""
+    processor: tuple[str, dict] | None = None
+    """For a model that sees: the name of transformers' image processor, and its settings."""
+    image_tokens: tuple[str, ...] = _IMAGE_TOKENS
+    """The special tokens from the id `IMAGE` on."""
+    placeholder: str = "<image>"
+    """What the chat template writes for a picture."""
 
     def make(self, folder, **saving):
         torch.manual_seed(0)
@@ -76,8 +81,8 @@ class Known:
         for name, parameter in model.named_parameters():
             randomize(name, parameter.data)
         model.save_pretrained(folder, **saving)
-        takes_images = self.model_type in _PROCESSORS
-        save_tokenizer(folder, takes_images, is_framed=self.is_pooled)
+        takes_images = self.kind == "ImageTextToText"
+        save_tokenizer(folder, takes_images, self.is_pooled, self.image_tokens, self.placeholder)
         if takes_images:
             self.image_processor.save_pretrained(folder)
         return folder
@@ -95,7 +100,7 @@ class Known:
 
     @property
     def image_processor(self):
-        name, settings = _PROCESSORS[self.model_type]
+        name, settings = self.processor or _PROCESSORS[self.model_type]
         return getattr(transformers, name)(**settings)
 
     def load(self, folder):

@@ -18,6 +18,7 @@ MAX_MESSAGES = 8192
 MAX_PROMPT_CHARACTERS = 16_000_000
 MAX_UNBROKEN_CHARACTERS = 2**19
 """A run of white space, or a word that the tokenizer cannot take in sections."""
+DEFAULT_IMAGE_TOKENS = 4096
 MAX_IMAGES = 64
 """`media` has the bounds on one image."""
 MAX_INPUTS = 8192

@@ -1,9 +1,9 @@
 """What a model is given: tokens, and inputs that an encoder must see whole."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from tokenmill.ir.arrays import F32
+from tokenmill.ir.arrays import F32, I32
 
 
 @dataclass(frozen=True)
@@ -13,10 +13,12 @@ class EncoderInput:
     program: str
     tokens: Sequence[int]
     """Negative tokens take the rows of `features` in turn."""
-    out_rows: range
+    out_rows: Sequence[int]
     token_types: Sequence[int] | None = None
     positions: Sequence[int] | None = None
     features: Callable[[], F32] | None = None
+    inputs: Mapping[str, F32 | I32] = field(default_factory=dict)
+    """The program's named inputs, each with a row for each token."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,14 @@ class Attachment:
 
     encoder_input: EncoderInput
     start: int
+    rows: range | None = None
+    """Which of the output rows, if not all. Other attachments may then share the input."""
+    grid: tuple[int, int] | None = None
+    """The rows' height and width as a picture, for a model with positions on several axes."""
 
     @property
     def stop(self) -> int:
-        return self.start + len(self.encoder_input.out_rows)
+        return self.start + len(self.encoder_input.out_rows if self.rows is None else self.rows)
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
             model.cut,
             tokenizer,
             options.allow_media_hosts,
-            plan.images.token if plan.images else None,
+            plan.images,
         )
 
     examples = [dict(message) for message in options.messages]
@@ -123,7 +123,7 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
         prefix = own.chat_prefix if pictures is None else tuple(framing.opening())
         ends = own.end_tokens
         return ChatTemplate(
-            own.chat_templates, variables, tokenizer, prefix, pictures, ends, defaults
+            own.chat_templates, variables, tokenizer, prefix, pictures, ends, defaults, plan.image_refusal
         )
 
     loop = open_engine(prepared, tokenizer, adapter_tokenizers)

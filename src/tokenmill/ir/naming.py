@@ -75,11 +75,16 @@ class Naming:
     """Integer tensors whose values the plan derived from the config. Stored ones must agree."""
     expert_stacks: Literal["plain", "transposed", "transposed and interleaved"] = "plain"
     """How a layer's experts lie where they are stacked. Interleaved, gate and up take turns."""
+    tower: "Naming | None" = None
+    """The fusions and other changes that apply to a vision tower and its projector."""
 
     def source(self, name: str) -> Source:
         """A name that ends in [n] is a member of a stack."""
-        if name.startswith(_FOREIGN):
-            return Source(name)
+        if not name.startswith(_FOREIGN):
+            return self._source(name)
+        return Source(name) if self.tower is None else self.tower._source(name)
+
+    def _source(self, name: str) -> Source:
         stored, _, member = name.removesuffix("]").partition("[")
         part = next((part for part in self.fusions if part in stored), None)
         replacements = {**self.renames, **({} if part is None else {part: self.fusions[part][0]})}

@@ -1,8 +1,8 @@
 """A traced model: its programs, the weights that they read and the state that they keep."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from tokenmill.ir.naming import Naming
 from tokenmill.ir.ops import Activation, Program
@@ -55,21 +55,18 @@ class Classes:
 
 @dataclass(frozen=True)
 class ImageInput:
-    """The "vision" program takes a row for each patch of a square tile."""
+    """How pictures reach the "vision" program, and its output the prompt."""
 
-    layout: Literal["llava", "idefics3"]
     token: int
-    tile_size: int
-    patch_size: int
-    has_class_row: bool = False
-    """Whether a row for the class token comes first. One more column marks it."""
-    keeps_class_row: bool = False
-    fold: int = 1
-    """The side of the squares of patches that become one token."""
-
-    @property
-    def rows(self) -> int:
-        return (self.tile_size // self.patch_size) ** 2 + self.has_class_row
+    """The placeholder that the chat template writes once for each picture."""
+    rows: int
+    """The most rows that one tile gives the program."""
+    cut: Callable[..., Any] = field(compare=False, repr=False)
+    """The family's image processor, a `Cut` of `contracts/pictures.py`."""
+    row_token: int | None = None
+    """The token that transformers has for each of a picture's rows, if that is not `token`."""
+    margin: str = ""
+    """Text on both sides of a picture, which is tokenized together with its neighbours."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +93,8 @@ class ModelPlan:
     images: ImageInput | None = None
     source: SourceInput | None = None
     task: Task = "generate"
+    image_refusal: str | None = None
+    """Why a model that was trained with a vision tower runs without it."""
 
     @property
     def chief_program(self) -> str:

@@ -7,7 +7,6 @@ import hmac
 import json
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,9 @@ from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.frontend.model import LoadedModel
 from tokenmill.kv_transfer.connection import Connection
 
-_PROTOCOL_VERSION = 1
+_PROTOCOL_VERSION = 2
+_FEATURES = "features"
+_TYPES: dict[str, Any] = {"f": np.float32, "i": np.int32}
 
 
 @dataclass(frozen=True)
@@ -91,51 +92,68 @@ def prompt_up_to(prompt: Prompt, length: int) -> Prompt:
 
 
 async def send_prompt(connection: Connection, prompt: Prompt) -> None:
-    """Send a message with the tokens, and then the rows of each image."""
-    await connection.send([list(prompt.tokens), prompt.source_length, len(prompt.attachments)])
-    for attachment in prompt.attachments:
-        encoder_input = attachment.encoder_input
-        rows = (
-            None
-            if encoder_input.features is None
-            else await asyncio.to_thread(encoder_input.features)
-        )
-        fields = {
-            "start": attachment.start,
-            "program": encoder_input.program,
-            "tokens": list(encoder_input.tokens),
-            "out_rows": [
-                encoder_input.out_rows.start,
-                encoder_input.out_rows.stop,
-                encoder_input.out_rows.step,
-            ],
-            "token_types": list(encoder_input.token_types or ()),
-            "positions": list(encoder_input.positions or ()),
-            "shape": None if rows is None else rows.shape,
+    """Send a message with the tokens and the attachments, and then each encoder input once."""
+    inputs = {id(own.encoder_input): own.encoder_input for own in prompt.attachments}
+    numbers = {key: number for number, key in enumerate(inputs)}
+    attachments = [
+        {
+            "input": numbers[id(own.encoder_input)],
+            "start": own.start,
+            "rows": None if own.rows is None else [own.rows.start, own.rows.stop],
+            "grid": own.grid,
         }
-        await connection.send(fields)
-        if rows is not None:
-            await connection.send_bytes(np.ascontiguousarray(rows, np.float32).data)
+        for own in prompt.attachments
+    ]
+    await connection.send([list(prompt.tokens), prompt.source_length, attachments, len(inputs)])
+    for encoder_input in inputs.values():
+        await _send_encoder_input(connection, encoder_input)
 
 
 async def receive_prompt(connection: Connection) -> Prompt:
-    tokens, source_length, count = await connection.receive()
-    attachments = [await _receive_attachment(connection) for _ in range(count)]
+    tokens, source_length, described, count = await connection.receive()
+    inputs = [await _receive_encoder_input(connection) for _ in range(count)]
+    attachments = [
+        Attachment(
+            inputs[own["input"]],
+            own["start"],
+            own["rows"] and range(*own["rows"]),
+            own["grid"] and tuple(own["grid"]),
+        )
+        for own in described
+    ]
     return Prompt(tokens, attachments, source_length)
 
 
-async def _receive_attachment(connection: Connection) -> Attachment:
+async def _send_encoder_input(connection: Connection, encoder_input: EncoderInput) -> None:
+    arrays = dict(encoder_input.inputs)
+    if encoder_input.features is not None:
+        arrays[_FEATURES] = await asyncio.to_thread(encoder_input.features)
+    fields = {
+        "program": encoder_input.program,
+        "tokens": list(encoder_input.tokens),
+        "out_rows": list(encoder_input.out_rows),
+        "token_types": list(encoder_input.token_types or ()),
+        "positions": list(encoder_input.positions or ()),
+        "arrays": [[name, array.dtype.kind, array.shape] for name, array in arrays.items()],
+    }
+    await connection.send(fields)
+    for array in arrays.values():
+        await connection.send_bytes(np.ascontiguousarray(array, _TYPES[array.dtype.kind]).data)
+
+
+async def _receive_encoder_input(connection: Connection) -> EncoderInput:
     fields: dict[str, Any] = await connection.receive()
-    features = None
-    if fields["shape"] is not None:
-        rows = np.frombuffer(await connection.receive_bytes(), np.float32)
-        features = partial(rows.reshape, tuple(fields["shape"]))
-    encoder_input = EncoderInput(
+    arrays = {
+        name: np.frombuffer(await connection.receive_bytes(), _TYPES[kind]).reshape(shape)
+        for name, kind, shape in fields["arrays"]
+    }
+    features = arrays.pop(_FEATURES, None)
+    return EncoderInput(
         fields["program"],
         fields["tokens"],
-        range(*fields["out_rows"]),
+        fields["out_rows"],
         fields["token_types"] or None,
         fields["positions"] or None,
-        features,
+        None if features is None else features.view,
+        arrays,
     )
-    return Attachment(encoder_input, fields["start"])

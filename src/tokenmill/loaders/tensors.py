@@ -171,6 +171,10 @@ class TensorStore(ABC):
         """Where a family looks for the tensors that its config does not announce."""
         return self.arrays
 
+    @property
+    def has_vision_tower(self) -> bool:
+        return any("vision" in array.name or "visual" in array.name for array in self.arrays.all)
+
     def has(self, name: str) -> bool:
         return name in self.arrays
 

@@ -80,7 +80,14 @@ def open_checkpoint(
 ) -> OpenedModel:
     recipe = None if quantization is None else find_recipe(quantization)
     names = TrackedNames(checkpoint.tensors.stored_names)
-    overrides = replace(overrides, pooling=checkpoint.pooling, stored_tensors=names)
+    overrides = replace(
+        overrides,
+        pooling=checkpoint.pooling,
+        stored_tensors=names,
+        image_settings=checkpoint.image_settings,
+        image_origin=str(path / "preprocessor_config.json" if path.is_dir() else path),
+        image_refusal=overrides.image_refusal or _image_refusal(checkpoint),
+    )
     plan = plan_model(checkpoint.config, checkpoint.config_origin, overrides)
     if (head := differing_head(checkpoint.tensors, plan)) is not None:
         config = with_text_settings(checkpoint.config, tie_word_embeddings=False)
@@ -96,6 +103,16 @@ def open_checkpoint(
         recipe = None
     weights = CheckpointWeights(checkpoint.tensors, plan, recipe)
     return OpenedModel(path, checkpoint, plan, weights, frozenset(names.found))
+
+
+def _image_refusal(checkpoint: Checkpoint) -> str | None:
+    if "vision_config" not in checkpoint.config:
+        return None
+    if not checkpoint.tensors.has_vision_tower:
+        return "its files hold no vision tower"
+    if not checkpoint.image_settings:
+        return "its preprocessor_config.json is missing"
+    return None
 
 
 def find_recipe(quantization: str) -> Recipe:

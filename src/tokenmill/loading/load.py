@@ -56,7 +56,7 @@ from tokenmill.system.out_of_memory import is_out_of_memory, out_of_memory_messa
 from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from tokenmill.media.tiling import Cut
+    from tokenmill.contracts.pictures import Cut
 
 logger = logging.getLogger(__name__)
 
@@ -245,7 +245,7 @@ def describe(
         footprint=partial(backend.footprint, plan, weights),
         load=partial(backend.load, plan, weights),
         drafting=drafting,
-        cut=_image_cut(plan, checkpoint, path),
+        cut=plan.images.cut if plan.images else None,
         has_own_memory=backend.has_own_memory,
         open_transfers=transfers_for if moves_pages else None,
         ranks=placement.ranks,
@@ -325,14 +325,6 @@ def _announce(prepared: PreparedModel) -> None:
         logger.warning("%s: %s", prepared.name, prepared.sizing.paging_note)
 
 
-def _image_cut(plan: ModelPlan, checkpoint: Checkpoint, path: Path) -> "Cut | None":
-    if plan.images is None:
-        return None
-    from tokenmill.media.tiling import Tiler  # Pillow is slow to import.
-
-    return Tiler(plan.images, checkpoint.image_settings, str(path / "preprocessor_config.json")).cut
-
-
 def _positive(size: int | None) -> int | None:
     """MLC LLM writes -1 for what is not set."""
     return size if size is not None and size > 0 else None
@@ -389,7 +381,7 @@ def _describe_for_transformers(
     )
     cut = None
     if backend.plan.task == "caption":
-        from tokenmill.media.tiling import as_one_row
+        from tokenmill.media.own_processor import as_one_row
 
         cut = as_one_row(backend.pixel_values)
     return DescribedModel(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.contracts.limits import DEFAULT_IMAGE_TOKENS
 from tokenmill.ir.plan import Pooling
 from tokenmill.system.tracked import TrackedDict
 
@@ -26,6 +27,13 @@ class Overrides:
     """The names of the checkpoint's tensors, for the weights that a config does not announce."""
     taps: tuple[Tap, ...] = ()
     """The hidden states that a draft head reads."""
+    image_settings: Mapping[str, Any] = field(default_factory=dict)
+    """Those of the model's image processor."""
+    image_origin: str = "preprocessor_config.json"
+    image_refusal: str | None = None
+    """Why the model is to be traced without its vision tower, as a clause for an error."""
+    max_image_tokens: int = DEFAULT_IMAGE_TOKENS
+    """A bound for the processors that give a larger picture more tokens."""
 
 
 @dataclass

@@ -52,7 +52,9 @@ _JOINS_FUNCTIONS = re.compile(r"\+ functions -?%\}")
 
 class Images(Protocol):
     @property
-    def token(self) -> int | None: ...
+    def row_token(self) -> int: ...
+
+    def with_margins(self, rendered: str) -> str: ...
 
     def attach(
         self, tokens: Sequence[int], images: Sequence[PlacedImage], window: int | None
@@ -77,7 +79,9 @@ class ChatTemplate:
         images: Images | None = None,
         end_tokens: Collection[int] = (),
         defaults: ChatDefaults | None = None,
+        image_refusal: str | None = None,
     ) -> None:
+        self._image_refusal = image_refusal
         self._defaults = defaults or ChatDefaults()
         self._images = images
         self._prefix = prefix
@@ -126,7 +130,7 @@ class ChatTemplate:
     ) -> list[int]:
         """The prompt's tokens. BOS is there only if the template writes it."""
         tokens = self.prompt(messages, variables or {}, tools, None, continues).prompt.tokens
-        image_token = (self._images and self._images.token) or 0
+        image_token = 0 if self._images is None else self._images.row_token
         return [token if token >= 0 else image_token for token in tokens]
 
     def prompt(
@@ -152,7 +156,7 @@ class ChatTemplate:
         if thoughts is not None:
             turns.pop()  # Templates close or drop the thoughts of a message.
         if self._images is None:
-            refuse_images(images)
+            refuse_images(images, self._image_refusal)
         hide = self._guard.hide
         turns = [hide(turn, keeps_markers=turn["role"] == "assistant") for turn in turns]
         tools: Tools = hide([tool.for_template() for tool in definitions])
@@ -170,7 +174,10 @@ class ChatTemplate:
             thinking = "off"
         if window is not None:
             self._tokenizer.refuse_huge(rendered, window, "messages")
-        tokens, text = self._guard.encode(rendered), self._guard.reveal(rendered)
+        text = self._guard.reveal(rendered)
+        if self._images is not None:
+            rendered = self._images.with_margins(rendered)
+        tokens = self._guard.encode(rendered)
         if self._images is None:
             return ChatPrompt(Prompt([*self._prefix, *tokens]), thinking, text)
         # Processors add BOS only where it is missing.

@@ -87,9 +87,10 @@ def images_of(messages: Sequence[Message]) -> list[PlacedImage]:
     ]
 
 
-def refuse_images(images: Sequence[PlacedImage]) -> None:
+def refuse_images(images: Sequence[PlacedImage], cause: str | None = None) -> None:
     for path, _ in images:
-        raise BadRequestError.at(path, ": this model takes no images.")
+        since = f", since {cause}" if cause else ""
+        raise BadRequestError.at(path, f": this model takes no images{since}.")
 
 
 def has_result_images(messages: Sequence[Message]) -> bool:

@@ -1,10 +1,17 @@
 """LLaVA 1.5 (arXiv:2310.03744) and LLaVA-Interleave: a vision tower, an MLP and a text model."""
 
+from typing import TYPE_CHECKING
+
+from tokenmill.contracts.pictures import Piece
 from tokenmill.ir.plan import ImageInput, ModelPlan
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family
+from tokenmill.models.image_processor import CLIP_COLOURS, ImageProcessor, with_class_row, with_longest_side
 from tokenmill.models.layers import Model, read_activation
-from tokenmill.models.vision import VisionTower, plan_text_model
+from tokenmill.models.vision import SquareTower, plan_text_model, sees_images, without_tower
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _ALIASES = {
     r"^(language_model\.model|model\.language_model)\.": "model.",
@@ -20,6 +27,46 @@ _LLAMA_7B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
 }
+# The square around a narrow strip has up to 200 times its pixels.
+_LONGEST_PADDED_SIDE = 8000
+
+
+class LlavaProcessor(ImageProcessor):
+    """One tile: the middle square of the picture, or all of it after padding or stretching."""
+
+    defaults = CLIP_COLOURS
+
+    def __init__(self, tower: SquareTower, keeps_class_row: bool) -> None:
+        super().__init__(tower.config, tower.patch_size)
+        self._side, self._is_clip = tower.tile_size, tower.is_clip
+        self._keeps_class_row = keeps_class_row
+        self._pads = self.settings.flag("do_pad", False)
+        if type(size := self.settings.values.get("size")) is int:
+            self.settings = self.settings.with_values(size={"shortest_edge": size})
+        crops = "shortest_edge" in self.settings.section("size")
+        self._shortest = self.side("shortest_edge") if crops else None
+
+    def cut(self, image: "Image", is_coarse: bool) -> list[Piece]:
+        tile = self.tile(self._square(self._padded(image) if self._pads else image))
+        return [with_class_row(tile, self._keeps_class_row) if self._is_clip else tile]
+
+    def _square(self, image: "Image") -> "Image":
+        side, shortest = self._side, self._shortest
+        if shortest is None:
+            return self.resized(image, side, side)
+        image = self.resized(image, *(shortest * own // min(image.size) for own in image.size))
+        left, top = ((own - side) // 2 for own in image.size)
+        return image.crop((left, top, left + side, top + side))
+
+    def _padded(self, image: "Image") -> "Image":
+        from PIL.Image import new  # Pillow is slow to import.
+
+        if max(image.size) > _LONGEST_PADDED_SIDE:
+            image = self.resized(image, *with_longest_side(image, _LONGEST_PADDED_SIDE))
+        side = max(image.size)
+        padded = new("RGB", (side, side), tuple(int(255 * mean) for mean in self.mean))
+        padded.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+        return padded
 
 
 class Llava(Model):
@@ -29,9 +76,12 @@ class Llava(Model):
     def plan(self) -> ModelPlan:
         config = self.config
         text = config.text_part().with_defaults(model_type="llama", vocab_size=32000, **_LLAMA_7B)
-        text_plan, vision = plan_text_model(text), config.section("vision_config")
+        text_plan = plan_text_model(text)
+        if not sees_images(config):
+            return without_tower(text_plan, config, _ALIASES)
+        vision = config.section("vision_config")
         kinds = ("clip_vision_model", "siglip_vision_model")
-        tower = VisionTower(
+        tower = SquareTower(
             vision, is_clip=vision.choice("model_type", kinds, kinds[0]) == kinds[0]
         )
         images = self._image_input(tower, text_plan.vocabulary_size)
@@ -41,26 +91,21 @@ class Llava(Model):
                 f"vision_feature_layer must be one of the tower's layers, not {last!r}"
             )
 
-        x = tower.trace.output_rows(tower.encode(images, last % (tower.layers + 1)))
+        x = tower.trace.output_rows(tower.encode(tower.embed(), range(last % (tower.layers + 1))))
         hidden, has_bias = text.size("hidden_size"), config.flag("multimodal_projector_bias", True)
         x = tower.linear(x, "projector.linear_1", hidden, has_bias)
         x = tower.trace.activate(x, read_activation(config, "projector_hidden_act", "gelu"))
         x = tower.linear(x, "projector.linear_2", hidden, has_bias)
         return tower.join(text_plan, x, images, _ALIASES, _IGNORED)
 
-    def _image_input(self, tower: VisionTower, vocabulary_size: int) -> ImageInput:
+    def _image_input(self, tower: SquareTower, vocabulary_size: int) -> ImageInput:
         config = self.config
         strategy = config.choice("vision_feature_select_strategy", ("default", "full"), "default")
         if not tower.is_clip and strategy != "full":
             raise config.error("a SigLIP tower needs vision_feature_select_strategy 'full'")
-        return ImageInput(
-            layout="llava",
-            token=config.token("image_token_index", vocabulary_size),
-            tile_size=tower.config.size("image_size", 224),
-            patch_size=tower.config.size("patch_size", 32 if tower.is_clip else 16),
-            has_class_row=tower.is_clip,
-            keeps_class_row=tower.is_clip and strategy == "full",
-        )
+        processor = LlavaProcessor(tower, keeps_class_row=strategy == "full")
+        token = config.token("image_token_index", vocabulary_size)
+        return ImageInput(token, tower.rows, processor.cut)
 
 
 FAMILY = Family(Llava, model_types=("llava",))

@@ -1,0 +1,33 @@
+"""What an image processor makes of a picture: inputs for a vision tower, and text around them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tokenmill.contracts.prompt import EncoderInput
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One input of a tower: a whole picture, or a crop of it."""
+
+    encoder_input: EncoderInput
+    content: bytes
+    """All that decides the tower's output. The prefix cache knows the tile by its digest."""
+    rows: range | None = None
+    """Which of the output rows stand at this place of the prompt. None is all of them.
+
+    Tiles that share one `encoder_input` are encoded once, so other pieces may lie between rows.
+    """
+    grid: tuple[int, int] | None = None
+    """The height and width in tokens, for a model that has positions on several axes."""
+
+
+Piece = str | int | Tile
+"""A text to tokenize, a token, or rows of the tower."""
+
+Cut = Callable[["Image", bool], list[Piece]]
+"""Takes an RGB image and whether `detail` is low, and returns what replaces its placeholder."""
