@@ -16,7 +16,15 @@ from tokenmill import BadRequestError
 @pytest.mark.parametrize(
     ("name", "kind", "settings"),
     [
-        ("llava", "LlavaProcessor", {"patch_size": 7, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}),
+        (
+            "llava",
+            "LlavaProcessor",
+            {
+                "patch_size": 7,
+                "num_additional_image_tokens": 1,
+                "vision_feature_select_strategy": "default",
+            },
+        ),
         ("idefics3", "Idefics3Processor", {"image_seq_len": 4}),
     ],
 )
@@ -25,7 +33,9 @@ def test_pictures_agree_with_transformers(family_folder, name, kind, settings):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     processor = getattr(transformers, kind)(family.image_processor, tokenizer, **settings)
     assert_agrees(
-        family, folder, lambda text, images: processor(text=text, images=images, return_tensors="pt")
+        family,
+        folder,
+        lambda text, images: processor(text=text, images=images, return_tensors="pt"),
     )
 
 
@@ -34,7 +44,11 @@ def test_without_its_tower_or_processor_a_model_serves_text(family_folder, tmp_p
     folder = shutil.copytree(family_folder("llava"), tmp_path / "model")
     if "tower" in missing:
         tensors = load_file(folder / "model.safetensors")
-        kept = {name: tensor for name, tensor in tensors.items() if "language" in name or "lm_head" in name}
+        kept = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if "language" in name or "lm_head" in name
+        }
         save_file(kept, folder / "model.safetensors")
     else:
         (folder / "preprocessor_config.json").unlink()

@@ -38,7 +38,9 @@ def randomize(name, tensor):
     return tensor.normal_(1.0 if is_gain else 0.0, 0.03 if is_unscaled_query else 0.1)
 
 
-def save_tokenizer(folder, has_images=False, is_framed=False, image_tokens=_IMAGE_TOKENS, placeholder="<image>"):
+def save_tokenizer(
+    folder, has_images=False, is_framed=False, image_tokens=_IMAGE_TOKENS, placeholder="<image>"
+):
     tokenizer = byte_level()
     if has_images:
         tokenizer.add_tokens([f"filler{n}" for n in range(IMAGE - tokenizer.get_vocab_size())])

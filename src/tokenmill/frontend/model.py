@@ -123,7 +123,14 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
         prefix = own.chat_prefix if pictures is None else tuple(framing.opening())
         ends = own.end_tokens
         return ChatTemplate(
-            own.chat_templates, variables, tokenizer, prefix, pictures, ends, defaults, plan.image_refusal
+            own.chat_templates,
+            variables,
+            tokenizer,
+            prefix,
+            pictures,
+            ends,
+            defaults,
+            plan.image_refusal,
         )
 
     loop = open_engine(prepared, tokenizer, adapter_tokenizers)

@@ -6,7 +6,12 @@ from tokenmill.contracts.pictures import Piece
 from tokenmill.ir.plan import ImageInput, ModelPlan
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family
-from tokenmill.models.image_processor import CLIP_COLOURS, ImageProcessor, with_class_row, with_longest_side
+from tokenmill.models.image_processor import (
+    CLIP_COLOURS,
+    ImageProcessor,
+    with_class_row,
+    with_longest_side,
+)
 from tokenmill.models.layers import Model, read_activation
 from tokenmill.models.vision import SquareTower, plan_text_model, sees_images, without_tower
 
