@@ -10,7 +10,9 @@ import re
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -180,6 +182,30 @@ def test_routes_errors_and_metrics_cross_ray(cluster):
     exposed = cluster.http.get("/metrics").text
     for name in re.findall(r"tokenmill_\w+", DASHBOARD.read_text()):
         assert re.search(rf"^{name}\b", exposed, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_requests_that_wait_in_the_ingress_count_in_the_queue_and_the_latency(cluster, tiny):
+    def seconds_to_first_tokens():
+        return model_status(cluster, "narrow")["counters"]["time_to_first_token_seconds"]
+
+    entry = {"model": str(tiny), "cpus": 0, "max_ongoing_requests": 1}
+    cluster.http.put("/admin/models/narrow", json=entry, headers=ADMIN).raise_for_status()
+    replica = ray_process("narrow")
+    before = seconds_to_first_tokens()
+    with ThreadPoolExecutor(3) as pool:
+        replica.suspend()
+        try:
+            ask = partial(cluster.client.completions.create, model="narrow", max_tokens=1)
+            replies = [pool.submit(ask, prompt="a") for _ in range(3)]
+            wait_until(lambda: model_status(cluster, "narrow")["waiting_requests"] == 2)
+            time.sleep(2)
+        finally:
+            replica.resume()
+        assert all(reply.result().choices for reply in replies)
+    wait_until(lambda: seconds_to_first_tokens() > before + 2 * 2)
+    assert model_status(cluster, "narrow")["waiting_requests"] == 0
+    cluster.http.delete("/admin/models/narrow", headers=ADMIN).raise_for_status()
 
 
 def test_the_pool_computes_what_the_decoder_lacks_of_a_long_prompt(cluster, tiny):

@@ -400,7 +400,7 @@ def test_the_library_is_served_within_the_memory_budget():
     with another_server() as server:
         answer(server, "org/plain")
         size = cards(server, "/api/ps")["org/plain"]["size"]
-        server.service.models._budget._for_models = size * 3 // 2
+        server.service.models._budget.for_models = size * 3 // 2
         answer(server, "other")
         assert list(cards(server, "/api/ps")) == ["other"]
 

@@ -1,10 +1,12 @@
 """Subscriptions for tasks on an event loop. A program that only blocks need not import asyncio."""
 
 import asyncio
+import time
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from tokenmill.api.model_slot import ModelSlot, PendingRequest, Prefiller
@@ -81,13 +83,17 @@ async def run_request(
     streams: bool,
     prefiller: Prefiller | None = None,
     size: int = 0,
+    arrived: float | None = None,
 ) -> AsyncGenerator[list[Event]]:
     """Yields [Start], and then the events in groups, or all in one unless it `streams`.
 
-    `size` is that of the request, in bytes.
+    `size` is that of the request, in bytes, and `arrived` the monotonic time when a server got it.
     """
     with slot.pending(request.id) as pending:
         prepared = await offload(size, prepare, slot.get(), request)
+        if arrived is not None:
+            waited = time.monotonic() - arrived
+            prepared.engine_request = replace(prepared.engine_request, waited=waited)
         updates = await submit_async(slot, prepared, pending, streams, prefiller)
     with closing(updates):
         yield [start_of(prepared)]

@@ -97,7 +97,8 @@ def read_metrics(core: EngineCore) -> EngineMetrics:
     for size, (steps, seconds) in sorted(counters.decode_steps.copy().items()):
         by_batch_size[f"mean{{batch_size={size}}}"] = seconds / steps
         by_batch_size[f"count{{batch_size={size}}}"] = steps
-    last = counters.last_request
+    last, encoder = counters.last_request, core.encoder_load
+    queued_tokens = sum(len(one.tokens) for one in list(scheduler.waiting))
     peers = PeerCounters() if core.transfers is None else core.transfers.peers.counters
     pairs = zip(scheduler.groups, scheduler.limits.groups, strict=True)
     pools = [group.pool for group, limits in pairs if limits.state.kind != "recurrent"]
@@ -125,9 +126,9 @@ def read_metrics(core: EngineCore) -> EngineMetrics:
             "reserved_pages": sum(len(group.pool.reserved) for group in scheduler.groups),
             "finished_requests_sum": counters.finished_requests,
             "preemptions_sum": scheduler.preemptions,
-            "running_sequences": len(scheduler.running),
-            "waiting_sequences": len(scheduler.waiting),
-            "queued_tokens": sum(len(one.tokens) for one in list(scheduler.waiting)),
+            "running_sequences": len(scheduler.running) + encoder.running,
+            "waiting_sequences": len(scheduler.waiting) + encoder.waiting,
+            "queued_tokens": queued_tokens + encoder.queued_tokens,
             "kv_cache_used_tokens": (pool.in_use if pool else 0) * PAGE_TOKENS,
             "kv_cache_capacity_tokens": (pool.capacity if pool else 0) * PAGE_TOKENS,
             "last_finished_request": {} if last is None else timings_of(last),

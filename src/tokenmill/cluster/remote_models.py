@@ -93,10 +93,14 @@ class RemoteModels(ModelRegistry):
         return self.facts[self.find(name).entry.name]
 
     async def status(self) -> Status:
-        status = await asyncio.to_thread(overview.status_of, self._apps)
+        apps = self._apps
+        status = await asyncio.to_thread(overview.status_of, apps)
         await self._peers.exchange()
         for model in status.models:
             model.open_requests = self._peers.open_requests(model.name)
+            # Serve holds a request here for as long as every replica has its fill.
+            places = model.replicas * apps[model.name].entry.most_ongoing
+            model.waiting_requests = max(0, model.open_requests - places)
             for pool in (model, model.prefill):
                 if pool is not None and pool.error:  # The cause may name the server's paths.
                     pool.error = load_failure_notice(model.name)

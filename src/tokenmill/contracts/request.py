@@ -80,6 +80,8 @@ class EngineRequest:
     """On a prefill worker: it stops before its last token, and its id is that of its transfer."""
     priority: int = 0
     """A lower number runs sooner."""
+    waited: float = 0.0
+    """The seconds between its arrival at a server and at the engine. Latency metrics add them."""
 
     @property
     def transfer_ids(self) -> list[str]:
@@ -93,6 +95,8 @@ class EncodeRequest:
     id: str
     encoder_inputs: Sequence[EncoderInput]
     priority: int = 0
+    waited: float = 0.0
+    """As in `EngineRequest`."""
 
 
 ALTERNATIVE = struct.Struct("<id")

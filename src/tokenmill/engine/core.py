@@ -10,7 +10,7 @@ from tokenmill.contracts.errors import GenerationError, StepError
 from tokenmill.contracts.request import Delta, EncodeRequest, EngineRequest, Update
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.counters import Counters, observe
-from tokenmill.engine.encoder import Encoder, Encoding
+from tokenmill.engine.encoder import Encoder, EncoderLoad, Encoding
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.long_spans import LongSpans
 from tokenmill.engine.pacer import Pacer
@@ -76,6 +76,10 @@ class EngineCore:
         return bool(self._generations or self._encodings or self._in_flight)
 
     @property
+    def encoder_load(self) -> EncoderLoad:
+        return self._encoder.load()
+
+    @property
     def transfers(self) -> Transfers | None:
         return self._transfers
 
@@ -93,7 +97,7 @@ class EngineCore:
         """Queue a request, whose tokens must be in the vocabulary and prompts in the window."""
         if isinstance(request, EncodeRequest):
             self._encodings[request.id] = Encoding(
-                request, arrived, self._encoder, self._finish_encoding
+                request, arrived, self._encoder, self.counters, self._finish_encoding
             )
             return
         root = self.cache_root(request)
@@ -181,15 +185,21 @@ class EngineCore:
             self._advance_long_span()
         can_go_on = self._move_barriers()
         if self._encoder.has_work:
-            try:
-                self._encoder.advance(pacer.seconds if scheduler.running else None)
-            except StepError as error:
-                self._fail_all(self._encoder.owners_at_work, error)
+            self._advance_encoder()
             self._move_barriers()
         elif not (has_run or can_go_on):
             if self._transfers is None or not self._transfers.is_fetching:
                 raise RuntimeError("the scheduler has requests, but none that it can run")
             self._transfers.wait()
+
+    def _advance_encoder(self) -> None:
+        start, has_encodings = time.monotonic(), bool(self._encodings)
+        try:
+            self._encoder.advance(self._pacer.seconds if self.scheduler.running else None)
+        except StepError as error:
+            self._fail_all(self._encoder.owners_at_work, error)
+        if has_encodings:
+            self.counters.prefill_seconds += time.monotonic() - start
 
     def _submit(self, plan: StepPlan, start: float) -> None:
         """The plan counts as computed at once, since the executor keeps the order of steps."""
@@ -240,8 +250,6 @@ class EngineCore:
 
     def _finish_encoding(self, update: Update) -> None:
         self._encoder.cancel(self._encodings.pop(update.request_id))
-        if update.stats is not None:
-            self.counters.count_request(update.stats)
         self._updates.append(update)
 
     def _accept(self, step: Step) -> None:
@@ -285,7 +293,8 @@ class EngineCore:
     def _time_first_token(self, generation: Generation, now: float) -> None:
         if generation.first_token is None:
             generation.first_token = now
-            observe(self.counters.to_first_token, now - generation.arrived)
+            seconds = generation.request.waited + now - generation.arrived
+            observe(self.counters.to_first_token, seconds)
 
     def _report(self, request_id: str, deltas: list[Delta]) -> None:
         stats = None
@@ -296,7 +305,7 @@ class EngineCore:
             self._retire(generation, generation.choices[delta.index])
             if generation.unfinished == 0:
                 stats = generation.stats()
-                self.counters.count_request(stats)
+                self.counters.count_request(stats, generation.request.waited)
         self._updates.append(Update(request_id, deltas, stats))
 
     def _fail(self, generation: Generation, error: Exception) -> None:

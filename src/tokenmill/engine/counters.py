@@ -66,12 +66,12 @@ class Counters:
         self.accepted_tokens += accepted
         self.decode_tokens += accepted
 
-    def count_request(self, stats: RequestStats) -> None:
+    def count_request(self, stats: RequestStats, waited: float) -> None:
+        """`waited` is the seconds before the request reached the engine."""
         self.prompt_tokens += stats.prompt_tokens
         self.cached_tokens += stats.cached_tokens
         self.completion_tokens += stats.completion_tokens
         self.forced_tokens += stats.forced_tokens
         self.finished_requests += 1
-        seconds = stats.queue_seconds + stats.prefill_seconds + stats.decode_seconds
-        observe(self.request_time, seconds)
+        observe(self.request_time, waited + stats.total_seconds)
         self.last_request = stats

@@ -20,6 +20,7 @@ from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import GenerationError
 from tokenmill.contracts.prompt import Attachment, EncoderInput
 from tokenmill.contracts.request import EncodeRequest, RequestStats, Update
+from tokenmill.engine.counters import Counters, observe
 from tokenmill.ir.arrays import F32, I32, indices
 
 NO_BARRIER = sys.maxsize
@@ -72,6 +73,14 @@ class _Run:
     """Lets the run that this one has interrupted go on."""
 
 
+class EncoderLoad(NamedTuple):
+    """The inputs of `EncodeRequest`s. Those of a generation are counted by its sequences."""
+
+    running: int
+    waiting: int
+    queued_tokens: int
+
+
 class Encoder:
     """Batches inputs by priority, short requests first, and otherwise round-robin by request.
 
@@ -95,6 +104,14 @@ class Encoder:
     @property
     def owners_at_work(self) -> list[object]:
         return list(self._runs[-1].awaited) if self._runs else []
+
+    def load(self) -> EncoderLoad:
+        """Any thread may call this, so each collection is copied before it is read."""
+        begun = [job for run in list(self._runs) for job in run.jobs]
+        queued = [job for queue in list(self._queues.values()) for job in list(queue.jobs)]
+        running = sum(isinstance(job.owner, Encoding) for job in begun)
+        waiting = [job.encoder_input for job in queued if isinstance(job.owner, Encoding)]
+        return EncoderLoad(running, len(waiting), sum(len(one.tokens) for one in waiting))
 
     def add(
         self, owner: object, priority: int, encoder_input: EncoderInput, take: Callable[[F32], None]
@@ -230,11 +247,13 @@ class Encoding:
         request: EncodeRequest,
         arrived: float,
         encoder: Encoder,
+        counters: Counters,
         finish: Callable[[Update], None],
     ) -> None:
         self.request_id = request.id
         self._request = request
         self._arrived = arrived
+        self._counters = counters
         self._finish = finish
         self._outputs: dict[int, F32] = {}
         for index, encoder_input in enumerate(request.encoder_inputs):
@@ -243,6 +262,7 @@ class Encoding:
     def _take(self, index: int, rows: F32) -> None:
         self._outputs[index] = rows
         request = self._request
+        self._counters.prefill_tokens += len(request.encoder_inputs[index].tokens)
         if len(self._outputs) < len(request.encoder_inputs):
             return
         outputs = [self._outputs[index] for index in range(len(request.encoder_inputs))]
@@ -252,6 +272,8 @@ class Encoding:
             return
         tokens = sum(len(encoder_input.tokens) for encoder_input in request.encoder_inputs)
         stats = RequestStats(prompt_tokens=tokens, prefill_seconds=time.monotonic() - self._arrived)
+        observe(self._counters.to_first_token, request.waited + stats.total_seconds)
+        self._counters.count_request(stats, request.waited)
         self._finish(Update(request.id, stats=stats, outputs=outputs))
 
 

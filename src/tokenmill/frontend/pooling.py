@@ -93,6 +93,11 @@ class _Pooling(ABC):
             self._id, encoder_inputs, self._priority
         )
 
+    def _too_long(
+        self, length: int, texts: Sequence[Tokens], path: FieldPath
+    ) -> ContextLengthError:
+        return ContextLengthError(length, self._window, path, remedy=_SHORTEN)
+
     def _encoder_input(
         self, texts: Sequence[Tokens], path: FieldPath, skipped: int
     ) -> EncoderInput:
@@ -100,7 +105,7 @@ class _Pooling(ABC):
         overhead = model.framing.overhead(len(texts))
         if (length := overhead + sum(map(len, texts))) > window:
             if not self._truncates or overhead >= window:
-                raise ContextLengthError(length, window, path, remedy=_SHORTEN)
+                raise self._too_long(length, texts, path)
             texts = truncated(texts, window - overhead)
             self.truncated_tokens += length - window
         tokens, types = model.framing.frame(texts)
@@ -164,7 +169,8 @@ class Reranking(_Pooling):
                 f"This model scores {count} classes, and a reranker has one. Use classify.", "model"
             )
         self._scoring = "raw" if request.raw_scores else "sigmoid"
-        self._refuse_huge([request.query], "documents")
+        if not self._truncates:
+            model.tokenizer.refuse_huge(request.query, self._window, "query", _SHORTEN)
         if request.max_tokens_per_doc is None:
             self._refuse_huge(request.documents, "documents")
         if self._pooling.is_prompted:
@@ -174,6 +180,17 @@ class Reranking(_Pooling):
         documents = self._tokenize(request.documents, "documents")
         pairs = ((query, self._first(tokens, request.max_tokens_per_doc)) for tokens in documents)
         self._set_inputs(pairs, "documents")
+
+    def _too_long(
+        self, length: int, texts: Sequence[Tokens], path: FieldPath
+    ) -> ContextLengthError:
+        """The longer text of the pair is to blame."""
+        query, document = texts
+        if len(query) <= len(document):
+            return super()._too_long(length, texts, path)
+        error = super()._too_long(length, texts, ("query",))
+        error.explain("The count includes ", path, ".")
+        return error
 
     def _first(self, tokens: Tokens, count: int | None) -> Tokens:
         kept = tokens[:count]
@@ -205,7 +222,7 @@ class Reranking(_Pooling):
         while len(tokens) > window:
             room = len(query.tokens) + len(document.tokens) - (len(tokens) - window)
             if not self._truncates or room <= 0:
-                raise ContextLengthError(len(tokens), window, path, remedy=_SHORTEN)
+                raise self._too_long(len(tokens), (query.tokens, document.tokens), path)
             kept = truncated([query.tokens, document.tokens], room)
             query, document = self._cut(query, len(kept[0])), self._cut(document, len(kept[1]))
             tokens = model.chat_template.encode_pair(query.text, document.text, instruction)

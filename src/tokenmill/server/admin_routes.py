@@ -1,24 +1,34 @@
 """Loading, unloading, adding, replacing and removing models. `guards` asks for the admin key."""
 
+import asyncio
 import re
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 from fastapi import APIRouter
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from typing_extensions import TypedDict
 
 from tokenmill.catalog.document import document_of
 from tokenmill.catalog.reading import entry_of, model_file_of
-from tokenmill.catalog.schema import CLUSTER_KEYS, SERVER_KEYS
+from tokenmill.catalog.schema import CLUSTER_KEYS, SERVER_KEYS, ModelEntry
 from tokenmill.contracts.errors import BadRequestError, ConfigError
 from tokenmill.frontend.validation import validate
 from tokenmill.server.bodies import Json, json_response, read_object
+from tokenmill.server.errors import ApiError, as_api_error, openai_body
 from tokenmill.server.openapi import described
+from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.registry.status import ModelStatus
 from tokenmill.server.service import service_of
 
 router = APIRouter(prefix="/admin")
+
+Result = TypeVar("Result")
+
+# The event loop holds its tasks only weakly.
+_changes: set[asyncio.Task[Any]] = set()
 
 
 class NamedModel(TypedDict, total=False):
@@ -58,7 +68,10 @@ async def put_model(request: Request, name: str) -> Response:
 
 @router.post("/deploy", **described(FileText, Json))
 async def deploy_file(request: Request) -> Response:
-    """Add or replace the models of a file's `text`. `unused` has its settings without effect."""
+    """Add or replace the models of a file's `text`. `unused` has its settings without effect.
+
+    Every model is tried. If any fails, the reply is an error that also has these fields.
+    """
     models = service_of(request).models
     text = validate(FileText, await read_object(request))["text"]
     ineffective_keys = CLUSTER_KEYS if models.has_idle_times else SERVER_KEYS
@@ -66,9 +79,15 @@ async def deploy_file(request: Request) -> Response:
         file, unused = model_file_of(document_of(text, Path("The file")), ineffective_keys)
     except ConfigError as error:
         raise BadRequestError(str(error), "text") from None
-    for entry in file.models:
-        await models.put(entry)
-    return json_response({"models": [entry.name for entry in file.models], "unused": unused})
+    errors = await _to_its_end(_put_each(models, file.models))
+    failed = {name: error.admin_message or str(error) for name, error in errors.items()}
+    deployed = [entry.name for entry in file.models if entry.name not in failed]
+    outcome = {"models": deployed, "failed": failed, "unused": unused}
+    if not errors:
+        return json_response(outcome)
+    first = next(iter(errors.values()))
+    error = ApiError(first.status, "\n".join(failed.values()), param=first.param, code=first.code)
+    return JSONResponse(openai_body(error) | outcome, error.status, first.headers)
 
 
 @router.get("/logs/{name:path}", **described(None, Json))
@@ -86,8 +105,26 @@ async def remove_model(request: Request, name: str) -> Response:
     models = service_of(request).models
     if (own_name := models.find(name).entry.name) != name:
         raise BadRequestError(f"Give the model's own name, {own_name}.")
-    await models.remove(name)
+    await _to_its_end(models.remove(name))
     return json_response({"name": name, "deleted": True})
+
+
+async def _put_each(models: ModelRegistry, entries: Sequence[ModelEntry]) -> dict[str, ApiError]:
+    errors = {}
+    for entry in entries:
+        try:
+            await models.put(entry)
+        except Exception as error:
+            errors[entry.name] = as_api_error(error)
+    return errors
+
+
+async def _to_its_end(change: Coroutine[Any, Any, Result]) -> Result:
+    """A request is cancelled when its client leaves, which must not leave a change half done."""
+    task = asyncio.create_task(change)
+    _changes.add(task)
+    task.add_done_callback(_changes.discard)
+    return await asyncio.shield(task)
 
 
 async def _status_of(request: Request, name: str) -> Response:

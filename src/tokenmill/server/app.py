@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenmill.server import admin_routes, operation_routes, owner_routes
+from tokenmill.server import admin_routes, library_overview, operation_routes, owner_routes
 from tokenmill.server.anthropic import routes as anthropic_routes
 from tokenmill.server.batches import routes as batch_routes
 from tokenmill.server.bodies import NOTICE_HEADERS
@@ -57,6 +57,7 @@ def create_app(service: Service) -> FastAPI:
         model_routes.router,
         operation_routes.router,
         admin_routes.router,
+        library_overview.router,
         page.router,
         anthropic_routes.router,
         ollama_routes.router,

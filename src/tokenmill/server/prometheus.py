@@ -39,17 +39,17 @@ _KEY_COUNTERS = {
     "completion_tokens": "Generated tokens of a key's finished requests.",
 }
 _GAUGES = {
-    "running_sequences": "Sequences in the batch.",
-    "waiting_sequences": "Sequences in the queue.",
+    "running_sequences": "Sequences in the batch, and texts that are being encoded.",
+    "waiting_sequences": "Sequences and texts in the engine's queue.",
     "queued_tokens": "Tokens of the sequences in the queue.",
     "kv_cache_used_tokens": "KV cache that running sequences hold.",
     "kv_cache_capacity_tokens": "KV capacity.",
     "reserved_pages": "Pages of the KV cache that are kept for prompts in transfer.",
 }
 _HISTOGRAMS = {
-    "time_to_first_token": "From a request's arrival at the engine to its first token.",
+    "time_to_first_token": "From a request's arrival to its first token, or to its vectors.",
     "time_between_tokens": "Between two steps that gave a choice tokens.",
-    "request_time": "From a request's arrival at the engine to its end.",
+    "request_time": "From a request's arrival to its end.",
 }
 
 
@@ -91,6 +91,10 @@ class _Snapshot(Collector):
         yield GaugeMetricFamily("tokenmill_memory_bytes", "Resident memory.", status.memory.used)
         replicas = {model.name: model.replicas for model in status.models}
         yield _gauges("replicas", "Running replicas of a model.", "model", replicas)
+        waiting = {model.name: model.waiting_requests for model in status.models}
+        yield _gauges(
+            "waiting_requests", "Requests that wait for a load or a replica.", "model", waiting
+        )
         if status.nodes:
             pools = {one.name: one.prefill.replicas for one in status.models if one.prefill}
             yield _gauges("prefill_replicas", "Running replicas in prefill pools.", "model", pools)

@@ -6,7 +6,7 @@ from tokenmill.server.errors import ApiError
 from tokenmill.server.paths import HEALTH_PATHS, is_upload_path
 from tokenmill.server.registry.base import ModelRegistry
 
-_LISTING_PATHS = ("/v1/models", "/v1/models/", "/api/tags")
+_LISTING_PATHS = ("/v1/models", "/v1/models/", "/api/tags", "/library")
 
 
 class FreshModels:

@@ -76,6 +76,11 @@ class ModelRegistry(ABC):
         """The library's model that a part of its name means on the command line."""
         return None
 
+    @property
+    def usable_bytes(self) -> int | None:
+        """The memory that the models may take together, if there is a budget."""
+        return None
+
     def stored_model(self, name: str) -> LocalModel | None:
         """A model's files, if they are on this machine. It may read the disk, from any thread."""
         return None

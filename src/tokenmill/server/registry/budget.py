@@ -33,10 +33,10 @@ class Budget:
         own, available = resident_bytes(), host.available_memory()
         self.total = total or own + int(_DEFAULT_SHARE * available)
         self._is_given = total is not None
-        self._for_models = self.total - own - _WORKING_ROOM
+        self.for_models = self.total - own - _WORKING_ROOM
         self._changed = asyncio.Event()
         self._waiting: dict[Instance, int] = {}
-        if self._for_models <= 0:
+        if self.for_models <= 0:
             raise ConfigError(
                 f"The memory budget is {readable_size(self.total)}, and the server needs "
                 f"{readable_size(own + _WORKING_ROOM)} without a model."
@@ -49,7 +49,7 @@ class Budget:
 
     def quota(self, entry: ModelEntry, others: Collection[ModelEntry]) -> MemoryQuota:
         """It reads the disk. A model that is not there yet counts as being as large as this one."""
-        most = self._for_models
+        most = self.for_models
         equal_share = most // min(1 + len(others), MOST_SHARES)
         if not 0 < len(others) < _MOST_WEIGHED or (own := estimated_bytes(entry)) is None:
             return MemoryQuota(most, equal_share, is_set_aside=self._is_given)
@@ -92,7 +92,7 @@ class Budget:
     def _has_room(self, size: int, instances: Collection[Instance], promised: int) -> bool:
         held = sum(instance.size for instance in instances)
         staying = sum(instance.size for instance in instances if not instance.is_retired)
-        return max(held, staying + promised) + size <= self._for_models
+        return max(held, staying + promised) + size <= self.for_models
 
     def _retire_for(self, size: int, instances: Collection[Instance], busy_too: bool) -> None:
         """Retire models to free `size` bytes. Idle ones go only if that frees enough."""
@@ -100,7 +100,7 @@ class Budget:
             (instance for instance in instances if instance.size),
             key=lambda one: (one.users > 0, not one.is_retired, one.last_used),
         )
-        lacking = sum(instance.size for instance in holders) + size - self._for_models
+        lacking = sum(instance.size for instance in holders) + size - self.for_models
         leaving = []
         for instance in holders:
             if lacking > 0:

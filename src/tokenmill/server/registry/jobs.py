@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -85,6 +86,16 @@ Command = (
 """Work that gives one value."""
 
 
+class Arrival:
+    """A moment on this process's monotonic clock. It is pickled as an age, since clocks differ."""
+
+    def __init__(self, seconds_ago: float = 0.0) -> None:
+        self.time = time.monotonic() - seconds_ago
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Arrival, (time.monotonic() - self.time,)
+
+
 @dataclass(frozen=True)
 class Job:
     work: Streamed | Command
@@ -94,6 +105,8 @@ class Job:
     """Whether the client gets nothing before the end, so that the job may always start again."""
     size: int = 0
     """The bytes of the request's body, by which large jobs are kept apart from small ones."""
+    arrival: Arrival = field(default_factory=Arrival, compare=False, kw_only=True)
+    """Latency metrics count from it, so they include a wait for a load or for a replica."""
 
 
 async def perform(
@@ -105,7 +118,7 @@ async def perform(
         assert microserving is not None
         groups = microserving.start_generate(work, streams)
     elif isinstance(work, Request | PoolingRequest):
-        groups = run_request(engine._slot, work, streams, size=job.size)
+        groups = run_request(engine._slot, work, streams, size=job.size, arrived=job.arrival.time)
     else:
         yield await _execute(engine, work, job.size, microserving)
         return

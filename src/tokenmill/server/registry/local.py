@@ -93,6 +93,10 @@ class LocalModels(ModelRegistry):
     def batch_size(self) -> int:
         return max(1, sum(one.facts.batch_size for one in self._tasks if one.facts))
 
+    @property
+    def usable_bytes(self) -> int | None:
+        return None if self._budget is None else self._budget.for_models
+
     def stored_model(self, name: str) -> LocalModel | None:
         with contextlib.suppress(TokenmillError, OSError):  # The model's own load reports that.
             if (entry := self.entries.get(name)) and (path := find_on_disk(entry.model)):
@@ -143,13 +147,14 @@ class LocalModels(ModelRegistry):
         metrics = {labels["model"]: values for labels, values in await self.metrics()}
         models = []
         for name, entry in self.entries.items():
-            current = self._current.get(name)
+            current, instances = self._current.get(name), self._instances_of(name)
             status = ModelStatus(
                 name=name,
                 adapters=list(entry.lora),
                 state=self._state_of(name),
                 error=str(self._failures[name][1]) if name in self._failures else None,
-                open_requests=sum(instance.users for instance in self._instances_of(name)),
+                open_requests=sum(instance.users for instance in instances),
+                waiting_requests=sum(one.users for one in instances if not one.settled.is_set()),
                 unloads_at=None if current is None else current.unloads_at,
                 facts=self.facts.get(name),
                 counters=counters_of(metrics[name]) if name in metrics else {},

@@ -45,6 +45,8 @@ class ModelStatus(PoolStatus):
 
     name: str
     adapters: list[str]
+    waiting_requests: int = 0
+    """Those that no engine has yet. They wait for a load, or in a cluster's ingress."""
     unloads_at: float | None = None
     """In seconds since 1970, if it is idle and will be unloaded."""
     facts: ModelFacts | None = None
