@@ -328,8 +328,8 @@ def test_the_page_deploys_shows_why_a_model_failed_and_stops_it(cluster, folder)
         )
         page.get_by_label("Admin key").fill("root")
         page.keyboard.press("Enter")
-        expect(page.get_by_role("dialog")).to_contain_text("config.json")
         page.keyboard.press("Escape")
+        expect(page.get_by_role("region", name="Deploy")).to_contain_text("config.json")
 
         with pytest.raises(openai.InternalServerError, match="config.json"):
             cluster.client.completions.create(model="bad", prompt="a")

@@ -1,13 +1,16 @@
 import { call, keys } from "./api.js";
 import { Chat } from "./chat.js";
 import { Compare } from "./compare.js";
-import { useStatus, useStored } from "./hooks.js";
+import { keepFocusWithin } from "./focus.js";
+import { useStored } from "./hooks.js";
+import { Models } from "./models.js";
+import { useStatus } from "./polling.js";
 import { Status } from "./status.js";
 import { Tasks } from "./tasks.js";
 import { html, render, useEffect, useLayoutEffect, useRef, useState } from "./vendor.js";
 import { Dialog, Field, Icon, IconButton, Problem, submitted } from "./widgets.js";
 
-const VIEWS = { chat: Chat, compare: Compare, tasks: Tasks, status: Status };
+const VIEWS = { chat: Chat, compare: Compare, tasks: Tasks, models: Models, status: Status };
 
 function useView() {
   const read = () =>
@@ -57,19 +60,27 @@ function KeyDialog({ onAccepted }) {
   <//>`;
 }
 
+function Outage({ error, onRetry }) {
+  if (error.status === 401) return html`<${KeyDialog} onAccepted=${onRetry} />`;
+  return html`<div class="banner row" role="alert">
+    <p>${error.message} The page keeps trying.</p>
+    <button type="button" onClick=${onRetry}>Try now</button>
+  </div>`;
+}
+
 function App() {
   const view = useView();
-  const { samples, error, refresh } = useStatus();
+  const { status, samples, error, refresh } = useStatus();
   // A view stays mounted once it has been seen, so that its replies go on streaming.
   const seen = useRef(new Set()).current.add(view);
-  const models = samples.at(-1)?.models;
+  const shared = { status, models: status?.models, samples, isOffline: Boolean(error), refresh };
   const link = (name) =>
     html`<a href="#${name}" aria-current=${name === view && "page"}
       ><${Icon} name=${name} />${name[0].toUpperCase() + name.slice(1)}</a
     >`;
   const show = ([name, View]) =>
     html`<div key=${name} id="view-${name}" class="view" hidden=${name !== view}>
-      ${models && seen.has(name) && html`<${View} models=${models} samples=${samples} />`}
+      ${status && seen.has(name) && html`<${View} ...${shared} />`}
     </div>`;
 
   return html`<header class="top">
@@ -79,10 +90,10 @@ function App() {
       <nav aria-label="Views">${Object.keys(VIEWS).map(link)}</nav>
       <${ThemeButton} />
     </header>
-    <div class="banner">
-      ${error?.status === 401 ? html`<${KeyDialog} onAccepted=${refresh} />` : html`<${Problem}>${error?.message}<//>`}
-    </div>
+    <div>${error && html`<${Outage} error=${error} onRetry=${refresh} />`}</div>
     <main>${Object.entries(VIEWS).map(show)}</main>`;
 }
 
-render(html`<${App} />`, document.getElementById("app"));
+const root = document.getElementById("app");
+keepFocusWithin(root);
+render(html`<${App} />`, root);

@@ -1,7 +1,7 @@
+import { SECONDS_KEPT } from "./polling.js";
 import { html, uPlot, useLayoutEffect, useRef } from "./vendor.js";
 
 const HEIGHT = 130;
-const SECONDS_SHOWN = 180;
 
 function options(box, series, format, floor) {
   const colour = (name) => () => getComputedStyle(box).getPropertyValue(name);
@@ -14,7 +14,7 @@ function options(box, series, format, floor) {
     legend: { show: false },
     cursor: { show: false },
     scales: {
-      x: { time: false, range: [-SECONDS_SHOWN, 0] },
+      x: { time: false, range: [-SECONDS_KEPT, 0] },
       y: { range: (plot, low, high) => [0, Math.max(1.1 * high || 0, floor)] },
     },
     axes: [
@@ -32,14 +32,13 @@ function options(box, series, format, floor) {
       ...series.map((_, index) => ({
         stroke: colour(`--series-${index}`),
         width: 2,
-        spanGaps: true,
         points: { show: false },
       })),
     ],
   };
 }
 
-/** `series` has pairs of a name and its values, where null is a gap. */
+/** `series` has pairs of a name and one of `seriesOf`. */
 export function Chart({ title, times, series, format, floor = 1 }) {
   const [box, plot] = [useRef(), useRef()];
   useLayoutEffect(() => {
@@ -55,18 +54,18 @@ export function Chart({ title, times, series, format, floor = 1 }) {
   }, []);
   useLayoutEffect(() => {
     const ages = times.map((time) => time - times.at(-1));
-    plot.current.setData([ages, ...series.map(([, values]) => values)]);
+    plot.current.setData([ages, ...series.map(([, { values }]) => values)]);
   });
   return html`<section class="card chart" aria-label=${title}>
     <h2>${title}</h2>
     <dl class="figures">
-      ${series.map(([name, values], index) => {
-        const latest = values.findLast((value) => value !== null);
-        return html`<div>
-          <dt class="series-${index}">${name}</dt>
-          <dd>${latest === undefined ? "–" : format(latest)}</dd>
-        </div>`;
-      })}
+      ${series.map(
+        ([name, { current }], index) =>
+          html`<div>
+            <dt class="series-${index}">${name}</dt>
+            <dd>${Number.isFinite(current) ? format(current) : "–"}</dd>
+          </div>`,
+      )}
     </dl>
     <div ref=${box} aria-hidden="true" />
   </section>`;

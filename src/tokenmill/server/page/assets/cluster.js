@@ -1,91 +1,9 @@
 // What the status view adds in a cluster.
-import { call, pathOf } from "./api.js";
+import { DeployDialog, LogsDialog, Outcomes, StopDialog, useAdmin } from "./cluster-admin.js";
 import { bytes, count } from "./format.js";
-import { useWork } from "./hooks.js";
 import { html, useState } from "./vendor.js";
-import { Dialog, Field, Problem, submitted } from "./widgets.js";
-
-const EXAMPLE = `version: 1
-models:
-  - name: chat
-    model: HuggingFaceTB/SmolLM2-135M-Instruct
-    autoscaling: {min_replicas: 0, max_replicas: 2}
-`;
 
 const amount = (name, value) => (name === "memory" ? bytes(value) : count(value));
-
-/** A form that makes one call to an admin route. The key is kept only while the page is open. */
-function AdminDialog({ title, action, request, admin, onClose, children }) {
-  const work = useWork();
-  const [outcome, setOutcome] = useState({});
-  const run = () =>
-    work.start(async (signal) => {
-      setOutcome({});
-      const text = request({ key: admin.key, signal });
-      setOutcome(
-        await text.then(
-          (text) => ({ text }),
-          (error) => ({ error: error.message }),
-        ),
-      );
-    });
-  return html`<${Dialog} title=${title} onClose=${onClose}>
-    <form class="stack" onSubmit=${submitted(run)}>
-      ${children}
-      <${Field}
-        label="Admin key"
-        type="password"
-        required
-        value=${admin.key}
-        onValue=${admin.setKey}
-      />
-      ${work.isBusy && html`<p class="waiting" role="status">Working</p>`}
-      <${Problem}>${outcome.error}<//>
-      ${outcome.text && html`<pre class="scrolls tall" role="status" tabindex="0">${outcome.text}</pre>`}
-      <div class="row end"><button class="primary">${action}</button></div>
-    </form>
-  <//>`;
-}
-
-function DeployDialog(props) {
-  const [text, setText] = useState(EXAMPLE);
-  async function request(options) {
-    const { models, unused } = await call("admin/deploy", { ...options, body: { text } });
-    const note = unused.length ? `\nWithout effect: ${unused.join(", ")}` : "";
-    return `Deployed: ${models.join(", ")}${note}`;
-  }
-  return html`<${AdminDialog} title="Deploy" action="Deploy" request=${request} ...${props}>
-    <${Field}
-      label="Model file"
-      tag="textarea"
-      class="mono"
-      rows="9"
-      spellcheck=${false}
-      value=${text}
-      onValue=${setText}
-    />
-  <//>`;
-}
-
-function LogsDialog({ name, ...props }) {
-  const request = async (options) => (await call(`admin/logs/${pathOf(name)}`, options)).text;
-  return html`<${AdminDialog}
-    title="Logs of ${name}"
-    action="Fetch"
-    request=${request}
-    ...${props}
-  />`;
-}
-
-function StopDialog({ name, ...props }) {
-  async function request(options) {
-    await call(`admin/models/${pathOf(name)}`, { ...options, method: "DELETE" });
-    return `Stopped: ${name}`;
-  }
-  return html`<${AdminDialog} title="Stop ${name}" action="Stop" request=${request} ...${props}>
-    <p>Its running requests finish, and then it is removed.</p>
-  <//>`;
-}
 
 function Nodes({ status: { nodes, models, resources } }) {
   const replicas = models.flatMap(({ replica_details, prefill }) => [
@@ -106,7 +24,7 @@ function Nodes({ status: { nodes, models, resources } }) {
           </li>`,
       )}
     </ol>
-    <div class="scrolls tall">
+    <div class="scrolls tall" tabindex="0">
       <table>
         <thead>
           <tr>
@@ -187,12 +105,15 @@ function Replicas({ status: { nodes, models }, open }) {
   </section>`;
 }
 
-export function Cluster({ status }) {
-  const [key, setKey] = useState("");
+export function Cluster({ status, isOffline }) {
+  const admin = useAdmin();
   const [{ Shown, name }, show] = useState({});
-  return html`<div class="halves">
-    <${Replicas} status=${status} open=${(Shown, name) => show({ Shown, name })} />
-    <${Nodes} status=${status} />
-    ${Shown && html`<${Shown} name=${name} admin=${{ key, setKey }} onClose=${() => show({})} />`}
+  return html`<div class="stack">
+    ${!Shown && html`<${Outcomes} admin=${admin} />`}
+    <div class="halves" hidden=${isOffline}>
+      <${Replicas} status=${status} open=${(Shown, name) => show({ Shown, name })} />
+      <${Nodes} status=${status} />
+    </div>
+    ${Shown && html`<${Shown} name=${name} admin=${admin} onClose=${() => show({})} />`}
   </div>`;
 }

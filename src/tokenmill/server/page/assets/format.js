@@ -1,5 +1,7 @@
 export function bytes(count) {
-  return count >= 1e9 ? `${(count / 1e9).toFixed(1)} GB` : `${Math.round(count / 1e6)} MB`;
+  if (count >= 1e9) return `${(count / 1e9).toFixed(1)} GB`;
+  if (count >= 1e6 || count === 0) return `${Math.round(count / 1e6)} MB`;
+  return `${Math.ceil(count / 1e3)} kB`;
 }
 
 export function duration(seconds) {
@@ -12,6 +14,13 @@ export function count(value) {
 
 export function compact(value) {
   return value.toLocaleString("en", { notation: "compact" });
+}
+
+/** A probability, with enough digits to tell small ones apart. */
+export function score(share) {
+  const notation = share !== 0 && Math.abs(share) < 1e-8 ? "scientific" : "standard";
+  const maximumSignificantDigits = Math.abs(share) < 0.01 ? 2 : 4;
+  return share.toLocaleString("en", { style: "percent", notation, maximumSignificantDigits });
 }
 
 export function percent(share) {

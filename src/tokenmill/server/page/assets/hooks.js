@@ -1,60 +1,31 @@
-import { call, pathOf } from "./api.js";
 import { useEffect, useRef, useState } from "./vendor.js";
 
-const POLL_MS = 1000;
-const SAMPLES_KEPT = 180;
-
-/** State that outlasts a reload. */
-export function useStored(name, initial) {
+/** State that outlasts a reload. A value that is too large to store lasts until then. */
+export function useStored(name, initial, storage = localStorage) {
   const key = `tokenmill.${name}`;
-  const [value, setValue] = useState(() => JSON.parse(localStorage.getItem(key)) ?? initial);
-  const store = (next) => {
-    localStorage.setItem(key, JSON.stringify(next));
+  const [value, setValue] = useState(() => JSON.parse(storage.getItem(key)) ?? initial);
+  function store(next) {
     setValue(next);
-  };
+    try {
+      storage.setItem(key, JSON.stringify(next));
+    } catch (error) {
+      console.warn(`${key} is not stored.`, error);
+    }
+  }
   return [value, store];
 }
 
-/** The latest answers of /status, oldest first, and why the last poll failed. */
-export function useStatus() {
-  const [state, setState] = useState({ samples: [], error: null });
-  const [epoch, setEpoch] = useState(0);
-  useEffect(() => {
-    const stop = new AbortController();
-    let timer;
-    async function poll() {
-      try {
-        const status = await call("status", { signal: stop.signal });
-        const sample = { ...status, time: Date.now() / 1000 };
-        setState(({ samples }) => ({ samples: [...samples, sample].slice(-SAMPLES_KEPT) }));
-      } catch (error) {
-        if (stop.signal.aborted) return;
-        setState(({ samples }) => ({ samples, error }));
-        if (error.status === 401) return;
-      }
-      timer = setTimeout(poll, document.hidden ? 10 * POLL_MS : POLL_MS);
-    }
-    poll();
-    return () => {
-      stop.abort();
-      clearTimeout(timer);
-    };
-  }, [epoch]);
-  return { ...state, refresh: () => setEpoch(epoch + 1) };
-}
-
-/** What the named model is for. Asking may make the server download it. */
-export function useFacts(models, name) {
-  const known = models.find((model) => model.name === name)?.facts;
-  const [asked, setAsked] = useState({});
-  useEffect(() => {
-    if (!name || known) return;
-    call(`describe/${pathOf(name)}`).then(
-      (facts) => setAsked((all) => ({ ...all, [name]: { facts } })),
-      (error) => setAsked((all) => ({ ...all, [name]: { error: error.message } })),
-    );
-  }, [name, Boolean(known)]);
-  return known ? { facts: known } : (asked[name] ?? {});
+/** A map in state. Setting a key to `undefined` removes it. */
+export function useMap() {
+  const [map, setMap] = useState(new Map());
+  const set = (key, value) =>
+    setMap((earlier) => {
+      const next = new Map(earlier);
+      if (value === undefined) next.delete(key);
+      else next.set(key, value);
+      return next;
+    });
+  return [map, set];
 }
 
 /** One piece of work at a time, which `stop` or leaving the page aborts. */
@@ -76,3 +47,5 @@ export function useWork() {
   }
   return { isBusy, start, stop };
 }
+
+export { useFacts } from "./facts.js";

@@ -1,64 +1,24 @@
 // For each use of a model: its fields, its request and the view of its result.
-import { call, generate } from "./api.js";
-import { percent } from "./format.js";
+//
+// A field's `param` is the request's field that it fills, so that an error can be shown at it.
+// With `isList`, each line that is not blank is one item.
+import { ServerError, call, generate } from "./api.js";
 import { ReplyBody, Speed } from "./reply.js";
+import { Bars, Similarities } from "./task-results.js";
 import { html } from "./vendor.js";
-import { CopyButton } from "./widgets.js";
 
-const MOST_COMPARED = 12;
-
-const lines = (text) => text.split("\n").filter((line) => line.trim());
-const dot = (a, b) => a.reduce((sum, value, index) => sum + value * b[index], 0);
-const cosine = (a, b) => dot(a, b) / Math.sqrt(dot(a, a) * dot(b, b));
-
-function Bars({ rows }) {
-  return html`<ol class="bars">
-    ${rows.map(
-      ([label, share]) =>
-        html`<li>
-          <span>${label}</span><b>${percent(share)}</b>
-          <progress value=${share} aria-hidden="true" />
-        </li>`,
-    )}
-  </ol>`;
-}
-
-function Similarities({ texts, vectors }) {
-  const width = vectors[0].length;
-  const shown = vectors.slice(0, MOST_COMPARED);
-  const cell = (value) =>
-    html`<td class="heat" style=${{ "--heat": Math.max(0, value) }}>${value.toFixed(2)}</td>`;
-  return html`<div class="row">
-      <p class="note grow">
-        ${`Cosine similarity of ${shown.length} of ${vectors.length} vectors with ${width} dimensions`}
-      </p>
-      <${CopyButton} label="Copy the vectors as JSON" text=${JSON.stringify(vectors)} />
-    </div>
-    <div class="scrolls" tabindex="0">
-      <table>
-        <thead>
-          <tr>
-            <th>Text</th>
-            ${shown.map((_, index) => html`<th class="heat">${index + 1}</th>`)}
-          </tr>
-        </thead>
-        <tbody>
-          ${shown.map(
-            (vector, index) =>
-              html`<tr>
-                <th scope="row">${index + 1}. ${texts[index]}</th>
-                ${shown.map((other) => cell(cosine(vector, other)))}
-              </tr>`,
-          )}
-        </tbody>
-      </table>
-    </div>`;
-}
+/** A result for a text that the server has cut short would pass for that of the whole text. */
+const pool = (path, fields, signal) => call(path, { body: { ...fields, truncate: false }, signal });
 
 const streamed = (promptOf, sampling) => async (model, values, signal, show) => {
   const view = (isLive) => (reply) =>
     show(html`<${ReplyBody} reply=${reply} isLive=${isLive} isPlain /><${Speed} reply=${reply} />`);
-  view(false)(await generate({ model, prompt: promptOf(values), ...sampling }, signal, view(true)));
+  const request = { model, prompt: promptOf(values), ...sampling };
+  const reply = await generate(request, signal, view(true));
+  if (reply.errorCode === "context_length_exceeded") {
+    throw new ServerError(reply.error, 400, { code: reply.errorCode, param: "prompt" });
+  }
+  view(false)(reply);
 };
 
 export const FORMS = {
@@ -66,29 +26,31 @@ export const FORMS = {
     action: "Embed",
     fields: {
       Texts: {
-        hint: "One on each line",
+        param: "input",
+        isList: true,
         example: "The cat sat on the mat.\nA kitten rests on the rug.\nInterest rates rose again.",
       },
     },
     async run(model, { Texts }, signal, show) {
-      const input = lines(Texts);
-      const { data } = await call("v1/embeddings", { body: { model, input }, signal });
-      show(html`<${Similarities} texts=${input} vectors=${data.map((item) => item.embedding)} />`);
+      const { data } = await pool("v1/embeddings", { model, input: Texts }, signal);
+      show(html`<${Similarities} texts=${Texts} vectors=${data.map((item) => item.embedding)} />`);
     },
   },
   rerank: {
     action: "Rank",
+    limitNote: "for the query and one document together",
     fields: {
-      Query: { tag: "input", example: "How many people live in Berlin?" },
+      Query: { param: "query", tag: "input", example: "How many people live in Berlin?" },
       Documents: {
-        hint: "One on each line",
+        param: "documents",
+        isList: true,
         example:
           "Berlin is known for its museums.\nBerlin has 3.7 million inhabitants.\nParis lies on the Seine.",
       },
     },
     async run(model, { Query, Documents }, signal, show) {
-      const body = { model, query: Query, documents: lines(Documents) };
-      const { results } = await call("v1/rerank", { body, signal });
+      const fields = { model, query: Query, documents: Documents };
+      const { results } = await pool("v1/rerank", fields, signal);
       show(
         html`<${Bars} rows=${results.map((one) => [one.document.text, one.relevance_score])} />`,
       );
@@ -96,18 +58,18 @@ export const FORMS = {
   },
   classify: {
     action: "Classify",
-    fields: { Text: { example: "What a delightful little film!" } },
+    fields: { Text: { param: "input", example: "What a delightful little film!" } },
     async run(model, { Text }, signal, show) {
-      const { labels, data } = await call("classify", { body: { model, input: Text }, signal });
+      const { labels, data } = await pool("classify", { model, input: Text }, signal);
       const rows = labels.map((label, index) => [label, data[0].probs[index]]);
       show(html`<${Bars} rows=${rows.toSorted((a, b) => b[1] - a[1])} />`);
     },
   },
   tag: {
     action: "Label",
-    fields: { Text: { example: "Anna Berg works in Oslo." } },
+    fields: { Text: { param: "input", example: "Anna Berg works in Oslo." } },
     async run(model, { Text }, signal, show) {
-      const { data } = await call("pooling", { body: { model, input: Text }, signal });
+      const { data } = await pool("pooling", { model, input: Text }, signal);
       // The server counts code points, and a string's indices count UTF-16 units.
       const characters = [...Text];
       const rows = data[0].tokens.flatMap(({ start, end, label }, index) => {
@@ -121,26 +83,27 @@ export const FORMS = {
     action: "Run",
     fields: {
       Task: {
+        param: "prompt",
         tag: "input",
-        required: false,
+        isOptional: true,
         hint: "T5 takes its task from these words. Leave them out for a model with one task.",
         example: "translate English to German:",
       },
-      Source: { example: "The house is wonderful." },
+      Source: { param: "prompt", example: "The house is wonderful." },
     },
     run: streamed(({ Task, Source }) => `${Task} ${Source}`.trim(), { temperature: 0 }),
   },
   answer: {
     action: "Answer",
     fields: {
-      Context: { example: "The mill was built in 1820 by Anna Berg." },
-      Question: { tag: "input", example: "Who built the mill?" },
+      Context: { param: "prompt", example: "The mill was built in 1820 by Anna Berg." },
+      Question: { param: "prompt", tag: "input", example: "Who built the mill?" },
     },
     run: streamed(({ Context, Question }) => `${Context}\n${Question}`),
   },
   complete: {
     action: "Continue",
-    fields: { Beginning: { example: "Once upon a time" } },
+    fields: { Beginning: { param: "prompt", example: "Once upon a time" } },
     run: streamed(({ Beginning }) => Beginning),
   },
 };

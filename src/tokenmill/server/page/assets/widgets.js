@@ -5,6 +5,7 @@ const ICONS = {
   chat: "M4 5h16v11H9l-5 4z",
   compare: "M4 4h6.5v16H4zM13.5 4H20v16h-6.5z",
   tasks: "M4 6h16M4 12h11M4 18h6",
+  models: "M12 3l8 4.5v9L12 21l-8-4.5v-9zM4 7.5l8 4.5 8-4.5M12 12v9",
   status: "M3 12h4l3-7 4 14 3-7h4",
   theme: "M12 3a9 9 0 1 0 0 18 9 9 0 0 0 0-18zM12 3v18M12 8l4-4M12 14l8-7M12 20l9-8",
   add: "M12 5v14M5 12h14",
@@ -14,6 +15,14 @@ const ICONS = {
   send: "M12 19V5M6 11l6-6 6 6",
   stop: "M7 7h10v10H7z",
   image: "M4 5h16v14H4zM4 16l5-5 4 4 2-2 5 5M15 9h.01",
+  attach:
+    "M19 11l-7.5 7.5a4.6 4.6 0 0 1-6.5-6.5l8-8a3 3 0 0 1 4.3 4.3l-8 8a1.5 1.5 0 0 1-2.1-2.1L14 7.5",
+  previous: "M14 6l-6 6 6 6",
+  next: "M10 6l6 6-6 6",
+  unfold: "M6 9l6 6 6-6",
+  download: "M12 4v11M7 10l5 5 5-5M5 20h14",
+  upload: "M12 15V4M7 9l5-5 5 5M5 20h14",
+  microphone: "M9 6a3 3 0 0 1 6 0v5a3 3 0 0 1-6 0zM5 11a7 7 0 0 0 14 0M12 18v3",
   copy: "M9 9h11v11H9zM15 5H5v10",
   done: "M5 13l4 4L19 7",
   retry: "M20 12a8 8 0 1 1-3-6.2M19 3v4h-4",
@@ -60,32 +69,47 @@ export function CopyButton({ text, label = "Copy" }) {
   return html`<${IconButton} icon=${isDone ? "done" : "copy"} label=${label} onClick=${copy} />`;
 }
 
-export function Field({ label, hint, tag = "input", onValue, ...rest }) {
+export function Field({ label, hint, problem, tag = "input", onValue, ...rest }) {
   const id = useId();
   return html`<div class="field">
     <label for=${id}>${label}</label>
-    <${tag} id=${id} onInput=${(event) => onValue(event.target.value)} ...${rest} />
-    ${hint && html`<small>${hint}</small>`}
+    <${tag}
+      id=${id}
+      aria-invalid=${Boolean(problem)}
+      aria-describedby="${id}-notes"
+      onInput=${(event) => onValue(event.target.value)}
+      ...${rest}
+    />
+    <div id="${id}-notes">
+      ${problem ? html`<${Problem}>${problem}<//>` : hint && html`<small>${hint}</small>`}
+    </div>
   </div>`;
 }
 
+const namesOf = (models) => models.flatMap((model) => [model.name, ...model.adapters]);
+
 /** The chosen name if the server still has it, or else the first. */
 export function availableName(models, wanted) {
-  const names = models.flatMap((model) => [model.name, ...model.adapters]);
+  const names = namesOf(models);
   return names.includes(wanted) ? wanted : (names[0] ?? "");
 }
 
+/** A select cuts a long name short, so it lies invisible over a text that can wrap. */
 export function ModelSelect({ models, value, onValue, label = "Model", none }) {
-  const names = models.flatMap((model) => [model.name, ...model.adapters]);
-  return html`<select
-    class="model"
-    aria-label=${label}
-    value=${value}
-    onChange=${(event) => onValue(event.target.value)}
-  >
-    ${none && html`<option value="">${none}</option>`}
-    ${names.map((name) => html`<option key=${name} value=${name}>${name}</option>`)}
-  </select>`;
+  const titles = new Map(none ? [["", none]] : []);
+  for (const name of namesOf(models)) titles.set(name, name);
+  if (value && !titles.has(value)) titles.set(value, `${value} (not served)`);
+  return html`<span class="picker">
+    <span aria-hidden="true">${titles.get(value) ?? "No model"}</span>
+    <${Icon} name="unfold" />
+    <select aria-label=${label} value=${value} onChange=${(event) => onValue(event.target.value)}>
+      ${[...titles].map(([name, title]) => html`<option key=${name} value=${name}>${title}</option>`)}
+    </select>
+  </span>`;
+}
+
+export function State({ name }) {
+  return html`<span class="state ${name}">${name}</span>`;
 }
 
 export function Problem({ children }) {
@@ -102,7 +126,16 @@ export function Empty({ title, children }) {
 
 export function Dialog({ title, onClose, children }) {
   const dialog = useRef();
-  useLayoutEffect(() => dialog.current.showModal(), []);
+  useLayoutEffect(() => {
+    const opener = document.activeElement;
+    dialog.current.showModal();
+    dialog.current.querySelector("input, textarea")?.focus();
+    // The browser gives the focus back only if the dialog is closed before it is removed.
+    return () =>
+      queueMicrotask(() => {
+        if (document.activeElement === document.body) opener.focus();
+      });
+  }, []);
   const reopen = () => dialog.current?.showModal();
   return html`<dialog ref=${dialog} aria-label=${title} onClose=${onClose ?? reopen}>
     <header>
