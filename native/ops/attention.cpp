@@ -392,14 +392,82 @@ void run_with_cache(const Attention& op, Device& device, const Batch& batch) {
   AttentionRun(op, device, spans_of(op, batch, nullptr)).run(is_tree);
 }
 
-// `op` is a copy, which gets a temporary cache.
-void run_without_cache(Attention op, Device& device, const Batch& batch) {
-  std::vector<int32_t> pages(batch.count(RowSet::tokens) / kPageTokens + batch.sequences());
-  std::iota(pages.begin(), pages.end(), 0);
-  op.cache.page_stride = op.kv_heads * op.head_share();
-  op.cache.data = device.temporary_kv_cache.reserve<uint8_t>(pages.size() * op.cache.page_stride);
-  AttentionRun(op, device, spans_of(op, batch, pages.data())).run(false);
+Attention with_kv_heads(Attention op, Range heads) {
+  const int count = heads.end - heads.begin, first_query = heads.begin * op.sharing;
+  const auto own = [&](Rows all, int head_width) {
+    return all.columns(heads.begin * head_width, count * head_width);
+  };
+  op.kv_heads = count;
+  op.keys = own(op.keys, op.shape.key_size);
+  op.values = own(op.values, op.shape.value_size);
+  op.queries = own(op.queries, op.sharing * op.shape.key_size);
+  op.out = own(op.out, op.sharing * op.shape.value_size);
+  const auto drop_first = [](std::vector<float>& values, int dropped) {
+    if (!values.empty()) values.erase(values.begin(), values.begin() + dropped);
+  };
+  drop_first(op.slopes, first_query);
+  drop_first(op.distance_biases, first_query * op.distances);
+  if (!op.sink_logits.empty()) op.sink_logits = op.sink_logits.subspan(first_query);
+  return op;
 }
+
+// Attention that keeps nothing beyond its batch, as an encoder's. A slice is some key-value heads,
+// or some of the queries of one. It fills a temporary cache with the keys and values that it reads.
+class UncachedRun {
+ public:
+  UncachedRun(const Attention& op, Device& device, const Batch& batch)
+      : op_(op), device_(device), pages_(batch.tokens.size() / kPageTokens + batch.sequences()) {
+    std::iota(pages_.begin(), pages_.end(), 0);
+    spans_ = spans_of(op, batch, pages_.data());
+  }
+
+  void run() const { run({0, op_.kv_heads}, spans_); }
+
+  bool run_slice(int slice) const {
+    const int64_t most_work = kSliceWork * device_.pool.size(), work = head_work() + 1;
+    const int heads = std::clamp<int64_t>(most_work / work, 1, op_.kv_heads);
+    const int64_t spans = spans_.size();
+    const int parts = std::min(work / most_work, spans / kFewestSliceSpans) + 1;
+    const int slices = ceil_div(op_.kv_heads, heads) * parts;
+    if (slice >= slices) return false;
+    const int first_head = slice / parts * heads, part = slice % parts;
+    run({first_head, std::min(op_.kv_heads, first_head + heads)},
+        {spans_.begin() + spans * part / parts, spans_.begin() + spans * (part + 1) / parts});
+    return slice + 1 < slices;
+  }
+
+ private:
+  // With so many queries, filling the cache again for each slice costs a few percent.
+  static constexpr int kFewestSliceSpans = 2048 / kUncachedSpanTokens;
+
+  // The multiplications of one key-value head.
+  int64_t head_work() const {
+    int64_t pieces = 0;
+    for (const Span& span : spans_) pieces += int64_t(span.pieces) * span.tokens;
+    return pieces * kSegmentTokens * op_.sharing * (op_.shape.key_dim + op_.shape.value_dim);
+  }
+
+  void run(Range kv_heads, std::span<const Span> queried) const {
+    if (queried.empty()) return;
+    Attention op = with_kv_heads(op_, kv_heads);
+    op.cache.page_stride = op.kv_heads * op.head_share();
+    op.cache.data =
+        device_.temporary_kv_cache.reserve<uint8_t>(pages_.size() * op.cache.page_stride);
+    // All the spans of the queries' sequences, whose pages rise.
+    const auto first = std::ranges::lower_bound(spans_, queried.front().pages, {}, &Span::pages);
+    const auto end = std::ranges::upper_bound(spans_, queried.back().pages, {}, &Span::pages);
+    device_.pool.run((end - first) * op.kv_heads, [&](int task, int) {
+      HeadWork(op, device_.kernels, first[task / op.kv_heads], task % op.kv_heads).cache_tokens();
+    });
+    op.keys = {};
+    AttentionRun(op, device_, {queried.begin(), queried.end()}).run(false);
+  }
+
+  const Attention& op_;
+  Device& device_;
+  std::vector<int32_t> pages_;
+  std::vector<Span> spans_;
+};
 
 // T5's relative position bias: expands a weight of [bucket][head] to [head][distance].
 std::vector<float> read_distance_biases(InstructionReader& in, int heads) {
@@ -442,7 +510,8 @@ void read_cache(InstructionReader& in, Attention& op, bool has_cache) {
     op.keys = in.value("keys", op.kv_heads * shape.key_size);
     if (!shape.values_in_keys) op.values = in.value("values", op.kv_heads * shape.value_size);
   }
-  if (has_cache) op.cache_format = in.state_group().format;
+  op.cache_format = has_cache ? in.state_group().format
+                              : in.fields.choice<CacheFormat>("temporary_format", {"f16", "q16"});
   op.has_records = in.fields.flag("has_records");
   require(op.has_records || !(shape.values_in_keys || op.indices.data),
           "latent and sparse attention need a cache of records");
@@ -487,9 +556,13 @@ Instruction load_attention(InstructionReader& in) {
       if (!batch.out_rows.empty()) AttentionRun(op, device, output_spans_of(op, batch)).run(false);
     };
   }
-  return [=, &device = in.device](const Batch& batch) {
-    has_cache ? run_with_cache(op, device, batch) : run_without_cache(op, device, batch);
+  if (has_cache) {
+    return [=, &device = in.device](const Batch& batch) { run_with_cache(op, device, batch); };
+  }
+  in.sliced = [=, &device = in.device](const Batch& batch, int slice) {
+    return UncachedRun(op, device, batch).run_slice(slice);
   };
+  return [=, &device = in.device](const Batch& batch) { UncachedRun(op, device, batch).run(); };
 }
 
 }  // namespace

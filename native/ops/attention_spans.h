@@ -44,7 +44,10 @@ struct Range {
   int end;
 };
 
-// Consecutive tokens of one sequence that fall in the same page.
+// Without a lasting cache a span has several pages: whole tiles of queries for every kernel.
+constexpr int kUncachedSpanTokens = 3 * kPageTokens;
+
+// Consecutive tokens of one sequence that fall in the same page, or the same few.
 struct Span {
   const int32_t* pages;
   int first_row;
@@ -108,7 +111,7 @@ inline void count_pieces(const Attention& op, Span& span) {
 
 inline std::vector<Span> spans_of(const Attention& op, const Batch& batch,
                                   const int32_t* own_pages) {
-  const int most_tokens = op.indices.data ? 1 : kPageTokens;
+  const int most_tokens = op.indices.data ? 1 : own_pages ? kUncachedSpanTokens : kPageTokens;
   std::vector<Span> spans;
   for (int sequence = 0; sequence < batch.sequences(); ++sequence) {
     const int32_t* pages = own_pages ? own_pages : batch.block_tables[op.cache.group][sequence];
@@ -116,8 +119,7 @@ inline std::vector<Span> spans_of(const Attention& op, const Batch& batch,
     int position = batch.past_lens[sequence];
     const int length = position + batch.rows_of(sequence);
     for (int row = batch.row_starts[sequence]; position < length;) {
-      const int tokens =
-          std::min({most_tokens, length - position, kPageTokens - position % kPageTokens});
+      const int tokens = std::min(most_tokens - position % most_tokens, length - position);
       Span& span = spans.emplace_back(Span{pages, row, position, tokens, source, length});
       if (op.mask == MaskKind::spans) find_last_end(span, &batch.tokens[row]);
       count_pieces(op, span);

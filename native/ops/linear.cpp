@@ -35,6 +35,27 @@ void prepare(const Linear& linear, int token, int count, float* spare, uint8_t* 
   kernels.prepare(spare, columns, count, columns, prepared);
 }
 
+Linear from_token(Linear linear, int token) {
+  linear.input = linear.input.from_row(token);
+  linear.out = linear.out.from_row(token);
+  if (linear.residual.data) linear.residual = linear.residual.from_row(token);
+  return linear;
+}
+
+// A slice is a range of tokens: whole passes, so that it reads the weights no more often.
+SlicedInstruction sliced(const std::vector<Linear>& products, const Matrix& matrix, RowSet rows,
+                         Device& device) {
+  const int64_t pass_work = int64_t(kMaxPassTokens) * matrix.rows * matrix.columns;
+  const int64_t most_tokens = kMaxPassTokens * (kSliceWork * device.pool.size() / pass_work + 1);
+  return [=, &device](const Batch& batch, int slice) {
+    const int64_t tokens = batch.count(rows), slices = (tokens + most_tokens - 1) / most_tokens;
+    if (slice >= slices) return false;
+    const int first = tokens * slice / slices, end = tokens * (slice + 1) / slices;
+    for (const Linear& product : products) from_token(product, first).run(device, end - first);
+    return end < tokens;
+  };
+}
+
 // Each part of the matrix is a product of its own, over its share of the result's columns.
 Instruction load_linear(InstructionReader& in) {
   const Matrix& matrix = in.matrix("weight");
@@ -55,6 +76,7 @@ Instruction load_linear(InstructionReader& in) {
     products.push_back({x, packed, order, bias.empty() ? nullptr : &bias[first_row], function,
                         gated, residual.columns(first_row, width), out.columns(first_row, width)});
   }
+  in.sliced = sliced(products, matrix, in.rows, in.device);
   return [products, rows = in.rows, &device = in.device](const Batch& batch) {
     for (const Linear& product : products) product.run(device, batch.count(rows));
   };

@@ -49,6 +49,8 @@ class InstructionReader {
   const Weights& weights;
   BatchLimits& limits;
   const RowSet rows;  // of the instruction's results
+  // The loader of an instruction that can take long sets this, for the runs that must pause.
+  SlicedInstruction sliced;
 
  private:
   Value checked_value(std::string_view name, DataType type, RowSet row_set, int width);

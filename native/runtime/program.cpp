@@ -1,6 +1,7 @@
 #include "runtime/program.h"
 
 #include <chrono>
+#include <cmath>
 
 #include "ops/operations.h"
 #include "runtime/mapped_file.h"
@@ -58,13 +59,17 @@ const Value& Program::named_value(const std::string& name) const {
 void Program::add_instruction(Record& record) {
   const InstructionLoader load = loader_of(record.text("op"));
   InstructionReader reader(record, *this, resources_, limits_);
-  instructions_.push_back({load(reader)});
+  const Instruction whole = load(reader);
+  instructions_.push_back({whole, reader.sliced});
 }
 
 int Program::run(const Batch& batch, int first, double seconds) {
   using Clock = std::chrono::steady_clock;
   const int count = static_cast<int>(instructions_.size());
-  require(first == 0 || (first > 0 && first < count), "there is no instruction ", first);
+  int next = first > 0 && count > 0 ? first % count : 0;
+  int slice = first > 0 && count > 0 ? first / count : 0;
+  require(first == next || (slice > 0 && instructions_[next].run_slice), "there is no instruction ",
+          first);
   limits_.check(batch);
   std::lock_guard turn(resources_.device.pool.turn());
   if (first == 0) {
@@ -73,10 +78,13 @@ int Program::run(const Batch& batch, int first, double seconds) {
     }
   }
   Clock::time_point start = Clock::now();
-  for (int next = first; next < count; ++next) {
-    if (next > first && seconds <= 0) return next;
+  while (next < count) {
+    if (const int place = next + slice * count; place != first && seconds <= 0) return place;
     TimedInstruction& instruction = instructions_[next];
-    instruction.run(batch);
+    const bool is_sliced = instruction.run_slice && (slice > 0 || std::isfinite(seconds));
+    if (!is_sliced) instruction.run(batch);
+    slice = is_sliced && instruction.run_slice(batch, slice) ? slice + 1 : 0;
+    next += slice == 0;
     const Clock::time_point end = Clock::now();
     const double spent = std::chrono::duration<double>(end - start).count();
     instruction.seconds += spent;

@@ -41,6 +41,12 @@ struct Value {
 };
 
 using Instruction = std::function<void(const Batch&)>;
+// Runs the slice of an instruction that has this number, and returns whether another follows. The
+// slices give the same bits as the whole, and share nothing but the program's buffers.
+using SlicedInstruction = std::function<bool(const Batch&, int slice)>;
+
+// The multiplications that each thread is to do in a slice: 10 to 50 ms of work.
+constexpr int64_t kSliceWork = 1 << 30;
 
 // A list of instructions over buffers of its own. Shapes are checked as it is loaded and indices
 // before it runs, so that neither a program nor a batch can make a kernel leave its memory.
@@ -60,8 +66,9 @@ class Program {
   // An input, which the caller fills before a run, or an output.
   const Value& named_value(const std::string& name) const;
 
-  // Starts at the instruction `first`, and pauses once `seconds` have passed. Returns the next
-  // instruction, or 0 at the end. A start at 0 first makes the batch's page copies.
+  // Starts at the place `first`, and pauses once `seconds` have passed. Returns the next place, or
+  // 0 at the end. A place is an instruction's index, plus their count for each of its slices that
+  // is done. A start at 0 first makes the batch's page copies.
   int run(const Batch& batch, int first, double seconds);
 
   // Seconds that each instruction has taken so far.
@@ -70,6 +77,7 @@ class Program {
  private:
   struct TimedInstruction {
     Instruction run;
+    SlicedInstruction run_slice;  // or null
     double seconds = 0;
   };
 

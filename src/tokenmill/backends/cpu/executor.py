@@ -98,9 +98,9 @@ class CpuExecutor:
         return result
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
-        loaded, instruction = self._programs[program], 0
+        loaded, place = self._programs[program], 0
         loaded.fill_inputs(batch)
-        while instruction := run(loaded.native, batch, instruction, seconds):
+        while place := run(loaded.native, batch, place, seconds):
             yield
         return loaded.result[: len(batch.out_rows)]
 
@@ -155,7 +155,9 @@ class CpuExecutor:
                 x, expert_ids = main.rows_of(op.x, batch), main.rows_of(op.expert_ids, batch)
                 for expert in np.unique(expert_ids).tolist():
                     self._watch_expert(op, expert, x[(expert_ids == expert).any(axis=1)], observe)
-            run(main.native, batch, index, seconds=0)
+            place = run(main.native, batch, index, seconds=0)
+            while place >= len(main.lowered.instructions):
+                place = run(main.native, batch, place, seconds=0)
 
     def _watch_expert(
         self, op: MoE, expert: int, x: F32, observe: Callable[[str, F32], None]

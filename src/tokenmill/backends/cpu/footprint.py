@@ -28,6 +28,7 @@ _PREPARED_BYTES = 6
 _THREAD_BYTES_PER_INPUT = _PREPARED_BYTES * _PASS_TOKENS + 4 * (_GROUP_TOKENS + 1)
 # The sampler keeps three 4-byte arrays of the vocabulary's size for each row in progress.
 _SAMPLER_BYTES_PER_TOKEN = 12
+_UNCACHED_SPAN_TOKENS = 3 * PAGE_TOKENS
 # In native/ops/attention.cpp a thread has a slot of query rows, and at least two for results.
 # Further slots, within so many bytes, hold partial results that wait to be merged.
 _WAITING_BYTES = 2 << 20
@@ -111,7 +112,8 @@ def _attention_bytes(op: Attention, rows: int, threads: int, cache: CacheFormat)
         return 0
     style = op.style
     key_dim, value_dim = padded(style.head_size), padded(style.out_size)
-    tokens = 1 if style.mask == "indices" else min(rows, PAGE_TOKENS)
+    span = PAGE_TOKENS if op.is_cached else _UNCACHED_SPAN_TOKENS
+    tokens = 1 if style.mask == "indices" else min(rows, span)
     query_rows, gathered = tokens * op.queries.width // style.head_size // op.kv_heads, 0
     if style.has_records or (cache == "q4" and op.is_cached):
         query_rows = min(query_rows, _MOST_GATHERING_ROWS)

@@ -199,6 +199,7 @@ def _attention(writer: ProgramWriter, op: Attention) -> None:
         value_size=style.out_size,
         values_in_keys=style.values_in_keys,
         has_records=style.has_records,
+        temporary_format=None if op.is_cached else writer.temporary_cache_format,
         kv_heads=op.kv_heads,
         scale=float(style.scale),
         mask=style.mask,

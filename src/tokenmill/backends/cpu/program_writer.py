@@ -5,13 +5,13 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from tokenmill.backends.cpu.packing import format_fields
 from tokenmill.backends.cpu.records import FieldValue, record, seal
-from tokenmill.backends.cpu.state import state_fields
+from tokenmill.backends.cpu.state import fastest_cache_format, state_fields
 from tokenmill.backends.cpu.weights import WeightLayout
 from tokenmill.ir.arrays import I32
 from tokenmill.ir.ops import Op, Program, Value
 from tokenmill.ir.ops.input import inputs_of
 from tokenmill.ir.passes import assign_buffers
-from tokenmill.ir.state import StateGroup
+from tokenmill.ir.state import CacheFormat, StateGroup
 from tokenmill.quant.formats import Format
 
 ABSENT = -1
@@ -29,6 +29,8 @@ class ProgramWriter:
         self._indices: dict[tuple[str, Hashable], int] = {}
         self.buffer_of: dict[int, int] = {}
         """For the current program: the buffer of each `Value.source`."""
+        self.temporary_cache_format: CacheFormat = "f16"
+        """For the current program: how attention without a KV cache holds its keys and values."""
 
     def finish(self) -> bytes:
         return seal(self._records)
@@ -39,6 +41,12 @@ class ProgramWriter:
     def begin_program(self, name: str, program: Program, tokens: int, outputs: int) -> None:
         """Declares a program with its buffers, for batches of up to so many rows."""
         self._add("program", {"name": name, "tokens": tokens, "outputs": outputs})
+        formats = (
+            placed.part.format
+            for weight in program.weight_names()
+            for placed in self._block_of(weight)[1].matrices.get(weight, ())
+        )
+        self.temporary_cache_format = fastest_cache_format(any(own.is_integer for own in formats))
         assigned = assign_buffers(program)
         indices = {buffer: index for index, buffer in enumerate(dict.fromkeys(assigned.values()))}
         self.buffer_of = {source: indices[buffer] for source, buffer in assigned.items()}

@@ -40,9 +40,10 @@ def run(
     seconds: float = math.inf,
     then: _native.Sampling | None = None,
 ) -> int:
-    """Runs from the instruction `first` for about so many seconds, and `then` after the last.
+    """Runs from the place `first` for about so many seconds, and `then` after the last.
 
-    Returns the instruction at which it has paused, or 0 at the end.
+    Returns the place at which it has paused, or 0 at the end. A place is an instruction's index,
+    or a number beyond those if it lies within an instruction.
     """
     return program.run(
         batch.tokens,

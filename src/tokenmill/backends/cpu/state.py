@@ -1,6 +1,7 @@
 """The layout of a state group's pages. native/kernels/attention_layout.h has that of a layer."""
 
 import math
+import platform
 from functools import partial
 from itertools import accumulate
 
@@ -18,6 +19,16 @@ from tokenmill.ir.state import (
 
 _HEAD_PADDING = 16
 _SCALE_BYTES = 4
+
+
+def fastest_cache_format(has_integer_weights: bool) -> CacheFormat:
+    """x86 multiplies 16-bit integers faster than floats, and Arm does not.
+
+    Quantized weights already meet 8-bit activations, so q16 adds no error that could be measured.
+    Other models keep the arithmetic of floats throughout.
+    """
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return "q16" if is_x86 and has_integer_weights else "f16"
 
 
 def page_bytes(group: StateGroup) -> int:
