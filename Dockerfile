@@ -1,11 +1,11 @@
 # docker build --tag tokenmill .
-# For NVIDIA GPUs, add --build-arg EXTRAS=cluster,modelscope,s3,gpu.
+# For NVIDIA GPUs, add --build-arg EXTRAS=audio,cluster,modelscope,s3,gpu.
 FROM python:3.11 AS build
 COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheels /source
 
 FROM python:3.11-slim
-ARG EXTRAS=cluster,modelscope,s3
+ARG EXTRAS=audio,cluster,modelscope,s3
 # Models may come from git, KubeRay's default probes use wget, and Triton needs a C compiler.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc git git-lfs libc6-dev wget \

@@ -49,11 +49,12 @@ class RowSampler {
     }
     if (params_.given_token >= 0) {
       out->token = params_.given_token;
-    } else if (adjustments.empty() && !mask) {
+    } else if (adjustments.empty() && !mask && params_.first_timestamp == 0) {
       out->token = choose(logits, peak);
     } else {
       adjust(logits, adjustments);
       if (mask) forbid_all_but(mask);
+      if (params_.first_timestamp > 0) favour_timestamps();
       out->token = choose(adjusted_, kernels_.peak(adjusted_, size_));
     }
     if (params_.top_logprobs >= 0 && out->token >= 0) score(logits, peak, out);
@@ -81,6 +82,16 @@ class RowSampler {
         if (bit < count) adjusted_[start + bit] = -kInfinity;
       }
     }
+  }
+
+  // Forbids text where the timestamps together are likelier than any other token.
+  void favour_timestamps() {
+    const int first = params_.first_timestamp, count = size_ - first;
+    const float text_peak = kernels_.peak(adjusted_, first);
+    const float peak = kernels_.peak(adjusted_ + first, count);
+    if (!std::isfinite(peak)) return;
+    const double total = kernels_.exponentiate(adjusted_ + first, count, peak, 1.0f, weights_);
+    if (peak + std::log(total) > text_peak) std::fill_n(adjusted_, first, -kInfinity);
   }
 
   int32_t choose(const float* logits, float peak) {
@@ -216,7 +227,8 @@ void check(const RowParams& params, int vocabulary, int out_columns) {
           "there is no room for ", params.top_logprobs, " top logprobs");
   require(params.temperature >= 0 && params.temperature < 1e30f && params.top_k >= 0 &&
               params.top_p >= 0 && params.min_p >= 0 && params.min_p <= 1 &&
-              params.typical_p >= 0 && params.typical_p <= 1 && params.adjustments >= 0,
+              params.typical_p >= 0 && params.typical_p <= 1 && params.adjustments >= 0 &&
+              params.first_timestamp >= 0 && params.first_timestamp < vocabulary,
           "a sampling parameter is out of range");
 }
 

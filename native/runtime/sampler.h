@@ -22,6 +22,7 @@ struct RowParams {
   int32_t adjustments;
   int32_t masked;
   float typical_p;
+  int32_t first_timestamp;
 };
 
 struct Adjustment {

@@ -1,5 +1,12 @@
 """The classes of results, for annotations."""
 
+from tokenmill.api.openai.audio import (
+    Transcription,
+    TranscriptionDelta,
+    TranscriptionDone,
+    TranscriptionSegment,
+    TranscriptionVerbose,
+)
 from tokenmill.api.openai.results import (
     ChatCompletion,
     ChatCompletionChunk,
@@ -23,5 +30,10 @@ __all__ = [
     "EncodedTexts",
     "Ranking",
     "ToolCall",
+    "Transcription",
+    "TranscriptionDelta",
+    "TranscriptionDone",
+    "TranscriptionSegment",
+    "TranscriptionVerbose",
     "Usage",
 ]

@@ -10,8 +10,7 @@ from tests.support.checkpoints import HELLO
 from tests.support.faults import wait_until
 from tests.support.servers import bearer, key_tokens, running_server, server_in_thread
 from tokenmill.contracts import limits
-from tokenmill.server import batch_store
-from tokenmill.server.batches import uploads
+from tokenmill.server import batch_store, uploads
 from tokenmill.server.batches.worker import BatchWorker
 
 KEYS = {"ann": "key-of-ann", "bob": "key-of-bob"}

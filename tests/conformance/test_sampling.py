@@ -45,6 +45,7 @@ def test_native_and_reference_choose_alike(device):
         "adjustments": 30,
         "masked": np.arange(rows) % 2,
         "typical_p": random.choice([0, 0, 0.23, 0.87], rows),
+        "first_timestamp": random.choice([0, 0, 700, 990], rows),
     }
     masks = random.integers(0, 2**32, (rows // 2, 32), np.uint32)
     masks[random.random(masks.shape) < 0.5] = 0

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, cast, overload
 
 from typing_extensions import Self, Unpack
 
+from tokenmill.api.async_audio import AsyncAudio, AsyncTranscriptions
 from tokenmill.api.async_subscription import AsyncUpdates, submit_async
 from tokenmill.api.base_engine import BaseEngine
 from tokenmill.api.batches import (
@@ -252,6 +253,12 @@ class AsyncEngine(BaseEngine):
     @property
     def embeddings(self) -> AsyncEmbedder:
         return AsyncEmbedder(self._slot)
+
+    @property
+    def audio(self) -> AsyncAudio:
+        return AsyncAudio(
+            AsyncTranscriptions(self._slot, False), AsyncTranscriptions(self._slot, True)
+        )
 
     async def rerank(
         self, query: str, documents: Sequence[str | Document], **options: Unpack[RerankOptions]

@@ -11,7 +11,16 @@ from tokenmill.text.infill import fills_in_middle
 from tokenmill.text.thinking import knows_thinking, mentions_thinking
 
 Use = Literal[
-    "chat", "complete", "translate", "embed", "rerank", "classify", "tag", "answer", "caption"
+    "chat",
+    "complete",
+    "translate",
+    "embed",
+    "rerank",
+    "classify",
+    "tag",
+    "answer",
+    "caption",
+    "transcribe",
 ]
 
 

@@ -7,7 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tokenmill.api.facts import use_of
-from tokenmill.contracts.errors import BadRequestError, EngineClosedError, TokenmillError
+from tokenmill.contracts.errors import (
+    BadRequestError,
+    EngineClosedError,
+    GenerationError,
+    TokenmillError,
+)
 from tokenmill.frontend.model import LoadedModel, load_model
 from tokenmill.frontend.prepared import PreparedRequest
 from tokenmill.loading.fingerprint import Fingerprint
@@ -24,6 +29,10 @@ class PendingRequest:
 
     request_id: object
     is_aborted: bool = False
+
+    def check(self) -> None:
+        if self.is_aborted:
+            raise GenerationError("The request was aborted.")
 
 
 Prefiller = Callable[

@@ -46,6 +46,7 @@ from tokenmill.api.openai.schema import (
     RerankOptions,
 )
 from tokenmill.api.subscription import Updates, submit
+from tokenmill.api.sync_audio import Audio, Transcriptions
 
 
 class Stream(Iterator[Chunk], Generic[Chunk]):
@@ -216,6 +217,10 @@ class Engine(BaseEngine):
     @property
     def embeddings(self) -> Embedder:
         return Embedder(self._slot)
+
+    @property
+    def audio(self) -> Audio:
+        return Audio(Transcriptions(self._slot, False), Transcriptions(self._slot, True))
 
     def rerank(
         self, query: str, documents: Sequence[str | Document], **options: Unpack[RerankOptions]

@@ -27,6 +27,7 @@ from tokenmill.cli.router import RouterCommand, router
 from tokenmill.cli.run import run
 from tokenmill.cli.serve import serve
 from tokenmill.cli.show import show
+from tokenmill.cli.transcribe import transcribe
 from tokenmill.contracts.errors import TokenmillError
 from tokenmill.system.logs import log_to_stderr
 from tokenmill.system.out_of_memory import plain_message
@@ -36,6 +37,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "chat": chat,
     "run": run,
     "batch": batch,
+    "transcribe": transcribe,
     "serve": serve,
     "pull": pull,
     "list": list_models,

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import io
 import logging
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -22,6 +24,7 @@ from tokenmill.cluster.prefixes import prefix_keys
 from tokenmill.cluster.serve_state import App, read_models
 from tokenmill.contracts.errors import BadRequestError, EngineClosedError, ModelLoadError
 from tokenmill.frontend.events import Error
+from tokenmill.frontend.request import TranscriptionRequest
 from tokenmill.server.errors import (
     RETRY_SOON,
     ApiError,
@@ -64,6 +67,10 @@ class RemoteModels(ModelRegistry):
 
     async def run(self, name: str, job: Job) -> AsyncGenerator[Any]:
         """If its replica is lost, the job starts again, unless some of its output has gone out."""
+        if isinstance(work := job.work, TranscriptionRequest):  # Its file is on this node's disk.
+            work.file.seek(0)
+            content = io.BytesIO(await asyncio.to_thread(work.file.read))
+            job = replace(job, work=replace(work, file=content))
         app = self._apps[self.find(name).entry.name]
         wait, given, losses = _Wait(app, self._served_versions.get(name)), 0, 0
         self._open[name] += 1

@@ -21,6 +21,8 @@ MAX_UNBROKEN_CHARACTERS = 2**19
 DEFAULT_IMAGE_TOKENS = 4096
 MAX_IMAGES = 64
 """`media` has the bounds on one image."""
+MAX_AUDIO_SECONDS = 4 * 3600
+"""The length of a recording that is sent over HTTP."""
 MAX_INPUTS = 8192
 """Texts to embed, rerank or classify, in one request."""
 MAX_TOKEN_NUMBERS = 2**24

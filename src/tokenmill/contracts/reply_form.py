@@ -96,3 +96,5 @@ class ReplyForm:
     """Whether a first space stays, which some tokenizers drop. Completions and grammars need it."""
     reasoning: ReasoningFormat = ReasoningFormat()
     answer: AnswerFormat = AnswerFormat()
+    first_timestamp: int = 0
+    """In a transcript, the token of the time 0. All later tokens are timestamps too."""

@@ -22,10 +22,13 @@ ROW_PARAMS = np.dtype(
         ("adjustments", np.int32),  # how many of the next adjustments are this row's
         ("masked", np.int32),  # whether the next mask is this row's
         ("typical_p", np.float32),  # locally typical sampling (arXiv:2202.00666); 0 keeps all
+        # Whisper's rule: where the tokens from this one on are together likelier than any other
+        # token, one of them is chosen. 0 switches it off.
+        ("first_timestamp", np.int32),
     ],
     align=True,
 )
-pack_row_params = struct.Struct("=Qiifffiiiif").pack
+pack_row_params = struct.Struct("=Qiifffiiiifi4x").pack
 """The bytes of one record, which take far less time than NumPy's conversion of a tuple."""
 
 ADJUSTMENT = np.dtype(
@@ -53,7 +56,7 @@ NO_MASKS = np.zeros((0, 0), np.uint32)
 class SamplingMetadata:
     """How to sample each output row of a batch.
 
-    The order is: adjustments, mask, temperature, top-k, top-p, min-p, typical-p.
+    The order is: adjustments, mask, timestamps, temperature, top-k, top-p, min-p, typical-p.
     """
 
     params: Records

@@ -60,6 +60,7 @@ class Choice:
         self._request_processors = processors
         self._filters = _filters(params.options)
         self._typical_p = _typical_p(params.options)
+        self._first_timestamp = request.form.first_timestamp
         self._reply = Reply(request, tokenizer)
         self._plain_row: tuple[float, ...] | None = None
         """Once no later row needs a mask or adjustments, their parameters after the position."""
@@ -133,8 +134,12 @@ class Choice:
         too_early = position + 1 - self.prompt_length < params.min_tokens
         records = processors.records(params.stop_tokens if too_early else ())
         top_logprobs = -1 if params.top_logprobs is None else params.top_logprobs
+        if self._first_timestamp and position >= self.prompt_length:
+            # A transcript needs only its first token's alternatives, which show silence.
+            top_logprobs = min(top_logprobs, 0)
         mask = params.allowed_tokens if mask is None else mask
-        rest = -1, *self._filters, top_logprobs, len(records), mask is not None, self._typical_p
+        counts = top_logprobs, len(records), mask is not None
+        rest = -1, *self._filters, *counts, self._typical_p, self._first_timestamp
         is_settled = position + 1 == len(self.sequence.tokens) and not too_early
         if is_settled and self._only_samples and mask is None and processors.is_idle:
             self._plain_row = rest
@@ -289,7 +294,8 @@ def _typical_p(options: SamplingOptions) -> float:
 
 def scoring(position: int, token: int, top_logprobs: int) -> RowSampling:
     """A row that gives the log probability of a known token, and samples nothing."""
-    return pack_row_params(0, position, token, 0, 1, 0, 0, top_logprobs, 0, False, 0), None, None
+    row_params = pack_row_params(0, position, token, 0, 1, 0, 0, top_logprobs, 0, False, 0, 0)
+    return row_params, None, None
 
 
 def _mask_after(constraint: Constraint, mask: Mask | None, token: int) -> Mask | None:

@@ -168,8 +168,35 @@ class TokenRows:
     prompt_tokens: int
 
 
+@dataclass(slots=True)
+class Segment:
+    """A stretch of speech. The fields are those of OpenAI's, and times are in seconds."""
+
+    seek: int
+    """Where its window starts, in hundredths of a second. The last four fields are the window's."""
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+@dataclass(slots=True)
+class Transcribed:
+    """One more window of a `TranscriptionRequest`'s recording is done."""
+
+    segments: list[Segment]
+    language: str | None
+    """Its name, once it is known."""
+    seconds_done: float
+    duration: float
+
+
 ChoiceEvent = Text | Reasoning | Call | Logprobs | PromptLogprobs | ChoiceEnd
-Event = Start | ChoiceEvent | End | Error | Vectors | Scores | TokenRows
+Event = Start | ChoiceEvent | End | Error | Vectors | Scores | TokenRows | Transcribed
 
 
 @dataclass(slots=True)

@@ -20,6 +20,7 @@ from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.frontend.pictures import Pictures
+    from tokenmill.frontend.speech.tokens import SpeechTokens
 
 
 _USES: dict[Task, str] = {
@@ -29,6 +30,7 @@ _USES: dict[Task, str] = {
     "tag": "labels tokens. Use encode, or the route /pooling",
     "answer": "answers questions about a context. Use chat or plain completions",
     "caption": "describes an image. Use chat completions",
+    "transcribe": "writes down speech. Use audio transcriptions, or `tokenmill transcribe`",
 }
 
 
@@ -52,6 +54,7 @@ class LoadedModel:
     """Why the context window is below the model's own. Empty if it is not."""
     adapted: Mapping[str, "LoadedModel"] = field(default_factory=dict)
     """By adapter: the same running model with that one's tokenizer, template and settings."""
+    speech: "SpeechTokens | None" = None
 
     def named(self, name: str | None) -> "LoadedModel":
         return self.adapted.get(name or "", self)
@@ -115,6 +118,12 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
             plan.images,
         )
 
+    speech = None
+    if plan.audio is not None:
+        from tokenmill.frontend.speech.tokens import SpeechTokens
+
+        speech = SpeechTokens(model.checkpoint, tokenizer, plan.vocabulary_size)
+
     examples = [dict(message) for message in options.messages]
     defaults = ChatDefaults(options.system, examples, options.reasoning_effort)
 
@@ -150,6 +159,7 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
         grammars=GrammarCompiler(tokenizer, resolver.end_tokens, plan.vocabulary_size),
         loop=loop,
         window_note=sizing.window_note,
+        speech=speech,
     )
     # Each compiler indexes the vocabulary, so adapters with the same end tokens share one.
     compilers = {(tokenizer, resolver.end_tokens): base.grammars}

@@ -10,7 +10,7 @@ as in ("temperature",) or ("tools", 0, "parameters").
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, cast
+from typing import IO, Any, Literal, cast
 
 from tokenmill.contracts.options import GenerationOptions
 from tokenmill.text.infill import SourceFile
@@ -187,3 +187,21 @@ class TokensRequest(_EncoderRequest):
 
 PoolingRequest = EmbedRequest | RerankRequest | ClassifyRequest | TokensRequest
 """A request for one row of numbers for each input, or for each of its tokens."""
+
+
+@dataclass(frozen=True)
+class TranscriptionRequest:
+    """A request for the text of a recording."""
+
+    file: IO[bytes]
+    """It must be seekable. To cross to another process, it must be a `BytesIO`."""
+    translates: bool = False
+    language: str | None = None
+    prompt: str = ""
+    temperature: float = 0.0
+    seed: int = 0
+    most_seconds: float | None = None
+    """A longer recording is refused."""
+    cache_salt: str = ""
+    priority: int = 0
+    id: str = field(default_factory=lambda: new_request_id("transcription"))

@@ -36,6 +36,7 @@ class Source:
     is_transposed: bool = False
     adds_one: bool = False
     has_unit_rows: bool = False
+    has_channels_last: bool = field(default=False, kw_only=True)
     has_integers: bool = False
     transposed_blocks: int = 0
     """The plan's matrix is so many blocks of the picked rows, each transposed."""
@@ -69,6 +70,8 @@ class Naming:
     transposed: str = NOTHING
     adds_one: str = NOTHING
     unit_rows: str = NOTHING
+    channels_last: str = field(default=NOTHING, kw_only=True)
+    """Convolutions of [output, channel, tap] that the plan has as [output, tap * channel]."""
     integers: str = NOTHING
     """Tables of whole numbers, such as experts by token. They are read as float32."""
     constants: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -99,6 +102,7 @@ class Naming:
             is_transposed=re.search(self.transposed, name) is not None,
             adds_one=re.search(self.adds_one, name) is not None,
             has_unit_rows=re.search(self.unit_rows, name) is not None,
+            has_channels_last=re.search(self.channels_last, name) is not None,
             has_integers=re.search(self.integers, name) is not None,
             transposed_blocks=self.transposed_blocks.get(part or "", 0),
         )

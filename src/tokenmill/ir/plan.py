@@ -10,7 +10,7 @@ from tokenmill.ir.ops.embed import Embed
 from tokenmill.ir.state import CacheFormat, StateGroup
 from tokenmill.ir.weights import WeightSpec
 
-Task = Literal["generate", "embed", "classify", "tag", "answer", "caption"]
+Task = Literal["generate", "embed", "classify", "tag", "answer", "caption", "transcribe"]
 """What a model is for. "classify" scores whole texts, and "tag" each of their tokens."""
 
 
@@ -80,6 +80,18 @@ class SourceInput:
 
 
 @dataclass(frozen=True)
+class AudioInput:
+    """The source is a window of a log-mel spectrogram, and always has `rows` rows.
+
+    Row n of the encoder's input holds the five frames around frame 2n, and then a column that is 0
+    only in the first row. The context window counts only the reply and its prompt.
+    """
+
+    mel_bins: int
+    rows: int
+
+
+@dataclass(frozen=True)
 class ModelPlan:
     programs: Mapping[str, Program]
     """The programs by name. "main" gives logits, while "encoder" and "vision" take whole inputs."""
@@ -93,6 +105,7 @@ class ModelPlan:
     images: ImageInput | None = None
     source: SourceInput | None = None
     task: Task = "generate"
+    audio: AudioInput | None = None
     image_refusal: str | None = None
     """Why a model that was trained with a vision tower runs without it."""
 

@@ -28,6 +28,8 @@ _SEQUENCES = {"interactive": 1, "local": 4, "server": 128}
 _ORDINARY_WINDOW = 8192
 _CHUNK_TOKENS = 512
 _INPUT_ROWS = 512
+# A recording's windows are never used again, so a larger cache would only fill up with them.
+_MOST_AUDIO_WINDOWS = 8
 _STATES_A_SEQUENCE = 4
 _TOKENS_A_STATE = 256
 _DRAFT_STATES = 8
@@ -231,12 +233,15 @@ def size_engine(
         config = replace(config, max_single_sequence_length=window)
     state_kind = _state_kind(config, plan)
     # A source and its reply each have a window.
-    parts = 1 if plan.source is None else 2
+    parts = 1 if plan.source is None or plan.audio is not None else 2
     sequences = batch_size_of(config)
     memory = memory_limit(config, plan, available, quota, has_own_memory)
     if config.max_single_sequence_length is None and plan.images is None:
         window = _window_for_buffers(config, plan, measure, memory)
-    fewest, wanted = _token_range(config, window, sequences, parts)
+    if plan.audio is None:
+        fewest, wanted = _token_range(config, window, sequences, parts)
+    else:
+        fewest, wanted = _audio_token_range(config, plan.audio.rows, plan.context_window)
     window = min(window, wanted // parts)
     limits_for = partial(_limits, config, plan, window)
 
@@ -433,6 +438,8 @@ def _pages(
 
 
 def _input_rows(plan: ModelPlan, window: int) -> int:
+    if plan.audio is not None:
+        return plan.audio.rows
     if plan.images is not None:
         return plan.images.rows
     return 0 if plan.task == "generate" and plan.source is None else max(window, _INPUT_ROWS)
@@ -452,6 +459,20 @@ def _token_range(config: EngineConfig, window: int, sequences: int, parts: int) 
     if config.mode == "server":
         return fewest, sequences * parts * window
     return fewest, parts * window
+
+
+def _audio_token_range(config: EngineConfig, rows: int, window: int) -> tuple[int, int]:
+    """As `_token_range`. A sequence holds a window of sound, and up to the model's whole reply."""
+    fewest = pages_for(rows + window) * PAGE_TOKENS
+    for name, least in (
+        ("max_single_sequence_length", window),
+        ("max_total_sequence_length", fewest),
+    ):
+        if (given := getattr(config, name) or least) < least:
+            raise ConfigError(f"{name} is {given}, but this speech model needs {least}.")
+    if explicit := config.max_total_sequence_length:
+        return explicit, explicit
+    return fewest, fewest * min(batch_size_of(config), _MOST_AUDIO_WINDOWS)
 
 
 def _kept_sequences(config: EngineConfig) -> int:

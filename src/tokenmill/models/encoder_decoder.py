@@ -40,11 +40,8 @@ class EncoderDecoder(Layers, Model):
             for _ in range(read_count(config, "decoder_layers"))
         ]
         source = last = trace.features(self.hidden)
-        widths = dict.fromkeys(("k_proj", "v_proj"), self.heads * self.style.head_size)
         for index, slot in enumerate(slots):
-            projected = self.projections(
-                source, f"decoder.layers.{index}.cross_attn", widths, self.has_bias
-            )
+            projected = self.source_keys_and_values(source, f"decoder.layers.{index}.cross_attn")
             last = trace.attention(None, projected, self.style, slot)
         programs["source"] = trace.program(last)
         programs["main"] = trace.program(self.decode(slots))
@@ -57,6 +54,10 @@ class EncoderDecoder(Layers, Model):
         return ModelPlan(
             programs, trace.weights, state, window, size, naming, source=SourceInput(start)
         )
+
+    def source_keys_and_values(self, source: Value, name: str) -> list[Value]:
+        widths = dict.fromkeys(("k_proj", "v_proj"), self.heads * self.style.head_size)
+        return self.projections(source, name, widths, self.has_bias)
 
     def cross_attention(self, x: Value, name: str, slot: Slot) -> Value:
         queries = self.linear(x, f"{name}.q_proj", self.heads * self.style.head_size, self.has_bias)

@@ -27,7 +27,7 @@ from tokenmill.server.middleware.request_log import RequestLog, note
 from tokenmill.server.ollama import library_routes as ollama_library_routes
 from tokenmill.server.ollama import model_routes as ollama_model_routes
 from tokenmill.server.ollama import routes as ollama_routes
-from tokenmill.server.openai import microserving_routes, model_routes
+from tokenmill.server.openai import audio_routes, microserving_routes, model_routes
 from tokenmill.server.openai import routes as openai_routes
 from tokenmill.server.openapi import document
 from tokenmill.server.page import routes as page
@@ -52,6 +52,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     routers = [
         openai_routes.router,
+        audio_routes.router,
         responses_routes.router,
         batch_routes.router,
         model_routes.router,

@@ -11,7 +11,7 @@ from starlette.requests import HTTPConnection
 from tokenmill.api.facts import ModelFacts
 from tokenmill.contracts.errors import FieldNames, FieldPath, reported_as
 from tokenmill.frontend.events import ChoiceEnd, End, Event, Scores, Start, TokenRows, Vectors
-from tokenmill.frontend.request import PoolingRequest, Request
+from tokenmill.frontend.request import PoolingRequest, Request, TranscriptionRequest
 from tokenmill.kv_transfer.microserving import PrepRecv, RemoteSend, StartGenerate
 from tokenmill.server.batch_store import BatchStore
 from tokenmill.server.bodies import body_size
@@ -169,6 +169,9 @@ class ServedModel:
                 work = replace(work, request=self._for_caller(work.request))
             case _ if isinstance(work, PoolingRequest):
                 self._service.check_priority(work.priority)
+            case TranscriptionRequest():
+                self._service.check_priority(work.priority)
+                work = replace(work, cache_salt=self._service.salted(work.cache_salt))
             case Tokenize() | Render() | Detokenize():
                 work = replace(work, adapter=self.served_name.adapter)
         job = Job(work, self.idle_seconds, is_whole, self._service.body_size)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 EXTRAS = {
+    "audio": ("av",),
     "gpu": ("torch",),
     "webgpu": ("wgpu",),
     "cluster": ("ray",),

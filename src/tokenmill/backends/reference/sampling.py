@@ -27,7 +27,10 @@ def sample(logits: F32, sampling: SamplingMetadata) -> Records:
         elif rule["given_token"] >= 0:
             token = int(rule["given_token"])
         else:
-            token = _choose(_adjust(logits[row], adjustments[row], mask), rule)
+            adjusted = _adjust(logits[row], adjustments[row], mask)
+            if first := rule["first_timestamp"]:
+                _favour_timestamps(adjusted[:first], adjusted[first:])
+            token = _choose(adjusted, rule)
         result["token"][row, 0] = token
         if token >= 0 and rule["top_logprobs"] >= 0:
             shifted = logits[row].astype(np.float64) - logits[row].max()
@@ -59,6 +62,11 @@ def _adjust(logits: F32, adjustments: Records, mask: Mask | None) -> F32:
         allowed = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
         logits[allowed == 0] = -np.inf
     return logits
+
+
+def _favour_timestamps(text: F32, timestamps: F32) -> None:
+    if np.logaddexp.reduce(timestamps.astype(np.float64)) > text.max():
+        text[:] = -np.inf
 
 
 def _choose(logits: F32, rule: np.void) -> int:

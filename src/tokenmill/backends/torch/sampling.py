@@ -48,6 +48,8 @@ def sample(logits: torch.Tensor, sampling: SamplingMetadata, target: Target) -> 
     rules = sampling.params
     is_valid = logits.amax(dim=1).isfinite()
     adjusted = _adjusted(logits, sampling, target)
+    if rules["first_timestamp"].any():
+        adjusted = _favouring_timestamps(adjusted, target.upload(rules["first_timestamp"][:, None]))
     tokens = _chosen(adjusted, rules, target)
     if adjusted is not logits:
         highest = adjusted.amax(dim=1)
@@ -92,6 +94,14 @@ def _adjusted(logits: torch.Tensor, sampling: SamplingMetadata, target: Target) 
         bits = (target.upload(sampling.masks.view(np.uint8))[:, :, None] >> shifts & 1).flatten(1)
         logits[masked] = logits[masked].masked_fill(bits[:, : logits.shape[1]] == 0, -math.inf)
     return logits
+
+
+def _favouring_timestamps(logits: torch.Tensor, first: torch.Tensor) -> torch.Tensor:
+    """Forbids text where the timestamps together are likelier than any other token."""
+    is_text = torch.arange(logits.shape[1], device=logits.device) < first
+    together = logits.masked_fill(is_text, -math.inf).logsumexp(dim=1, keepdim=True)
+    likeliest = logits.masked_fill(~is_text, -math.inf).amax(dim=1, keepdim=True)
+    return logits.masked_fill(is_text & (together > likeliest), -math.inf)
 
 
 def _chosen(logits: torch.Tensor, rules: Records, target: Target) -> torch.Tensor:

@@ -85,7 +85,11 @@ class SafetensorsStore(TensorStore):
         if source.member is not None:
             array = self.arrays.member(array, source.member)
         stored_shape = shape[::-1] if source.is_transposed else shape
-        return float_tensor(self.arrays.flattened(array, stored_shape), source.is_transposed)
+        tensor = float_tensor(self.arrays.flattened(array, stored_shape), source.is_transposed)
+        if not source.has_channels_last:
+            return tensor
+        columns = np.arange(shape[-1]).reshape(-1, array.shape[-1]).T.ravel()
+        return tensor.changed(lambda rows: rows.take(columns, axis=1), tensor.format)
 
     def _in_stack(self, source: Source, rows: int) -> Source:
         """Newer checkpoints keep all the experts of a layer in two tensors."""

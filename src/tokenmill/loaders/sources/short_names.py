@@ -50,6 +50,16 @@ SHORT_NAMES = {
     "qwen3.5:35b": "unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M",
     "qwen3.8:27b": "ggml-org/Qwen3.8-27B-GGUF:Q4_K_M",
     "smollm3:3b": "HuggingFaceTB/SmolLM3-3B",
+    "whisper:small": "openai/whisper-small",
+    "whisper:tiny": "openai/whisper-tiny",
+    "whisper:base": "openai/whisper-base",
+    "whisper:medium": "openai/whisper-medium",
+    "whisper:large": "openai/whisper-large-v3",
+    "whisper:turbo": "openai/whisper-large-v3-turbo",
+    "whisper:tiny.en": "openai/whisper-tiny.en",
+    "whisper:base.en": "openai/whisper-base.en",
+    "whisper:small.en": "openai/whisper-small.en",
+    "whisper:medium.en": "openai/whisper-medium.en",
 }
 """A name without a size means its first one here."""
 

@@ -27,7 +27,6 @@ from tokenmill.server.batch_records import (
 )
 from tokenmill.server.batch_store import KEPT_SECONDS, MOST_FILES, Account, BatchStore
 from tokenmill.server.batches.sending import ROUTES
-from tokenmill.server.batches.uploads import Upload
 from tokenmill.server.batches.worker import missing_models, served_name
 from tokenmill.server.bodies import Json, json_response, read_object, report_ignored, split_known
 from tokenmill.server.errors import ApiError
@@ -35,6 +34,7 @@ from tokenmill.server.middleware.callers import caller_of
 from tokenmill.server.middleware.request_log import note
 from tokenmill.server.openapi import described
 from tokenmill.server.service import service_of
+from tokenmill.server.uploads import Upload
 
 logger = logging.getLogger(__name__)
 router = APIRouter()
@@ -124,7 +124,7 @@ async def upload_file(request: Request) -> Response:
         await asyncio.to_thread(own.account.measure)
         with contextlib.ExitStack() as writing:
             content = writing.enter_context(own.account.writing_content(file_id))
-            upload = Upload(own.account, content)
+            upload = Upload(content, own.account.charge)
             try:
                 await upload.receive(request)
             except ClientDisconnect:
@@ -246,7 +246,7 @@ async def cancel_batch(request: Request, batch_id: str) -> Response:
 def _uploaded_file(file_id: str, upload: Upload) -> FileObject:
     if upload.filename is None:
         raise BadRequestError.at("file", " is missing from the form.")
-    texts = {name: value.decode(errors="replace") for name, value in upload.fields.items()}
+    texts = {name: value.decode(errors="replace") for name, value in upload.fields}
     fields: Json = {"purpose": texts.get("purpose")}
     for name in ExpiresAfter.__annotations__:
         if (value := texts.get(f"expires_after[{name}]")) is not None:

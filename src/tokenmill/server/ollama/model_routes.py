@@ -156,7 +156,7 @@ def _parameter_size(count: int) -> str:
 
 def _capabilities(facts: ModelFacts) -> list[str]:
     has = {
-        "completion": facts.use not in ("embed", "rerank", "classify", "tag"),
+        "completion": facts.use not in ("embed", "rerank", "classify", "tag", "transcribe"),
         "embedding": facts.use == "embed",
         "tools": facts.use == "chat",
         "insert": facts.fills_in_middle,

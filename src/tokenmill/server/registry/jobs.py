@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tokenmill.api.async_audio import transcribe_async
 from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.async_subscription import run_request
 from tokenmill.contracts.errors import (
@@ -18,7 +19,7 @@ from tokenmill.contracts.errors import (
 from tokenmill.frontend.generation import chat_tokens, check_chat_size
 from tokenmill.frontend.model import LoadedModel
 from tokenmill.frontend.prepared import prepare
-from tokenmill.frontend.request import Chat, PoolingRequest, Request
+from tokenmill.frontend.request import Chat, PoolingRequest, Request, TranscriptionRequest
 from tokenmill.frontend.request_cost import check_echoed
 from tokenmill.frontend.validation import check_text_size
 from tokenmill.kv_transfer.microserving import Microserving, PrepRecv, RemoteSend, StartGenerate
@@ -72,7 +73,7 @@ class Trace:
     request_id: str | None
 
 
-Streamed = Request | PoolingRequest | StartGenerate
+Streamed = Request | PoolingRequest | TranscriptionRequest | StartGenerate
 """Work that gives groups of events."""
 Command = (
     Tokenize
@@ -117,6 +118,8 @@ async def perform(
     if isinstance(work, StartGenerate):
         assert microserving is not None
         groups = microserving.start_generate(work, streams)
+    elif isinstance(work, TranscriptionRequest):
+        groups = transcribe_async(engine._slot, work)
     elif isinstance(work, Request | PoolingRequest):
         groups = run_request(engine._slot, work, streams, size=job.size, arrived=job.arrival.time)
     else:

@@ -1,6 +1,7 @@
-"""Reads a multipart upload as it arrives, and writes its file straight to the store."""
+"""Reads a multipart upload as it arrives, and writes its file straight to the disk."""
 
 import asyncio
+from collections.abc import Callable
 from typing import IO
 
 from python_multipart import MultipartParser
@@ -9,7 +10,6 @@ from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 
 from tokenmill.contracts.errors import BadRequestError
-from tokenmill.server.batch_store import Account
 from tokenmill.server.errors import ApiError
 
 MAX_FILE_BYTES = 200 * 2**20
@@ -20,11 +20,14 @@ _LONGEST_NAME = 255
 class Upload:
     """The form's part `file` goes to `content`, and its other parts to `fields`."""
 
-    def __init__(self, account: Account, content: IO[bytes]) -> None:
-        self.fields: dict[str, bytes] = {}
+    def __init__(
+        self, content: IO[bytes], charge: Callable[[int], None] = lambda size: None
+    ) -> None:
+        """`charge` is told the size of each piece of the file, and may refuse it."""
+        self.fields: list[tuple[str, bytearray]] = []
         self.filename: str | None = None
         self.size = 0
-        self._account = account
+        self._charge = charge
         self._content = content
         self._header_name = self._header_value = b""
         self._part = ""
@@ -33,7 +36,7 @@ class Upload:
     async def receive(self, request: Request) -> None:
         kind, parameters = parse_options_header(request.headers.get("content-type"))
         if kind.lower() != b"multipart/form-data" or not parameters.get(b"boundary"):
-            raise BadRequestError("The body must be multipart/form-data, with file and purpose.")
+            raise BadRequestError("The body must be multipart/form-data, with a part named file.")
         if int(request.headers.get("content-length", 0)) > MAX_FILE_BYTES + _MOST_OTHER_BYTES:
             raise _too_large()
         try:
@@ -77,16 +80,19 @@ class Upload:
                     raise BadRequestError("The form may have only one file.", "file")
                 name = parameters.get(b"filename", b"upload").decode(errors="replace")
                 self.filename = name[-_LONGEST_NAME:]
+            else:
+                self.fields.append((self._part, bytearray()))
         self._header_name = self._header_value = b""
 
     def _on_data(self, data: bytes, start: int, end: int) -> None:
         if self._part != "file":
-            self.fields[self._part] = self.fields.get(self._part, b"") + data[start:end]
+            if self._part:
+                self.fields[-1][1].extend(data[start:end])
             return
         self.size += end - start
         if self.size > MAX_FILE_BYTES:
             raise _too_large()
-        self._account.charge(end - start)
+        self._charge(end - start)
         self._content.write(data[start:end])
 
     def _on_part_end(self) -> None:

@@ -1,0 +1,184 @@
+"""OpenAI's transcriptions and translations: the arguments, the results, and subtitles."""
+
+import html
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from math import ceil
+from typing import IO, Annotated, Literal
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from tokenmill.api.openai.results import Result
+from tokenmill.contracts.errors import BadRequestError
+from tokenmill.frontend.events import End, Event, Segment, Transcribed
+from tokenmill.frontend.request import TranscriptionRequest, new_request_id
+
+TextFormat = Literal["text", "srt", "vtt"]
+AudioFormat = Literal["json", "verbose_json", "text", "srt", "vtt"]
+_MOST_PROMPT_CHARACTERS = 2**15
+
+
+class AudioOptions(TypedDict, total=False):
+    model: str | None
+    language: str | None
+    """The spoken language, such as "de". By default it is detected."""
+    prompt: Annotated[str, Field(max_length=_MOST_PROMPT_CHARACTERS)] | None
+    """Text whose spellings and style the model should follow."""
+    temperature: Annotated[float, Field(ge=0, le=2)] | None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None
+    request_id: str | None
+    timestamp_granularities: list[Literal["segment", "word"]] | None
+    chunking_strategy: Literal["auto"] | None
+
+
+class AudioBody(AudioOptions, total=False):
+    response_format: AudioFormat | None
+    stream: bool | None
+
+
+class DurationUsage(Result):
+    type: Literal["duration"] = "duration"
+    seconds: int
+
+
+class Transcription(Result):
+    text: str
+    usage: DurationUsage
+
+
+class TranscriptionSegment(Result):
+    id: int
+    seek: int
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+class TranscriptionVerbose(Transcription):
+    task: Literal["transcribe", "translate"]
+    language: str
+    """The text's, such as "german". It is empty if none was given and nothing was said."""
+    duration: float
+    segments: list[TranscriptionSegment]
+
+
+class TranscriptionDelta(Result):
+    type: Literal["transcript.text.delta"] = "transcript.text.delta"
+    delta: str
+    """One segment. `start` and `end` are its times, which OpenAI does not send."""
+    start: float
+    end: float
+
+
+class TranscriptionDone(Result):
+    type: Literal["transcript.text.done"] = "transcript.text.done"
+    text: str
+
+
+TranscriptionChunk = TranscriptionDelta | TranscriptionDone
+
+
+def transcription_request(
+    body: AudioBody, file: IO[bytes], translates: bool
+) -> TranscriptionRequest:
+    if "word" in (body.get("timestamp_granularities") or ()):
+        problem = ": times for each word are not supported. Ask for segment."
+        raise BadRequestError.at("timestamp_granularities", problem)
+    if body.get("stream") and (format := body.get("response_format")) not in (None, "json", "text"):
+        raise BadRequestError.at(
+            "stream", " needs the ", ("response_format",), f" json or text, not {format}."
+        )
+    return TranscriptionRequest(
+        file,
+        translates=translates,
+        language=body.get("language"),
+        prompt=body.get("prompt") or "",
+        temperature=body.get("temperature") or 0.0,
+        seed=body.get("seed") or 0,
+        priority=body.get("priority") or 0,
+        id=body.get("request_id") or new_request_id("transcription"),
+    )
+
+
+class TranscriptWriter:
+    """Gathers a transcription's events, for a stream or for the whole result."""
+
+    def __init__(self, translates: bool) -> None:
+        self._translates = translates
+        self._segments: list[Segment] = []
+        self._language = ""
+        self._duration = 0.0
+
+    def add(self, events: Iterable[Event]) -> list[TranscriptionChunk]:
+        """Returns their chunks, whose deltas join into the whole text."""
+        chunks: list[TranscriptionChunk] = []
+        for event in events:
+            if isinstance(event, End):
+                chunks.append(TranscriptionDone(text=self._text))
+            elif isinstance(event, Transcribed):
+                self._language, self._duration = event.language or "", event.duration
+                for one in event.segments:
+                    text = one.text if self._segments else one.text.lstrip()
+                    chunks.append(TranscriptionDelta(delta=text, start=one.start, end=one.end))
+                    self._segments.append(one)
+        return chunks
+
+    def whole(self, format: AudioFormat | None) -> Transcription | str:
+        usage = DurationUsage(seconds=ceil(self._duration))
+        match format:
+            case "text":
+                return self._text and f"{self._text}\n"
+            case "srt":
+                return _srt(self._segments)
+            case "vtt":
+                return _vtt(self._segments)
+            case "verbose_json":
+                numbered = enumerate(self._segments)
+                return TranscriptionVerbose(
+                    text=self._text,
+                    usage=usage,
+                    task="translate" if self._translates else "transcribe",
+                    language="english" if self._translates else self._language,
+                    duration=self._duration,
+                    segments=[TranscriptionSegment(id=id_, **asdict(one)) for id_, one in numbered],
+                )
+        return Transcription(text=self._text, usage=usage)
+
+    @property
+    def _text(self) -> str:
+        return "".join(segment.text for segment in self._segments).lstrip()
+
+
+def _srt(segments: Sequence[Segment]) -> str:
+    return "".join(
+        f"{number}\n{_times(segment, ',')}\n{_cue_text(segment).replace('-->', '->')}\n\n"
+        for number, segment in enumerate(segments, 1)
+    )
+
+
+def _vtt(segments: Sequence[Segment]) -> str:
+    return "WEBVTT\n\n" + "".join(
+        f"{_times(segment, '.')}\n{html.escape(_cue_text(segment), quote=False)}\n\n"
+        for segment in segments
+    )
+
+
+def _cue_text(segment: Segment) -> str:
+    """One line, since an empty one would end the cue."""
+    return " ".join(segment.text.split())
+
+
+def _times(segment: Segment, decimal_mark: str) -> str:
+    def clock(time: float) -> str:
+        seconds, milliseconds = divmod(round(1000 * time), 1000)
+        minutes, seconds = divmod(seconds, 60)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}{decimal_mark}{milliseconds:03}"
+
+    return f"{clock(segment.start)} --> {clock(segment.end)}"
