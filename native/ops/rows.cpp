@@ -140,9 +140,18 @@ Instruction load_rotation(InstructionReader& in) {
   const Rows out = in.value("out");
   require(size_t(out.width) == 2 * frequencies.size(), "each frequency needs two columns");
   const int half = out.width / 2;
+  // With positions on several axes, each frequency names its own.
+  IntegerRows positions{};
+  std::vector<int32_t> axes;
+  if (in.fields.has("positions")) {
+    positions = in.integer_value("positions");
+    axes = in.fields.integers("axes", 0, positions.width - 1);
+    require(axes.size() == frequencies.size(), "each frequency needs an axis");
+  }
   return in.for_each_row([=](const Kernels&, const Batch& batch, int row) {
     for (int i = 0; i < half; ++i) {
-      const float angle = (static_cast<float>(batch.positions[row]) + offset) * frequencies[i];
+      const int position = axes.empty() ? batch.positions[row] : positions[row][axes[i]];
+      const float angle = (static_cast<float>(position) + offset) * frequencies[i];
       out[row][i] = std::cos(angle) * scale;
       out[row][half + i] = std::sin(angle) * scale;
     }

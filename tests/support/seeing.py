@@ -32,7 +32,7 @@ def assert_agrees(family, folder, inputs_of, devices=("cpu",), tolerance=5e-3, m
     """`inputs_of(text, pictures)` does the work of transformers' processor.
 
     It takes the chat template's text, and returns the model's keywords with `input_ids`. Any
-    tensor with `token_type` in its name is padded for the reply. `model` opens in place of `folder`.
+    tensor with `token_type` in its name is padded for the reply. `model` stands in for `folder`.
     """
     oracle = family.load(folder)
     expected = {

@@ -225,6 +225,9 @@ def encoder_input_batch(inputs: Sequence[EncoderInput]) -> Batch:
         out_rows=indices([start + row for start, one in pairs for row in one.out_rows]),
         features=np.concatenate(features) if features else None,
         token_types=joined(one.token_types or [0] * len(one.tokens) for one in inputs),
+        inputs={
+            name: np.concatenate([one.inputs[name] for one in inputs]) for name in inputs[0].inputs
+        },
     )
 
 
@@ -292,26 +295,27 @@ class AttachedRows:
         self._attachments = attachments
         self._owner = owner
         self._priority = priority
+        # Both go by the id of an encoder input, which several attachments may share.
         self._asked: set[int] = set()
         self._rows: dict[int, F32] = {}
 
     def barrier(self, computed: int, encoder: Encoder) -> int:
         """Ask for what a sequence still needs, and return how far it can go meanwhile."""
         missing = [
-            own for own in self._attachments if own.stop > computed and own.start not in self._rows
+            own
+            for own in self._attachments
+            if own.stop > computed and id(own.encoder_input) not in self._rows
         ]
         for attachment in missing:
-            if attachment.start not in self._asked:
-                self._asked.add(attachment.start)
-                encoder.add(
-                    self._owner,
-                    self._priority,
-                    attachment.encoder_input,
-                    partial(self._rows.__setitem__, attachment.start),
-                )
+            if (key := id(attachment.encoder_input)) not in self._asked:
+                self._asked.add(key)
+                take = partial(self._rows.__setitem__, key)
+                encoder.add(self._owner, self._priority, attachment.encoder_input, take)
         return max(computed, missing[0].start) if missing else self._last_barrier
 
     def between(self, start: int, end: int) -> Iterator[F32]:
         for own in self._attachments:
             if own.start < end and start < own.stop:
-                yield self._rows[own.start][max(0, start - own.start) : end - own.start]
+                first = own.start - (own.rows.start if own.rows else 0)
+                rows = self._rows[id(own.encoder_input)]
+                yield rows[max(start, own.start) - first : min(end, own.stop) - first]

@@ -90,7 +90,7 @@ class VisionTower(Layers):
         return np.asarray(theta ** -(np.arange(0, width, 2) / width))
 
     def use_rope(self, by_row: Frequencies, by_column: Frequencies) -> None:
-        """Gives all layers 2-D RoPE: a head's first pairs turn with the row, the rest the column."""
+        """Gives all layers 2-D RoPE: a head's first pairs turn by the row, the rest by column."""
         axes = (0,) * len(by_row) + (1,) * len(by_column)
         frequencies = (*by_row.tolist(), *by_column.tolist())
         self.rotation = self.trace.emit(Rotation(frequencies, positions=self.grid(), axes=axes))
@@ -129,7 +129,7 @@ class VisionTower(Layers):
         return block(x, name, width, options.activation, options.has_bias)
 
     def naming(self) -> Naming | None:
-        """Fusions and other changes of the tower's tensors, which have their usual names by then."""
+        """Fusions and other changes of the tower's tensors, under their usual names."""
         return None
 
     def join(

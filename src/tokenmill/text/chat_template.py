@@ -24,7 +24,6 @@ from tokenmill.text.messages import (
     Turn,
     fold_system_messages,
     images_of,
-    in_parts,
     refuse_images,
     to_turns,
     with_result_images_from_user,
@@ -265,7 +264,8 @@ class ChatTemplate:
             raise
 
     def _render(self, messages: list[Turn], tools: Tools, variables: Mapping[str, Any]) -> str:
-        return self._render_as_given(self._traits.in_style(messages), tools, variables)
+        turns = self._traits.with_parts(self._traits.in_style(messages))
+        return self._render_as_given(turns, tools, variables)
 
     def _render_as_given(
         self, messages: list[Turn], tools: Tools, variables: Mapping[str, Any]
@@ -279,8 +279,6 @@ class ChatTemplate:
                 "files lack its template, as many in Ollama's library do.",
                 "messages",
             )
-        if self._images is not None:
-            messages = list(map(in_parts, messages))
         defaults: dict[str, Any] = {"add_generation_prompt": True, "documents": None}
         defaults["tools"] = tools or None
         if name in self._with_functions:

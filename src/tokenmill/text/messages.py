@@ -149,6 +149,10 @@ def _joined(parts: Sequence[str | Image]) -> str:
     return "".join(pieces)
 
 
+def has_image(turn: Turn) -> bool:
+    return _IMAGE_MARK in (turn["content"] or "")
+
+
 def in_parts(turn: Turn) -> Turn:
     """The turn with its content as a list of parts, as vision models' templates take it."""
     parts: list[Turn] = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.reply_form import ReasoningFormat
-from tokenmill.text.messages import Turn
+from tokenmill.text.messages import Turn, has_image, in_parts
 from tokenmill.text.tool_formats import tool_turns
 from tokenmill.text.tool_formats.derivation import Derivation
 from tokenmill.text.tool_formats.samples import FUNCTION, KEYS, TOOLS, USER, Render, Samples
@@ -38,9 +38,29 @@ class TemplateTraits:
         end_tokens: Collection[str],
         named_reasoning: Callable[[], ReasoningFormat | None],
     ) -> None:
-        self._render = render
+        self._render_turns = render
         self._samples = Samples(self._try_as_given, end_tokens)
         self.formats = Derivation(self._samples, named_reasoning)
+
+    def with_parts(self, turns: list[Turn]) -> list[Turn]:
+        """A content stays a text, unless it has a picture or the template takes only parts."""
+        return [in_parts(turn) if has_image(turn) or self._needs_parts else turn for turn in turns]
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        def shows(turn: Turn) -> bool:
+            try:
+                return _SIGN in self._render_turns([turn], (), {})
+            except BadRequestError:
+                return False
+
+        turn = _turn("user", _SIGN)
+        return not shows(turn) and shows(in_parts(turn))
+
+    def _render(
+        self, turns: list[Turn], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> str:
+        return self._render_turns(self.with_parts(turns), tools, variables)
 
     def in_style(self, turns: list[Turn]) -> list[Turn]:
         if any(turn.get("reasoning_content") for turn in turns) and self._needs_thinking_field:

@@ -144,7 +144,7 @@ def _norm(writer: ProgramWriter, op: Norm) -> None:
     )
 
 
-@OPERATIONS.runs(Rotation, "offset")
+@OPERATIONS.runs(Rotation, "position_axes", "offset")
 def _rotation(writer: ProgramWriter, op: Rotation) -> None:
     frequencies = np.array(op.frequencies, np.float32)
     writer.instruction(
@@ -153,6 +153,7 @@ def _rotation(writer: ProgramWriter, op: Rotation) -> None:
         frequencies=frequencies,
         scale=float(op.scale),
         offset=float(op.offset) or None,
+        axes=list(op.axes) or None,
     )
 
 
