@@ -12,6 +12,7 @@ from tests.support.devices import (
     KERNEL_DEVICE,
     OTHER_DEVICES,
     is_webgpu,
+    let_engines_open,
     open_device,
     rounding_of,
 )
@@ -20,7 +21,6 @@ from tests.support.faults import core_of
 from tests.support.images import about, noise
 from tokenmill import GenerationError, ModelLoadError
 from tokenmill.backends.torch.executor import TorchExecutor
-from tokenmill.backends.torch.replay import Replayer
 from tokenmill.loading.checkpoints import open_model
 
 DENSE = ["llama", "gemma2", "gpt2", "bloom", "glm4", "olmo2"]
@@ -32,9 +32,7 @@ TORCH_DEVICES = [device for device in OTHER_DEVICES if not is_webgpu(device)]
 
 @pytest.fixture(autouse=True)
 def engines_know_triton(monkeypatch):
-    for module in ("load", "placement"):
-        monkeypatch.setattr(f"tokenmill.loading.{module}.open_backend", open_device)
-    monkeypatch.setattr("tokenmill.loading.placement.chosen_device", lambda device, threads: device)
+    let_engines_open(monkeypatch)
 
 
 def tolerance(device):
@@ -112,11 +110,7 @@ def expected(tiny):
 
 
 @pytest.mark.parametrize("other", OTHER_DEVICES)
-def test_mixed_batches_and_pages_from_a_tier(tiny, expected, other, monkeypatch):
-    taken, take = [], Replayer.take_ahead
-    monkeypatch.setattr(
-        Replayer, "take_ahead", lambda *given: taken.append(take(*given)) or taken[-1]
-    )
+def test_mixed_batches_and_pages_from_a_tier(tiny, expected, other):
     options = {"prefill_chunk_size": 19, "kv_cache_host_size": "8MB", "speculative_mode": "disable"}
     with quiet_engine(tiny, device=other, **options) as engine:
         assert_alike(traffic(engine), expected, other)
@@ -126,8 +120,6 @@ def test_mixed_batches_and_pages_from_a_tier(tiny, expected, other, monkeypatch)
         assert again.choices[0].logprobs.token_logprobs[0] == pytest.approx(
             expected[2][1][0], abs=5 * tolerance(other)
         )
-        if getattr(core_of(engine)._executor, "_replayer", None):
-            assert sum(logits is not None for logits in taken) >= 6
 
 
 @pytest.mark.parametrize("other", OTHER_DEVICES)

@@ -14,6 +14,13 @@ from tokenmill.backends.wgpu.backend import WgpuBackend
 REAL = os.environ.get("TOKENMILL_TEST_DEVICE")
 OTHER_DEVICES = [REAL] if REAL else ["torch-cpu", "triton", "vulkan"]
 KERNEL_DEVICE = REAL or "triton"
+# The half type, whether it uses Triton, and whether it replays steps.
+EMULATED = {
+    "triton": (torch.float32, True, False),
+    "triton-graphs": (torch.float32, True, True),
+    "torch-graphs": (torch.float32, False, True),
+    "torch-half": (torch.bfloat16, False, False),
+}
 HALF_ROUNDING = 1e-2
 WORD_ROUNDING = 1e-3
 
@@ -40,12 +47,22 @@ def rounding_of(device, cache="f16"):
 
 
 def open_device(device, threads=None):
-    """ "triton" is what runs on CUDA, in Triton's interpreter and without the graphs."""
+    """ "triton" is what runs on CUDA, in Triton's interpreter and without padding or graphs."""
     if is_webgpu(device):  # Without a process for each executor.
         kind, _, index = device.partition(":")
         return WgpuBackend(kind, int(index or 0))
+    if device in EMULATED:
+        return TorchBackend(Target(torch.device("cpu"), *EMULATED[device]), device)
     if device == "torch-cpu":  # Its threads would wait for the cores of other test processes.
         return select.open_backend(device, threads or 1)
-    if device != "triton":
-        return select.open_backend(device, threads)
-    return TorchBackend(Target(torch.device("cpu"), torch.float32, True, True), "triton")
+    backend = select.open_backend(device, threads)
+    if isinstance(backend, TorchBackend):  # Most tests load a model for a few steps.
+        backend.warms_up = False
+    return backend
+
+
+def let_engines_open(monkeypatch, opener=open_device):
+    """Engines then take the names of the devices that only tests have."""
+    for module in ("load", "placement"):
+        monkeypatch.setattr(f"tokenmill.loading.{module}.open_backend", opener)
+    monkeypatch.setattr("tokenmill.loading.placement.chosen_device", lambda device, threads: device)

@@ -22,6 +22,10 @@ from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan, Work
 
 _NO_ADJUSTMENTS = np.zeros(0, ADJUSTMENT)
+# Lookup needs a sequence's last token, which a chained row lacks. So steps are chained only once
+# it has found nothing so many times, and then it is asked at every so many steps.
+_CALM_STEPS = 3
+_STEPS_BETWEEN_LOOKUPS = 8
 
 
 @dataclass
@@ -37,7 +41,7 @@ class Step:
     samples: list[tuple[Work, list[ScoredRow]]] = field(default_factory=list)
     """For each work, the samples of its output rows, and then those of its draft."""
     error: StepError | None = None
-    """Set if the drafter has found no memory for the step's hidden states."""
+    """Set if the sampler, or a drafter that reads hidden states, has found no memory."""
 
 
 @dataclass
@@ -73,11 +77,30 @@ class StepQueue:
         # A step that only stores an encoder's output has no run.
         self._steps: deque[tuple[Step, _Run | None]] = deque()
         self.stages = 1 if self._async is None else self._async.depth
-        # After a draft, the position of a sequence's next row is unknown until the collect.
-        can_chain = self._async is not None and self._async.chains_steps
-        self._chains = can_chain and self.stages == 1 and speculator is None
-        self.depth = 2 if self._chains else self.stages
+        can_chain = self._async is not None and self._async.chains_steps and self.stages == 1
+        self._can_chain = can_chain and (speculator is None or speculator.only_looks_up)
+        self._steps_without_drafts = 0
+
+    @property
+    def depth(self) -> int:
         """How many steps in flight keep the executor busy."""
+        return 2 if self._chains else self.stages
+
+    @property
+    def _chains(self) -> bool:
+        """Whether the next step may take tokens from the newest, whose drafts would forbid it."""
+        if self._speculator is None:
+            return self._can_chain
+        calm = self._steps_without_drafts
+        return self._can_chain and calm >= _CALM_STEPS and calm % _STEPS_BETWEEN_LOOKUPS != 0
+
+    @property
+    def awaits_sampling(self) -> StepPlan | None:
+        """The newest plan in flight, if it has chained rows."""
+        if not self._steps:
+            return None
+        step, run = self._steps[-1]
+        return None if run is None or run.late_sampling is None else step.plan
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -90,8 +113,9 @@ class StepQueue:
     def submit(self, plan: StepPlan, scheduler: Scheduler, start: float) -> None:
         """Add drafts to the plan, and start it."""
         drafts = []
-        if self._speculator is not None:
+        if self._speculator is not None and self.chain_to is None:
             drafts = self._speculator.draft(plan, scheduler, self._draft_room)
+        has_drafts = any(draft.work.draft for draft in drafts)
         step, main = Step(plan, drafts, start), plan
         sources = [work for work in plan.work if work.start < work.sequence.source_length]
         if sources:
@@ -100,6 +124,7 @@ class StepQueue:
             step.seconds = time.monotonic() - began
             main = StepPlan([work for work in plan.work if work not in sources])
         self._steps.append((step, self._start(main) if main.work else None))
+        self._steps_without_drafts = 0 if has_drafts else self._steps_without_drafts + 1
 
     def send_sampling(self) -> None:
         """Tell the newest step how to sample, once the tokens of its chained rows are known."""
@@ -112,7 +137,11 @@ class StepQueue:
         step, run = self._steps.popleft()
         if run is None:
             return step
-        result = run.wait()
+        try:
+            result = run.wait()
+        except StepError as error:
+            step.error = StepError(str(error))  # The traceback would hold the step's memory.
+            return step
         rows, start = result.records.tolist(), 0
         for work in run.works:
             end = start + len(work.outputs) + len(work.draft)

@@ -1,13 +1,16 @@
 """Opens a torch device, finds what a model needs on it, and loads it."""
 
 import importlib.util
+import os
+import shutil
+import subprocess
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from tokenmill.backends.gpu_layout import weight_bytes
-from tokenmill.backends.torch import replay, sampling
+from tokenmill.backends.torch import sampling
 from tokenmill.backends.torch.executor import TorchExecutor
 from tokenmill.backends.torch.plain import OPERATIONS
 from tokenmill.backends.torch.state import page_bytes
@@ -28,6 +31,10 @@ from tokenmill.system import hardware, host
 # A slab of converted weights, and plain attention's scores.
 _WORKING_BYTES = 256_000_000
 _OLDEST_FOR_TRITON = (8, 0)
+# The AMD GPUs that have matrix instructions for bfloat16: CDNA 2 and RDNA 3, or later.
+_AMD_FOR_TRITON = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+# A card with at least so many bytes takes so many prompt tokens in a step.
+_CHUNK_TOKENS = ((60e9, 8192), (15e9, 2048))
 
 
 def open_torch(kind: str, index: int, threads: int | None) -> "TorchBackend":
@@ -44,13 +51,44 @@ def open_torch(kind: str, index: int, threads: int | None) -> "TorchBackend":
         raise ConfigError(
             f"The device {kind}:{index} is not available: torch {torch.__version__} {cause}."
         )
-    is_recent = kind == "rocm" or torch.cuda.get_device_capability(index) >= _OLDEST_FOR_TRITON
-    uses_triton = kind == "cuda" and is_recent
-    if uses_triton and importlib.util.find_spec("triton") is None:
-        raise ConfigError(f"The device cuda needs `{hardware.install_command('gpu')}`.")
-    half = torch.bfloat16 if is_recent else torch.float16
-    target = Target(torch.device("cuda", index), half, uses_triton, uses_triton)
-    return TorchBackend(target, f"{kind}:{index} ({torch.cuda.get_device_name(index)})")
+    card = torch.cuda.get_device_properties(index)
+    if kind == "rocm":
+        uses_triton, half = card.gcnArchName.startswith(_AMD_FOR_TRITON), torch.bfloat16
+    else:
+        uses_triton = (card.major, card.minor) >= _OLDEST_FOR_TRITON
+        half = torch.bfloat16 if uses_triton else torch.float16
+    if uses_triton:
+        _require_triton(kind)
+    target = Target(torch.device("cuda", index), half, uses_triton, replays=True)
+    backend = TorchBackend(target, f"{kind}:{index} ({card.name})")
+    backend.warms_up = True
+    if uses_triton:
+        sizes = (tokens for least, tokens in _CHUNK_TOKENS if card.total_memory >= least)
+        backend.chunk_tokens = next(sizes, None)
+    return backend
+
+
+def _require_triton(kind: str) -> None:
+    """Triton builds a launcher in C for each kernel, so it needs a compiler at run time."""
+    if importlib.util.find_spec("triton") is None:
+        raise ConfigError(f"The device {kind} needs `{hardware.install_command('gpu')}`.")
+    named = os.environ.get("CC")
+    if not any(map(shutil.which, [named] if named else ["gcc", "clang"])):
+        cause = f"CC names {named}, which is not a program" if named else "none is installed"
+        raise ConfigError(
+            f"The device {kind} needs a C compiler for Triton, and {cause}. "
+            "Install gcc or clang, or set CC to one."
+        )
+    from triton.runtime import driver
+
+    try:
+        driver.active.get_current_target()  # This builds the first such module.
+    except subprocess.CalledProcessError as error:
+        raise ConfigError(
+            f"The device {kind} needs Triton, whose C code {error.cmd[0]} could not compile. "
+            "Install the headers of Python and of the C library: on Debian, python3-dev and "
+            "libc6-dev."
+        ) from error
 
 
 class TorchBackend:
@@ -61,6 +99,8 @@ class TorchBackend:
         self.arithmetic = self.kernels
         self.is_software = target.device.type == "cpu"
         self.has_own_memory = target.is_cuda
+        self.chunk_tokens: int | None = None
+        self.warms_up = False
 
     def available_memory(self) -> int:
         if self._target.device.type == "mps":
@@ -84,11 +124,12 @@ class TorchBackend:
             live = set(assign_buffers(program).values())
             buffers += sum(4 * counts[buffer.rows] * buffer.width for buffer in live)
         if target.is_cuda and "main" in plan.programs:
-            buffers = max(buffers, self._profiled(plan, weights, capacity))
+            # Graphs keep their working memory apart from that of other runs, and pass values
+            # through buffers of their own.
+            peak = self._profiled(plan, weights, capacity) * (3 if target.replays else 1)
+            buffers = max(buffers, peak + sampling.BYTES_A_LOGIT * plan.vocabulary_size)
         if target.replays:
-            # The logits that the graphs share, and up to three copies in their working memory.
-            graphs = 4 * 4 * replay.most_rows(capacity) * plan.vocabulary_size
-            buffers += graphs + sum(pages) * replay.spare_pages(capacity.out_rows)
+            buffers += sum(pages)  # The spare pages, for rows that only pad.
         return Footprint(weight_bytes(plan.weights, weights), buffers, pages)
 
     def load(
@@ -107,7 +148,10 @@ class TorchBackend:
 
                 rank, all_reduce = peers.rank, ProcessGroup(peers, target).all_reduce
             loaded = DeviceWeights(plan.weights, weights, target)
-            return TorchExecutor(target, plan, loaded, capacity, rank, all_reduce)
+            executor = TorchExecutor(target, plan, loaded, capacity, rank, all_reduce)
+            if self.warms_up:
+                executor.warm_up()
+            return executor
 
     def rehearsal(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
@@ -146,5 +190,4 @@ class TorchBackend:
             before = torch.cuda.memory_allocated()
             torch.cuda.reset_peak_memory_stats()
             executor.forward(batch)
-            peak = int(torch.cuda.max_memory_allocated() - before)
-        return peak + sampling.BYTES_A_LOGIT * plan.vocabulary_size
+            return int(torch.cuda.max_memory_allocated() - before)

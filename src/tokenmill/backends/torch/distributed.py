@@ -5,12 +5,22 @@ import tempfile
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as distributed
 
 from tokenmill.backends.torch.target import Target
 from tokenmill.config.stall_timeout import stall_seconds
 from tokenmill.contracts.backend import Peers
+
+
+def interface_of(host: str) -> str | None:
+    """The network interface that has this address. IPv6 addresses may end in %zone."""
+    wanted = host.removeprefix("::ffff:").partition("%")[0]
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(own.address.partition("%")[0] == wanted for own in addresses):
+            return str(name)
+    return None
 
 
 class ProcessGroup:
@@ -23,6 +33,9 @@ class ProcessGroup:
         if target.is_cuda:
             # By default, a failure would end the process, and its other models.
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+            if (interface := interface_of(peers.host)) is not None:
+                # NCCL would take the first interface, which the other ranks may not reach.
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
             options = distributed.ProcessGroupNCCL.Options()
             options._timeout = self._stall_seconds
             self._group = distributed.ProcessGroupNCCL(store, peers.rank, peers.size, options)

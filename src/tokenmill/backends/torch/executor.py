@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,33 +11,23 @@ import numpy as np
 import torch
 
 from tokenmill.backends.batch_slices import middle_row, rows_of
-from tokenmill.backends.torch import replay
 from tokenmill.backends.torch.fusion import Fusions, fusions_of
 from tokenmill.backends.torch.inputs import Inputs
 from tokenmill.backends.torch.plain import PlainRun
+from tokenmill.backends.torch.replay import Replayer
 from tokenmill.backends.torch.run import Model, SumOverRanks
-from tokenmill.backends.torch.sampling import sample
+from tokenmill.backends.torch.sampling import Sampled, sample
 from tokenmill.backends.torch.state import StatePages
 from tokenmill.backends.torch.target import Target, out_of_memory_as
+from tokenmill.backends.torch.warm_up import blank_batch, sampling_variants, whole_inputs
 from tokenmill.backends.torch.weights import DeviceWeights
-from tokenmill.contracts.backend import Capacity
+from tokenmill.contracts.backend import Capacity, StepResult
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import EngineDeadError, StepError
 from tokenmill.contracts.sampling import Records, SamplingMetadata
 from tokenmill.ir.arrays import F32
-from tokenmill.ir.ops import Op
-from tokenmill.ir.ops.all_gather import AllGather
-from tokenmill.ir.ops.all_reduce import AllReduce
-from tokenmill.ir.ops.attention import Attention
-from tokenmill.ir.ops.input import Input
-from tokenmill.ir.ops.mean_rows import MeanRows
-from tokenmill.ir.ops.moe import MoE
 from tokenmill.ir.plan import ModelPlan
 
-# Running ahead wastes a step when a prompt or a draft comes next, so it waits for a calm spell.
-_CALM_STEPS = 3
-# These read the batch on the host, or wait for other ranks.
-_NOT_REPLAYED = (Input, MeanRows, AllReduce, AllGather)
 _NO_MEMORY = "The device ran out of memory. A lower gpu_memory_utilization leaves more for steps."
 
 
@@ -59,11 +50,34 @@ class _Programs:
 
         return FastRun(self.model, inputs, traced, fusions=self.fusions[program])
 
-    def finish(self, program: str, inputs: Inputs) -> list[torch.Tensor]:
-        return self.start(program, inputs).finish()
+
+class _Stopwatch:
+    """Times work on the device's own clock, which leaves out the wait behind earlier steps."""
+
+    def __init__(self, target: Target) -> None:
+        self._is_cuda = target.is_cuda
+        self._began = time.monotonic()
+        self._events: list[torch.cuda.Event] = []
+        self.mark()
+
+    def mark(self) -> None:
+        if self._is_cuda:
+            self._events.append(torch.cuda.Event(enable_timing=True))
+            self._events[-1].record()
+
+    def seconds(self) -> float:
+        """Waits for the work before the last mark."""
+        if not self._is_cuda:
+            return time.monotonic() - self._began
+        self._events[-1].synchronize()
+        return float(self._events[0].elapsed_time(self._events[-1])) / 1000
 
 
 class TorchExecutor:
+    """An `AsyncExecutor` too, since a GPU runs its launches in order while the host goes on."""
+
+    depth = 1
+
     def __init__(
         self,
         target: Target,
@@ -73,7 +87,7 @@ class TorchExecutor:
         rank: int = 0,
         all_reduce: SumOverRanks | None = None,
     ) -> None:
-        spares = replay.spare_pages(capacity.out_rows) if target.replays else 0
+        spares = int(target.replays)  # For the rows that only pad.
         state = [
             StatePages(group, pages + spares, target.device)
             for group, pages in zip(plan.state, capacity.pages, strict=True)
@@ -84,33 +98,65 @@ class TorchExecutor:
         fusions = {name: fusions_of(own, plan.state) for name, own in plan.programs.items()}
         self._programs = _Programs(self._model, plan, fusions)
         self._outputs: list[torch.Tensor] = []
-        self._calm_steps = 0
-        self._replayer: replay.Replayer | None = None
-        can_replay = target.uses_triton and target.replays and "main" in plan.programs
-        if can_replay and self._has_fixed_shapes():
-            run = partial(self._programs.finish, "main")
-            self._replayer = replay.Replayer(self._model, run, capacity)
+        self._capacity = capacity
+        self._replayer: Replayer | None = None
+        if target.replays and "main" in plan.programs:
+            self._replayer = Replayer(plan, capacity, target, partial(self._programs.start, "main"))
+        self.chains_steps = self._replayer is not None
+
+    def warm_up(self) -> None:
+        """Compile every kernel and capture every usual graph, so that no request waits for that."""
+        assert self._target.replays, "it writes to the spare pages"
+        # Other ranks may still be loading.
+        all_reduce, self._model.all_reduce = self._model.all_reduce, lambda x: None
+        try:
+            for name, batch in whole_inputs(self._plan, self._capacity):
+                self._programs.start(name, Inputs.of(batch, self._target)).finish()
+            if self._replayer is None:
+                return
+            for shape in self._replayer.padding.usual_shapes():
+                batch = blank_batch(self._plan, self._capacity, shape)
+                logits, *_ = self._replayer.run(batch, shape)
+        finally:
+            self._model.all_reduce = all_reduce
+        if self._plan.programs["main"].result.rows == "outputs":
+            for sampling in sampling_variants(logits.shape[1], self._capacity):
+                blank = logits.new_zeros((len(sampling.params), logits.shape[1]))
+                sample(blank, sampling, self._target).records()
 
     def forward(self, batch: Batch) -> F32:
         with self._target.current():
             return _to_host(self._logits(batch))
 
     def step(self, batch: Batch, sampling: SamplingMetadata) -> Records:
+        known: Future[SamplingMetadata] = Future()
+        known.set_result(sampling)
+        return self.submit(batch, known)().records
+
+    def submit(self, batch: Batch, sampling: Future[SamplingMetadata]) -> Callable[[], StepResult]:
         with self._target.current():
+            stopwatch = _Stopwatch(self._target)
             logits = self._logits(batch)
-            if not len(sampling.params):
-                _to_host(logits.sum())  # The engine sizes its chunks by the time that a step takes.
-                return sampling.empty_result()
-            with out_of_memory_as(StepError, _NO_MEMORY):
-                sampled = sample(logits, sampling, self._target)
-            self._run_ahead(batch, sampled.tokens)
-            records = sampled.records()
-        if self._replayer is not None:
-            self._replayer.note_tokens(records["token"][:, 0].copy())
-        return records
+        sampled: Future[Sampled | None] = Future()
+
+        def start_sampling(known: Future[SamplingMetadata]) -> None:
+            try:
+                with self._target.current():
+                    own = self._sample(logits, known.result())
+                    stopwatch.mark()
+                sampled.set_result(own)
+            except Exception as error:  # A future only logs what its callbacks raise.
+                sampled.set_exception(error)
+
+        def collect() -> StepResult:
+            own = sampled.result(timeout=0)
+            records = sampling.result().empty_result() if own is None else own.records()
+            return StepResult(records, stopwatch.seconds())
+
+        sampling.add_done_callback(start_sampling)
+        return collect
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
-        self._forget()
         run = self._programs.start(program, Inputs.of(batch, self._target))
         steps, is_done = run.steps(), False
         while not is_done:
@@ -128,8 +174,18 @@ class TorchExecutor:
         return memoryview(self._model.state[group].pages[page].to("cpu", copy=True).numpy())
 
     def import_page(self, group: int, page: int, data: memoryview) -> None:
-        self._forget()
         self._model.state[group].pages[page] = self._target.upload(np.frombuffer(data, np.uint8))
+
+    def _sample(self, logits: torch.Tensor, sampling: SamplingMetadata) -> Sampled | None:
+        if not len(sampling.params):
+            if self._target.device.type == "mps":  # Without events, only waiting times a step.
+                torch.mps.synchronize()
+            return None
+        with out_of_memory_as(StepError, _NO_MEMORY):
+            sampled = sample(logits, sampling, self._target)
+        if self._replayer is not None:
+            self._replayer.keep_sampled(sampled.tokens)
+        return sampled
 
     def _logits(self, batch: Batch) -> torch.Tensor:
         for group, source, target in batch.copies.tolist():
@@ -145,6 +201,7 @@ class TorchExecutor:
         failure = StepError if self._model.all_reduce is None else EngineDeadError
         with contextlib.suppress(StepError), out_of_memory_as(failure, _NO_MEMORY):
             return self._outputs_of(batch)
+        batch = self._unchained(batch)
         rows, middle = len(batch.tokens), middle_row(batch, self._plan.programs["main"])
         if middle is None or any(group.kind == "recurrent" for group in self._plan.state):
             raise StepError(_NO_MEMORY)
@@ -155,41 +212,13 @@ class TorchExecutor:
         return [torch.cat(pair) for pair in zip(*halves, strict=True)]
 
     def _outputs_of(self, batch: Batch) -> list[torch.Tensor]:
-        if self._replayer is None or not replay.is_replayable(batch):
-            self._forget()
-            return self._programs.finish("main", Inputs.of(batch, self._target))
-        rows = replay.by_row(batch)
-        logits = self._replayer.take_ahead(rows)
-        return self._replayer.run(rows) if logits is None else [logits]
+        if self._replayer is not None and (shape := self._replayer.padding.shape_of(batch)):
+            return self._replayer.run(batch, shape)
+        inputs = Inputs.of(self._unchained(batch), self._target)
+        return self._programs.start("main", inputs).finish()
 
-    def _run_ahead(self, batch: Batch, tokens: torch.Tensor) -> None:
-        has_draft = len(batch.tokens) > len(batch.past_lens) or batch.extra_pages is not None
-        decodes = replay.is_replayable(batch) and not has_draft
-        self._calm_steps = self._calm_steps + 1 if decodes else 0
-        if self._replayer is None or self._calm_steps < _CALM_STEPS:
-            return
-        has_room = batch.positions.max() + 1 < self._plan.context_window
-        if has_room and not self._plan.programs["main"].taps:
-            try:
-                self._replayer.run_ahead(batch, tokens)
-            except torch.OutOfMemoryError:
-                self._calm_steps = 0
-
-    def _forget(self) -> None:
-        if self._replayer is not None:
-            self._replayer.forget()
-
-    def _has_fixed_shapes(self) -> bool:
-        """Whether no operation of the main program looks at the batch on the host."""
-
-        def is_fixed(op: Op) -> bool:
-            if isinstance(op, Attention):
-                return op.out.source in self._programs.fusions["main"].attentions
-            if isinstance(op, MoE):
-                return self._model.weights.are_contiguous(op.gate_up, op.down)
-            return op.slot is None and not isinstance(op, _NOT_REPLAYED)
-
-        return bool(self._plan.state) and all(map(is_fixed, self._plan.programs["main"].ops))
+    def _unchained(self, batch: Batch) -> Batch:
+        return batch if self._replayer is None else self._replayer.unchained(batch)
 
 
 def _to_host(tensor: torch.Tensor) -> F32:

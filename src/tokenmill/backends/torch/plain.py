@@ -57,16 +57,29 @@ _COMBINATIONS = {"add": torch.add, "subtract": torch.sub, "multiply": torch.mul}
 
 class PlainRun(Run):
     def steps(self) -> Generator[None]:
-        """Yields after each operation, and frees what nothing will read again."""
+        """Yields after each operation."""
+        for op in self.operations():
+            self.execute(op)
+            yield
+
+    def operations(self) -> Iterator[Op]:
+        """Each operation, for the caller to run. It then frees what nothing will read again."""
         last_readers = {v.source: id(op) for op in self.program.ops for v in self._needs(op)}
         unneeded = defaultdict(list)
         for source in last_readers.keys() - {v.source for v in self.program.outputs.values()}:
             unneeded[last_readers[source]].append(source)
         for op in self.program.ops:
-            self._run(op)
+            yield op
             for source in unneeded[id(op)]:
                 self.results.pop(source, None)
-            yield
+
+    def execute(self, op: Op) -> None:
+        self._run(op)
+
+    def operands(self, op: Op) -> list[Value]:
+        """One value of each result that the operation reads."""
+        found = {value.source: value for value in self._needs(op) if value.source in self.results}
+        return list(found.values())
 
     def finish(self) -> list[torch.Tensor]:
         """The program's outputs, in their order."""
@@ -109,7 +122,7 @@ def expert_activations(
 
 @OPERATIONS.runs(Input)
 def _input(run: Run, op: Input) -> torch.Tensor:
-    return run.model.target.upload(run.inputs.batch.inputs[op.name])
+    return run.inputs.named[op.name]
 
 
 @OPERATIONS.runs(Embed, "stand_in")
@@ -180,7 +193,7 @@ def _rotation(run: Run, op: Rotation) -> torch.Tensor:
     if op.positions is None:
         positions = run.inputs.arrays["positions"].float()[:, None]
     else:
-        positions = run.read(op.positions)[:, list(op.axes)]
+        positions = run.read(op.positions)[:, run.model.constant(op.axes).long()]
     if op.offset:
         positions = positions + op.offset
     angles = positions * run.model.constant(op.frequencies)
@@ -237,6 +250,7 @@ def _router(run: Run, op: Router) -> tuple[torch.Tensor, torch.Tensor]:
 
 @OPERATIONS.runs(MoE, "no_gate", "limit", "up_offset", "biases", "weighs_inputs")
 def _moe(run: Run, op: MoE) -> torch.Tensor:
+    run.inputs.require_host()
     x, ids, weights = run.held(op.x), run.held(op.expert_ids), run.read(op.expert_weights)
     gate_up, down = (run.model.weights.stacks[name].members for name in (op.gate_up, op.down))
     out = x.new_zeros((len(x), op.out.width), dtype=torch.float32)
@@ -293,6 +307,7 @@ def _all_gather(run: Run, op: AllGather) -> torch.Tensor:
 
 def _summed_over_ranks(run: Run, op: AllReduce | AllGather, first_column: int) -> torch.Tensor:
     assert run.model.all_reduce is not None, "a sharded plan needs peers"
+    run.inputs.require_host()
     x = run.read(op.x)
     out = x.new_zeros((len(x), op.out.width))
     out[:, first_column : first_column + op.x.width] = x

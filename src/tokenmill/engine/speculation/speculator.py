@@ -146,6 +146,11 @@ class Speculator:
     def drafters(self) -> list[Drafter]:
         return [source.drafter for source in (self._lookup, self._model) if source is not None]
 
+    @property
+    def only_looks_up(self) -> bool:
+        """Whether it may skip steps, since no model follows them and no length was asked for."""
+        return self._model is None and not self._fixed_length
+
     def draft(
         self, plan: StepPlan, scheduler: Scheduler, room: Callable[[Work], int]
     ) -> list[Draft]:
