@@ -1,6 +1,7 @@
 """The devices that stand in for GPUs, or the real one that TOKENMILL_TEST_DEVICE names."""
 
 import os
+import re
 
 import torch
 import triton
@@ -65,4 +66,4 @@ def let_engines_open(monkeypatch, opener=open_device):
     """Engines then take the names of the devices that only tests have."""
     for module in ("load", "placement"):
         monkeypatch.setattr(f"tokenmill.loading.{module}.open_backend", opener)
-    monkeypatch.setattr("tokenmill.loading.placement.chosen_device", lambda device, threads: device)
+    monkeypatch.setattr("tokenmill.config.models._DEVICES", re.compile(".+"))

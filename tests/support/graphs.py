@@ -66,11 +66,26 @@ def _binder(kernel):
     return jit.create_function_from_signature(kernel.signature, kernel.params, backend)
 
 
-class EmulatedGraphs:
-    """A `Recorder`. A replay repeats the launches on the same tensors, and runs no other Python."""
-
+class CountingRecorder:
     def __init__(self):
         self.graphs = self.replays = 0
+
+    def around(self, recorder):
+        self._recorder = recorder
+        return self
+
+    def record(self, stretches):
+        replays = self._recorder.record(stretches)
+        self.graphs += len(replays)
+        return [partial(self._replay, replay) for replay in replays]
+
+    def _replay(self, replay):
+        self.replays += 1
+        replay()
+
+
+class EmulatedGraphs:
+    """A `Recorder`. A replay repeats the launches on the same tensors, and runs no other Python."""
 
     def record(self, stretches):
         # A capture must have no effect, so what it has overwritten is put back.
@@ -82,11 +97,9 @@ class EmulatedGraphs:
             replays.append(partial(self._replay, capture.calls))
         for storage, content in before.values():
             storage.copy_(content)
-        self.graphs += len(replays)
         return replays
 
     def _replay(self, calls):
-        self.replays += 1
         for call in calls:
             call()
 

@@ -227,6 +227,16 @@ class Backend(Protocol):
 
 
 @runtime_checkable
+class ChunkingBackend(Protocol):
+    chunk_tokens: int | None
+    """The prompt tokens that it takes to keep the device busy, if the usual chunk is too few."""
+
+
+def chunk_tokens_of(backend: Backend) -> int | None:
+    return backend.chunk_tokens if isinstance(backend, ChunkingBackend) else None
+
+
+@runtime_checkable
 class LendingBackend(Protocol):
     """A back end on which a draft head can read its target's weights, without a copy of them."""
 

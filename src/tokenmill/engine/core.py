@@ -178,7 +178,9 @@ class EngineCore:
             except StepError as error:
                 self._fail_plan(plan, error)
         has_run = bool(plan.work or self._in_flight)
-        if len(self._in_flight) >= (self._in_flight.depth if plan.work else 1):
+        if self._in_flight and not plan.work:
+            self._collect()
+        while len(self._in_flight) >= self._in_flight.depth:
             self._collect()
         if self._long_spans.has_work():
             has_run = True
@@ -214,11 +216,11 @@ class EngineCore:
         self._pacer.observe(step.plan, step.seconds)
         if step.error is not None:
             self._fail_plan(step.plan, step.error)
-            return
-        self._accept(step)
-        if self._speculator is not None:
-            self._speculator.observe(step.plan, step.drafts, step.seconds)
-        if (following := self._in_flight.chain_to) is not None:
+        else:
+            self._accept(step)
+            if self._speculator is not None:
+                self._speculator.observe(step.plan, step.drafts, step.seconds)
+        if (following := self._in_flight.awaits_sampling) is not None:
             self._commit(self.scheduler.confirm_chained_rows(following))
             self._in_flight.send_sampling()
 
@@ -254,7 +256,9 @@ class EngineCore:
 
     def _accept(self, step: Step) -> None:
         deltas: dict[str, list[Delta]] = {}
-        drafted = {draft.work for draft in step.drafts}
+        # Once a step is chained to this one, the scratch pages are its rows' and no draft's.
+        is_followed = self._in_flight.awaits_sampling is not None
+        drafted = set() if is_followed else {draft.work for draft in step.drafts}
         # When each choice had its last token, which for nearly all was in the same step.
         last_times: list[float] = []
         now = time.monotonic()

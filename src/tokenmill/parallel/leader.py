@@ -9,7 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.contracts.backend import Backend, Capacity, Footprint, NativeExecutor, WeightSource
+from tokenmill.contracts.backend import (
+    Backend,
+    Capacity,
+    Footprint,
+    NativeExecutor,
+    WeightSource,
+    chunk_tokens_of,
+)
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.contracts.sampling import Records, SamplingMetadata
@@ -98,6 +105,7 @@ class ShardedBackend:
         self.kernels = ranks.local.kernels
         self.arithmetic = f"{ranks.size} ranks of {ranks.local.arithmetic}"
         self.has_own_memory = ranks.local.has_own_memory
+        self.chunk_tokens = chunk_tokens_of(ranks.local)
 
     def available_memory(self) -> int:
         return self._ranks.memories * self._ranks.local.available_memory()

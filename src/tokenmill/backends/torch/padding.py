@@ -137,7 +137,9 @@ class Padding:
             out_rows=_longer(batch.out_rows, self.out_rows(shape)),
             token_types=by_row(batch.token_types, 0),
             adapters=by_row(batch.adapters, -1) if shape.has_adapters else None,
-            source_lens=None if batch.source_lens is None else _longer(batch.source_lens, sequences),
+            source_lens=None
+            if batch.source_lens is None
+            else _longer(batch.source_lens, sequences),
             state_reads=None if reads is None else _longer(reads.T, sequences, -1).T,
             extra_pages=extra,
         )

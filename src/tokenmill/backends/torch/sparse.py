@@ -140,6 +140,7 @@ def _attend(run: Run, op: BlockAttention, span: _Span) -> torch.Tensor:
 
 @OPERATIONS.runs(Compress)
 def _compress(run: Run, op: Compress) -> torch.Tensor:
+    run.inputs.require_host()
     x, phases = run.read(op.x), run.inputs.arrays["places"] % op.stride
     gates = torch.zeros_like(x) if op.gates is None else run.read(op.gates)
     if op.bias is not None:
