@@ -7,6 +7,8 @@ const assets = "../src/tokenmill/server/page/assets";
 const { metafile } = await build({
   entryPoints: { vendor: "libraries.js" },
   outdir: assets,
+  loader: { ".woff2": "file" },
+  assetNames: "vendor",
   bundle: true,
   minify: true,
   format: "esm",

@@ -13,6 +13,7 @@ import sql from "highlight.js/lib/languages/sql";
 import xml from "highlight.js/lib/languages/xml";
 import yaml from "highlight.js/lib/languages/yaml";
 import { h } from "preact";
+import "temml/dist/Temml-Local.css";
 import "uplot/dist/uPlot.min.css";
 
 const languages = { bash, cpp, go, java, javascript, json, python, rust, sql, xml, yaml };

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.browser import chromium, opened
 from tests.support.checkpoints import SMOL
 from tests.support.puppet import Puppet, tool_folder
 from tests.support.servers import running_server, server_in_thread
@@ -40,3 +41,15 @@ def theatre(tiny, family_folder, tmp_path_factory):
         server.puppet = Puppet(server.engine("puppet"))
         server.will_write = server.puppet.will_write
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, theatre):
+    with opened(browser, theatre.url) as page:
+        yield page

@@ -1,253 +1,351 @@
-"""The web page, in Chromium."""
+"""The web page's Chat and Compare views, in Chromium and Firefox."""
 
+import base64
 import json
 import re
-from pathlib import Path
+import signal
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium, opened
+from tests.support.browser import opened
+from tests.support.chat_page import (
+    attach,
+    box,
+    button,
+    expect_messages,
+    open_version_1,
+    picker,
+    say,
+    send,
+    turns,
+)
 from tests.support.faults import Gate, core_of, wait_until
+from tests.support.firefox import ENTER, firefox
 from tests.support.images import file_of, noise
-from tests.support.servers import server_in_thread
+from tests.support.servers import running_server, server_in_thread
 
 HOSTILE = (
     "<script>window.hit = 1</script> <img src=x onerror='window.hit = 1'>\n\n"
-    "[link](javascript:window.hit=1) ![secret](http://127.0.0.1:9/a.png)"
+    "[link](javascript:window.hit=1) ![secret](http://127.0.0.1:9/a.png)\n\n"
+    r"$\href{javascript:window.hit=1}{x}$ $\text{<img src=x>}$"
 )
-SAMPLE = Path(__file__).parents[1] / "compatibility/samples/conversation-1.json"
-# Through the browser's own interface, so that the names of the database and the store are pinned.
-STORE_AND_LIST = """async (records) => {
-  const done = (request) => new Promise((resolve, reject) => {
-    request.onsuccess = () => resolve(request.result);
-    request.onerror = () => reject(request.error);
-  });
-  const opening = indexedDB.open("tokenmill");
-  opening.onupgradeneeded = () => opening.result.createObjectStore("conversations");
-  const database = await done(opening);
-  const store = database.transaction("conversations", "readwrite").objectStore("conversations");
-  for (const record of records) store.put(record, record.id);
-  return done(store.getAll());
+MARKDOWN = r"""2*3*4 and x**2 + y**2, *but* **this** costs $5 or $10.
+
+1. Run $a_1 * b_2$ and \(\sqrt{2}\):
+   ```python
+   def f():
+       pass
+   ```
+2. Keep `$x$` and $\nonsense$.
+
+So:
+$$
+\frac{1}{2}
+- x
+$$
+
+| Planet | Mass | Distance | Period | Radius |
+|---|--:|---|---|---|
+| Jupiter | 1898187000000 | 778479000 | 4332.589 | 69911.000 |
+"""
+WEATHER = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+PICTURE = ("a.png", file_of(noise(0)), "image/png")
+LINE_COUNT = """(element) => {
+  const range = new Range();
+  range.selectNodeContents(element);
+  return range.getClientRects().length;
 }"""
-# The page learns what is stored only when `answerLate` is called.
-SLOW_STORAGE = """
-const getAll = IDBObjectStore.prototype.getAll;
-IDBObjectStore.prototype.getAll = function () {
-  const [request, late] = [getAll.call(this), {}];
-  request.onsuccess = () => {
-    late.result = request.result;
-    window.answerLate = () => late.onsuccess();
-  };
-  return late;
-};"""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
+def change_settings(page, **typed):
+    button(page, "Settings").click()
+    for name, text in typed.items():
+        page.locator(f"dialog [name={name}]").fill(text)
+    button(page, "Done").click()
 
 
-@pytest.fixture
-def page(browser, theatre):
-    with opened(browser, theatre.url) as page:
-        yield page
+def test_markdown_formulas_and_a_narrow_screen(page):
+    reply = {"role": "assistant", "model": "puppet", "content": MARKDOWN}
+    open_version_1(page, [{"role": "user", "content": "Hello"}, reply])
+    text = page.locator(".markdown")
+    first = "2*3*4 and x**2 + y**2, but this costs $5 or $10."
+    expect(text.locator("p").first).to_have_text(first)
+    expect(text.locator("em, strong")).to_have_text(["but", "this"])
+    expect(text.locator("math")).to_have_text(["a1∗b2", "2", "12−x"])
+    expect(text.locator("li").last).to_have_text(r"Keep $x$ and \nonsense.")
+    assert text.locator("li pre").text_content() == "def f():\n    pass"
+    expect(text.locator("li .hljs-keyword")).to_have_text(["def", "pass"])
+    expect(button(text.locator("li"), "Copy code")).to_be_visible()
+
+    page.set_viewport_size({"width": 320, "height": 640})
+    assert [cell.evaluate(LINE_COUNT) for cell in text.locator("td").all()] == [1] * 5
+    for selector in ("html", "#view-chat", ".transcript"):
+        assert page.locator(selector).evaluate("(one) => one.scrollWidth <= one.clientWidth")
+    expect(page.locator(".toolbar .picker > span")).to_be_in_viewport(ratio=1)
+    button(page, "Conversations").click()
+    expect(button(page, "New chat")).to_be_focused()
+    page.keyboard.press("Escape")
+    expect(button(page, "Conversations")).to_be_focused()
 
 
-def say(page, text):
-    replies = page.locator(".assistant footer")
-    before = replies.count()
-    page.get_by_label("Message", exact=True).fill(text)
-    page.keyboard.press("Enter")
-    expect(replies).to_have_count(before + 1)
-    return page.locator(".assistant").last
-
-
-def test_markdown_reasoning_and_speed(theatre, page):
-    theatre.will_write("<think>\nHm.</think>\n\n**Bold**\n\n```python\ndef f(): pass\n```")
-    reply = say(page, "Hello")
-    expect(reply.locator("strong")).to_have_text("Bold")
-    expect(reply.locator("pre .hljs-keyword").first).to_have_text("def")
+def test_reasoning_is_folded_and_text_stays_text(theatre, page):
+    theatre.will_write(f"<think>\nHm.</think>\n\n{HOSTILE}")
+    reply = say(page, HOSTILE)
+    expect(reply).to_contain_text("<script>window.hit = 1</script>")
+    expect(page.locator(".user")).to_contain_text("<script>window.hit = 1</script>")
+    assert page.locator("main script, .message img, [href^=javascript]").count() == 0
+    assert page.evaluate("window.hit") is None
+    assert "default-src 'none'" in theatre.http.get("/").headers["content-security-policy"]
     expect(reply.locator(".speed")).to_contain_text(re.compile(r"\d tokens/s"))
     expect(reply.get_by_text("Hm.")).to_be_hidden()
     reply.get_by_text("Reasoning").click()
     expect(reply.get_by_text("Hm.")).to_be_visible()
 
 
-def test_model_and_user_text_stays_text(theatre, page):
-    theatre.will_write(HOSTILE)
-    reply = say(page, HOSTILE)
-    expect(reply).to_contain_text("<script>window.hit = 1</script>")
-    expect(page.locator(".user")).to_contain_text("<script>window.hit = 1</script>")
-    assert page.locator("main script, .message img, a[href^=javascript]").count() == 0
-    assert page.evaluate("window.hit") is None
-    assert "default-src 'none'" in theatre.http.get("/").headers["content-security-policy"]
-
-
-def test_settings_retry_edit_and_a_reload(theatre, page):
-    page.get_by_role("button", name="Settings").click()
-    page.get_by_label("System prompt").fill("Be brief.")
-    page.get_by_label("Seed").fill("7")
-    page.keyboard.press("Enter")
-    theatre.will_write("First")
+def test_settings_are_checked_shown_and_not_inherited_unasked(theatre, page):
+    change_settings(page, system="Be brief.", seed="7", top_p="1.5", tools="[1]")
+    expect(page.locator("dialog [aria-invalid=true]")).to_have_count(2)
+    page.keyboard.press("Escape")
+    expect(page.locator(".in-force")).to_have_text("Seed 7 · System prompt: Be brief.")
+    theatre.will_write("Yes")
     with page.expect_request("**/chat/completions") as request:
         say(page, "One")
     assert request.value.post_data_json["seed"] == 7
     assert "Be brief." in theatre.puppet.prompt
-    theatre.will_write("Second")
-    page.get_by_role("button", name="Retry").click()
-    expect(page.locator(".assistant:has(footer) .markdown")).to_have_text(["Second"])
+    button(page, "New chat").click()
     say(page, "Two")
-    theatre.will_write("Third")
-    page.get_by_role("button", name="Edit").first.click()
-    page.get_by_label("Edited message").fill("Changed")
+    assert "Be brief." not in theatre.puppet.prompt
+
+    button(page, "Settings").click()
+    page.get_by_label("Start new chats with these settings").check()
+    page.get_by_label("Seed").fill("8")
     page.keyboard.press("Enter")
-    expect(page.locator(".assistant:has(footer) .markdown")).to_have_text(["Third"])
-    page.reload()
-    expect(page.locator(".message p")).to_have_text(["Changed", "Third"])
-    page.get_by_role("button", name="New chat").click()
-    expect(page.locator(".message")).to_have_count(0)
-    page.get_by_role("button", name="Changed", exact=True).click()
-    expect(page.locator(".message")).to_have_count(2)
-    page.on("dialog", lambda dialog: dialog.accept())
-    page.get_by_role("button", name="Delete").click()
-    expect(page.locator(".history li")).to_have_count(0)
+    button(page, "New chat").click()
+    expect_messages(page)
+    expect(page.locator(".in-force")).to_have_text("Seed 8")
 
 
-def test_a_stored_conversation_opens_whole_and_a_later_version_is_left_alone(page):
-    sample, later = json.loads(SAMPLE.read_text()), {"version": 2, "id": "0-0-0-0"}
-    page.evaluate(STORE_AND_LIST, [sample, later])
-    page.reload()
-    expect(page.locator(".history .title")).to_have_text(["What is this?"])
-    page.locator(".history .title").click()
-    expect(page.locator(".user p")).to_have_text(["What is this?", "And now?"])
-    expect(page.get_by_alt_text("Attached image")).to_have_js_property("naturalWidth", 2)
-    answered, failed = page.locator(".assistant").all()
-    expect(answered.locator(".markdown")).to_have_text(["Red, then blue.", "Two dots."])
-    speed = r"^20.* tokens/s · 9 tokens · first after 500 ms · 16 of 30 .* · cut off"
-    expect(answered.locator(".speed")).to_have_text(re.compile(speed))
-    expect(failed.get_by_role("alert")).to_have_text("The server cannot be reached.")
-    expect(page.get_by_label("Model")).to_have_value("seeing")
-    page.get_by_role("button", name="Settings").click()
-    expect(page.get_by_label("System prompt")).to_have_value("Be brief.")
-    expect(page.get_by_label("Seed")).to_have_value("7")
-    assert page.evaluate(STORE_AND_LIST, []) == [later, sample]
+def test_a_tool_call_is_shown_and_takes_its_result(theatre, page):
+    change_settings(page, tools=json.dumps(WEATHER))
+    call = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+    theatre.will_write(f"<tool_call>\n{call}\n</tool_call>")
+    reply = say(page, "Is it cold?")
+    expect(reply.locator("figcaption")).to_have_text("Tool call: weather")
+    expect(reply.locator("pre")).to_have_text('{"city": "Oslo"}')
+    theatre.will_write("Yes")
+    page.get_by_label("Result of weather").fill("-3 degrees")
+    button(page, "Send the results").click()
+    expect_messages(page, "Is it cold?", "", "Yes")
+    assert re.search("Oslo.*-3 degrees", theatre.puppet.prompt, re.S)
 
 
-def test_a_chat_begun_before_the_stored_ones_are_read_stays(theatre, page):
-    page.evaluate(STORE_AND_LIST, [json.loads(SAMPLE.read_text())])
-    page.add_init_script(SLOW_STORAGE)
-    page.reload()
-    wait_until(lambda: page.evaluate("'answerLate' in window"), 60)
-    theatre.will_write("Early")
-    say(page, "Hello")
-    page.evaluate("window.answerLate()")
-    expect(page.locator(".history .title")).to_have_text(["Hello", "What is this?"])
-    expect(page.locator(".assistant .markdown")).to_have_text(["Early"])
+def test_a_full_context_offers_to_go_on(theatre, page):
+    window = theatre.http.get("/describe/puppet").json()["context_window"]
+    open_version_1(page, turns(10, answer="Answer {} " + "§" * (window // 10)))
+    theatre.will_write("Yes")
+    expect(say(page, "More").get_by_role("alert")).to_contain_text("maximum context length")
+    button(page, "Go on without the oldest turns").click()
+    reply = page.locator(".assistant").last
+    expect(reply.locator(".speed")).to_contain_text("tokens")
+    left_out = int(re.search(r"first (\d+) messages", reply.locator(".left-out").inner_text())[1])
+    sent = re.findall(r"Question (\d)", theatre.puppet.prompt)
+    assert sent == [str(number) for number in range(left_out // 2, 10)] != []
+    expect(page.locator(".branches")).to_have_count(0)
+    meter = page.get_by_role("progressbar", name="Context")
+    expect(meter).to_have_attribute("max", str(window))
+    assert window // 5 < int(meter.get_attribute("value")) < window
+
+    expect(say(page, "§" * window)).to_contain_text("This turn alone fills the context")
+    expect(say(page, "Shorter").locator(".markdown")).to_have_text("Yes")
+    expect(page.locator(".user")).to_have_count(13)
 
 
-def test_stop_keeps_the_text_and_frees_the_engine(theatre, page):
+def test_attachments_are_refused_at_once_or_left_out_with_a_note(theatre, page):
+    problem = page.locator(".composer").get_by_role("alert")
+    expect(button(page, "Attach a text file")).to_be_visible()
+    attach(page, *PICTURE)
+    expect(problem).to_have_text("a.png is an image, and the model takes none.")
+    picker(page).select_option("seeing")
+    for name, content, kind, cause in [
+        ("b.svg", b"<svg xmlns='http://www.w3.org/2000/svg'/>", "image/svg+xml", "is not a PNG"),
+        ("c.heic", b"\0\0\0\x18ftypheic", "", "is not a PNG"),
+        ("d.png", PICTURE[1][:60], "image/png", "is damaged"),
+        ("e.bin", bytes(range(256)), "", "is neither"),
+    ]:
+        attach(page, name, content, kind)
+        expect(problem).to_contain_text(f"{name} {cause}")
+    attach(page, *PICTURE)
+    expect(page.locator(".attached span")).to_have_count(1)
+    seen = say(page, "this")
+    expect(seen.locator(".speed")).to_contain_text("tokens")
+    expect(seen.locator(".left-out")).to_have_count(0)
+
+    picker(page).select_option("puppet")
+    theatre.will_write("Yes")
+    attach(page, "notes.txt", "Blåbær\r\n```".encode("utf-16"), "text/plain")
+    expect(page.locator(".attached")).to_have_text("notes.txt")
+    expect(say(page, "again")).to_contain_text("The model did not get an image")
+    assert "notes.txt:\n````\nBlåbær\n```\n````\n\nagain" in theatre.puppet.prompt
+    expect(page.locator(".author")).to_have_text(["seeing", "puppet"])
+
+
+def test_an_old_conversation_with_a_bad_picture_and_a_lost_model_goes_on(page):
+    damaged = "data:image/png;base64," + base64.b64encode(PICTURE[1][:60]).decode()
+    open_version_1(page, [{"role": "user", "content": "this", "images": [damaged]}], model="gone")
+    expect(page.get_by_role("alert")).to_contain_text("This server does not offer gone.")
+    send(page, "Hello")
+    expect(box(page)).to_have_value("Hello")
+    picker(page).select_option("seeing")
+    button(page, "Edit").click()
+    button(page, "Send again").click()
+    expect(page.locator(".assistant").get_by_role("alert")).to_contain_text("is damaged")
+    expect(say(page, "Hello")).to_contain_text("The model did not get an image")
+
+
+def test_a_double_click_sends_esc_stops_and_the_view_stays(theatre, page):
+    open_version_1(page, turns(10))
     theatre.will_write("word " * 150)
     engine = theatre.engine("puppet")
     gate = Gate(engine)
+    box(page).fill("Go on")
+    button(page, "Send").dblclick()
     gate.allow(20)
-    page.get_by_label("Message", exact=True).fill("Go on")
-    page.keyboard.press("Enter")
-    expect(page.locator(".assistant")).to_contain_text("word")
+    reply = page.locator(".assistant").last
+    expect(reply).to_contain_text("word")
+    expect(reply).to_be_in_viewport()
+    page.locator(".user").first.click()
+    expect(reply).not_to_be_in_viewport()
+    expect(reply).to_have_attribute("aria-busy", "true")
     page.keyboard.press("Escape")
-    expect(page.locator(".speed")).to_have_text("stopped")
+    expect(reply.locator(".speed")).to_have_text("stopped")
     wait_until(lambda: theatre.metric("tokenmill_open_requests") == 0)
     gate.open()
     wait_until(lambda: not core_of(engine).has_work)
-    expect(page.locator(".assistant")).to_contain_text("word")
+    expect(reply).to_contain_text("word")
+    expect(page.locator(".user").first).to_be_in_viewport()
 
 
-def test_an_image_and_an_error(page):
-    page.get_by_label("Model").select_option("seeing")
-    picture = {"name": "a.png", "mimeType": "image/png", "buffer": file_of(noise(0))}
-    page.locator("input[type=file]").set_input_files(picture)
-    expect(page.get_by_alt_text("Image 1")).to_be_visible()
-    expect(say(page, "this").locator(".speed")).to_contain_text("tokens")
-    page.get_by_label("Model").select_option("tiny")
-    expect(say(page, "again").get_by_role("alert")).to_contain_text("takes no images")
-
-
-def test_compare(theatre, page):
-    theatre.will_write("From the puppet")
-    page.get_by_role("link", name="Compare").click()
-    page.get_by_label("Model 3").select_option("broken")
-    page.get_by_label("Prompt").fill("Hello")
-    page.keyboard.press("Enter")
-    expect(page.get_by_label("Column 3")).to_contain_text("broken cannot be loaded")
-    expect(page.get_by_label("Column 1")).to_contain_text("From the puppet")
-    expect(page.get_by_text("First token")).to_have_count(2)
-
-
-@pytest.mark.parametrize(
-    ("model", "action", "result"),
-    [
-        ("embedder", "Embed", r"384 dimensions.*mat\.1\.000\.6"),
-        ("reranker", "Rank", r"^Berlin has 3\.7"),
-        ("classifier", "Classify", r"^POSITIVE(99|100)"),
-        ("translator", "Run", r"^Das Haus ist"),
-    ],
-)
-def test_each_task_has_its_form(page, model, action, result):
-    page.get_by_role("link", name="Tasks").click()
-    page.locator("#view-tasks").get_by_label("Model").select_option(model)
-    page.get_by_role("button", name=action).click()
-    expect(page.get_by_label("Result")).to_contain_text(re.compile(result))
+def test_500_turns_stream_without_dropped_input(theatre, page):
+    open_version_1(page, turns(500, answer="**Answer** {}\n\n- a\n- b"))
+    button(page, "Show earlier messages (900)").click()
+    expect(page.locator(".message")).to_have_count(200)
+    button(page, "Settings").click()
+    page.get_by_label("Leave out the oldest turns").check()
+    button(page, "Done").click()
+    written, typed = "word " * 30, "The quick brown fox jumps over the lazy dog."
+    theatre.will_write(written)
+    gate = Gate(theatre.engine("puppet"))
+    send(page, "Go on")
+    reply = page.locator(".assistant").last
+    while "word" not in reply.inner_text():
+        gate.allow(1)
+    for letter in typed:
+        gate.allow(1)
+        page.keyboard.type(letter)
+    expect(reply).to_have_attribute("aria-busy", "true")
+    gate.open()
+    expect(reply.locator(".markdown")).to_have_text(written)
+    expect(reply.locator(".speed")).to_be_in_viewport()
+    expect(box(page)).to_have_value(typed)
 
 
 @pytest.mark.slow
-def test_a_token_classifier_has_its_form(browser):
-    entries = [{"name": "tagger", "model": "dslim/bert-base-NER"}]
-    with server_in_thread(entries) as server, opened(browser, server.url) as page:
-        page.get_by_role("link", name="Tasks").click()
-        page.get_by_role("button", name="Label").click()
-        expect(page.get_by_label("Result")).to_contain_text(re.compile("Anna: B-PER.*Oslo: B-LOC"))
+def test_a_frozen_and_then_a_dead_server(browser, tiny):
+    with running_server(tiny, slowed=True) as server, opened(browser, server.url) as page:
+        change_settings(page, max_tokens="100", temperature="0")
+        send(page, "Hello")
+        reply = page.locator(".assistant")
+        expect(reply.locator(".markdown")).not_to_be_empty()
+        server.process.send_signal(signal.SIGSTOP)
+        expect(reply.get_by_role("alert")).to_contain_text("The server does not answer.")
+        button(reply, "Try again").click()
+        server.process.send_signal(signal.SIGCONT)
+        expect(reply.locator(".speed")).to_contain_text("100 tokens")
+        expect(reply.locator(".branches")).to_have_text("2 / 2")
+
+        button(reply, "Retry").click()
+        expect(reply.locator(".branches")).to_have_text("3 / 3")
+        expect(reply.locator(".markdown")).not_to_be_empty()
+        server.process.kill()
+        expect(reply.get_by_role("alert")).to_contain_text("connection to the server broke")
+        expect(reply.locator(".markdown")).not_to_be_empty()
 
 
-def test_status_follows_the_traffic(theatre, page):
-    page.get_by_role("link", name="Status").click()
-    expect(page.get_by_role("row", name="puppet")).to_contain_text("ready")
-    expect(page.locator(".chart canvas")).to_have_count(5)
-    latency = page.get_by_label("Latency").locator("dd").first
-    expect(latency).not_to_contain_text("s")
-    theatre.will_write("Hello")
-    theatre.client.completions.create(model="puppet", prompt="a")
-    expect(latency).to_contain_text(re.compile(r"\d m?s"))
-    theatre.http.post("/tokenize", json={"model": "broken", "prompt": "a"})
-    expect(page.get_by_role("row", name="broken")).to_contain_text("cannot be loaded")
+def test_a_retry_that_cannot_reach_the_server_keeps_the_reply(theatre, page):
+    open_version_1(page, turns(2))
+    page.context.set_offline(True)
+    button(page, "Retry").first.click()
+    reply = page.locator(".assistant").first
+    expect(reply.get_by_role("alert")).to_contain_text("The server cannot be reached.")
+    expect_messages(page, "Question 0", "Answer 0", "Question 1", "Answer 1")
+    expect(page.locator(".branches")).to_have_count(0)
+    page.context.set_offline(False)
+    theatre.will_write("Back")
+    button(reply, "Try again").click()
+    expect_messages(page, "Question 0", "Back")
 
 
-def test_phone_width_and_themes(browser, theatre):
-    phone = {"viewport": {"width": 340, "height": 640}, "color_scheme": "dark"}
-    overflow = (
-        "[...document.querySelectorAll('html, .view')].some(e => e.scrollWidth > e.clientWidth)"
-    )
-    with opened(browser, theatre.url, **phone) as page:
-        for view in ("Compare", "Tasks", "Status", "Chat"):
-            page.get_by_role("link", name=view, exact=True).click()
-            expect(page.locator(f"#view-{view.lower()} > div")).to_be_visible()
-            assert not page.evaluate(overflow)
-        page.get_by_role("button", name="Conversations").click()
-        expect(page.get_by_role("button", name="New chat")).to_be_visible()
-        expect(page.locator("body")).to_have_css("background-color", "rgb(23, 22, 20)")
-        page.get_by_label("Switch the theme").click()
-        expect(page.locator("body")).to_have_css("background-color", "rgb(251, 250, 247)")
+def test_an_odd_character_in_a_key_is_named_and_can_be_right(browser, tiny):
+    with server_in_thread([{"model": str(tiny)}], api_key="ключ") as server:
+        with opened(browser, server.url) as page:
+            page.get_by_label("API key").fill("it\u2019s")
+            page.keyboard.press("Enter")
+            expect(page.get_by_role("alert")).to_contain_text("\u2019 (U+2019)")
+            page.get_by_label("API key").fill("ключ")
+            page.keyboard.press("Enter")
+            expect(box(page)).to_be_visible()
 
 
-def test_the_key_is_asked_for_and_the_keyboard_is_enough(browser, tiny):
-    entries = [{"model": str(tiny), "defaults": {"max_tokens": 4}}]
-    with server_in_thread(entries, api_key="sesame") as server, opened(browser, server.url) as page:
-        expect(page.get_by_label("API key")).to_be_focused()
-        page.keyboard.type("sesam\n")
-        expect(page.get_by_role("alert")).to_contain_text("does not accept")
-        page.keyboard.type("e\n")
-        expect(page.get_by_label("Message", exact=True)).to_be_focused()
-        page.keyboard.type("Hello\n")
-        expect(page.locator(".speed")).to_contain_text("4 tokens")
-        page.keyboard.press("Shift+Tab")
-        expect(page.get_by_role("button", name="Retry")).to_be_focused()
+def test_compare_keeps_each_reply_under_its_model(theatre, page):
+    theatre.will_write("From the puppet")
+    page.get_by_role("link", name="Compare").click()
+    first, second, third = (page.get_by_label(f"Column {number}") for number in (1, 2, 3))
+    page.get_by_label("Model 2").select_option("seeing")
+    page.get_by_label("Model 3").select_option("broken")
+    attach(page, *PICTURE)
+    expect(page.get_by_alt_text("Image 1")).to_be_visible()
+    page.get_by_label("Prompt").fill("A prompt that fills a page of the cache")
+    page.keyboard.press("Enter")
+    expect(third).to_contain_text("broken cannot be loaded")
+    expect(first).to_contain_text(re.compile("did not get an image.*From the puppet"))
+    expect(second).to_contain_text("First token")
+    expect(second).not_to_contain_text("did not get")
+
+    page.get_by_label("Model 1").select_option("tiny")
+    expect(first).not_to_contain_text("From the puppet")
+    expect(second).to_contain_text("First token")
+    page.get_by_label("Model 3").select_option("puppet")
+    button(third, "Ask this model too").click()
+    expect(third).to_contain_text("From the puppet")
+    expect(third).to_contain_text(re.compile(r"\* \d+ of \d+ prompt tokens came from the cache"))
+    page.get_by_label("Model 1").select_option("puppet")
+    page.reload()
+    expect(first).to_contain_text("From the puppet")
+
+
+@pytest.mark.slow
+def test_the_main_path_in_firefox(theatre, tmp_path):
+    message, texts = "[aria-label=Message]", ".user .plain, .assistant[aria-busy=false] strong"
+    with firefox(tmp_path) as browser:
+        browser.command("Navigate", url=theatre.url)
+        theatre.will_write("**First** $x^2$")
+        browser.type(message, "Hello" + ENTER)
+        browser.expect(texts, ["Hello", "First"])
+        browser.expect("math msup", ["x2"])
+        theatre.will_write("**Second**")
+        browser.click(".assistant [aria-label=Retry]")
+        browser.expect(texts, ["Hello", "Second"])
+        browser.click("[aria-label='Previous version']")
+        browser.type(message, "A draft")
+        browser.command("Refresh")
+        browser.expect(texts, ["Hello", "First"])
+        browser.expect(message, ["A draft"], "value")
+
+        first_tab = browser.command("GetWindowHandle")["value"]
+        browser.command("SwitchToWindow", handle=browser.command("NewWindow", type="tab")["handle"])
+        browser.command("Navigate", url=theatre.url)
+        browser.expect(message, ["A draft"], "value")
+        browser.type(message, ENTER)
+        browser.command("SwitchToWindow", handle=first_tab)
+        browser.expect(texts, ["Hello", "First", "A draft", "Second"])

@@ -18,10 +18,11 @@ _TYPES = {
     "js": "text/javascript",
     "svg": "image/svg+xml",
     "txt": "text/plain",
+    "woff2": "font/woff2",
 }
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data: blob:; "
-    "media-src blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "font-src 'self'; media-src blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'"
 )
 _HEADERS = {

@@ -13,7 +13,7 @@ export const keys = {
   },
 };
 
-/** `status` is 0 if no answer came. `param` and `code` are those of the error's body. */
+/** `status` is 0 if no answer came. `body` is a refusal's JSON, which gives `param` and `code`. */
 export class ServerError extends Error {
   constructor(message, status, { param, code } = {}) {
     super(message);
@@ -29,13 +29,16 @@ function errorOf(error, status) {
   return new ServerError(`The server ${what} (status ${status}).`, status);
 }
 
-/** `fetch` fails on such a header with the same error as on a dead server. */
-function checkKey(key) {
+/** A header holds bytes, and the server reads a key as UTF-8. */
+const headerBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
+
+/** Names a character that a word processor or a keyboard layout has likely put in a refused key. */
+function checkRefusedKey(key) {
   const [odd] = key.match(/[^ -~]/u) ?? [];
   if (!odd) return;
   const number = odd.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
   throw new ServerError(
-    `The key contains ${odd} (U+${number}), but a key has only ASCII characters. Copy it again.`,
+    `The server does not accept this key. It contains ${odd} (U+${number}), which is not ASCII.`,
     400,
   );
 }
@@ -47,10 +50,7 @@ export async function send(
 ) {
   const isForm = body instanceof FormData;
   const headers = isForm ? {} : { "Content-Type": "application/json" };
-  if (key) {
-    checkKey(key);
-    headers.Authorization = `Bearer ${key}`;
-  }
+  if (key) headers.Authorization = `Bearer ${headerBytes(key)}`;
   let response;
   try {
     const payload = isForm ? body : JSON.stringify(body);
@@ -59,8 +59,9 @@ export async function send(
     throw signal?.aborted ? error : new ServerError("The server cannot be reached.", 0);
   }
   if (response.ok) return response;
+  if (response.status === 401 && key && key !== keys.get()) checkRefusedKey(key);
   const failure = await response.json().catch(() => null);
-  throw errorOf(failure?.error, response.status);
+  throw Object.assign(errorOf(failure?.error, response.status), { body: failure });
 }
 
 export async function call(path, options) {
@@ -82,18 +83,23 @@ export async function* linesOf(response) {
   }
 }
 
+/** The JSON of each server-sent event, up to OpenAI's end mark. */
+export async function* eventsOf(response) {
+  for await (const line of linesOf(response)) {
+    if (line === "data: [DONE]") return;
+    if (!line.startsWith("data: ")) continue;
+    const event = JSON.parse(line.slice("data: ".length));
+    if (event.error) throw errorOf(event.error, 500);
+    yield event;
+  }
+  throw new ServerError("The connection to the server broke before the reply had ended.", 0);
+}
+
 /** OpenAI's chunks for a chat, or for a plain completion if the request has no `messages`. */
 export async function* chunksOf(request, signal) {
   const path = request.messages ? "v1/chat/completions" : "v1/completions";
   const body = { ...request, stream: true, stream_options: { include_usage: true } };
-  for await (const line of linesOf(await send(path, { body, signal }))) {
-    if (line === "data: [DONE]") return;
-    if (!line.startsWith("data: ")) continue;
-    const chunk = JSON.parse(line.slice("data: ".length));
-    if (chunk.error) throw errorOf(chunk.error, 500);
-    yield chunk;
-  }
-  throw new ServerError("The connection to the server broke before the reply had ended.", 0);
+  yield* eventsOf(await send(path, { body, signal }));
 }
 
 export function generate(request, signal, onUpdate) {

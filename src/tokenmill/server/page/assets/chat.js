@@ -1,75 +1,59 @@
-import { generate } from "./api.js";
-import { Composer, wireMessage } from "./composer.js";
-import { newConversation, titleOf, useConversations } from "./conversations.js";
-import { compact, count } from "./format.js";
-import { useFacts, useStored, useWork } from "./hooks.js";
-import { AssistantMessage, UserMessage } from "./messages.js";
-import { SettingsDialog, openingOf, samplingOf } from "./settings.js";
-import { html, useLayoutEffect, useRef, useState } from "./vendor.js";
-import { Empty, Icon, IconButton, ModelSelect, Problem, availableName } from "./widgets.js";
+// The Chat view. `Conversations` owns what is stored, `Replies` what is running, and this only
+// which conversation the tab shows.
+import { server } from "./backend.js";
+import { newestBelow, shownPath } from "./branches.js";
+import { actionsOf } from "./chat-actions.js";
+import { Composer } from "./composer.js";
+import { NEARLY_FULL, lastCounted, tokensUsedBy } from "./context.js";
+import { Conversations, isEmptyDraft, newConversation } from "./conversations.js";
+import { canChat, useFacts } from "./facts.js";
+import { compact, count, percent } from "./format.js";
+import { History } from "./history.js";
+import { useStored } from "./hooks.js";
+import { useObservable } from "./observable.js";
+import { Replies } from "./replies.js";
+import { SettingsDialog, SettingsSummary } from "./settings.js";
+import { Transcript } from "./transcript.js";
+import { html, useMemo, useRef, useState } from "./vendor.js";
+import { Empty, IconButton, ModelSelect, Problem, availableName } from "./widgets.js";
 
+const CURRENT_KEY = "tokenmill.conversation";
 const SUGGESTIONS = [
   "Write a Python function that checks for a prime.",
   "Explain in three points why the sky is blue.",
 ];
-const NEAR_END_PIXELS = 60;
 
-export const canChat = (facts) => !facts || ["chat", "caption"].includes(facts.use);
-
-const hasSaid = ({ role, content }) => role === "user" || content;
-
-function History({ conversations, currentId, isOpen, isBusy, onOpen, onRemove }) {
-  return html`<aside class="history ${isOpen ? "open" : ""}" aria-label="Conversations">
-    <button type="button" disabled=${isBusy} onClick=${() => onOpen(null)}>
-      <${Icon} name="add" />New chat
-    </button>
-    <ul>
-      ${conversations.map(
-        (one) =>
-          html`<li key=${one.id} class=${one.id === currentId ? "current" : ""}>
-            <button
-              type="button"
-              class="quiet title"
-              aria-current=${one.id === currentId}
-              disabled=${isBusy}
-              onClick=${() => onOpen(one.id)}
-            >
-              ${titleOf(one)}
-            </button>
-            <${IconButton}
-              icon="remove"
-              label="Delete: ${titleOf(one)}"
-              disabled=${isBusy}
-              onClick=${() => onRemove(one)}
-            />
-          </li>`,
-      )}
-    </ul>
-    <small>Kept in this browser only.</small>
-  </aside>`;
+/** Each tab has its own, and a new tab starts with the one that was opened last. */
+function useCurrentId() {
+  const read = () => sessionStorage.getItem(CURRENT_KEY) ?? localStorage.getItem(CURRENT_KEY);
+  const [id, setId] = useState(() => JSON.parse(read()));
+  function choose(chosen) {
+    for (const storage of [sessionStorage, localStorage])
+      storage.setItem(CURRENT_KEY, JSON.stringify(chosen));
+    setId(chosen);
+  }
+  useMemo(() => sessionStorage.setItem(CURRENT_KEY, JSON.stringify(id)), []);
+  return [id, choose];
 }
 
-/** Follows a growing reply, unless the reader has scrolled up. */
-function Transcript({ length, children }) {
-  const [box, follows] = [useRef(), useRef(true)];
-  useLayoutEffect(() => void (follows.current = true), [length]);
-  useLayoutEffect(() => {
-    if (follows.current) box.current.scrollTop = box.current.scrollHeight;
-  });
-  function onScroll({ target }) {
-    follows.current =
-      target.scrollHeight - target.scrollTop - target.clientHeight < NEAR_END_PIXELS;
-  }
-  return html`<div
-    class="transcript"
-    role="log"
-    aria-label="Messages"
-    tabindex="0"
-    ref=${box}
-    onScroll=${onScroll}
-  >
-    ${children}
-  </div>`;
+/** A function that never changes, and calls the one that the latest drawing passed. */
+function useLatest(callback) {
+  const latest = useRef();
+  latest.current = callback;
+  return useMemo(
+    () =>
+      (...given) =>
+        latest.current(...given),
+    [],
+  );
+}
+
+/** Whether a person would miss the conversation. */
+function holdsWriting({ messages, draft, title, settings }, usual) {
+  const hasOwn = (name) => settings[name]?.trim() && settings[name] !== usual[name];
+  return Boolean(
+    messages.length || !isEmptyDraft(draft) || title || ["system", "tools"].some(hasOwn),
+  );
 }
 
 function Welcome({ model, facts, error, onSend }) {
@@ -82,78 +66,102 @@ function Welcome({ model, facts, error, onSend }) {
     <p>
       ${facts && `${compact(facts.parameters)} parameters · ${facts.formats} · context of ${count(facts.context_window)} tokens`}
     </p>
+    ${!model && html`<a href="#models">Get one under Models</a>`}
     <${Problem}>${error}<//>
     <div class="suggestions">
-      ${model && SUGGESTIONS.map((content) => html`<button type="button" onClick=${() => onSend({ role: "user", content })}>${content}</button>`)}
+      ${onSend && SUGGESTIONS.map((content) => html`<button type="button" onClick=${() => onSend(content)}>${content}</button>`)}
     </div>
   <//>`;
 }
 
-export function Chat({ models }) {
-  const store = useConversations();
-  const work = useWork();
-  const [currentId, setCurrentId] = useStored("conversation", null);
-  const [usual, setUsual] = useStored("chat", { model: "", settings: {} });
-  const [live, setLive] = useState(null);
+/** The tokens that the last reply's prompt and text took, as the model counted them. */
+function ContextMeter({ path, size }) {
+  const last = lastCounted(path);
+  if (!last || !size) return null;
+  const used = tokensUsedBy(last);
+  const words = `${count(used)} of ${count(size)} tokens`;
+  return html`<span
+    class="context ${used >= NEARLY_FULL * size ? "nearly-full" : ""}"
+    title="Context: ${words}"
+  >
+    <progress aria-label="Context" aria-valuetext=${words} value=${used} max=${size} />
+    <small>${percent(used / size)}<span class="wide-only"> of ${count(size)} tokens</span></small>
+  </span>`;
+}
+
+export function Chat({ models, backend = server }) {
+  const store = useObservable(() => new Conversations());
+  const replies = useObservable(() => new Replies(store, backend));
+  const [currentId, setCurrentId] = useCurrentId();
+  const [usualModel, setUsualModel] = useStored("chat-model", "");
+  const [usualSettings, setUsualSettings] = useStored("chat-settings", {});
+  const [found, setFound] = useState(null);
   const [panel, setPanel] = useState(null);
+  const root = useRef();
 
-  const kept = store.all.find(({ id }) => id === currentId);
-  const { settings, messages = [], model: wanted } = kept ?? usual;
+  // Until its first change, a new conversation follows the usual model and settings.
+  const kept = store.get(currentId);
+  const blank = useMemo(() => newConversation(), [currentId, Boolean(kept)]);
   const likelyFirst = models.toSorted((a, b) => canChat(b.facts) - canChat(a.facts));
-  const model = availableName(likelyFirst, wanted);
-  const { facts, error } = useFacts(models, model);
+  const firstModel = availableName(likelyFirst, usualModel);
+  const conversation = kept ?? { ...blank, model: firstModel, settings: usualSettings };
+  const { id, model, settings, draft } = conversation;
+  const { facts, error } = useFacts(models, model, backend);
+  const isServed = Boolean(model) && availableName(models, model) === model;
+  const path = shownPath(conversation);
+  const isBlank = !path.length && (store.isLoaded || !currentId);
+  const liveId = replies.liveIn(id);
 
-  function change(fields) {
-    setUsual({ model, settings, ...fields });
-    if (kept) store.save({ ...kept, ...fields });
-  }
-  function open(id) {
-    setCurrentId(id);
+  const focus = () => root.current.querySelector(".composer textarea").focus();
+  const storeBlank = useLatest((wantedId) => {
+    if (wantedId !== blank.id || store.get(wantedId)) return;
+    store.add({ ...conversation, updated: Date.now() });
+    setCurrentId(wantedId);
+  });
+  const actions = useMemo(
+    () => actionsOf(id, { store, replies, focus, ensureStored: () => storeBlank(id) }),
+    [id],
+  );
+  const isListed = (one) => holdsWriting(one, usualSettings);
+  const open = useLatest((chosenId, messageId) => {
+    if (kept && chosenId !== id && !isListed(kept)) store.remove(id);
+    const chosen = store.get(chosenId);
+    if (messageId && !shownPath(chosen).some((message) => message.id === messageId)) {
+      store.update(chosenId, { leaf: newestBelow(chosen, messageId) });
+    }
+    setCurrentId(chosenId);
+    setFound(messageId);
     setPanel(null);
+    focus();
+  });
+  const remove = useLatest((removedId) => {
+    store.remove(removedId);
+    focus();
+  });
+  function chooseModel(name) {
+    setUsualModel(name);
+    actions.update({ model: name });
   }
-  function answer(history) {
-    work.start(async (signal) => {
-      const conversation = { ...(kept ?? newConversation(model, settings)), model };
-      const holding = (all) => ({ ...conversation, messages: all, updated: Date.now() });
-      setCurrentId(conversation.id);
-      store.save(holding(history));
-      setLive({ model, content: "" });
-      const turns = [...openingOf(settings), ...history.filter(hasSaid).map(wireMessage)];
-      const reply = await generate(
-        { model, messages: turns, ...samplingOf(settings) },
-        signal,
-        setLive,
-      );
-      await store.finish(holding([...history, reply]));
-      setLive(null);
-    });
+  function closeHistory() {
+    setPanel(null);
+    root.current.querySelector("[aria-expanded]").focus();
   }
-  const send = (message) => answer([...messages, message]);
-  const remove = (one) => confirm(`Delete "${titleOf(one)}"?`) && store.remove(one.id);
-  const show = (message, index) =>
-    message.role === "user"
-      ? html`<${UserMessage}
-          key="${currentId}-${index}"
-          message=${message}
-          isBusy=${work.isBusy}
-          onEdit=${(edited) => answer([...messages.slice(0, index), edited])}
-        />`
-      : html`<${AssistantMessage}
-          key="${currentId}-${index}"
-          message=${message}
-          isLive=${message === live}
-          isBusy=${work.isBusy}
-          onRetry=${() => answer(messages.slice(0, index))}
-        />`;
+  function toggleHistory() {
+    if (panel) return closeHistory();
+    setPanel("history");
+    requestAnimationFrame(() => root.current.querySelector(".history button").focus());
+  }
 
-  return html`<div class="chat">
+  return html`<div class="chat" ref=${root}>
     <${History}
-      conversations=${store.all}
-      currentId=${currentId}
+      store=${store}
+      replies=${replies}
+      isListed=${isListed}
+      currentId=${id}
       isOpen=${panel === "history"}
-      isBusy=${work.isBusy}
       onOpen=${open}
       onRemove=${remove}
+      onClose=${closeHistory}
     />
     <div class="talk">
       <div class="toolbar row">
@@ -162,36 +170,51 @@ export function Chat({ models }) {
             icon="list"
             label="Conversations"
             aria-expanded=${panel === "history"}
-            onClick=${() => setPanel(panel ? null : "history")}
+            onClick=${toggleHistory}
           />
         </span>
-        <${ModelSelect}
-          models=${models}
-          value=${model}
-          onValue=${(name) => change({ model: name })}
-        />
-        <${IconButton}
-          icon="settings"
-          label="Settings"
-          disabled=${work.isBusy}
-          onClick=${() => setPanel("settings")}
-        />
+        <${ModelSelect} models=${models} value=${model} onValue=${chooseModel} />
+        <${ContextMeter} path=${path} size=${facts?.context_window} />
+        <${IconButton} icon="settings" label="Settings" onClick=${() => setPanel("settings")} />
       </div>
-      <${Transcript} length="${currentId}-${messages.length}-${work.isBusy || ""}">
-        <${Problem}>${store.problem}<//>
-        ${
-          messages.length
-            ? [...messages, ...(live ? [live] : [])].map(show)
-            : html`<${Welcome} model=${model} facts=${facts} error=${error} onSend=${send} />`
-        }
+      <${Transcript}
+        key="${id} ${found}"
+        conversation=${conversation}
+        path=${path}
+        liveId=${liveId}
+        isBusy=${Boolean(liveId) || !isServed}
+        failedRetry=${replies.failedRetries.get(id)}
+        foundId=${found}
+        backend=${backend}
+        actions=${actions}
+      >
+        <${SettingsSummary} settings=${settings} onClick=${() => setPanel("settings")} />
+        ${isBlank && html`<${Welcome} model=${model} facts=${facts} error=${error} onSend=${isServed && actions.suggest} />`}
       <//>
-      <${Composer} label="Message" work=${work} takesImages=${facts?.takes_images} onSend=${send} />
+      <${Composer}
+        label="Message"
+        draft=${draft}
+        onDraft=${actions.changeDraft}
+        takesImages=${facts?.takes_images ?? true}
+        isBusy=${Boolean(liveId)}
+        canSend=${isServed}
+        onSend=${actions.send}
+        onStop=${actions.stop}
+      >
+        <${Problem}>
+          ${store.problem && `This browser cannot store conversations, so export them before you leave. ${store.problem}`}
+        <//>
+        <${Problem}
+          >${model && !isServed && `This server does not offer ${model}. Choose another model to go on.`}<//
+        >
+      <//>
     </div>
     ${
       panel === "settings" &&
       html`<${SettingsDialog}
         settings=${settings}
-        onChange=${(changed) => change({ settings: changed })}
+        onChange=${(changed) => actions.update({ settings: changed })}
+        onMakeUsual=${() => setUsualSettings(settings)}
         onClose=${() => setPanel(null)}
       />`
     }

@@ -1,40 +1,27 @@
-import { call, generate, pathOf } from "./api.js";
-import { canChat } from "./chat.js";
-import { Composer, wireMessage } from "./composer.js";
+// The Compare view.
+import { server } from "./backend.js";
+import { Comparison } from "./comparison.js";
+import { Composer } from "./composer.js";
+import { canChat } from "./facts.js";
 import { count, duration } from "./format.js";
-import { useStored, useWork } from "./hooks.js";
-import { ReplyBody, Speed } from "./reply.js";
-import { SettingsDialog, openingOf, samplingOf } from "./settings.js";
+import { useStored } from "./hooks.js";
+import { useObservable } from "./observable.js";
+import { FreezeNotice, ReplyBody, Speed } from "./reply.js";
+import { SettingsDialog, SettingsSummary } from "./settings.js";
 import { html, useState } from "./vendor.js";
-import { IconButton, ModelSelect } from "./widgets.js";
+import { IconButton, ModelSelect, Problem } from "./widgets.js";
 
 const COLUMNS = [0, 1, 2];
-
-/** The model is loaded first, so that its timings are those of the reply alone. */
-async function ask(model, message, settings, signal, onUpdate) {
-  let facts;
-  try {
-    await call("tokenize", { body: { model, prompt: "" }, signal });
-    facts = await call(`describe/${pathOf(model)}`, { signal });
-  } catch (error) {
-    return signal.aborted
-      ? { content: "", finish: "stopped" }
-      : { content: "", error: error.message };
-  }
-  const input = canChat(facts)
-    ? { messages: [...openingOf(settings), wireMessage(message)] }
-    : { prompt: message.content };
-  return generate({ model, ...input, ...samplingOf(settings) }, signal, onUpdate);
-}
 
 function Timings({ reply }) {
   const { speed } = reply;
   if (!speed) return html`<${Speed} reply=${reply} />`;
+  const mark = speed.cachedTokens ? " *" : "";
   const figures = {
-    "First token": duration(speed.firstSeconds),
+    "First token": duration(speed.firstSeconds) + mark,
     "Tokens/s": speed.rate ? count(speed.rate) : "–",
     Tokens: speed.tokens,
-    Total: duration(speed.totalSeconds),
+    Total: duration(speed.totalSeconds) + mark,
   };
   return html`<footer>
     <${Speed} reply=${{ finish: reply.finish }} />
@@ -47,40 +34,51 @@ function Timings({ reply }) {
           </div>`,
       )}
     </dl>
+    ${mark && html`<p class="note">* ${speed.cachedTokens} of ${speed.promptTokens} prompt tokens came from the cache.</p>`}
   </footer>`;
 }
 
-export function Compare({ models }) {
-  const work = useWork();
+function Answer({ comparison, place, backend }) {
+  const reply = comparison.replyOf(place);
+  const turn = comparison.turnOf(place);
+  if (!place.model || !comparison.prompt) return null;
+  if (turn > 0) return html`<p class="note">Waits for its turn.</p>`;
+  function ask({ target }) {
+    target.closest("section").querySelector("select").focus();
+    comparison.ask(place);
+  }
+  const offer = (words) =>
+    html`<div class="offer"><button type="button" onClick=${ask}>${words}</button></div>`;
+  if (!reply) return offer("Ask this model too");
+  const isLive = turn === 0;
+  const didFail = reply.error || ["unfinished", "stopped"].includes(reply.finish);
+  return html`<div class="grow" aria-busy=${isLive}>
+      <${ReplyBody} reply=${reply} isLive=${isLive} />
+      ${isLive && html`<${FreezeNotice} reply=${reply} backend=${backend} onRetry=${() => comparison.restart(place)} />`}
+      ${!isLive && didFail && offer("Try again")}
+    </div>
+    ${!isLive && html`<${Timings} reply=${reply} />`}`;
+}
+
+export function Compare({ models, backend = server }) {
+  const comparison = useObservable(() => new Comparison(backend));
   const [chosen, setChosen] = useStored("compared", null);
   const [settings, setSettings] = useStored("compare-settings", { max_tokens: "256" });
-  const [replies, setReplies] = useState({});
   const [showsSettings, setShowsSettings] = useState(false);
 
-  const offered = models.flatMap((model) => [model.name, ...model.adapters]);
   const usual = models.filter(({ facts }) => canChat(facts)).map(({ name }) => name);
-  const names = COLUMNS.map((column) => (chosen ?? usual)[column]).map((name) =>
-    offered.includes(name) ? name : "",
-  );
+  const names = COLUMNS.map((column) => (chosen ?? usual)[column] ?? "");
+  const places = names.map((model, column) => ({ column, model }));
+  const filled = places.filter(({ model }) => model);
+  const factsOf = (model) => models.find(({ name }) => name === model)?.facts;
 
-  function choose(column, name) {
-    work.stop();
-    setChosen(names.with(column, name));
-    setReplies({});
-  }
   function send(message) {
-    setReplies({});
-    work.start(async (signal) => {
-      for (const column of COLUMNS.filter((column) => names[column])) {
-        const show = (isLive) => (reply) =>
-          setReplies((all) => ({ ...all, [column]: { reply, isLive } }));
-        show(true)({ content: "" });
-        show(false)(await ask(names[column], message, settings, signal, show(true)));
-      }
-    });
+    // The usual models change as the server learns what each is for.
+    setChosen(names);
+    comparison.start(message, settings, filled);
   }
 
-  return html`<div class="panel wide stack">
+  return html`<div class="panel wide stack compare">
     <div class="row">
       <div class="grow">
         <h1>Compare</h1>
@@ -90,22 +88,45 @@ export function Compare({ models }) {
       </div>
       <${IconButton} icon="settings" label="Settings" onClick=${() => setShowsSettings(true)} />
     </div>
-    <${Composer} label="Prompt" work=${work} onSend=${send} keepsText />
+    <${SettingsSummary} settings=${settings} onClick=${() => setShowsSettings(true)} />
+    <${Composer}
+      label="Prompt"
+      draft=${comparison.draft}
+      onDraft=${(fieldsOf) => comparison.changeDraft(fieldsOf)}
+      takesImages=${filled.some(({ model }) => factsOf(model)?.takes_images ?? true)}
+      isBusy=${comparison.isBusy}
+      canSend=${filled.length > 0}
+      onSend=${send}
+      onStop=${() => comparison.stop()}
+    >
+      <${Problem}
+        >${comparison.problem && `This browser cannot store the comparison. ${comparison.problem}`}<//
+      >
+    <//>
+    ${
+      comparison.prompt &&
+      comparison.prompt.message.content !== comparison.draft.content &&
+      html`<p class="note asked">The replies below are to: ${comparison.prompt.message.content}</p>`
+    }
     <div class="columns">
-      ${names.map((name, column) => {
-        const { reply, isLive } = replies[column] ?? {};
-        return html`<section class="card stack" aria-label="Column ${column + 1}">
-          <${ModelSelect}
-            label="Model ${column + 1}"
-            none="No model"
-            models=${models}
-            value=${name}
-            onValue=${(value) => choose(column, value)}
-          />
-          <div class="grow">${reply && html`<${ReplyBody} reply=${reply} isLive=${isLive} />`}</div>
-          ${reply && !isLive && html`<${Timings} reply=${reply} />`}
-        </section>`;
-      })}
+      ${places.map(
+        (place) =>
+          html`<section class="card stack" aria-label="Column ${place.column + 1}">
+            <${ModelSelect}
+              label="Model ${place.column + 1}"
+              none="No model"
+              models=${models}
+              value=${place.model}
+              onValue=${(name) => setChosen(names.with(place.column, name))}
+            />
+            <${Answer}
+              key=${place.model}
+              comparison=${comparison}
+              place=${place}
+              backend=${backend}
+            />
+          </section>`,
+      )}
     </div>
     ${showsSettings && html`<${SettingsDialog} settings=${settings} onChange=${setSettings} onClose=${() => setShowsSettings(false)} />`}
   </div>`;

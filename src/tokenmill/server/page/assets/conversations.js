@@ -1,54 +1,124 @@
-// Conversations in the browser's IndexedDB, one record each. docs/compatibility.md has the format.
-import { idb, useEffect, useState } from "./vendor.js";
+// The stored conversations. Each is a head, a draft and its messages, all records of their own.
+// docs/compatibility.md has the format.
+import { HEAD, Records, newId } from "./records.js";
 
-const VERSION = 1;
-const LONGEST_WRITE_MS = 2000;
-const store = idb.createStore("tokenmill", "conversations");
+const DRAFT = "draft";
+const LONGEST_TITLE = 80;
+export const EMPTY_DRAFT = { content: "", images: [], files: [] };
 
+/** It is stored with its first change. */
 export function newConversation(model, settings) {
-  const id = crypto.getRandomValues(new Uint32Array(4)).join("-");
-  return { version: VERSION, id, updated: Date.now(), model, settings, messages: [] };
+  const head = { id: newId(), updated: Date.now(), model, settings, leaf: null };
+  return { ...head, draft: EMPTY_DRAFT, messages: [], isNew: true };
 }
 
-export function titleOf({ messages }) {
-  return messages[0]?.content.trim().slice(0, 80) || "Image";
+export function titleOf({ title, messages, draft, settings }) {
+  const first = messages[0] ?? draft;
+  const text = first.content.trim() || first.files?.[0]?.name || (first.images?.length && "Image");
+  const start = (text || settings.system?.trim() || "New chat").slice(0, 2 * LONGEST_TITLE);
+  return title || [...start].slice(0, LONGEST_TITLE).join("");
 }
 
-const newestFirst = (all) => all.toSorted((a, b) => b.updated - a.updated);
+export const isEmptyDraft = ({ content, images, files }) =>
+  !content.trim() && !images?.length && !files?.length;
 
-/** A chat may begin before the store answers. A later release's records stay as they are. */
-function joined(begun, stored) {
-  const ids = new Set(begun.map(({ id }) => id));
-  const earlier = stored.filter(({ id, version }) => version === VERSION && !ids.has(id));
-  return newestFirst([...begun, ...earlier]);
+/** Version 1 had one record, with a list of messages. The same record always gets the same ids. */
+export function fromVersion1({ id, updated, model, settings, messages }) {
+  const idAt = (index) => (index < 0 ? null : `${updated}-${index}`);
+  return {
+    id,
+    updated,
+    model,
+    settings,
+    leaf: idAt(messages.length - 1),
+    draft: EMPTY_DRAFT,
+    messages: messages.map((message, index) => ({
+      ...message,
+      id: idAt(index),
+      parent: idAt(index - 1),
+      created: updated - messages.length + index,
+    })),
+  };
 }
 
-export function useConversations() {
-  const [all, setAll] = useState([]);
-  const [problem, setProblem] = useState(null);
-  const report = (error) => setProblem(`This browser cannot keep conversations: ${error.message}`);
-  const others = (id) => (kept) => kept.filter((conversation) => conversation.id !== id);
+const messageChange = (id, message) => ({ id, part: message.id, fields: message, creates: true });
 
-  useEffect(() => {
-    idb.values(store).then((stored) => setAll((begun) => joined(begun, stored)), report);
-  }, []);
-  const write = (conversation) => idb.set(conversation.id, conversation, store).catch(report);
-  function show(conversation) {
-    setAll((kept) => newestFirst([conversation, ...others(conversation.id)(kept)]));
+function changesOf({ draft, messages, isNew, ...head }) {
+  const { id } = head;
+  return [
+    { id, part: HEAD, fields: head, creates: true },
+    { id, part: DRAFT, fields: draft, creates: true },
+    ...messages.map((message) => messageChange(id, message)),
+  ];
+}
+
+function migration(record) {
+  const [first, ...rest] = changesOf(fromVersion1(record));
+  return [{ ...first, replacesKey: record.id }, ...rest];
+}
+
+const assembled = new WeakMap();
+
+function conversationOf(group) {
+  if (!assembled.has(group)) {
+    const messages = [...group.values()].filter((record) => record.role);
+    messages.sort((a, b) => a.created - b.created || a.id.localeCompare(b.id));
+    const draft = { ...EMPTY_DRAFT, ...group.get(DRAFT) };
+    assembled.set(group, { ...group.get(HEAD), draft, messages });
   }
-  function save(conversation) {
-    show(conversation);
-    if (conversation.messages.length) write(conversation);
+  return assembled.get(group);
+}
+
+export class Conversations extends Records {
+  constructor() {
+    super("tokenmill", "conversations", migration);
   }
-  /** Writes first, so that a reload cannot lose a reply that looked finished. */
-  async function finish(conversation) {
-    const timeout = new Promise((resolve) => setTimeout(resolve, LONGEST_WRITE_MS));
-    await Promise.race([write(conversation), timeout]);
-    show(conversation);
+
+  /** The newest first. */
+  get all() {
+    return [...this.groups.values()].map(conversationOf).sort((a, b) => b.updated - a.updated);
   }
-  function remove(id) {
-    setAll(others(id));
-    idb.del(id, store).catch(report);
+
+  get(id) {
+    return this.groups.has(id) ? conversationOf(this.groups.get(id)) : undefined;
   }
-  return { all, save, finish, remove, problem };
+
+  /** Stores a conversation. One that is there already only gains the messages that it lacks. */
+  add(conversation) {
+    const { id, messages } = conversation;
+    const group = this.groups.get(id);
+    if (!group) return this.change(changesOf(conversation));
+    const missing = messages.filter((message) => !group.has(message.id));
+    this.change(missing.map((message) => messageChange(id, message)));
+  }
+
+  remove(id) {
+    this.change([{ id }]);
+  }
+
+  update(id, fields) {
+    this.change([{ id, part: HEAD, fields }]);
+  }
+
+  updateDraft(id, fields) {
+    this.change([{ id, part: DRAFT, fields }]);
+  }
+
+  /** Adds a message below `parent`, shows its branch, and returns its id. */
+  addMessage(id, parent, fields) {
+    // The order of messages must not depend on the clock's resolution, or on its going back.
+    const created = Math.max(Date.now(), (this.get(id).messages.at(-1)?.created ?? 0) + 1);
+    const message = { ...fields, id: newId(), parent, created };
+    const head = { leaf: message.id, updated: created };
+    this.change([messageChange(id, message), { id, part: HEAD, fields: head }]);
+    return message.id;
+  }
+
+  updateMessage(id, messageId, fields) {
+    this.change([{ id, part: messageId, fields }]);
+  }
+
+  removeMessage(id, messageId) {
+    this.change([{ id, part: messageId }]);
+  }
 }

@@ -1,0 +1,202 @@
+// Groups of records in IndexedDB, which every tab keeps in step.
+//
+// A record's key is [group id, part]. A change names only the fields that it sets, and is applied to
+// what is stored at that moment, so tabs do not overwrite each other. A change to a record that
+// is gone is dropped, so a late write cannot bring back what was deleted.
+import { Observable } from "./observable.js";
+import { idb } from "./vendor.js";
+
+export const HEAD = "head";
+export const VERSION = 2;
+const WRITE_INTERVAL_MS = 200;
+
+const resultOf = idb.promisifyRequest;
+const rangeOf = (id) => IDBKeyRange.bound([id], [id, []]);
+const patched = (record, fields) => ({ ...record, ...fields, version: VERSION });
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+export const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
+/**
+ * A change is `{id, part, fields}`. Without `fields` it deletes the part, and without `part` the
+ * group. `creates` lets it add a head, or a record to a group that has one. `replacesKey` names a
+ * record that is deleted with it.
+ */
+function mayApply({ part, creates }, hasHead, record) {
+  if (record) return record.version === VERSION;
+  return creates && (hasHead || part === HEAD);
+}
+
+async function writeChange(store, change) {
+  const { id, part, fields, replacesKey } = change;
+  if (!fields) return store.delete(part ? [id, part] : rangeOf(id));
+  const [hasHead, record] = await Promise.all([
+    resultOf(store.count([id, HEAD])),
+    resultOf(store.get([id, part])),
+  ]);
+  if (!mayApply(change, hasHead, record)) return;
+  store.put(patched(record, fields), [id, part]);
+  if (replacesKey) store.delete(replacesKey);
+}
+
+function applyChange(groups, change) {
+  const { id, part, fields } = change;
+  if (!part) return groups.delete(id);
+  const group = new Map(groups.get(id));
+  if (!fields) group.delete(part);
+  else if (mayApply(change, group.has(HEAD), group.get(part)))
+    group.set(part, patched(group.get(part), fields));
+  if (group.has(HEAD)) groups.set(id, group);
+}
+
+/** The [key, record] pairs within a range of keys, or all. */
+async function entriesOf(store, range) {
+  const requests = [store.getAllKeys(range), store.getAll(range)];
+  const [keys, records] = await Promise.all(requests.map(resultOf));
+  return keys.map((key, index) => [key, records[index]]);
+}
+
+/** Adds a change to a queue, and merges it into an earlier one to the same record. */
+function enqueue(queue, change) {
+  const index = queue.findLastIndex(
+    ({ id, part }) => id === change.id && (!part || part === change.part),
+  );
+  const earlier = queue[index];
+  if (!earlier?.fields || !change.fields) queue.push(change);
+  else queue[index] = { ...earlier, ...change, fields: { ...earlier.fields, ...change.fields } };
+}
+
+export class Records extends Observable {
+  /** By id, a Map from part to record. A group that changes becomes a new Map. */
+  groups = new Map();
+  isLoaded = false;
+  problem = null;
+
+  #transact;
+  #channel;
+  #rescuePrefix;
+  #queued = [];
+  #writing = [];
+  #isFlushing = false;
+
+  /** `migrate(record)` gives the changes that replace a record of an earlier version. */
+  constructor(database, store, migrate = () => []) {
+    super();
+    this.#transact = idb.createStore(database, store);
+    this.#rescuePrefix = `${database}.unsaved.`;
+    this.#channel = new BroadcastChannel(`${database}.${store}`);
+    this.#channel.onmessage = ({ data }) => this.#reread(data).catch(this.#report);
+    this.#load(migrate).catch(this.#report);
+    addEventListener("pagehide", () => this.#leaveUnsaved());
+    addEventListener("storage", ({ key }) => this.isLoaded && this.#adoptUnsaved([key]));
+  }
+
+  /** The changes show at once, and are then written together or not at all. */
+  change(changes) {
+    for (const change of changes) {
+      applyChange(this.groups, change);
+      enqueue(this.#queued, change);
+    }
+    this.notify();
+    this.#flush();
+  }
+
+  #report = (error) => {
+    this.problem = error?.message || error?.name || "The write was aborted.";
+    this.notify();
+  };
+
+  async #load(migrate) {
+    const entries = await this.#transact("readonly", entriesOf);
+    this.#take(entries);
+    this.isLoaded = true;
+    const earlier = entries.filter(([, record]) => record.version < VERSION);
+    this.change(earlier.flatMap(([, record]) => migrate(record)));
+    this.#adoptUnsaved(Object.keys(localStorage));
+  }
+
+  async #flush() {
+    if (this.#isFlushing || !this.isLoaded) return;
+    this.#isFlushing = true;
+    try {
+      while (this.#queued.length) {
+        [this.#writing, this.#queued] = [this.#queued, []];
+        await this.#transact("readwrite", (store) => this.#write(store));
+        const keys = this.#writing.map(({ id, part }) => [id, part]);
+        this.#writing = [];
+        this.#channel.postMessage(keys);
+        this.#clearProblem();
+        await pause(WRITE_INTERVAL_MS);
+      }
+    } catch (error) {
+      // The next change tries these again.
+      [this.#writing, this.#queued] = [[], [...this.#writing, ...this.#queued]];
+      this.#report(error);
+    } finally {
+      this.#isFlushing = false;
+    }
+  }
+
+  async #write(store) {
+    try {
+      for (const change of this.#writing) await writeChange(store, change);
+    } catch (error) {
+      if (!store.transaction.error) store.transaction.abort();
+      throw error;
+    }
+    await resultOf(store.transaction);
+  }
+
+  #clearProblem() {
+    if (!this.problem) return;
+    this.problem = null;
+    this.notify();
+  }
+
+  /** Takes over what another tab has written. A key without a part stands for a whole group. */
+  async #reread(keys) {
+    const ranges = keys.map(([id, part]) => (part ? IDBKeyRange.only([id, part]) : rangeOf(id)));
+    const found = await this.#transact("readonly", (store) =>
+      Promise.all(ranges.map((range) => entriesOf(store, range))),
+    );
+    const gone = keys.filter(([, part], index) => !part || !found[index].length);
+    for (const [id, part] of gone)
+      applyChange(this.groups, { id, part: part === HEAD ? null : part });
+    this.#take(found.flat());
+    this.notify();
+  }
+
+  /** Shows stored records, with this tab's unsaved changes on top. */
+  #take(entries) {
+    const current = entries.filter(
+      ([key, record]) => Array.isArray(key) && record.version === VERSION,
+    );
+    for (const [id, ofGroup] of Map.groupBy(current, ([[id]]) => id)) {
+      const group = new Map(this.groups.get(id));
+      for (const [[, part], record] of ofGroup) group.set(part, record);
+      if (group.has(HEAD)) this.groups.set(id, group);
+    }
+    for (const change of this.#unsaved) applyChange(this.groups, change);
+  }
+
+  get #unsaved() {
+    return [...this.#writing, ...this.#queued];
+  }
+
+  /** A page that closes cannot wait for IndexedDB, but localStorage is written at once. */
+  #leaveUnsaved() {
+    if (!this.#unsaved.length) return;
+    try {
+      localStorage.setItem(this.#rescuePrefix + newId(), JSON.stringify(this.#unsaved));
+    } catch (error) {
+      this.#report(error);
+    }
+  }
+
+  #adoptUnsaved(keys) {
+    for (const key of keys.filter((key) => key?.startsWith(this.#rescuePrefix))) {
+      this.change(JSON.parse(localStorage.getItem(key)) ?? []);
+      localStorage.removeItem(key);
+    }
+  }
+}

@@ -1,0 +1,118 @@
+// The shown branch of a conversation.
+import { childrenOf } from "./branches.js";
+import { Memo } from "./memo.js";
+import { AssistantMessage, ResultsForm, ToolMessage, UserMessage } from "./messages.js";
+import { html, useLayoutEffect, useRef, useState } from "./vendor.js";
+
+const NEAR_END_PIXELS = 60;
+const MESSAGES_A_PAGE = 100;
+const VIEWS = { user: UserMessage, assistant: AssistantMessage, tool: ToolMessage };
+
+/** Keeps a growing reply in view until the reader scrolls up, and again from the next reply on. */
+function useFollowing(box, liveId) {
+  const follows = useRef(true);
+  const lastTop = useRef(0);
+  function onScroll() {
+    const { scrollHeight, scrollTop, clientHeight } = box.current;
+    if (scrollTop < lastTop.current) follows.current = scrollHeight - scrollTop - clientHeight < 2;
+    else if (scrollHeight - scrollTop - clientHeight < NEAR_END_PIXELS) follows.current = true;
+    lastTop.current = scrollTop;
+  }
+  function follow() {
+    if (!follows.current) return;
+    box.current.scrollTop = box.current.scrollHeight;
+    lastTop.current = box.current.scrollTop;
+  }
+  useLayoutEffect(() => {
+    const observer = new ResizeObserver(follow);
+    observer.observe(box.current);
+    observer.observe(box.current.firstElementChild);
+    return () => observer.disconnect();
+  }, []);
+  useLayoutEffect(() => {
+    if (!liveId) return;
+    follows.current = true;
+    follow();
+  }, [liveId]);
+  return { follows, onScroll };
+}
+
+/** `foundId` is a message to start at, in place of the end. `children` come above the messages. */
+export function Transcript({
+  conversation,
+  path,
+  liveId,
+  isBusy,
+  failedRetry,
+  foundId,
+  backend,
+  actions,
+  children,
+}) {
+  const box = useRef();
+  const { follows, onScroll } = useFollowing(box, liveId);
+  const lastPage = Math.max(0, path.length - MESSAGES_A_PAGE);
+  const [wantedFirst, setFirst] = useState(() => {
+    const found = path.findIndex(({ id }) => id === foundId);
+    return found < 0 ? lastPage : found - 1;
+  });
+  const first = Math.max(0, Math.min(wantedFirst, lastPage));
+
+  function reveal(id) {
+    const element = id && box.current.querySelector(`[data-id="${id}"]`);
+    if (!element) return;
+    follows.current = false;
+    element.scrollIntoView();
+  }
+  useLayoutEffect(() => reveal(foundId), []);
+  function showEarlier() {
+    setFirst(first - MESSAGES_A_PAGE);
+    box.current.focus();
+    requestAnimationFrame(() => reveal(path[first].id));
+  }
+  // What a click unfolds or switches must stay under the pointer.
+  function onClick({ target }) {
+    if (!liveId && target.closest("summary, .branches")) follows.current = false;
+  }
+
+  const { edit, results } = conversation.draft;
+  const childrenById = childrenOf(conversation);
+  const last = path.at(-1);
+  function show(message, index) {
+    const siblings = childrenById.get(message.parent);
+    const at = siblings.indexOf(message);
+    return html`<${Memo}
+      key=${first + index}
+      view=${VIEWS[message.role]}
+      message=${message}
+      position=${at + 1}
+      branches=${siblings.length}
+      previous=${siblings[at - 1]?.id}
+      next=${siblings[at + 1]?.id}
+      edited=${edit?.id === message.id ? edit.content : undefined}
+      failedRetry=${failedRetry?.messageId === message.id ? failedRetry.failure : undefined}
+      isLive=${message.id === liveId}
+      isLast=${message === last}
+      isBusy=${isBusy}
+      backend=${backend}
+      actions=${actions}
+    />`;
+  }
+
+  return html`<div
+    class="transcript"
+    role="log"
+    aria-label="Messages"
+    tabindex="0"
+    ref=${box}
+    onScroll=${onScroll}
+    onClick=${onClick}
+  >
+    <div>
+      ${children}
+      ${first > 0 && html`<button type="button" class="earlier" onClick=${showEarlier}>Show earlier messages (${first})</button>`}
+      ${path.slice(first).map(show)}
+      ${last?.finish === "tool_calls" && last.calls && html`<${ResultsForm} reply=${last} results=${results} isBusy=${isBusy} actions=${actions} />`}
+    </div>
+  </div>`;
+}
