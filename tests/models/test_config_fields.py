@@ -62,8 +62,13 @@ def changed_configs(config, path=()):
 
 def outputs(model):
     inputs = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    if model.main_input_name == "input_features":
+        frames = model.config.num_mel_bins, 2 * model.config.max_source_positions
+        inputs["input_features"] = torch.arange(frames[0] * frames[1]).sin().view(1, *frames)
+    else:
+        inputs["input_ids"] = TOKENS
     with torch.no_grad():
-        result = model.eval()(input_ids=TOKENS, **inputs)
+        result = model.eval()(**inputs)
     return result.logits if "logits" in result else result.last_hidden_state
 
 

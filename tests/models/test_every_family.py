@@ -83,7 +83,8 @@ class Pooling:
         return torch.nn.functional.normalize(output.last_hidden_state[:, -1])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# tests/speech does the same for Whisper.
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "whisper"])
 def test_family(name, family_folder):
     family, folder = FAMILIES[name], family_folder(name)
     task = (Pooling if family.is_pooled else Generating)(family, folder)

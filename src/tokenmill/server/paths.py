@@ -5,7 +5,7 @@ from typing import Literal
 # KubeRay sends traffic only to a pod that answers on the second.
 HEALTH_PATHS = ("/health", "/-/healthz")
 _SERVING_PATHS = {f"/api/{verb}_serving" for verb in ("start", "list", "update", "stop")}
-_FORM_PATHS = ("/v1/files", "/v1/audio/transcriptions", "/v1/audio/translations")
+AUDIO_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 _LLAMA_CPP_PATHS = ("/completion", "/embedding", "/infill", "/apply-template", "/props")
 
 
@@ -25,7 +25,7 @@ def is_page_path(path: str) -> bool:
 
 def is_upload_path(path: str) -> bool:
     """Its body is a model's file, a batch's or a recording, which the route reads in pieces."""
-    return path.startswith("/api/blobs/") or path in _FORM_PATHS
+    return path.startswith("/api/blobs/") or path in ("/v1/files", *AUDIO_PATHS)
 
 
 def is_admin_path(path: str) -> bool:

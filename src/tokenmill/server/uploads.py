@@ -7,10 +7,11 @@ from typing import IO
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.server.errors import ApiError
+from tokenmill.server.middleware.request_log import note
 
 MAX_FILE_BYTES = 200 * 2**20
 _MOST_OTHER_BYTES = 2**16
@@ -41,6 +42,9 @@ class Upload:
             raise _too_large()
         try:
             await self._parse(request, parameters[b"boundary"])
+        except ClientDisconnect:
+            note(request, finish="client_left")
+            raise ApiError(400, "The upload was broken off.") from None
         except FormParserError:
             raise BadRequestError("The body is not valid multipart/form-data.") from None
         if not self._has_ended:

@@ -9,7 +9,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from typing_extensions import Required, TypedDict
 
@@ -125,11 +125,7 @@ async def upload_file(request: Request) -> Response:
         with contextlib.ExitStack() as writing:
             content = writing.enter_context(own.account.writing_content(file_id))
             upload = Upload(content, own.account.charge)
-            try:
-                await upload.receive(request)
-            except ClientDisconnect:
-                note(request, finish="client_left")
-                raise ApiError(400, "The upload was broken off.") from None
+            await upload.receive(request)
             file = _uploaded_file(file_id, upload)
             await asyncio.to_thread(writing.pop_all().close)  # It waits for the disk.
         await asyncio.to_thread(own.account.save_file, own.owner, file)

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from starlette.requests import ClientDisconnect, Request
@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenmill.contracts import limits
 from tokenmill.server.errors import RETRY_SOON, ApiError, shutting_down
 from tokenmill.server.middleware.request_log import note
-from tokenmill.server.paths import is_admin_path, is_upload_path
+from tokenmill.server.paths import AUDIO_PATHS, is_admin_path, is_upload_path
 
 TokenCounts = Counter[tuple[str, str]]
 """Counts by the name of a key and the kind of token."""
@@ -66,7 +66,9 @@ class Admission:
         try:
             self._admit(is_admin_path(scope["path"]))
             try:
-                if is_upload_path(scope["path"]):
+                if scope["path"] in AUDIO_PATHS:
+                    await self._run_after_upload(scope, receive, send)
+                elif is_upload_path(scope["path"]):
                     await self._app(scope, receive, send)
                 else:
                     await self._run(scope, await _read_body(request), receive, send)
@@ -90,18 +92,37 @@ class Admission:
     async def _run(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})
-        work = asyncio.ensure_future(self._app(scope, replay.get, send))
         # After the body, the only message that can come is the disconnect.
-        leaving = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            work.cancel()
-        await asyncio.wait([work])
-        if work.cancelled():
-            raise ClientDisconnect
-        work.result()
+        await _unless_client_leaves(self._app(scope, replay.get, send), receive())
+
+    async def _run_after_upload(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """For a route that reads its own body in pieces, and then works for long."""
+        has_arrived = asyncio.Event()
+
+        async def read_piece() -> Message:
+            message = await receive()
+            if not message.get("more_body"):
+                has_arrived.set()
+            return message
+
+        async def disconnect() -> None:
+            await has_arrived.wait()
+            await receive()
+
+        await _unless_client_leaves(self._app(scope, read_piece, send), disconnect())
+
+
+async def _unless_client_leaves(answer: Awaitable[None], disconnect: Awaitable[object]) -> None:
+    work, leaving = asyncio.ensure_future(answer), asyncio.ensure_future(disconnect)
+    try:
+        await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        work.cancel()
+    await asyncio.wait([work])
+    if work.cancelled():
+        raise ClientDisconnect
+    work.result()
 
 
 async def _read_body(request: Request) -> bytes:

@@ -3,14 +3,14 @@
 import asyncio
 import json
 import tempfile
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
 from fastapi import APIRouter
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from tokenmill.api.openai.audio import (
@@ -79,8 +79,7 @@ async def _answer(request: Request, translates: bool) -> Response:
         await upload.receive(request)
         if upload.filename is None:
             raise BadRequestError.at("file", " is needed: the recording, as a part of the form.")
-        work = _transcribe(request, _form_fields(upload), file, translates, files)
-        return await _unless_client_leaves(request, work)
+        return await _transcribe(request, _form_fields(upload), file, translates, files)
 
 
 async def _transcribe(
@@ -134,20 +133,6 @@ async def _find_model(service: CallerService, name: str | None) -> ServedModel:
     except ApiError:
         await service.models.rescan()
         return service.model(name)
-
-
-async def _unless_client_leaves(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    """After the body, the only message that can come is the disconnect."""
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        leaving.cancel()
-        working.cancel()
-    await asyncio.wait([working])
-    if working.cancelled():
-        raise ClientDisconnect
-    return working.result()
 
 
 def _whole(

@@ -1,0 +1,143 @@
+"""Decoding files, and the spectrogram."""
+
+import contextlib
+import io
+import tracemalloc
+
+import numpy as np
+import pytest
+import transformers
+
+from benchmarks.recordings import RATE, as_wav, spoken
+from tests.support.recordings import ENGLISH, decoded, encoded
+from tokenmill.contracts.errors import BadRequestError
+from tokenmill.media.audio import check_audio_length, decode_audio
+from tokenmill.media.spectrogram import Spectrogram, is_steady, log_mel
+
+FORMS = [
+    ("wav", "pcm_s24le", 96_000, "7.1"),
+    ("wav", "pcm_mulaw", 8000, "mono"),
+    ("wav", "pcm_f32le", 16_000, "stereo"),
+    ("mp3", "libmp3lame", 44_100, "stereo"),
+    ("ipod", "aac", 48_000, "mono"),
+    ("flac", "flac", 22_050, "5.1"),
+    ("ogg", "libopus", 48_000, "stereo"),
+    ("webm", "libopus", 48_000, "mono"),
+]
+
+
+@pytest.fixture(scope="module")
+def speech():
+    return spoken(ENGLISH)
+
+
+def levels_of(samples, bins=80):
+    return np.concatenate(list(log_mel([samples.astype(np.float32)], bins)))
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_every_container_gives_the_same_sound(speech, form):
+    expected, found = decoded(as_wav(speech)), decoded(encoded(speech, *form))
+    assert len(expected) == pytest.approx(len(speech) * 16_000 / RATE, abs=2)
+    assert len(found) == pytest.approx(len(expected), abs=800)
+    assert np.corrcoef(expected[:50_000], found[:50_000])[0, 1] > 0.95
+
+
+def test_joined_files_and_trailing_tags_are_read_whole(speech):
+    parts = [encoded(speech, "mp3", "libmp3lame", *own) for own in ([44_100, "stereo"], [16_000])]
+    found = decoded(b"".join(parts) + b"APETAGEX" + bytes(200))
+    assert len(found) / 16_000 == pytest.approx(2 * len(speech) / RATE, abs=0.4)
+
+
+def test_faults_are_named(speech):
+    flac, m4a = encoded(speech, "flac", "flac"), encoded(speech, "ipod", "aac")
+    junk = np.random.default_rng(0).bytes(len(m4a) // 2)
+    floats = encoded(speech, "wav", "pcm_f32le")
+    for content, cause in [
+        (b"", "is empty"),
+        (b"Dear diary", "is not audio"),
+        (m4a[: len(m4a) // 2], "header is damaged"),
+        (m4a[:2000] + junk + m4a[2000 + len(junk) :], "damaged: its sound cannot be decoded near"),
+        (flac[: len(flac) // 2], "damaged: it ends after"),
+        (floats[:-400] + np.full(100, np.nan, np.float32).tobytes(), "not finite"),
+        (as_wav(speech, rate=1), "only 1 samples a second"),
+    ]:
+        with pytest.raises(BadRequestError, match=cause):
+            decoded(content)
+
+
+def test_any_damage_gives_sound_or_a_bad_request(speech):
+    random, refused = np.random.default_rng(0), 0
+    for form in FORMS[1:]:
+        whole = np.frombuffer(encoded(speech[:4000], *form), np.uint8)
+        for _ in range(8):
+            content = whole.copy()
+            content[random.integers(0, random.choice([80, len(whole)]), 4)] = random.integers(256)
+            try:
+                check_audio_length(io.BytesIO(content), 60)
+                assert all(np.isfinite(own).all() for own in decode_audio(io.BytesIO(content), 60))
+            except BadRequestError:
+                refused += 1
+    assert refused
+
+
+def test_a_playlist_opens_nothing(speech, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.mp3").write_bytes(encoded(speech, "mp3", "libmp3lame"))
+    for name, text in {
+        "a.ffconcat": "ffconcat version 1.0\nfile own.mp3\n",
+        "a.m3u8": "#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXTINF:9,\nown.mp3\n#EXT-X-ENDLIST\n",
+    }.items():
+        (tmp_path / name).write_text(text)
+        with open(name, "rb") as file, pytest.raises(BadRequestError, match="is not audio"):
+            next(decode_audio(file))
+
+
+@pytest.mark.parametrize("options", [{}, {"live": "1"}], ids=["with a duration", "as recorded"])
+def test_length_is_known_without_decoding(speech, options):
+    content = encoded(speech, "webm", "libopus", 48_000, **options)
+    check_audio_length(io.BytesIO(content), 5)
+    with pytest.raises(BadRequestError, match="longer than the limit"):
+        check_audio_length(io.BytesIO(content), 3)
+    with pytest.raises(BadRequestError, match="longer than the limit"):
+        decoded(content, 3)
+
+
+@pytest.mark.parametrize("bins", [80, 128])
+def test_the_spectrogram_is_that_of_transformers_however_it_is_cut(speech, bins):
+    samples = decoded(as_wav(speech))
+    expected = transformers.WhisperFeatureExtractor(bins)(samples, sampling_rate=16_000)
+    whole = levels_of(samples, bins)
+    assert len(whole) == len(samples) // 160
+    blocks = log_mel(np.split(samples, [7, 300, 301, 9000, 9100, 30_000]), bins)
+    recording = Spectrogram(blocks, bins, whole.max())
+    for start in (0, 130, 330):
+        window = (recording.window(start, 200) + 4) / 4
+        wanted = expected.input_features[0].T[start : len(whole)][:200]
+        np.testing.assert_allclose(window, wanted, atol=2e-4)
+
+
+def test_memory_does_not_grow_with_the_recording(speech):
+    def peak_bytes(repeats):
+        file = io.BytesIO(as_wav(np.tile(speech, repeats)))
+        with contextlib.ExitStack() as tracing:
+            tracemalloc.start()
+            tracing.callback(tracemalloc.stop)
+            recording, start = Spectrogram(log_mel(decode_audio(file), 80), 80, 1), 0
+            while len(recording.window(start, 500)) == 500:
+                start += 400
+            return tracemalloc.get_traced_memory()[1]
+
+    assert peak_bytes(24) < 1.3 * peak_bytes(8)
+
+
+def test_noise_is_steady_and_faint_speech_in_it_is_not(speech):
+    hiss = np.random.default_rng(0).normal(0, 0.01, 30 * 16_000)
+    rumble = np.convolve(hiss, np.exp(-np.arange(300) / 60), "same")
+    hum = 0.1 * np.sin(np.arange(len(hiss)) * 2 * np.pi * 50 / 16_000) + hiss / 10
+    for noise in (0 * hiss, hiss, rumble, hum, hiss[:8000]):
+        assert is_steady(levels_of(noise))
+    word = decoded(as_wav(spoken("Yes")))
+    assert not is_steady(levels_of(word[:5000]))
+    hiss[9000 : 9000 + len(word)] += word * 0.01 / word[:5000].std()  # As loud as the noise.
+    assert not is_steady(levels_of(hiss))
