@@ -278,7 +278,7 @@ def test_length_and_stops_from_the_generation_config(tiny_copy, caplog):
         assert text(engine, max_tokens=None, logit_bias=only_x) == "xxx"
         assert text(engine, logit_bias=only_y) == ""
         assert text(engine, logit_bias=only_y, stop=[]) == "y" * 12
-    assert "num_beams, which is not applied" in caplog.text
+    assert "num_beams, which applies only if a request sets it" in caplog.text
 
 
 def test_a_huge_prompt_is_refused_from_its_start(engine):

@@ -53,7 +53,7 @@ def nested(depth):
             {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
             "messages[0].tool_calls[0].function",
         ),
-        (TEXT, {"use_beam_search": True}, "use_beam_search"),
+        (TEXT, {"use_beam_search": True, "n": 2, "temperature": 1}, "num_beams"),
         (TEXT, {"prompt": [1, 10**30]}, "prompt"),
         (RESPONSES, {"input": []}, "input"),
         (RESPONSES, {"max_tokens": 3}, "max_tokens"),

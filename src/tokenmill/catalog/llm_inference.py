@@ -47,6 +47,7 @@ _MOVES = {
             key: f"defaults.{key}"
             for key in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed")
         },
+        **{key: f"defaults.{key}" for key in ("num_beams", "length_penalty", "early_stopping")},
     },
 }
 # What llm-inference takes where a file says nothing.

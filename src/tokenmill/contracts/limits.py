@@ -2,6 +2,7 @@
 
 MAX_CHOICES = 128
 """The option `n`."""
+MAX_BEAMS = 16
 MAX_SEQUENCES = 1024
 """Prompts times `n`, in one request."""
 MAX_REQUEST_TOKENS = 2**24

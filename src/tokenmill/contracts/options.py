@@ -5,7 +5,7 @@ all inherit from these classes, and pydantic validates them. None always means t
 """
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -123,7 +123,27 @@ class SamplingOptions(TypedDict, total=False):
     ]
 
 
-class CommonOptions(SamplingOptions, total=False):
+class BeamOptions(TypedDict, total=False):
+    """A beam search, with the names and meanings of transformers' generation config."""
+
+    num_beams: Annotated[
+        int | None,
+        Field(ge=1, le=limits.MAX_BEAMS, description="Searches this many replies for the best."),
+        _NUMERIC,
+    ]
+    length_penalty: Annotated[
+        float | None,
+        Field(ge=-10, le=10, description="Divides a beam's score by this power of its length."),
+        _FINITE,
+        _NUMERIC,
+    ]
+    early_stopping: Annotated[
+        StrictBool | Literal["never"] | None,
+        Field(description="True ends a search once it has as many whole replies as beams."),
+    ]
+
+
+class CommonOptions(SamplingOptions, BeamOptions, total=False):
     """What a request and a server's defaults both take."""
 
     repeat_last_n: Annotated[

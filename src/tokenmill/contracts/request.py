@@ -26,6 +26,14 @@ class ThinkingBudget:
 
 
 @dataclass(frozen=True)
+class BeamParams:
+    width: int
+    length_penalty: float
+    early_stopping: bool | Literal["never"]
+    vocabulary_size: int
+
+
+@dataclass(frozen=True)
 class SamplingParams:
     """Checked values, with the model's defaults filled in."""
 
@@ -47,6 +55,8 @@ class SamplingParams:
     thinking_budget: ThinkingBudget | None = None
     allowed_tokens: Mask | None = None
     """It stands in where no grammar gives a mask."""
+    beams: BeamParams | None = None
+    """If set, the choices are the best replies of a beam search, and nothing is sampled."""
 
 
 @dataclass(frozen=True)

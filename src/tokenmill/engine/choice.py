@@ -77,6 +77,9 @@ class Choice:
 
     @cached_property
     def _processors(self) -> LogitsProcessors:
+        return self.start_processors()
+
+    def start_processors(self) -> LogitsProcessors:
         return self._request_processors.start(self.prompt, self._max_tokens)
 
     @cached_property
@@ -167,7 +170,7 @@ class Choice:
         """The short way for a later token of a choice that `_only_samples`."""
         delta, reply, params = Delta(self.index), self._reply, self._params
         if token < 0 or token in params.stop_tokens:
-            _checked(token)
+            checked_token(token)
             return self._end_at_stop_token(delta)
         self.sequence.tokens.append(token)
         if self._plain_row is None:
@@ -186,7 +189,7 @@ class Choice:
     def _accept(self, position: int, row: ScoredRow) -> Delta | None:
         """Take the sampler's result for `position`. Returns a delta, unless nothing is new."""
         params, tokens = self._params, self.sequence.tokens
-        token = _checked(row[0][0])
+        token = checked_token(row[0][0])
         if position + 1 < self.prompt_length:
             self.prompt_logprobs.append(_logprob(row, params.prompt_top_logprobs or 0))
             return None
@@ -312,7 +315,7 @@ def _mask_after(constraint: Constraint, mask: Mask | None, token: int) -> Mask |
         return None
 
 
-def _checked(token: int) -> int:
+def checked_token(token: int) -> int:
     if token == INVALID_LOGITS:
         raise GenerationError(
             "The model produced NaN or infinite logits for this request. "

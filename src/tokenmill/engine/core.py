@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tokenmill.contracts.backend import Executor
-from tokenmill.contracts.errors import GenerationError, StepError
+from tokenmill.contracts.errors import ConstraintError, GenerationError, StepError
 from tokenmill.contracts.request import Delta, EncodeRequest, EngineRequest, Update
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.counters import Counters, observe
@@ -69,6 +69,7 @@ class EngineCore:
         self._encoder = Encoder(executor, settings.limits.input_rows)
         self._encodings: dict[str, Encoding] = {}
         self._generations: dict[str, Generation] = {}
+        self._searching: dict[str, Generation] = {}
         self._updates: list[Update] = []
 
     @property
@@ -111,7 +112,9 @@ class EngineCore:
             self._updates.append(Update(request.id, error=_as_generation_error(error)))
             return
         self._generations[request.id] = generation
-        for choice in generation.choices:
+        if generation.searches:
+            self._searching[request.id] = generation
+        for choice in generation.scorers or generation.choices:
             self._choices[choice.sequence] = choice
             self.scheduler.add(choice.sequence)
 
@@ -185,6 +188,8 @@ class EngineCore:
         if self._long_spans.has_work():
             has_run = True
             self._advance_long_span()
+        for generation in list(self._searching.values()):
+            has_run |= self._advance_searches(generation)
         can_go_on = self._move_barriers()
         if self._encoder.has_work:
             self._advance_encoder()
@@ -234,6 +239,26 @@ class EngineCore:
         self._commit(step.plan)
         if self._speculator is not None:
             self._speculator.observe(step.plan, step.drafts, step.seconds)
+
+    def _advance_searches(self, generation: Generation) -> bool:
+        """Returns whether any beam search of the request has moved on."""
+        has_moved = False
+        for search in list(generation.searches):
+            try:
+                has_moved |= search.advance(self.scheduler)
+                deltas = search.deltas() if search.is_done else []
+            except ConstraintError as error:
+                self._fail(generation, error)
+                return True
+            if search.has_begun:
+                self._time_first_token(generation, time.monotonic())
+            if search.is_done:
+                has_moved = True
+                generation.searches.remove(search)
+                for scorer in search.scorers:
+                    self._unschedule(scorer)
+                self._report(generation.request.id, deltas)
+        return has_moved
 
     def _commit(self, plan: StepPlan) -> None:
         if self._transfers is not None:
@@ -332,14 +357,20 @@ class EngineCore:
             elif isinstance(owner, Encoding):
                 self._finish_encoding(Update(owner.request_id, error=GenerationError(str(error))))
 
+    def _unschedule(self, choice: Choice) -> None:
+        if self._choices.pop(choice.sequence, None) is not None:
+            if self._transfers is not None:
+                self._transfers.retire(self.scheduler, choice.sequence)
+            self.scheduler.finish(choice.sequence)
+        choice.sequence.finished, choice.attached = True, None
+
     def _retire(self, generation: Generation, choice: Choice) -> None:
-        if self._transfers is not None:
-            self._transfers.retire(self.scheduler, choice.sequence)
-        self.scheduler.finish(choice.sequence)
-        del self._choices[choice.sequence]
-        choice.attached = None
+        self._unschedule(choice)
         generation.unfinished -= 1
         if generation.unfinished == 0:
+            for scorer in generation.scorers:
+                self._unschedule(scorer)
+            self._searching.pop(generation.request.id, None)
             self._encoder.cancel(generation)
             del self._generations[generation.request.id]
 

@@ -1,10 +1,12 @@
 """A request while the engine works on it."""
 
 import time
+from dataclasses import replace
 from itertools import groupby
 
 from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.request import EngineRequest, RequestStats
+from tokenmill.engine.beam_search import BeamScorer, BeamSearch
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.encoder import AttachedRows
 from tokenmill.engine.logits_processors import RequestProcessors
@@ -28,41 +30,51 @@ class Generation:
         self.arrived = self.started or arrived
         self.first_token: float | None = None
         self.choices: list[Choice] = []
-        priority = request.priority
+        self.searches: list[BeamSearch] = []
+        """The beam searches that go on, one for each prompt."""
+        self.scorers: list[BeamScorer] = []
+        priority, beams = request.priority, request.sampling.beams
         scheduled = ScheduledRequest(priority)
         processors = RequestProcessors(request.sampling)
         for number, prompt in enumerate(request.prompts):
             last, first = len(prompt.tokens) - 1, len(self.choices)
-            snapshots = _snapshot_lengths(prompt, tokenizer) if limits.takes_snapshots else ()
-            spans = _spans(prompt) if limits.span_tokens and prompt.attachments else ()
+            start = Sequence(
+                list(prompt.tokens),
+                root,
+                last,
+                None,
+                _snapshot_lengths(prompt, tokenizer) if limits.takes_snapshots else (),
+                prompt.source_length,
+                request=scheduled,
+                spans=_spans(prompt) if limits.span_tokens and prompt.attachments else (),
+            )
             attached = (
                 AttachedRows(prompt.attachments, self, priority) if prompt.attachments else None
             )
             if request.is_export:
                 attached = AttachedRows(prompt.attachments, self, priority, last_barrier=last)
-            for index in range(first, first + request.n):
-                leader = self.choices[first].sequence if index > first else None
-                scores_prompt = leader is None and request.sampling.prompt_top_logprobs is not None
-                sequence = Sequence(
-                    list(prompt.tokens),
-                    root,
-                    0 if scores_prompt else last,
-                    leader,
-                    snapshots,
-                    prompt.source_length,
-                    request=scheduled,
-                    spans=spans,
-                )
-                sequence.barrier = None if attached is None else 0
-                if request.is_export:
-                    sequence.transfer_id = request.id
-                elif (prefill := request.prefills.get(number)) is not None:
-                    sequence.transfer_id = prefill.transfer_id
-                    sequence.root, sequence.page_keys = prefill.page_keys[0], [*prefill.page_keys]
-                choice = Choice(request, index, sequence, tokenizer, window, processors)
-                self.choices.append(choice)
-                choice.prompt_logprobs = self.choices[first].prompt_logprobs
-                choice.attached = attached
+                start.transfer_id = request.id
+            elif (prefill := request.prefills.get(number)) is not None:
+                start.transfer_id = prefill.transfer_id
+                start.root, start.page_keys = prefill.page_keys[0], [*prefill.page_keys]
+            start.barrier = None if attached is None else 0
+            choices = [
+                Choice(request, index, sequence, tokenizer, window, processors)
+                for index, sequence in enumerate(_copies(start, request.n), first)
+            ]
+            if request.sampling.prompt_top_logprobs is not None:
+                choices[0].sequence.wants_logits_from = 0
+            scorers = []
+            if beams is not None:
+                scorers = [
+                    BeamScorer(request, first, sequence, tokenizer, window, processors)
+                    for sequence in _copies(start, beams.width)
+                ]
+                self.searches.append(BeamSearch(request.sampling, scorers, choices))
+            for choice in (*choices, *scorers):
+                choice.prompt_logprobs, choice.attached = choices[0].prompt_logprobs, attached
+            self.choices += choices
+            self.scorers += scorers
         self.unfinished = len(self.choices)
 
     def stats(self) -> RequestStats:
@@ -87,6 +99,15 @@ class Generation:
         prefill = self.request.prefills.get(choice.index // self.request.n)
         most = choice.prompt.given_length if prefill is None else prefill.cached_tokens
         return min(choice.sequence.cached_tokens or 0, most)
+
+
+def _copies(start: Sequence, count: int) -> list[Sequence]:
+    """The first computes the prompt, and the others wait for its pages."""
+    copies: list[Sequence] = []
+    for _ in range(count):
+        tokens, keys, leader = [*start.tokens], [*start.page_keys], copies[0] if copies else None
+        copies.append(replace(start, tokens=tokens, page_keys=keys, block_tables=[], leader=leader))
+    return copies
 
 
 def _spans(prompt: Prompt) -> tuple[range, ...]:

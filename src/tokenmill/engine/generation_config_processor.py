@@ -43,13 +43,18 @@ class GenerationConfigProcessor:
     def forces_end(self) -> bool:
         return len(self._tokens) == self._last_position and bool(self._rules.forced_eos_tokens)
 
+    @property
+    def forced_tokens(self) -> tuple[int, ...]:
+        """If there are any, the next token is one of them."""
+        if self.forces_end:
+            return self._rules.forced_eos_tokens
+        return self._rules.forced_bos_tokens if len(self._tokens) == 1 else ()
+
     def adjustments(self) -> list[Adjustment]:
         """The next token's adjustments. As in transformers, they precede the repetition penalty."""
         rules, tokens = self._rules, self._tokens
-        if self.forces_end:
-            return [(token, 1.0, _FORCING_BIAS) for token in rules.forced_eos_tokens]
-        if len(tokens) == 1 and rules.forced_bos_tokens:
-            return [(token, 1.0, _FORCING_BIAS) for token in rules.forced_bos_tokens]
+        if forced := self.forced_tokens:
+            return [(token, 1.0, _FORCING_BIAS) for token in forced]
         biases = [
             (sequence[-1], 1.0, bias)
             for sequence, bias in rules.sequence_bias.items()

@@ -73,6 +73,10 @@ class LogitsProcessors:
         return self._rules is not None and self._rules.forces_end
 
     @property
+    def forced_tokens(self) -> tuple[int, ...]:
+        return () if self._rules is None else self._rules.forced_tokens
+
+    @property
     def is_idle(self) -> bool:
         """Whether it changes no logit, whatever tokens follow."""
         return not (self._has_penalty or self._size) and self._rules is None

@@ -15,6 +15,7 @@ from tokenmill.contracts.request import (
     TokenLogprob,
     Update,
 )
+from tokenmill.frontend.beam_options import beam_params
 from tokenmill.frontend.custom_tools import has_unenforced_grammar
 from tokenmill.frontend.encoder_inputs import source_prompt
 from tokenmill.frontend.events import (
@@ -99,14 +100,23 @@ class Generation:
             most = room if asked is None else min(asked, room)
             self._sampling = replace(self._sampling, max_tokens=most)
         self.prompt_tokens = sum(prompt.given_length for prompt in prompts)
-        self._check_cost()
         budget = model.sampling.thinking_budget(
             request.options, self._form, isinstance(given, Chat)
         )
+        self._sampling = replace(self._sampling, thinking_budget=budget)
+        beams = beam_params(
+            request,
+            self._sampling,
+            model.sampling.beam_defaults,
+            self._form.grammar is not None,
+            model.plan.vocabulary_size,
+        )
+        self._sampling = replace(self._sampling, beams=beams)
+        self._check_cost()
         self.engine_request: EngineRequest | EncodeRequest = EngineRequest(
             id=request.id,
             prompts=prompts,
-            sampling=replace(self._sampling, thinking_budget=budget),
+            sampling=self._sampling,
             form=self._form,
             n=request.n,
             cache_salt=request.cache_salt,
@@ -120,6 +130,8 @@ class Generation:
         request = self._request
         tokens = self.prompt_tokens * request.n
         check_token_total(tokens, "n" if request.n > 1 else "prompts")
+        if (beams := self._sampling.beams) is not None:
+            check_token_total(self.prompt_tokens * beams.width, "num_beams")
         counts = {"prompt_logprobs": request.prompt_logprobs}
         if isinstance(request.input, Completions) and request.input.echo:
             counts["logprobs"] = request.logprobs

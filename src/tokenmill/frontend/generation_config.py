@@ -9,7 +9,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from tokenmill.contracts.errors import BadRequestError, ModelLoadError
-from tokenmill.contracts.options import Count, GenerationOptions, SamplingOptions
+from tokenmill.contracts.options import BeamOptions, Count, GenerationOptions, SamplingOptions
 from tokenmill.contracts.token_rules import TokenRules
 from tokenmill.frontend.validation import validate
 
@@ -55,8 +55,6 @@ def sampling_options_in(values: Mapping[str, Any]) -> SamplingOptions:
 
 
 def read_defaults(config: Mapping[str, Any], origin: str) -> GenerationOptions:
-    if config.get("num_beams") not in (None, 1):
-        logger.warning("%s sets num_beams, which is not applied.", origin)
     renamed = {
         "max_tokens": config.get("max_new_tokens"),
         "stop": config.get("stop_strings"),
@@ -71,6 +69,18 @@ def read_defaults(config: Mapping[str, Any], origin: str) -> GenerationOptions:
     if samples is False:
         defaults["temperature"] = 0.0
     return defaults
+
+
+def read_beam_defaults(config: Mapping[str, Any], origin: str, has_source: bool) -> BeamOptions:
+    """A chat should stream, so only an encoder-decoder searches without being asked."""
+    given = {key: config[key] for key in BeamOptions.__annotations__ if config.get(key) is not None}
+    if given.get("num_beams", 1) != 1 and (config.get("do_sample") or not has_source):
+        logger.warning("%s sets num_beams, which applies only if a request sets it too.", origin)
+        del given["num_beams"]
+    try:
+        return validate(BeamOptions, given)
+    except BadRequestError as error:
+        raise ModelLoadError(f"{origin}: {error}") from None
 
 
 def read_rules(

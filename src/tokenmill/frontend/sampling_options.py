@@ -15,6 +15,7 @@ from tokenmill.contracts.request import SamplingParams, ThinkingBudget
 from tokenmill.contracts.token_rules import TokenRules
 from tokenmill.frontend.generation_config import (
     missing_settings,
+    read_beam_defaults,
     read_defaults,
     read_max_length,
     read_rules,
@@ -66,6 +67,11 @@ class SamplingResolver:
             own["max_tokens"] = own.get("max_tokens") or room
         given = {name: value for name, value in served.items() if value is not None}
         self._defaults: dict[str, Any] = {**own, **given}
+        self.beam_defaults = {
+            **read_beam_defaults(config, origin, plan.source is not None),
+            **given,
+        }
+        """Without the model's temperature, which does not rule out a search."""
         if spelled := _spell_stops(served.get("stop_token_ids") or [], tokenizer):
             self._defaults["stop"] = [*(self._defaults.get("stop") or ()), *spelled]
 

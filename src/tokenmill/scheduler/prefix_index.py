@@ -71,7 +71,7 @@ class PrefixIndex:
         return 0, 0
 
 
-def common_length(a: Tokens, b: Tokens) -> int:
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     for index, (left, right) in enumerate(zip(a, b, strict=False)):
         if left != right:
             return index

@@ -6,6 +6,7 @@ of the most urgent priority always keeps a sequence, which fits the pool alone, 
 
 import math
 from bisect import bisect_left
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
@@ -111,6 +112,22 @@ class Scheduler:
             self._release(sequence)
         self.waiting.finish(sequence)
         sequence.finished = True
+
+    def replace_tokens(self, changes: Mapping[Sequence, list[int]]) -> None:
+        """Let running sequences go on from other tokens, whose last one gets an output row.
+
+        They keep their places in the batch, and find each other's pages in the prefix cache.
+        """
+        for sequence in changes:
+            self._release_pages(sequence)
+        for sequence, tokens in changes.items():
+            sequence.replace_tokens(tokens)
+            cached = self.cached_length(sequence)
+            if all(group.can_admit(sequence, cached) for group in self.groups):
+                self._give_pages(sequence, cached)
+            else:
+                self.running.remove(sequence)
+                self._put_back(sequence)
 
     def out_of_memory(self) -> Sequence | None:
         """The last in rank of those that need memory which the host lacks. Ask before each plan."""
@@ -301,6 +318,9 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
+        self._put_back(sequence)
+
+    def _put_back(self, sequence: Sequence) -> None:
         self._resuming.add(sequence)
         self.waiting.put_back(sequence)
         self.preemptions += 1
@@ -384,17 +404,20 @@ class Scheduler:
         if self._has_window:  # Where this prompt parts from an earlier one, the next may too.
             limit = sequence.wants_logits_from
             sequence.add_snapshot(max(own.cached_length(sequence, limit) for own in self.groups))
+        self._give_pages(sequence, cached)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
+        self._forget_wait(sequence)
+        self.waiting.admit(sequence, self.running)
+        self.running.append(sequence)
+
+    def _give_pages(self, sequence: Sequence, cached: int) -> None:
         sequence.block_tables = [
             group.admit(sequence, cached, self._copies) for group in self.groups
         ]
         sequence.computed = cached
         if sequence.barrier is not None:
             sequence.barrier = cached
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
-        self._forget_wait(sequence)
-        self.waiting.admit(sequence, self.running)
-        self.running.append(sequence)
 
     def cached_length(self, sequence: Sequence) -> int:
         """The furthest point from which every group can go on."""
@@ -402,6 +425,9 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self._release_pages(sequence)
+
+    def _release_pages(self, sequence: Sequence) -> None:
         for group in self.groups:
             group.release(sequence)
         sequence.block_tables, sequence.computed, sequence.paged_length = [], 0, 0

@@ -9,7 +9,7 @@ from itertools import count
 from typing import TypeAlias
 
 from tokenmill.ir.state import PAGE_TOKENS
-from tokenmill.scheduler.prefix_index import Tokens, page_key
+from tokenmill.scheduler.prefix_index import Tokens, common_length, page_key
 
 Pages: TypeAlias = "array[int]"
 """Page numbers as 32-bit integers, so that a batch takes them in one copy of memory."""
@@ -126,6 +126,10 @@ class Sequence:
         if index and position in self.spans[index - 1]:
             return self.spans[index - 1]
         return range(position, position + 1)
+
+    def replace_tokens(self, tokens: list[int]) -> None:
+        del self.page_keys[common_length(self.tokens, tokens) // PAGE_TOKENS + 1 :]
+        self.tokens, self.wants_logits_from = tokens, len(tokens) - 1
 
     def add_snapshot(self, length: int) -> None:
         self.snapshot_lengths = tuple(sorted({*self.snapshot_lengths, length}))

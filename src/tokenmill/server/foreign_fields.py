@@ -19,7 +19,6 @@ UNSUPPORTED: dict[str, object] = {
     "function_call": "none",
     "functions": [],
     "include_stop_str_in_output": False,
-    "length_penalty": 1,
     "logits_processors": [],
     "lora": [],
     "mirostat": 0,
@@ -76,6 +75,9 @@ def own_fields(body: Mapping[str, Any], kind: type) -> tuple[Json, list[str]]:
     fields = without_debug_config(body)
     drop_unset(fields)
     rename(fields, _RENAMED)
+    if fields.get("use_beam_search") is True:  # vLLM searches as many beams as it returns.
+        del fields["use_beam_search"]
+        fields.setdefault("num_beams", fields.get("n", 1))
     if fields.get("best_of") == fields.get("n", 1):  # Every candidate is returned.
         del fields["best_of"]
     if "messages" in kind.__annotations__:

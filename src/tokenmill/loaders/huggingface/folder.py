@@ -29,7 +29,7 @@ _GENERATION_KEYS = (
     *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty"),
     *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
     *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
-    *("epsilon_cutoff", "eta_cutoff", "penalty_alpha"),
+    *("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "length_penalty", "early_stopping"),
 )
 _STORES: dict[str, type[SafetensorsStore]] = {
     "gptq": GptqStore,
