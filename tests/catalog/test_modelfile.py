@@ -128,8 +128,9 @@ def test_paths_start_at_the_file_and_what_is_not_used_is_named(tmp_path):
     ]
     settings = read(tmp_path, "\n".join(lines))
     paths = {"model": tmp_path / "my model.gguf", "adapter": tmp_path / "tuned"}
+    paths["mmproj"] = tmp_path / "eyes"
     assert settings.fields == {key: str(path) for key, path in paths.items()}
-    for note, word in zip(settings.notes, ("projector", "mirostat", "Go's", "PARSER"), strict=True):
+    for note, word in zip(settings.notes, ("mirostat", "Go's", "PARSER"), strict=True):
         assert word in note
 
 

@@ -37,6 +37,7 @@ class BaseEngine:
         chat_template: str | os.PathLike[str] | None = None,
         reasoning_effort: ReasoningEffort | None = None,
         adapter: str | os.PathLike[str] | None = None,
+        mmproj: str | os.PathLike[str] | None = None,
     ) -> None:
         """Load `model`: a library name, a folder, a GGUF file, `org/name[@rev][:tag]` or a URL.
 
@@ -45,6 +46,7 @@ class BaseEngine:
         by the names that a request's `model` gives. Images are fetched only from the allowed hosts.
         `system` and `reasoning_effort` apply to each chat that has none of its own. `chat_template`
         is a Jinja template or its file. `adapter` is a PEFT adapter that is merged into the model.
+        `mmproj` is the vision projector of a GGUF model, if it does not lie beside that, or "none".
         """
         name = os.fspath(model)
         config = merge_arguments(engine_config, model=name, model_lib=model_lib, mode=mode)
@@ -59,6 +61,7 @@ class BaseEngine:
             "chat_template": chat_template,
             "reasoning_effort": reasoning_effort,
             "adapter": adapter,
+            "mmproj": mmproj,
         }
         options = LoadOptions(
             config=config, enable_tracing=enable_tracing, **validate(LoadOptions, given)

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from tokenmill.config.engine import for_one_process
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.loaders.gguf.parts import part_names
+from tokenmill.loaders.gguf.parts import gguf_models, part_names
 from tokenmill.loaders.sources import git, hub, modelscope, names, selection
 from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.loaders.sources.hub_name import HubName, parse_hub_name, split_tag
+from tokenmill.loaders.sources.local_model import size_of
 from tokenmill.loaders.sources.locate import find_on_disk
+from tokenmill.loaders.sources.projectors import choose_projector
 from tokenmill.loading.checkpoints import locate_model
 from tokenmill.loading.load import PreparedModel, ResolvedModel, describe, resolve, size
 from tokenmill.loading.options import LoadOptions
@@ -95,10 +97,10 @@ def _gguf_choices(
     files = hub.file_sizes(on_hub.repository, on_hub.revision)
     if not selection.is_gguf(files, on_hub.tag):
         return source, None
-    sizes = {
-        selection.tag_of(first, files): sum(files.get(part, 0) for part in part_names(first))
-        for first in selection.gguf_models(files)
-    }
+    sizes = {}
+    for first in gguf_models(files):
+        own = [*part_names(first), choose_projector(first, files) or ""]
+        sizes[selection.tag_of(first, files)] = sum(files.get(name, 0) for name in own)
     if on_hub.tag is None:
         try:
             selection.choose_gguf(source, files, None)
@@ -119,6 +121,8 @@ def assess(outline: Outline, options: LoadOptions) -> Fit:
     usable = int(prepared.model.available_memory * memory_share(options.config))
     files = resolved.checkpoint.tensors.arrays.paths
     stored = sum(file.stat().st_size for file in files)
+    if outline.gguf_sizes is not None:  # A projector is fetched even if it cannot be used.
+        stored = size_of(outline.path)
 
     def choice_of(own: PreparedModel) -> Choice:
         name, quantization = own.name, own.options.quantization

@@ -147,6 +147,8 @@ def create(name: str, base: LocalModel | Path, settings: Mapping[str, Any]) -> L
     paths = {"model": locate(source, check=ARCHITECTURE_CHECK)}
     describe(model_at(name, paths["model"]))  # It refuses a file that is no model.
     for role, other in created.sources_of(fields).items():
+        if role == "mmproj" and not os.path.isfile(other):
+            raise BadRequestError(f"mmproj names {other}, which is not a file.")
         if role != "model":
             paths[role] = locate(other)
     # People also export their own models into LM Studio's folder.

@@ -32,7 +32,7 @@ def settings_of(model: LocalModel) -> Settings:
     if "adapter" in layers:
         settings.fields["adapter"] = layers["adapter"]
     if "projector" in layers:
-        settings.notes.append("Its vision projector is not used, so it takes no images.")
+        settings.fields["mmproj"] = layers["projector"]
     return Settings(without_unset(settings.fields), settings.notes)
 
 

@@ -16,10 +16,11 @@ from tokenmill.catalog.ollama_settings import (
 )
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.config.engine import draft_model_of
+from tokenmill.config.models import NO_PROJECTOR
 from tokenmill.config.suggestions import nearest
-from tokenmill.contracts.errors import BadRequestError, ConfigError, ModelLoadError
+from tokenmill.contracts.errors import BadRequestError, ConfigError
 from tokenmill.loaders.files import decode_text
-from tokenmill.loaders.gguf.header import read_header
+from tokenmill.loaders.gguf.projector import is_projector
 from tokenmill.loading.own_template import is_jinja_template
 
 _MOST_BYTES = 2**20
@@ -71,6 +72,8 @@ def modelfile_text(entry: ModelEntry, source: str | None = None) -> str:
     """With a `source`, FROM names that, and the text has none of this machine's paths."""
     values = [("FROM", source or entry.model)]
     if source is None:
+        if entry.mmproj not in (None, NO_PROJECTOR):
+            values.append(("FROM", str(entry.mmproj)))
         values.append(("ADAPTER", os.fspath(entry.adapter or "")))
         values.append(("DRAFT", draft_model_of(entry.engine) or ""))
     if isinstance(entry.chat_template, str) and is_jinja_template(entry.chat_template):
@@ -166,10 +169,12 @@ def _settings_of(instruction: _Instruction, earlier: dict[str, Any], folder: Pat
     """As in Ollama, stops, messages and licenses add up. Of the others, the last one counts."""
     line, name, value = instruction.line, instruction.name, instruction.value
     match instruction.keyword:
+        case "FROM" if is_projector(Path(path := _path_or_name(instruction, folder))):
+            if "mmproj" in earlier:
+                raise _LineError(line, "This is a second vision projector, and a model takes one.")
+            return Settings({"mmproj": path})
         case "FROM" if "model" not in earlier:
             return Settings({"model": _path_or_name(instruction, folder)})
-        case "FROM" if _is_projector(path := _path_or_name(instruction, folder)):
-            return Settings(notes=[f"The vision projector {path} is not used."])
         case "FROM":
             raise _LineError(line, "This is a second FROM, and a Modelfile has one model.")
         case "ADAPTER" if "adapter" in earlier:
@@ -230,12 +235,3 @@ def _path_or_name(instruction: _Instruction, folder: Path) -> str:
     if name.startswith((".", "/", "~")) or is_file_name:
         raise _LineError(instruction.line, f"{path} does not exist.")
     return name
-
-
-def _is_projector(path: str) -> bool:
-    """`ollama show --modelfile` names a model's vision projector in a second FROM."""
-    try:
-        metadata, _ = read_header(Path(path))
-    except (ModelLoadError, OSError):
-        return False
-    return metadata.get("general.architecture", str) == "clip"

@@ -10,6 +10,7 @@ from tokenmill.catalog.document import Document, read_document
 from tokenmill.catalog.library_settings import with_library_settings
 from tokenmill.catalog.mistakes import parse
 from tokenmill.catalog.schema import SERVER_KEYS, VERSION, ModelEntry, ModelFile, first_repeated
+from tokenmill.config.models import NO_PROJECTOR
 from tokenmill.contracts.errors import BadRequestError, ConfigError
 from tokenmill.loading.own_template import is_template_text, read_template
 
@@ -124,5 +125,7 @@ def _resolve_paths(entry: ModelEntry, folder: Path) -> None:
         engine.kv_cache_dir = str(folder / os.path.expanduser(engine.kv_cache_dir))
     if entry.adapter is not None:
         entry.adapter = beside(os.fspath(entry.adapter))
+    if entry.mmproj is not None and entry.mmproj != NO_PROJECTOR:
+        entry.mmproj = str(folder / os.path.expanduser(entry.mmproj))
     if entry.chat_template is not None and not is_template_text(entry.chat_template):
         entry.chat_template = str(folder / os.path.expanduser(entry.chat_template))

@@ -21,6 +21,10 @@ def convert(
     calibration: Annotated[
         Path | None, Option(metavar="TEXTFILE", help="Text like that which the model will meet.")
     ] = None,
+    mmproj: Annotated[
+        str | None,
+        Option(metavar="FILE", help="The vision projector of a GGUF model, or none."),
+    ] = None,
     threads: flags.Threads = None,
     force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
 ) -> None:
@@ -48,7 +52,7 @@ def convert(
         raise ConfigError(f"{output} exists. --force replaces it.")
     backend = CpuBackend(threads)
     text = None if calibration is None else read_corpus(calibration)
-    opened = open_model(model, quantization)
+    opened = open_model(model, quantization, with_tower=True, mmproj=mmproj)
     layout = conversion.choose_layout(opened)
     # As an exception, it removes the partial file.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

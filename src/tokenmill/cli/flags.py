@@ -48,7 +48,10 @@ Effort = Annotated[
 ]
 
 LocalModel = Annotated[
-    Given, FlagsOf(ModelOptions, "quantization", "device", "threads", "chat_template", "adapter")
+    Given,
+    FlagsOf(
+        ModelOptions, "quantization", "device", "threads", "chat_template", "adapter", "mmproj"
+    ),
 ]
 InteractiveEngine = Annotated[
     Given,

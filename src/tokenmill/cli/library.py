@@ -12,7 +12,7 @@ from typer import Argument, Exit, Option, confirm
 from tokenmill.cli import flags
 from tokenmill.cli.option_flags import FlagsOf, Given
 from tokenmill.cli.output import notice, print_table
-from tokenmill.config.models import ModelOptions
+from tokenmill.config.models import NO_PROJECTOR, ModelOptions
 from tokenmill.contracts.errors import ConfigError, ModelLoadError, ModelNotFoundError
 from tokenmill.system.progress import readable_size
 
@@ -22,7 +22,15 @@ if TYPE_CHECKING:
 NewName = Annotated[str, Argument(metavar="NAME", help="Such as helper, or helper:v2.")]
 OwnSettings = Annotated[
     Given,
-    FlagsOf(ModelOptions, "system", "chat_template", "reasoning_effort", "adapter", "quantization"),
+    FlagsOf(
+        ModelOptions,
+        "system",
+        "chat_template",
+        "reasoning_effort",
+        "adapter",
+        "mmproj",
+        "quantization",
+    ),
 ]
 
 
@@ -45,26 +53,27 @@ def pull(
 
     if quantization is not None and not packs:
         raise ConfigError("--quantization has no effect with --no-pack. Leave one out.")
+    mmproj = None
     if (path := as_path(model)) is None:
         pulled = library.pull(model)
         print(f"{pulled.name} is in the library ({pulled.store}), {readable_size(pulled.size)}.")
-        path = pulled.path
-        quantization = quantization or library.entry_for(pulled).quantization
+        path, entry = pulled.path, library.entry_for(pulled)
+        quantization, mmproj = quantization or entry.quantization, entry.mmproj
     if packs:
-        _pack(path, quantization)
+        _pack(path, quantization, mmproj and str(mmproj))
 
 
-def _pack(path: Path, quantization: str | None) -> None:
+def _pack(path: Path, quantization: str | None, mmproj: str | None) -> None:
     from tokenmill.backends.cpu.weights import fill_cache
     from tokenmill.loaders.huggingface.heads import read_head
-    from tokenmill.loading.checkpoints import open_checkpoint, read_checkpoint
+    from tokenmill.loading.checkpoints import open_checkpoint, read_checkpoint, with_projector
     from tokenmill.models.config import Overrides
     from tokenmill.models.family import is_native
     from tokenmill.system.host import thread_budget
 
     if quantization is None and read_head(path) is not None:
         return  # A draft head is packed with its target.
-    checkpoint = read_checkpoint(path)
+    checkpoint = with_projector(path, read_checkpoint(path), mmproj)
     if quantization is None and checkpoint.container != "GGUF" and not is_native(checkpoint.config):
         return  # It runs through transformers, from its own files.
     opened = open_checkpoint(path, checkpoint, quantization, Overrides())
@@ -177,6 +186,8 @@ def create(
     fields |= own_settings
     if "adapter" in fields:
         fields["adapter"] = str(as_path(fields["adapter"]) or fields["adapter"])
+    if fields.get("mmproj", NO_PROJECTOR) != NO_PROJECTOR:
+        fields["mmproj"] = str(Path(fields["mmproj"]).expanduser().absolute())
     _store(name, base or fields["model"], fields)
 
 

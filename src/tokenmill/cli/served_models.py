@@ -82,9 +82,10 @@ def _watched_models(
     options: RegistryOptions,
     settings: ServerSettings,
 ) -> WatchedModels:
-    if entry_fields.keys() & {"name", "lora", "adapter"} or settings.transfer is not None:
+    if entry_fields.keys() & {"name", "lora", "adapter", "mmproj"} or settings.transfer is not None:
         raise ConfigError(
-            "--served-model-name, --lora, --adapter and --kv-transfer-address need one MODEL."
+            "--served-model-name, --lora, --adapter, --mmproj and --kv-transfer-address "
+            "need one MODEL."
         )
     _parsed({"model": "any", **entry_fields})  # A bad flag shows now, and not for each model.
 

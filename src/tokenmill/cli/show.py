@@ -75,13 +75,13 @@ def show(
 
 
 def _facts(outline: "Outline", entry: "ModelEntry") -> dict[str, Any]:
-    from tokenmill.loading.checkpoints import open_checkpoint, read_checkpoint
+    from tokenmill.loading.checkpoints import open_checkpoint, read_checkpoint, with_projector
     from tokenmill.models.config import Overrides
     from tokenmill.models.family import is_native
     from tokenmill.workbench.description import describe
 
     facts: dict[str, Any] = {"name": entry.name, "is_downloaded": outline.is_downloaded}
-    checkpoint = read_checkpoint(outline.path)
+    checkpoint = with_projector(outline.path, read_checkpoint(outline.path), entry.mmproj)
     if checkpoint.container == "safetensors" and not is_native(checkpoint.config):
         facts |= {"family": checkpoint.config.get("model_type"), "runs_through": "transformers"}
     else:

@@ -10,6 +10,8 @@ from tokenmill.config.option import Option, refuse_empty, size_option
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.contracts.reply_form import ReasoningEffort
 
+NO_PROJECTOR = "none"
+"""The value of `mmproj` with which a GGUF model runs without its vision tower."""
 _DEVICES = re.compile(r"auto|reference|torch-cpu|mps|cpu(:0)?|(cuda|rocm|vulkan|metal)(:\d{1,3})?")
 _LONGEST_IDLE_SECONDS = 1e9
 
@@ -133,6 +135,15 @@ class ModelOptions:
             check=refuse_empty,
             expected="a name or a path",
             metavar="PATH",
+        ),
+    ] = None
+    mmproj: Annotated[
+        str | os.PathLike[str] | None,
+        Option(
+            "The vision projector of a GGUF model, or none. By default, the one beside the model.",
+            check=refuse_empty,
+            expected="a path, or none",
+            metavar="FILE",
         ),
     ] = None
 

@@ -145,3 +145,51 @@ class GgufLayout:
 
 FindGgufLayout = Callable[[str, str], GgufLayout]
 """Takes an architecture and the file's name, for the error that it raises if no family has it."""
+
+
+@dataclass(frozen=True)
+class ProjectorHeader:
+    """What an mmproj file says of its vision tower, and the text model that it is to join."""
+
+    metadata: Mapping[str, Any]
+    """Its keys, without "clip." and "vision."."""
+    shapes: Mapping[str, tuple[int, ...]]
+    """Of each tensor, by its name in a plan."""
+    tower: Mapping[str, Any]
+    """The sizes that all towers have, under the keys of CLIP's vision_config."""
+    text: Mapping[str, Any]
+    """The text model's config."""
+    token_id: Callable[[str], int | None]
+    is_ollamas: bool
+    """Whether the tower lies within a model's file that Ollama's converter wrote."""
+
+    def token(self, *spellings: str) -> int:
+        """The first of these tokens that the text model has."""
+        for spelling in spellings:
+            if (token := self.token_id(spelling)) is not None:
+                return token
+        raise ModelLoadError(f"The model's vocabulary lacks the token {spellings[0]}.")
+
+
+@dataclass(frozen=True)
+class ProjectorLayout:
+    """One projector type's exceptions to `loaders/gguf/projector.py`."""
+
+    kind: str
+    """The value of `clip.projector_type`."""
+    config: Callable[[ProjectorHeader], dict[str, Any]]
+    """The entries of config.json beside `text_config`."""
+    image_settings: Callable[[ProjectorHeader], dict[str, Any]] = lambda header: {}
+    """Those of preprocessor_config.json. The file's mean and deviation go over them."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Patterns and replacements from the file's tensor names to a plan's. They apply first."""
+    changes: Callable[[ProjectorHeader], Mapping[str, GgufTensor]] = lambda header: {}
+    """What the converter did to a tensor, by the plan's name without the layer."""
+    architectures: tuple[str, ...] = ()
+    """Those of the text models that it fits. Without any, it fits all."""
+    states_width: bool = True
+    """Whether `projection_dim` is the width of the text model."""
+    refused_keys: tuple[str, ...] = ()
+    """Keys that mark a variant which the family does not run."""
+    model_type: str = ""
+    """The family that runs the whole model, unless `config` names another. The lookup sets it."""

@@ -9,6 +9,9 @@ from tokenmill.contracts.prompt import EncoderInput
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+KEPT_PICTURE_BYTES = 64 * 2**20
+"""Of recent pictures, a model keeps so many bytes of pixels, and as many of its tower's outputs."""
+
 
 @dataclass(frozen=True)
 class Tile:

@@ -67,6 +67,8 @@ class ImageInput:
     """The token that transformers has for each of a picture's rows, if that is not `token`."""
     margin: str = ""
     """Text on both sides of a picture, which is tokenized together with its neighbours."""
+    marker: str = "{}"
+    """Stands for a picture where the chat template takes only text. {} is the placeholder."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Named arrays within files, whichever container they are in."""
 
 import contextlib
+import copy
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
 from pathlib import Path
@@ -94,6 +95,15 @@ class ArrayCatalog:
                 )
         self._untaken = dict(self._arrays)
         self._copies: dict[str, list[str]] = {}
+
+    def joined(self, others: Mapping[str, StoredArray]) -> "ArrayCatalog":
+        """A catalog with further arrays, each under the given name. None of those is taken yet."""
+        added = ArrayCatalog(self.location, "", others.values())
+        by_name = {name: added.look(array.name) for name, array in others.items()}
+        both = copy.copy(self)
+        both._arrays, both._untaken = self._arrays | by_name, self._untaken | by_name
+        both._stamps = added._stamps | self._stamps
+        return both
 
     def require_unchanged(self) -> None:
         for path, stamp in self._stamps.items():

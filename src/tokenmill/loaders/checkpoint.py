@@ -37,6 +37,8 @@ class Checkpoint:
     tensors: TensorStore
     pooling: Pooling | None = None
     image_settings: Mapping[str, Any] = field(default_factory=dict)
+    image_refusal: str | None = None
+    """Why a GGUF model has no vision tower, as a clause for an error."""
 
 
 def with_text_settings(config: Mapping[str, Any], **settings: Any) -> dict[str, Any]:

@@ -39,6 +39,20 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return read_any_format(path, find_gguf_layout)
 
 
+def with_projector(
+    path: Path, checkpoint: Checkpoint, mmproj: str | os.PathLike[str] | None
+) -> Checkpoint:
+    """A GGUF model with the vision tower that `mmproj` names, or else with its own."""
+    if path.is_dir() and mmproj is None:
+        return checkpoint
+    from tokenmill.loading.projectors import add_projector  # The gguf package is slow to import.
+
+    def check(whole: Checkpoint) -> None:
+        open_checkpoint(path, whole, None, Overrides())
+
+    return add_projector(path, checkpoint, None if mmproj is None else os.fspath(mmproj), check)
+
+
 def with_adapter(path: Path, base: Checkpoint, adapter: str) -> Checkpoint:
     """The model at `path` with the adapter merged into it, whichever base the adapter names."""
     from tokenmill.loading.adapters import merge
@@ -64,13 +78,22 @@ def _open_native(name: str, path: Path, checkpoint: Checkpoint) -> OpenedModel:
     return open_checkpoint(path, checkpoint, None, Overrides())
 
 
-def open_model(name: str, quantization: str | None = None) -> OpenedModel:
-    """The weights alone. Of a library model's own settings, only its adapter changes those."""
+def open_model(
+    name: str, quantization: str | None = None, with_tower: bool = False, mmproj: str | None = None
+) -> OpenedModel:
+    """The weights alone. Of a library model's settings, its adapter and projector change those.
+
+    Only `with_tower` does a GGUF model get its projector, which `mmproj` may name.
+    """
     if quantization is not None:
         find_recipe(quantization)
     path = locate_model(name)
     checkpoint = read_checkpoint(path)
-    if (own := model_with_settings(name)) and (adapter := own.settings.get("adapter")):
+    settings = own.settings if (own := model_with_settings(name)) else {}
+    if with_tower:
+        stored = settings.get("mmproj") or settings.get("projector")  # The second is Ollama's.
+        checkpoint = with_projector(path, checkpoint, mmproj or stored)
+    if adapter := settings.get("adapter"):
         checkpoint = with_adapter(path, checkpoint, adapter)
     return open_checkpoint(path, checkpoint, quantization, Overrides())
 
@@ -99,6 +122,8 @@ def open_checkpoint(
             "%s differs from the embedding, so it is used although tie_word_embeddings is true.",
             head.origin,
         )
+    if checkpoint.image_refusal is not None:
+        plan = replace(plan, image_refusal=checkpoint.image_refusal)
     if quantization is not None and quantization.lower() == checkpoint.scheme:
         recipe = None
     weights = CheckpointWeights(checkpoint.tensors, plan, recipe)

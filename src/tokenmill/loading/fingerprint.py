@@ -31,7 +31,7 @@ _SETTINGS_FILES = (
 )
 # These change no result, or count through their files. Every other option counts, a new one too.
 _LEFT_OUT = {
-    *("device", "threads", "allow_media_hosts", "lora", "adapter"),
+    *("device", "threads", "allow_media_hosts", "lora", "adapter", "mmproj"),
     *("model", "model_lib", "opt", "mode", "verbose", "gpu_memory_utilization"),
     *("max_num_sequence", "max_total_sequence_length", "prefill_chunk_size", "prefill_mode"),
     *("additional_models", "speculative_mode", "spec_draft_length", "spec_tree_width"),

@@ -40,6 +40,7 @@ from tokenmill.loading.checkpoints import (
     open_checkpoint,
     read_checkpoint,
     with_adapter,
+    with_projector,
 )
 from tokenmill.loading.drafting import Drafting, DraftRequest, Target, refuse_head, without_drafts
 from tokenmill.loading.options import LoadOptions
@@ -181,6 +182,7 @@ def resolve(options: LoadOptions, path: Path | None = None) -> ResolvedModel:
     except ModelLoadError:
         refuse_head(path)
         raise
+    checkpoint = with_projector(path, checkpoint, options.mmproj)
     if options.adapter is not None:
         checkpoint = with_adapter(path, checkpoint, os.fspath(options.adapter))
     if template is not None:

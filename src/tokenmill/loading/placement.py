@@ -131,6 +131,7 @@ def _rank_settings(options: LoadOptions, device: str, launcher: Launcher) -> dic
         "quantization": options.quantization,
         "lora": {name: os.fspath(path) for name, path in options.lora.items()},
         "adapter": options.adapter and os.fspath(options.adapter),
+        "mmproj": options.mmproj and os.fspath(options.mmproj),
         "is_local": launcher.is_local,
         "number": 0,
     }

@@ -56,6 +56,7 @@ def join(
             threads=own_threads,
             lora=order["lora"],
             adapter=order["adapter"],
+            mmproj=order["mmproj"],
         )
         return open_backend(own_device, own_threads), describe(options, resolve(options)).models
 

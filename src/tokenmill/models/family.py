@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.contracts.layouts import GgufLayout
+from tokenmill.contracts.layouts import GgufLayout, ProjectorLayout
 from tokenmill.ir.ops import ShapeError
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.models.config import Config, Overrides
@@ -29,6 +29,8 @@ class Family:
     """The GGUF architecture of llama.cpp that `tokenmill convert` writes, if it can."""
     fallback_heads: tuple[str, ...] = ()
     """Endings of the names in `architectures` that are left to transformers."""
+    projector: ProjectorLayout | None = None
+    """How its vision tower lies in an mmproj file."""
 
 
 def all_families(likely_name: str = "") -> Iterator[Family]:
@@ -74,6 +76,13 @@ def find_gguf_layout(architecture: str, origin: str) -> GgufLayout:
         "which runs slowly through transformers if it has no native kernels "
         f"(`pip install 'tokenmill[transformers]'`). GGUF files run for {', '.join(sorted(known))}."
     )
+
+
+def find_projector_layout(kind: str) -> ProjectorLayout | None:
+    for family in all_families(kind):
+        if family.projector is not None and family.projector.kind == kind:
+            return replace(family.projector, model_type=family.model_types[0])
+    return None
 
 
 def plan_model(

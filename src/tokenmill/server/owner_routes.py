@@ -30,7 +30,7 @@ from tokenmill.server.registry.base import ModelRegistry, ServedName
 from tokenmill.server.service import service_of
 
 _REPLY_SETTINGS = (
-    *("quantization", "adapter", "defaults"),
+    *("quantization", "adapter", "mmproj", "defaults"),
     *("system", "messages", "chat_template", "reasoning_effort"),
 )
 _ENGINE_SETTINGS = (

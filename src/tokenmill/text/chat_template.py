@@ -26,6 +26,7 @@ from tokenmill.text.messages import (
     images_of,
     refuse_images,
     to_turns,
+    with_markers,
     with_result_images_from_user,
     without_result_images,
 )
@@ -53,10 +54,20 @@ class Images(Protocol):
     @property
     def row_token(self) -> int: ...
 
+    @property
+    def placeholder(self) -> str: ...
+
+    @property
+    def marker(self) -> str: ...
+
     def with_margins(self, rendered: str) -> str: ...
 
     def attach(
-        self, tokens: Sequence[int], images: Sequence[PlacedImage], window: int | None
+        self,
+        tokens: Sequence[int],
+        images: Sequence[PlacedImage],
+        window: int | None,
+        cache_salt: str | None,
     ) -> Prompt: ...
 
 
@@ -139,6 +150,7 @@ class ChatTemplate:
         definitions: Sequence[ToolDefinition],
         window: int | None,
         continues: bool = False,
+        cache_salt: str | None = None,
     ) -> ChatPrompt:
         """Render and tokenize a chat. With `continues`, the prompt ends within the last message.
 
@@ -159,6 +171,8 @@ class ChatTemplate:
         hide = self._guard.hide
         turns = [hide(turn, keeps_markers=turn["role"] == "assistant") for turn in turns]
         tools: Tools = hide([tool.for_template() for tool in definitions])
+        if self._images and images and not self._traits.writes_for_image(self._images.placeholder):
+            turns = [with_markers(turn, self._images.marker) for turn in turns]
         render = partial(self._render_adapted, tools=tools, variables=hide(variables))
         rendered = render(turns)
         if self._lacks_thoughts(turns, rendered):
@@ -182,7 +196,7 @@ class ChatTemplate:
         # Processors add BOS only where it is missing.
         if tokens[: len(self._prefix)] != list(self._prefix):
             tokens = [*self._prefix, *tokens]
-        return ChatPrompt(self._images.attach(tokens, images, window), thinking, text)
+        return ChatPrompt(self._images.attach(tokens, images, window, cache_salt), thinking, text)
 
     def encode_pair(self, query: str, document: str, instruction: str = "") -> list[int]:
         """A reranker's prompt. GGUF files have a plain template for it, and folders a chat's."""

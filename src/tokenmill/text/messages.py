@@ -163,6 +163,11 @@ def in_parts(turn: Turn) -> Turn:
     return turn | {"content": parts[:-1] or [{"type": "text", "text": ""}]}
 
 
+def with_markers(turn: Turn, marker: str) -> Turn:
+    """The turn with this text for each image, for a template that takes no parts."""
+    return turn | {"content": turn["content"].replace(_IMAGE_MARK, marker)}
+
+
 def to_turns(messages: Sequence[Message]) -> list[Turn]:
     """The developer role becomes system, and a tool's result gets the name of its call."""
     turns = []

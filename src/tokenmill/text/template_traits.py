@@ -46,6 +46,18 @@ class TemplateTraits:
         """A content stays a text, unless it has a picture or the template takes only parts."""
         return [in_parts(turn) if has_image(turn) or self._needs_parts else turn for turn in turns]
 
+    def writes_for_image(self, placeholder: str) -> bool:
+        """A GGUF file may have the template of the text model that it extends, as LLaVA's do."""
+        return placeholder in self._with_an_image
+
+    @cached_property
+    def _with_an_image(self) -> str:
+        parts = [{"type": "image"}, {"type": "text", "text": "text"}]
+        try:
+            return self._render_turns([{"role": "user", "content": parts}], (), {})
+        except BadRequestError:
+            return ""
+
     @cached_property
     def _needs_parts(self) -> bool:
         def shows(turn: Turn) -> bool:

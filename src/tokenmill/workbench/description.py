@@ -38,6 +38,7 @@ def describe(model: OpenedModel) -> dict[str, Any]:
         "cache_bytes_a_token": page // PAGE_TOKENS,
         "context_window": plan.context_window,
         "vocabulary_size": plan.vocabulary_size,
+        "takes_images": plan.images is not None,
         "has_chat_template": bool(checkpoint.vocabulary.chat_templates),
         **_reply_formats(checkpoint.vocabulary),
     }

@@ -46,7 +46,7 @@ def llama_cpp_layout(model: OpenedModel) -> LlamaCppLayout | None:
     decoder = family.model(source)
     if family.converts_to is None or plan.task != "generate" or not isinstance(decoder, Decoder):
         return None
-    if not isinstance(checkpoint.vocabulary.tokenizer.model, BPE):
+    if plan.images is not None or not isinstance(checkpoint.vocabulary.tokenizer.model, BPE):
         return None
     layout = find_gguf_layout(family.converts_to, checkpoint.config_origin)
     config = _full_config(decoder, plan, layout)

@@ -1,5 +1,6 @@
 """The tensors of a GGUF file."""
 
+import copy
 import math
 import re
 from collections.abc import Mapping
@@ -29,10 +30,16 @@ class GgufStore(TensorStore):
     def __init__(self, arrays: ArrayCatalog, layout: GgufLayout, config: Mapping[str, Any]) -> None:
         self._gguf_naming = GgufNaming(layout, config)
         super().__init__(arrays, (layout.tensors, layout.permutes_qk, *self._gguf_naming.sources))
+        self.architecture = layout.architecture
         self._config = config
         sources = (own.name for table in self._gguf_naming.sources for own in table.values())
         names = (*layout.tensors.values(), *sources)
         self._planned_scales = tuple(name for name in names if name.endswith(".scale"))
+
+    def with_arrays(self, arrays: ArrayCatalog) -> "GgufStore":
+        other = copy.copy(self)
+        other.arrays = arrays
+        return other
 
     def find(self, segments: Mapping[str, int], columns: int | None) -> list[Tensor]:
         name = next(iter(segments))
@@ -54,7 +61,7 @@ class GgufStore(TensorStore):
             return self.integer_tensor(source.name, shape)
         rows = source.total_rows or shape[0]
         tensor = self._stored(source.name, member, (rows,) if len(shape) == 1 else (rows, shape[1]))
-        tensor = _restored(tensor, source)
+        tensor = restored(tensor, source)
         if tensor.rows != shape[0]:
             raise self.arrays.misshapen(tensor.origin, f"one with {shape[0]} rows for {name}")
         if source.transposed_blocks:
@@ -81,7 +88,7 @@ class GgufStore(TensorStore):
             self.arrays.skip_all(lambda name: re.match(rf"blk\.({layers})\.", name) is not None)
 
 
-def _restored(tensor: Tensor, source: GgufTensor) -> Tensor:
+def restored(tensor: Tensor, source: GgufTensor) -> Tensor:
     """Undoes what the converter did."""
 
     def restore(values: F32) -> F32:

@@ -17,12 +17,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+from tokenmill.config.models import NO_PROJECTOR
 from tokenmill.contracts.errors import LibraryError, ModelLoadError
 from tokenmill.loaders.files import read_blocks, read_json
 from tokenmill.loaders.gguf.parts import part_names
 from tokenmill.loaders.sources import hub, selection
 from tokenmill.loaders.sources.hub_name import parse_hub_name
 from tokenmill.loaders.sources.local_model import LocalModel, plain_name, size_of
+from tokenmill.loaders.sources.projectors import projector_beside
 from tokenmill.system.progress import progress_bar
 from tokenmill.system.storage import data_home, write_atomically
 
@@ -102,8 +104,10 @@ def _read(folder: Path) -> LocalModel:
 
 
 def sources_of(entry: Mapping[str, Any]) -> dict[str, str]:
-    """The name or path of the entry's model, adapter and draft, for those that it has."""
+    """The name or path of the entry's model, projector, adapter and draft, if it has them."""
     sources = {role: entry.get(role) for role in ("model", "adapter")}
+    if entry.get("mmproj") != NO_PROJECTOR:
+        sources["mmproj"] = entry.get("mmproj")
     match entry:
         case {"engine": {"additional_models": [draft]}}:
             sources["draft"] = draft
@@ -139,7 +143,8 @@ def store(
         try:
             for role, path in paths.items():
                 links = path in downloads or path.is_relative_to(_root())
-                if kept := _keep(path, folder, links):
+                finds_projector = role == "model" and "mmproj" not in entry
+                if kept := _keep(path, folder, links, finds_projector):
                     _set_source(entry, role, f"./{kept.relative_to(folder).as_posix()}")
                 elif role != "model":  # The model's own source can download it again.
                     _set_source(entry, role, str(path))
@@ -154,15 +159,15 @@ def store(
     return _read(folder)
 
 
-def _keep(path: Path, folder: Path, links: bool) -> Path | None:
+def _keep(path: Path, folder: Path, links: bool, with_projector: bool) -> Path | None:
     """The model's new path in `folder`. None if it cannot be linked, as on another disk."""
     origin, staging = path if path.is_dir() else path.parent, _staging_folder()
     staging.mkdir(0o700)
 
-    def add(name: str) -> None:
+    def add(name: str, source: Path | None = None) -> None:
         if not (staging / name).exists():
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            (os.link if links else _copy)((origin / name).resolve(), staging / name)
+            (os.link if links else _copy)((source or origin / name).resolve(), staging / name)
 
     try:
         if path.is_dir():
@@ -171,6 +176,8 @@ def _keep(path: Path, folder: Path, links: bool) -> Path | None:
             kept = staging / path.name
             for part in part_names(path.name):
                 add(part)
+            if with_projector and (projector := projector_beside(path)):
+                add(projector.name, projector)
         target = staging.rename(folder / f"{_FILES_PREFIX}{uuid.uuid4().hex[:8]}")
         return target / kept.relative_to(staging)
     except OSError as error:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tokenmill.contracts.errors import ModelLoadError, ModelNotFoundError
 from tokenmill.loaders.files import require_inside
+from tokenmill.loaders.gguf.parts import gguf_models
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import download_lock
 from tokenmill.loaders.sources.hub_files import download_file, unfinished_downloads
@@ -100,7 +101,7 @@ def whole_model_in(snapshot: Path, tag: str | None) -> Path | None:
 
     try:
         names = HubRecord(snapshot.parent).files_of(snapshot.name) or selection.list_files(snapshot)
-        return selection.gather("", names, tag, snapshot, require)
+        return selection.gather("", names, tag, snapshot, require, with_projector=False)
     except (OSError, ModelLoadError):
         return None
 
@@ -307,7 +308,7 @@ def _commit_of_any_file(repository: str, revision: str | None) -> str:
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, list_repo_files
 
     names = list_repo_files(repository, revision=revision)
-    for name in dict.fromkeys([*selection.gguf_models(names), *names]):
+    for name in dict.fromkeys([*gguf_models(names), *names]):
         with contextlib.suppress(errors.RemoteEntryNotFoundError):
             answer = get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
             if not re.fullmatch("[0-9a-f]{40}", answer.commit_hash or ""):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from tokenmill.loaders.gguf.parts import part_names
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
+from tokenmill.loaders.sources.projectors import projector_beside
 
 Store = Literal[
     "created", "path", "Ollama", "hub", "ModelScope", "URL", "MLC", "LM Studio", "llama.cpp"
@@ -62,4 +63,6 @@ def files_of(path: Path) -> list[Path]:
 
 
 def size_of(path: Path) -> int:
-    return sum(file.stat().st_size for file in files_of(path))
+    """With the projector of a GGUF model."""
+    projector = projector_beside(path) if path.is_file() else None
+    return sum(file.stat().st_size for file in filter(None, [*files_of(path), projector]))

@@ -119,10 +119,13 @@ def _possibly_missing(folder: Path, model: Path, tag: str | None) -> str:
 
 
 def whole_model_in(folder: Path, tag: str | None) -> Path | None:
+    def require(name: str) -> None:
+        (folder / name).stat()
+
     listings = _Record(folder).listings
     for names in [*filter(None, listings.values())] or [selection.list_files(folder)]:
         with contextlib.suppress(OSError, ModelLoadError):
-            model = selection.gather("", names, tag, folder, lambda name: (folder / name).stat())
+            model = selection.gather("", names, tag, folder, require, with_projector=False)
             if listings.get(model.relative_to(folder).as_posix()) != []:
                 return model
     return None

@@ -73,7 +73,7 @@ def _read_manifest(
         store="Ollama",
         path=path,
         source=str(path),
-        size=path.stat().st_size,
+        size=sum(blob.stat().st_size for blob in (path, *layers.get("projector", ()))),
         modified=manifest.stat().st_mtime,
         repository=repository,
         file=repository and f"{manifest.name}.gguf",

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tokenmill.contracts.errors import LibraryError
-from tokenmill.loaders.sources import created, downloads, hub, hub_files, modelscope
+from tokenmill.loaders.gguf.parts import gguf_models
+from tokenmill.loaders.sources import created, downloads, hub, hub_files, modelscope, selection
 from tokenmill.loaders.sources.local_model import LocalModel, files_of
+from tokenmill.loaders.sources.projectors import projector_beside
 
 
 def remove_files(model: LocalModel) -> int:
@@ -63,7 +65,10 @@ def _remove_from_hub_cache(model: LocalModel) -> int:
         ours = [file for file in files if _is_ours(file)]
         if not any(map(_is_weights, ours)):
             raise _not_ours(model)
+        projector = None if model.path.is_dir() else projector_beside(model.path)
         freed = _unlink(ours, cache)
+        if projector is not None and _is_ours(projector) and not _has_model(projector, snapshot):
+            freed += _unlink([projector], cache)
         rest = files_of(cache / "snapshots")
         if all(map(_is_ours, rest)) and not any(map(_is_weights, rest)):
             freed += _unlink(rest, cache)
@@ -71,6 +76,11 @@ def _remove_from_hub_cache(model: LocalModel) -> int:
             if not has_others:
                 shutil.rmtree(cache)
     return freed
+
+
+def _has_model(projector: Path, snapshot: Path) -> bool:
+    models = gguf_models(selection.list_files(snapshot))
+    return any(projector_beside(snapshot / model) == projector for model in models)
 
 
 def _is_ours(file: Path) -> bool:

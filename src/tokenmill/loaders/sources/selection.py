@@ -11,7 +11,7 @@ from typing import Any
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.contracts.layouts import FindGgufLayout
 from tokenmill.loaders.files import read_json, require_inside
-from tokenmill.loaders.gguf.parts import part_names, stem_of
+from tokenmill.loaders.gguf.parts import gguf_models, part_names, stem_of
 from tokenmill.loaders.huggingface.heads import head_files, is_head
 from tokenmill.loaders.huggingface.safetensors_files import (
     ADAPTER_FILES,
@@ -27,14 +27,13 @@ from tokenmill.loaders.huggingface.sentence_modules import (
     scores_answers,
 )
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE, index_name, read_index
+from tokenmill.loaders.sources.projectors import choose_projector
 from tokenmill.loaders.tokenizers.folder import tokenizer_names
 
 _USUAL_TAG = "Q4_K_M"
 _QUANTIZATION_AT_END = re.compile(
     r"(?:^|[-._])((UD-)?([IT]?Q\d\w*|B?F16|F32|(MX|NV)FP4\w*))$", re.IGNORECASE
 )
-# Image projectors, importance matrices and draft heads, under llama.cpp's names for them.
-_NOT_A_MODEL = re.compile(r"mmproj|(^|/)(imatrix|(mtp|dflash\d*|eagle3|dspark)-)", re.IGNORECASE)
 # A model may lack these, but one that has them answers differently without them.
 _GENERATION_FILE, _TOKENIZER_FILE = "generation_config.json", "tokenizer_config.json"
 _TEMPLATE_FILE = "chat_template.jinja"
@@ -83,10 +82,12 @@ def gather(
     fetch: Callable[[str], object],
     check: ArchitectureCheck | None = None,
     peek: Callable[[str], bytes] = lambda name: b"",
+    with_projector: bool = True,
 ) -> Path:
     """Fetch the model's files into `folder`, weights last. Returns that, or a GGUF file in it.
 
     `check` comes before any weights. For a GGUF file it needs `peek`, which reads a file's start.
+    A GGUF model runs without its projector, so a check that one is whole leaves that out.
     """
 
     def fetch_all(wanted: Collection[str]) -> None:
@@ -97,6 +98,8 @@ def gather(
         parts = part_names(choose_gguf(source, names, tag))
         if check is not None:
             check.gguf_start(peek(require_inside(parts[0], source)), f"{source}/{parts[0]}")
+        if with_projector and (projector := choose_projector(parts[0], names)):
+            fetch_all([projector])  # First, so that a broken download does not pass for whole.
         fetch_all(parts)
         return folder / parts[0]
     if is_adapter(names):
@@ -157,15 +160,6 @@ def is_gguf(names: Collection[str], tag: str | None) -> bool:
     )
     has_others = has_safetensors or MLC_CONFIG_FILE in names
     return tag is not None or (bool(gguf_models(names)) and not has_others)
-
-
-def gguf_models(names: Collection[str]) -> list[str]:
-    """The first part of each GGUF model, without the files that only accompany one."""
-    files = [name for name in names if name.lower().endswith(".gguf")]
-    models = [name for name in files if not _NOT_A_MODEL.search(name)]
-    firsts = {part_names(name)[0] for name in models}
-    # Some repositories have a file both whole and split. A whole one's name sorts last.
-    return sorted({stem_of(name): name for name in sorted(firsts)}.values())
 
 
 def tag_of(file: str, names: Collection[str]) -> str:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from tokenmill.contracts.errors import ModelLoadError
-from tokenmill.loaders.gguf.parts import part_names, stem_of
+from tokenmill.loaders.gguf.parts import gguf_models, part_names, stem_of
 from tokenmill.loaders.sources import created, downloads, hub, modelscope, ollama_store, selection
 from tokenmill.loaders.sources.local_model import LocalModel, Store, plain_name, size_of
 from tokenmill.loaders.sources.mlc_cache import list_mlc_cache
@@ -62,7 +62,7 @@ def _models_in(
     folder: Path, names: Collection[str], whole_model_in: WholeModel
 ) -> Iterator[tuple[str, str | None, Path]]:
     """Each whole model's tag with its colon, its GGUF file and its path."""
-    for file in [None, *selection.gguf_models(selection.list_files(folder))]:
+    for file in [None, *gguf_models(selection.list_files(folder))]:
         path = whole_model_in(folder, file)
         if path is not None and (file or path.is_dir()):
             yield (f":{selection.tag_of(file, names)}" if file else ""), file, path
@@ -95,7 +95,7 @@ def _lm_studio_models() -> Iterator[LocalModel]:
     for folder in sorted(root.glob("*/*")):
         repository = folder.relative_to(root).as_posix()
         files = selection.list_files(folder)
-        for file in selection.gguf_models(files):
+        for file in gguf_models(files):
             if _is_whole(folder / file):
                 tag = selection.tag_of(file, files)
                 yield _model(f"{repository}:{tag}", "LM Studio", folder / file, repository, file)
@@ -117,7 +117,7 @@ def _llama_cpp_models() -> Iterator[LocalModel]:
     root = Path(os.environ.get("LLAMA_CACHE") or user_caches() / "llama.cpp").resolve()
     if root != hub.cache_root():
         yield from _hub_layout(root, "llama.cpp")
-    for name in selection.gguf_models([path.name for path in root.glob("*")]):
+    for name in gguf_models([path.name for path in root.glob("*")]):
         if not _is_whole(root / name):
             continue
         if parts := _FLAT_NAME.fullmatch(name):

@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from tokenmill.contracts.layouts import ProjectorHeader, ProjectorLayout
 from tokenmill.contracts.pictures import Piece
 from tokenmill.ir.plan import ImageInput, ModelPlan
 from tokenmill.models.config import Config
@@ -85,4 +86,24 @@ class Idefics3(Model):
         return tower.join(text_plan, tokens, images, _ALIASES)
 
 
-FAMILY = Family(Idefics3, model_types=("idefics3",))
+def _config_from_gguf(header: ProjectorHeader) -> dict[str, Any]:
+    return {
+        "vision_config": header.tower,
+        "scale_factor": header.metadata.get("projector.scale_factor", 2),
+        "image_token_id": header.token("<image>"),
+    }
+
+
+def _settings_from_gguf(header: ProjectorHeader) -> dict[str, Any]:
+    """Earlier files lack the longest side, which is four tiles in all of the family's models."""
+    longest = header.metadata.get("preproc_image_size", 4 * header.tower["image_size"])
+    return {"size": {"longest_edge": longest}}
+
+
+FAMILY = Family(
+    Idefics3,
+    model_types=("idefics3",),
+    projector=ProjectorLayout(
+        "idefics3", _config_from_gguf, _settings_from_gguf, {r"^mm\.model\.fc\.": "projector.proj."}
+    ),
+)

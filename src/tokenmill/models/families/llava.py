@@ -1,7 +1,9 @@
 """LLaVA 1.5 (arXiv:2310.03744) and LLaVA-Interleave: a vision tower, an MLP and a text model."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.contracts.layouts import ProjectorHeader, ProjectorLayout
 from tokenmill.contracts.pictures import Piece
 from tokenmill.ir.plan import ImageInput, ModelPlan
 from tokenmill.models.config import Config
@@ -110,7 +112,46 @@ class Llava(Model):
             raise config.error("a SigLIP tower needs vision_feature_select_strategy 'full'")
         processor = LlavaProcessor(tower, keeps_class_row=strategy == "full")
         token = config.token("image_token_index", vocabulary_size)
-        return ImageInput(token, tower.rows, processor.cut)
+        return ImageInput(token, tower.rows, processor.cut, marker="{}\n")
 
 
-FAMILY = Family(Llava, model_types=("llava",))
+def _is_clip(header: ProjectorHeader) -> bool:
+    return "vision.embeddings.class_embedding" in header.shapes
+
+
+def _config_from_gguf(header: ProjectorHeader) -> dict[str, Any]:
+    """The file holds the tower's layers up to the one that is read."""
+    if "vision.post_layernorm.weight" in header.shapes:
+        raise ModelLoadError("Its tower ends in a norm, which LLaVA's does not.")
+    tower = {**header.tower, "model_type": "siglip_vision_model"}
+    if _is_clip(header):
+        function = "gelu" if header.metadata.get("use_gelu") else "quick_gelu"
+        tower |= {"model_type": "clip_vision_model", "hidden_act": function}
+    return {
+        "vision_config": tower,
+        "vision_feature_layer": -1,
+        "vision_feature_select_strategy": "default" if _is_clip(header) else "full",
+        "multimodal_projector_bias": "projector.linear_1.bias" in header.shapes,
+        # The first LLaVA models have no token for pictures, so one that no text makes stands in.
+        "image_token_index": header.token("<image>", "<unk>", "<|reserved_special_token_0|>"),
+    }
+
+
+def _settings_from_gguf(header: ProjectorHeader) -> dict[str, Any]:
+    side = header.tower["image_size"]
+    size = {"shortest_edge": side} if _is_clip(header) else {"height": side, "width": side}
+    return {"size": size, "do_pad": header.metadata.get("image_aspect_ratio") == "pad"}
+
+
+FAMILY = Family(
+    Llava,
+    model_types=("llava",),
+    projector=ProjectorLayout(
+        "mlp",
+        _config_from_gguf,
+        _settings_from_gguf,
+        {r"^mm\.0\.": "projector.linear_1.", r"^mm\.2\.": "projector.linear_2."},
+        states_width=False,
+        refused_keys=("image_grid_pinpoints",),  # LLaVA 1.6 cuts a picture into tiles.
+    ),
+)

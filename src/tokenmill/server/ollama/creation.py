@@ -8,20 +8,22 @@ from tokenmill.catalog import library
 from tokenmill.catalog.library import LocalModel
 from tokenmill.catalog.ollama_settings import Settings, settings_from_ollama
 from tokenmill.contracts.errors import BadRequestError, ModelNotFoundError
-from tokenmill.loaders.gguf.parts import part_names
+from tokenmill.loaders.gguf.parts import gguf_models, part_names
+from tokenmill.loaders.gguf.projector import is_projector
 from tokenmill.loaders.huggingface.safetensors_files import ADAPTER_FILES, is_adapter
-from tokenmill.loaders.sources import created, selection
+from tokenmill.loaders.sources import created
 from tokenmill.server.ollama import uploads
 from tokenmill.server.ollama.schema import CreateBody
 from tokenmill.system.progress import OnProgress
 
 _QUANTIZATIONS = ("q4", "q5", "q6", "q8")
+_PROJECTOR_FILE = "mmproj.gguf"
 
 
 def settings_of(name: str, body: CreateBody) -> Settings:
     """Checks all that needs no file, so that a mistake shows before a download."""
     created.check_name(name)
-    files, adapters = body.get("files") or {}, body.get("adapters") or {}
+    files, adapters = _with_gguf_names(body.get("files") or {}), body.get("adapters") or {}
     if bool(body.get("from")) == bool(files):
         raise BadRequestError("Give either from or files. A Modelfile's text is not read.", "from")
     if body.get("remote_host"):
@@ -53,7 +55,7 @@ def settings_of(name: str, body: CreateBody) -> Settings:
 
 
 def create(name: str, body: CreateBody, settings: Settings, on_progress: OnProgress) -> None:
-    files, adapters = _with_gguf_name(body.get("files") or {}), body.get("adapters") or {}
+    files, adapters = _with_gguf_names(body.get("files") or {}), body.get("adapters") or {}
     fields = dict(settings.fields)
     with contextlib.ExitStack() as stack:
         if adapters:
@@ -76,21 +78,30 @@ def _found_or_pulled(name: str, on_progress: OnProgress) -> LocalModel:
         return library.pull(name, on_progress, hub_only=True)
 
 
-def _with_gguf_name(files: Mapping[str, str]) -> Mapping[str, str]:
-    """A lone file is a GGUF file, whatever it is called. Those in Ollama's store have no suffix."""
-    if len(files) == 1 and not _gguf_model(files):
-        return {"model.gguf": next(iter(files.values()))}
-    return files
+def _with_gguf_names(files: Mapping[str, str]) -> Mapping[str, str]:
+    """A lone file is a GGUF model, whatever it is called. Those in Ollama's store have no suffix.
+
+    A vision projector gets the name under which it is found beside the model.
+    """
+    others, projector = {}, {}
+    for name, digest in files.items():
+        if not projector and is_projector(uploads.upload_path(digest)):
+            projector[_PROJECTOR_FILE] = digest
+        else:
+            others[name] = digest
+    if len(others) == 1 and not _gguf_model(others):
+        others = {"model.gguf": next(iter(others.values()))}
+    return others | projector
 
 
 def _gguf_model(files: Mapping[str, str]) -> str | None:
-    models = selection.gguf_models(list(files))
+    models = gguf_models(list(files))
     if len(models) > 1:
         raise BadRequestError.at("files", f" holds {len(models)} models, and must hold one.")
     return next(iter(models), None)
 
 
 def _unused_gguf_files(files: Mapping[str, str]) -> list[str]:
-    """Those beside a GGUF model, such as its vision projector."""
+    """Those beside a GGUF model, such as an importance matrix."""
     model = _gguf_model(files)
-    return [] if model is None else sorted(files.keys() - set(part_names(model)))
+    return [] if model is None else sorted(files.keys() - {*part_names(model), _PROJECTOR_FILE})

@@ -1,11 +1,14 @@
 """Divides a memory budget among a server's models by their sizes, without opening any."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.gguf.parts import part_names
 from tokenmill.loaders.sources.locate import find_on_disk
+from tokenmill.loaders.sources.projectors import projector_beside
 from tokenmill.loading.checkpoints import find_recipe
 
 MOST_SHARES = 4
@@ -38,6 +41,8 @@ def estimated_bytes(entry: ModelEntry) -> int | None:
             files = list(path.glob("*.safetensors")) or list(path.glob("*.bin"))
         else:
             files = [path.with_name(name) for name in part_names(path.name)]
+            projector = entry.mmproj or projector_beside(path)
+            files += [Path(projector)] if projector and os.path.isfile(projector) else []
         weights: float = sum(file.stat().st_size for file in files)
     except (OSError, ModelLoadError):  # The model's own load reports that.
         return None

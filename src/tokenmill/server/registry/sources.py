@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenmill.catalog import library
 from tokenmill.catalog.library import LocalModel
 from tokenmill.contracts.errors import LibraryError, ModelNotFoundError
-from tokenmill.loaders.gguf.parts import part_names, stem_of
+from tokenmill.loaders.gguf.parts import gguf_models, part_names, stem_of
 from tokenmill.loaders.sources import names, selection
 from tokenmill.loaders.sources.local_model import model_at
 
@@ -39,7 +39,7 @@ class GgufFolder:
 
     def list_models(self) -> list[LocalModel]:
         models = []
-        for file in selection.gguf_models(selection.list_files(self._folder)):
+        for file in gguf_models(selection.list_files(self._folder)):
             path = self._folder / file
             with contextlib.suppress(FileNotFoundError):  # It was removed meanwhile.
                 if all(path.with_name(part).is_file() for part in part_names(path.name)):
@@ -64,7 +64,7 @@ def is_collection(folder: Path) -> bool:
     files = selection.list_files(folder)
     if not selection.is_gguf(files, None):
         return not any(folder.iterdir()) and not names.is_reserved(str(folder))
-    return len({_without_quantization(file) for file in selection.gguf_models(files)}) > 1
+    return len({_without_quantization(file) for file in gguf_models(files)}) > 1
 
 
 def _without_quantization(file: str) -> str:
