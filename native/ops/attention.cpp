@@ -469,6 +469,23 @@ class UncachedRun {
   std::vector<Span> spans_;
 };
 
+// The batch with each run of one token type as a sequence, as far as `UncachedRun` reads it.
+Batch windows_as_sequences(const Batch& batch) {
+  Batch windows;
+  windows.tokens = batch.tokens;
+  const std::vector<int32_t>& types = batch.token_types;
+  for (int sequence = 0; sequence < batch.sequences(); ++sequence) {
+    const int first = batch.row_starts[sequence];
+    for (int row = first; row < batch.row_starts[sequence + 1]; ++row) {
+      const bool is_new = row == first || (!types.empty() && types[row] != types[row - 1]);
+      if (is_new) windows.row_starts.push_back(row);
+    }
+  }
+  windows.past_lens.resize(windows.row_starts.size());
+  windows.row_starts.push_back(batch.row_starts.back());
+  return windows;
+}
+
 // T5's relative position bias: expands a weight of [bucket][head] to [head][distance].
 std::vector<float> read_distance_biases(InstructionReader& in, int heads) {
   const Vector table = in.optional_vector("distance_weight");
@@ -559,10 +576,13 @@ Instruction load_attention(InstructionReader& in) {
   if (has_cache) {
     return [=, &device = in.device](const Batch& batch) { run_with_cache(op, device, batch); };
   }
-  in.sliced = [=, &device = in.device](const Batch& batch, int slice) {
-    return UncachedRun(op, device, batch).run_slice(slice);
+  const bool has_windows = in.fields.has("has_windows") && in.fields.flag("has_windows");
+  const auto run_of = [=, &device = in.device](const Attention& op, const Batch& batch) {
+    return has_windows ? UncachedRun(op, device, windows_as_sequences(batch))
+                       : UncachedRun(op, device, batch);
   };
-  return [=, &device = in.device](const Batch& batch) { UncachedRun(op, device, batch).run(); };
+  in.sliced = [=](const Batch& batch, int slice) { return run_of(op, batch).run_slice(slice); };
+  return [=](const Batch& batch) { run_of(op, batch).run(); };
 }
 
 }  // namespace

@@ -335,6 +335,26 @@ def with_a_window_in_both_directions(model, random, window):
     return Trial(result, chunks(300), tolerance=1e-5)
 
 
+@case(Attention)
+def within_windows(model, random):
+    """One window is longer than a segment of the CPU's, and a sequence ends within another."""
+    parts = model.input(random.normal(size=(340, 120))).split(40, 40, 40)
+    result = attention(model, parts, 20, is_cached=False, mask="windows")
+    types = np.repeat(indices([0, 1, 2, 0, 3]), [4, 1, 270, 40, 25])
+    (batch,) = chunks(340, token_types=types)
+    batch = replace(batch, row_starts=indices([0, 290, 340]), past_lens=indices([0, 0]))
+    return Trial(result, [replace(batch, block_tables=())], tolerance=1e-5)
+
+
+@case(Input)
+def left_out(model, random):
+    positions = model.tracer.emit(Input("positions", 3, "i32", default="positions"))
+    angles = model.tracer.emit(Rotation((1, 0.3), 1, positions, (2, 1)))
+    result = model.tracer.add(angles, model.tracer.emit(Input("more", 4, default="zeros")))
+    more = {"more": random.normal(size=(9, 4)).astype(np.float32)}
+    return Trial(result, [*chunks(9, inputs=more), *chunks(9, [1])])
+
+
 @case(Attention, window=[None, 20], cache=["f16", "q8"])
 def with_spans(model, random, window, cache):
     """The second span crosses a segment of the CPU's, and the last batch begins within one."""

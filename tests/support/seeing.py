@@ -20,7 +20,7 @@ def ask(engine, parts, **options):
     unwanted = dict.fromkeys(range(IMAGE, IMAGE + 8), -100)
     settings = {"max_tokens": _REPLY_TOKENS, "temperature": 0, "ignore_eos": True, "logprobs": True}
     return engine.chat.completions.create(
-        messages=about(*parts), logit_bias=unwanted, **settings | options
+        messages=about(*parts), **settings | {"logit_bias": unwanted} | options
     )
 
 
@@ -28,7 +28,9 @@ def scores(reply):
     return [(token.bytes, token.logprob) for token in reply.choices[0].logprobs.content]
 
 
-def assert_agrees(family, folder, inputs_of, devices=("cpu",), tolerance=5e-3, model=None):
+def assert_agrees(
+    family, folder, inputs_of, devices=("cpu",), tolerance=5e-3, model=None, **options
+):
     """`inputs_of(text, pictures)` does the work of transformers' processor.
 
     It takes the chat template's text, and returns the model's keywords with `input_ids`. Any
@@ -40,7 +42,9 @@ def assert_agrees(family, folder, inputs_of, devices=("cpu",), tolerance=5e-3, m
         for name, parts in CONVERSATIONS.items()
     }
     for device in devices:
-        with quiet_engine(model or folder, device=device, prefill_chunk_size=19) as engine:
+        with quiet_engine(
+            model or folder, device=device, prefill_chunk_size=19, **options
+        ) as engine:
             for name, (prompt_length, logprobs) in expected.items():
                 reply = ask(engine, CONVERSATIONS[name])
                 assert reply.usage.prompt_tokens == prompt_length, (device, name)

@@ -58,6 +58,14 @@ def span_ends(batch: Batch) -> I32:
     return (last_rows[last_rows.searchsorted(np.arange(len(goes_on)))] + 1).astype(np.int32)
 
 
+def window_starts(batch: Batch) -> I32:
+    """The first row of each window of the mask "windows", then the number of rows."""
+    if batch.token_types is None:
+        return batch.row_starts
+    changes = np.flatnonzero(np.diff(batch.token_types)) + 1
+    return np.union1d(batch.row_starts, changes).astype(np.int32)
+
+
 def middle_row(batch: Batch, program: Program) -> int | None:
     """Where to cut a batch in two, as near its middle as may be. None if it must stay whole."""
     rows = len(batch.tokens)

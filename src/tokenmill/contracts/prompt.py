@@ -19,6 +19,8 @@ class EncoderInput:
     features: Callable[[], F32] | None = None
     inputs: Mapping[str, F32 | I32] = field(default_factory=dict)
     """The program's named inputs, each with a row for each token."""
+    deepstack_width: int = 0
+    """So many last columns of the output go to the decoder's layers, and not to its embedding."""
 
 
 @dataclass(frozen=True)

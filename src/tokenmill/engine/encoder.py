@@ -21,6 +21,7 @@ from tokenmill.contracts.errors import GenerationError
 from tokenmill.contracts.prompt import Attachment, EncoderInput
 from tokenmill.contracts.request import EncodeRequest, RequestStats, Update
 from tokenmill.engine.counters import Counters, observe
+from tokenmill.engine.picture_inputs import AxisPositions
 from tokenmill.ir.arrays import F32, I32, indices
 
 NO_BARRIER = sys.maxsize
@@ -295,6 +296,11 @@ class AttachedRows:
         self._attachments = attachments
         self._owner = owner
         self._priority = priority
+        has_axes = any(own.grid for own in attachments)
+        self.axis_positions = AxisPositions(attachments) if has_axes else None
+        self.deepstack_width = max(
+            (own.encoder_input.deepstack_width for own in attachments), default=0
+        )
         # Both go by the id of an encoder input, which several attachments may share.
         self._asked: set[int] = set()
         self._rows: dict[int, F32] = {}

@@ -14,6 +14,7 @@ from tokenmill.contracts.errors import StepError
 from tokenmill.contracts.sampling import ADJUSTMENT, NO_MASKS, ROW_PARAMS, SamplingMetadata
 from tokenmill.engine.choice import Choice, RowSampling, ScoredRow, scoring
 from tokenmill.engine.encoder import run_whole
+from tokenmill.engine.picture_inputs import with_axis_positions, with_deepstack
 from tokenmill.engine.speculation.speculator import Draft, Speculator
 from tokenmill.ir.arrays import indices
 from tokenmill.scheduler.batch_tables import BatchTable
@@ -215,17 +216,20 @@ class StepQueue:
         features = [
             rows
             for work in plan.work
-            if (attached := choices[work.sequence].attached) is not None
-            for rows in attached.between(work.start, work.end)
+            if (outputs := choices[work.sequence].attached) is not None
+            for rows in outputs.between(work.start, work.end)
         ]
         adapters = indices([-1 if choice.adapter is None else choice.adapter for choice in own])
-        return replace(
+        batch = replace(
             batch,
             positions=batch.positions - source_lens.repeat(counts),
             features=np.concatenate(features) if features else None,
             adapters=adapters.repeat(counts),
             source_lens=source_lens,
         )
+        attached = [choice.attached for choice in own]
+        batch = with_axis_positions(batch, [one and one.axis_positions for one in attached])
+        return with_deepstack(batch, max(one.deepstack_width if one else 0 for one in attached))
 
 
 def _with_own_tables(batch: Batch) -> Batch:

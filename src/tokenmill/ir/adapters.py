@@ -62,8 +62,7 @@ def adaptable_targets(plan: ModelPlan) -> list[Target]:
     for op in plan.programs["main"].ops:
         if isinstance(op, Linear | Norm):
             targets += [Target(name) for name in op.weight_names() if name]
-        # An image's rows enter in place of a lookup, so a second lookup would add them twice.
-        elif isinstance(op, Embed) and op.table is not None and plan.images is None:
+        elif isinstance(op, Embed) and op.table is not None:
             targets.append(Target(op.table, is_lookup=True))
     return list(dict.fromkeys(targets))
 
@@ -138,8 +137,11 @@ class _Rewriter:
     def _lookup(self, op: Embed, target: Target, value: Value) -> Value:
         for index, rank in self._ranks(target).items():
             down, up = target.names(index)
-            table = self._declare(up, self._trace.weights[target.weight].rows, rank)
-            narrow = self._emit(Embed(table, rank, op.index, op.offset))
+            rows, stand_in = self._trace.weights[target.weight].rows, op.stand_in
+            if self._result.plan.images is not None and op.index == "tokens" and stand_in is None:
+                rows, stand_in = rows + 1, rows  # A picture's rows take one more, of zeros.
+            table = self._declare(up, rows, rank)
+            narrow = self._emit(Embed(table, rank, op.index, op.offset, stand_in))
             identity = self._declare(f"adapters' identity of {rank}", rank, rank)
             self._result.identities.add(identity)
             pair = identity, self._declare(down, value.width, rank)

@@ -76,7 +76,9 @@ class Naming:
     """Tables of whole numbers, such as experts by token. They are read as float32."""
     constants: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Integer tensors whose values the plan derived from the config. Stored ones must agree."""
-    expert_stacks: Literal["plain", "transposed", "transposed and interleaved"] = "plain"
+    expert_stacks: Literal[
+        "plain", "transposed", "transposed and interleaved", "by their shapes"
+    ] = "plain"
     """How a layer's experts lie where they are stacked. Interleaved, gate and up take turns."""
     tower: "Naming | None" = None
     """The fusions and other changes that apply to a vision tower and its projector."""

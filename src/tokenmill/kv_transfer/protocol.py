@@ -134,6 +134,7 @@ async def _send_encoder_input(connection: Connection, encoder_input: EncoderInpu
         "out_rows": list(encoder_input.out_rows),
         "token_types": list(encoder_input.token_types or ()),
         "positions": list(encoder_input.positions or ()),
+        "deepstack_width": encoder_input.deepstack_width,
         "arrays": [[name, array.dtype.kind, array.shape] for name, array in arrays.items()],
     }
     await connection.send(fields)
@@ -156,4 +157,5 @@ async def _receive_encoder_input(connection: Connection) -> EncoderInput:
         fields["positions"] or None,
         None if features is None else features.view,
         arrays,
+        fields["deepstack_width"],
     )

@@ -16,7 +16,7 @@ _WITHOUT_EFFECT = (
     *("type", "rope_type", "factor", "original_max_position_embeddings", "attention_factor"),
     *("low_freq_factor", "high_freq_factor", "long_factor", "short_factor", "truncate"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "finetuned", "max_position_embeddings"),
-    # Text has the same position on every axis.
+    # Text has the same position on every axis. A model that sees reads the sections itself.
     *("mrope_section", "mrope_interleaved"),
 )
 
@@ -163,6 +163,7 @@ def _longrope(plain: Rope, settings: Config, theta: float) -> Rope:
 
 _SCALINGS: dict[str, Callable[[Rope, Config, float], Rope]] = {
     "default": _unscaled,
+    "mrope": _unscaled,
     "dynamic": _unscaled,  # It scales only past the window.
     "linear": _linear,
     "proportional": _proportional,

@@ -12,12 +12,13 @@ from tokenmill.backends.cpu.lowering import LoweredProgram, lower
 from tokenmill.backends.cpu.memory import spread
 from tokenmill.backends.cpu.running import native_sampling, run
 from tokenmill.backends.cpu.weights import PackedWeights
+from tokenmill.backends.named_inputs import values_of
 from tokenmill.contracts.backend import Capacity, Peers
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.sampling import Records, SamplingMetadata
 from tokenmill.ir.arrays import F32
 from tokenmill.ir.ops import Activation, Value
-from tokenmill.ir.ops.input import inputs_of
+from tokenmill.ir.ops.input import Input
 from tokenmill.ir.ops.linear import Linear
 from tokenmill.ir.ops.moe import MoE
 from tokenmill.ir.plan import ModelPlan
@@ -33,16 +34,15 @@ class _LoadedProgram:
         self.lowered = lowered
         self.native = native
         self.result: F32 = native.value("output.result")
-        self._inputs = {
-            name: native.value(f"input.{name}") for name in inputs_of(lowered.optimized)
-        }
+        inputs = (op for op in lowered.optimized.ops if isinstance(op, Input))
+        self._inputs = [(op, native.value(f"input.{op.name}")) for op in inputs]
 
     def fill_inputs(self, batch: Batch) -> None:
-        for name, buffer in self._inputs.items():
-            given, target = batch.inputs.get(name), buffer[: len(batch.tokens)]
-            if given is None or (given.shape, given.dtype) != (target.shape, target.dtype):
+        for op, buffer in self._inputs:
+            given, target = values_of(op, batch), buffer[: len(batch.tokens)]
+            if (given.shape, given.dtype) != (target.shape, target.dtype):
                 raise ValueError(
-                    f"the batch needs the input {name!r}: {target.dtype} {target.shape}"
+                    f"the batch needs the input {op.name!r}: {target.dtype} {target.shape}"
                 )
             target[:] = given
 

@@ -1,7 +1,10 @@
 """Attention, one query at a time."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from tokenmill.backends.batch_slices import window_starts
 from tokenmill.backends.reference.cache_formats import as_cached
 from tokenmill.backends.reference.run import Array, Run, softmax
 from tokenmill.ir.arrays import F32
@@ -9,7 +12,15 @@ from tokenmill.ir.ops.attention import Attention, AttentionStyle
 from tokenmill.ir.state import PAGE_TOKENS, KeysAndValues, pages_for
 
 OPTIONS = (
-    *("bidirectional_mask", "cross_mask", "chunk_mask", "spans_mask", "tree_mask", "indices_mask"),
+    *(
+        "bidirectional_mask",
+        "cross_mask",
+        "chunk_mask",
+        "spans_mask",
+        "windows_mask",
+        "tree_mask",
+        "indices_mask",
+    ),
     *("window", "bidirectional_window", "sinks"),
     *("softcap", "slopes", "distance_bias", "sink_logits"),
     *("value_size", "values_in_keys", "no_cache", "store_only", "shared_cache", "output_rows"),
@@ -22,6 +33,9 @@ def page_shape(layer: KeysAndValues) -> tuple[int, ...]:
 
 
 def attention(run: Run, op: Attention) -> Array:
+    if op.style.mask == "windows":  # Each window is a sequence of its own.
+        starts = window_starts(run.batch)
+        run = replace(run, batch=replace(run.batch, row_starts=starts, past_lens=0 * starts[1:]))
     batch, style = run.batch, op.style
     asking = np.arange(len(batch.tokens)) if op.out.rows == "tokens" else batch.out_rows
     out = np.zeros((len(asking), op.out.width), np.float32)
@@ -93,7 +107,7 @@ def _visible_places(
     match style.mask:
         case "causal":
             is_seen = is_earlier & is_near
-        case "bidirectional":
+        case "bidirectional" | "windows":
             is_seen = is_near
         case "cross":
             is_seen = places < source

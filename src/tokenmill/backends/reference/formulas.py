@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.backends.named_inputs import values_of
 from tokenmill.backends.op_table import OpTable
 from tokenmill.backends.reference import attention
 from tokenmill.backends.reference.run import Array, Run, softmax
@@ -77,7 +78,7 @@ def _gated(
 
 @OPERATIONS.runs(Input)
 def _input(run: Run, op: Input) -> Array:
-    return run.batch.inputs[op.name]
+    return values_of(op, run.batch)
 
 
 @OPERATIONS.runs(Embed, "stand_in")

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from tokenmill.backends.batch_slices import middle_row, rows_of
+from tokenmill.backends.named_inputs import optional_inputs, with_default_inputs
 from tokenmill.backends.torch.fusion import Fusions, fusions_of
 from tokenmill.backends.torch.inputs import Inputs
 from tokenmill.backends.torch.plain import PlainRun
@@ -99,6 +100,7 @@ class TorchExecutor:
         self._programs = _Programs(self._model, plan, fusions)
         self._outputs: list[torch.Tensor] = []
         self._capacity = capacity
+        self._optional_inputs = {name: optional_inputs(own) for name, own in plan.programs.items()}
         self._replayer: Replayer | None = None
         if target.replays and "main" in plan.programs:
             self._replayer = Replayer(plan, capacity, target, partial(self._programs.start, "main"))
@@ -157,6 +159,7 @@ class TorchExecutor:
         return collect
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
+        batch = with_default_inputs(batch, self._optional_inputs[program])
         run = self._programs.start(program, Inputs.of(batch, self._target))
         steps, is_done = run.steps(), False
         while not is_done:
@@ -192,7 +195,9 @@ class TorchExecutor:
             pages = self._model.state[group].pages
             pages[target] = pages[source]
         self._outputs = []
-        self._outputs = self._within_memory(batch)
+        self._outputs = self._within_memory(
+            with_default_inputs(batch, self._optional_inputs["main"])
+        )
         return self._outputs[0]
 
     def _within_memory(self, batch: Batch) -> list[torch.Tensor]:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
+from itertools import pairwise
 
 import torch
 
-from tokenmill.backends.batch_slices import output_runs, span_ends
+from tokenmill.backends.batch_slices import output_runs, span_ends, window_starts
 from tokenmill.backends.torch.run import Run
 from tokenmill.backends.torch.state import StatePages
 from tokenmill.ir.ops.attention import Attention, AttentionStyle
@@ -14,6 +16,7 @@ from tokenmill.ir.state import PAGE_TOKENS, pages_for
 
 OPTIONS = (
     *("bidirectional_mask", "cross_mask", "spans_mask", "window", "bidirectional_window", "sinks"),
+    "windows_mask",
     *("chunk_mask", "indices_mask", "softcap", "slopes", "distance_bias", "sink_logits"),
     *("value_size", "values_in_keys", "no_cache", "store_only", "shared_cache", "output_rows"),
 )
@@ -72,6 +75,10 @@ def widened(tensors: Sequence[torch.Tensor], index: tuple[object, ...]) -> torch
 def attention(run: Run, op: Attention) -> torch.Tensor:
     if op.out.rows == "outputs":
         return _attend_from_output_rows(run, op)
+    if op.style.mask == "windows":
+        op = replace(op, style=replace(op.style, mask="bidirectional"))
+        windows = pairwise(window_starts(run.inputs.batch).tolist())
+        return torch.cat([_store_and_attend(run, op, 0, slice(*ends)) for ends in windows])
     return torch.cat([_store_and_attend(run, op, *own) for own in run.sequences()])
 
 
@@ -90,6 +97,7 @@ def _attend_from_output_rows(run: Run, op: Attention) -> torch.Tensor:
 def _store_and_attend(run: Run, op: Attention, sequence: int, rows: slice) -> torch.Tensor:
     batch, places = run.inputs.batch, run.inputs.arrays["places"][rows]
     if op.slot is None:
+        places = places - places[0]
         pages = torch.arange(pages_for(len(places)), device=places.device)
         (layer,) = StatePages(op.style.cache(op.kv_heads), len(pages), places.device).layers
     else:

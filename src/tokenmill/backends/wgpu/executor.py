@@ -8,6 +8,7 @@ import wgpu
 
 from tokenmill.backends.batch_slices import rows_of, sequences_and_places
 from tokenmill.backends.cpu.running import HostSampler
+from tokenmill.backends.named_inputs import values_of
 from tokenmill.backends.reference.formulas import cosines_and_sines, position_scales
 from tokenmill.backends.wgpu.gpu import SECONDS_A_SUBMISSION, Buffer, Gpu
 from tokenmill.backends.wgpu.lowering import FIELDS, MOST_ROWS, Lowered, Resources, Size
@@ -158,8 +159,8 @@ class WgpuExecutor:
                 gpu.write(buffer, pages)
         if batch.features is not None:
             gpu.write(resources.features, batch.features[np.maximum(0, -1 - batch.tokens)])
-        for name, buffer in program.inputs.items():
-            gpu.write(buffer, batch.inputs[name])
+        for op, buffer in program.inputs.items():
+            gpu.write(buffer, values_of(op, batch))
         for op, buffer in program.from_positions:
             if isinstance(op, Rotation):
                 gpu.write(buffer, cosines_and_sines(op, batch.positions[:, None]))

@@ -99,7 +99,7 @@ class Lowered:
             buffer: resources.gpu.buffer(4 * MOST_ROWS * buffer.width)
             for buffer in set(self._assigned.values())
         }
-        self.inputs: dict[str, Buffer] = {}
+        self.inputs: dict[Input, Buffer] = {}
         """The buffers that the executor fills before a run, as it does those below."""
         self.from_positions: list[tuple[Rotation | PositionScale, Buffer]] = []
         self._steps = [step for op in program.ops for step in OPERATIONS.handler(op)(self, op)]
@@ -132,7 +132,7 @@ class Lowered:
 
     @OPERATIONS.runs(Input)
     def _input(self, op: Input) -> Iterator[Step]:
-        self.inputs[op.name] = self.place_of(op.out)[0]
+        self.inputs[op] = self.place_of(op.out)[0]
         yield from ()
 
     @OPERATIONS.runs(Rotation)

@@ -13,7 +13,9 @@ from tokenmill.ir.weights import WeightSpecs
 
 MOST_SINKS = 256
 
-MaskKind = Literal["causal", "bidirectional", "cross", "chunk", "spans", "tree", "indices"]
+MaskKind = Literal[
+    "causal", "bidirectional", "cross", "chunk", "spans", "windows", "tree", "indices"
+]
 """Which keys a query sees. A token's place is its index in its sequence's cache.
 
 - causal: those up to its own, within the style's `window` if there is one.
@@ -23,6 +25,8 @@ MaskKind = Literal["causal", "bidirectional", "cross", "chunk", "spans", "tree",
 - chunk: those up to its own in its chunk of `window` places (Llama 4).
 - spans: as causal, but a row of an image also sees the later rows of that image (Gemma 3). A span
   is a run of negative tokens in the batch, so a batch may begin within one, but must not end there.
+- windows: all of its window, which is a run of rows with one token type (Qwen2.5-VL's tower). It
+  keeps no cache.
 - tree: the first `mask_input[0]` places, then its ancestors at the places `mask_input[1:]`, then
   its own. Distances are counted along that path. -1 pads the row.
 - indices: those of the places in `mask_input` that are not after its own (DeepSeek V3.2's sparse
@@ -143,6 +147,7 @@ class Attention(Op):
         fault = f"the mask {mask} {'takes no' if given else 'needs a'} mask_input"
         self.require((given is not None) == (mask in _MASKS_WITH_INPUT), fault)
         self.require(not window or mask in _MASKS_WITH_WINDOW, f"the mask {mask} takes no window")
+        self.require(mask != "windows" or not self.is_cached, "the mask windows keeps no cache")
         self.require(window or mask != "chunk", "the mask chunk needs a window")
         by_distance = self.style.sinks or self.style.slopes or self.style.distance_bias
         fault = "the mask indices takes no sinks, slopes or distance bias"
@@ -163,6 +168,7 @@ class Attention(Op):
             "cross",
             "chunk",
             "spans",
+            "windows",
             *_MASKS_WITH_INPUT,
         )
         return {

@@ -99,12 +99,21 @@ class SafetensorsStore(TensorStore):
         ):
             return source
         layout, is_bias = self.naming.expert_stacks, match["kind"] == "bias"
+        if layout == "by their shapes":
+            layout = "transposed" if self._is_transposed(match["stack"]) else "plain"
         stored = "down_proj" if match["layer"] == "down" else "gate_up_proj"
         name = f"{match['stack']}.{stored}{'_bias' if is_bias else ''}"
         run = 1 if layout == "transposed and interleaved" else rows
         half = Pick(run if match["layer"] == "up" else 0, run, 2 * run, 2 * rows)
         pick = None if match["layer"] == "down" else half
         return Source(name, pick, int(match["number"]), layout != "plain" and not is_bias)
+
+    def _is_transposed(self, stack: str) -> bool:
+        """Transposed, the shapes are [expert, hidden, 2 * width] and [expert, width, hidden]."""
+        gate_up, down = (
+            self.arrays.look(f"{stack}.{own}_proj").shape for own in ("gate_up", "down")
+        )
+        return gate_up[1:2] == down[2:]
 
     def _check_settings(self) -> None:
         """Raises if the quantization settings ask for what the subclass cannot read."""

@@ -1,14 +1,23 @@
-"""Qwen3.5: Qwen3-Next in other tensors. Only the text model is run."""
+"""Qwen3.5: Qwen3-Next in other tensors. It sees with Qwen3-VL's tower."""
 
 from dataclasses import replace
 
 from tokenmill.ir.naming import Fusions, fused
 from tokenmill.models.delta_net_gguf import GGUF
 from tokenmill.models.families.qwen3_next import Qwen3Next
+from tokenmill.models.families.qwen3_vl import Qwen3Tower
 from tokenmill.models.family import Family
+from tokenmill.models.qwen_vision import SeeingQwen
 
 
-class Qwen35(Qwen3Next):
+class Qwen35Tower(Qwen3Tower):
+    has_deepstack = False
+
+
+class Qwen35(SeeingQwen, Qwen3Next):
+    tower_class = Qwen35Tower
+    usual_sections = (11, 11, 10)
+
     def delta_fusions(self) -> Fusions:
         widths = self.delta_widths
         del widths["in_proj_z"]

@@ -1,0 +1,192 @@
+"""Qwen2.5-VL, Qwen3-VL and Qwen3.5 with pictures."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.support.checkpoints import edit_json, edit_tensors, quiet_engine
+from tests.support.families import FAMILIES
+from tests.support.faults import core_of
+from tests.support.images import noise
+from tests.support.seeing import CONVERSATIONS, ask, assert_agrees, scores
+from tests.support.tiny_models import IMAGE
+from tokenmill import BadRequestError
+from tokenmill.engine.speculation.drafter import Guess
+from tokenmill.models.config import Overrides
+from tokenmill.models.family import plan_model
+
+DENSE = ["qwen2_5_vl", "qwen3_vl", "qwen3_5 with pictures"]
+EXPERTS = ["qwen3_vl_moe", "qwen3_5_moe with pictures"]
+_PAD = "<|image_pad|>"
+
+
+def processor_of(family, folder):
+    """transformers' own wrapper needs torchvision for videos, so this repeats the placeholders."""
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+
+    def inputs_of(text, pictures):
+        inputs = family.image_processor(pictures, return_tensors="pt")
+        first, *others = text.split(_PAD)
+        for grid, other in zip(inputs["image_grid_thw"], others, strict=True):
+            first += _PAD * (int(grid.prod()) // 4) + other
+        tokens = torch.tensor([tokenizer.encode(first)])
+        return {**inputs, "input_ids": tokens, "mm_token_type_ids": (tokens == IMAGE).int()}
+
+    return inputs_of
+
+
+@pytest.mark.parametrize("name", DENSE + EXPERTS)
+def test_pictures_agree_with_transformers(family_folder, name):
+    family, folder = FAMILIES[name], family_folder(name)
+    devices = ("cpu", "reference", "torch-cpu") if name in DENSE[:2] else ("cpu",)
+    assert_agrees(family, folder, processor_of(family, folder), devices)
+
+
+def replies(engine, **options):
+    return [
+        scores(ask(engine, parts, max_tokens=12, **options)) for parts in CONVERSATIONS.values()
+    ]
+
+
+@pytest.fixture(scope="module")
+def alone(family_folder):
+    def of(name):
+        options = {"speculative_mode": "disable", "prefix_cache_mode": "disable"}
+        with quiet_engine(family_folder(name), **options) as engine:
+            return replies(engine)
+
+    return of
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_the_same_bits_in_a_crowd_and_from_the_cache_and_a_tier(family_folder, alone, name):
+    expected, conversations = alone(name), [*CONVERSATIONS.values(), ["Only text"]]
+    options = {"prefill_chunk_size": 7, "max_total_sequence_length": 128}
+    with quiet_engine(family_folder(name), kv_cache_host_size="8MB", **options) as engine:
+        with ThreadPoolExecutor(8) as pool:
+            crowd = list(pool.map(lambda own: ask(engine, own, max_tokens=12), 2 * conversations))
+        assert list(map(scores, crowd[:3])) == list(map(scores, crowd[4:7])) == expected
+        assert scores(crowd[3]) == scores(ask(engine, ["Only text"], max_tokens=12))
+        assert replies(engine) == replies(engine, n=2) == expected
+        engine.reset()
+        again = ask(engine, CONVERSATIONS["two"], max_tokens=12)
+        assert scores(again) == expected[2]
+        assert again.usage.prompt_tokens_details.cached_tokens > 48
+
+
+def test_the_same_bits_after_preemption(family_folder):
+    def reply(parts):
+        return scores(ask(engine, parts, max_tokens=70))
+
+    with quiet_engine(family_folder("qwen3_vl"), max_total_sequence_length=176) as engine:
+        expected = list(map(reply, CONVERSATIONS.values()))
+        with ThreadPoolExecutor() as pool:
+            assert list(pool.map(reply, 2 * [*CONVERSATIONS.values()])) == 2 * expected
+        assert engine.metrics()["preemptions_sum"] > 0
+
+
+def test_the_same_bits_with_trees_of_drafts(family_folder):
+    """Only two tokens are allowed, and each is a branch, so one branch is always right."""
+    folder, bias = family_folder("qwen3_vl"), {7: 100, 8: 100}
+    sampling = {"logit_bias": bias, "temperature": 1, "seed": 0}
+    with quiet_engine(folder, speculative_mode="disable") as engine:
+        expected = replies(engine, **sampling)
+    options = {"additional_models": [folder], "spec_draft_length": 2, "spec_tree_width": 2}
+    with quiet_engine(folder, speculative_mode="small_draft", **options) as engine:
+        (drafter,) = core_of(engine)._speculator.drafters
+        drafter.guess = lambda nodes, width: [[Guess(token, 0.5) for token in bias] for _ in nodes]
+        assert replies(engine, **sampling) == expected
+        assert engine.metrics()["accepted_draft_tokens_sum"] >= 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["tensor_parallel_shards", "pipeline_parallel_stages"])
+def test_ranks(family_folder, option):
+    family, folder = FAMILIES["qwen3_vl"], family_folder("qwen3_vl")
+    assert_agrees(family, folder, processor_of(family, folder), **{option: 2})
+
+
+def test_pictures_of_one_colour_and_area_differ_by_their_shape(family_folder):
+    wide, tall = (noise(0, 1, 1).resize(size) for size in ((64, 32), (32, 64)))
+    with quiet_engine(family_folder("qwen3_vl")) as engine:
+        expected = scores(ask(engine, [tall]))
+        engine.reset()
+        assert scores(ask(engine, [wide])) != expected
+        assert scores(ask(engine, [tall])) == expected
+
+
+def cut_of(settings, **overrides):
+    config = FAMILIES["qwen3_vl"].settings | {"model_type": "qwen3_vl"}
+    return plan_model(config, overrides=Overrides(image_settings=settings, **overrides)).images
+
+
+@pytest.mark.parametrize(("fewest", "most"), [(4, 40), (30, 30), (1, 3)])
+def test_sizes_equal_those_of_transformers_and_fit_the_buffers(fewest, most):
+    settings = {"patch_size": 4, "min_pixels": 64 * fewest, "max_pixels": 64 * most}
+    images, processor = cut_of(settings), transformers.Qwen2VLImageProcessorPil(**settings)
+    sizes = [
+        (1, 1),
+        (1, 200),
+        (2000, 10),
+        (12, 20),
+        *np.random.default_rng(0).integers(2, 300, (30, 2)),
+    ]
+    for picture in (noise(0, *size) for size in sizes):
+        (tile,) = images.cut(picture, False)
+        expected = processor(picture, return_tensors="np")
+        assert tile.grid == tuple(expected["image_grid_thw"][0, 1:] // 2)
+        assert len(tile.encoder_input.tokens) <= images.rows
+        np.testing.assert_allclose(
+            tile.encoder_input.features(), expected["pixel_values"], atol=1e-5
+        )
+
+
+@pytest.mark.parametrize("limit", [1, 7, 300])
+def test_max_image_tokens_and_low_detail_bound_any_shape(limit):
+    images = cut_of(
+        {"size": {"shortest_edge": 2**16, "longest_edge": 2**24}}, max_image_tokens=limit
+    )
+    assert images.rows == 4 * limit
+    for size in [(1, 1), (3, 600), (600, 3), (500, 400)]:
+        for is_coarse, most in ((False, limit), (True, min(limit, 256))):
+            (tile,) = images.cut(noise(0, *size), is_coarse)
+            assert most // 2 <= len(tile.encoder_input.out_rows) <= most
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_text_has_the_same_bits_without_the_tower(family_folder, name):
+    with quiet_engine(family_folder(name)) as engine:
+        expected = scores(ask(engine, ["Only text"]))
+    with quiet_engine(family_folder(name), max_image_tokens=0) as engine:
+        assert scores(ask(engine, ["Only text"])) == expected
+        with pytest.raises(BadRequestError, match="since max_image_tokens is 0"):
+            ask(engine, [noise(0)])
+
+
+def test_experts_transposed_as_qwen_publishes_them(family_folder, alone, tmp_path):
+    def transpose(tensors):
+        stacks = [
+            name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+        ]
+        assert stacks
+        tensors.update({name: tensors[name].transpose(1, 2).contiguous() for name in stacks})
+
+    edit_tensors(shutil.copytree(family_folder("qwen3_vl_moe"), tmp_path / "model"), transpose)
+    with quiet_engine(tmp_path / "model") as engine:
+        assert replies(engine) == alone("qwen3_vl_moe")
+
+
+def test_the_flat_config_that_qwen_publishes(family_folder, alone, tmp_path):
+    folder = shutil.copytree(family_folder("qwen2_5_vl"), tmp_path / "model")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    rope = text.pop("rope_parameters")
+    text |= {"model_type": "qwen2_5_vl", "text_config": None, "rope_theta": rope["rope_theta"]}
+    text |= {"rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]}}
+    edit_json(folder / "config.json", **text)
+    with quiet_engine(folder) as engine:
+        assert replies(engine) == alone("qwen2_5_vl")
