@@ -34,7 +34,7 @@ def spoken(text: str, voice: str = "en-us") -> np.ndarray:
 
 def story(seconds: float) -> tuple[str, np.ndarray]:
     """A text of sentences that all differ, and about so many seconds of it."""
-    count = max(1, round(seconds / 4.45))
+    count = max(1, round(seconds / 4.1))
     text = " ".join(
         f"{_WHO[n % len(_WHO)]} {_DID[n % len(_DID)]} {_WHEN[n % len(_WHEN)]}."
         for n in range(count)

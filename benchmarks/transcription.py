@@ -88,8 +88,8 @@ def whisper_cpp(program: str, folder: Path, threads: int, work: Path, by_cpu: bo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai/whisper-base")
-    parser.add_argument("--seconds", type=int, default=120)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=300)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--threads", type=int, default=CpuBackend().threads)
     parser.add_argument("--faster-whisper", help="Where `pip install --target` has put it.")
     parser.add_argument("--whisper-cli", help="whisper.cpp's program.")

@@ -128,7 +128,7 @@ def test_memory_does_not_grow_with_the_recording(speech):
                 start += 400
             return tracemalloc.get_traced_memory()[1]
 
-    assert peak_bytes(24) < 1.3 * peak_bytes(8)
+    assert peak_bytes(40) < 1.3 * peak_bytes(12)
 
 
 def test_noise_is_steady_and_faint_speech_in_it_is_not(speech):

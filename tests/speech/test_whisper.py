@@ -121,6 +121,12 @@ def test_load_changes_no_bit(folder, recording):
         assert asyncio.run(together(engine.audio.transcriptions)) == alone
 
 
+def test_a_recording_that_is_decoded_twice_gives_the_same(engine, recording, monkeypatch):
+    kept = verbose(engine.audio.transcriptions, recording)
+    monkeypatch.setattr(transcriber, "_MOST_KEPT_FRAMES", 300)
+    assert verbose(engine.audio.transcriptions, recording) == kept
+
+
 def test_a_stuck_window_is_sampled_again(engine, recording, monkeypatch):
     monkeypatch.setattr(WindowPass, "is_stuck", property(lambda self: self.temperature < 0.4))
     segments = verbose(engine.audio.transcriptions, recording).segments

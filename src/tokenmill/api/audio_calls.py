@@ -66,7 +66,7 @@ def _open(file: Any, files: ExitStack) -> IO[bytes]:
     if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
         problem = " must be a path, bytes, or a file that is open in binary mode."
         raise BadRequestError.at("file", problem)
-    if not (hasattr(file, "seekable") and file.seekable()):  # A recording is read twice.
+    if not (hasattr(file, "seekable") and file.seekable()):  # A recording may be read twice.
         pipe, file = file, files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(pipe, file)
     opened: IO[bytes] = file

@@ -21,13 +21,14 @@ SAMPLE_RATE = 16_000
 _OPTIONS = {
     "format_whitelist": "wav,w64,aiff,caf,mp3,aac,mov,flac,ogg,matroska,amr,asf,mpeg",
     "protocol_whitelist": "none",
+    "max_size": "65536",  # Of a WAV packet. Small ones cost more time in Python than in FFmpeg.
 }
 # The containers that state their exact length. Others estimate it, or leave it out.
 _WITH_EXACT_LENGTH = ("flac", "mov")
 # Tags and cut frames at the ends of an MP3 file do not decode, and players pass over them.
 _MOST_LOST_SECONDS = 0.5
 _LOWEST_RATE = 1000
-_BLOCK_SAMPLES = 5 * SAMPLE_RATE
+_BLOCK_SAMPLES = 10 * SAMPLE_RATE
 
 
 def decode_audio(file: IO[bytes], most_seconds: float | None = None) -> Iterator[F32]:

@@ -27,6 +27,8 @@ from tokenmill.media.spectrogram import FRAMES_A_SECOND, SILENT_LEVEL, Spectrogr
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 # Timestamps that barely advance must not make thousands of passes over one window.
 _LEAST_ADVANCE = FRAMES_A_SECOND // 2
+# Their spectrogram takes up to 20 MB.
+_MOST_KEPT_FRAMES = 6 * 60 * FRAMES_A_SECOND
 
 Step = WindowPass | list[Event]
 """A pass that the caller runs to its end before it takes the next step, or a group of events.
@@ -55,19 +57,25 @@ class Transcriber:
     def steps(self) -> Iterator[Step]:
         """The events are [Start], a `Transcribed` for each window, and [End].
 
-        The recording is decoded twice, so that memory does not grow with it. The first time finds
-        its faults, its length and its loudest level, against which all others are measured.
+        A first reading finds the recording's faults, its length and its loudest level, against
+        which all others are measured. A long one is then decoded again, to bound the memory.
         """
         request, bins = self._request, self._audio.mel_bins
         if request.most_seconds is not None:
             check_audio_length(request.file, request.most_seconds)
-        total, peak = 0, SILENT_LEVEL
+        total, peak, kept = 0, SILENT_LEVEL, []
         for levels in spectrogram.log_mel(decode_audio(request.file, request.most_seconds), bins):
             total, peak = total + len(levels), max(peak, float(levels.max()))
+            if total <= _MOST_KEPT_FRAMES:
+                kept.append(levels)
             yield []
         yield [Start(0, truncated_tokens=self._truncated_tokens)]
 
-        recording = Spectrogram(spectrogram.log_mel(decode_audio(request.file), bins), bins, peak)
+        blocks: Iterator[F32] = iter(kept)
+        if total > _MOST_KEPT_FRAMES:
+            kept.clear()
+            blocks = spectrogram.log_mel(decode_audio(request.file), bins)
+        recording = Spectrogram(blocks, bins, peak)
         size, start = 2 * self._audio.rows, 0
         while start < total:
             levels = recording.window(start, size)
