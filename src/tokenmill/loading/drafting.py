@@ -247,6 +247,9 @@ def _config_of(head: StoredHead) -> Config:
 def _small_model(path: Path, target: Target) -> _DraftModel:
     model = open_model(str(path), target.quantization)
     plan = model.plan.with_cache_format(target.plan.cache_format)
+    if plan.images is not None:  # A drafter is shown no pictures, so its tower need not load.
+        plan = replace(plan, programs={"main": plan.programs["main"]}, images=None)
+        plan = plan.without_unused_weights()
     if plan.task != "generate" or plan.source is not None or _is_recurrent(plan):
         raise ModelLoadError(f"{path} cannot draft: that takes a decoder with attention alone.")
     _check_vocabulary(path, model.checkpoint.vocabulary, target.base.checkpoint.vocabulary)
