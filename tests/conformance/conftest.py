@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.devices import OTHER_DEVICES, REAL, is_webgpu
+from tests.support.devices import HALF_DEVICE, OTHER_DEVICES, REAL, is_webgpu
 from tokenmill.ir.ops.all_gather import AllGather
 from tokenmill.ir.ops.all_reduce import AllReduce
 from tokenmill.native import _native
@@ -16,6 +16,8 @@ SLOW_IN_TRITON |= {"with_sink_logits", "with_wide_heads"}
 SLOW_IN_TRITON |= {"Router", "reads_only_the_chosen_experts", "with_options"}
 SLOW_IN_TRITON |= {"test_mixed_batches_and_pages_from_a_tier", "test_trees_of_drafts"}
 SLOW_IN_TRITON |= {"test_a_tree_and_the_step_after_it"}
+# Only these have weights that plain torch multiplies in a half type.
+ROUNDED_OPERATIONS = {"Linear", "Gate", "GroupedLinear", "MoE", "NGramEmbed"}
 ALWAYS_RUN = {
     "test_a_tree_and_the_step_after_it[triton-f16-10]",
     "test_operation[triton-Attention-long_causal-(1, 1, 6)-f16]",
@@ -24,7 +26,7 @@ ALWAYS_RUN = {
 }
 
 
-@pytest.fixture(params=INSTRUCTION_SETS + OTHER_DEVICES)
+@pytest.fixture(params=INSTRUCTION_SETS + OTHER_DEVICES + ([] if REAL else [HALF_DEVICE]))
 def device(request, monkeypatch):
     """Every instruction set of the CPU, and every other back end."""
     if request.param not in INSTRUCTION_SETS:
@@ -43,13 +45,15 @@ def pytest_collection_modifyitems(items):
 def _is_slow_when_emulated(item):
     is_triton = "triton" in item.name and item.path.parent.name == "conformance"
     names = {item.originalname, *item.name.removesuffix("]").split("-")}
+    if f"[{HALF_DEVICE}-" in item.name and item.originalname != "test_logits_in_half_precision":
+        return not names & ROUNDED_OPERATIONS
     return is_triton and names & SLOW_IN_TRITON and item.name not in ALWAYS_RUN
 
 
 def _applies(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     device = parameters.get("device")
-    if item.path.parent.name != "conformance" or device not in OTHER_DEVICES:
+    if item.path.parent.name != "conformance" or device not in (*OTHER_DEVICES, HALF_DEVICE):
         return True
     if item.get_closest_marker("cpu_only"):
         return False
@@ -66,5 +70,5 @@ def _applies(item):
         # Triton's interpreter cannot run kernels on two threads at once.
         if parameters.get("ranks", 1) > 1 and (REAL or device == "triton"):
             return False
-    is_emulated = not REAL and device != "torch-cpu"
+    is_emulated = not REAL and device not in ("torch-cpu", HALF_DEVICE)
     return not is_emulated or parameters.get("format", "f32") in EMULATED_FORMATS

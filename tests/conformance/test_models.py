@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ import torch
 
 from tests.support.checkpoints import quiet_engine
 from tests.support.devices import (
+    HALF_DEVICE,
     KERNEL_DEVICE,
     OTHER_DEVICES,
+    REAL,
     is_webgpu,
     let_engines_open,
     open_device,
@@ -19,6 +22,7 @@ from tests.support.devices import (
 from tests.support.executors import load_executor, logits_in_chunks, relative_error, roomy
 from tests.support.faults import core_of
 from tests.support.images import about, noise
+from tests.support.rounding import bound_of_rounding
 from tokenmill import GenerationError, ModelLoadError
 from tokenmill.backends.torch.executor import TorchExecutor
 from tokenmill.loading.checkpoints import open_model
@@ -52,6 +56,19 @@ def test_logits(family_folder, other, name):
     expected = logits_in_chunks(load_executor(folder), tokens)
     actual = logits_in_chunks(load_executor(folder, other), tokens, [length - 2, length - 1])
     assert relative_error(actual, expected) < tolerance(other)
+
+
+@pytest.mark.parametrize(("name", "quantization"), [("llama", "q4"), ("gemma2", "bf16")])
+@pytest.mark.parametrize("other", [REAL or HALF_DEVICE])
+def test_logits_in_half_precision(family_folder, other, name, quantization):
+    def logits(device):
+        executor = load_executor(family_folder(name), device, quantization)
+        return logits_in_chunks(executor, list(range(5, 35)), [28, 29])
+
+    model, expected = open_model(str(family_folder(name)), quantization), logits("reference")
+    reference = partial(logits, "reference")
+    bound = bound_of_rounding(open_device(other), model.plan, model.weights, reference, expected)
+    assert relative_error(logits(other), expected) < max(2e-3, bound) < 0.2
 
 
 def embed(engine):

@@ -13,9 +13,10 @@ import pytest
 
 from tests.conformance import cases_latent, cases_sparse  # noqa: F401
 from tests.conformance.cases import CASES
-from tests.support.devices import REAL, open_device, rounding_of
+from tests.support.devices import HALF_DEVICE, REAL, WORD_ROUNDING, open_device
 from tests.support.executors import one_sequence, relative_error, roomy
 from tests.support.ranks import groups_of
+from tests.support.rounding import bound_of_rounding
 from tokenmill import ModelLoadError
 from tokenmill.backends.cpu import lowering as cpu
 from tokenmill.backends.reference import formulas as reference
@@ -26,6 +27,8 @@ from tokenmill.ir import ops
 from tokenmill.ir.arrays import indices
 from tokenmill.parallel.sharding import shard_of
 
+# A case whose results cancel so much that it needs more would let wrong ones pass too.
+LOOSEST_BOUND = 0.5
 BY_NAME = {case.name: case for case in CASES}
 FIRST_CASES = {case.op: case for case in reversed(CASES)}
 RECURRENT_OPS = {
@@ -78,7 +81,7 @@ def results_on_ranks(device, ranks, trial):
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_operation(device, case):
-    is_emulated = device in ("triton", "vulkan") and not REAL
+    is_emulated = device in ("triton", "vulkan", HALF_DEVICE) and not REAL
     model, trial = case.build(is_emulated)
     backend, ranks = open_device(device), plans_and_weights(model, trial)
     plan, weights = ranks[0]
@@ -91,6 +94,10 @@ def test_operation(device, case):
     else:
         results = results_on_ranks(device, ranks, trial)
     expected = expected_of(case.name, is_emulated)
+
+    def run_reference():
+        return results_of(model.load(trial.result, "reference", trial.cache), trial)
+
     for actual in results:
         if trial.absolute is not None:
             coarseness = 1 if device == "cpu" else 10  # Of a GPU's exponentials.
@@ -100,7 +107,10 @@ def test_operation(device, case):
         elif trial.tolerance == 0:
             np.testing.assert_array_equal(actual, expected)
         else:
-            rounding = rounding_of(device, trial.cache)
+            rounding = WORD_ROUNDING if device == "cpu" and trial.cache != "f16" else 0
+            whole = model.plan(trial.result, trial.cache)
+            rounding += bound_of_rounding(backend, whole, model, run_reference, expected)
+            assert rounding < LOOSEST_BOUND
             assert relative_error(actual, expected) < max(trial.tolerance, rounding)
 
 

@@ -14,15 +14,18 @@ from tokenmill.backends.wgpu.backend import WgpuBackend
 
 REAL = os.environ.get("TOKENMILL_TEST_DEVICE")
 OTHER_DEVICES = [REAL] if REAL else ["torch-cpu", "triton", "vulkan"]
+HALF_DEVICE = "torch-half"
+"""Plain torch on the CPU in the half type of a GPU, which Triton's interpreter lacks."""
 KERNEL_DEVICE = REAL or "triton"
 # The half type, whether it uses Triton, and whether it replays steps.
 EMULATED = {
     "triton": (torch.float32, True, False),
     "triton-graphs": (torch.float32, True, True),
     "torch-graphs": (torch.float32, False, True),
-    "torch-half": (torch.bfloat16, False, False),
+    HALF_DEVICE: (torch.bfloat16, False, False),
 }
-HALF_ROUNDING = 1e-2
+# An input, a weight and a result are each rounded to bfloat16, by at most 2**-8.
+HALF_ROUNDING = 3 * 2.0**-8
 WORD_ROUNDING = 1e-3
 
 

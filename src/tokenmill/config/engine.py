@@ -87,7 +87,8 @@ class EngineConfig:
         int | None, Option(f"The context window in tokens. {_INFERRED}", ge=2)
     ] = None
     prefill_chunk_size: Annotated[
-        int | None, Option("The most prompt tokens in a step. By default, 512.", ge=1)
+        int | None,
+        Option("The most prompt tokens in a step. By default 512, or more on a large GPU.", ge=1),
     ] = None
     sliding_window_size: Annotated[
         int | None,
