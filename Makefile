@@ -10,7 +10,7 @@ DEV := $(VENV)/.dev-packages $(VENV)/.built
 # The tests start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat setup test test-arm test-x86 test-sanitizers lint format web bench gpu
+.PHONY: chat setup test test-arm test-x86 test-sanitizers lint format web bench gpu gpu-wheels
 
 chat: $(VENV)/.packages $(VENV)/.built
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
@@ -63,10 +63,13 @@ format: $(DEV)
 bench: $(DEV)
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)
 
-# On a machine with an NVIDIA GPU of 48 GB or more. After `make setup` it needs no network.
-gpu: $(DEV)
-	TOKENMILL_TEST_DEVICE=cuda $(BIN)/pytest --numprocesses=4 tests/conformance
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+# Fetches the wheels that a bare GPU host lacks into .gpu-wheels, which then goes with the source.
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu_host gather $(ARGS)
+
+# On a host with torch and a GPU of 24 GB or more. It needs no network and no virtual environment.
+gpu:
+	$(PYTHON) -m benchmarks.gpu_host run $(ARGS)
 
 $(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)

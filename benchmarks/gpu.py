@@ -1,20 +1,27 @@
-"""A Llama-8B shape with random weights on a GPU, beside transformers. It needs no network."""
+"""A Llama-8B shape with random weights on a GPU, beside transformers. It needs no network.
+
+Rates are in tokens a second, and the bandwidth in bytes a second.
+"""
 
 import argparse
 import gc
+import json
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import count
+from pathlib import Path
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
+import triton
 
 from tokenmill.backends.select import open_backend
 from tokenmill.config.engine import EngineConfig
-from tokenmill.contracts.backend import WeightPart
+from tokenmill.contracts.backend import Backend, WeightPart, chunk_tokens_of
 from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.request import EngineRequest, SamplingParams
 from tokenmill.engine.core import CoreSettings, EngineCore
@@ -75,11 +82,16 @@ class RandomWeights:
 class Ours:
     """The engine's whole step: scheduling, the model, sampling and detokenizing."""
 
-    def __init__(self, shape: dict, device: str, quantization: str) -> None:
+    def __init__(
+        self, shape: dict, backend: Backend, quantization: str, cached_tokens: int = MANY * 320
+    ) -> None:
         plan = plan_model(shape | {"model_type": "llama"}, "the benchmark", Overrides())
-        weights, backend = RandomWeights(plan, quantization), open_backend(device, None)
+        weights, self._numbers = RandomWeights(plan, quantization), count()
         config = EngineConfig(
-            mode="server", max_num_sequence=MANY, max_total_sequence_length=MANY * 320
+            mode="server",
+            max_num_sequence=MANY,
+            max_total_sequence_length=cached_tokens,
+            prefill_chunk_size=chunk_tokens_of(backend),
         )
         sizing = size_engine(
             config,
@@ -91,7 +103,7 @@ class Ours:
         words = {f"w{token}": token for token in range(plan.vocabulary_size)}
         tokenizer = Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")))
         executor = backend.load(plan, weights, sizing.limits.capacity)
-        self._core = EngineCore(
+        self.core = EngineCore(
             executor, tokenizer, CoreSettings(sizing.limits, sizing.context_window, False)
         )
         # A step reads one row of the embedding, which is as large as the head.
@@ -99,13 +111,17 @@ class Ours:
         values = sum(spec.rows * (spec.columns or 1) for spec in plan.weights.values())
         self.bytes_a_step = sizing.footprint.weights * (1 - table / values)
 
-    def generate(self, prompts: np.ndarray, tokens: int) -> None:
+    def add(self, prompt: list[int], tokens: int) -> None:
         sampling = SamplingParams({"temperature": 0}, max_tokens=tokens)
-        for number, prompt in enumerate(prompts.tolist()):
-            self._core.add(EngineRequest(str(number), [Prompt(prompt)], sampling), time.monotonic())
-        while self._core.has_work:
-            self._core.step()
-            for update in self._core.take_updates():
+        request = EngineRequest(str(next(self._numbers)), [Prompt(prompt)], sampling)
+        self.core.add(request, time.monotonic())
+
+    def generate(self, prompts: np.ndarray, tokens: int) -> None:
+        for prompt in prompts.tolist():
+            self.add(prompt, tokens)
+        while self.core.has_work:
+            self.core.step()
+            for update in self.core.take_updates():
                 assert update.error is None, update.error
                 assert update.stats is None or update.stats.completion_tokens == tokens
 
@@ -138,43 +154,90 @@ def bandwidth(device: torch.device, size: int) -> float:
     return size / min(seconds_of(lambda: data.sum().item()) for _ in range(8))
 
 
-def decode_rates(engines: dict, streams: int, tokens: int, rounds: int) -> dict[str, float]:
-    """Medians of interleaved rounds, after one that compiles. The prompts' time is taken off."""
+def decode_rate(engine: Ours | Theirs, streams: int, tokens: int, rounds: int) -> float:
+    """The median of rounds, after one that warms up. The prompts' time is taken off."""
     prompts = np.random.default_rng(0).integers(1, SMALL["vocab_size"], (streams, PROMPT_TOKENS))
-    rates = {name: [] for name in engines}
-    for _ in range(rounds + 1):
-        for name, engine in engines.items():
-            short, long = (
-                seconds_of(partial(engine.generate, prompts, n)) for n in (1, 1 + tokens)
-            )
-            rates[name].append(streams * tokens / (long - short))
-    return {name: statistics.median(own[1:]) for name, own in rates.items()}
+    engine.generate(prompts, 4)
+    rates = []
+    for _ in range(rounds):
+        short, long = (seconds_of(partial(engine.generate, prompts, n)) for n in (1, 1 + tokens))
+        rates.append(streams * tokens / (long - short))
+    return statistics.median(rates)
+
+
+def prefill_rate(engine: Ours, length: int) -> float:
+    prompts = np.random.default_rng(0).integers(1, SMALL["vocab_size"], (4, length))
+    return max(prompts.size / seconds_of(partial(engine.generate, prompts, 1)) for _ in range(2))
+
+
+def measure(make: Callable[[], Ours | Theirs], arguments: argparse.Namespace) -> dict[str, float]:
+    """One engine is loaded at a time, so that a card of 24 GB is enough."""
+    start, compiled = time.perf_counter(), []
+    engine = make()
+    figures = {"seconds to load": time.perf_counter() - start}
+    triton.knobs.runtime.jit_post_compile_hook = lambda **facts: compiled.append(facts["repr"])
+    for name, streams in (("one stream", 1), ("many streams", MANY)):
+        figures[name] = decode_rate(engine, streams, arguments.tokens, arguments.rounds)
+    if isinstance(engine, Ours):
+        figures["prefill"] = prefill_rate(engine, PROMPT_TOKENS if arguments.small else 4096)
+        figures["bytes a step"] = engine.bytes_a_step
+        figures["kernels compiled under traffic"] = len(compiled)
+    del engine
+    gc.collect()
+    torch.cuda.empty_cache()
+    return figures
+
+
+def targets(figures: dict) -> dict[str, dict]:
+    """Those that the figures so far decide."""
+    half, found = figures["bf16"], {}
+    share = half["one stream"] * half["bytes a step"] / figures["bandwidth"]
+    found["one stream's share of the bandwidth"] = share, 0.8
+    if quantized := figures.get("q4"):
+        found["4 bits over bf16"] = quantized["one stream"] / half["one stream"], 2.5
+    if theirs := figures.get("transformers"):
+        found["many streams over transformers"] = half["many streams"] / theirs["many streams"], 5
+    for name in ("bf16", "q4"):
+        if invariant := figures.get(f"{name}, batch invariant"):
+            for load in ("one stream", "many streams", "prefill"):
+                ratio = invariant[load] / figures[name][load]
+                found[f"batch invariant over usual, {name}, {load}"] = ratio, 0.9
+    return {
+        name: {"measured": round(value, 3), "target": target, "is met": bool(value >= target)}
+        for name, (value, target) in found.items()
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--small", action="store_true", help="only to see that this program runs")
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, help="is rewritten after each engine")
     arguments = parser.parse_args()
     shape, name = SMALL if arguments.small else LLAMA_8B, arguments.device
+    if arguments.small:
+        arguments.tokens, arguments.rounds = 8, 1
     device = torch.device(name.replace("torch-", "").replace("rocm", "cuda"))
-    measure = partial(decode_rates, tokens=arguments.tokens, rounds=arguments.rounds)
-
-    limit = bandwidth(device, 1 << (24 if arguments.small else 32))
-    print(f"{open_backend(name, None).description}, which reads {limit / 1e9:.0f} GB/s")
-    engines = {"bf16": Ours(shape, name, "bf16"), "q4": Ours(shape, name, "q4")}
-    engines["transformers"] = Theirs(shape, device)
     gc.freeze()  # As the server does.
-    one, many = measure(engines, 1), measure(engines, MANY)
-    print(f"\n| Tokens/s | 1 stream | {MANY} streams |\n|---|---|---|")
-    for label in engines:
-        print(f"| {label} | {one[label]:.0f} | {many[label]:.0f} |")
-    share = one["bf16"] * engines["bf16"].bytes_a_step / limit
-    print(f"\nShare of the bandwidth: {share:.0%} (target 75%)")
-    print(f"4 bits over bf16: {one['q4'] / one['bf16']:.2f} (target 2)")
-    print(f"{MANY} streams over transformers: {many['bf16'] / many['transformers']:.2f} (target 4)")
+    figures = {
+        "card": open_backend(name, None).description,
+        "versions": {own.__name__: own.__version__ for own in (torch, triton, transformers)},
+        "streams": MANY,
+        "bandwidth": bandwidth(device, 1 << (24 if arguments.small else 32)),
+    }
+    engines = {
+        "bf16": partial(Ours, shape, open_backend(name, None), "bf16"),
+        "q4": partial(Ours, shape, open_backend(name, None), "q4"),
+        "transformers": partial(Theirs, shape, device),
+    }
+    for label, make in engines.items():
+        figures[label] = measure(make, arguments)
+        figures["targets"] = targets(figures)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(figures, indent=2))
+    print(json.dumps(figures, indent=2))
 
 
 if __name__ == "__main__":
