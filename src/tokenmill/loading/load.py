@@ -22,7 +22,14 @@ from typing import TYPE_CHECKING, cast
 from tokenmill.backends.select import open_backend
 from tokenmill.config.engine import EngineConfig, options_without_effect, tier_settings
 from tokenmill.config.stall_timeout import stall_seconds
-from tokenmill.contracts.backend import Capacity, Executor, Footprint, NativeExecutor, WeightSource
+from tokenmill.contracts.backend import (
+    Capacity,
+    Executor,
+    Footprint,
+    NativeExecutor,
+    WeightSource,
+    chunk_tokens_of,
+)
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.engine.loop import EngineLoop
@@ -90,6 +97,8 @@ class DescribedModel:
     """Cuts an image into the encoder's inputs, if the model takes images."""
     has_own_memory: bool = False
     """Whether the device's memory is apart from the host's, as a GPU's is."""
+    chunk_tokens: int | None = None
+    """The default of `prefill_chunk_size`, if the device has one of its own."""
     can_share_prefixes: bool = True
     open_transfers: Callable[[NativeExecutor], Transfers] | None = None
     """Connects the KV cache to its tiers and to other workers, if it has any."""
@@ -249,6 +258,7 @@ def describe(
         drafting=drafting,
         cut=plan.images.cut if plan.images else None,
         has_own_memory=backend.has_own_memory,
+        chunk_tokens=chunk_tokens_of(backend),
         open_transfers=transfers_for if moves_pages else None,
         ranks=placement.ranks,
         adapter_digests=adapted.weights.adapter_digests if adapted else (),
@@ -262,8 +272,13 @@ def size(options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None)
     def measure(limits: SchedulerLimits) -> Footprint:
         return model.drafting.add_footprint(model.footprint(limits.capacity), limits)
 
+    config = _config_in_effect(options.config, model.drafting)
+    if config.prefill_chunk_size is None and model.chunk_tokens is not None:
+        window = config.max_single_sequence_length or model.plan.context_window
+        longest = min(window, config.max_total_sequence_length or window)
+        config = replace(config, prefill_chunk_size=min(model.chunk_tokens, longest))
     sizing = size_engine(
-        _config_in_effect(options.config, model.drafting),
+        config,
         model.plan,
         model.available_memory,
         measure,
