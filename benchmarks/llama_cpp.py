@@ -111,6 +111,17 @@ def make_gguf(model: Path, quantization: str, pure: bool = False) -> Path:
     return partial.rename(target)
 
 
+def make_projector(model: Path, quantization: str) -> Path:
+    """The mmproj file of a model that sees, in F16, BF16 or Q8_0."""
+    target = CACHE / f"mmproj-{model.name}-{quantization}.gguf"
+    if not target.exists():
+        partial = target.with_suffix(".partial")
+        options = ["--mmproj", "--outtype", quantization.lower(), "--outfile", partial]
+        run(sys.executable, converter(), model, *options)
+        partial.rename(target)
+    return target
+
+
 def _importance_matrix(model: Path) -> Path:
     """From 4,096 tokens of Python's own help texts."""
     target = CACHE / f"{model.name}-imatrix.gguf"

@@ -96,13 +96,16 @@ class Server:
 
 
 def tokenmill_server(
-    setup: Setup, python: str = sys.executable, variables: Mapping[str, str] | None = None
+    setup: Setup,
+    python: str = sys.executable,
+    variables: Mapping[str, str] | None = None,
+    options: Sequence[object] = (),
 ) -> contextlib.AbstractContextManager[Server]:
     command = [python, "-m", "tokenmill", "serve", setup.file, "--threads", setup.threads]
     command += ["--mode", "server", "--max-num-sequence", setup.streams]
     command += ["--max-single-sequence-length", setup.window, "--speculative-mode", "disable"]
     instruction_set = {"TOKENMILL_ISA": "avx2"} if setup.is_avx2 else {}
-    return serving([*setup.launcher, *command], {**(variables or {}), **instruction_set})
+    return serving([*setup.launcher, *command, *options], {**(variables or {}), **instruction_set})
 
 
 def llama_server(

@@ -51,7 +51,6 @@ def projector(user):
 
 def test_the_projector_is_pulled_counted_and_removed_with_its_last_model(hub, projector):
     files = hub.repositories["org/Tiny-GGUF"]
-    earlier = library.pull("org/Tiny-GGUF:Q4_K_M")
     files |= {"mmproj-F16.gguf": projector.read_bytes(), "mmproj-F32.gguf": bytes(99)}
     shown = json.loads(tokenmill("show", "org/Tiny-GGUF:F16", "--json"))
     assert shown["fit"]["asked"]["file_bytes"] == len(
@@ -62,7 +61,7 @@ def test_the_projector_is_pulled_counted_and_removed_with_its_last_model(hub, pr
     fetched = projector_beside(second.path)
     assert fetched.read_bytes() == projector.read_bytes()
     assert hub.bytes_sent("mmproj-F32.gguf") == 0
-    assert first.size == earlier.size + projector.stat().st_size
+    assert first.size == len(files["Tiny-Q4_K_M.gguf"] + projector.read_bytes())
     library.remove(first.name)
     assert fetched.exists()
     library.remove(second.name)
