@@ -9,14 +9,19 @@ import pytest
 import torch
 import transformers
 
+from tests.api.test_fine_tunes import fine_tune
+from tests.api.test_lora import adapted
 from tests.support.checkpoints import edit_json, edit_tensors, quiet_engine
 from tests.support.families import FAMILIES
 from tests.support.faults import core_of
 from tests.support.images import noise
 from tests.support.seeing import CONVERSATIONS, ask, assert_agrees, scores
 from tests.support.tiny_models import IMAGE
-from tokenmill import BadRequestError
+from tokenmill import BadRequestError, EngineConfig, ModelLoadError
 from tokenmill.engine.speculation.drafter import Guess
+from tokenmill.loading.load import prepare_model
+from tokenmill.loading.options import LoadOptions
+from tokenmill.loading.sizing import MemoryQuota
 from tokenmill.models.config import Overrides
 from tokenmill.models.family import plan_model
 
@@ -166,6 +171,40 @@ def test_text_has_the_same_bits_without_the_tower(family_folder, name):
         assert scores(ask(engine, ["Only text"])) == expected
         with pytest.raises(BadRequestError, match="since max_image_tokens is 0"):
             ask(engine, [noise(0)])
+
+
+def test_pictures_give_way_where_memory_is_short(family_folder, tmp_path, caplog):
+    folder = shutil.copytree(family_folder("qwen3_vl"), tmp_path / "model")
+    edit_json(folder / "preprocessor_config.json", size={"longest_edge": 2**24})
+
+    def prepared(memory=None, **options):
+        config = EngineConfig(model=str(folder), speculative_mode="disable", **options)
+        return prepare_model(
+            LoadOptions(config=config, device="cpu"), memory and MemoryQuota(memory, memory)
+        )
+
+    needs = {limit: prepared(max_image_tokens=limit).total_bytes for limit in (4096, 1024, 0)}
+    assert prepared(needs[4096]).model.plan.images.rows == 4 * 4096
+    assert not caplog.text
+    assert prepared((needs[4096] + needs[1024]) // 2).model.plan.images.rows == 4 * 1024
+    assert "max_image_tokens is 1024" in caplog.text
+    assert prepared((needs[1024] + needs[0]) // 2).model.plan.images is None
+    with pytest.raises(ModelLoadError):
+        prepared(needs[1024], max_image_tokens=4096)
+
+
+@pytest.mark.slow
+def test_an_adapter_of_the_embedding_leaves_a_pictures_rows_alone(family_folder, tmp_path):
+    base, layers = family_folder("qwen3_vl"), ["embed_tokens", "q_proj"]
+    model, _ = fine_tune(base, tmp_path, "qwen3_vl", target_modules=layers)
+    model.merge_and_unload().save_pretrained(merged := shutil.copytree(base, tmp_path / "merged"))
+    with quiet_engine(merged) as engine, adapted(base, tuned=tmp_path) as beside:
+        expected, actual = replies(engine), replies(beside, model="tuned")
+        assert actual != replies(beside)
+    for own, wanted in zip(actual, expected, strict=True):
+        assert [score for _, score in own] == pytest.approx(
+            [score for _, score in wanted], abs=5e-3
+        )
 
 
 def test_experts_transposed_as_qwen_publishes_them(family_folder, alone, tmp_path):

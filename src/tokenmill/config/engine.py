@@ -174,6 +174,15 @@ class EngineConfig:
     clamp_sequence_length: Annotated[
         bool, Option("Lower a context window beyond the model's to that, and do not refuse it.")
     ] = False
+    max_image_tokens: Annotated[
+        int | None,
+        Option(
+            "A larger picture is shrunk to so many tokens, if the model takes any size. "
+            "With 0, the vision tower is not loaded. By default, 4096.",
+            ge=0,
+            le=2**16,
+        ),
+    ] = None
 
     def asjson(self, *, with_secrets: bool = False) -> str:
         """Unless `with_secrets` is set, `***` stands for the credentials in URLs."""

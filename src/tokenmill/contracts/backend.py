@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.sampling import Records, SamplingMetadata
 from tokenmill.ir.arrays import F32, I32
+from tokenmill.ir.ops import Program
+from tokenmill.ir.ops.output_rows import OutputRows
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.native import _native
 from tokenmill.quant.encoding import EncodedRows
@@ -59,11 +61,12 @@ class Capacity:
     resident_experts: int | None = None
     """The bytes of `Footprint.experts` that stay in memory, if the others are to be paged."""
 
-    def rows_of(self, program: str) -> tuple[int, int]:
-        """The most rows and output rows."""
-        if program in ("main", "source"):
+    def rows_of(self, name: str, program: Program) -> tuple[int, int]:
+        """The most rows and output rows. In a whole input, no two output rows share a row."""
+        if name in ("main", "source"):
             return self.rows, self.out_rows
-        return self.input_rows, self.input_rows
+        span = min((op.span for op in program.ops if isinstance(op, OutputRows)), default=1)
+        return self.input_rows, max(1, self.input_rows // span)
 
 
 @dataclass(frozen=True)

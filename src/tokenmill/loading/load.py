@@ -31,6 +31,7 @@ from tokenmill.contracts.backend import (
     chunk_tokens_of,
 )
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.contracts.limits import DEFAULT_IMAGE_TOKENS
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.engine.loop import EngineLoop
 from tokenmill.engine.tiers.store import Store
@@ -70,6 +71,7 @@ logger = logging.getLogger(__name__)
 
 # Drafts that nobody has asked for may narrow a context window down to this, but no further.
 _AMPLE_WINDOW = 32768
+_FEW_IMAGE_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -152,8 +154,46 @@ def prepare_model(
     options: LoadOptions, quota: MemoryQuota | None = None, path: Path | None = None
 ) -> PreparedModel:
     """Resolve, describe and size. `path` is where the model lies, if the caller has fetched it."""
-    model = describe(options, resolve(options, path), quota)
-    return _with_drafts_that_fit(options, model, quota)
+    resolved = resolve(options, path)
+    model, config = describe(options, resolved, quota), options.config
+    if model.plan.images is None or config.max_image_tokens is not None or model.ranks:
+        return _with_drafts_that_fit(options, model, quota)
+    return _with_pictures_that_fit(options, resolved.path, model, quota)
+
+
+def _with_pictures_that_fit(
+    options: LoadOptions, path: Path, model: DescribedModel, quota: MemoryQuota | None
+) -> PreparedModel:
+    """Pictures get fewer tokens where their buffers would stop the load or narrow the window.
+
+    The tower itself gives way only where the model cannot load with it.
+    """
+
+    def with_limit(tokens: int) -> PreparedModel:
+        config = replace(options.config, max_image_tokens=tokens)
+        return prepare_model(replace(options, config=config), quota, path)
+
+    usual = smaller = None
+    with contextlib.suppress(ModelLoadError):
+        usual = _with_drafts_that_fit(options, model, quota)
+    if usual is not None and not _is_narrow(options, usual.sizing):
+        return usual
+    with contextlib.suppress(ModelLoadError):
+        smaller = with_limit(_FEW_IMAGE_TOKENS)
+    fitting = [own for own in (usual, smaller) if own is not None]
+    chosen = max(fitting or [with_limit(0)], key=lambda own: own.sizing.context_window)
+    if chosen is not usual:
+        logger.warning(
+            "%s: memory is short, so max_image_tokens is %d. Set that option to choose otherwise.",
+            chosen.name,
+            chosen.options.config.max_image_tokens,
+        )
+    return chosen
+
+
+def _is_narrow(options: LoadOptions, sizing: Sizing) -> bool:
+    wanted = options.config.max_single_sequence_length or sizing.model_window
+    return sizing.context_window < min(wanted, _AMPLE_WINDOW)
 
 
 def _with_drafts_that_fit(
@@ -167,9 +207,8 @@ def _with_drafts_that_fit(
         sizing = size(options, model, quota)
     except ModelLoadError:
         return _with_drafts_that_fit(options, leaner, quota)
-    wanted = options.config.max_single_sequence_length or sizing.model_window
     window, on_disk = sizing.context_window, sizing.footprint.on_disk
-    is_narrow = window < min(wanted, _AMPLE_WINDOW)
+    is_narrow = _is_narrow(options, sizing)
     if is_narrow or on_disk:
         other = _with_drafts_that_fit(options, leaner, quota)
         is_wider = is_narrow and other.sizing.context_window > window
@@ -213,6 +252,8 @@ def describe(
         _positive(config.sliding_window_size),
         _positive(config.attention_sink_size) or 0,
         taps=draft_request.taps,
+        image_refusal=_image_refusal(options),
+        max_image_tokens=config.max_image_tokens or DEFAULT_IMAGE_TOKENS,
     )
     model = open_checkpoint(path, checkpoint, options.quantization, overrides)
     checkpoint, plan, adapted = model.checkpoint, model.plan, None
@@ -340,6 +381,15 @@ def _announce(prepared: PreparedModel) -> None:
             logger.info(line)
     if prepared.sizing.paging_note:
         logger.warning("%s: %s", prepared.name, prepared.sizing.paging_note)
+
+
+def _image_refusal(options: LoadOptions) -> str | None:
+    """Why the options leave out any vision tower."""
+    if options.config.max_image_tokens == 0:
+        return "max_image_tokens is 0"
+    if options.device.partition(":")[0] in ("vulkan", "metal"):
+        return f"the device {options.device} runs no vision tower"
+    return None
 
 
 def _positive(size: int | None) -> int | None:

@@ -47,7 +47,7 @@ def footprint(
     sampler = _SAMPLER_BYTES_PER_TOKEN * padded(plan.vocabulary_size)
     buffers, scratch = 0, _for_threads(sampler, threads)
     for name, traced in plan.programs.items():
-        rows = dict(zip(("tokens", "outputs"), capacity.rows_of(name), strict=True))
+        rows = dict(zip(("tokens", "outputs"), capacity.rows_of(name, traced), strict=True))
         program = optimize(traced, weights.parts)
         for buffer in set(assign_buffers(program).values()):
             buffers += 4 * buffer.width * rows[buffer.rows]

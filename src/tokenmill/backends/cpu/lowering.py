@@ -69,7 +69,7 @@ def lower(
     programs = {}
     for name, traced in plan.programs.items():
         program = optimize(traced, parts_of)
-        writer.begin_program(name, program, *capacity.rows_of(name))
+        writer.begin_program(name, program, *capacity.rows_of(name, program))
         for op in program.ops:
             OPERATIONS.handler(op)(writer, op)
         programs[name] = LoweredProgram(program, writer.buffer_of)

@@ -33,7 +33,7 @@ class ReferenceBackend:
     def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:
         buffers = 0
         for name, program in plan.programs.items():
-            counts = dict(zip(("tokens", "outputs"), capacity.rows_of(name), strict=True))
+            counts = dict(zip(("tokens", "outputs"), capacity.rows_of(name, program), strict=True))
             buffers += sum(
                 4 * counts[out.rows] * out.width for op in program.ops for out in op.outputs()
             )

@@ -120,7 +120,7 @@ class TorchBackend:
         target, pages = self._target, tuple(map(page_bytes, plan.state))
         buffers = _WORKING_BYTES + sampling.BYTES_A_LOGIT * plan.vocabulary_size
         for name, program in plan.programs.items():
-            counts = dict(zip(("tokens", "outputs"), capacity.rows_of(name), strict=True))
+            counts = dict(zip(("tokens", "outputs"), capacity.rows_of(name, program), strict=True))
             live = set(assign_buffers(program).values())
             buffers += sum(4 * counts[buffer.rows] * buffer.width for buffer in live)
         if target.is_cuda and "main" in plan.programs:

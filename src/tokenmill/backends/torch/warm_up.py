@@ -41,7 +41,7 @@ def blank_batch(plan: ModelPlan, capacity: Capacity, shape: StepShape) -> Batch:
 def whole_inputs(plan: ModelPlan, capacity: Capacity) -> Iterator[tuple[str, Batch]]:
     """For each program but the main one, a batch of each power of two, and of one more row."""
     for name, program in plan.programs.items():
-        most = 0 if name == "main" else min(capacity.rows_of(name)[0], _MOST_INPUT_ROWS)
+        most = 0 if name == "main" else min(capacity.rows_of(name, program)[0], _MOST_INPUT_ROWS)
         fewest = max([op.span for op in program.ops if isinstance(op, OutputRows)], default=1)
         sizes = {(1 << bits) + more for bits, more in product(range(most.bit_length()), (0, 1))}
         for rows in sorted(rows for rows in sizes if fewest <= rows <= most):
