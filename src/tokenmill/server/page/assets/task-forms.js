@@ -1,10 +1,11 @@
 // For each use of a model: its fields, its request and the view of its result.
 //
 // A field's `param` is the request's field that it fills, so that an error can be shown at it.
-// With `isList`, each line that is not blank is one item.
-import { ServerError, call, generate } from "./api.js";
+// With `isList`, each line that is not blank is one item. `Control` replaces the text field.
+import { ServerError, call, eventsOf, generate, send } from "./api.js";
+import { AudioField } from "./audio-field.js";
 import { ReplyBody, Speed } from "./reply.js";
-import { Bars, Similarities } from "./task-results.js";
+import { Bars, Similarities, Transcript } from "./task-results.js";
 import { html } from "./vendor.js";
 
 /** A result for a text that the server has cut short would pass for that of the whole text. */
@@ -92,6 +93,43 @@ export const FORMS = {
       Source: { param: "prompt", example: "The house is wonderful." },
     },
     run: streamed(({ Task, Source }) => `${Task} ${Source}`.trim(), { temperature: 0 }),
+  },
+  transcribe: {
+    action: "Transcribe",
+    fields: {
+      Recording: {
+        param: "file",
+        Control: AudioField,
+        ifEmpty: "Choose a file, or make a recording and stop it.",
+      },
+      Language: {
+        param: "language",
+        tag: "input",
+        isOptional: true,
+        hint: "A code such as en or de. Without one, the language is detected.",
+        example: "",
+      },
+    },
+    async run(model, { Recording, Language }, signal, show) {
+      const fields = { model, language: Language.trim(), stream: true, file: Recording };
+      const body = new FormData();
+      for (const [name, value] of Object.entries(fields)) body.append(name, value);
+      const segments = [];
+      const view = (state) => show(html`<${Transcript} segments=${segments} state=${state} />`);
+      try {
+        for await (const event of eventsOf(
+          await send("v1/audio/transcriptions", { body, signal }),
+        )) {
+          if (event.type !== "transcript.text.delta") continue;
+          segments.push(event);
+          view("running");
+        }
+      } catch (error) {
+        if (segments.length > 0) view("broken");
+        throw error;
+      }
+      view("whole");
+    },
   },
   answer: {
     action: "Answer",

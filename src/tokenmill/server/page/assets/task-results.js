@@ -1,5 +1,5 @@
 // The views of the tasks' results.
-import { score } from "./format.js";
+import { clock, score } from "./format.js";
 import { html } from "./vendor.js";
 import { CopyButton } from "./widgets.js";
 
@@ -50,4 +50,21 @@ export function Similarities({ texts, vectors }) {
         </tbody>
       </table>
     </div>`;
+}
+
+/** `state` is "running", "broken" or "whole". */
+export function Transcript({ segments, state }) {
+  if (segments.length === 0) return html`<p class="note">No speech was heard.</p>`;
+  const text = segments.map(({ delta }) => delta).join("");
+  const line = ({ start, delta }) =>
+    html`<li><span class="note number">${clock(start)}</span><span dir="auto">${delta}</span></li>`;
+  return html`<div class="row">
+      <h2 class="grow">Transcript</h2>
+      <${CopyButton} label="Copy the text" text=${text.trim()} />
+    </div>
+    <ol class="transcript">
+      ${segments.map(line)}
+    </ol>
+    ${state === "running" && html`<p class="waiting">Transcribing</p>`}
+    ${state === "broken" && html`<p class="note">It stopped before the end of the recording.</p>`}`;
 }

@@ -80,8 +80,8 @@ function useTyped(use) {
     typed[label] = files.get(keyOf(label)) ?? texts[keyOf(label)] ?? example;
   }
   function setTyped(label, value) {
-    if (value instanceof File) setFile(keyOf(label), value);
-    else setTexts({ ...texts, [keyOf(label)]: value });
+    if (typeof value === "string") setTexts({ ...texts, [keyOf(label)]: value });
+    else setFile(keyOf(label), value);
   }
   return [typed, setTyped];
 }
@@ -109,7 +109,7 @@ export function Tasks({ models }) {
     <div>
       <h1>Tasks</h1>
       <p class="note">
-        Embed, rank, classify, translate or continue a text. The form follows the model.
+        Embed, rank, classify, translate, transcribe or continue. The form follows the model.
       </p>
     </div>
     <${ModelSelect} models=${models} value=${model} onValue=${setWanted} />
