@@ -6,18 +6,12 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium, opened, serious_findings
+from tests.support.browser import opened, serious_findings
 from tests.support.hubs import local_hub
 from tests.support.servers import serving_in_thread
 from tokenmill.catalog import library
 from tokenmill.cli.served_models import served_models
 from tokenmill.server.settings import ServerSettings
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium, opened, scrolls_sideways, serious_findings
+from tests.support.browser import opened, scrolls_sideways, serious_findings
 from tests.support.servers import server_in_thread
 from tokenmill.server.registry.status import NodeStatus
 
@@ -17,12 +17,6 @@ SERIES = """async (samples) => {
   const {levels, rate} = (await import("./assets/series.js")).seriesOf(samples);
   return [levels(({memory}) => memory.used), rate("decode_tokens")];
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
@@ -233,7 +227,7 @@ def test_the_key_is_asked_for_and_the_keyboard_is_enough(browser, tiny):
     ):
         expect(page.get_by_label("API key")).to_be_focused()
         page.keyboard.type("sesam’\n")
-        expect(page.get_by_role("alert")).to_contain_text("The key contains ’")
+        expect(page.get_by_role("alert")).to_contain_text("It contains ’")
         page.keyboard.press("Backspace")
         page.keyboard.press("Enter")
         expect(page.get_by_role("alert")).to_contain_text("does not accept")

@@ -12,7 +12,9 @@ async function openMicrophone() {
   if (!navigator.mediaDevices) {
     throw new Error("A browser offers the microphone only over HTTPS, or on localhost.");
   }
-  return navigator.mediaDevices.getUserMedia({ audio: true });
+  // These filters are made for calls, and distort what the model hears.
+  const audio = { noiseSuppression: false, echoCancellation: false };
+  return navigator.mediaDevices.getUserMedia({ audio });
 }
 
 /** `onFile` gets null as a recording starts, and its file as it ends, also with the component. */

@@ -47,5 +47,3 @@ export function useWork() {
   }
   return { isBusy, start, stop };
 }
-
-export { useFacts } from "./facts.js";

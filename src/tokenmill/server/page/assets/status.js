@@ -56,7 +56,7 @@ function ModelRow({ model: { name, state, error, facts, open_requests, adapters 
     <td class="wide-only">${facts && `${compact(facts.parameters)}, ${facts.formats}`}</td>
     <td class="number wide-only">${facts && count(facts.context_window)}</td>
     <td class="number wide-only">${facts && bytes(facts.memory_bytes)}</td>
-    <td class="number">${isOffline ? "–" : open_requests}</td>
+    <td class="number wide-only">${isOffline ? "–" : open_requests}</td>
   </tr>`;
 }
 
@@ -90,7 +90,7 @@ export function Status({ status, samples, isOffline }) {
             <th class="wide-only">Weights</th>
             <th class="number wide-only">Context</th>
             <th class="number wide-only">Most memory</th>
-            <th class="number">Requests</th>
+            <th class="number wide-only">Requests</th>
           </tr>
         </thead>
         <tbody>

@@ -14,7 +14,6 @@ const ICONS = {
   settings: "M4 8h9M17 8h3M4 16h3M11 16h9M13 5v6h4V5zM7 13v6h4v-6z",
   send: "M12 19V5M6 11l6-6 6 6",
   stop: "M7 7h10v10H7z",
-  image: "M4 5h16v14H4zM4 16l5-5 4 4 2-2 5 5M15 9h.01",
   attach:
     "M19 11l-7.5 7.5a4.6 4.6 0 0 1-6.5-6.5l8-8a3 3 0 0 1 4.3 4.3l-8 8a1.5 1.5 0 0 1-2.1-2.1L14 7.5",
   previous: "M14 6l-6 6 6 6",
