@@ -203,7 +203,7 @@ async def test_several_prompts_and_choices_in_a_stream(tiny):
         assert await pair.counts() == (2, 0)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "llava"])
+@pytest.mark.parametrize("family", ["idefics3", "llava", "qwen2_5_vl", "qwen3_vl"])
 async def test_the_prefill_worker_encodes_the_images(family_folder, family, monkeypatch):
     request = {"messages": about(noise(0), "and", noise(1)), "max_tokens": 4, "temperature": 0}
     async with pair_of(family_folder(family), {"prefill_chunk_size": 7}) as pair:

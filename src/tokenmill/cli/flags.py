@@ -57,7 +57,7 @@ InteractiveEngine = Annotated[
     Given,
     FlagsOf(
         EngineConfig,
-        *("kv_cache_dtype", "kv_cache_dir", "kv_cache_dir_size"),
+        *("kv_cache_dtype", "kv_cache_dir", "kv_cache_dir_size", "max_image_tokens"),
         *("speculative_mode", "additional_models"),
         *("tensor_parallel_shards", "pipeline_parallel_stages"),
     ),
