@@ -18,11 +18,13 @@ import numpy as np
 from tokenmill.contracts.backend import Executor, InterruptibleExecutor
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import GenerationError
-from tokenmill.contracts.prompt import Attachment, EncoderInput
+from tokenmill.contracts.pictures import KEPT_PICTURE_BYTES
+from tokenmill.contracts.prompt import EncoderInput, Prompt
 from tokenmill.contracts.request import EncodeRequest, RequestStats, Update
 from tokenmill.engine.counters import Counters, observe
 from tokenmill.engine.picture_inputs import AxisPositions
 from tokenmill.ir.arrays import F32, I32, indices
+from tokenmill.system.bounded_cache import BoundedCache
 
 NO_BARRIER = sys.maxsize
 # A request with up to so many tokens is short.
@@ -97,6 +99,8 @@ class Encoder:
         # The last is at work, and any before it is interrupted.
         self._runs: list[_Run] = []
         self._passes = 0
+        self.picture_rows: BoundedCache[F32] = BoundedCache(KEPT_PICTURE_BYTES)
+        """Recent outputs of the tower. They serve where the prefix cache ends before a picture."""
 
     @property
     def has_work(self) -> bool:
@@ -136,7 +140,7 @@ class Encoder:
         try:
             next(self._runs[-1].slices)
         except StopIteration as finished:
-            self._deliver(finished.value.copy())
+            self._deliver(finished.value)
 
     def _next_rank(self) -> _Rank:
         ranks = [queue.rank for queue in self._queues.values()]
@@ -167,12 +171,13 @@ class Encoder:
     def _deliver(self, rows: F32) -> None:
         run = self._runs[-1]
         awaited, run.awaited = run.awaited, set()
+        ends = list(accumulate(len(job.encoder_input.out_rows) for job in run.jobs))
+        # The rows are the executor's until the next run, and each job keeps its own apart.
+        copies = [own.copy() for own in np.split(rows, ends)[:-1]]
         self._drop_unwanted_runs()
-        for job in run.jobs:
-            count = len(job.encoder_input.out_rows)
+        for job, own in zip(run.jobs, copies, strict=True):
             if job.owner in awaited:
-                job.take(rows[:count])
-            rows = rows[count:]
+                job.take(own)
 
     def _drop_unwanted_runs(self) -> None:
         while self._runs and not self._runs[-1].awaited:
@@ -286,12 +291,17 @@ class AttachedRows:
 
     def __init__(
         self,
-        attachments: Sequence[Attachment],
+        prompt: Prompt,
+        root: bytes,
         owner: object,
         priority: int,
         last_barrier: int = NO_BARRIER,
     ) -> None:
-        """`last_barrier` is the position at which sequences wait once all outputs are there."""
+        """`last_barrier` is the position at which sequences wait once all outputs are there.
+
+        Prompts share a picture's rows if they have one `root` of the prefix cache.
+        """
+        attachments = prompt.attachments
         self._last_barrier = last_barrier
         self._attachments = attachments
         self._owner = owner
@@ -304,20 +314,35 @@ class AttachedRows:
         # Both go by the id of an encoder input, which several attachments may share.
         self._asked: set[int] = set()
         self._rows: dict[int, F32] = {}
+        # A placeholder is a digest of its tile, and a tile's first one stands for all.
+        self._picture_keys = {
+            id(own.encoder_input): (root, prompt.tokens[own.start])
+            for own in reversed(attachments)
+            if own.encoder_input.program == "vision"
+        }
 
     def barrier(self, computed: int, encoder: Encoder) -> int:
         """Ask for what a sequence still needs, and return how far it can go meanwhile."""
-        missing = [
-            own
-            for own in self._attachments
-            if own.stop > computed and id(own.encoder_input) not in self._rows
-        ]
-        for attachment in missing:
-            if (key := id(attachment.encoder_input)) not in self._asked:
-                self._asked.add(key)
-                take = partial(self._rows.__setitem__, key)
-                encoder.add(self._owner, self._priority, attachment.encoder_input, take)
+        needed = [own for own in self._attachments if own.stop > computed]
+        for attachment in needed:
+            if id(attachment.encoder_input) not in self._asked:
+                self._ask(attachment.encoder_input, encoder)
+        missing = [own for own in needed if id(own.encoder_input) not in self._rows]
         return max(computed, missing[0].start) if missing else self._last_barrier
+
+    def _ask(self, encoder_input: EncoderInput, encoder: Encoder) -> None:
+        key, kept = self._picture_keys.get(id(encoder_input)), encoder.picture_rows
+
+        def take(rows: F32) -> None:
+            self._rows[id(encoder_input)] = rows
+            if key is not None:
+                kept.put(key, rows, rows.nbytes)
+
+        self._asked.add(id(encoder_input))
+        if (found := kept.get(key)) is None:
+            encoder.add(self._owner, self._priority, encoder_input, take)
+        else:
+            take(found)
 
     def between(self, start: int, end: int) -> Iterator[F32]:
         for own in self._attachments:

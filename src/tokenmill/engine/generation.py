@@ -48,11 +48,9 @@ class Generation:
                 request=scheduled,
                 spans=_spans(prompt) if limits.span_tokens and prompt.attachments else (),
             )
-            attached = (
-                AttachedRows(prompt.attachments, self, priority) if prompt.attachments else None
-            )
+            attached = AttachedRows(prompt, root, self, priority) if prompt.attachments else None
             if request.is_export:
-                attached = AttachedRows(prompt.attachments, self, priority, last_barrier=last)
+                attached = AttachedRows(prompt, root, self, priority, last_barrier=last)
                 start.transfer_id = request.id
             elif (prefill := request.prefills.get(number)) is not None:
                 start.transfer_id = prefill.transfer_id

@@ -172,6 +172,7 @@ class Generation:
             chat.tools,
             None if is_cut else model.context_window,
             chat.continue_final_message,
+            self._request.cache_salt,
         )
         tokens = rendered.prompt.tokens
         if not rendered.prompt.attachments:
