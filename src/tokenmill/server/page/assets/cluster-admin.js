@@ -28,7 +28,7 @@ export function useAdmin() {
 
 function problemOf({ status, message }) {
   if (status === 401) return "The server does not accept this admin key.";
-  return status === 0 ? `${message} Its table of models shows what has changed.` : message;
+  return status === 0 ? `${message} A change that it has begun may go on.` : message;
 }
 
 function Outcome({ isBusy, done = [], failed = [], log }) {

@@ -52,7 +52,7 @@ export function Pulls({ adminKey, onChange, children }) {
   return html`<form class="card stack" onSubmit=${submitted(start)}>
     <${Field}
       label="Model to pull"
-      hint="A short name such as smollm2:135m, or org/name or org/name:Q4_K_M from Hugging Face"
+      hint="A short name such as qwen3:8b, or org/name or org/name:Q4_K_M from Hugging Face"
       problem=${isMissing && !typed.trim() && "Type the name of a model."}
       autocapitalize="none"
       spellcheck=${false}
