@@ -20,7 +20,7 @@ from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.frontend.pictures import Pictures
-    from tokenmill.frontend.speech.tokens import SpeechTokens
+    from tokenmill.frontend.speech_tokens import SpeechTokens
 
 
 _USES: dict[Task, str] = {
@@ -120,7 +120,7 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
 
     speech = None
     if plan.audio is not None:
-        from tokenmill.frontend.speech.tokens import SpeechTokens
+        from tokenmill.frontend.speech_tokens import SpeechTokens
 
         speech = SpeechTokens(model.checkpoint, tokenizer, plan.vocabulary_size)
 

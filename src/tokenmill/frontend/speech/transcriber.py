@@ -15,13 +15,13 @@ from tokenmill.frontend.encoder_inputs import source_prompt
 from tokenmill.frontend.events import End, Event, Segment, Start, Transcribed
 from tokenmill.frontend.model import LoadedModel
 from tokenmill.frontend.request import TranscriptionRequest
-from tokenmill.frontend.speech.languages import NAMES, language_code
-from tokenmill.frontend.speech.tokens import TranscriptGrammar
 from tokenmill.frontend.speech.window import WindowPass
+from tokenmill.frontend.speech_tokens import TranscriptGrammar
 from tokenmill.ir.arrays import F32
 from tokenmill.media import spectrogram
 from tokenmill.media.audio import check_audio_length, decode_audio
 from tokenmill.media.spectrogram import FRAMES_A_SECOND, SILENT_LEVEL, Spectrogram
+from tokenmill.text.languages import NAMES, language_code
 
 # For a window on which the model gets stuck.
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)

@@ -11,8 +11,8 @@ import tokenizers
 from tokenmill.contracts.constraint import Mask, mask_of
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.frontend.generation_config import read_rules
-from tokenmill.frontend.speech.languages import NAMES
 from tokenmill.loaders.checkpoint import Checkpoint
+from tokenmill.text.languages import NAMES
 from tokenmill.text.tokenizer import Tokenizer, encode_with
 
 # The .en models have this vocabulary. It has the tokens of languages, which they never learned.
