@@ -5,7 +5,6 @@ It times whole steps of the engine, and counts the launches of a step for each f
 
 import argparse
 import gc
-import statistics
 import tempfile
 import time
 from functools import partial
@@ -49,13 +48,28 @@ class TorchLaunches(TorchDispatchMode):
         return function(*arguments, **(named or {}))
 
 
-def step_times(layers: int, steps: int) -> dict[str, list[float]]:
-    """Of steps with 64 sequences, of which one reads a prompt or all decode."""
+def step_times(layers: int, steps: int) -> dict[str, list[tuple[float, float]]]:
+    """Of steps with 64 sequences, of which one reads a prompt or all decode.
+
+    Each has the CPU time of the engine's whole step, and the back end's part of that.
+    """
     batches, times, random = [], {"mixed": [], "decode": []}, np.random.default_rng(0)
+    in_back_end = []
+
+    def timed(function):
+        def call(*arguments):
+            start = time.thread_time()
+            result = function(*arguments)
+            in_back_end.append(time.thread_time() - start)
+            return result
+
+        return call
 
     def submit(executor, batch, sampling, usual=TorchExecutor.submit):
         batches.append(batch)
-        return usual(executor, batch, sampling)
+        if not sampling.done():  # The sampler then starts within `set_result`.
+            sampling.set_result = timed(sampling.set_result)
+        return timed(timed(usual)(executor, batch, sampling))
 
     def add(length: int, tokens: int) -> None:
         engine.add(random.integers(1, SHAPE["vocab_size"], length).tolist(), tokens)
@@ -77,12 +91,14 @@ def step_times(layers: int, steps: int) -> dict[str, list[float]]:
         while len(times["decode"]) < steps:
             if len(engine.core.scheduler.running) < MANY and not engine.core.scheduler.waiting:
                 add(*((PROMPT_TOKENS, 1) if len(times["mixed"]) < steps else (1, CONTEXT)))
+            in_back_end.clear()
             start = time.thread_time()
             engine.core.step()
             engine.core.take_updates()
             seconds, batch = time.thread_time() - start, batches[-1]
             if len(batch.past_lens) == MANY:
-                times["mixed" if len(batch.tokens) > MANY else "decode"].append(seconds)
+                kind = "mixed" if len(batch.tokens) > MANY else "decode"
+                times[kind].append((seconds, sum(in_back_end)))
     return times
 
 
@@ -119,7 +135,10 @@ def main() -> None:
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     for kind, times in step_times(arguments.layers, arguments.steps).items():
-        print(f"A {kind} step of {MANY} sequences: {1000 * statistics.median(times):.2f} ms")
+        whole, own = 1000 * np.median(times, axis=0)
+        print(
+            f"A {kind} step of {MANY} sequences: {whole:.2f} ms, {own:.2f} of them in the back end"
+        )
     print("\nLaunches in a step of each family's tiny model, and how many the host makes:\n")
     print("| Family | Operations | Mixed | Decode | Mixed, by the host | Decode, by the host |")
     print("|---|---|---|---|---|---|")

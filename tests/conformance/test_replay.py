@@ -24,7 +24,8 @@ from tokenmill.ir.ops import NUMPY_TYPES
 from tokenmill.ir.ops.input import inputs_of
 from tokenmill.loading.checkpoints import open_model
 
-PLAIN, KERNELS = REAL or "torch-graphs", REAL or "triton-graphs"
+PLAIN = REAL if REAL and REAL.startswith(("cuda", "rocm")) else "torch-graphs"
+KERNELS = PLAIN if REAL else "triton-graphs"
 DECODERS = [
     name for name, family in FAMILIES.items() if family.kind in ("CausalLM", "ImageTextToText")
 ]

@@ -46,7 +46,7 @@ def q4_k_m(name):
     return q4_k_m_with_llama_cpp(locate(name), name.split("/")[1])
 
 
-def float32_logprobs(name, tokens):
+def float32_logits(name, tokens):
     """Only one layer is float32 at a time, which halves the memory and changes no number."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
 
@@ -61,10 +61,27 @@ def float32_logprobs(name, tokens):
     for layer in model.model.layers:
         layer.register_forward_pre_hook(widen)
         layer.register_forward_hook(narrow)
-    ids = torch.tensor([tokens])
     with torch.no_grad():
-        logits = model(ids).logits[0, :-1]
-    return logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].numpy()
+        return model(torch.tensor([tokens])).logits[0]
+
+
+def float32_logprobs(name, tokens):
+    logprobs = float32_logits(name, tokens)[:-1].log_softmax(-1)
+    return logprobs.gather(1, torch.tensor(tokens)[1:, None])[:, 0].numpy()
+
+
+@pytest.mark.parametrize("device", ["torch-cpu"])
+def test_granite_gives_transformers_words(device):
+    """A reply is the greedy one if each of its tokens is the likeliest after those before."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    prompt = tokenizer.encode("The three largest cities of France are")
+    with quiet_engine(GRANITE, device=device, max_single_sequence_length=256) as engine:
+        reply = engine.completions.create(prompt=prompt, temperature=0, max_tokens=12)
+    words = tokenizer.encode(reply.choices[0].text)
+    assert len(words) == 12
+    logits = float32_logits(GRANITE, prompt + words)
+    assert logits[len(prompt) - 1 : -1].argmax(dim=1).tolist() == words
+    assert "Paris" in reply.choices[0].text
 
 
 @pytest.mark.parametrize("name", [GRANITE, SMOLLM3])
