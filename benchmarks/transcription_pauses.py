@@ -1,6 +1,7 @@
 """The longest pause of a chat model's stream while the same server transcribes a recording."""
 
 import argparse
+import socket
 import subprocess
 import sys
 import time
@@ -11,8 +12,6 @@ import httpx
 
 from benchmarks.machine import MODEL, processor
 from benchmarks.recordings import as_wav, story
-
-_URL = "http://127.0.0.1:{}"
 
 
 def wait_for(http: httpx.Client, server: subprocess.Popen) -> None:
@@ -46,14 +45,15 @@ def main() -> None:
     parser.add_argument("--chat-model", default=MODEL)
     parser.add_argument("--speech-model", default="openai/whisper-small")
     parser.add_argument("--seconds", type=int, default=60)
-    parser.add_argument("--port", default="8791")
     arguments = parser.parse_args()
 
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
     chat, speech = arguments.chat_model, arguments.speech_model
     command = [sys.executable, "-m", "tokenmill", "serve", chat, speech, "--quantization", "q8"]
     with (
-        subprocess.Popen([*command, "--port", arguments.port]) as server,
-        httpx.Client(base_url=_URL.format(arguments.port), timeout=600, trust_env=False) as http,
+        subprocess.Popen([*command, "--port", port]) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as http,
         ThreadPoolExecutor(1) as pool,
     ):
 

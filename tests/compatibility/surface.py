@@ -14,9 +14,9 @@ from pydantic import BaseModel
 
 import tokenmill
 from tokenmill import types
-from tokenmill.api import sync_engine, token_ids
+from tokenmill.api import sync_audio, sync_engine, token_ids
 from tokenmill.api.metrics import EngineMetrics
-from tokenmill.api.openai import results, schema
+from tokenmill.api.openai import audio, results, schema
 from tokenmill.catalog.schema import json_schema
 from tokenmill.cli import main
 from tokenmill.config.engine import Mode
@@ -34,6 +34,7 @@ OPTIONS = {
     "chat.completions": schema.ChatBody,
     "completions": schema.CompletionBody,
     "embeddings": schema.EmbeddingOptions,
+    "audio": audio.AudioBody,
     "rerank": schema.RerankOptions,
     "classify": schema.ClassifyOptions,
     "encode": schema.EncodeOptions,
@@ -42,6 +43,7 @@ HANDED_OUT = {
     "chat.completions": sync_engine.ChatCompletions,
     "completions": sync_engine.Completions,
     "embeddings": sync_engine.Embedder,
+    "audio.transcriptions, audio.translations": sync_audio.Transcriptions,
     "a stream": sync_engine.Stream,
     "tokenizer": token_ids.EngineTokenizer,
     "conv_template": token_ids.ConvTemplate,
@@ -49,6 +51,7 @@ HANDED_OUT = {
 }
 RESULTS = [results.ChatCompletion, results.ChatCompletionChunk, results.Completion]
 RESULTS += [results.Embeddings, results.Ranking, results.Classifications, results.EncodedTexts]
+RESULTS += [audio.TranscriptionVerbose, audio.TranscriptionDelta, audio.TranscriptionDone]
 RESULTS += [Status, PredictionResult]
 
 

@@ -12,7 +12,7 @@ from benchmarks.recordings import RATE, as_wav, spoken
 from tests.support.recordings import ENGLISH, decoded, encoded
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.media.audio import check_audio_length, decode_audio
-from tokenmill.media.spectrogram import Spectrogram, is_steady, log_mel
+from tokenmill.media.spectrogram import Spectrogram, log_mel, quiet_frames
 
 FORMS = [
     ("wav", "pcm_s24le", 96_000, "7.1"),
@@ -66,11 +66,12 @@ def test_faults_are_named(speech):
             decoded(content)
 
 
+@pytest.mark.slow
 def test_any_damage_gives_sound_or_a_bad_request(speech):
     random, refused = np.random.default_rng(0), 0
     for form in FORMS[1:]:
         whole = np.frombuffer(encoded(speech[:4000], *form), np.uint8)
-        for _ in range(8):
+        for _ in range(100):
             content = whole.copy()
             content[random.integers(0, random.choice([80, len(whole)]), 4)] = random.integers(256)
             try:
@@ -131,13 +132,14 @@ def test_memory_does_not_grow_with_the_recording(speech):
     assert peak_bytes(40) < 1.3 * peak_bytes(12)
 
 
-def test_noise_is_steady_and_faint_speech_in_it_is_not(speech):
+def test_noise_is_quiet_and_faint_speech_in_it_is_not(speech):
     hiss = np.random.default_rng(0).normal(0, 0.01, 30 * 16_000)
     rumble = np.convolve(hiss, np.exp(-np.arange(300) / 60), "same")
     hum = 0.1 * np.sin(np.arange(len(hiss)) * 2 * np.pi * 50 / 16_000) + hiss / 10
-    for noise in (0 * hiss, hiss, rumble, hum, hiss[:8000]):
-        assert is_steady(levels_of(noise))
+    opening = hiss * np.clip(np.arange(len(hiss)) / 16_000 - 1, 0, 1)
+    for noise in (0 * hiss, hiss, opening, rumble, hum, hiss[:8000]):
+        assert quiet_frames(levels_of(noise)) == len(noise) // 160
     word = decoded(as_wav(spoken("Yes")))
-    assert not is_steady(levels_of(word[:5000]))
-    hiss[9000 : 9000 + len(word)] += word * 0.01 / word[:5000].std()  # As loud as the noise.
-    assert not is_steady(levels_of(hiss))
+    assert quiet_frames(levels_of(word[:5000])) < 20
+    hiss[80_000 : 80_000 + len(word)] += word * 0.01 / word[:5000].std()  # As loud as the noise.
+    assert quiet_frames(levels_of(hiss)) == pytest.approx(500, abs=20)

@@ -63,6 +63,17 @@ def test_german_is_detected_and_translated(server):
     assert "good morning" in server.client.audio.translations.create(**arguments).text.lower()
 
 
+def test_speech_after_a_pause_is_whole_and_on_time(server):
+    """The second sentence lies across the end of the first window."""
+    sentence, samples = spoken(ENGLISH), np.zeros(50 * RATE)
+    for start in (10, 38):
+        samples[start * RATE :][: len(sentence)] = sentence
+    arguments = {"model": "real", "file": as_wav(samples), "response_format": "verbose_json"}
+    result = server.client.audio.transcriptions.create(**arguments)
+    assert word_errors(f"{ENGLISH} {ENGLISH}", result.text) <= 2
+    assert result.segments[0].start == pytest.approx(10, abs=1)
+
+
 def test_silence_gives_nothing(server):
     hiss = np.random.default_rng(0).normal(0, 100, 35 * RATE)
     for samples in (0 * hiss, hiss, hiss[:10], hiss[:0]):

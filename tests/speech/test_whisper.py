@@ -57,7 +57,8 @@ def recording():
 
 
 @pytest.mark.parametrize(
-    "device", ["reference", "cpu", pytest.param("torch-cpu", marks=pytest.mark.slow)]
+    "device",
+    ["cpu", *(pytest.param(own, marks=pytest.mark.slow) for own in ("reference", "torch-cpu"))],
 )
 @pytest.mark.parametrize("task", ["transcribe", "translate"])
 def test_a_random_model_gives_the_tokens_of_transformers(

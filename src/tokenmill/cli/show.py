@@ -71,7 +71,7 @@ def show(
     print_facts(facts | _flat(fields))
     for note in notes:
         print(f"\n{note}")
-    _print_fit(found)
+    _print_fit(found, facts.get("task"))
 
 
 def _facts(outline: "Outline", entry: "ModelEntry") -> dict[str, Any]:
@@ -99,7 +99,7 @@ def _flat(fields: dict[str, Any]) -> dict[str, str]:
     return {key: line if len(line) <= 200 else f"{line[:200]}..." for key, line in lines.items()}
 
 
-def _print_fit(fit: "Fit") -> None:
+def _print_fit(fit: "Fit", task: str | None) -> None:
     print(f"\nWith a context of {fit.context:,} tokens, in {readable_size(fit.usable_bytes)}:\n")
     rows = [("QUANTIZATION", "FILES", "MEMORY", "FITS")]
     for one in fit.choices:
@@ -108,7 +108,8 @@ def _print_fit(fit: "Fit") -> None:
         rows.append((one.quantization, readable_size(one.file_bytes), memory, fits))
     print_table(rows)
     if fit.best is not None:
-        print(f"\nThe best that fits: tokenmill run {fit.best.arguments}")
+        command = "transcribe FILE --model" if task == "transcribe" else "run"
+        print(f"\nThe best that fits: tokenmill {command} {fit.best.arguments}")
     elif fit.can_page_experts:
         print("\nNone fits. It may still run, slowly, with most of its experts read from the disk.")
     else:

@@ -128,7 +128,7 @@ def _resampled(frames: Iterator["AudioFrame"]) -> Iterator[F32]:
     def mono(blocks: list["AudioFrame"]) -> Iterator[F32]:
         for block in blocks:
             channels = block.to_ndarray().reshape(block.samples, -1).T
-            yield (sum(channels) / len(channels)).astype(np.float32)
+            yield np.ascontiguousarray(channels).mean(axis=0, dtype=np.float32)
 
     for (rate, _, _), run in groupby(frames, form):
         if rate < _LOWEST_RATE:

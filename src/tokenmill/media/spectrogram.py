@@ -19,8 +19,9 @@ _HANN = np.hanning(_FFT_SIZE + 1)[:-1].astype(np.float32)
 _DYNAMIC_RANGE = 8.0
 _BANDS = 8
 _FRAMES_A_SYLLABLE = 10
-# Steady noise stays within 3 dB of its median, in a band and over a syllable's time.
-_LEAST_RISE = 0.5
+_FRAMES_A_STRETCH = 200
+# In a band and over a syllable's time, steady noise rises by less than 6 dB.
+_LEAST_RISE = 0.6
 
 
 def log_mel(blocks: Iterable[F32], bins: int) -> Iterator[F32]:
@@ -85,15 +86,21 @@ class Spectrogram:
         return self._levels[:frames]
 
 
-def is_steady(levels: F32) -> bool:
-    """Whether no band ever rises above its usual level, as in silence, hum and hiss."""
+def quiet_frames(levels: F32) -> int:
+    """How many of the first frames hold only silence, hum or hiss.
+
+    Sound begins where a band rises well above the level that it usually has around that time,
+    and falls again later. Noise that only sets in, as when a microphone opens, does not.
+    """
     if len(levels) <= _FRAMES_A_SYLLABLE:
-        return True
+        return len(levels)
     bands = np.stack([own.mean(axis=1) for own in np.array_split(levels, _BANDS, axis=1)])
     smooth = sliding_window_view(bands, _FRAMES_A_SYLLABLE, axis=1).mean(axis=2)
-    # One word may fill most of a second.
-    usual = np.median(smooth, axis=1) if len(levels) > FRAMES_A_SECOND else smooth.min(axis=1)
-    return bool((smooth.max(axis=1) - usual).max() < _LEAST_RISE)
+    stretches = np.array_split(smooth, max(1, len(levels) // _FRAMES_A_STRETCH), axis=1)
+    rises = np.hstack([own - np.quantile(own, 0.25, axis=1, keepdims=True) for own in stretches])
+    falls = smooth - np.minimum.accumulate(smooth[:, ::-1], axis=1)[:, ::-1]
+    is_sound = (np.minimum(rises, falls) > _LEAST_RISE).any(axis=0)
+    return int(is_sound.argmax()) if is_sound.any() else len(levels)
 
 
 def encoder_rows(levels: F32, rows: int) -> F32:

@@ -27,6 +27,9 @@ from tokenmill.text.languages import NAMES, language_code
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 # Timestamps that barely advance must not make thousands of passes over one window.
 _LEAST_ADVANCE = FRAMES_A_SECOND // 2
+# After a longer pause, the model starts its segment too early, and loses words at the window's end.
+_LONG_PAUSE = 2 * FRAMES_A_SECOND
+_LEAD_IN = FRAMES_A_SECOND // 2
 # Their spectrogram takes up to 20 MB.
 _MOST_KEPT_FRAMES = 6 * 60 * FRAMES_A_SECOND
 
@@ -80,13 +83,11 @@ class Transcriber:
         while start < total:
             levels = recording.window(start, size)
             segments: list[Segment] = []
-            advance = frames = len(levels)
-            if not spectrogram.is_steady(levels):
+            if not (advance := _opening_pause(levels, is_last=start + size >= total)):
                 # As in transformers, silence fills up a recording that is shorter than a window.
                 silence = np.full((max(0, size - total), bins), recording.floor)
                 result = yield from self._passes(np.concatenate([levels, silence]))
-                if not result.is_silent:
-                    segments, advance = self._segments(result, start, frames)
+                segments, advance = self._segments(result, start, levels)
                 if segments:
                     self._language = result.language
             start = min(total, start + max(advance, _LEAST_ADVANCE))
@@ -142,8 +143,14 @@ class Transcriber:
         )
         return WindowPass(self._model, engine_request, len(header))
 
-    def _segments(self, result: WindowPass, start: int, frames: int) -> tuple[list[Segment], int]:
-        spans, advance = result.spans(frames)
+    def _segments(self, result: WindowPass, start: int, levels: F32) -> tuple[list[Segment], int]:
+        """The window's segments, and the frames by which the next one is later."""
+        if result.is_silent:
+            return [], len(levels)
+        spans, advance = result.spans(len(levels))
+        rest = levels[spans[-1].end :]
+        if _LONG_PAUSE <= spectrogram.quiet_frames(rest) < len(rest):
+            advance = spans[-1].end  # The model has taken a pause for the end.
         segments = [
             Segment(
                 seek=start,
@@ -160,6 +167,14 @@ class Transcriber:
             if (text := self._tokens.decode(span.tokens)).strip()
         ]
         return segments, advance
+
+
+def _opening_pause(levels: F32, is_last: bool) -> int:
+    """The frames to pass over at a window's start, which may be none or all."""
+    quiet = spectrogram.quiet_frames(levels)
+    if quiet == len(levels) and is_last:
+        return quiet
+    return quiet - _LEAD_IN if quiet >= _LONG_PAUSE else 0
 
 
 def _summed(first: RequestStats, second: RequestStats) -> RequestStats:
