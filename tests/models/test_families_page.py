@@ -10,7 +10,8 @@ from tests.support.families import FAMILIES
 from tokenmill.backends.torch import plain as torch
 from tokenmill.backends.wgpu import lowering as webgpu
 from tokenmill.loaders.mlc.layouts import LAYOUTS
-from tokenmill.loading.checkpoints import open_model
+from tokenmill.loading.checkpoints import open_checkpoint, open_model, read_checkpoint
+from tokenmill.models.config import Overrides
 from tokenmill.models.family import all_families
 
 PAGE = Path(__file__).parents[2] / "docs" / "families.md"
@@ -33,6 +34,14 @@ def read_rows():
 
 
 ROWS = list(read_rows())
+
+
+def _without_tower(folder, plan):
+    """WebGPU is given a model's text alone."""
+    if plan.images is None:
+        return plan
+    overrides = Overrides(image_refusal="WebGPU runs no tower")
+    return open_checkpoint(folder, read_checkpoint(folder), None, overrides).plan
 
 
 def test_it_names_every_model_type_and_gguf_architecture():
@@ -58,7 +67,8 @@ def test_a_row_has_its_containers_and_devices(family_folder, row):
     is_second_use = row.title == "EmbeddingGemma"
     if is_second_use or any(plan.task == "generate" for plan in plans.values()):
         names = [name for name in names if (plans[name].task == "generate") != is_second_use]
-    runs = {webgpu.OPERATIONS.refusal(plans[name]) is None for name in names}
+    texts = [_without_tower(family_folder(name), plans[name]) for name in names]
+    runs = {webgpu.OPERATIONS.refusal(plan) is None for plan in texts}
     assert runs == {"yes": {True}, "no": {False}, "some": {True, False}}[row.webgpu]
     assert (row.mlc == "yes") == bool(row.model_types & LAYOUTS.keys() and not is_second_use)
     has_gguf_test = any(FAMILIES[name].gguf is not None for name in plans)

@@ -30,7 +30,7 @@ class Tile:
 
 
 Piece = str | int | Tile
-"""A text to tokenize, a token, or rows of the tower."""
+"""A text to tokenize, a token, or rows of the tower. A text at either end joins the prompt's."""
 
 Cut = Callable[["Image", bool], list[Piece]]
 """Takes an RGB image and whether `detail` is low, and returns what replaces its placeholder."""

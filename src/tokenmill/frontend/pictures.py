@@ -2,9 +2,12 @@
 
 import contextlib
 import hashlib
-from collections.abc import Collection, Hashable, Iterator, Sequence
+import secrets
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 from tokenmill.contracts import limits
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError, FieldPath
@@ -18,6 +21,17 @@ from tokenmill.system.bounded_cache import BoundedCache
 from tokenmill.text.messages import PlacedImage
 from tokenmill.text.tokenizer import Tokenizer
 
+# For a model that has no token for a picture. No message can guess it.
+_OWN_PLACEHOLDER = f"<{secrets.token_hex(16)}>"
+
+
+class _Picture(NamedTuple):
+    """The texts at its ends are tokenized with their neighbours, as a processor does it."""
+
+    before: str
+    prompt: Prompt
+    after: str
+
 
 @dataclass(frozen=True)
 class Pictures:
@@ -26,14 +40,10 @@ class Pictures:
     allowed_hosts: Collection[str]
     images: ImageInput | None
     """None for a model that takes a picture as its source, and has no chat."""
-    _kept: BoundedCache[Prompt] = field(
+    _kept: BoundedCache[_Picture] = field(
         default_factory=partial(BoundedCache, KEPT_PICTURE_BYTES), init=False
     )
     """Recent pictures as prompts of their own, since each turn of a chat sends them all again."""
-
-    @property
-    def token(self) -> int | None:
-        return None if self.images is None else self.images.token
 
     @property
     def row_token(self) -> int:
@@ -41,51 +51,48 @@ class Pictures:
 
     @property
     def placeholder(self) -> str:
-        return "" if self.images is None else self.tokenizer.backend.id_to_token(self.images.token)
+        if self.images is None or self.images.token is None:
+            return _OWN_PLACEHOLDER
+        spelling: str = self.tokenizer.backend.id_to_token(self.images.token) or _OWN_PLACEHOLDER
+        return spelling
 
     @property
     def marker(self) -> str:
         return "" if self.images is None else self.images.marker.format(self.placeholder)
 
-    def with_margins(self, rendered: str) -> str:
-        """The chat template's text, with what the processor adds around each placeholder."""
-        if self.images is None or not (margin := self.images.margin):
-            return rendered
-        return rendered.replace(self.placeholder, f"{margin}{self.placeholder}{margin}")
-
     def attach(
         self,
-        tokens: Sequence[int],
+        rendered: str,
+        encode: Callable[[str], list[int]],
         images: Sequence[PlacedImage],
         window: int | None,
         cache_salt: str | None,
     ) -> Prompt:
-        """A picture is decoded only once for each `cache_salt`. With None, nothing is kept."""
+        """The prompt for a chat template's text, which `encode` tokenizes.
+
+        A picture is decoded only once for each `cache_salt`. With None, nothing is kept.
+        """
         if len(images) > limits.MAX_IMAGES:
             problem = f" has {len(images)} images; the limit is {limits.MAX_IMAGES}."
             raise BadRequestError.at("messages", problem)
-        if (places := tokens.count(self.token)) != len(images):
-            raise BadRequestError(
-                f"The conversation has {len(images)} images, but the model's chat template "
-                f"makes places for {places}. Send images in user messages.",
-                "messages",
-            )
-        unread = iter(images)
-        expanded: list[int] = []
-        attachments: list[Attachment] = []
+        texts = rendered.split(self.placeholder)
+        _require_places(len(texts) - 1, len(images))
+        pictures: list[Prompt] = []
         used: set[Hashable] = set()
-        for token in tokens:
-            if token != self.token:
-                expanded.append(token)
-                continue
-            if window is not None and len(expanded) > window:
-                raise ContextLengthError(len(expanded), window, ("messages",), at_least=True)
-            own = self._prompt_of(next(unread), cache_salt, used)
-            attachments += (
-                replace(one, start=len(expanded) + one.start) for one in own.attachments
-            )
-            expanded += own.tokens
-        return Prompt(expanded, attachments)
+        for index, placed in enumerate(images):
+            if window is not None and (rows := sum(len(own.tokens) for own in pictures)) > window:
+                raise ContextLengthError(rows, window, ("messages",), at_least=True)
+            before, picture, after = self._picture_of(placed, cache_salt, used)
+            texts[index : index + 2] = texts[index] + before, after + texts[index + 1]
+            pictures.append(picture)
+
+        tokens, *others = self._tokenized(texts, encode)
+        _require_places(len(others), len(images))
+        attachments: list[Attachment] = []
+        for own, following in zip(pictures, others, strict=True):
+            attachments += (replace(one, start=len(tokens) + one.start) for one in own.attachments)
+            tokens += [*own.tokens, *following]
+        return Prompt(tokens, attachments)
 
     def as_source(self, images: Sequence[PlacedImage], start_tokens: Sequence[int]) -> Prompt:
         if len(images) != 1:
@@ -99,9 +106,17 @@ class Pictures:
         assert isinstance(tile, Tile)
         return source_prompt(tile.encoder_input, tile.content, start_tokens)
 
-    def _prompt_of(
+    def _tokenized(self, texts: list[str], encode: Callable[[str], list[int]]) -> list[list[int]]:
+        """The tokens of the texts between the placeholders."""
+        if self.images is None or self.images.token is None:
+            return list(map(encode, texts))
+        tokens = encode(self.placeholder.join(texts))
+        places = [place for place, token in enumerate(tokens) if token == self.images.token]
+        return [tokens[start + 1 : stop] for start, stop in pairwise([-1, *places, len(tokens)])]
+
+    def _picture_of(
         self, placed: PlacedImage, cache_salt: str | None, used: set[Hashable]
-    ) -> Prompt:
+    ) -> _Picture:
         """`used` collects the keys of the conversation's pictures."""
         path, image = placed
         with _naming(path):
@@ -111,11 +126,13 @@ class Pictures:
             if (kept := self._kept.get(key)) is not None:
                 return kept
             pieces = self._pieces(data, image.is_coarse)
-        prompt = self._as_prompt(pieces)
+        before, after = (end if isinstance(end, str) else "" for end in (pieces[0], pieces[-1]))
+        inner = pieces[bool(before) : len(pieces) - bool(after)]
+        picture = _Picture(before, self._as_prompt(inner), after)
         if cache_salt is not None:
             contents = {piece.content for piece in pieces if isinstance(piece, Tile)}
-            self._kept.put(key, prompt, sum(map(len, contents)), spared=used)
-        return prompt
+            self._kept.put(key, picture, sum(map(len, contents)), spared=used)
+        return picture
 
     def _as_prompt(self, pieces: Sequence[Piece]) -> Prompt:
         tokens: list[int] = []
@@ -138,6 +155,15 @@ class Pictures:
     def _pieces(self, data: bytes, is_coarse: bool) -> list[Piece]:
         with decoded_image(data) as picture:
             return self.cut(picture, is_coarse)
+
+
+def _require_places(places: int, images: int) -> None:
+    if places != images:
+        raise BadRequestError(
+            f"The conversation has {images} images, but the model's chat template "
+            f"makes places for {places}. Send images in user messages.",
+            "messages",
+        )
 
 
 @contextlib.contextmanager

@@ -57,16 +57,19 @@ class Classes:
 class ImageInput:
     """How pictures reach the "vision" program, and its output the prompt."""
 
-    token: int
-    """The placeholder that the chat template writes once for each picture."""
+    token: int | None
+    """The placeholder that the chat template writes once for each picture.
+
+    Without one, the text after a picture is tokenized as a text of its own, as by Phi-3 Vision.
+    """
     rows: int
     """The most rows that one tile gives the program."""
     cut: Callable[..., Any] = field(compare=False, repr=False)
     """The family's image processor, a `Cut` of `contracts/pictures.py`."""
     row_token: int | None = None
     """The token that transformers has for each of a picture's rows, if that is not `token`."""
-    margin: str = ""
-    """Text on both sides of a picture, which is tokenized together with its neighbours."""
+    span_tokens: int = 0
+    """The most tokens of a tile, if the text model lets them see each other."""
     marker: str = "{}"
     """Stands for a picture where the chat template takes only text. {} is the placeholder."""
 
@@ -108,7 +111,7 @@ class ModelPlan:
     source: SourceInput | None = None
     task: Task = "generate"
     audio: AudioInput | None = None
-    image_refusal: str | None = None
+    image_refusal: str | None = field(default=None, compare=False)
     """Why a model that was trained with a vision tower runs without it."""
 
     @property

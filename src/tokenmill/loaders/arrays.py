@@ -180,6 +180,8 @@ class ArrayCatalog:
 
     def flattened(self, array: StoredArray, shape: tuple[int, ...]) -> StoredArray:
         """The array in `shape`, with further axes (as of a convolution) merged into the last."""
+        if not array.shape:  # A scalar is a vector of one.
+            array = replace(array, shape=(1,))
         kept = len(shape) - 1
         if (
             len(array.shape) < len(shape)

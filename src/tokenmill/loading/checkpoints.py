@@ -131,7 +131,7 @@ def open_checkpoint(
 
 
 def _image_refusal(checkpoint: Checkpoint) -> str | None:
-    if "vision_config" not in checkpoint.config:
+    if {"vision_config", "img_processor"}.isdisjoint(checkpoint.config):  # The second is Phi-3's.
         return None
     if not checkpoint.tensors.has_vision_tower:
         return "its files hold no vision tower"

@@ -400,8 +400,9 @@ def _limits(
 ) -> SchedulerLimits:
     sequences, kept = batch_size_of(config), _kept_sequences(config)
     chunk = config.prefill_chunk_size or min(_CHUNK_TOKENS, window)
+    span = 0 if plan.images is None else plan.images.span_tokens
     groups = (
-        GroupLimits(state, _pages(config, state, tokens, chunk, cached_windows))
+        GroupLimits(state, _pages(config, state, tokens, max(chunk, span), cached_windows))
         for state in plan.state
     )
     return SchedulerLimits(
@@ -411,6 +412,7 @@ def _limits(
         kept_sequences=None if kept == -1 else kept,
         mixes_phases=config.prefill_mode == "hybrid",
         input_rows=_input_rows(plan, window),
+        span_tokens=span,
     )
 
 

@@ -109,8 +109,12 @@ class ImageProcessor(ABC):
         rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
         whole = pixels[: rows * size, : columns * size].reshape(rows, size, columns, size, 3)
         chosen = whole[grid[:, 0], :, grid[:, 1]]
-        channels = [levels[chosen[..., index]] for index, levels in enumerate(self._levels)]
-        return np.stack(channels, axis=3 if self.has_channels_last else 1).reshape(len(grid), -1)
+        return self.normalized(chosen, 3 if self.has_channels_last else 1).reshape(len(grid), -1)
+
+    def normalized(self, pixels: Pixels, axis: int = -1) -> F32:
+        """The tower's values for these pixels, with their channels moved to `axis`."""
+        channels = [levels[pixels[..., index]] for index, levels in enumerate(self._levels)]
+        return np.stack(channels, axis=axis)
 
     def _read_levels(self) -> F32:
         """[channel, 256]: the value that the tower gets for each byte."""

@@ -99,6 +99,13 @@ class VisionTower(Layers):
         """[patches, (row, column)]. Trace it once."""
         return self.trace.emit(Input("grid", 2, "i32"))
 
+    def layers_before(self, config: Config, key: str) -> range:
+        """The layers that make the hidden state which `key` numbers, as transformers does."""
+        last = config.values[key]
+        if type(last) is not int or not -self.layers <= last <= self.layers:
+            raise config.error(f"{key} must be one of the tower's layers, not {last!r}")
+        return range(last % (self.layers + 1))
+
     def encode(self, x: Value, layers: Sequence[int] | None = None) -> Value:
         """Runs x of [patches, hidden] through these layers, and by default through all."""
         for index in range(self.layers) if layers is None else layers:

@@ -5,7 +5,7 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -60,11 +60,10 @@ class Images(Protocol):
     @property
     def marker(self) -> str: ...
 
-    def with_margins(self, rendered: str) -> str: ...
-
     def attach(
         self,
-        tokens: Sequence[int],
+        rendered: str,
+        encode: Callable[[str], list[int]],
         images: Sequence[PlacedImage],
         window: int | None,
         cache_salt: str | None,
@@ -188,15 +187,17 @@ class ChatTemplate:
         if window is not None:
             self._tokenizer.refuse_huge(rendered, window, "messages")
         text = self._guard.reveal(rendered)
-        if self._images is not None:
-            rendered = self._images.with_margins(rendered)
-        tokens = self._guard.encode(rendered)
         if self._images is None:
-            return ChatPrompt(Prompt([*self._prefix, *tokens]), thinking, text)
-        # Processors add BOS only where it is missing.
-        if tokens[: len(self._prefix)] != list(self._prefix):
-            tokens = [*self._prefix, *tokens]
-        return ChatPrompt(self._images.attach(tokens, images, window, cache_salt), thinking, text)
+            return ChatPrompt(
+                Prompt([*self._prefix, *self._guard.encode(rendered)]), thinking, text
+            )
+        prompt = self._images.attach(rendered, self._encode_whole, images, window, cache_salt)
+        return ChatPrompt(prompt, thinking, text)
+
+    def _encode_whole(self, rendered: str) -> list[int]:
+        """As an image processor does, which adds BOS only where it is missing."""
+        tokens, prefix = self._guard.encode(rendered), list(self._prefix)
+        return tokens if tokens[: len(prefix)] == prefix else [*prefix, *tokens]
 
     def encode_pair(self, query: str, document: str, instruction: str = "") -> list[int]:
         """A reranker's prompt. GGUF files have a plain template for it, and folders a chat's."""

@@ -87,7 +87,7 @@ _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 _TOWER |= {"num_attention_heads": 2}
 
 _GEMMA = SLIDING | {"head_dim": 24, "global_head_dim": 48, "layer_types": [_SLIDES, _FULL]}
-_GEMMA_E = _GEMMA | {
+GEMMA_E = _GEMMA | {
     "num_hidden_layers": 4,
     "layer_types": [_SLIDES, _FULL] * 2,
     "num_kv_shared_layers": 2,
@@ -97,8 +97,8 @@ _GEMMA_E = _GEMMA | {
     "final_logit_softcapping": 4.0,
 }
 _GLOBAL_HEADS = {"global_head_dim": 48, "num_global_key_value_heads": 1}
-_GEMMA_LARGE = _GEMMA | _GLOBAL_HEADS | {"attention_k_eq_v": True}
-_GEMMA_MOE = _GEMMA_LARGE | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+GEMMA_LARGE = _GEMMA | _GLOBAL_HEADS | {"attention_k_eq_v": True}
+_GEMMA_MOE = GEMMA_LARGE | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
 _GEMMA_MOE |= {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 48}
 _GEMMA_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 8}
 _WHOLE_HEADS = {
@@ -147,7 +147,7 @@ _AS_GRANITE |= {"logits_scaling": 96 / 64, "attention_multiplier": 24**-0.5}
 ENTRIES = {
     "gemma4": Gemma4(
         "gemma4_text",
-        _GEMMA_E,
+        GEMMA_E,
         gguf={},
         ablations={
             "window": _NO_WINDOW,
@@ -162,8 +162,8 @@ ENTRIES = {
         gguf={},
         published_keys=_GLOBAL_HEADS,
     ),
-    "gemma4 unified": Gemma4("gemma4_unified_text", _GEMMA_LARGE, full_size=True),
-    "gemma4 embedder": Gemma4("gemma4_text", _GEMMA_E, ""),
+    "gemma4 unified": Gemma4("gemma4_unified_text", GEMMA_LARGE, full_size=True),
+    "gemma4 embedder": Gemma4("gemma4_text", GEMMA_E, ""),
     "ministral3": Known(
         "ministral3",
         _MINISTRAL,

@@ -29,6 +29,7 @@ _CLIP_COLOURS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
+_PHI3_CROPS = 4
 _REMEDY = "Make it again with a current `mlc_llm gen_config`, or use the model's safetensors."
 
 
@@ -119,6 +120,8 @@ def _image_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """A folder has none, and MLC prepares every image as CLIP does."""
     if not isinstance(tower := config.get("vision_config"), dict):
         return {}
+    if config["model_type"] == "phi3_v":
+        return _CLIP_COLOURS | {"num_crops": _PHI3_CROPS}
     return _CLIP_COLOURS | {"size": {"shortest_edge": tower.get("image_size")}}
 
 

@@ -87,7 +87,7 @@ def _as(model_type: str, layout: MlcLayout) -> MlcLayout:
 _PLAIN = MlcLayout()
 _WINDOWED = MlcLayout(has_sliding_window=True)
 _GEMMA = MlcLayout(has_sliding_window=True, has_one_added=True)
-_PHI3 = MlcLayout(_phi({r"\.out_proj\.": ".o_proj."}), ignored=(r"^vision_embed_tokens\.",))
+_PHI3 = MlcLayout(_phi({r"\.out_proj\.": ".o_proj."}))
 _PHI2_ALIASES = {
     r"\.out_proj\.": ".dense.",
     r"^lm_head\.ln\.": "model.final_layernorm.",

@@ -2,7 +2,7 @@
 
 E2B and E4B give each layer an embedding of its own, and their later layers read the KV cache of
 earlier ones. The larger models take their full layers' values from the key projection, and
-26B-A4B has experts beside each MLP. Of a checkpoint with other towers, only the text model is run.
+26B-A4B has experts beside each MLP. `gemma4_vision.py` has the towers. Audio is not run.
 """
 
 from collections.abc import Mapping
@@ -14,11 +14,14 @@ from tokenmill.contracts.layouts import GgufHeader, GgufLayout, GgufTensor
 from tokenmill.ir.naming import Naming
 from tokenmill.ir.ops import Slot, Value
 from tokenmill.ir.ops.attention import AttentionStyle
+from tokenmill.ir.ops.embed import Embed
 from tokenmill.ir.ops.router import Router
+from tokenmill.ir.plan import ModelPlan
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, DecoderOptions, Shape, read_sliding_layers
 from tokenmill.models.families.gemma2 import SANDWICH_NORMS
 from tokenmill.models.family import Family
+from tokenmill.models.gemma4_vision import TOWER_ALIASES, with_tower
 from tokenmill.models.layer_types import (
     gguf_size,
     gguf_sizes,
@@ -29,6 +32,7 @@ from tokenmill.models.layer_types import (
 from tokenmill.models.moe import read_top_k, routed_experts, router_logits
 from tokenmill.models.rope import Rope, read_rope
 from tokenmill.models.text_part import TEXT_ALIASES
+from tokenmill.models.vision import sees_images, without_tower
 
 _NAMES = SANDWICH_NORMS | {
     "layer_scalar.weight": "layer_scalar",
@@ -60,7 +64,7 @@ _GGUF_KEYS = {
     "num_kv_shared_layers": "attention.shared_kv_layers",
     "hidden_size_per_layer_input": "embedding_length_per_layer_input",
 }
-_TOWERS = r"^(model\.)?(vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio)\."
+_AUDIO = r"^(model\.)?(audio_tower|embed_audio)\."
 _ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     "full_attention": {
@@ -88,6 +92,15 @@ class Gemma4(Decoder):
         super().__init__(config)
         self._latest: dict[bool, _Stored] = {}
         self._layer_inputs: list[Value] = []
+        self._whole = config
+        self._sees = self.pooling is None and sees_images(config)
+        self._has_spans = self._sees and _images_see_ahead(config)
+
+    def plan(self) -> ModelPlan:
+        text = super().plan()
+        if not self._sees:
+            return without_tower(text, self._whole, TOWER_ALIASES)
+        return with_tower(text, self._whole, self.shape.hidden, self._has_spans)
 
     def read_config(self, config: Config) -> Config:
         is_unified = config.text("model_type").startswith("gemma4_unified")
@@ -128,7 +141,7 @@ class Gemma4(Decoder):
         # The first checkpoints kept the unused projections of the layers that share a cache.
         sharing = "|".join(map(str, range(self._first_sharing, self.shape.layers)))
         unused = rf"(layers|blk)\.({sharing})\.(self_attn\.|attn_)[kv](_proj|_norm)?\."
-        return Naming(_NAMES, aliases=_ALIASES, ignored=(_TOWERS, unused))
+        return Naming(_NAMES, aliases=_ALIASES, ignored=(_AUDIO, unused))
 
     @cached_property
     def _first_sharing(self) -> int:
@@ -169,6 +182,8 @@ class Gemma4(Decoder):
 
     def attention_style(self, is_sliding: bool) -> AttentionStyle:
         style = super().attention_style(is_sliding)
+        if is_sliding and self._has_spans:  # Unlike Gemma 3's, the full layers stay causal.
+            style = replace(style, mask="spans")
         return replace(style, head_size=self._shapes[is_sliding].head_size)
 
     def embed(self) -> Value:
@@ -185,7 +200,11 @@ class Gemma4(Decoder):
         if rows < self.vocabulary_size:
             raise config.error("vocab_size_per_layer_input must not be below vocab_size")
         name = "model.embed_tokens_per_layer"
-        embedded = trace.embed(self.embedding_table(name, rows, layers * size, "vocabulary"))
+        table = self.embedding_table(name, rows, layers * size, "vocabulary")
+        padding = (
+            config.with_defaults(pad_token_id=0).token("pad_token_id", rows) if self._sees else None
+        )
+        embedded = trace.emit(Embed(table, layers * size, stand_in=padding))
         projected = self.linear(
             trace.scale(x, x.width**-0.5), "model.per_layer_model_projection", layers * size
         )
@@ -223,6 +242,8 @@ class Gemma4(Decoder):
         trace, name = self.trace, f"{name}.self_attn"
         is_sliding = self.options.sliding_layers[index]
         shape, style = self._shapes[is_sliding], self.attention_style(is_sliding)
+        if x.rows == "outputs":  # No row of a picture is among them.
+            style = replace(style, mask="causal")
         widths = shape.qkv
         if self.config.flag("attention_k_eq_v", False) and not is_sliding:
             del widths["v_proj"]
@@ -264,6 +285,13 @@ class Gemma4(Decoder):
         inputs = self.norm(x, f"{layer}.pre_feedforward_layernorm_2")
         output = routed_experts(self, inputs, name, router)
         return self.norm(output, f"{layer}.post_feedforward_layernorm_2")
+
+
+def _images_see_ahead(config: Config) -> bool:
+    """A null switches it off, even in the unified models, which have it by default."""
+    usual = "vision" if config.text("model_type").startswith("gemma4_unified") else None
+    text = config.values.get("text_config", config.values)
+    return bool(text.get("use_bidirectional_attention", usual) == "vision")
 
 
 def _from_gguf(header: GgufHeader, config: Mapping[str, Any]) -> dict[str, Any]:

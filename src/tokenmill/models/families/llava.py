@@ -92,13 +92,10 @@ class Llava(Model):
             vision, is_clip=vision.choice("model_type", kinds, kinds[0]) == kinds[0]
         )
         images = self._image_input(tower, text_plan.vocabulary_size)
-        last = config.values.get("vision_feature_layer", -2)
-        if type(last) is not int or not -tower.layers <= last <= tower.layers:
-            raise config.error(
-                f"vision_feature_layer must be one of the tower's layers, not {last!r}"
-            )
-
-        x = tower.trace.output_rows(tower.encode(tower.embed(), range(last % (tower.layers + 1))))
+        layers = tower.layers_before(
+            config.with_defaults(vision_feature_layer=-2), "vision_feature_layer"
+        )
+        x = tower.trace.output_rows(tower.encode(tower.embed(), layers))
         hidden, has_bias = text.size("hidden_size"), config.flag("multimodal_projector_bias", True)
         x = tower.linear(x, "projector.linear_1", hidden, has_bias)
         x = tower.trace.activate(x, read_activation(config, "projector_hidden_act", "gelu"))

@@ -1,21 +1,80 @@
-"""Mistral Small 3.1 and later, and Ministral 3, of which only the text model is run.
+"""Mistral Small 3.1 and later, and Ministral 3, with Pixtral's tower (arXiv:2410.07073).
 
 The GGUF architecture holds the text model, with or without Ministral 3's query scale.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.contracts.layouts import GgufHeader, GgufLayout
-from tokenmill.ir.plan import ModelPlan
+from tokenmill.contracts.pictures import Piece
+from tokenmill.ir.ops import Value
+from tokenmill.ir.ops.output_rows import OutputRows
+from tokenmill.ir.plan import ImageInput, ModelPlan
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family, family_of
-from tokenmill.models.layers import Model
+from tokenmill.models.image_processor import CLIP_COLOURS, ImageProcessor
+from tokenmill.models.layers import Model, NormStyle, read_activation
 from tokenmill.models.text_part import TEXT_ALIASES
+from tokenmill.models.vision import TowerOptions, VisionTower, sees_images, without_tower
 
-_TOWER = r"^(model\.)?(vision_tower|multi_modal_projector)\."
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_ALIASES = TEXT_ALIASES | {
+    r"^(model\.)?vision_tower\.": "vision.",
+    r"^(model\.)?multi_modal_projector\.(patch_merger\.)?": "projector.",
+    r"^vision\.patch_conv\.": "vision.embeddings.patch_embedding.",
+    r"^vision\.ln_pre\.": "vision.pre_layrnorm.",
+    r"^vision\.transformer\.": "vision.encoder.",
+    r"^(vision\..*)\.attention\.": r"\1.self_attn.",
+    r"^(vision\..*)\.feed_forward\.": r"\1.mlp.",
+    r"^(vision\..*)\.attention_norm\.": r"\1.layer_norm1.",
+    r"^(vision\..*)\.ffn_norm\.": r"\1.layer_norm2.",
+}
 _HEADS = ("lm_head.weight", "language_model.lm_head.weight")
+_COARSE_SIDE = 512
+
+
+class PixtralProcessor(ImageProcessor):
+    """The picture at its own size, up to a longest side. A token ends each of its rows."""
+
+    defaults = CLIP_COLOURS | {"size": {"longest_edge": 1024}}
+
+    def __init__(self, config: Config, patch_size: int, fold: int) -> None:
+        super().__init__(config, patch_size, fold)
+        self._token_side = patch_size * fold
+        allowed = math.isqrt(config.overrides.max_image_tokens) * self._token_side
+        self._longest = min(self.side("longest_edge"), allowed)
+        self.most_patches = (math.ceil(self._longest / self._token_side) * fold) ** 2
+
+    def cut(self, image: "Image", is_coarse: bool) -> list[Piece]:
+        longest = min(self._longest, _COARSE_SIDE) if is_coarse else self._longest
+        ratio, side = max(1, max(image.size) / longest), self._token_side
+        columns, rows = (max(1, math.ceil(int(own / ratio) / side)) for own in image.size)
+        tile = self.tile(self.resized(image, columns * side, rows * side))
+        pieces: list[Piece] = []
+        for start in range(0, rows * columns, columns):
+            pieces += [replace(tile, rows=range(start, start + columns)), "[IMG_BREAK]"]
+        return [*pieces[:-1], "[IMG_END]"]
+
+
+class Pixtral(VisionTower):
+    def __init__(self, config: Config) -> None:
+        config = config.with_defaults(
+            hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16
+        )
+        function = read_activation(config, "hidden_act", "gelu")
+        super().__init__(config, TowerOptions(NormStyle(1e-5), function, False, gated_mlp=True))
+        self.patch_size = config.size("patch_size", 16)
+
+    def embed(self) -> Value:
+        frequencies = self.rope_frequencies(self.head_size)
+        self.use_rope(frequencies[0::2], frequencies[1::2])
+        x = self.embed_patches(self.trace.features(3 * self.patch_size**2), has_bias=False)
+        return self.norm(x, "vision.pre_layrnorm")
 
 
 class Mistral3(Model):
@@ -26,10 +85,32 @@ class Mistral3(Model):
         has_head = any(name in config.overrides.stored_tensors for name in _HEADS)
         text = config.text_part().with_defaults(model_type="mistral", tie_word_embeddings=True)
         self._text = text.with_values(tie_word_embeddings=False) if has_head else text
+        self._config = config.with_aliases(image_token_index="image_token_id")
 
     def plan(self) -> ModelPlan:
-        plan = family_of(self._text).model(self._text).plan()
-        return replace(plan, naming=plan.naming.extended(TEXT_ALIASES, (_TOWER,)))
+        config, text = self._config, family_of(self._text).model(self._text).plan()
+        if text.pooling is not None or not sees_images(config):
+            return without_tower(text, config, _ALIASES)
+        tower, fold = Pixtral(config.section("vision_config")), config.size("spatial_merge_size", 2)
+        processor = PixtralProcessor(config, tower.patch_size, fold)
+        config = config.with_defaults(image_token_index=10, vision_feature_layer=-1)
+        token = config.token("image_token_index", text.vocabulary_size)
+        x = tower.encode(tower.embed(), tower.layers_before(config, "vision_feature_layer"))
+        images = ImageInput(token, processor.most_patches, processor.cut)
+        tokens = self._project(tower, x, fold)
+        return tower.join(text, tokens, images, _ALIASES, (r"^vision\.encoder\.",))
+
+    def _project(self, tower: Pixtral, x: Value, fold: int) -> Value:
+        """From [patches, tower's width] to a row of the text model for each square of patches."""
+        trace, config, hidden = tower.trace, self._config, self._text.size("hidden_size")
+        weight = tower.vector("projector.norm.weight", x.width)
+        x = trace.norm(x, x.width, self._text.number("rms_norm_eps", 1e-6), weight=weight)
+        squares = trace.emit(OutputRows(x, fold**2, interleaves=True))
+        x = tower.linear(squares, "projector.merging_layer", x.width)
+        has_bias = config.flag("multimodal_projector_bias", False)
+        x = tower.linear(x, "projector.linear_1", hidden, has_bias)
+        x = trace.activate(x, read_activation(config, "projector_hidden_act", "gelu"))
+        return tower.linear(x, "projector.linear_2", hidden, has_bias)
 
 
 def _from_gguf(header: GgufHeader, config: Mapping[str, Any]) -> dict[str, Any]:
