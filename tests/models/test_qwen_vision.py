@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,11 +13,13 @@ import transformers
 from tests.api.test_fine_tunes import fine_tune
 from tests.api.test_lora import adapted
 from tests.support.checkpoints import edit_json, edit_tensors, quiet_engine
+from tests.support.commands import tokenmill
 from tests.support.families import FAMILIES
 from tests.support.faults import core_of
 from tests.support.images import noise
 from tests.support.seeing import CONVERSATIONS, ask, assert_agrees, scores
 from tests.support.tiny_models import IMAGE
+from tests.support.tokenizers import CORPUS
 from tokenmill import BadRequestError, EngineConfig, ModelLoadError
 from tokenmill.engine.speculation.drafter import Guess
 from tokenmill.loading.load import prepare_model
@@ -107,6 +110,25 @@ def test_the_same_bits_with_trees_of_drafts(family_folder):
         drafter.guess = lambda nodes, width: [[Guess(token, 0.5) for token in bias] for _ in nodes]
         assert replies(engine, **sampling) == expected
         assert engine.metrics()["accepted_draft_tokens_sum"] >= 12
+
+
+def test_the_same_bits_with_the_models_own_head(tmp_path):
+    folder = replace(FAMILIES["qwen3_5 with pictures"], has_mtp=True).make(tmp_path)
+    with quiet_engine(folder, speculative_mode="disable") as engine:
+        expected = replies(engine)
+    with quiet_engine(folder, speculative_mode="mtp", spec_draft_length=2) as engine:
+        assert replies(engine) == expected
+        assert engine.metrics()["draft_tokens_sum"] > 0
+
+
+@pytest.mark.slow
+def test_a_calibrated_file_keeps_its_tower(family_folder, alone, tmp_path):
+    name, text, path = "qwen3_5 with pictures", tmp_path / "text", tmp_path / "model.gguf"
+    text.write_text(" ".join(CORPUS), "utf-8")
+    tokenmill("convert", family_folder(name), "-q", "q8", "--calibration", text, "-o", path)
+    with quiet_engine(path) as engine:
+        for own, wanted in zip(replies(engine), alone(name), strict=True):
+            assert own[0][1] == pytest.approx(wanted[0][1], abs=0.1)
 
 
 @pytest.mark.slow

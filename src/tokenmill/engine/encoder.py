@@ -11,9 +11,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.contracts.backend import Executor, InterruptibleExecutor
 from tokenmill.contracts.batch import Batch
@@ -217,6 +218,9 @@ def encoder_input_batch(inputs: Sequence[EncoderInput]) -> Batch:
     def joined(parts: Iterable[Sequence[int]]) -> I32:
         return np.fromiter(chain.from_iterable(parts), np.int32)
 
+    def named(name: str) -> NDArray[Any]:
+        return np.concatenate([one.inputs[name] for one in inputs])
+
     starts = [0, *accumulate(len(one.tokens) for one in inputs)]
     tokens = joined(one.tokens for one in inputs)
     features = [one.features() for one in inputs if one.features is not None]
@@ -229,11 +233,9 @@ def encoder_input_batch(inputs: Sequence[EncoderInput]) -> Batch:
         past_lens=np.zeros(len(inputs), np.int32),
         block_tables=(),
         out_rows=indices([start + row for start, one in pairs for row in one.out_rows]),
-        features=np.concatenate(features) if features else None,
+        features=np.concatenate(features) if len(features) > 1 else next(iter(features), None),
         token_types=joined(one.token_types or [0] * len(one.tokens) for one in inputs),
-        inputs={
-            name: np.concatenate([one.inputs[name] for one in inputs]) for name in inputs[0].inputs
-        },
+        inputs={name: named(name) for name in inputs[0].inputs},
     )
 
 

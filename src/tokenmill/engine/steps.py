@@ -228,7 +228,9 @@ class StepQueue:
             source_lens=source_lens,
         )
         attached = [choice.attached for choice in own]
-        batch = with_axis_positions(batch, [one and one.axis_positions for one in attached])
+        batch = with_axis_positions(
+            batch, [one.axis_positions if one else None for one in attached]
+        )
         return with_deepstack(batch, max(one.deepstack_width if one else 0 for one in attached))
 
 

@@ -159,8 +159,8 @@ class WgpuExecutor:
                 gpu.write(buffer, pages)
         if batch.features is not None:
             gpu.write(resources.features, batch.features[np.maximum(0, -1 - batch.tokens)])
-        for op, buffer in program.inputs.items():
-            gpu.write(buffer, values_of(op, batch))
+        for named, buffer in program.inputs.items():
+            gpu.write(buffer, values_of(named, batch))
         for op, buffer in program.from_positions:
             if isinstance(op, Rotation):
                 gpu.write(buffer, cosines_and_sines(op, batch.positions[:, None]))
