@@ -7,8 +7,8 @@ folder gets mmproj.gguf too.
 import json
 import runpy
 import sys
-from functools import partialmethod
 from pathlib import Path
+from unittest import mock
 
 with_projector = "--mmproj" in sys.argv
 converter, *folders = (Path(argument) for argument in sys.argv[1:] if argument != "--mmproj")
@@ -45,12 +45,20 @@ def convert_llava_tower(folder):
     """The converter takes only Pixtral for a LLaVA. An older script reads the tower by itself."""
     import torch
     import transformers
-    from safetensors.torch import save_file
 
     model = transformers.LlavaForConditionalGeneration.from_pretrained(folder).model
     tower, is_siglip = folder / "tower", "siglip" in model.config.vision_config.model_type
-    model.config.vision_config.save_pretrained(tower)
-    save_file(model.vision_tower.state_dict(), tower / "model.safetensors")
+    config = model.config.vision_config.to_dict()
+    if is_siglip:
+        inner = config | {"vision_feature_layer": model.config.vision_feature_layer}
+        config = {
+            "model_type": "siglip",
+            "projection_dim": 0,
+            "text_config": {},
+            "vision_config": inner,
+        }
+    tower.mkdir()
+    (tower / "config.json").write_text(json.dumps(config))
     processor = json.loads((folder / "preprocessor_config.json").read_text())
     weights = model.multi_modal_projector.state_dict(prefix="multi_modal_projector.")
     torch.save(weights, tower / "llava.projector")
@@ -60,10 +68,10 @@ def convert_llava_tower(folder):
     sys.argv += ["--image-mean", *processor["image_mean"], "--image-std", *processor["image_std"]]
     sys.argv = list(map(str, sys.argv))
     # The script expects the tower within a module, as transformers 4 had it.
-    for kind in (transformers.CLIPVisionModel, transformers.SiglipVisionModel):
-        kind.vision_model = property(lambda own: own)
-        kind.state_dict = partialmethod(torch.nn.Module.state_dict, prefix="vision_model.")
-    runpy.run_path(str(script), run_name="__main__")
+    wrapped = torch.nn.ModuleDict({"vision_model": model.vision_tower})
+    kind = transformers.SiglipVisionModel if is_siglip else transformers.CLIPVisionModel
+    with mock.patch.object(kind, "from_pretrained", return_value=wrapped):
+        runpy.run_path(str(script), run_name="__main__")
     next(tower.glob("mmproj*.gguf")).rename(folder / "mmproj.gguf")
 
 

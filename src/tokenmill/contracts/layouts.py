@@ -172,6 +172,21 @@ class ProjectorHeader:
 
 
 @dataclass(frozen=True)
+class TowerTensor:
+    """Where an mmproj file has one of a plan's tensors, and how the converter rearranged it."""
+
+    name: str | None = None
+    """Its name after the aliases, if that is not the plan's."""
+    member: int | None = None
+    """The index along an extra first axis."""
+    rows: Sequence[int] | None = None
+    """For each of the plan's rows, its place in the file's tensor."""
+    view: tuple[int, ...] = ()
+    axes: tuple[int, ...] = ()
+    """The plan's values are the file's in the shape `view`, transposed to this order of axes."""
+
+
+@dataclass(frozen=True)
 class ProjectorLayout:
     """One projector type's exceptions to `loaders/gguf/projector.py`."""
 
@@ -183,7 +198,7 @@ class ProjectorLayout:
     """Those of preprocessor_config.json. The file's mean and deviation go over them."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Patterns and replacements from the file's tensor names to a plan's. They apply first."""
-    changes: Callable[[ProjectorHeader], Mapping[str, GgufTensor]] = lambda header: {}
+    changes: Callable[[ProjectorHeader], Mapping[str, TowerTensor]] = lambda header: {}
     """What the converter did to a tensor, by the plan's name without the layer."""
     architectures: tuple[str, ...] = ()
     """Those of the text models that it fits. Without any, it fits all."""
@@ -191,5 +206,6 @@ class ProjectorLayout:
     """Whether `projection_dim` is the width of the text model."""
     refused_keys: tuple[str, ...] = ()
     """Keys that mark a variant which the family does not run."""
+    other_kinds: tuple[str, ...] = ()
     model_type: str = ""
     """The family that runs the whole model, unless `config` names another. The lookup sets it."""

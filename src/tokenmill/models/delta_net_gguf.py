@@ -16,6 +16,7 @@ from tokenmill.contracts.layouts import (
 from tokenmill.ir.splitting import Columns, columns_of
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Shape
+from tokenmill.models.qwen_vision_gguf import sections_from_gguf
 
 _KEYS = {
     "linear_conv_kernel_dim": "ssm.conv_kernel",
@@ -28,9 +29,8 @@ _VALUE_SIZES = ("ssm.inner_size", "ssm.time_step_rank")
 _WITHOUT_EFFECT = (
     # The tensors show which layers are recurrent.
     *("full_attention_interval", "attention.recurrent_layers"),
-    # Text has the same position on every axis.
-    *("rope.dimension_sections", "rope.mrope_section", "rope.mrope_interleaved", "mrope_sections"),
-    *("image_token_id", "vision_start_token_id", "vision_end_token_id"),
+    # These are the same in every model that sees.
+    *("rope.mrope_interleaved", "image_token_id", "vision_start_token_id", "vision_end_token_id"),
 )
 # It bounds the lists of rows, which are made before any tensor is checked.
 _MOST_KERNEL_VALUES = 2**20
@@ -44,7 +44,7 @@ def _from_gguf(header: GgufHeader, config: Mapping[str, Any]) -> dict[str, Any]:
     # Qwen3-Next is known by this tensor, since Ollama also files it under Qwen3.5's architecture.
     is_next = any(header.layers_with("ssm_ba.weight"))
     kinds = header.layers_with("ssm_a")
-    return {
+    return sections_from_gguf(header) | {
         "linear_value_head_dim": inner // heads,
         "layer_types": ["linear_attention" if found else "full_attention" for found in kinds],
         "tiles_value_heads": header.metadata.get("ssm.v_head_reordered", not is_next),

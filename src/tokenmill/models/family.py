@@ -80,8 +80,8 @@ def find_gguf_layout(architecture: str, origin: str) -> GgufLayout:
 
 def find_projector_layout(kind: str) -> ProjectorLayout | None:
     for family in all_families(kind):
-        if family.projector is not None and family.projector.kind == kind:
-            return replace(family.projector, model_type=family.model_types[0])
+        if (layout := family.projector) and kind in (layout.kind, *layout.other_kinds):
+            return replace(layout, model_type=family.model_types[0])
     return None
 
 

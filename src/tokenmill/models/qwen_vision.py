@@ -179,6 +179,7 @@ class SeeingQwen(Decoder):
             token,
             rows=processor.most_tokens * tower.fold**2,
             cut=processor.cut,
+            marker="<|vision_start|>{}<|vision_end|>",
         )
         return tower.join(text, tower.tokens(self.shape.hidden), images, _ALIASES)
 

@@ -17,7 +17,8 @@ from tokenmill.loaders.gguf.tower_store import TowerStore
 
 ARCHITECTURE = "clip"
 _TOWER_TENSORS = ("v.", "mm.")
-_AUDIO_TENSORS = "mm.a."
+# The projector of an audio tower, and copies of what other tensors hold.
+_UNUSED_TENSORS = ("mm.a.", "v.token_embd.img_break", "v.clamp_data")
 # The projector type that each of Ollama's architectures holds.
 _OLLAMA_TYPES = {
     "gemma3": "gemma3",
@@ -33,6 +34,7 @@ _TOWER_KEYS = {
     "num_attention_heads": "attention.head_count",
     "patch_size": "patch_size",
     "image_size": "image_size",
+    "rope_theta": "rope.freq_base",
     "layer_norm_eps": "attention.layer_norm_epsilon",
 }
 _LAYERS = "vision.encoder.layers."
@@ -52,6 +54,8 @@ _ALIASES = {
     r"^v\.class_embd$": "vision.embeddings.class_embedding",
     r"^v\.(pre_ln|encoder_norm)\.": "vision.pre_layrnorm.",
     r"^v\.(post_ln|post_layernorm)\.": "vision.post_layernorm.",
+    r"^v\.": "vision.",
+    r"^mm\.": "projector.",
 }
 
 
@@ -85,7 +89,7 @@ def read_projector(path: Path) -> Projector:
     arrays = [
         array
         for array in stored
-        if array.name.startswith(_TOWER_TENSORS) and not array.name.startswith(_AUDIO_TENSORS)
+        if array.name.startswith(_TOWER_TENSORS) and not array.name.startswith(_UNUSED_TENSORS)
     ]
     has_tower = any(array.name.startswith("v.") for array in arrays)
     if architecture != ARCHITECTURE and not has_tower:
@@ -135,6 +139,7 @@ def with_tower(text: Checkpoint, projector: Projector, layout: ProjectorLayout) 
     colours = {key: header.metadata.get(key) for key in ("image_mean", "image_std")}
     try:
         config = {"model_type": layout.model_type, "text_config": text.config}
+        config["tie_word_embeddings"] = text.config["tie_word_embeddings"]
         config |= layout.config(header)
         image_settings = {"do_resize": True, **layout.image_settings(header)}
         tensors = TowerStore(text.tensors, arrays, layout.changes(header))
@@ -176,5 +181,5 @@ def _tower_config(projector: Projector, shapes: Mapping[str, tuple[int, ...]]) -
         if name.startswith(_LAYERS) and name.endswith(".mlp.up_proj.weight")
     ]
     if not widths:
-        raise damaged(projector.path, "its vision tower has no layers")
+        return config
     return config | {"num_hidden_layers": len(widths), "intermediate_size": widths[0]}

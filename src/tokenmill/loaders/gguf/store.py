@@ -61,7 +61,7 @@ class GgufStore(TensorStore):
             return self.integer_tensor(source.name, shape)
         rows = source.total_rows or shape[0]
         tensor = self._stored(source.name, member, (rows,) if len(shape) == 1 else (rows, shape[1]))
-        tensor = restored(tensor, source)
+        tensor = _restored(tensor, source)
         if tensor.rows != shape[0]:
             raise self.arrays.misshapen(tensor.origin, f"one with {shape[0]} rows for {name}")
         if source.transposed_blocks:
@@ -88,7 +88,7 @@ class GgufStore(TensorStore):
             self.arrays.skip_all(lambda name: re.match(rf"blk\.({layers})\.", name) is not None)
 
 
-def restored(tensor: Tensor, source: GgufTensor) -> Tensor:
+def _restored(tensor: Tensor, source: GgufTensor) -> Tensor:
     """Undoes what the converter did."""
 
     def restore(values: F32) -> F32:

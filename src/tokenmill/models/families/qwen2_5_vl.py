@@ -18,6 +18,7 @@ from tokenmill.models.qwen_vision import (
     QwenTower,
     SeeingQwen,
 )
+from tokenmill.models.qwen_vision_gguf import QWEN2_5_PROJECTOR, text_layout
 from tokenmill.models.vision import TowerOptions
 
 if TYPE_CHECKING:
@@ -78,4 +79,9 @@ class Qwen25Vl(SeeingQwen, Qwen2):
         return super().read_config(text)
 
 
-FAMILY = Family(Qwen25Vl, model_types=("qwen2_5_vl", "qwen2_5_vl_text"))
+FAMILY = Family(
+    Qwen25Vl,
+    model_types=("qwen2_5_vl", "qwen2_5_vl_text"),
+    gguf=text_layout("qwen2vl", "qwen25vl"),
+    projector=QWEN2_5_PROJECTOR,
+)

@@ -25,6 +25,7 @@ from tokenmill.models.qwen_vision import (
     SeeingQwen,
     text_config,
 )
+from tokenmill.models.qwen_vision_gguf import QWEN3_PROJECTOR, text_layout
 from tokenmill.models.vision import TowerOptions
 
 if TYPE_CHECKING:
@@ -111,4 +112,9 @@ class Qwen3Vl(SeeingQwen, Qwen3):
         return super().read_config(text_config(config).with_defaults(rope_theta=500_000))
 
 
-FAMILY = Family(Qwen3Vl, model_types=("qwen3_vl", "qwen3_vl_text"))
+FAMILY = Family(
+    Qwen3Vl,
+    model_types=("qwen3_vl", "qwen3_vl_text"),
+    gguf=text_layout("qwen3vl"),
+    projector=QWEN3_PROJECTOR,
+)

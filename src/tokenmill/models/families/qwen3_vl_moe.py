@@ -8,6 +8,7 @@ from tokenmill.models.families.qwen3_moe import Qwen3Moe
 from tokenmill.models.families.qwen3_vl import Qwen3Tower
 from tokenmill.models.family import Family
 from tokenmill.models.qwen_vision import SeeingQwen, text_config
+from tokenmill.models.qwen_vision_gguf import text_layout
 
 
 class Qwen3VlMoe(SeeingQwen, Qwen3Moe):
@@ -23,4 +24,8 @@ class Qwen3VlMoe(SeeingQwen, Qwen3Moe):
         return replace(super().naming(), expert_stacks="by their shapes")
 
 
-FAMILY = Family(Qwen3VlMoe, model_types=("qwen3_vl_moe", "qwen3_vl_moe_text"))
+FAMILY = Family(
+    Qwen3VlMoe,
+    model_types=("qwen3_vl_moe", "qwen3_vl_moe_text"),
+    gguf=text_layout("qwen3vlmoe"),
+)
