@@ -30,6 +30,9 @@ from tokenmill.models.family import plan_model
 
 DENSE = ["qwen2_5_vl", "qwen3_vl", "qwen3_5 with pictures"]
 EXPERTS = ["qwen3_vl_moe", "qwen3_5_moe with pictures"]
+ONE_QUICKLY = [
+    name if name == "qwen3_vl" else pytest.param(name, marks=pytest.mark.slow) for name in DENSE
+]
 _PAD = "<|image_pad|>"
 
 
@@ -71,7 +74,7 @@ def alone(family_folder):
     return of
 
 
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", ONE_QUICKLY)
 def test_the_same_bits_in_a_crowd_and_from_the_cache_and_a_tier(family_folder, alone, name):
     expected, conversations = alone(name), [*CONVERSATIONS.values(), ["Only text"]]
     options = {"prefill_chunk_size": 7, "max_total_sequence_length": 128}
@@ -112,6 +115,7 @@ def test_the_same_bits_with_trees_of_drafts(family_folder):
         assert engine.metrics()["accepted_draft_tokens_sum"] >= 12
 
 
+@pytest.mark.slow
 def test_the_same_bits_with_the_models_own_head(tmp_path):
     folder = replace(FAMILIES["qwen3_5 with pictures"], has_mtp=True).make(tmp_path)
     with quiet_engine(folder, speculative_mode="disable") as engine:
@@ -185,7 +189,7 @@ def test_max_image_tokens_and_low_detail_bound_any_shape(limit):
             assert most // 2 <= len(tile.encoder_input.out_rows) <= most
 
 
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", ONE_QUICKLY)
 def test_text_has_the_same_bits_without_the_tower(family_folder, name):
     with quiet_engine(family_folder(name)) as engine:
         expected = scores(ask(engine, ["Only text"]))

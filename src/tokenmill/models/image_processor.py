@@ -51,7 +51,7 @@ class ImageProcessor(ABC):
         if type(self._filter) is not int or not 0 <= self._filter <= _LAST_FILTER:
             raise settings.error(f"resample must be a filter of Pillow, not {self._filter!r}")
         self.mean = self._for_each_channel("image_mean")
-        self._levels = self._read_levels()
+        self._scale, self._offset = self._read_normalization()
 
     @abstractmethod
     def cut(self, image: "Image", is_coarse: bool) -> list[Piece]:
@@ -69,7 +69,7 @@ class ImageProcessor(ABC):
     def patch_grid(self, image: "Image") -> I32:
         """[patches, (row, column)], in an order in which the patches of each token adjoin."""
         rows, columns = image.height // self.patch_size, image.width // self.patch_size
-        grid = np.stack(np.indices((rows, columns), np.int32), axis=-1)
+        grid: I32 = np.moveaxis(np.indices((rows, columns), np.int32), 0, -1)
         squares = grid.reshape(-1, self.fold, columns // self.fold, self.fold, 2)
         return squares.swapaxes(1, 2).reshape(-1, 2)
 
@@ -113,20 +113,23 @@ class ImageProcessor(ABC):
 
     def normalized(self, pixels: Pixels, axis: int = -1) -> F32:
         """The tower's values for these pixels, with their channels moved to `axis`."""
-        channels = [levels[pixels[..., index]] for index, levels in enumerate(self._levels)]
-        return np.stack(channels, axis=axis)
+        moved = np.ascontiguousarray(np.moveaxis(pixels, -1, axis))
+        by_channel = (3,) + (1,) * (moved.ndim - 1 - axis % moved.ndim)
+        values: F32 = moved * self._scale.reshape(by_channel)
+        values += self._offset.reshape(by_channel)
+        return values
 
-    def _read_levels(self) -> F32:
-        """[channel, 256]: the value that the tower gets for each byte."""
-        settings, levels = self.settings, np.tile(np.arange(256.0), (3, 1))
+    def _read_normalization(self) -> tuple[F32, F32]:
+        """For each channel, a byte times the first plus the second is what the tower gets."""
+        settings, scale, offset = self.settings, np.ones(3), np.zeros(3)
         if settings.flag("do_rescale", True):
-            levels *= settings.number("rescale_factor", 1 / 255)
+            scale *= settings.number("rescale_factor", 1 / 255)
         if settings.flag("do_normalize", True):
             spread = self._for_each_channel("image_std")
             if spread.min() <= 0:
                 raise settings.error("image_std must be positive")
-            levels = (levels - self.mean[:, None]) / spread[:, None]
-        return levels.astype(np.float32)
+            scale, offset = scale / spread, -self.mean / spread
+        return scale.astype(np.float32), offset.astype(np.float32)
 
     def _for_each_channel(self, key: str) -> NDArray[np.float64]:
         given = self.settings.values[key]

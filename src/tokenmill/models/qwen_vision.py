@@ -5,7 +5,6 @@ Qwen2-VL (arXiv:2409.12191) introduced all three.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
@@ -33,7 +32,7 @@ _COARSE_TOKENS = 256
 # The most that a picture's longer side may exceed its shorter one.
 _ASPECT_RATIO = 200
 _ALIASES = {
-    r"^model\.language_model\.": "model.",
+    r"^(model\.)?language_model\.": "model.",
     r"^(model\.)?visual\.": "vision.",
     r"^vision\.patch_embed\.proj\.": "vision.embeddings.patch_embedding.",
     r"^vision\.pos_embed\.": "vision.embeddings.position_embedding.",
@@ -154,7 +153,6 @@ def text_config(config: Config) -> Config:
 class SeeingQwen(Decoder):
     """The first base class of a Qwen decoder that may have a tower. Without one it adds nothing."""
 
-    tower_class: ClassVar[Callable[[Config], QwenTower] | None]
     usual_sections: ClassVar[tuple[int, int, int]]
     """How many of RoPE's frequencies turn with the time, the height and the width."""
     interleaves_axes: ClassVar[bool] = True
@@ -168,11 +166,16 @@ class SeeingQwen(Decoder):
         self._positions: Value | None = None
         self._deepstack: list[Value] = []
 
+    @abstractmethod
+    def tower(self, config: Config) -> QwenTower | None:
+        """From the section `vision_config`. None where only the text model is run."""
+
     def plan(self) -> ModelPlan:
-        outer, tower_class = self._outer, type(self).tower_class
-        if tower_class is None or self.pooling is not None or not sees_images(outer):
+        outer = self._outer
+        if self.pooling is None and sees_images(outer):
+            self._tower = self.tower(outer.section("vision_config"))
+        if (tower := self._tower) is None:
             return without_tower(super().plan(), outer, _ALIASES)
-        self._tower = tower = tower_class(outer.section("vision_config"))
         text, processor = super().plan(), tower.processor(self.shape.hidden)
         token = outer.token("image_token_id", text.vocabulary_size)
         images = ImageInput(

@@ -67,10 +67,11 @@ class WindowedTower(QwenTower):
 
 
 class Qwen25Vl(SeeingQwen, Qwen2):
-    embedding_architecture = None
-    tower_class = WindowedTower
     usual_sections = (16, 24, 24)
     interleaves_axes = False
+
+    def tower(self, config: Config) -> QwenTower:
+        return WindowedTower(config)
 
     def read_config(self, config: Config) -> Config:
         text = config.text_part().with_defaults(rope_theta=1e6, rms_norm_eps=1e-5)

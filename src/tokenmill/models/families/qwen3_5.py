@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from tokenmill.ir.naming import Fusions, fused
+from tokenmill.models.config import Config
 from tokenmill.models.delta_net_gguf import GGUF
 from tokenmill.models.families.qwen3_next import Qwen3Next
 from tokenmill.models.families.qwen3_vl import Qwen3Tower
 from tokenmill.models.family import Family
-from tokenmill.models.qwen_vision import SeeingQwen
+from tokenmill.models.qwen_vision import QwenTower, SeeingQwen
 
 
 class Qwen35Tower(Qwen3Tower):
@@ -15,8 +16,10 @@ class Qwen35Tower(Qwen3Tower):
 
 
 class Qwen35(SeeingQwen, Qwen3Next):
-    tower_class = Qwen35Tower
     usual_sections = (11, 11, 10)
+
+    def tower(self, config: Config) -> QwenTower | None:
+        return Qwen35Tower(config)
 
     def delta_fusions(self) -> Fusions:
         widths = self.delta_widths

@@ -104,9 +104,10 @@ class Qwen3Tower(QwenTower):
 
 
 class Qwen3Vl(SeeingQwen, Qwen3):
-    embedding_architecture = None
-    tower_class = Qwen3Tower
     usual_sections = (24, 20, 20)
+
+    def tower(self, config: Config) -> QwenTower:
+        return Qwen3Tower(config)
 
     def read_config(self, config: Config) -> Config:
         return super().read_config(text_config(config).with_defaults(rope_theta=500_000))

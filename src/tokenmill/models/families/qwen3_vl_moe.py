@@ -7,13 +7,15 @@ from tokenmill.models.config import Config
 from tokenmill.models.families.qwen3_moe import Qwen3Moe
 from tokenmill.models.families.qwen3_vl import Qwen3Tower
 from tokenmill.models.family import Family
-from tokenmill.models.qwen_vision import SeeingQwen, text_config
+from tokenmill.models.qwen_vision import QwenTower, SeeingQwen, text_config
 from tokenmill.models.qwen_vision_gguf import text_layout
 
 
 class Qwen3VlMoe(SeeingQwen, Qwen3Moe):
-    tower_class = Qwen3Tower
     usual_sections = (24, 20, 20)
+
+    def tower(self, config: Config) -> QwenTower:
+        return Qwen3Tower(config)
 
     def read_config(self, config: Config) -> Config:
         config = text_config(config).with_defaults(rope_theta=500_000, norm_topk_prob=True)

@@ -36,7 +36,9 @@ _CONNECTIONS = {"attn_hyper_connection": "hc_attn", "mlp_hyper_connection": "hc_
 
 class Qwen4Exp(Qwen35):
     runs_mtp = False  # Its head reads several residual streams.
-    tower_class = None
+
+    def tower(self, config: Config) -> None:
+        return None
 
     def read_config(self, config: Config) -> Config:
         config = config.text_part()
