@@ -8,7 +8,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import opened
+from tests.support.browser import opened, serious_findings
 from tests.support.chat_page import (
     attach,
     box,
@@ -83,6 +83,7 @@ def test_markdown_formulas_and_a_narrow_screen(page):
     for selector in ("html", "#view-chat", ".transcript"):
         assert page.locator(selector).evaluate("(one) => one.scrollWidth <= one.clientWidth")
     expect(page.locator(".toolbar .picker > span")).to_be_in_viewport(ratio=1)
+    assert serious_findings(page) == []
     button(page, "Conversations").click()
     expect(button(page, "New chat")).to_be_focused()
     page.keyboard.press("Escape")
@@ -160,6 +161,13 @@ def test_a_full_context_offers_to_go_on(theatre, page):
     expect(say(page, "Shorter").locator(".markdown")).to_have_text("Yes")
     expect(page.locator(".user")).to_have_count(13)
 
+    assert "§" not in theatre.puppet.prompt
+    theatre.will_write("§" * window)
+    cut = say(page, "§" * (window // 3))
+    expect(cut.locator(".speed")).to_contain_text("cut off")
+    expect(button(cut, "Go on without the oldest turns")).to_be_visible()
+    expect(meter).to_have_attribute("value", str(window))
+
 
 def test_attachments_are_refused_at_once_or_left_out_with_a_note(theatre, page):
     problem = page.locator(".composer").get_by_role("alert")
@@ -185,7 +193,7 @@ def test_attachments_are_refused_at_once_or_left_out_with_a_note(theatre, page):
     theatre.will_write("Yes")
     attach(page, "notes.txt", "Blåbær\r\n```".encode("utf-16"), "text/plain")
     expect(page.locator(".attached")).to_have_text("notes.txt")
-    expect(say(page, "again")).to_contain_text("The model did not get an image")
+    expect(say(page, "again")).to_contain_text("An image was left out")
     assert "notes.txt:\n````\nBlåbær\n```\n````\n\nagain" in theatre.puppet.prompt
     expect(page.locator(".author")).to_have_text(["seeing", "puppet"])
 
@@ -200,7 +208,7 @@ def test_an_old_conversation_with_a_bad_picture_and_a_lost_model_goes_on(page):
     button(page, "Edit").click()
     button(page, "Send again").click()
     expect(page.locator(".assistant").get_by_role("alert")).to_contain_text("is damaged")
-    expect(say(page, "Hello")).to_contain_text("The model did not get an image")
+    expect(say(page, "Hello")).to_contain_text("An image was left out")
 
 
 def test_a_double_click_sends_esc_stops_and_the_view_stays(theatre, page):
@@ -264,6 +272,7 @@ def test_a_frozen_and_then_a_dead_server(browser, tiny):
         expect(reply.locator(".speed")).to_contain_text("100 tokens")
         expect(reply.locator(".branches")).to_have_text("2 / 2")
 
+        change_settings(page, max_tokens="")
         button(reply, "Retry").click()
         expect(reply.locator(".branches")).to_have_text("3 / 3")
         expect(reply.locator(".markdown")).not_to_be_empty()
@@ -287,14 +296,14 @@ def test_a_retry_that_cannot_reach_the_server_keeps_the_reply(theatre, page):
 
 
 def test_an_odd_character_in_a_key_is_named_and_can_be_right(browser, tiny):
-    with server_in_thread([{"model": str(tiny)}], api_key="ключ") as server:
-        with opened(browser, server.url) as page:
-            page.get_by_label("API key").fill("it\u2019s")
-            page.keyboard.press("Enter")
-            expect(page.get_by_role("alert")).to_contain_text("\u2019 (U+2019)")
-            page.get_by_label("API key").fill("ключ")
-            page.keyboard.press("Enter")
-            expect(box(page)).to_be_visible()
+    entries = [{"model": str(tiny)}]
+    with server_in_thread(entries, api_key="ключ") as server, opened(browser, server.url) as page:
+        page.get_by_label("API key").fill("it\u2019s")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("\u2019 (U+2019)")
+        page.get_by_label("API key").fill("ключ")
+        page.keyboard.press("Enter")
+        expect(box(page)).to_be_visible()
 
 
 def test_compare_keeps_each_reply_under_its_model(theatre, page):
@@ -308,9 +317,9 @@ def test_compare_keeps_each_reply_under_its_model(theatre, page):
     page.get_by_label("Prompt").fill("A prompt that fills a page of the cache")
     page.keyboard.press("Enter")
     expect(third).to_contain_text("broken cannot be loaded")
-    expect(first).to_contain_text(re.compile("did not get an image.*From the puppet"))
+    expect(first).to_contain_text(re.compile("An image was left out.*From the puppet"))
     expect(second).to_contain_text("First token")
-    expect(second).not_to_contain_text("did not get")
+    expect(second).not_to_contain_text("left out")
 
     page.get_by_label("Model 1").select_option("tiny")
     expect(first).not_to_contain_text("From the puppet")
@@ -324,7 +333,6 @@ def test_compare_keeps_each_reply_under_its_model(theatre, page):
     expect(first).to_contain_text("From the puppet")
 
 
-@pytest.mark.slow
 def test_the_main_path_in_firefox(theatre, tmp_path):
     message, texts = "[aria-label=Message]", ".user .plain, .assistant[aria-busy=false] strong"
     with firefox(tmp_path) as browser:

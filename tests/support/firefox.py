@@ -6,11 +6,13 @@ import os
 import shutil
 import socket
 import subprocess
+import time
 
 from tests.support.faults import wait_until
 
-ENTER, ESCAPE = "\ue007", "\ue00c"
-_PATIENCE_SECONDS = 120
+ENTER = "\ue007"
+_PATIENCE_SECONDS = 60
+_POLL_SECONDS = 0.1
 _PREFERENCES = {
     "marionette.port": 0,
     "network.dns.disabled": True,
@@ -58,11 +60,12 @@ class Firefox:
         script = "return [...document.querySelectorAll(arguments[0])].map((e) => e[arguments[1]])"
 
         def read():
+            time.sleep(_POLL_SECONDS)
             return self.command("ExecuteScript", script=script, args=[selector, name])["value"]
 
         with contextlib.suppress(AssertionError):
             wait_until(lambda: read() == values, _PATIENCE_SECONDS)
-        assert read() == values
+        assert read() == values, read()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 // What a person can do in one conversation. Each action reads the conversation as it is by then.
 import { newestBelow, pathTo, shownPath } from "./branches.js";
 import { laterStart } from "./context.js";
-import { EMPTY_DRAFT } from "./conversations.js";
+import { EMPTY_DRAFT, isEmptyDraft } from "./conversations.js";
 
 /** `ensureStored` stores a new conversation. `focus` goes to the box for the next message. */
 export function actionsOf(id, { store, replies, ensureStored, focus }) {
@@ -29,17 +29,12 @@ export function actionsOf(id, { store, replies, ensureStored, focus }) {
     replies.retry(id, reply, start);
     focus();
   }
-  function dropOldest() {
-    update({ settings: { ...now().settings, drops_oldest: "on" } });
-    focus();
-  }
 
   return {
     update,
     changeDraft,
     send,
     retry,
-    dropOldest,
     stop: () => replies.stop(id),
     suggest: (content) => send({ role: "user", content }, {}),
     showBranch: (messageId) => update({ leaf: newestBelow(now(), messageId) }),
@@ -48,8 +43,9 @@ export function actionsOf(id, { store, replies, ensureStored, focus }) {
       changeDraft(() => ({ edit: null }));
       focus();
     },
-    sendEdit({ parent, images = [], files = [] }, content) {
-      post(parent, { role: "user", content, images, files }, { edit: null });
+    sendEdit({ parent, images = [], files = [] }) {
+      const message = { role: "user", content: now().draft.edit.content, images, files };
+      if (!isEmptyDraft(message)) post(parent, message, { edit: null });
     },
     sendResults(reply) {
       const typed = now().draft.results;
@@ -66,7 +62,7 @@ export function actionsOf(id, { store, replies, ensureStored, focus }) {
       return later > start ? later : null;
     },
     retryFrom(reply, start) {
-      dropOldest();
+      update({ settings: { ...now().settings, drops_oldest: "on" } });
       retry(reply, start);
     },
   };

@@ -1,5 +1,8 @@
 // Joins OpenAI's streamed chunks into a reply, and times it.
 
+// Drawing a long reply may take longer than a fast model takes for a token.
+const UPDATE_MS = 30;
+
 export function emptyReply(model) {
   return { role: "assistant", model, content: "", reasoning: "" };
 }
@@ -38,6 +41,11 @@ export async function collectReply(model, chunks, signal, onUpdate) {
   const reply = emptyReply(model);
   const start = performance.now();
   let first = null;
+  let timer = null;
+  function update() {
+    timer = null;
+    onUpdate({ ...reply });
+  }
   try {
     for await (const { choices, usage } of chunks) {
       const now = performance.now();
@@ -49,10 +57,11 @@ export async function collectReply(model, chunks, signal, onUpdate) {
         if (finish_reason) reply.finish = finish_reason;
       }
       if (usage) reply.speed = speedOf(usage, (first - start) / 1000, (now - first) / 1000);
-      onUpdate({ ...reply });
+      timer ??= setTimeout(update, UPDATE_MS);
     }
   } catch (error) {
     Object.assign(reply, endingOf(error, signal));
   }
+  clearTimeout(timer);
   return reply;
 }

@@ -79,7 +79,8 @@ export function Composer({
 }) {
   const [problem, setProblem] = useState(null);
   const [picker, form] = [useRef(), useRef()];
-  const focus = () => form.current.querySelector("textarea").focus();
+  const area = () => form.current.querySelector("textarea");
+  const focus = () => area().focus();
   useLayoutEffect(focus, []);
   useEscape(form, onStop);
   const isReady = canSend && !isEmptyDraft(draft);
@@ -92,9 +93,11 @@ export function Composer({
     focus();
   }
   function send() {
-    if (!isReady || isBusy) return;
-    const { content, images, files } = draft;
-    onSend({ role: "user", content, images, files });
+    // Enter may come before the last letters have been drawn, and so before they are in `draft`.
+    const { images, files } = draft;
+    const message = { role: "user", content: area().value, images, files };
+    if (!canSend || isBusy || isEmptyDraft(message)) return;
+    onSend(message);
     setProblem(null);
     focus();
   }

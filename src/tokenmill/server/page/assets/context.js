@@ -40,7 +40,7 @@ export function laterStart(history, start) {
 /** Where the last reply's prompt started, or later if that left little room. */
 export function usualStart(history, contextWindow) {
   const last = lastCounted(history);
-  if (!last) return 0;
+  if (last?.contextWindow !== contextWindow) return 0;
   const start = last.messagesLeftOut ?? 0;
   return tokensUsedBy(last) < NEARLY_FULL * contextWindow ? start : laterStart(history, start);
 }

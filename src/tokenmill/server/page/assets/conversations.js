@@ -61,7 +61,8 @@ const assembled = new WeakMap();
 
 function conversationOf(group) {
   if (!assembled.has(group)) {
-    const messages = [...group.values()].filter((record) => record.role);
+    const ids = [...group.keys()].filter((part) => part !== HEAD && part !== DRAFT);
+    const messages = ids.map((id) => group.get(id));
     messages.sort((a, b) => a.created - b.created || a.id.localeCompare(b.id));
     const draft = { ...EMPTY_DRAFT, ...group.get(DRAFT) };
     assembled.set(group, { ...group.get(HEAD), draft, messages });

@@ -39,7 +39,7 @@ function Editor({ message, content, isBusy, actions }) {
   return html`<form
     class="editor stack"
     ref=${form}
-    onSubmit=${submitted(() => isReady && actions.sendEdit(message, content))}
+    onSubmit=${submitted(() => !isBusy && actions.sendEdit(message))}
     onKeyDown=${onKeyDown}
   >
     <${GrowingText}

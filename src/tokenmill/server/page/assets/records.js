@@ -9,6 +9,7 @@ import { idb } from "./vendor.js";
 export const HEAD = "head";
 export const VERSION = 2;
 const WRITE_INTERVAL_MS = 200;
+const MERGED_AMONG = 32;
 
 const resultOf = idb.promisifyRequest;
 const rangeOf = (id) => IDBKeyRange.bound([id], [id, []]);
@@ -39,14 +40,20 @@ async function writeChange(store, change) {
   if (replacesKey) store.delete(replacesKey);
 }
 
-function applyChange(groups, change) {
-  const { id, part, fields } = change;
-  if (!part) return groups.delete(id);
-  const group = new Map(groups.get(id));
-  if (!fields) group.delete(part);
-  else if (mayApply(change, group.has(HEAD), group.get(part)))
-    group.set(part, patched(group.get(part), fields));
-  if (group.has(HEAD)) groups.set(id, group);
+function applyChanges(groups, changes) {
+  const copies = new Set();
+  for (const change of changes) {
+    const { id, part, fields } = change;
+    const group = copies.has(groups.get(id)) ? groups.get(id) : new Map(groups.get(id));
+    copies.add(group);
+    if (!part) group.clear();
+    else if (!fields) group.delete(part);
+    else if (mayApply(change, group.has(HEAD), group.get(part))) {
+      group.set(part, patched(group.get(part), fields));
+    }
+    if (group.has(HEAD)) groups.set(id, group);
+    else groups.delete(id);
+  }
 }
 
 /** The [key, record] pairs within a range of keys, or all. */
@@ -56,14 +63,12 @@ async function entriesOf(store, range) {
   return keys.map((key, index) => [key, records[index]]);
 }
 
-/** Adds a change to a queue, and merges it into an earlier one to the same record. */
+/** Adds a change to a queue, or merges it into a recent one to the same record. */
 function enqueue(queue, change) {
-  const index = queue.findLastIndex(
-    ({ id, part }) => id === change.id && (!part || part === change.part),
-  );
-  const earlier = queue[index];
-  if (!earlier?.fields || !change.fields) queue.push(change);
-  else queue[index] = { ...earlier, ...change, fields: { ...earlier.fields, ...change.fields } };
+  const touchesIt = ({ id, part }) => id === change.id && (!part || part === change.part);
+  const earlier = queue.slice(-MERGED_AMONG).findLast(touchesIt);
+  if (!earlier?.fields || !change.fields) queue.push({ ...change });
+  else Object.assign(earlier, change, { fields: { ...earlier.fields, ...change.fields } });
 }
 
 export class Records extends Observable {
@@ -93,10 +98,8 @@ export class Records extends Observable {
 
   /** The changes show at once, and are then written together or not at all. */
   change(changes) {
-    for (const change of changes) {
-      applyChange(this.groups, change);
-      enqueue(this.#queued, change);
-    }
+    applyChanges(this.groups, changes);
+    for (const change of changes) enqueue(this.#queued, change);
     this.notify();
     this.#flush();
   }
@@ -160,8 +163,10 @@ export class Records extends Observable {
       Promise.all(ranges.map((range) => entriesOf(store, range))),
     );
     const gone = keys.filter(([, part], index) => !part || !found[index].length);
-    for (const [id, part] of gone)
-      applyChange(this.groups, { id, part: part === HEAD ? null : part });
+    applyChanges(
+      this.groups,
+      gone.map(([id, part]) => ({ id, part })),
+    );
     this.#take(found.flat());
     this.notify();
   }
@@ -176,7 +181,7 @@ export class Records extends Observable {
       for (const [[, part], record] of ofGroup) group.set(part, record);
       if (group.has(HEAD)) this.groups.set(id, group);
     }
-    for (const change of this.#unsaved) applyChange(this.groups, change);
+    applyChanges(this.groups, this.#unsaved);
   }
 
   get #unsaved() {

@@ -1,7 +1,7 @@
 // What a model has written, and what there is to say about it.
+import { isEmptyReply } from "./chunks.js";
 import { count, duration } from "./format.js";
 import { CodeBlock, Markdown } from "./markdown.js";
-import { isEmptyReply } from "./chunks.js";
 import { html, useEffect, useState } from "./vendor.js";
 import { Problem } from "./widgets.js";
 
@@ -19,15 +19,13 @@ function ToolCall({ call }) {
 
 function LeftOut({ reply: { messagesLeftOut: messages, imagesLeftOut: images, speed, error } }) {
   if (error && !speed) return null;
-  const parts = [
-    messages > 0 && (messages > 1 ? `the first ${messages} messages` : "the first message"),
-    images > 0 &&
-      (images > 1 ? `${images} images that it cannot read` : "an image that it cannot read"),
+  const notes = [
+    messages === 1 && "The first message was left out.",
+    messages > 1 && `The first ${messages} messages were left out.`,
+    images === 1 && "An image was left out, since this model cannot read it.",
+    images > 1 && `${images} images were left out, since this model cannot read them.`,
   ].filter(Boolean);
-  return (
-    parts.length > 0 &&
-    html`<p class="note left-out">The model did not get ${parts.join(", or ")}.</p>`
-  );
+  return notes.length > 0 && html`<p class="note left-out">${notes.join(" ")}</p>`;
 }
 
 export function ReplyBody({ reply, isLive, isPlain }) {
@@ -49,14 +47,15 @@ export function ReplyBody({ reply, isLive, isPlain }) {
 }
 
 export function Speed({ reply: { speed, finish } }) {
-  const parts = [
-    speed?.rate && `${count(speed.rate)} tokens/s`,
-    speed && `${speed.tokens} tokens`,
-    speed && `first after ${duration(speed.firstSeconds)}`,
-    speed?.cachedTokens && `${speed.cachedTokens} of ${speed.promptTokens} prompt tokens cached`,
-    ENDINGS[finish],
-  ];
-  return html`<span class="speed">${parts.filter(Boolean).join(" · ")}</span>`;
+  if (!speed) return html`<span class="speed">${ENDINGS[finish]}</span>`;
+  const { rate, tokens, firstSeconds, cachedTokens, promptTokens } = speed;
+  const main = `${rate ? `${count(rate)} tokens/s · ` : ""}${tokens} tokens`;
+  const cached = cachedTokens ? ` · ${cachedTokens} of ${promptTokens} prompt tokens cached` : "";
+  const details = html`<span class="wide-only">
+    · first after ${duration(firstSeconds)}${cached}</span
+  >`;
+  const ending = ENDINGS[finish] && ` · ${ENDINGS[finish]}`;
+  return html`<span class="speed">${main}${details}${ending}</span>`;
 }
 
 /** Says so while a live reply is silent and the back end is too. The reply goes on if that wakes. */
