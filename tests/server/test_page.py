@@ -81,7 +81,8 @@ def test_markdown_formulas_and_a_narrow_screen(page):
     page.set_viewport_size({"width": 320, "height": 640})
     assert [cell.evaluate(LINE_COUNT) for cell in text.locator("td").all()] == [1] * 5
     for selector in ("html", "#view-chat", ".transcript"):
-        assert page.locator(selector).evaluate("(one) => one.scrollWidth <= one.clientWidth")
+        excess = page.locator(selector).evaluate("(one) => one.scrollWidth - one.clientWidth")
+        assert excess == 0, selector
     expect(page.locator(".toolbar .picker > span")).to_be_in_viewport(ratio=1)
     assert serious_findings(page) == []
     button(page, "Conversations").click()
@@ -104,6 +105,7 @@ def test_reasoning_is_folded_and_text_stays_text(theatre, page):
     expect(reply.get_by_text("Hm.")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_settings_are_checked_shown_and_not_inherited_unasked(theatre, page):
     change_settings(page, system="Be brief.", seed="7", top_p="1.5", tools="[1]")
     expect(page.locator("dialog [aria-invalid=true]")).to_have_count(2)
@@ -198,6 +200,7 @@ def test_attachments_are_refused_at_once_or_left_out_with_a_note(theatre, page):
     expect(page.locator(".author")).to_have_text(["seeing", "puppet"])
 
 
+@pytest.mark.slow
 def test_an_old_conversation_with_a_bad_picture_and_a_lost_model_goes_on(page):
     damaged = "data:image/png;base64," + base64.b64encode(PICTURE[1][:60]).decode()
     open_version_1(page, [{"role": "user", "content": "this", "images": [damaged]}], model="gone")
@@ -211,6 +214,7 @@ def test_an_old_conversation_with_a_bad_picture_and_a_lost_model_goes_on(page):
     expect(say(page, "Hello")).to_contain_text("An image was left out")
 
 
+@pytest.mark.slow
 def test_a_double_click_sends_esc_stops_and_the_view_stays(theatre, page):
     open_version_1(page, turns(10))
     theatre.will_write("word " * 150)
@@ -234,6 +238,7 @@ def test_a_double_click_sends_esc_stops_and_the_view_stays(theatre, page):
     expect(page.locator(".user").first).to_be_in_viewport()
 
 
+@pytest.mark.slow
 def test_500_turns_stream_without_dropped_input(theatre, page):
     open_version_1(page, turns(500, answer="**Answer** {}\n\n- a\n- b"))
     button(page, "Show earlier messages (900)").click()
@@ -295,6 +300,7 @@ def test_a_retry_that_cannot_reach_the_server_keeps_the_reply(theatre, page):
     expect_messages(page, "Question 0", "Back")
 
 
+@pytest.mark.slow
 def test_an_odd_character_in_a_key_is_named_and_can_be_right(browser, tiny):
     entries = [{"model": str(tiny)}]
     with server_in_thread(entries, api_key="ключ") as server, opened(browser, server.url) as page:

@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.chat_page import (
@@ -75,6 +76,7 @@ def test_two_tabs_stay_in_step(theatre, page):
     assert stored(page) == []
 
 
+@pytest.mark.slow
 def test_a_tab_that_has_missed_a_change_neither_overwrites_nor_revives(theatre, page):
     theatre.will_write("Yes")
     say(page, "One")
@@ -149,6 +151,7 @@ def test_a_reply_goes_on_in_the_background_and_outlasts_a_reload_with_the_drafts
     wait_until(lambda: not core_of(theatre.engine("puppet")).has_work)
 
 
+@pytest.mark.slow
 def test_storage_that_is_slow_or_full_loses_nothing(theatre, page):
     old = sample("conversation-1.json")
     stored(page, [[old["id"], old]])

@@ -85,7 +85,9 @@ function ContextMeter({ path, size }) {
     title="Context: ${words}"
   >
     <progress aria-label="Context" aria-valuetext=${words} value=${used} max=${size} />
-    <small>${percent(used / size)}<span class="wide-only"> of ${count(size)} tokens</span></small>
+    <small
+      >${percent(used / size)}<span class="wide-only">${` of ${count(size)} tokens`}</span></small
+    >
   </span>`;
 }
 

@@ -51,11 +51,9 @@ export function Speed({ reply: { speed, finish } }) {
   const { rate, tokens, firstSeconds, cachedTokens, promptTokens } = speed;
   const main = `${rate ? `${count(rate)} tokens/s · ` : ""}${tokens} tokens`;
   const cached = cachedTokens ? ` · ${cachedTokens} of ${promptTokens} prompt tokens cached` : "";
-  const details = html`<span class="wide-only">
-    · first after ${duration(firstSeconds)}${cached}</span
-  >`;
+  const details = ` · first after ${duration(firstSeconds)}${cached}`;
   const ending = ENDINGS[finish] && ` · ${ENDINGS[finish]}`;
-  return html`<span class="speed">${main}${details}${ending}</span>`;
+  return html`<span class="speed">${main}<span class="wide-only">${details}</span>${ending}</span>`;
 }
 
 /** Says so while a live reply is silent and the back end is too. The reply goes on if that wakes. */

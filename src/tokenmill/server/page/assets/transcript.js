@@ -1,41 +1,12 @@
 // The shown branch of a conversation.
 import { childrenOf } from "./branches.js";
+import { useFollowing } from "./following.js";
 import { Memo } from "./memo.js";
 import { AssistantMessage, ResultsForm, ToolMessage, UserMessage } from "./messages.js";
 import { html, useLayoutEffect, useRef, useState } from "./vendor.js";
 
-const NEAR_END_PIXELS = 60;
 const MESSAGES_A_PAGE = 100;
 const VIEWS = { user: UserMessage, assistant: AssistantMessage, tool: ToolMessage };
-
-/** Keeps a growing reply in view until the reader scrolls up, and again from the next reply on. */
-function useFollowing(box, liveId) {
-  const follows = useRef(true);
-  const lastTop = useRef(0);
-  function onScroll() {
-    const { scrollHeight, scrollTop, clientHeight } = box.current;
-    if (scrollTop < lastTop.current) follows.current = scrollHeight - scrollTop - clientHeight < 2;
-    else if (scrollHeight - scrollTop - clientHeight < NEAR_END_PIXELS) follows.current = true;
-    lastTop.current = scrollTop;
-  }
-  function follow() {
-    if (!follows.current) return;
-    box.current.scrollTop = box.current.scrollHeight;
-    lastTop.current = box.current.scrollTop;
-  }
-  useLayoutEffect(() => {
-    const observer = new ResizeObserver(follow);
-    observer.observe(box.current);
-    observer.observe(box.current.firstElementChild);
-    return () => observer.disconnect();
-  }, []);
-  useLayoutEffect(() => {
-    if (!liveId) return;
-    follows.current = true;
-    follow();
-  }, [liveId]);
-  return { follows, onScroll };
-}
 
 /** `foundId` is a message to start at, in place of the end. `children` come above the messages. */
 export function Transcript({
@@ -50,7 +21,7 @@ export function Transcript({
   children,
 }) {
   const box = useRef();
-  const { follows, onScroll } = useFollowing(box, liveId);
+  const { stopFollowing } = useFollowing(box, liveId);
   const lastPage = Math.max(0, path.length - MESSAGES_A_PAGE);
   const [wantedFirst, setFirst] = useState(() => {
     const found = path.findIndex(({ id }) => id === foundId);
@@ -61,7 +32,7 @@ export function Transcript({
   function reveal(id) {
     const element = id && box.current.querySelector(`[data-id="${id}"]`);
     if (!element) return;
-    follows.current = false;
+    stopFollowing();
     element.scrollIntoView();
   }
   useLayoutEffect(() => reveal(foundId), []);
@@ -72,7 +43,7 @@ export function Transcript({
   }
   // What a click unfolds or switches must stay under the pointer.
   function onClick({ target }) {
-    if (!liveId && target.closest("summary, .branches")) follows.current = false;
+    if (!liveId && target.closest("summary, .branches")) stopFollowing();
   }
 
   const { edit, results } = conversation.draft;
@@ -105,7 +76,6 @@ export function Transcript({
     aria-label="Messages"
     tabindex="0"
     ref=${box}
-    onScroll=${onScroll}
     onClick=${onClick}
   >
     <div>
