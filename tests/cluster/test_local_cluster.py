@@ -331,7 +331,7 @@ def test_the_page_deploys_shows_why_a_model_failed_and_stops_it(cluster, folder)
         page.keyboard.press("Escape")
         expect(page.get_by_role("region", name="Deploy")).to_contain_text("config.json")
 
-        with pytest.raises(openai.InternalServerError, match="config.json"):
+        with pytest.raises(openai.InternalServerError, match="bad cannot be loaded"):
             cluster.client.completions.create(model="bad", prompt="a")
         listed = {m["name"]: m for m in json.loads(command("status", "--json").stdout)["models"]}
         assert (listed["bad"]["state"], listed["bad"]["replicas"]) == ("failed", 0)

@@ -93,11 +93,13 @@ def test_a_clusters_status_does_not_show_callers_why_a_model_failed(monkeypatch)
     model = {"name": "a", "adapters": [], "app": "default", "prefill": pool, **pool}
     status = Status(models=[model], memory={"used": 0, "budget": None})
     monkeypatch.setattr(remote_models.overview, "status_of", lambda apps: status)
-    peers = SimpleNamespace(exchange=lambda: asyncio.sleep(0), open_requests=lambda name: 0)
-    models = SimpleNamespace(_apps={}, _peers=peers)
+    peers = SimpleNamespace(exchange=lambda: asyncio.sleep(0), open_requests=lambda name: 3)
+    app = SimpleNamespace(entry=entry_of({"model": "org/a"}))
+    models = SimpleNamespace(_apps={"a": app}, _peers=peers)
     (shown,) = asyncio.run(remote_models.RemoteModels.status(models)).models
     assert shown.error == shown.prefill.error
     assert shown.error == "a cannot be loaded. The server's log has the cause."
+    assert shown.waiting_requests == 3
 
 
 @pytest.mark.parametrize(("fields", "cores"), [({}, 1), ({"threads": 3}, 3), ({"cpus": 4}, 4)])

@@ -86,8 +86,8 @@ async def deploy_file(request: Request) -> Response:
     if not errors:
         return json_response(outcome)
     first = next(iter(errors.values()))
-    error = ApiError(first.status, "\n".join(failed.values()), param=first.param, code=first.code)
-    return JSONResponse(openai_body(error) | outcome, error.status, first.headers)
+    joined = ApiError(first.status, "\n".join(failed.values()), param=first.param, code=first.code)
+    return JSONResponse(openai_body(joined) | outcome, first.status, first.headers)
 
 
 @router.get("/logs/{name:path}", **described(None, Json))
