@@ -80,7 +80,7 @@ def test_markdown_formulas_and_a_narrow_screen(page):
 
     page.set_viewport_size({"width": 320, "height": 640})
     assert [cell.evaluate(LINE_COUNT) for cell in text.locator("td").all()] == [1] * 5
-    for selector in ("html", "#view-chat", ".transcript"):
+    for selector in ("html", "#view-chat", ".messages"):
         excess = page.locator(selector).evaluate("(one) => one.scrollWidth - one.clientWidth")
         assert excess == 0, selector
     expect(page.locator(".toolbar .picker > span")).to_be_in_viewport(ratio=1)

@@ -71,7 +71,7 @@ export function Transcript({
   }
 
   return html`<div
-    class="transcript"
+    class="messages"
     role="log"
     aria-label="Messages"
     tabindex="0"
