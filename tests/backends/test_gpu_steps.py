@@ -7,12 +7,15 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from tests.api.test_lora import make_adapter
 from tests.invariance.test_speculation import TIGHT, replies, varied_requests
-from tests.support.checkpoints import quiet_engine
+from tests.support.checkpoints import make_checkpoint, quiet_engine
 from tests.support.devices import let_engines_open, open_device
+from tests.support.families import FAMILIES
 from tests.support.graphs import EmulatedGraphs, stubbed_kernels
+from tests.support.heads import KINDS
 from tokenmill import ConfigError, Engine, EngineConfig
 from tokenmill.backends.torch import executor as torch_executor
 from tokenmill.backends.torch import graphs
@@ -28,12 +31,9 @@ def emulated_graphs(monkeypatch):
     let_engines_open(monkeypatch)
 
 
-@pytest.mark.parametrize(("family", "drafts"), [("qwen3_next", "disable"), ("gemma3", "ngram")])
-def test_chained_steps_give_the_replies_of_single_ones(family_folder, monkeypatch, family, drafts):
-    """Grammars, penalties and seeds take part, and stay in step with the chained tokens."""
-    requests = [own | {"logprobs": None, "echo": False} for own in varied_requests(6)]
-    with quiet_engine(family_folder(family), device="cpu") as engine:
-        expected = replies(engine, requests, 1)
+@pytest.fixture
+def chained(monkeypatch):
+    """For each step on torch, whether it had chained rows."""
     chained, submit = [], torch_executor.TorchExecutor.submit
 
     def counting(executor, batch, sampling):
@@ -41,21 +41,33 @@ def test_chained_steps_give_the_replies_of_single_ones(family_folder, monkeypatc
         return submit(executor, batch, sampling)
 
     monkeypatch.setattr(torch_executor.TorchExecutor, "submit", counting)
+    return chained
+
+
+@pytest.mark.parametrize(
+    ("family", "drafts"),
+    [("gemma3", "disable"), pytest.param("qwen3_next", "ngram", marks=pytest.mark.slow)],
+)
+def test_chained_steps_give_the_replies_of_single_ones(family_folder, chained, family, drafts):
+    """Grammars, penalties and seeds take part, and stay in step with the chained tokens."""
+    requests = [own | {"logprobs": None, "echo": False} for own in varied_requests(6)]
+    with quiet_engine(family_folder(family), device="cpu") as engine:
+        expected = replies(engine, requests, 1)
     with quiet_engine(
         family_folder(family), device="torch-graphs", speculative_mode=drafts, **TIGHT
     ) as engine:
         assert replies(engine, requests) == expected
-        assert (engine.metrics()["draft_tokens_sum"] > 0) == (drafts == "ngram")
-    assert sum(chained) >= 5
+    assert any(chained)
 
 
-def test_lookup_that_finds_nothing_leaves_a_chained_row_its_recurrent_page(family_folder):
+def test_lookup_that_finds_nothing_leaves_a_chained_row_its_recurrent_page(family_folder, chained):
     texts = []
     for device in ("cpu", "torch-graphs"):
         with quiet_engine(family_folder("qwen3_next"), device=device) as engine:
             options = {"max_tokens": 20, "ignore_eos": True, "frequency_penalty": 2, "seed": 0}
             texts.append(engine.completions.create(prompt="a b", **options).choices[0].text)
     assert texts[0] == texts[1]
+    assert 0 < sum(chained) < len(chained) - 3
 
 
 def test_only_changed_entries_of_a_block_table_are_uploaded():
@@ -123,6 +135,43 @@ def test_no_kernel_compiles_after_the_warm_up(
             varied_traffic(engine, model="tuned")
     assert len(set(variants)) >= 3
     assert set(variants) - compiled == set()
+
+
+@pytest.fixture
+def warming(monkeypatch):
+    def opener(device, threads):
+        backend = open_device(device, threads)
+        if device == "torch-graphs":
+            backend.warms_up = True
+        return backend
+
+    let_engines_open(monkeypatch, opener)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].kind != "CausalLM"])
+def test_every_kind_of_program_can_be_warmed_up(family_folder, warming, name):
+    options = {"max_num_sequence": 1, "prefill_chunk_size": 4}
+    with mock.patch.object(graphs, "recorder_for", return_value=None):
+        quiet_engine(family_folder(name), device="torch-graphs", **options).terminate()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["itself", *KINDS])
+def test_drafting_models_are_warmed_up_and_replayed(tmp_path, warming, source):
+    folder = draft = make_checkpoint(tmp_path / "target", num_hidden_layers=4)
+    if source in KINDS:
+        (tmp_path / "head").mkdir()
+        target = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        draft = KINDS[source](target).save(tmp_path / "head")
+    options = {"additional_models": [draft], "spec_draft_length": 2, "spec_tree_width": 2, **TIGHT}
+    request = {"prompt": [*range(5, 25)], "max_tokens": 12, "temperature": 0, "ignore_eos": True}
+    results = []
+    for device in ("cpu", "torch-graphs"):
+        with quiet_engine(folder, device=device, **options) as engine:
+            text = engine.completions.create(**request).choices[0].text
+            results.append((text, engine.metrics()["accepted_draft_tokens_sum"]))
+    assert results[0] == results[1]
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ KERNELS = PLAIN if REAL else "triton-graphs"
 DECODERS = [
     name for name, family in FAMILIES.items() if family.kind in ("CausalLM", "ImageTextToText")
 ]
+SEEING = ["llava", "qwen3_5 with pictures", "gemma3 vision", "gemma4 vision small"]
 SCORED = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
 
 
@@ -113,17 +114,24 @@ def test_a_sampler_without_memory_fails_its_requests_and_spares_the_engine(tiny)
         core_of(engine).scheduler.check()
 
 
-def test_steps_with_a_picture_are_replayed_too(family_folder, recorder):
+@pytest.mark.parametrize(
+    "name", ["qwen3_vl", *(pytest.param(name, marks=pytest.mark.slow) for name in SEEING)]
+)
+def test_steps_with_a_picture_are_replayed_too(family_folder, recorder, name):
     def scores(engine, seed):
-        options = {"max_tokens": 2, "temperature": 0, "logprobs": True}
+        options = {"max_tokens": 5, "temperature": 0, "logprobs": True}
         reply = engine.chat.completions.create(messages=about(noise(seed), "a"), **options)
         return [token.logprob for token in reply.choices[0].logprobs.content]
 
-    folder, options = family_folder("llava"), {"prefix_cache_mode": "disable"}
+    folder, options = (
+        family_folder(name),
+        {"speculative_mode": "disable", "prefix_cache_mode": "disable"},
+    )
     with quiet_engine(folder, device="cpu", **options) as engine:
         expected = scores(engine, 1)
     with quiet_engine(folder, device=PLAIN, **options) as engine:
         scores(engine, 0)
+        scores(engine, 2)  # The first prompt was cut where its time was not yet known.
         replayer = core_of(engine)._executor._replayer
         with mock.patch.object(replayer, "_launch", side_effect=AssertionError("not replayed")):
             np.testing.assert_allclose(scores(engine, 1), expected, atol=0.1 if REAL else 0.01)

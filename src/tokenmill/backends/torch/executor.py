@@ -195,9 +195,7 @@ class TorchExecutor:
             pages = self._model.state[group].pages
             pages[target] = pages[source]
         self._outputs = []
-        self._outputs = self._within_memory(
-            with_default_inputs(batch, self._optional_inputs["main"])
-        )
+        self._outputs = self._within_memory(batch)
         return self._outputs[0]
 
     def _within_memory(self, batch: Batch) -> list[torch.Tensor]:
@@ -219,8 +217,8 @@ class TorchExecutor:
     def _outputs_of(self, batch: Batch) -> list[torch.Tensor]:
         if self._replayer is not None and (shape := self._replayer.padding.shape_of(batch)):
             return self._replayer.run(batch, shape)
-        inputs = Inputs.of(self._unchained(batch), self._target)
-        return self._programs.start("main", inputs).finish()
+        batch = with_default_inputs(self._unchained(batch), self._optional_inputs["main"])
+        return self._programs.start("main", Inputs.of(batch, self._target)).finish()
 
     def _unchained(self, batch: Batch) -> Batch:
         return batch if self._replayer is None else self._replayer.unchained(batch)

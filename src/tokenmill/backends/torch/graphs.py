@@ -49,7 +49,8 @@ class _CudaRecorder:
             stretch()
         finally:
             graph.capture_end()
-        return graph.replay
+        replay: Work = graph.replay
+        return replay
 
 
 @contextlib.contextmanager

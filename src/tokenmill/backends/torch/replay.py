@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from tokenmill.backends.named_inputs import values_of
 from tokenmill.backends.torch import graphs
 from tokenmill.backends.torch.inputs import Inputs, NeedsHostError, flattened, views_of
 from tokenmill.backends.torch.padding import Padding, StepShape
@@ -20,7 +21,7 @@ from tokenmill.backends.torch.target import Target
 from tokenmill.contracts.backend import Capacity
 from tokenmill.contracts.batch import Batch
 from tokenmill.ir.ops import Op, Value
-from tokenmill.ir.ops.input import inputs_of
+from tokenmill.ir.ops.input import Input
 from tokenmill.ir.plan import ModelPlan
 
 logger = logging.getLogger(__name__)
@@ -80,9 +81,8 @@ class Replayer:
         self._recorder = graphs.recorder_for(target)
         self._recordings: dict[StepShape, _Recording] = {}
         self._buffers: dict[object, torch.Tensor] = {}
-        self._named = {
-            name: self._buffer(name, value) for name, value in inputs_of(self._program).items()
-        }
+        inputs = [op for op in self._program.ops if isinstance(op, Input)]
+        self._named = {op: self._buffer(op.name, op.out) for op in inputs}
         self._outputs = {
             name: self._buffer(("output", name), value, torch.float32)
             for name, value in self._program.outputs.items()
@@ -126,13 +126,17 @@ class Replayer:
             features = None
             if shape.feature_width is not None:
                 features = self._zeros("features", "tokens", shape.feature_width, torch.float32)
-            named = {name: buffer[: shape.rows] for name, buffer in self._named.items()}
+            named = {op.name: buffer[: shape.rows] for op, buffer in self._named.items()}
             inputs = Inputs(None, views_of(flat, arrays) | tables, shape.tile_rows, features, named)
             self._recordings[shape] = _Recording(flat, inputs)
         recording = self._recordings[shape]
         recording.flat.copy_(values, non_blocking=True)
-        for name, buffer in self._named.items():
-            buffer[: len(batch.tokens)].copy_(staged(batch.inputs[name]), non_blocking=True)
+        for op, buffer in self._named.items():
+            own = buffer[: len(batch.tokens)]
+            if op.default == "zeros" and op.name not in batch.inputs:
+                own.zero_()  # A prompt's would be hundreds of megabytes to upload.
+            else:
+                own.copy_(staged(values_of(op, batch)), non_blocking=True)
         if batch.features is not None and (features := recording.inputs.features) is not None:
             features[: len(batch.features)].copy_(staged(batch.features), non_blocking=True)
         return recording
