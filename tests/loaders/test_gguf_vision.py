@@ -1,6 +1,8 @@
 """GGUF models that see, from llama.cpp's own converters."""
 
+import os
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -9,16 +11,23 @@ import numpy as np
 import pytest
 
 from benchmarks import llama_cpp
-from tests.support.checkpoints import edit_tensors, quiet_engine
+from tests.support.checkpoints import VOCABULARY, edit_json, edit_tensors, quiet_engine
 from tests.support.commands import tokenmill
 from tests.support.families import FAMILIES
+from tests.support.faults import wait_until
 from tests.support.gguf_files import rewrite
-from tests.support.peers import run
+from tests.support.namespaces import isolated
+from tests.support.peers import ollama, run
 from tests.support.seeing import CONVERSATIONS, ask, scores
+from tests.support.tiny_models import IMAGE
 from tokenmill import BadRequestError, ConfigError, ModelLoadError
+from tokenmill.catalog import library
 
 QWENS = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5 with pictures"]
-NAMES = ["idefics3", "llava", "llava siglip", *QWENS]
+NAMES = ["idefics3", "llava", "llava siglip", *QWENS, "gemma3 vision", "mistral3 vision"]
+NAMES += [f"gemma4 vision {size}" for size in ("small", "large", "unified")]
+OLLAMAS = ["qwen2_5_vl", "qwen3_vl", "qwen3_5 with pictures", "gemma3 vision", "mistral3 vision"]
+OLLAMAS += ["gemma4 vision small"]
 # The tiny models differ here from the published ones, whose values the converter takes for granted.
 QWEN_KEYS = {"image_min_pixels": 4 * 64, "image_max_pixels": 40 * 64, "window_size": 24}
 
@@ -26,23 +35,43 @@ QWEN_KEYS = {"image_min_pixels": 4 * 64, "image_max_pixels": 40 * 64, "window_si
 def as_published(name, folder):
     """The tiny model, with what the converter or its files take for granted of the real ones."""
     family = FAMILIES[name]
-    text = dict(family.settings["text_config"])
+    text, tower = (dict(family.settings[key]) for key in ("text_config", "vision_config"))
     if "qwen3_5" in name:
         family, text = replace(family, has_mtp=True), text | {"mtp_num_hidden_layers": 1}
-    if "gemma4" in name and "unified" not in name:
-        text |= {"pad_token_id": 0, "use_bidirectional_attention": None}
+    if "mistral3" in name:  # The converter numbers the projector's layers as those of the tower.
+        tower |= {"num_hidden_layers": 3, "hidden_act": "silu"}
+    if "gemma3" in name:
+        layers = {"layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+        text |= layers | {"num_hidden_layers": 6, "query_pre_attn_scalar": text["head_dim"]}
     if "gemma4" in name:
         tokens = ("<|image|>", "<|image>", "<image|>")
         family = replace(family, image_tokens=tokens, placeholder=tokens[0])
-    replace(family, settings=family.settings | {"text_config": text}).make(folder)
-    if name == "qwen3_vl_moe":
-        edit_tensors(folder, transpose_experts)
+        if "unified" in name:
+            tower["mm_posemb_size"] = 280
+        else:
+            text |= {"pad_token_id": 0, "use_bidirectional_attention": None}
+            tower["position_embedding_size"] = 3 * 280
+    if "gemma" in name:  # The converter drops the rows beyond the tokenizer's.
+        unused = (f"<unused{number}>" for number in range(VOCABULARY - IMAGE - 3))
+        family = replace(family, image_tokens=(*family.image_tokens, *unused))
+    if "siglip" in name:
+        processor = "SiglipImageProcessorPil", {"size": {"height": 28, "width": 28}}
+        family = replace(family, processor=processor)
+    settings = family.settings | {"text_config": text, "vision_config": tower}
+    replace(family, settings=settings).make(folder)
+    if "unified" in name:
+        edit_json(folder / "config.json", audio_config={"audio_embed_dim": 8})
+    if "gemma3" in name:
+        edit_tensors(folder, nest_tower)
+        edit_json(folder / "preprocessor_config.json", image_seq_length=16)
+    if family.gguf is not None:
+        family.prepare_for_gguf(folder)
     return folder
 
 
-def transpose_experts(tensors):
-    for name in [name for name in tensors if ".experts." in name]:
-        tensors[name] = tensors[name].mT.contiguous()
+def nest_tower(tensors):
+    for name in [name for name in tensors if name.startswith("vision_tower.")]:
+        tensors[name.replace(".", ".vision_model.", 1)] = tensors.pop(name)
 
 
 def convert(names, root):
@@ -91,9 +120,9 @@ def pair(converted, tmp_path):
 def assert_sees_as(folder, caplog):
     """tests/models compares each folder with transformers, on the same conversations."""
     assert (folder / "mmproj.gguf").exists(), (folder / "error.txt").read_text()
-    actual = logprobs(folder / "model.gguf")
+    actual = logprobs(folder / "model.gguf", max_image_tokens=70)
     assert not caplog.records
-    np.testing.assert_allclose(actual, logprobs(folder), atol=5e-3)
+    np.testing.assert_allclose(actual, logprobs(folder), atol=0.01)  # Some tensors get 16 bits.
 
 
 def test_a_converted_model_sees_as_its_folder(converted, caplog):
@@ -105,6 +134,38 @@ def test_a_converted_model_sees_as_its_folder(converted, caplog):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_family_sees_as_its_folder(all_converted, name, caplog):
     assert_sees_as(all_converted[name], caplog)
+
+
+@pytest.fixture(scope="module")
+def ollama_store(all_converted, tmp_path_factory):
+    """Ollama's own converter puts each tower into the model's file."""
+    home, program = tmp_path_factory.mktemp("ollama"), ollama()
+    place = {"env": {"HOME": str(home), "PATH": os.environ["PATH"]}, "capture_output": True}
+    with isolated(), subprocess.Popen([program, "serve"], env=place["env"]) as server:
+        try:
+            wait_until(lambda: subprocess.run([program, "list"], **place).returncode == 0)
+            for number, name in enumerate(OLLAMAS):
+                ignored = shutil.ignore_patterns("*.gguf")
+                folder = shutil.copytree(all_converted[name], home / str(number), ignore=ignored)
+                (folder / "Modelfile").write_text("FROM .")
+                subprocess.run([program, "create", f"m{number}"], cwd=folder, **place)
+        finally:
+            server.kill()
+    return home / ".ollama/models"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OLLAMAS)
+def test_a_tower_within_ollamas_file(all_converted, ollama_store, name, monkeypatch, caplog):
+    """The text model is llama.cpp's, since Ollama does not keep the tiny tokenizer."""
+    monkeypatch.setenv("OLLAMA_MODELS", str(ollama_store))
+    folder, blob = all_converted[name], library.find(f"m{OLLAMAS.index(name)}").path
+    if name == "qwen2_5_vl":
+        keys = {f"qwen25vl.vision.{key}": value for key, value in QWEN_KEYS.items()}
+        blob = rewrite(blob, folder / "ollama", keys)
+    actual = logprobs(folder / "model.gguf", mmproj=blob, max_image_tokens=70)
+    assert not caplog.records
+    np.testing.assert_allclose(actual, logprobs(folder), atol=0.02)  # Its matrices have 16 bits.
 
 
 def test_the_option_names_a_projector_or_none(converted, pair):

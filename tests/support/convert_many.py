@@ -50,13 +50,8 @@ def convert_llava_tower(folder):
     tower, is_siglip = folder / "tower", "siglip" in model.config.vision_config.model_type
     config = model.config.vision_config.to_dict()
     if is_siglip:
-        inner = config | {"vision_feature_layer": model.config.vision_feature_layer}
-        config = {
-            "model_type": "siglip",
-            "projection_dim": 0,
-            "text_config": {},
-            "vision_config": inner,
-        }
+        config = {"projection_dim": 0, "text_config": {}, "vision_config": config}
+        config["vision_feature_layer"] = model.config.vision_feature_layer
     tower.mkdir()
     (tower / "config.json").write_text(json.dumps(config))
     processor = json.loads((folder / "preprocessor_config.json").read_text())

@@ -11,6 +11,7 @@ from tokenmill.config.engine import EngineConfig
 from tokenmill.config.option import read_size
 from tokenmill.contracts.backend import Capacity, Footprint
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.contracts.pictures import KEPT_PICTURE_BYTES
 from tokenmill.engine.speculation.suffix_index import index_bytes
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import PAGE_TOKENS, StateGroup, pages_for
@@ -179,7 +180,8 @@ def host_overhead(config: EngineConfig, plan: ModelPlan) -> int:
     text = _FIXED_TEXT_BYTES + _TEXT_BYTES_A_TOKEN * plan.vocabulary_size
     if plan.task == "generate":
         text += KEPT_GRAMMAR_BYTES + index_bytes(lookup_capacity(config))
-    return text + (read_size(config.kv_cache_host_size) or 0)
+    pictures = 0 if plan.images is None else 2 * KEPT_PICTURE_BYTES
+    return text + pictures + (read_size(config.kv_cache_host_size) or 0)
 
 
 def lookup_capacity(config: EngineConfig) -> int:

@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.support.checkpoints import edit_tensors
 from tests.support.family_entries.hybrid import Hybrid
 from tests.support.tiny_models import EXPERTS, GROUPED, IMAGE, Known
 
@@ -25,7 +26,14 @@ class _MarksPictures:
 
 
 class _Plain(_MarksPictures, Known):
-    pass
+    def prepare_for_gguf(self, folder):
+        """The converter expects the experts transposed, as Qwen's own files have them."""
+
+        def transpose(tensors):
+            for name in [name for name in tensors if ".experts." in name]:
+                tensors[name] = tensors[name].mT.contiguous()
+
+        edit_tensors(folder, transpose)
 
 
 class _Hybrid(_MarksPictures, Hybrid):
@@ -41,6 +49,7 @@ def _entry(model_type, text, sections, tower, kind=_Plain, **rope):
         model_type,
         tokens | {"text_config": text | {"rope_parameters": rope}, "vision_config": tower},
         "ImageTextToText",
+        gguf={} if kind is _Plain else None,
         processor=("Qwen2VLImageProcessorPil", {"patch_size": 4, "size": size}),
         image_tokens=("<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"),
         placeholder="<|vision_start|><|image_pad|><|vision_end|>",

@@ -8,7 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.contracts.layouts import GgufHeader, GgufLayout
+from tokenmill.contracts.layouts import (
+    GgufHeader,
+    GgufLayout,
+    ProjectorHeader,
+    ProjectorLayout,
+    TowerTensor,
+)
 from tokenmill.contracts.pictures import Piece
 from tokenmill.ir.naming import Naming
 from tokenmill.ir.ops import Value
@@ -167,6 +173,35 @@ def _from_gguf(header: GgufHeader, config: Mapping[str, Any]) -> dict[str, Any]:
     return entries | attention_from_gguf(header, config, _LAYERS_OF_27B)
 
 
+def _tower_from_gguf(header: ProjectorHeader) -> dict[str, Any]:
+    tower, fold = header.tower, header.metadata.get("projector.scale_factor", 4)
+    side = tower["image_size"] // tower["patch_size"] // fold
+    return {
+        "vision_config": tower,
+        "mm_tokens_per_image": header.metadata.get("mm.tokens_per_image") or side**2,
+        "boi_token_index": header.token("<start_of_image>"),
+        "eoi_token_index": header.token("<end_of_image>"),
+        "image_token_index": header.token_id("<image_soft_token>"),  # Some files lack it.
+    }
+
+
+def _tower_changes(header: ProjectorHeader) -> dict[str, TowerTensor]:
+    view = header.tower["hidden_size"], header.text["hidden_size"]
+    return {"projector.linear.weight": TowerTensor(view=view, axes=(1, 0))}
+
+
 FAMILY = Family(
-    Gemma3, model_types=("gemma3", "gemma3_text"), gguf=GgufLayout("gemma3", config=_from_gguf)
+    Gemma3,
+    model_types=("gemma3", "gemma3_text"),
+    gguf=GgufLayout("gemma3", config=_from_gguf),
+    projector=ProjectorLayout(
+        "gemma3",
+        _tower_from_gguf,
+        aliases={
+            r"^mm\.(mm_)?soft_emb_norm\.": "projector.norm.",
+            r"^mm\.(mm_)?input_projection[._]": "projector.linear.",
+        },
+        changes=_tower_changes,
+        architectures=("gemma3",),
+    ),
 )

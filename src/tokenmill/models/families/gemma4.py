@@ -22,6 +22,7 @@ from tokenmill.models.decoder import Decoder, DecoderOptions, Shape, read_slidin
 from tokenmill.models.families.gemma2 import SANDWICH_NORMS
 from tokenmill.models.family import Family
 from tokenmill.models.gemma4_vision import TOWER_ALIASES, with_tower
+from tokenmill.models.gemma4_vision_gguf import PROJECTOR
 from tokenmill.models.layer_types import (
     gguf_size,
     gguf_sizes,
@@ -331,4 +332,5 @@ FAMILY = Family(
         reads_rope_freqs=True,
         accepted_keys=("attention.value_length_swa",),  # The tensors' shapes decide it.
     ),
+    projector=PROJECTOR,
 )

@@ -8,7 +8,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.contracts.layouts import GgufHeader, GgufLayout
+import numpy as np
+
+from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.contracts.layouts import (
+    GgufHeader,
+    GgufLayout,
+    ProjectorHeader,
+    ProjectorLayout,
+    TowerTensor,
+)
 from tokenmill.contracts.pictures import Piece
 from tokenmill.ir.ops import Value
 from tokenmill.ir.ops.output_rows import OutputRows
@@ -121,6 +130,38 @@ def _from_gguf(header: GgufHeader, config: Mapping[str, Any]) -> dict[str, Any]:
     return {"model_type": "ministral3", "rope_scaling": None, "rope_parameters": rope}
 
 
+def _tower_from_gguf(header: ProjectorHeader) -> dict[str, Any]:
+    if "projector.merging_layer.weight" not in header.shapes:
+        raise ModelLoadError("It merges no patches, as Pixtral 12B's, which is not supported.")
+    tower = {
+        **header.tower,
+        "layer_norm_eps": None,
+        "hidden_act": "gelu" if header.metadata.get("use_gelu") else "silu",
+    }
+    return {
+        "vision_config": tower,
+        "spatial_merge_size": header.metadata.get("spatial_merge_size", 2),
+        "multimodal_projector_bias": "projector.linear_1.bias" in header.shapes,
+        "image_token_index": header.token("[IMG]"),
+    }
+
+
+def _settings_from_gguf(header: ProjectorHeader) -> dict[str, Any]:
+    longest = header.metadata.get("preproc_image_size") or header.tower["image_size"]
+    return {"size": {"longest_edge": longest}}
+
+
+def _tower_changes(header: ProjectorHeader) -> dict[str, TowerTensor]:
+    """llama.cpp's converter reorders the heads for interleaved RoPE, and Ollama's does not."""
+    if header.is_ollamas:
+        return {}
+    pairs = np.arange(header.tower["hidden_size"]).reshape(
+        header.tower["num_attention_heads"], -1, 2
+    )
+    change = TowerTensor(rows=pairs.transpose(0, 2, 1).ravel().tolist())
+    return dict.fromkeys(("self_attn.q_proj.weight", "self_attn.k_proj.weight"), change)
+
+
 FAMILY = Family(
     Mistral3,
     model_types=("mistral3",),
@@ -131,5 +172,17 @@ FAMILY = Family(
         reads_rope_freqs=True,
         accepted_keys=("image_token_index", "spatial_merge_size"),
         fixed_keys={"rope.scaling.mscale": 1},
+    ),
+    projector=ProjectorLayout(
+        "pixtral",
+        _tower_from_gguf,
+        _settings_from_gguf,
+        aliases={
+            r"^mm\.([12])\.": r"projector.linear_\1.",
+            r"^mm\.input_norm\.": "projector.norm.",
+            r"^mm\.patch_merger\.(merging_layer\.)?": "projector.merging_layer.",
+        },
+        changes=_tower_changes,
+        architectures=("mistral3", "llama"),
     ),
 )
