@@ -5,9 +5,13 @@ import asyncio
 import pytest
 
 from tests.support.checkpoints import quiet_engine
+from tests.support.devices import open_device
+from tests.support.executors import one_sequence
 from tests.support.faults import core_of
 from tests.support.seeing import CONVERSATIONS, ask, scores
 from tokenmill import AsyncEngine
+from tokenmill.backends.batch_slices import middle_row
+from tokenmill.loading.checkpoints import open_model
 
 STREAM = {
     "prompt": "a",
@@ -105,3 +109,25 @@ def test_several_ranks_see_the_same(folder, ranks):
             [score for _, score in scores(ask(own, PICTURES))] for own in (one, two)
         )
     assert actual == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"), [([5, -1, -2, -3, -4, 5], 1), ([5, 5, 5, -1], 2), ([-1, -2, -3], None)]
+)
+def test_a_batch_that_lacks_memory_is_halved_outside_its_spans(family_folder, tokens, expected):
+    program = open_model(str(family_folder("gemma3 vision"))).plan.programs["main"]
+    assert middle_row(one_sequence(tokens), program) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["torch-graphs", "triton"])
+def test_the_emulated_gpu_sees_the_same(folder, device, monkeypatch):
+    def likeliest(engine):
+        return [score for _, score in scores(ask(engine, CONVERSATIONS["wide"], max_tokens=2))]
+
+    with quiet_engine(folder) as engine:
+        expected = likeliest(engine)
+    backend = open_device(device)
+    monkeypatch.setattr("tokenmill.loading.placement.open_backend", lambda *_, **__: backend)
+    with quiet_engine(folder, device="torch-cpu") as engine:
+        assert likeliest(engine) == pytest.approx(expected, abs=5e-3)

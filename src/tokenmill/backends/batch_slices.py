@@ -71,7 +71,7 @@ def middle_row(batch: Batch, program: Program) -> int | None:
     rows = len(batch.tokens)
     has_spans = any(isinstance(op, Attention) and op.style.mask == "spans" for op in program.ops)
     cuts = np.unique(span_ends(batch))[:-1] if has_spans else np.arange(1, rows)
-    return int(cuts[abs(cuts - rows // 2).argmin()]) if len(cuts) else None
+    return int(cuts[np.abs(cuts - rows // 2).argmin()]) if len(cuts) else None
 
 
 def output_runs(batch: Batch) -> Iterator[tuple[int, int, slice]]:
