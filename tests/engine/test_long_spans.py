@@ -121,7 +121,9 @@ def test_a_batch_that_lacks_memory_is_halved_outside_its_spans(family_folder, to
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["torch-graphs", "triton"])
-def test_the_emulated_gpu_sees_the_same(folder, device, monkeypatch):
+def test_the_emulated_gpu_sees_the_same(family_folder, device, monkeypatch):
+    folder = family_folder("gemma3 vision")
+
     def likeliest(engine):
         return [score for _, score in scores(ask(engine, CONVERSATIONS["wide"], max_tokens=2))]
 
