@@ -25,9 +25,6 @@ from tokenmill.backends.wgpu import isolation
 from tokenmill.backends.wgpu.gpu import SECONDS_A_SUBMISSION, Gpu
 from tokenmill.system import hardware
 
-# What every card from Ampere on gives a program.
-SHARED_MEMORY = 99 * 1024
-
 
 @pytest.fixture
 def with_an_nvidia_gpu(tmp_path, monkeypatch):
@@ -69,22 +66,12 @@ def test_doctor():
 
 
 @pytest.mark.slow
-def test_every_triton_kernel_compiles_for_ampere_and_hopper(tmp_path):
-    variables = {
-        "TOKENMILL_TEST_DEVICE": "cuda",
-        "TRITON_INTERPRET": "0",
-        "TRITON_CACHE_DIR": str(tmp_path),
-    }
-    command = [sys.executable, "-m", "tests.backends.compile_kernels"]
-    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+@pytest.mark.parametrize("card", ["sm_80", "sm_90", "gfx942"])
+def test_every_triton_kernel_compiles_within_its_limits(tmp_path, card):
+    command = [sys.executable, "-m", "tests.backends.compile_kernels", card]
+    variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    built = [line.split() for line in result.stdout.splitlines()]
-    sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    launched = set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))
-    assert {(name, arch) for name, arch, *_ in built} == {
-        (n, a) for n in launched for a in ("80", "90")
-    }
-    assert max(int(shared) for _, arch, _, shared in built if arch == "80") <= SHARED_MEMORY
 
 
 def test_weights_are_split_to_fit_a_buffer(tiny, monkeypatch):

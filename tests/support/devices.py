@@ -5,8 +5,8 @@ import re
 
 import torch
 import triton
-from triton.runtime import interpreter
 
+from tests.support.interpreter import extend_interpreter
 from tokenmill.backends import select
 from tokenmill.backends.torch.backend import TorchBackend
 from tokenmill.backends.torch.target import Target
@@ -15,7 +15,7 @@ from tokenmill.backends.wgpu.backend import WgpuBackend
 REAL = os.environ.get("TOKENMILL_TEST_DEVICE")
 OTHER_DEVICES = [REAL] if REAL else ["torch-cpu", "triton", "vulkan"]
 HALF_DEVICE = "torch-half"
-"""Plain torch on the CPU in the half type of a GPU, which Triton's interpreter lacks."""
+"""Plain torch on the CPU in the half type of a GPU."""
 KERNEL_DEVICE = REAL or "triton"
 # The half type, whether it uses Triton, and whether it replays steps.
 EMULATED = {
@@ -29,14 +29,8 @@ HALF_ROUNDING = 3 * 2.0**-8
 WORD_ROUNDING = 1e-3
 
 
-def _patch_lang_tensor(tensor, scope, usual=interpreter._patch_lang_tensor):
-    """Triton 3.6's interpreter calls int() on arrays of one number, which NumPy now refuses."""
-    usual(tensor, scope)
-    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-
-if triton.__version__.startswith("3.6."):
-    interpreter._patch_lang_tensor = _patch_lang_tensor
+if triton.knobs.runtime.interpret and triton.__version__.startswith("3.6."):
+    extend_interpreter()
 
 
 def is_webgpu(device):

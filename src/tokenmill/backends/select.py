@@ -18,7 +18,7 @@ def chosen_device(device: str, threads: int | None) -> str:
     return "cpu" if threads is not None else best_device()
 
 
-def open_backend(device: str, threads: int | None) -> Backend:
+def open_backend(device: str, threads: int | None, is_invariant: bool = False) -> Backend:
     kind, _, index = chosen_device(device, threads).partition(":")
     if kind == "cpu":
         from tokenmill.backends.cpu.backend import CpuBackend
@@ -26,6 +26,8 @@ def open_backend(device: str, threads: int | None) -> Backend:
         return CpuBackend(threads)
     if threads is not None and kind != "torch-cpu":
         raise ConfigError(f"threads has no effect on the {kind} device. Leave it out.")
+    if is_invariant and kind not in ("cuda", "rocm"):
+        raise ConfigError(f"batch_invariant holds on cpu, cuda and rocm, but not on {kind}.")
     if kind == "reference":
         from tokenmill.backends.reference.backend import ReferenceBackend
 
@@ -38,7 +40,7 @@ def open_backend(device: str, threads: int | None) -> Backend:
         return IsolatedBackend(kind, int(index or 0))
     from tokenmill.backends.torch.backend import open_torch
 
-    return open_torch(kind, int(index or 0), threads)
+    return open_torch(kind, int(index or 0), threads, is_invariant)
 
 
 @cache

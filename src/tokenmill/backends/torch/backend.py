@@ -12,9 +12,10 @@ import torch
 from tokenmill.backends.gpu_layout import weight_bytes
 from tokenmill.backends.torch import sampling
 from tokenmill.backends.torch.executor import TorchExecutor
+from tokenmill.backends.torch.fusion import varies_with_batch
 from tokenmill.backends.torch.plain import OPERATIONS
 from tokenmill.backends.torch.state import page_bytes
-from tokenmill.backends.torch.target import Target, capture_lock, out_of_memory_as
+from tokenmill.backends.torch.target import Fp8, Target, capture_lock, out_of_memory_as
 from tokenmill.backends.torch.weights import DeviceWeights
 from tokenmill.contracts.backend import Capacity, Footprint, Peers, WeightSource
 from tokenmill.contracts.batch import Batch
@@ -31,13 +32,14 @@ from tokenmill.system import hardware, host
 # A slab of converted weights, and plain attention's scores.
 _WORKING_BYTES = 256_000_000
 _OLDEST_FOR_TRITON = (8, 0)
+_OLDEST_FOR_FP8 = (8, 9)
 # The AMD GPUs that have matrix instructions for bfloat16: CDNA 2 and RDNA 3, or later.
 _AMD_FOR_TRITON = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 # A card with at least so many bytes takes so many prompt tokens in a step.
 _CHUNK_TOKENS = ((60e9, 8192), (15e9, 2048))
 
 
-def open_torch(kind: str, index: int, threads: int | None) -> "TorchBackend":
+def open_torch(kind: str, index: int, threads: int | None, is_invariant: bool = False) -> "TorchBackend":
     if kind == "torch-cpu":
         torch.set_num_threads(threads or host.thread_budget().count)
         return TorchBackend(Target(torch.device("cpu"), torch.float32, False, False), kind)
@@ -52,14 +54,27 @@ def open_torch(kind: str, index: int, threads: int | None) -> "TorchBackend":
             f"The device {kind}:{index} is not available: torch {torch.__version__} {cause}."
         )
     card = torch.cuda.get_device_properties(index)
+    fp8: Fp8 | None
     if kind == "rocm":
         uses_triton, half = card.gcnArchName.startswith(_AMD_FOR_TRITON), torch.bfloat16
+        fp8 = "e4m3fnuz" if card.gcnArchName.startswith("gfx94") else None
     else:
+        fp8 = "e4m3" if (card.major, card.minor) >= _OLDEST_FOR_FP8 else None
         uses_triton = (card.major, card.minor) >= _OLDEST_FOR_TRITON
         half = torch.bfloat16 if uses_triton else torch.float16
     if uses_triton:
         _require_triton(kind)
-    target = Target(torch.device("cuda", index), half, uses_triton, replays=True)
+    elif is_invariant:
+        raise ConfigError(f"batch_invariant needs the Triton kernels, which {card.name} cannot run.")
+    target = Target(
+        torch.device("cuda", index),
+        half,
+        uses_triton,
+        replays=True,
+        vendor="amd" if kind == "rocm" else "nvidia",
+        fp8=fp8,
+        is_invariant=is_invariant,
+    )
     backend = TorchBackend(target, f"{kind}:{index} ({card.name})")
     backend.warms_up = True
     if uses_triton:
@@ -95,6 +110,8 @@ class TorchBackend:
     def __init__(self, target: Target, name: str) -> None:
         self._target = target
         self.description = f"{name}, {'Triton kernels' if target.uses_triton else 'plain torch'}"
+        if target.is_invariant:
+            self.description += ", batch-invariant"
         self.kernels = f"{self.description.partition(' ')[2]} {target.half} {torch.__version__}"
         self.arithmetic = self.kernels
         self.is_software = target.device.type == "cpu"
@@ -114,6 +131,9 @@ class TorchBackend:
     def refusal(self, plan: ModelPlan) -> str | None:
         if plan.cache_format not in ("f16", "q8"):
             return f"a {plan.cache_format} KV cache"
+        ops = (op for program in plan.programs.values() for op in program.ops)
+        if self._target.is_invariant and (op := next(filter(varies_with_batch, ops), None)):
+            return f"{op.title or type(op).__name__} with batch_invariant"
         return OPERATIONS.refusal(plan)
 
     def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:

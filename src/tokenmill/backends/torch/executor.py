@@ -96,7 +96,7 @@ class TorchExecutor:
         self._plan = plan
         self._target = target
         self._model = Model(target, weights, state, rank, all_reduce)
-        fusions = {name: fusions_of(own, plan.state) for name, own in plan.programs.items()}
+        fusions = {name: fusions_of(own) for name, own in plan.programs.items()}
         self._programs = _Programs(self._model, plan, fusions)
         self._outputs: list[torch.Tensor] = []
         self._capacity = capacity

@@ -1,21 +1,19 @@
 """Which operations of a program the Triton kernels take, and which they do together."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tokenmill.backends.torch.inputs import TILE_ROWS
 from tokenmill.ir.ops import Op, Program
 from tokenmill.ir.ops.attention import Attention
 from tokenmill.ir.ops.combine import Combine
+from tokenmill.ir.ops.convolve import Convolve
 from tokenmill.ir.ops.linear import Linear
 from tokenmill.ir.ops.norm import Norm
 from tokenmill.ir.ops.rope import Rope
-from tokenmill.ir.state import StateGroup
 
-_KERNEL_OPTIONS = {"window", "sinks", "softcap", "slopes", "sink_logits", "chunk_mask"}
-# A batch without an image's rows is causal. `FastRun` gives any other to plain torch.
-_KERNEL_OPTIONS |= {"spans_mask"}
-_LARGEST_HEAD = 256
+# The kernel holds a head of the result in registers, and of the queries in shared memory.
+_LARGEST_VALUE, _LARGEST_KEY = 512, 576
 WIDEST_NORM = 16384
 
 
@@ -23,8 +21,8 @@ WIDEST_NORM = 16384
 class Fusions:
     """Which operations run as one kernel. The keys are the sources of their results."""
 
-    attentions: dict[int, tuple[Rope, Rope] | None] = field(default_factory=dict)
-    """The attentions that the kernel takes, with the RoPE of queries and keys that it does too."""
+    ropes: dict[int, tuple[Rope, Rope]] = field(default_factory=dict)
+    """The RoPE of queries and keys that an attention does first."""
     sums: dict[int, Combine] = field(default_factory=dict)
     """The addition that a norm does first."""
     absorbed: set[int] = field(default_factory=set)
@@ -32,7 +30,7 @@ class Fusions:
     """Values that one product alone reads, which may be held in the type that it wants."""
 
 
-def fusions_of(program: Program, state: Sequence[StateGroup]) -> Fusions:
+def fusions_of(program: Program) -> Fusions:
     makers = {value.source: op for op in program.ops for value in op.outputs()}
     readers: defaultdict[int, list[Op | None]] = defaultdict(list)
     for op in program.ops:
@@ -51,30 +49,35 @@ def fusions_of(program: Program, state: Sequence[StateGroup]) -> Fusions:
             assert isinstance(op, Combine)
             found.sums[first.out.source] = op
             found.absorbed.add(op.out.source)
-        if isinstance(op, Attention) and _is_paged(op, state):
-            found.attentions[op.out.source] = ropes = _ropes_of(op, makers, readers)
-            found.absorbed.update(rope.out.source for rope in ropes or ())
+        if isinstance(op, Attention) and (ropes := _ropes_of(op, makers, readers)):
+            found.ropes[op.out.source] = ropes
+            found.absorbed.update(rope.out.source for rope in ropes)
     return found
 
 
-def _is_paged(op: Attention, state: Sequence[StateGroup]) -> bool:
-    """Whether the kernel of paged attention takes it."""
-    options = {option for option, is_used in op.options().items() if is_used}
-    fits = options <= _KERNEL_OPTIONS and op.style.head_size <= _LARGEST_HEAD
-    return fits and op.slot is not None and state[op.slot.group].format == "f16"
+def has_kernel(op: Attention | Convolve) -> bool:
+    if isinstance(op, Convolve):
+        return (op.taps - 1) * op.dilation <= TILE_ROWS
+    return op.style.out_size <= _LARGEST_VALUE and op.style.head_size <= _LARGEST_KEY
+
+
+def varies_with_batch(op: Op) -> bool:
+    """Whether plain torch does its sums, in an order that may depend on the other rows."""
+    if isinstance(op, Attention | Convolve):
+        return not has_kernel(op)
+    return op.topic in ("sparse", "streams") or (isinstance(op, Norm) and op.group > WIDEST_NORM)
 
 
 def _ropes_of(
     op: Attention, makers: dict[int, Op], readers: dict[int, list[Op | None]]
 ) -> tuple[Rope, Rope] | None:
-    assert op.queries is not None and op.keys is not None
+    if op.queries is None or op.keys is None or not has_kernel(op):
+        return None
     queries, keys = makers[op.queries.source], makers[op.keys.source]
     if not (isinstance(queries, Rope) and isinstance(keys, Rope)):
         return None
     are_private = all(len(readers[rope.out.source]) == 1 for rope in (queries, keys))
-    are_alike = (
-        queries.rotation == keys.rotation and queries.pairs_neighbours == keys.pairs_neighbours
-    )
+    forms = {(r.rotation, r.pairs_neighbours, r.offset, r.head_size) for r in (queries, keys)}
+    are_alike = len(forms) == 1 and queries.head_size == op.style.head_size
     are_whole = (queries.out, keys.out) == (op.queries, op.keys)
-    fits = are_private and are_alike and are_whole and not (queries.offset or keys.offset)
-    return (queries, keys) if fits else None
+    return (queries, keys) if are_private and are_alike and are_whole else None

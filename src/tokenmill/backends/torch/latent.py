@@ -1,12 +1,10 @@
 """The operations around latent attention, in plain torch."""
 
-from collections.abc import Sequence
-
 import torch
 
 from tokenmill.backends.torch.plain import OPERATIONS
 from tokenmill.backends.torch.run import Run
-from tokenmill.backends.torch.weights import DeviceMatrix
+from tokenmill.backends.torch.weights import dequantized
 from tokenmill.ir.ops.concatenate import Concatenate
 from tokenmill.ir.ops.grouped_linear import GroupedLinear
 
@@ -18,17 +16,8 @@ def _concatenate(run: Run, op: Concatenate) -> torch.Tensor:
 
 @OPERATIONS.runs(GroupedLinear)
 def _grouped_linear(run: Run, op: GroupedLinear) -> torch.Tensor:
-    matrices = _dequantized(run.model.weights.matrices[op.weight]).unflatten(0, (op.groups, -1))
+    matrices = dequantized(run.model.weights.matrices[op.weight]).unflatten(0, (op.groups, -1))
     groups = run.read(op.x).unflatten(1, (op.groups, -1))
     inputs, passed = groups.split([matrices.shape[2], op.passed], dim=2)
     products = torch.einsum("rgi,goi->rgo", inputs.to(matrices.dtype), matrices)
     return torch.cat([products.float(), passed], dim=2).flatten(1)
-
-
-def _dequantized(parts: Sequence[DeviceMatrix]) -> torch.Tensor:
-    """The whole matrix, with its columns in the order of the inputs."""
-    pieces = []
-    for part in parts:
-        values = part.values(slice(None)).to(parts[0].input_type)
-        pieces.append(values if part.order is None else values[:, part.order.argsort()])
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

@@ -19,6 +19,8 @@ from tokenmill.contracts.sampling import (
 # Bounds the memory of sorting, and of log probabilities.
 _ROWS_AT_ONCE = 32
 BYTES_A_LOGIT = 88 * _ROWS_AT_ONCE
+# The kernels need 12 bytes for a logit.
+_KERNEL_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,10 @@ def sample(logits: torch.Tensor, sampling: SamplingMetadata, target: Target) -> 
     tokens = torch.where(is_valid, tokens, INVALID_LOGITS)
     results = [tokens]
     if (most := int(rules["top_logprobs"].max(initial=-1))) >= 0:
-        pairs = zip(logits.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True)
-        results += map(torch.cat, zip(*(_scored(*pair, most) for pair in pairs), strict=True))
+        step = _KERNEL_ROWS if target.uses_triton else _ROWS_AT_ONCE
+        pairs = zip(logits.split(step), tokens.split(step), strict=True)
+        scored = (_scored(*pair, most, target) for pair in pairs)
+        results += map(torch.cat, zip(*scored, strict=True))
     on_host = [result.to("cpu", non_blocking=target.is_cuda) for result in results]
     return Sampled(
         tokens,
@@ -106,21 +110,20 @@ def _favouring_timestamps(logits: torch.Tensor, first: torch.Tensor) -> torch.Te
 
 def _chosen(logits: torch.Tensor, rules: Records, target: Target) -> torch.Tensor:
     is_random = rules["temperature"] >= np.float32(GREEDY_TEMPERATURE)
-    is_filtered = (rules["top_k"] > 0) | (rules["top_p"] < 1) | (rules["min_p"] > 0)
-    is_filtered = is_random & (is_filtered | (rules["typical_p"] > 0))
     uniforms = np.zeros(len(rules), np.float64 if target.widest == torch.float64 else np.float32)
     for row in np.flatnonzero(is_random):
         uniforms[row] = uniform(int(rules["seed"][row]), int(rules["position"][row]))
-    kinds = [(is_filtered, True)]
     if target.uses_triton:
-        from tokenmill.backends.torch.kernels.sampling import draw
+        from tokenmill.backends.torch.kernels.sampling import RULES, draw
 
-        temperatures = np.where(is_filtered, np.float32(0), rules["temperature"])
-        tokens = draw(logits, target.upload(temperatures), target.upload(uniforms))
-    else:
-        tokens = logits.argmax(dim=1)
-        kinds.append((is_random & ~is_filtered, False))
-    for is_of_kind, sorts in kinds:
+        columns = target.upload(np.column_stack([*(rules[name] for name in RULES), uniforms]))
+        pairs = zip(logits.split(_KERNEL_ROWS), columns.split(_KERNEL_ROWS), strict=True)
+        drawn = [draw(*pair) for pair in pairs]
+        return drawn[0] if len(drawn) == 1 else torch.cat(drawn)
+    is_filtered = (rules["top_k"] > 0) | (rules["top_p"] < 1) | (rules["min_p"] > 0)
+    is_filtered = is_random & (is_filtered | (rules["typical_p"] > 0))
+    tokens = logits.argmax(dim=1)
+    for is_of_kind, sorts in ((is_filtered, True), (is_random & ~is_filtered, False)):
         every = np.flatnonzero(is_of_kind)
         for start in range(0, len(every), _ROWS_AT_ONCE):
             rows = every[start : start + _ROWS_AT_ONCE]
@@ -166,7 +169,11 @@ def _is_typical(weights: torch.Tensor, typical_p: torch.Tensor) -> torch.Tensor:
     return (distances <= ranked.gather(1, last)) | (typical_p == 0)
 
 
-def _scored(logits: torch.Tensor, tokens: torch.Tensor, most: int) -> list[torch.Tensor]:
+def _scored(logits: torch.Tensor, tokens: torch.Tensor, most: int, target: Target) -> list[torch.Tensor]:
+    if target.uses_triton:
+        from tokenmill.backends.torch.kernels.sampling import score
+
+        return score(logits, tokens, most)
     listed = tokens.clamp(min=0)[:, None]
     if most:
         listed = torch.cat([listed, logits.sort(descending=True, stable=True)[1][:, :most]], dim=1)

@@ -4,11 +4,13 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+Fp8 = Literal["e4m3", "e4m3fnuz"]
 
 capture_lock = threading.Lock()
 """While a CUDA graph is captured, no thread may wait for the whole device or empty its cache."""
@@ -33,6 +35,17 @@ class Target:
     uses_triton: bool
     replays: bool
     """Whether small steps have fixed shapes and run ahead. On CUDA they are then graphs."""
+    vendor: Literal["nvidia", "amd"] | None = None
+    """Whose card Triton compiles for. None in its interpreter."""
+    fp8: Fp8 | None = None
+    """The 8-bit floats that its tensor cores multiply."""
+    is_invariant: bool = False
+    """Whether every sum has one order for any batch, even where another would be quicker."""
+
+    @property
+    def kernel_options(self) -> dict[str, int]:
+        """Triton would choose AMD's matrix instruction, and so the order of sums, by the tile."""
+        return {"matrix_instr_nonkdim": 16} if self.vendor == "amd" else {}
 
     @property
     def is_cuda(self) -> bool:

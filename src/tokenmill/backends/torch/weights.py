@@ -1,4 +1,8 @@
-"""A model's weights on the device, in the layouts of `gpu_layout`."""
+"""A model's weights on the device, in the layouts of `gpu_layout`.
+
+Only the bytes of a block of nibbles lie otherwise: byte j is followed by byte j + 32, so that the
+16-bit word j holds the columns j, j + 64, j + 32 and j + 96. `kernels/decoding.py` says why.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,15 +10,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from tokenmill.backends.gpu_layout import BLOCK, Layout
+from tokenmill.backends.gpu_layout import BLOCK, Coding, Layout
 from tokenmill.backends.torch.target import Target
 from tokenmill.contracts.backend import WeightPart, WeightSource
 from tokenmill.ir.weights import WeightSpec, unstacked
 from tokenmill.system.progress import progress_bar
 
-FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+FLOAT_TYPES: dict[Coding, torch.dtype] = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Bounds the memory that a plain product needs for weights that it must first convert.
 _SLAB_VALUES = 1 << 22
+
+Adapters = tuple[tuple[str, str] | None, ...]
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,15 @@ def joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.cat([part.float() for part in parts], dim=1)
 
 
+def dequantized(parts: Sequence[DeviceMatrix]) -> torch.Tensor:
+    """The whole matrix, with its columns in the order of the inputs."""
+    pieces = []
+    for part in parts:
+        values = part.values(slice(None)).to(parts[0].input_type)
+        pieces.append(values if part.order is None else values[:, part.order.argsort()])
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
 def _decoded(codes: torch.Tensor, coding: str) -> torch.Tensor:
     """8-bit floats go through half floats, which every device has."""
     if coding in FLOAT_TYPES:
@@ -76,12 +91,16 @@ def _decoded(codes: torch.Tensor, coding: str) -> torch.Tensor:
     if coding == "u8":
         return codes
     if coding == "u4":
-        blocks = codes.reshape(len(codes), codes.shape[1] * 2 // BLOCK, 1, BLOCK // 2)
+        blocks = codes.unflatten(1, (codes.shape[1] * 2 // BLOCK, BLOCK // 4, 2)).mT
         return torch.cat([blocks & 15, blocks >> 4], dim=2).flatten(1)
     bits = codes.to(torch.int16)
     if coding == "e5m2":
         return (bits << 8).view(torch.float16)
     return ((bits & 127) << 7 | (bits & 128) << 8).view(torch.float16) * 256
+
+
+def _fill(matrix: DeviceMatrix, values: torch.Tensor) -> None:
+    matrix.arrays["codes"].view(matrix.input_type)[:, : values.shape[1]] = values
 
 
 class DeviceWeights:
@@ -98,6 +117,8 @@ class DeviceWeights:
         self.vectors: dict[str, torch.Tensor] = {}
         self.matrices: dict[str, list[DeviceMatrix]] = {}
         self.stacks: dict[str, DeviceStack] = {}
+        self._expanded: dict[str, DeviceMatrix] = {}
+        self._adapters: dict[Adapters, tuple[DeviceMatrix, DeviceMatrix]] = {}
         with progress_bar("Loading weights", len(specs), "tensor", shown=not is_blank) as progress:
             for name, spec in specs.items():
                 if spec.columns is None:
@@ -115,8 +136,44 @@ class DeviceWeights:
                     self.stacks[name] = self._stack(members)
                 progress.update()
 
-    def are_contiguous(self, *stacks: str) -> bool:
-        return all(self.stacks[name].contiguous is not None for name in stacks)
+    def expanded(self, name: str) -> DeviceMatrix:
+        """A matrix in floats and in one part, for a kernel that cannot take it as it is stored."""
+        if name not in self._expanded:
+            values = dequantized(self.matrices[name])
+            self._expanded[name] = self._blank_floats(*values.shape)
+            _fill(self._expanded[name], values)
+        return self._expanded[name]
+
+    def adapter_stacks(self, adapters: Adapters) -> tuple[DeviceMatrix, DeviceMatrix]:
+        """The down and the up matrices of a `LoRA`, with zeros up to the highest rank.
+
+        The first call makes them, and puts their members in place of the single matrices.
+        """
+        if adapters not in self._adapters:
+            stacks = []
+            for side in range(2):
+                names = {index: pair[side] for index, pair in enumerate(adapters) if pair}
+                members = {index: dequantized(self.matrices[name]) for index, name in names.items()}
+                shape = np.max([member.shape for member in members.values()], axis=0).tolist()
+                stack = self._blank_floats(len(adapters), *shape)
+                for index, values in members.items():
+                    codes = stack.arrays["codes"][index, : len(values)]
+                    layout = replace(stack.layout, columns=values.shape[1])
+                    member = replace(stack, layout=layout, arrays={"codes": codes})
+                    _fill(member, values)
+                    self.matrices[names[index]] = [member]
+                stacks.append(stack)
+            self._adapters[adapters] = stacks[0], stacks[1]
+        return self._adapters[adapters]
+
+    def _blank_floats(self, *shape: int) -> DeviceMatrix:
+        """Its rows are padded only to the steps of the kernel, which are short for few columns."""
+        (*rows, columns), target = shape, self._target
+        step = min(BLOCK, max(16, 1 << (columns - 1).bit_length()))
+        codes = torch.zeros((*rows, columns + -columns % step), dtype=target.half, device=target.device)
+        coding = next(name for name, kind in FLOAT_TYPES.items() if kind == target.half)
+        arrays, levels = {"codes": codes.view(torch.uint8)}, codes.new_empty(0)
+        return DeviceMatrix(Layout(coding, columns), arrays, None, target.half, levels)
 
     def _stack(self, members: list[list[DeviceMatrix]]) -> DeviceStack:
         """Where the members can be made contiguous, each becomes a view of the whole."""
@@ -151,9 +208,18 @@ class DeviceWeights:
         matrix, start = self._zeros(layout, part), 0
         for slab in part.slabs():
             for name, packed in layout.pack(slab).items():
-                matrix.arrays[name][start : start + len(slab)] = torch.from_numpy(packed)
+                own = torch.from_numpy(packed).to(self._target.device)
+                arranged = self._arranged(own, layout) if name == "codes" else own
+                matrix.arrays[name][start : start + len(slab)] = arranged
             start += len(slab)
         return matrix
+
+    def _arranged(self, codes: torch.Tensor, layout: Layout) -> torch.Tensor:
+        if layout.coding == "u4":
+            return codes.unflatten(1, (-1, 2, BLOCK // 4)).mT.flatten(1)
+        if layout.coding == "e4m3" and self._target.fp8 == "e4m3fnuz":
+            return codes.masked_fill(codes == 0x80, 0)  # AMD reads the bits of -0 as NaN.
+        return codes
 
     def _zeros(self, layout: Layout, part: WeightPart) -> DeviceMatrix:
         target = self._target

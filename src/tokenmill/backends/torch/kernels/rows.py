@@ -1,17 +1,14 @@
-"""Kernels that treat each row alone: add and norm, gate, and rotate and store."""
-
-from collections.abc import Sequence
+"""Kernels that treat each row alone: norms, activations and sums."""
 
 import torch
 import triton
 import triton.language as tl
 
 from tokenmill.backends.torch.inputs import Inputs
+from tokenmill.ir.ops import Activation
 from tokenmill.ir.ops.norm import Norm
-from tokenmill.ir.state import PAGE_TOKENS
 
-GATES = ("silu", "gelu_tanh")
-_GATE_COLUMNS = 1024
+_COLUMNS_AT_ONCE = 1024
 
 
 def norm(
@@ -43,7 +40,7 @@ def norm(
             GROUP=op.group,
             CENTERS=op.centers,
             LANES=lanes,
-            num_warps=8 if lanes > 2048 else 4,
+            num_warps=min(16, max(1, lanes // 512)),
         )
     return out, total
 
@@ -82,143 +79,205 @@ def _norm(
     tl.store(out + row * WIDTH + columns, values, exists)
 
 
-def gate(x: torch.Tensor, function: str, kind: torch.dtype) -> torch.Tensor:
-    width = x.shape[1] // 2
+def activate(
+    x: torch.Tensor,
+    function: Activation,
+    kind: torch.dtype,
+    *,
+    is_gated: bool = False,
+    row_factors: torch.Tensor | None = None,
+    before: float = 1.0,
+    after: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+) -> torch.Tensor:
+    """function(x * before) * after. If it is gated, the second half of x multiplies that."""
+    width = x.shape[1] // 2 if is_gated else x.shape[1]
     out = x.new_empty((len(x), width), dtype=kind)
     if len(x):
-        grid = (len(x), triton.cdiv(width, _GATE_COLUMNS))
-        _gate[grid](x, out, x.stride(0), WIDTH=width, FUNCTION=function, LANES=_GATE_COLUMNS)
+        _activate[(len(x), triton.cdiv(width, _COLUMNS_AT_ONCE))](
+            x,
+            row_factors,
+            out,
+            x.stride(0),
+            float(before),
+            float(after),
+            WIDTH=width,
+            FUNCTION=function,
+            IS_GATED=is_gated,
+            LIMIT=limit,
+            UP_OFFSET=up_offset,
+            LANES=_COLUMNS_AT_ONCE,
+        )
     return out
 
 
 @triton.jit
-def _gate(
+def _activate(
     x: tl.tensor,
+    row_factors: tl.tensor,
     out: tl.tensor,
     stride: int,
+    before: float,
+    after: float,
     WIDTH: tl.constexpr,
     FUNCTION: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
-    gates = tl.load(x + row * stride + columns, columns < WIDTH, 0.0).to(tl.float32)
-    up = tl.load(x + row * stride + WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    inner = gates
-    if FUNCTION == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z.
-        inner = 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates)
-    tl.store(out + row * WIDTH + columns, gates * tl.sigmoid(inner) * up, columns < WIDTH)
+    if row_factors is not None:
+        before *= tl.load(row_factors + row)
+    values = tl.load(x + row * stride + columns, columns < WIDTH, 0.0).to(tl.float32) * before
+    if LIMIT is not None:
+        values = tl.where(values > LIMIT, LIMIT, values)
+    values = activated(values, FUNCTION) * after
+    if IS_GATED:
+        up = tl.load(x + row * stride + WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        up *= before
+        if LIMIT is not None:
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        values *= up + UP_OFFSET
+    tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
 
 
-def rotate_and_store(
-    projected: Sequence[torch.Tensor],
-    rotation: torch.Tensor | None,
-    pairs_neighbours: bool,
-    cache: torch.Tensor,
-    inputs: Inputs,
-    group: int,
-    kind: torch.dtype,
-) -> torch.Tensor:
-    """Applies RoPE, stores the keys and values in the cache, and returns the queries."""
-    queries, table, extra = projected[0], inputs.table(group), inputs.extra_pages(group)
-    kv_heads, size = cache.shape[2], cache.shape[4]
-    heads, out = queries.shape[1] // size, queries.new_empty(queries.shape, dtype=kind)
-    _rotate_and_store[(len(queries), heads + kv_heads)](
-        *projected,
-        rotation,
-        cache,
-        table,
-        extra,
-        inputs.arrays["sequences"],
-        inputs.arrays["places"],
-        out,
-        *(tensor.stride(0) for tensor in projected),
-        cache.stride(0),
-        table.stride(0),
-        0 if extra is None else extra.shape[1],
-        HEADS=heads,
-        KV_HEADS=kv_heads,
-        SIZE=size,
-        ROTATED=0 if rotation is None else rotation.shape[1],
-        NEIGHBOURS=pairs_neighbours,
-        PAGE=PAGE_TOKENS,
-        LANES=triton.next_power_of_2(size),
-        num_warps=1,
-    )
+@triton.jit
+def activated(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    """Series stand in where a difference from 1 would lose the digits."""
+    if FUNCTION == "silu":
+        x *= _sigmoid(x)
+    elif FUNCTION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif FUNCTION == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z.
+        x *= _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif FUNCTION == "quick_gelu":
+        x *= _sigmoid(1.702 * x)
+    elif FUNCTION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif FUNCTION == "relu_squared":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif FUNCTION == "tanh":
+        square = tl.minimum(x * x, 1.0)
+        series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+        x = tl.where(square < 0.04, series, 2 * _sigmoid(2 * x) - 1)
+    elif FUNCTION == "sigmoid":
+        x = _sigmoid(x)
+    elif FUNCTION == "exp":
+        x = tl.exp(x)
+    elif FUNCTION == "softplus":
+        small = tl.exp(-tl.abs(x))
+        ratio = small / (2 + small)  # log(1 + small) is 2 atanh(ratio).
+        series = 2 * ratio * (1 + ratio * ratio * (1 / 3 + ratio * ratio / 5))
+        x = tl.where(x < 0, 0.0, x) + tl.where(small < 0.2, series, tl.log(1 + small))
+    else:
+        tl.static_assert(FUNCTION == "identity")
+    return x
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, small, 1.0) / (1 + small)
+
+
+def sum_parts(parts: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+    """Sums [row, part, column] over the parts, in their order. weights: [row, part]."""
+    rows, count, width = parts.shape
+    out = parts.new_empty((rows, width))
+    if rows:
+        _sum_parts[(rows, triton.cdiv(width, _COLUMNS_AT_ONCE))](
+            parts,
+            weights,
+            out,
+            parts.stride(0) // width,
+            parts.stride(1) // width,
+            COUNT=count,
+            WIDTH=width,
+            LANES=_COLUMNS_AT_ONCE,
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["row_step", "part_step"])
+def _sum_parts(
+    parts: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    row_step: int,
+    part_step: int,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    total = tl.zeros((LANES,), tl.float32)
+    for index in tl.static_range(COUNT):
+        own = parts + (row * row_step + index * part_step) * WIDTH
+        part = tl.load(own + columns, columns < WIDTH, 0.0)
+        if weights is not None:
+            part *= tl.load(weights + row * COUNT + index)
+        total += part
+    tl.store(out + row * WIDTH + columns, total, columns < WIDTH)
+
+
+def sum_groups(x: torch.Tensor, group: int) -> torch.Tensor:
+    out = x.new_empty((len(x), x.shape[1] // group), dtype=torch.float32)
+    if len(x):
+        lanes = triton.next_power_of_2(group)
+        _sum_groups[out.shape](x, out, x.stride(0), GROUP=group, LANES=lanes, num_warps=1)
     return out
 
 
 @triton.jit
-def _rotated(
-    head: tl.tensor,
-    rotation: tl.tensor,
-    row: tl.tensor,
-    SIZE: tl.constexpr,
-    ROTATED: tl.constexpr,
-    NEIGHBOURS: tl.constexpr,
-    LANES: tl.constexpr,
-) -> tl.tensor:
-    lanes = tl.arange(0, LANES)
-    values = tl.load(head + lanes, lanes < SIZE, 0.0).to(tl.float32)
-    if ROTATED > 0:
-        if NEIGHBOURS:
-            angle, partner, is_first = lanes // 2, lanes ^ 1, lanes % 2 == 0
-        else:
-            angle, is_first = lanes % (ROTATED // 2), lanes < ROTATED // 2
-            partner = tl.where(is_first, lanes + ROTATED // 2, angle)
-        turns = lanes < ROTATED
-        cosine = tl.load(rotation + row * ROTATED + angle, turns, 1.0)
-        sine = tl.load(rotation + row * ROTATED + ROTATED // 2 + angle, turns, 0.0)
-        other = tl.load(head + partner, turns, 0.0).to(tl.float32)
-        values = values * cosine + tl.where(is_first, -other, other) * sine
-    return values
+def _sum_groups(
+    x: tl.tensor, out: tl.tensor, stride: int, GROUP: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    row, group, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, LANES)
+    values = tl.load(x + row * stride + group * GROUP + lanes, lanes < GROUP, 0.0)
+    tl.store(out + row * tl.num_programs(1) + group, tl.sum(values.to(tl.float32)))
 
 
-@triton.jit
-def _rotate_and_store(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    rotation: tl.tensor,
-    cache: tl.tensor,
-    table: tl.tensor,
-    extra_pages: tl.tensor,
+def mean_rows(x: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+    arrays = inputs.arrays
+    out = x.new_empty((len(arrays["out_rows"]), x.shape[1]), dtype=torch.float32)
+    if len(out):
+        _mean_rows[(len(out), triton.cdiv(x.shape[1], 128))](
+            x,
+            arrays["out_rows"],
+            arrays["sequences"],
+            arrays["row_starts"],
+            out,
+            x.stride(0),
+            WIDTH=x.shape[1],
+            ROWS=32,
+            LANES=128,
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["out_rows", "sequences", "row_starts"])
+def _mean_rows(
+    x: tl.tensor,
+    out_rows: tl.tensor,
     sequences: tl.tensor,
-    places: tl.tensor,
+    row_starts: tl.tensor,
     out: tl.tensor,
-    query_stride: int,
-    key_stride: int,
-    value_stride: int,
-    page_stride: int,
-    table_stride: int,
-    extra_count: int,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROTATED: tl.constexpr,
-    NEIGHBOURS: tl.constexpr,
-    PAGE: tl.constexpr,
+    stride: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    row, head, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, LANES)
-    if head < HEADS:
-        given = queries + row * query_stride + head * SIZE
-        query = _rotated(given, rotation, row, SIZE, ROTATED, NEIGHBOURS, LANES)
-        tl.store(out + (row * HEADS + head) * SIZE + lanes, query, lanes < SIZE)
-    else:
-        own, place = head - HEADS, tl.load(places + row)
-        page = tl.load(table + tl.load(sequences + row) * table_stride + place // PAGE)
-        within = (own * PAGE + place % PAGE) * SIZE + lanes
-        slot = cache + page.to(tl.int64) * page_stride + within
-        key = _rotated(
-            keys + row * key_stride + own * SIZE, rotation, row, SIZE, ROTATED, NEIGHBOURS, LANES
-        )
-        tl.store(slot, key, lanes < SIZE)
-        value = tl.load(values + row * value_stride + own * SIZE + lanes, lanes < SIZE)
-        tl.store(slot + KV_HEADS * PAGE * SIZE, value.to(tl.float32), lanes < SIZE)
-        if extra_pages is not None:
-            for index in range(extra_count):
-                extra = tl.load(extra_pages + row * extra_count + index)
-                copy = cache + extra.to(tl.int64) * page_stride + within
-                is_wanted = (lanes < SIZE) & (extra >= 0)
-                tl.store(copy, key, is_wanted)
-                tl.store(copy + KV_HEADS * PAGE * SIZE, value.to(tl.float32), is_wanted)
+    own, columns = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    start = tl.load(out_rows + own)
+    stop = tl.load(row_starts + tl.load(sequences + start) + 1)
+    following = tl.load(out_rows + own + 1, own + 1 < tl.num_programs(0), 0)
+    stop = tl.where(following > start, tl.minimum(stop, following), stop)
+    total = tl.zeros((ROWS, LANES), tl.float32)
+    for first in range(start, stop, ROWS):
+        rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        exists = (rows < stop) & (columns < WIDTH)[None, :]
+        total += tl.load(x + rows * stride + columns[None, :], exists, 0.0).to(tl.float32)
+    mean = tl.sum(total, 0) / tl.maximum(stop - start, 1)
+    tl.store(out + own.to(tl.int64) * WIDTH + columns, mean, columns < WIDTH)
