@@ -232,6 +232,10 @@ def main() -> None:
         "q4": partial(Ours, shape, open_backend(name, None), "q4"),
         "transformers": partial(Theirs, shape, device),
     }
+    if device.type == "cuda":
+        invariant = open_backend(name, None, is_invariant=True)
+        for own in ("bf16", "q4"):
+            engines[f"{own}, batch invariant"] = partial(Ours, shape, invariant, own)
     for label, make in engines.items():
         figures[label] = measure(make, arguments)
         figures["targets"] = targets(figures)

@@ -141,6 +141,8 @@ def report(card_name):
 
 
 if __name__ == "__main__":
-    print(f"{'card':7}{'kernel':18}{'layer, rows':34} instructions registers spills  shared  a weight")
+    print(
+        f"{'card':7}{'kernel':18}{'layer, rows':34} instructions registers spills  shared  a weight"
+    )
     faults = [fault for name in sys.argv[1:] or CARDS for fault in report(name)]
     sys.exit("\n".join(faults) or 0)

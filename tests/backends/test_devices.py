@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +19,6 @@ from tests.support.executors import load_executor, logits_in_chunks, relative_er
 from tests.support.faults import core_of
 from tokenmill import ConfigError, EngineDeadError, ModelLoadError
 from tokenmill.backends import select
-from tokenmill.backends.torch import kernels
 from tokenmill.backends.wgpu import isolation
 from tokenmill.backends.wgpu.gpu import SECONDS_A_SUBMISSION, Gpu
 from tokenmill.system import hardware

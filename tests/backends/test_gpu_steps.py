@@ -139,7 +139,7 @@ def test_no_kernel_compiles_after_the_warm_up(
 
 @pytest.fixture
 def warming(monkeypatch):
-    def opener(device, threads):
+    def opener(device, threads, *_):
         backend = open_device(device, threads)
         if device == "torch-graphs":
             backend.warms_up = True
@@ -212,7 +212,7 @@ def test_a_larger_card_takes_larger_chunks(card, memory, tokens):
 
 @pytest.mark.parametrize(("given", "tokens"), [(None, 700), (20, 20)])
 def test_the_devices_chunk_is_the_default(tiny, monkeypatch, given, tokens):
-    def opener(device, threads):
+    def opener(device, *_):
         backend = open_device(device)
         backend.chunk_tokens = 700
         return backend

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.devices import HALF_DEVICE, OTHER_DEVICES, REAL, is_webgpu
+from tests.support.devices import HALF_DEVICE, KERNEL_DEVICE, OTHER_DEVICES, REAL, is_webgpu
 from tokenmill.ir.ops.all_gather import AllGather
 from tokenmill.ir.ops.all_reduce import AllReduce
 from tokenmill.native import _native
@@ -51,6 +51,8 @@ def _is_slow_when_emulated(item):
 
 
 def _applies(item):
+    if item.path.name == "test_kernels.py" and item.path.parent.name == "conformance":
+        return KERNEL_DEVICE.startswith(("triton", "cuda", "rocm"))
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     device = parameters.get("device")
     if item.path.parent.name != "conformance" or device not in (*OTHER_DEVICES, HALF_DEVICE):

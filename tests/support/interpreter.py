@@ -23,6 +23,12 @@ def _patch_lang_tensor(tensor, scope, usual=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
+def _patch_lang_core(lang, scope, usual=interpreter._patch_lang_core):
+    """Its table from each type to itself lacks AMD's 8-bit floats."""
+    usual(lang, scope)
+    scope.set_attr(lang.dtype, "to_ir", lambda self, builder: self)
+
+
 def _launch(executor, *arguments, usual=interpreter.GridExecutor.__call__, **named):
     _patched_languages.clear()
     usual(executor, *arguments, **named)
@@ -44,7 +50,9 @@ def _numbers(handle):
 def _rounded(numbers, kind):
     """The interpreter holds narrow floats as their bits."""
     held = interpreter._get_np_dtype(kind.scalar)
-    return TensorHandle(numbers.astype(NARROW_FLOATS.get(kind.scalar.name, held)).view(held), kind.scalar)
+    return TensorHandle(
+        numbers.astype(NARROW_FLOATS.get(kind.scalar.name, held)).view(held), kind.scalar
+    )
 
 
 def _cast(builder, source, kind, rounding=None):
@@ -106,6 +114,7 @@ def _inline_ptx(builder, text, constraints, arguments, kinds, is_pure, pack):
 
 def extend_interpreter():
     interpreter._patch_lang_tensor = _patch_lang_tensor
+    interpreter._patch_lang_core = _patch_lang_core
     interpreter.GridExecutor.__call__ = _launch
     interpreter.InterpretedFunction.__call__ = _call
     builder = interpreter.interpreter_builder

@@ -183,6 +183,9 @@ class EngineConfig:
             le=2**16,
         ),
     ] = None
+    batch_invariant: Annotated[
+        bool, Option("Give the same bits under any load on a GPU too, which may be slower.")
+    ] = False
 
     def asjson(self, *, with_secrets: bool = False) -> str:
         """Unless `with_secrets` is set, `***` stands for the credentials in URLs."""

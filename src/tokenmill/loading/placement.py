@@ -42,7 +42,7 @@ def place(options: LoadOptions, plan: ModelPlan) -> Placement:
     device = chosen_device(options.device, options.threads)
     if rank_count(options.config) > 1:
         return _place_on_ranks(options, plan, device)
-    backend = open_backend(device, options.threads)
+    backend = open_backend(device, options.threads, options.config.batch_invariant)
     if (refused := backend.refusal(plan)) is not None:
         if options.device != "auto":
             raise ModelLoadError(f"The device {device} cannot run {refused}. Use another device.")
@@ -105,7 +105,7 @@ def _place_on_ranks(options: LoadOptions, plan: ModelPlan, device: str) -> Place
     if config.tensor_parallel_address is not None:
         launcher = waiting_launcher(config.tensor_parallel_address)
     settings = _rank_settings(options, device, launcher)
-    local = open_backend(device, settings["threads"])
+    local = open_backend(device, settings["threads"], config.batch_invariant)
     draft_role = "draft" if config.shard_draft_model else None
     if stages == 1:
         ranks = Ranks(local, shards, lambda: launcher.take(shards - 1), settings)

@@ -58,7 +58,8 @@ def join(
             adapter=order["adapter"],
             mmproj=order["mmproj"],
         )
-        return open_backend(own_device, own_threads), describe(options, resolve(options)).models
+        backend = open_backend(own_device, own_threads, config.batch_invariant)
+        return backend, describe(options, resolve(options)).models
 
     def serve_leader(leader: Link) -> Link | None:
         """Returns the first rank of a pipeline stage, if the leader hands this one over to it."""

@@ -39,7 +39,9 @@ _AMD_FOR_TRITON = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 _CHUNK_TOKENS = ((60e9, 8192), (15e9, 2048))
 
 
-def open_torch(kind: str, index: int, threads: int | None, is_invariant: bool = False) -> "TorchBackend":
+def open_torch(
+    kind: str, index: int, threads: int | None, is_invariant: bool = False
+) -> "TorchBackend":
     if kind == "torch-cpu":
         torch.set_num_threads(threads or host.thread_budget().count)
         return TorchBackend(Target(torch.device("cpu"), torch.float32, False, False), kind)
@@ -65,7 +67,9 @@ def open_torch(kind: str, index: int, threads: int | None, is_invariant: bool = 
     if uses_triton:
         _require_triton(kind)
     elif is_invariant:
-        raise ConfigError(f"batch_invariant needs the Triton kernels, which {card.name} cannot run.")
+        raise ConfigError(
+            f"batch_invariant needs the Triton kernels, which {card.name} cannot run."
+        )
     target = Target(
         torch.device("cuda", index),
         half,

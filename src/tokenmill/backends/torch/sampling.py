@@ -169,7 +169,9 @@ def _is_typical(weights: torch.Tensor, typical_p: torch.Tensor) -> torch.Tensor:
     return (distances <= ranked.gather(1, last)) | (typical_p == 0)
 
 
-def _scored(logits: torch.Tensor, tokens: torch.Tensor, most: int, target: Target) -> list[torch.Tensor]:
+def _scored(
+    logits: torch.Tensor, tokens: torch.Tensor, most: int, target: Target
+) -> list[torch.Tensor]:
     if target.uses_triton:
         from tokenmill.backends.torch.kernels.sampling import score
 

@@ -16,7 +16,11 @@ from tokenmill.contracts.backend import WeightPart, WeightSource
 from tokenmill.ir.weights import WeightSpec, unstacked
 from tokenmill.system.progress import progress_bar
 
-FLOAT_TYPES: dict[Coding, torch.dtype] = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+FLOAT_TYPES: dict[Coding, torch.dtype] = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+}
 # Bounds the memory that a plain product needs for weights that it must first convert.
 _SLAB_VALUES = 1 << 22
 
@@ -170,7 +174,9 @@ class DeviceWeights:
         """Its rows are padded only to the steps of the kernel, which are short for few columns."""
         (*rows, columns), target = shape, self._target
         step = min(BLOCK, max(16, 1 << (columns - 1).bit_length()))
-        codes = torch.zeros((*rows, columns + -columns % step), dtype=target.half, device=target.device)
+        codes = torch.zeros(
+            (*rows, columns + -columns % step), dtype=target.half, device=target.device
+        )
         coding = next(name for name, kind in FLOAT_TYPES.items() if kind == target.half)
         arrays, levels = {"codes": codes.view(torch.uint8)}, codes.new_empty(0)
         return DeviceMatrix(Layout(coding, columns), arrays, None, target.half, levels)

@@ -193,10 +193,7 @@ def _is_seen(
     if MASK == "bidirectional" or MASK == "cross":
         is_seen = tl.full(is_seen.shape, True, tl.int1)
     if WINDOW > 0:
-        if MASK == "chunk":
-            is_near = places >= own // WINDOW * WINDOW
-        else:
-            is_near = places > own - WINDOW
+        is_near = places >= own // WINDOW * WINDOW if MASK == "chunk" else places > own - WINDOW
         if MASK == "bidirectional":
             is_near &= places - WINDOW < own
         if SINKS > 0:
@@ -321,7 +318,9 @@ def _attend(
             is_read |= (places >= lowest) & (places < SINKS)
         is_read &= places < end
         if MASK == "indices":
-            places = tl.load(mask_input + first_row.to(tl.int64) * mask_stride + places, is_read, -1)
+            places = tl.load(
+                mask_input + first_row.to(tl.int64) * mask_stride + places, is_read, -1
+            )
             is_read = (places >= source) & (places <= first_place)
         if table is None:
             pages = (first_row - first_place + places).to(tl.int64)

@@ -114,6 +114,15 @@ def test_nibbles_are_decoded_by_ptx(format):
     assert (errors <= 4 * 2.0**-8 * abs(expected).max(axis=0)).all()
 
 
+@pytest.mark.parametrize("cache", ["f16", "q8"])
+def test_attention_in_half_floats_keeps_small_values(cache):
+    model, random = ArrayModel(Tracer()), np.random.default_rng(0)
+    parts = model.input(random.normal(size=(9, 48)) * np.repeat([1, 1, 1e-3], 16)).split(16, 16, 16)
+    result = attention(model, parts, 16)
+    actual = results_of(model, result, chunks(9, [8]), cache, half=torch.bfloat16)
+    assert relative_error(actual, model.load(result, "reference", cache).forward(*chunks(9))) < 2e-3
+
+
 @pytest.mark.parametrize("fp8", [None] if REAL else ["e4m3", "e4m3fnuz"])
 def test_large_batches_multiply_in_fp8(fp8):
     model, random = ArrayModel(Tracer()), np.random.default_rng(0)
@@ -122,7 +131,9 @@ def test_large_batches_multiply_in_fp8(fp8):
     x = model.input(random.normal(size=(ROWS, 300)) * np.geomspace(1e-3, 1e3, ROWS)[:, None])
     result = model.tracer.linear(x, model.weight(matrix))
     actual = results_of(model, result, chunks(ROWS), **({"fp8": fp8} if fp8 else {}))
-    error = relative_error(actual, model.load(result, "reference").forward(one_sequence(range(ROWS))))
+    error = relative_error(
+        actual, model.load(result, "reference").forward(one_sequence(range(ROWS)))
+    )
     assert (0 if REAL else 2.0**-8) < error < 2.0**-4
 
 
