@@ -17,6 +17,8 @@ from tokenmill.contracts.errors import ConfigError, ModelLoadError, ModelNotFoun
 from tokenmill.system.progress import readable_size
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     from tokenmill.catalog.library import LocalModel, Removal
 
 NewName = Annotated[str, Argument(metavar="NAME", help="Such as helper, or helper:v2.")]
@@ -60,10 +62,10 @@ def pull(
         path, entry = pulled.path, library.entry_for(pulled)
         quantization, mmproj = quantization or entry.quantization, entry.mmproj
     if packs:
-        _pack(path, quantization, mmproj and str(mmproj))
+        _pack(path, quantization, mmproj)
 
 
-def _pack(path: Path, quantization: str | None, mmproj: str | None) -> None:
+def _pack(path: Path, quantization: str | None, mmproj: "str | PathLike[str] | None") -> None:
     from tokenmill.backends.cpu.weights import fill_cache
     from tokenmill.loaders.huggingface.heads import read_head
     from tokenmill.loading.checkpoints import open_checkpoint, read_checkpoint, with_projector

@@ -73,7 +73,7 @@ def files_around(model: Path) -> tuple[Path, list[str]]:
     projector above that. In the hub's cache, all of a snapshot is one repository.
     """
     folder = model.parent
-    snapshot = next((own for own in model.parents if own.parent.name == "snapshots"), None)
+    snapshot = next((own for own in model.parents if own.match("*--*/snapshots/*")), None)
     if snapshot is not None:
         return snapshot, _gguf_names(snapshot, "**/*")
     if any(map(_QUANTIZATION.fullmatch, _words(f"{folder.name}.gguf")[:1])):

@@ -83,15 +83,23 @@ def _with_gguf_names(files: Mapping[str, str]) -> Mapping[str, str]:
 
     A vision projector gets the name under which it is found beside the model.
     """
-    others, projector = {}, {}
+    others: dict[str, str] = {}
+    projector: dict[str, str] = {}
     for name, digest in files.items():
-        if not projector and is_projector(uploads.upload_path(digest)):
+        if not projector and _is_projector(digest):
             projector[_PROJECTOR_FILE] = digest
         else:
             others[name] = digest
     if len(others) == 1 and not _gguf_model(others):
         others = {"model.gguf": next(iter(others.values()))}
     return others | projector
+
+
+def _is_projector(digest: str) -> bool:
+    try:
+        return is_projector(uploads.upload_path(digest))
+    except BadRequestError:  # Staging the files reports a bad digest.
+        return False
 
 
 def _gguf_model(files: Mapping[str, str]) -> str | None:
