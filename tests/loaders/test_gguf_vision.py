@@ -1,5 +1,7 @@
 """GGUF models that see, from llama.cpp's own converters."""
 
+import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -9,19 +11,23 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 
 from benchmarks import llama_cpp
+from benchmarks.pictures import smolvlm_folder
 from tests.support.checkpoints import VOCABULARY, edit_json, edit_tensors, quiet_engine
 from tests.support.commands import tokenmill
 from tests.support.families import FAMILIES
 from tests.support.faults import wait_until
 from tests.support.gguf_files import rewrite
+from tests.support.images import about
 from tests.support.namespaces import isolated
 from tests.support.peers import ollama, run
 from tests.support.seeing import CONVERSATIONS, ask, scores
 from tests.support.tiny_models import IMAGE
 from tokenmill import BadRequestError, ConfigError, ModelLoadError
 from tokenmill.catalog import library
+from tokenmill.server.ollama import creation, uploads
 
 QWENS = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5 with pictures"]
 NAMES = ["idefics3", "llava", "llava siglip", *QWENS, "gemma3 vision", "mistral3 vision"]
@@ -230,3 +236,44 @@ def test_convert_keeps_the_pictures(converted, tmp_path, source):
     model = converted["idefics3"] / source
     tokenmill("convert", model, "-q", "f32", "-o", tmp_path / "own.gguf")
     assert logprobs(tmp_path / "own.gguf", ["two"]) == logprobs(model, ["two"])
+
+
+def test_a_projector_layer_of_ollamas_and_an_upload(converted, pair, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    monkeypatch.setenv("TOKENMILL_DATA_HOME", str(tmp_path / "data"))
+    layers, files = [], {}
+    for kind, file in zip(("model", "projector"), pair, strict=True):
+        digest = files[kind] = f"sha256-{hashlib.sha256(file.read_bytes()).hexdigest()}"
+        layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": digest})
+        for target in (tmp_path / "blobs" / digest, uploads.upload_path(digest)):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, target)
+    manifest = tmp_path / "manifests/registry.ollama.ai/library/seer/latest"
+    manifest.parent.mkdir(parents=True)
+    manifest.write_text(json.dumps({"layers": layers}))
+    body = {"files": files}
+    creation.create("uploaded", body, creation.settings_of("uploaded", body), lambda *_: None)
+
+    expected = logprobs(converted["idefics3"] / "model.gguf", ["tall"])
+    assert logprobs("seer", ["tall"]) == logprobs("uploaded", ["tall"]) == expected
+    assert library.find("seer").size == sum(file.stat().st_size for file in pair)
+    assert json.loads(tokenmill("show", "seer", "--json"))["takes_images"]
+
+
+@pytest.mark.slow
+def test_smolvlm_answers_alike_from_its_folder_and_from_gguf():
+    folder = smolvlm_folder()
+    picture = Image.new("RGB", (300, 200), "white")
+    ImageDraw.Draw(picture).ellipse((90, 40, 210, 160), "red")
+    messages = about(picture, "Describe the shape and its colour.", detail="low")
+    files = llama_cpp.make_gguf(folder, "F16"), llama_cpp.make_projector(folder, "F16")
+    replies = []
+    for model, projector in ((folder, None), files):
+        with quiet_engine(model, mmproj=projector, max_single_sequence_length=512) as engine:
+            options = {"max_tokens": 12, "temperature": 0, "logprobs": True}
+            replies.append(engine.chat.completions.create(messages=messages, **options))
+    own, converted = (reply.choices[0].message.content for reply in replies)
+    assert own == converted
+    assert "circle" in own
+    logprobs = [[logprob for _, logprob in scores(reply)] for reply in replies]
+    np.testing.assert_allclose(*logprobs, atol=0.05)

@@ -1,6 +1,8 @@
 """A conversation's pictures are decoded and encoded once, however often it sends them."""
 
 import base64
+import threading
+import time
 from collections import Counter
 
 import httpx
@@ -10,8 +12,12 @@ from tests.support.checkpoints import quiet_engine
 from tests.support.images import about, data_url, file_of, noise
 from tests.support.servers import server_in_thread
 from tokenmill.backends.cpu.executor import CpuExecutor
+from tokenmill.engine import encoder
+from tokenmill.engine.pacer import Pacer
 from tokenmill.frontend import pictures
 from tokenmill.system.bounded_cache import BoundedCache
+
+GREEDY = {"max_tokens": 2, "temperature": 0, "logprobs": True}
 
 
 @pytest.fixture
@@ -94,8 +100,7 @@ def test_a_follow_up_does_no_work_for_earlier_pictures(http, work, seed, dialect
 
 def test_a_picture_after_another_prefix_is_kept_for_its_cache_salt_only(family_folder, work):
     def scores(*parts, **options):
-        options |= {"max_tokens": 2, "temperature": 0, "logprobs": True}
-        reply = engine.chat.completions.create(messages=about(*parts), **options)
+        reply = engine.chat.completions.create(messages=about(*parts), **GREEDY | options)
         return reply.choices[0].logprobs
 
     with quiet_engine(family_folder("qwen3_vl")) as engine:
@@ -113,3 +118,22 @@ def test_the_cache_drops_the_oldest_value_unless_it_is_spared():
     cache.put("huge", 0, 11)
     cache.put("d", "d", 4, spared="b")
     assert [cache.get(key) for key in ("a", "b", "c", "d", "huge")] == [None, "b", "c", None, None]
+
+
+def test_a_large_pictures_features_are_computed_beside_the_steps(family_folder, monkeypatch):
+    def scores():
+        with quiet_engine(family_folder("qwen3_vl")) as engine:
+            reply = engine.chat.completions.create(messages=about(noise(0)), **GREEDY)
+        return reply.choices[0].logprobs
+
+    def slow_batch(inputs):
+        threads.append(threading.current_thread().name)
+        time.sleep(0.02)
+        return batch_of(inputs)
+
+    expected, batch_of, threads = scores(), encoder.encoder_input_batch, []
+    monkeypatch.setattr(encoder, "_MOST_ROWS_AT_ONCE", 0)
+    monkeypatch.setattr(encoder, "encoder_input_batch", slow_batch)
+    monkeypatch.setattr(Pacer, "seconds", lambda pacer, priority: 0.001)
+    assert scores() == expected
+    assert threads == ["tokenmill-features_0"]

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
@@ -34,6 +35,8 @@ _SHORT_ROWS = 512
 _MOST_PASSES = 7
 # A pause costs nothing, so without steps to pace them, slices are short.
 _SLICE_SECONDS = 0.05
+# The features of more rows may take longer than a slice, so another thread computes them.
+_MOST_ROWS_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -161,13 +164,24 @@ class Encoder:
     def _start(self, rank: _Rank, rows: int, seconds: Callable[[int], float] | None) -> None:
         jobs = self._take_jobs(rank, rows)
         program = jobs[0].encoder_input.program
-        batch = encoder_input_batch([job.encoder_input for job in jobs])
+        inputs = [job.encoder_input for job in jobs]
         slice_seconds = _SLICE_SECONDS if seconds is None else seconds(rank.priority)
-        slices = self._executor.encode(program, batch, slice_seconds)
-        run = _Run(rank, jobs, slices, {job.owner for job in jobs})
+        run = _Run(rank, jobs, self._slices(inputs, slice_seconds), {job.owner for job in jobs})
         if self._runs and self._interruptible is not None:
-            run.restore = self._interruptible.interrupt(program, len(batch.tokens))
+            run.restore = self._interruptible.interrupt(program, _rows_of(inputs))
         self._runs.append(run)
+
+    def _slices(self, inputs: list[EncoderInput], seconds: float) -> Generator[None, None, F32]:
+        if inputs[0].features is None or _rows_of(inputs) <= _MOST_ROWS_AT_ONCE:
+            batch = encoder_input_batch(inputs)
+        else:
+            thread = ThreadPoolExecutor(1, "tokenmill-features")
+            future = thread.submit(encoder_input_batch, inputs)
+            thread.shutdown(wait=False)
+            while not wait([future], seconds).done:
+                yield
+            batch = future.result()
+        return (yield from self._executor.encode(inputs[0].program, batch, seconds))
 
     def _deliver(self, rows: F32) -> None:
         run = self._runs[-1]
@@ -206,6 +220,10 @@ class Encoder:
             else:
                 del self._queues[owner]
         return jobs
+
+
+def _rows_of(inputs: Sequence[EncoderInput]) -> int:
+    return sum(len(one.tokens) for one in inputs)
 
 
 def _fits(queue: _Queue, rows: int) -> bool:
