@@ -42,6 +42,8 @@ class ModelFacts(Result):
     device: str
     chat_template: str | None
     fills_in_middle: bool = False
+    offloaded_bytes: int = 0
+    """The part of `memory_bytes` that holds what a GPU has left to the CPU."""
     named_tokens: dict[str, str] = Field(default_factory=dict)
     """The text of `bos_token`, `eos_token` and so on."""
     adapter_templates: dict[str, str] = Field(default_factory=dict)
@@ -70,6 +72,7 @@ def facts_of(prepared: PreparedModel) -> ModelFacts:
         weight_bytes=sizing.footprint.all_weights,
         memory_bytes=prepared.total_bytes,
         gpu_memory_bytes=sizing.total_bytes if model.has_own_memory else 0,
+        offloaded_bytes=sizing.offloaded_bytes,
         context_window=sizing.context_window,
         batch_size=sizing.limits.sequences,
         embedding_width=plan.programs["encoder"].result.width if use == "embed" else None,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenmill.config.engine import for_one_process
+from tokenmill.config.engine import for_one_process, split_settings
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.gguf.parts import gguf_models, part_names
 from tokenmill.loaders.sources import git, hub, modelscope, names, selection
@@ -20,6 +20,7 @@ from tokenmill.loading.load import PreparedModel, ResolvedModel, describe, resol
 from tokenmill.loading.options import LoadOptions
 from tokenmill.loading.sizing import MemoryQuota, memory_share
 from tokenmill.models.family import is_native
+from tokenmill.parallel.split import can_be_split
 
 USUAL_CONTEXT = 8192
 _UNLIMITED = MemoryQuota(2**60, 2**60)
@@ -61,6 +62,8 @@ class Fit:
     """The smallest first."""
     best: Choice | None
     can_page_experts: bool
+    can_split: bool = False
+    """Whether the device is a GPU that leaves what it cannot hold to the CPU."""
 
 
 @contextlib.contextmanager
@@ -141,7 +144,10 @@ def assess(outline: Outline, options: LoadOptions) -> Fit:
             choices.append(choice_of(_prepare(replace(options, quantization=other), resolved)))
     choices.sort(key=lambda one: one.memory_bytes)
     can_page = bool(prepared.sizing.footprint.experts) and not prepared.model.has_own_memory
-    return Fit(prepared.sizing.context_window, usable, asked, choices, _best(choices), can_page)
+    is_free = can_be_split(prepared.model.plan) and not split_settings(options.config)
+    can_split = is_free and prepared.model.has_own_memory
+    window = prepared.sizing.context_window
+    return Fit(window, usable, asked, choices, _best(choices), can_page, can_split)
 
 
 def _prepare(options: LoadOptions, resolved: ResolvedModel) -> PreparedModel:

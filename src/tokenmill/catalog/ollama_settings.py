@@ -102,6 +102,8 @@ def settings_from_ollama(
             _put(settings.fields, _PLACES[name], effective.get(name))
         elif name == "num_gpu" and value == 0:
             settings.fields["device"] = "cpu"
+        elif name == "num_gpu" and value is not None:  # In Ollama, -1 lets the server choose.
+            _put(settings.fields, "engine.gpu_layers", None if value == -1 else value)
         elif value is not None:
             problem = unknown_parameter(name)
             settings.notes.append(problem or f"The parameter {name} has no effect here.")

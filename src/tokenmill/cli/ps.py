@@ -78,11 +78,15 @@ def unload(servers: Sequence["OwnServer"], model: str) -> None:
 
 def _row_of(model: Json, url: str) -> Json:
     facts = model["facts"] or {}  # A model has none until its first load is over.
+    on_gpu, offloaded = facts.get("gpu_memory_bytes", 0), facts.get("offloaded_bytes", 0)
+    device = facts["device"].split()[0].rstrip(",") if facts else None
+    if offloaded:
+        device = f"{device}, {offloaded / (on_gpu + offloaded):.0%} on cpu"
     return {
         "name": model["name"],
         "state": model["state"],
-        "memory_bytes": facts.get("gpu_memory_bytes") or facts.get("memory_bytes"),
-        "device": facts["device"].split()[0].rstrip(",") if facts else None,
+        "memory_bytes": on_gpu + offloaded or facts.get("memory_bytes"),
+        "device": device,
         "context_window": facts.get("context_window"),
         "open_requests": model["open_requests"],
         "unloads_at": model["unloads_at"],

@@ -110,6 +110,8 @@ def _print_fit(fit: "Fit", task: str | None) -> None:
     if fit.best is not None:
         command = "transcribe FILE --model" if task == "transcribe" else "run"
         print(f"\nThe best that fits: tokenmill {command} {fit.best.arguments}")
+    elif fit.can_split:
+        print("\nNone fits the GPU alone. It may still run, more slowly, with a part on the CPU.")
     elif fit.can_page_experts:
         print("\nNone fits. It may still run, slowly, with most of its experts read from the disk.")
     else:

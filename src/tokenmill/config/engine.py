@@ -186,6 +186,24 @@ class EngineConfig:
     batch_invariant: Annotated[
         bool, Option("Give the same bits under any load on a GPU too, which may be slower.")
     ] = False
+    gpu_layers: Annotated[
+        int | None,
+        Option(
+            "Run so many layers on the GPU, or all with -1, and the others on the CPU. "
+            "By default, the GPU takes all that it can hold.",
+            ge=-1,
+            flags=("--gpu-layers", "--n-gpu-layers", "-ngl"),
+        ),
+    ] = None
+    cpu_moe_layers: Annotated[
+        int | None,
+        Option(
+            "Run the experts of so many first layers on the CPU, beside a GPU.",
+            ge=0,
+            flags=("--cpu-moe-layers", "--n-cpu-moe", "-ncmoe"),
+        ),
+    ] = None
+    cpu_moe: Annotated[bool, Option("Run all experts on the CPU, beside a GPU.")] = False
 
     def asjson(self, *, with_secrets: bool = False) -> str:
         """Unless `with_secrets` is set, `***` stands for the credentials in URLs."""
@@ -249,6 +267,12 @@ def check_together(config: EngineConfig, written_as: Callable[[str], str] = str)
         refuse("tensor_parallel_shards", f"times {stages} may be at most {_MOST_RANKS}")
     if config.tensor_parallel_address and rank_count(config) == 1:
         refuse("tensor_parallel_address", f"needs {shards} or {stages} above 1")
+    if config.cpu_moe and config.cpu_moe_layers is not None:
+        refuse(
+            "cpu_moe", f"moves all experts. Leave out either it or {written_as('cpu_moe_layers')}"
+        )
+    if rank_count(config) > 1 and (split := split_settings(config)):
+        refuse(split[0], f"needs one process. Leave out either it or {shards} and {stages}")
     if config.shard_draft_model and (config.tensor_parallel_shards or 1) == 1:
         refuse("shard_draft_model", f"needs {shards} above 1")
     if config.shard_draft_model and not has_draft:
@@ -287,6 +311,12 @@ def for_one_process(config: EngineConfig) -> EngineConfig:
 
 def rank_count(config: EngineConfig) -> int:
     return (config.tensor_parallel_shards or 1) * (config.pipeline_parallel_stages or 1)
+
+
+def split_settings(config: EngineConfig) -> list[str]:
+    """The names of the options that are set and that divide a model between a GPU and the CPU."""
+    names = ("cpu_moe", "cpu_moe_layers", "gpu_layers")
+    return [name for name in names if getattr(config, name) is not getattr(EngineConfig, name)]
 
 
 def tier_settings(config: EngineConfig) -> list[str]:

@@ -10,6 +10,7 @@ from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.sampling import Records, SamplingMetadata
 from tokenmill.ir.arrays import F32, I32
 from tokenmill.ir.ops import Program
+from tokenmill.ir.ops.moe import MoE
 from tokenmill.ir.ops.output_rows import OutputRows
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.native import _native
@@ -89,10 +90,19 @@ class Footprint:
     """The part of `experts` that is left there. `weights` then no longer counts it."""
     shared: int = 0
     """The part of `weights` that another engine already holds in memory, and will share."""
+    host: "Footprint | None" = None
+    """The CPU's part of a model that is too large for its GPU. It is not counted above."""
 
     @property
     def all_weights(self) -> int:
-        return self.weights + self.on_disk + sum(one.footprint.weights for one in self.stages)
+        on_host = 0 if self.host is None else self.host.all_weights
+        in_stages = sum(one.footprint.weights for one in self.stages)
+        return self.weights + self.on_disk + on_host + in_stages
+
+    @property
+    def of_cpu(self) -> "Footprint":
+        """The part whose experts may be paged."""
+        return self.host or self
 
     @property
     def resident_experts(self) -> int | None:
@@ -237,6 +247,20 @@ class ChunkingBackend(Protocol):
 
 def chunk_tokens_of(backend: Backend) -> int | None:
     return backend.chunk_tokens if isinstance(backend, ChunkingBackend) else None
+
+
+RunExperts = Callable[[MoE, F32, I32, F32], F32]
+"""Computes a mixture from x, expert ids and their weights. The result lasts until the next call."""
+
+
+@runtime_checkable
+class HostExpertsBackend(Protocol):
+    """A back end that can leave some mixtures of experts to the CPU."""
+
+    def load_with_host_experts(
+        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, run_experts: RunExperts
+    ) -> NativeExecutor:
+        """`run_experts` gets those whose weights `plan.weights` lacks."""
 
 
 @runtime_checkable

@@ -38,7 +38,7 @@ _LEFT_OUT = {
     *("shard_draft_model", "pipeline_parallel_stages", "tensor_parallel_address"),
     *("prefix_cache_mode", "prefix_cache_max_num_recycling_seqs", "max_history_size"),
     *("kv_cache_host_size", "kv_cache_dir", "kv_cache_dir_size", "kv_cache_url"),
-    *("kv_cache_page_size", "kv_state_kind"),
+    *("kv_cache_page_size", "kv_state_kind", "gpu_layers", "cpu_moe_layers", "cpu_moe"),
 }
 
 

@@ -20,9 +20,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from tokenmill.backends.select import open_backend
-from tokenmill.config.engine import EngineConfig, options_without_effect, tier_settings
+from tokenmill.config.engine import (
+    EngineConfig,
+    options_without_effect,
+    split_settings,
+    tier_settings,
+)
 from tokenmill.config.stall_timeout import stall_seconds
 from tokenmill.contracts.backend import (
+    Backend,
     Capacity,
     Executor,
     Footprint,
@@ -54,11 +60,21 @@ from tokenmill.loading.drafting import Drafting, DraftRequest, Target, refuse_he
 from tokenmill.loading.options import LoadOptions
 from tokenmill.loading.own_template import read_template, with_template
 from tokenmill.loading.placement import place, with_stages
-from tokenmill.loading.sizing import MemoryQuota, Sizing, host_overhead, long_rope_note, size_engine
+from tokenmill.loading.sizing import (
+    MemoryQuota,
+    Sizing,
+    host_overhead,
+    long_rope_note,
+    memory_limit,
+    size_engine,
+    with_chunk_size,
+)
+from tokenmill.loading.splitting import CardFit, Fitted
 from tokenmill.models.config import Overrides
 from tokenmill.models.family import is_native
 from tokenmill.parallel.leader import Ranks
 from tokenmill.parallel.pipeline import Pipeline
+from tokenmill.parallel.split import can_be_split
 from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.system import host
 from tokenmill.system.out_of_memory import is_out_of_memory, out_of_memory_message
@@ -101,6 +117,8 @@ class DescribedModel:
     """Whether the device's memory is apart from the host's, as a GPU's is."""
     chunk_tokens: int | None = None
     """The default of `prefill_chunk_size`, if the device has one of its own."""
+    outgrows_card: bool = False
+    """Whether some or all of it is on the CPU only because the GPU has too little free memory."""
     can_share_prefixes: bool = True
     open_transfers: Callable[[NativeExecutor], Transfers] | None = None
     """Connects the KV cache to its tiers and to other workers, if it has any."""
@@ -129,7 +147,8 @@ class PreparedModel:
     @property
     def total_bytes(self) -> int:
         """The most of the host's memory that the loaded model will hold."""
-        on_host = 0 if self.model.has_own_memory else self.sizing.total_bytes
+        sizing = self.sizing
+        on_host = sizing.offloaded_bytes if self.model.has_own_memory else sizing.total_bytes
         config = _config_in_effect(self.options.config, self.model.drafting)
         return on_host + host_overhead(config, self.model.plan)
 
@@ -155,7 +174,7 @@ def prepare_model(
 ) -> PreparedModel:
     """Resolve, describe and size. `path` is where the model lies, if the caller has fetched it."""
     resolved = resolve(options, path)
-    model, config = describe(options, resolved, quota), options.config
+    model, config = describe(options, resolved, quota, fits_card=True), options.config
     if model.plan.images is None or config.max_image_tokens is not None or model.ranks:
         return _with_drafts_that_fit(options, model, quota)
     return _with_pictures_that_fit(options, resolved.path, model, quota)
@@ -181,7 +200,10 @@ def _with_pictures_that_fit(
     with contextlib.suppress(ModelLoadError):
         smaller = with_limit(_FEW_IMAGE_TOKENS)
     fitting = [own for own in (usual, smaller) if own is not None]
-    chosen = max(fitting or [with_limit(0)], key=lambda own: own.sizing.context_window)
+    chosen = max(
+        fitting or [with_limit(0)],
+        key=lambda own: (not own.model.outgrows_card, own.sizing.context_window),
+    )
     if chosen is not usual:
         logger.warning(
             "%s: memory is short, so max_image_tokens is %d. Set that option to choose otherwise.",
@@ -207,12 +229,12 @@ def _with_drafts_that_fit(
         sizing = size(options, model, quota)
     except ModelLoadError:
         return _with_drafts_that_fit(options, leaner, quota)
-    window, on_disk = sizing.context_window, sizing.footprint.on_disk
+    window, on_disk = sizing.context_window, sizing.footprint.of_cpu.on_disk
     is_narrow = _is_narrow(options, sizing)
     if is_narrow or on_disk:
         other = _with_drafts_that_fit(options, leaner, quota)
         is_wider = is_narrow and other.sizing.context_window > window
-        if is_wider or other.sizing.footprint.on_disk < on_disk:
+        if is_wider or other.sizing.footprint.of_cpu.on_disk < on_disk:
             return other
     return PreparedModel(options, model, sizing)
 
@@ -221,7 +243,7 @@ def resolve(options: LoadOptions, path: Path | None = None) -> ResolvedModel:
     for warning in options_without_effect(options.config):
         logger.warning(warning)
     # A missing device or cache tier shows ahead of a long download.
-    open_backend(options.device, options.threads)
+    open_backend(options.device, options.device_threads)
     stores = open_stores(options.config)
     template = None if options.chat_template is None else read_template(options.chat_template)
     path = path or locate_model(str(options.config.model))
@@ -239,9 +261,15 @@ def resolve(options: LoadOptions, path: Path | None = None) -> ResolvedModel:
 
 
 def describe(
-    options: LoadOptions, resolved: ResolvedModel, quota: MemoryQuota | None = None
+    options: LoadOptions,
+    resolved: ResolvedModel,
+    quota: MemoryQuota | None = None,
+    fits_card: bool = False,
 ) -> DescribedModel:
-    """The `quota` decides where a pipeline is cut."""
+    """The `quota` decides where a pipeline is cut.
+
+    With `fits_card`, what a GPU cannot hold goes to the CPU, unless the options divide the model.
+    """
     config, path, checkpoint = options.config, resolved.path, resolved.checkpoint
     if checkpoint.container == "safetensors" and not is_native(checkpoint.config):
         return _describe_for_transformers(path, checkpoint, options)
@@ -277,6 +305,14 @@ def describe(
         Target(placement.draft, model, plan, weights, options.quantization)
     )
     backend = with_stages(placement, options, plan, weights, drafting.add_footprint, quota)
+    available, chunk_tokens = backend.available_memory(), chunk_tokens_of(backend)
+    is_free = fits_card and placement.ranks is None and not split_settings(config)
+    if is_free and backend.has_own_memory and can_be_split(plan):
+        usable = memory_limit(config, plan, available, quota, has_own_memory=True).usable
+        backend, chunk_tokens, fits = _fit_card(config, backend, plan, weights, drafting, usable)
+        if not fits and options.device == "auto":
+            logger.warning("The GPU has too little free memory, so this model runs on the CPU.")
+            return replace(describe(replace(options, device="cpu"), resolved), outgrows_card=True)
 
     def transfers_for(executor: NativeExecutor) -> Transfers:
         identity = {
@@ -293,13 +329,14 @@ def describe(
         plan=plan,
         formats=model.formats,
         device=backend.description,
-        available_memory=backend.available_memory(),
+        available_memory=available,
         footprint=partial(backend.footprint, plan, weights),
         load=partial(backend.load, plan, weights),
         drafting=drafting,
         cut=plan.images.cut if plan.images else None,
         has_own_memory=backend.has_own_memory,
-        chunk_tokens=chunk_tokens_of(backend),
+        chunk_tokens=chunk_tokens,
+        outgrows_card=is_free and backend is not placement.target,
         open_transfers=transfers_for if moves_pages else None,
         ranks=placement.ranks,
         adapter_digests=adapted.weights.adapter_digests if adapted else (),
@@ -309,17 +346,28 @@ def describe(
     )
 
 
+def _fit_card(
+    config: EngineConfig,
+    gpu: Backend,
+    plan: ModelPlan,
+    weights: WeightSource,
+    drafting: Drafting,
+    usable: int,
+) -> Fitted:
+    """Drafts that nobody has asked for push nothing off the card."""
+    while drafting.fallback is not None:
+        drafting = drafting.fallback
+    config = _config_in_effect(config, drafting)
+    return CardFit(config, gpu, plan, weights, drafting.add_footprint, usable).choose()
+
+
 def size(options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None) -> Sizing:
     def measure(limits: SchedulerLimits) -> Footprint:
         return model.drafting.add_footprint(model.footprint(limits.capacity), limits)
 
     config = _config_in_effect(options.config, model.drafting)
-    if config.prefill_chunk_size is None and model.chunk_tokens is not None:
-        window = config.max_single_sequence_length or model.plan.context_window
-        longest = min(window, config.max_total_sequence_length or window)
-        config = replace(config, prefill_chunk_size=min(model.chunk_tokens, longest))
     sizing = size_engine(
-        config,
+        with_chunk_size(config, model.plan, model.chunk_tokens),
         model.plan,
         model.available_memory,
         measure,
@@ -328,6 +376,7 @@ def size(options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None)
         model.has_own_memory,
         # Without a budget, the host's memory is taken only as it is used.
         leaves_room=options.expects_more_models and (quota is not None or model.has_own_memory),
+        available_on_host=host.available_memory() if model.has_own_memory else 0,
     )
     note = sizing.window_note or long_rope_note(model.checkpoint.config, sizing.context_window)
     config = replace(sizing.config, speculative_mode=options.config.speculative_mode)
@@ -379,6 +428,8 @@ def _announce(prepared: PreparedModel) -> None:
     else:
         for line in message.splitlines():
             logger.info(line)
+    if model.outgrows_card and model.has_own_memory and not prepared.options.config.verbose:
+        logger.warning("%s does not fit the GPU, so it runs on %s.", prepared.name, model.device)
     if prepared.sizing.paging_note:
         logger.warning("%s: %s", prepared.name, prepared.sizing.paging_note)
 
@@ -428,6 +479,7 @@ def _describe_for_transformers(
         "sliding_window_size": _positive(config.sliding_window_size),
         "attention_sink_size": _positive(config.attention_sink_size),
         **dict.fromkeys(tier_settings(config), True),
+        **{name: getattr(config, name) for name in split_settings(config)},
     }
     if refused := [name for name, is_set in native_only.items() if is_set]:
         raise ConfigError(

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.config.engine import EngineConfig
+from tokenmill.config.engine import EngineConfig, split_settings
 from tokenmill.config.models import ModelOptions
 
 if TYPE_CHECKING:
@@ -27,3 +27,9 @@ class LoadOptions(ModelOptions):
     """Whether the engine may be a prefill worker or a decoder; see the package `kv_transfer`."""
     expects_more_models: bool = False
     """Whether models may be added to this one's server while it runs."""
+
+    @property
+    def device_threads(self) -> int | None:
+        """The threads that the device gets. With a split, they are for the CPU's part instead."""
+        is_on_cpu = self.device.partition(":")[0] in ("cpu", "torch-cpu")
+        return self.threads if is_on_cpu or not split_settings(self.config) else None

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.select import chosen_device, open_backend
-from tokenmill.config.engine import for_one_process, rank_count
+from tokenmill.config.engine import for_one_process, rank_count, split_settings
 from tokenmill.contracts.backend import Backend, Footprint, WeightSource
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.loading.options import LoadOptions
 from tokenmill.loading.sizing import MemoryQuota, memory_limit, memory_share, modest_limits
+from tokenmill.loading.splitting import split_as_asked
 from tokenmill.parallel.launch import Launcher, local_launcher, waiting_launcher
 from tokenmill.parallel.leader import Ranks, ShardedBackend
 from tokenmill.parallel.partition import block_edges
@@ -39,10 +41,15 @@ class Placement(NamedTuple):
 
 def place(options: LoadOptions, plan: ModelPlan) -> Placement:
     """With the device `auto`, a model that the best device cannot run goes to the CPU."""
-    device = chosen_device(options.device, options.threads)
-    if rank_count(options.config) > 1:
+    config, device = options.config, chosen_device(options.device, options.device_threads)
+    if rank_count(config) > 1:
         return _place_on_ranks(options, plan, device)
-    backend = open_backend(device, options.threads, options.config.batch_invariant)
+    if config.gpu_layers == 0:
+        device = "cpu"
+    elif _is_cpu(device) and (split := split_settings(config)):
+        logger.warning("%s has no effect: the model runs on the CPU.", split[0])
+    threads = options.threads if _is_cpu(device) else options.device_threads
+    backend = open_backend(device, threads, config.batch_invariant)
     if (refused := backend.refusal(plan)) is not None:
         if options.device != "auto":
             raise ModelLoadError(f"The device {device} cannot run {refused}. Use another device.")
@@ -58,7 +65,9 @@ def with_stages(
     add_draft: Callable[[Footprint, SchedulerLimits], Footprint],
     quota: MemoryQuota | None,
 ) -> Backend:
-    """The target's back end. A pipeline's first stage leaves room for the draft model."""
+    """The target's back end, cut as the options say. A first stage leaves room for drafts."""
+    if split_settings(options.config) and not isinstance(placement.target, CpuBackend):
+        return split_as_asked(options.config, placement.target, plan, options.threads)
     if not isinstance(pipeline := placement.ranks, Pipeline):
         return placement.target
     limits, share = modest_limits(options.config, plan), memory_share(options.config)
@@ -76,6 +85,10 @@ def require_rank_device(device: str, has_shards: bool = False) -> None:
         raise ConfigError(
             f"Tensor and pipeline parallelism need cpu, cuda, rocm or torch-cpu, not {device}."
         )
+
+
+def _is_cpu(device: str) -> bool:
+    return device.partition(":")[0] == "cpu"
 
 
 def _can_be_rank(device: str, has_shards: bool) -> bool:

@@ -2,12 +2,12 @@
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from tokenmill.config.engine import EngineConfig
+from tokenmill.config.engine import EngineConfig, rank_count, split_settings
 from tokenmill.config.option import read_size
 from tokenmill.contracts.backend import Capacity, Footprint
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
@@ -15,6 +15,7 @@ from tokenmill.contracts.pictures import KEPT_PICTURE_BYTES
 from tokenmill.engine.speculation.suffix_index import index_bytes
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import PAGE_TOKENS, StateGroup, pages_for
+from tokenmill.parallel.split import can_be_split
 from tokenmill.scheduler.groups import GroupLimits, most_pages_held
 from tokenmill.scheduler.memory_guard import SharedMemory
 from tokenmill.scheduler.scheduler import SchedulerLimits
@@ -111,16 +112,24 @@ class Sizing:
         return self.footprint.total(self.limits.capacity.pages)
 
     @property
+    def offloaded_bytes(self) -> int:
+        """Of the CPU's part of a model that is split. `total_bytes` then is the GPU's."""
+        host = self.footprint.host
+        return 0 if host is None else host.total(self.limits.capacity.pages)
+
+    @property
     def capacity(self) -> Capacity:
-        return replace(self.limits.capacity, resident_experts=self.footprint.resident_experts)
+        resident = self.footprint.of_cpu.resident_experts
+        return replace(self.limits.capacity, resident_experts=resident)
 
     @property
     def paging_note(self) -> str:
-        if (resident := self.footprint.resident_experts) is None:
+        own = self.footprint.of_cpu
+        if (resident := own.resident_experts) is None:
             return ""
         return (
             "The model does not fit the memory, so its experts are paged: "
-            f"{readable_size(resident)} of {readable_size(self.footprint.experts)} stay in memory, "
+            f"{readable_size(resident)} of {readable_size(own.experts)} stay in memory, "
             "and the others are read from the disk when they are used. That is much slower. "
             "A lower --max-single-sequence-length leaves more memory to them."
         )
@@ -135,6 +144,8 @@ class Sizing:
             f"KV capacity {config.max_total_sequence_length}, chunk {self.limits.chunk_tokens}",
             self._memory(self.footprint),
         ]
+        if (host := self.footprint.host) is not None:
+            lines[1:] = [f"GPU: {lines[1]}", f"CPU: {self._memory(host)}"]
         lines += [
             f"{one.name.lower()}: {self._memory(one.footprint)}" for one in self.footprint.stages
         ]
@@ -198,9 +209,20 @@ def draft_states(config: EngineConfig) -> int:
 
 
 def modest_limits(config: EngineConfig, plan: ModelPlan) -> SchedulerLimits:
-    """Limits to cut a pipeline by: the KV capacity that was asked for, or one ordinary context."""
-    window = config.max_single_sequence_length or min(plan.context_window, _ORDINARY_WINDOW)
+    """Limits to cut a model by: the KV capacity that was asked for, or one ordinary context."""
+    window = min(plan.context_window, config.max_single_sequence_length or _ORDINARY_WINDOW)
     return _limits(config, plan, window, config.max_total_sequence_length or window)
+
+
+def with_chunk_size(
+    config: EngineConfig, plan: ModelPlan, chunk_tokens: int | None
+) -> EngineConfig:
+    """Fills in a device's own default for `prefill_chunk_size`, if it has one."""
+    if config.prefill_chunk_size is not None or chunk_tokens is None:
+        return config
+    window = config.max_single_sequence_length or plan.context_window
+    longest = min(window, config.max_total_sequence_length or window)
+    return replace(config, prefill_chunk_size=min(chunk_tokens, longest))
 
 
 def batch_size_of(config: EngineConfig) -> int:
@@ -216,11 +238,13 @@ def size_engine(
     quota: MemoryQuota | None = None,
     has_own_memory: bool = False,
     leaves_room: bool = False,
+    available_on_host: int = 0,
 ) -> Sizing:
     """Choose the largest KV capacity that the mode wants and that fits on every stage.
 
     `measure` gives the memory that the model needs under some limits. With `leaves_room`, the
     model takes only half of what it could beyond an ordinary window, since others may be added.
+    `available_on_host` is for the CPU's part of a model that is split.
     """
     window = config.max_single_sequence_length or plan.context_window
     if window > plan.context_window:
@@ -268,18 +292,35 @@ def size_engine(
     )
     if quota is None:
         memory = replace(memory, available=available + footprint.shared)
-    least_state, ordinary_state = state_bytes(footprint, fewest), footprint.of_state(ordinary_pages)
-    footprint = _with_paged_experts(footprint, memory.usable, least_state, ordinary_state)
+
+    def paged(own: Footprint, usable: int) -> Footprint:
+        least_state, ordinary_state = state_bytes(own, fewest), own.of_state(ordinary_pages)
+        return _with_paged_experts(own, usable, least_state, ordinary_state)
+
+    footprint = paged(footprint, memory.usable)
+    others = [(name, own, room, readable_size(room)) for name, own, room in footprint.stages]
+    if footprint.host is not None:
+        free = available_on_host + footprint.host.shared
+        # Here gpu_memory_utilization is the share of the card alone.
+        on_host = memory_limit(
+            replace(config, gpu_memory_utilization=None), plan, free, quota, False
+        )
+        host = paged(footprint.host, on_host.usable)
+        room = on_host.usable_for(host.total(ordinary_pages), host.total(whole_pages))
+        others.append(("The CPU's part of the model", host, room, on_host.describe()))
+        footprint = replace(footprint, host=host)
     ordinary = footprint.total(ordinary_pages)
     if leaves_room:
         memory = memory.halved_beyond(ordinary)
     usable = memory.usable_for(ordinary, footprint.total(whole_pages))
     first = "Stage 0" if footprint.stages else "The model"
+    if footprint.host is not None:
+        first = "The GPU's part of the model"
     tokens = most_tokens(first, footprint, usable, memory.describe())
-    for name, own, room in footprint.stages:
-        tokens = min(tokens, most_tokens(name, own, room, readable_size(room)))
-    spare_up_to = min(usable, memory.window_share or usable)
-    limits = _with_cached_windows(config, partial(limits_for, tokens), footprint, spare_up_to)
+    tokens = min([tokens, *(most_tokens(*other) for other in others)])
+    memories = [(footprint, min(usable, memory.window_share or usable))]
+    memories += [(own, room) for _, own, room, _ in others]
+    limits = _with_cached_windows(config, partial(limits_for, tokens), memories)
     if not has_own_memory and not _is_set_aside(config, quota):
         reserve = min(_MOST_RESERVE, int(_RESERVE_SHARE * available))
         shared = SharedMemory(footprint.pages, ordinary_pages, reserve)
@@ -295,7 +336,7 @@ def size_engine(
         prefix_cache_max_num_recycling_seqs=_kept_sequences(config),
         kv_state_kind=state_kind,
     )
-    note = _window_note(config, plan, window, is_shared=usable < memory.usable)
+    note = _window_note(config, plan, window, usable < memory.usable, has_own_memory)
     return Sizing(filled, limits, window, plan.context_window, footprint, note)
 
 
@@ -324,11 +365,9 @@ def _is_set_aside(config: EngineConfig, quota: MemoryQuota | None) -> bool:
 def _with_cached_windows(
     config: EngineConfig,
     limits_for: Callable[[int], SchedulerLimits],
-    footprint: Footprint,
-    usable: int,
+    memories: Sequence[tuple[Footprint, int]],
 ) -> SchedulerLimits:
     """Memory that the context leaves over keeps the sliding windows of more conversations."""
-    memories = [(footprint, usable), *((own, room) for _, own, room in footprint.stages)]
     for count in range(_MOST_CACHED_WINDOWS if _kept_sequences(config) else 0, 0, -1):
         pages = (limits := limits_for(count)).capacity.pages
         if all(
@@ -356,7 +395,9 @@ def _window_for_buffers(
     return window
 
 
-def _window_note(config: EngineConfig, plan: ModelPlan, window: int, is_shared: bool) -> str:
+def _window_note(
+    config: EngineConfig, plan: ModelPlan, window: int, is_shared: bool, is_card: bool
+) -> str:
     if window >= plan.context_window:
         return ""
     if config.max_single_sequence_length is not None:
@@ -373,6 +414,13 @@ def _window_note(config: EngineConfig, plan: ModelPlan, window: int, is_shared: 
         can_narrow = plan.state and plan.cache_format != "q4"
         smaller = f"--kv-cache-dtype {narrower} or " if can_narrow else ""
         cause = f"the memory holds no more. Try {smaller}a smaller --quantization"
+        if (
+            is_card
+            and can_be_split(plan)
+            and rank_count(config) == 1
+            and not split_settings(config)
+        ):
+            cause += ". A larger --max-single-sequence-length moves more of the model to the CPU"
     return _blame(window, plan.context_window, cause)
 
 

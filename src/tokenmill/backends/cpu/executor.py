@@ -1,7 +1,7 @@
 """Runs batches on a model that the native runtime has loaded."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +33,7 @@ class _LoadedProgram:
     def __init__(self, lowered: LoweredProgram, native: _native.Program) -> None:
         self.lowered = lowered
         self.native = native
+        self.instructions = lowered.instructions
         self.result: F32 = native.value("output.result")
         inputs = (op for op in lowered.optimized.ops if isinstance(op, Input))
         self._inputs = [(op, native.value(f"input.{op.name}")) for op in inputs]
@@ -45,6 +46,11 @@ class _LoadedProgram:
                     f"the batch needs the input {op.name!r}: {target.dtype} {target.shape}"
                 )
             target[:] = given
+
+    def run_instruction(self, index: int, batch: Batch) -> None:
+        place = run(self.native, batch, index, seconds=0)
+        while place >= len(self.instructions):
+            place = run(self.native, batch, place, seconds=0)
 
     def rows_of(self, value: Value, batch: Batch) -> NDArray[Any]:
         """A view, which holds the value only until its buffer is used again."""
@@ -104,6 +110,18 @@ class CpuExecutor:
             yield
         return loaded.result[: len(batch.out_rows)]
 
+    def run_instruction(
+        self, program: str, index: int, operands: Mapping[str, NDArray[Any]]
+    ) -> F32:
+        """Runs one instruction that treats each row alone, on operands by their fields' names."""
+        loaded = self._programs[program]
+        op, rows = loaded.instructions[index], len(next(iter(operands.values())))
+        batch = Batch.of_rows(np.zeros(rows, np.int32))
+        for name, value in op.named_inputs().items():
+            loaded.rows_of(value, batch)[:] = operands[name]
+        loaded.run_instruction(index, batch)
+        return loaded.rows_of(op.out, batch)
+
     def interrupt(self, program: str, rows: int) -> Callable[[], None]:
         loaded = self._programs[program]
         indices = set(loaded.lowered.buffer_of.values())
@@ -155,9 +173,7 @@ class CpuExecutor:
                 x, expert_ids = main.rows_of(op.x, batch), main.rows_of(op.expert_ids, batch)
                 for expert in np.unique(expert_ids).tolist():
                     self._watch_expert(op, expert, x[(expert_ids == expert).any(axis=1)], observe)
-            place = run(main.native, batch, index, seconds=0)
-            while place >= len(main.lowered.instructions):
-                place = run(main.native, batch, place, seconds=0)
+            main.run_instruction(index, batch)
 
     def _watch_expert(
         self, op: MoE, expert: int, x: F32, observe: Callable[[str, F32], None]

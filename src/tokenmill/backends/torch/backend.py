@@ -13,11 +13,12 @@ from tokenmill.backends.gpu_layout import weight_bytes
 from tokenmill.backends.torch import sampling
 from tokenmill.backends.torch.executor import TorchExecutor
 from tokenmill.backends.torch.fusion import varies_with_batch
+from tokenmill.backends.torch.host_experts import blank_experts
 from tokenmill.backends.torch.plain import OPERATIONS
 from tokenmill.backends.torch.state import page_bytes
 from tokenmill.backends.torch.target import Fp8, Target, capture_lock, out_of_memory_as
 from tokenmill.backends.torch.weights import DeviceWeights
-from tokenmill.contracts.backend import Capacity, Footprint, Peers, WeightSource
+from tokenmill.contracts.backend import Capacity, Footprint, Peers, RunExperts, WeightSource
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.ir.arrays import indices
@@ -159,6 +160,21 @@ class TorchBackend:
     def load(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
     ) -> TorchExecutor:
+        return self._load(plan, weights, capacity, peers, run_experts=None)
+
+    def load_with_host_experts(
+        self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, run_experts: RunExperts
+    ) -> TorchExecutor:
+        return self._load(plan, weights, capacity, None, run_experts)
+
+    def _load(
+        self,
+        plan: ModelPlan,
+        weights: WeightSource,
+        capacity: Capacity,
+        peers: Peers | None,
+        run_experts: RunExperts | None,
+    ) -> TorchExecutor:
         if (refused := self.refusal(plan)) is not None:
             raise ModelLoadError(f"{self.description} cannot run {refused}.")
         target, rank, all_reduce = self._target, 0, None
@@ -172,7 +188,7 @@ class TorchBackend:
 
                 rank, all_reduce = peers.rank, ProcessGroup(peers, target).all_reduce
             loaded = DeviceWeights(plan.weights, weights, target)
-            executor = TorchExecutor(target, plan, loaded, capacity, rank, all_reduce)
+            executor = TorchExecutor(target, plan, loaded, capacity, rank, all_reduce, run_experts)
             if self.warms_up:
                 executor.warm_up()
             return executor
@@ -184,7 +200,9 @@ class TorchBackend:
         target, rows = replace(self._target, replays=False), capacity.rows
         blank = DeviceWeights(plan.weights, weights, target, is_blank=True)
         one_page = replace(capacity, pages=(1,) * len(plan.state))
-        executor = TorchExecutor(target, plan, blank, one_page, all_reduce=lambda x: None)
+        executor = TorchExecutor(
+            target, plan, blank, one_page, all_reduce=lambda x: None, run_experts=blank_experts
+        )
         for index, group in enumerate(plan.state):  # The step reads a past that nothing wrote.
             executor.import_page(index, 0, memoryview(bytearray(page_bytes(group))))
         main, zeros = plan.programs["main"], np.zeros(rows, np.int32)

@@ -13,6 +13,7 @@ import torch
 from tokenmill.backends.batch_slices import middle_row, rows_of
 from tokenmill.backends.named_inputs import optional_inputs, with_default_inputs
 from tokenmill.backends.torch.fusion import Fusions, fusions_of
+from tokenmill.backends.torch.host_experts import HostExperts
 from tokenmill.backends.torch.inputs import Inputs
 from tokenmill.backends.torch.plain import PlainRun
 from tokenmill.backends.torch.replay import Replayer
@@ -22,7 +23,7 @@ from tokenmill.backends.torch.state import StatePages
 from tokenmill.backends.torch.target import Target, out_of_memory_as
 from tokenmill.backends.torch.warm_up import blank_batch, sampling_variants, whole_inputs
 from tokenmill.backends.torch.weights import DeviceWeights
-from tokenmill.contracts.backend import Capacity, StepResult
+from tokenmill.contracts.backend import Capacity, RunExperts, StepResult
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.errors import EngineDeadError, StepError
 from tokenmill.contracts.sampling import Records, SamplingMetadata
@@ -87,6 +88,7 @@ class TorchExecutor:
         capacity: Capacity,
         rank: int = 0,
         all_reduce: SumOverRanks | None = None,
+        run_experts: RunExperts | None = None,
     ) -> None:
         spares = int(target.replays)  # For the rows that only pad.
         state = [
@@ -95,8 +97,9 @@ class TorchExecutor:
         ]
         self._plan = plan
         self._target = target
-        self._model = Model(target, weights, state, rank, all_reduce)
         fusions = {name: fusions_of(own) for name, own in plan.programs.items()}
+        experts = None if run_experts is None else HostExperts(run_experts, target, capacity.rows)
+        self._model = Model(target, weights, state, rank, all_reduce, experts)
         self._programs = _Programs(self._model, plan, fusions)
         self._outputs: list[torch.Tensor] = []
         self._capacity = capacity
@@ -104,7 +107,8 @@ class TorchExecutor:
         self._replayer: Replayer | None = None
         if target.replays and "main" in plan.programs:
             self._replayer = Replayer(plan, capacity, target, partial(self._programs.start, "main"))
-        self.chains_steps = self._replayer is not None
+        # With experts on the CPU, a submit lasts for most of its step, so nothing would overlap.
+        self.chains_steps = self._replayer is not None and experts is None
 
     def warm_up(self) -> None:
         """Compile every kernel and capture every usual graph, so that no request waits for that."""

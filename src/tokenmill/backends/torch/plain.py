@@ -74,7 +74,10 @@ class PlainRun(Run):
                 self.results.pop(source, None)
 
     def execute(self, op: Op) -> None:
-        self._run(op)
+        if isinstance(op, MoE) and op.gate_up not in self.model.weights.stacks:
+            self.results[op.out.source] = self._on_host(op)
+        else:
+            self._run(op)
 
     def operands(self, op: Op) -> list[Value]:
         """One value of each result that the operation reads."""
@@ -86,6 +89,12 @@ class PlainRun(Run):
         for _ in self.steps():
             pass
         return [self.read(value) for value in self.program.outputs.values()]
+
+    def _on_host(self, op: MoE) -> torch.Tensor:
+        assert self.model.host_experts is not None, "a plan without some experts needs the CPU's"
+        self.inputs.require_host()
+        operands = self.read(op.x), self.held(op.expert_ids), self.read(op.expert_weights)
+        return self.model.host_experts.run(op, *operands)
 
     def _needs(self, op: Op) -> Iterator[Value]:
         return op.inputs()

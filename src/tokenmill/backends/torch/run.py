@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 
 from tokenmill.backends.recurrent_pages import recurrent_pages
+from tokenmill.backends.torch.host_experts import HostExperts
 from tokenmill.backends.torch.inputs import Inputs
 from tokenmill.backends.torch.state import StatePages
 from tokenmill.backends.torch.target import Target
@@ -26,6 +27,8 @@ class Model:
     state: Sequence[StatePages]
     rank: int = 0
     all_reduce: SumOverRanks | None = None
+    host_experts: HostExperts | None = None
+    """Runs the mixtures whose stacks are not among `weights`."""
     _constants: dict[tuple[float, ...], torch.Tensor] = field(default_factory=dict)
 
     def constant(self, values: tuple[float, ...]) -> torch.Tensor:

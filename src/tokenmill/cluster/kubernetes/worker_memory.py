@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenmill.backends.cpu.weights import WeightLayout
 from tokenmill.catalog.schema import ModelEntry
-from tokenmill.config.engine import draft_model_of, for_one_process
+from tokenmill.config.engine import draft_model_of, for_one_process, split_settings
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.loading.load import PreparedModel, prepare_model
 from tokenmill.loading.sizing import MemoryQuota
@@ -38,6 +38,10 @@ def needs_of(entry: ModelEntry) -> Needs:
         drafts = [] if draft is None else [str(locate(draft, outline_in=Path(folder, "draft")))]
         prepared = _prepare(entry, path, drafts)
         stored = sum(array.size for array in prepared.model.checkpoint.tensors.arrays.all)
+        # A model that the entry splits gets room for all of it, as on a CPU.
+        if entry.uses_gpu and split_settings(entry.engine):
+            memory = _GPU_RUNTIME_BYTES + _MARGIN * prepared.total_bytes
+            return Needs(_rounded(memory), stored + prepared.sizing.footprint.weights)
         if entry.uses_gpu:
             return Needs(_rounded(_beside_a_gpu(prepared)), stored)
         divided = _divisible_bytes(prepared) if entry.workers > 1 else 0
@@ -49,7 +53,12 @@ def _prepare(entry: ModelEntry, path: Path, drafts: list[str]) -> PreparedModel:
     """Size the model for one process on this machine's CPU, with no ranks or cache tiers."""
     options = entry.load_options()
     config = replace(
-        for_one_process(options.config), additional_models=drafts, gpu_memory_utilization=None
+        for_one_process(options.config),
+        additional_models=drafts,
+        gpu_memory_utilization=None,
+        gpu_layers=None,
+        cpu_moe_layers=None,
+        cpu_moe=False,
     )
     options = replace(options, config=config, device="cpu", threads=1)
     prepared = prepare_model(options, _UNLIMITED, path)

@@ -56,7 +56,7 @@ async def ollama_ps(request: Request) -> Response:
         if status.state != "ready" or facts is None or served_name is None:
             continue
         running = {
-            "size": facts.gpu_memory_bytes or facts.memory_bytes,
+            "size": facts.gpu_memory_bytes + facts.offloaded_bytes or facts.memory_bytes,
             "size_vram": facts.gpu_memory_bytes,
             "context_length": facts.context_window,
             "expires_at": _NEVER if status.unloads_at is None else timestamp(status.unloads_at),

@@ -385,12 +385,38 @@ class LocalModels(ModelRegistry):
 
     async def _load_if_room(self, instance: Instance, path: Path) -> ModelFacts:
         """Load the model if it fits now. A wait must hold neither the lock nor a prepared model."""
-        async with self._prepared(instance.entry, path) as prepared:
-            facts, budget = facts_of(prepared), self._budget
-            if budget is None or instance.size or budget.has_room(facts.memory_bytes, self._tasks):
-                instance.facts = facts
-                instance.engine = await in_own_thread(partial(start_engine, AsyncEngine, prepared))
+        while True:
+            async with self._prepared(instance.entry, path) as prepared:
+                holder = (
+                    self._first_to_leave_gpu(instance) if prepared.model.outgrows_card else None
+                )
+                if holder is None:
+                    return await self._start_if_room(instance, prepared)
+            del prepared
+            holder.retire()
+            await holder.gone.wait()
+
+    async def _start_if_room(self, instance: Instance, prepared: PreparedModel) -> ModelFacts:
+        facts, budget = facts_of(prepared), self._budget
+        if budget is None or instance.size or budget.has_room(facts.memory_bytes, self._tasks):
+            instance.facts = facts
+            instance.engine = await in_own_thread(partial(start_engine, AsyncEngine, prepared))
         return facts
+
+    def _first_to_leave_gpu(self, asker: Instance) -> Instance | None:
+        """Before a model is split, it displaces the one that it replaces, and then idle ones."""
+
+        def is_replaced(other: Instance) -> bool:
+            return other.entry.name == asker.entry.name
+
+        holders = (
+            other
+            for other in self._tasks
+            if other.engine is not None and other.facts and other.facts.gpu_memory_bytes
+            if is_replaced(other) or (other.settled.is_set() and not other.users)
+            if _card_of(other.entry) == _card_of(asker.entry)
+        )
+        return min(holders, key=lambda one: (not is_replaced(one), one.last_used), default=None)
 
     def _record_facts(self, instance: Instance) -> None:
         name = instance.entry.name
@@ -419,6 +445,10 @@ class LocalModels(ModelRegistry):
         if self._current.get(name) is instance and failure is not error:
             self._failures[name] = (time.monotonic(), failure)
         instance.fail(failure)
+
+
+def _card_of(entry: ModelEntry) -> int:
+    return int(entry.device.partition(":")[2] or 0)
 
 
 async def _wait_until_gone(instances: Iterable[Instance]) -> None:
