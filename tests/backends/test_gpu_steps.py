@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from triton.runtime.interpreter import InterpretedFunction
 
 from tests.api.test_lora import make_adapter
+from tests.conformance.test_replay import DECODERS, steps_of
 from tests.invariance.test_speculation import TIGHT, replies, varied_requests
 from tests.support.checkpoints import make_checkpoint, quiet_engine
 from tests.support.devices import let_engines_open, open_device
 from tests.support.families import FAMILIES
-from tests.support.graphs import EmulatedGraphs, stubbed_kernels
+from tests.support.graphs import CountingRecorder, EmulatedGraphs, stubbed_kernels
 from tests.support.heads import KINDS
 from tokenmill import ConfigError, Engine, EngineConfig
 from tokenmill.backends.torch import executor as torch_executor
@@ -23,6 +25,8 @@ from tokenmill.backends.torch.backend import open_torch
 from tokenmill.backends.torch.distributed import interface_of
 from tokenmill.backends.torch.padding import BlockTable
 from tokenmill.backends.torch.target import Target
+from tokenmill.contracts.backend import Capacity
+from tokenmill.loading.checkpoints import open_model
 
 
 @pytest.fixture(autouse=True)
@@ -135,6 +139,22 @@ def test_no_kernel_compiles_after_the_warm_up(
             varied_traffic(engine, model="tuned")
     assert len(set(variants)) >= 3
     assert set(variants) - compiled == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DECODERS)
+def test_the_launches_of_every_familys_kernels_can_be_captured(family_folder, monkeypatch, name):
+    """The recorder fails on anything between the kernels that waits for the device."""
+    recorder = CountingRecorder().around(EmulatedGraphs())
+    monkeypatch.setattr(graphs, "recorder_for", lambda target: recorder)
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *given, **named: None)
+    model = open_model(str(family_folder(name)))
+    capacity = Capacity(rows=40, out_rows=4, pages=(12,) * len(model.plan.state))
+    with stubbed_kernels(lambda variant: None):
+        executor = open_device("triton-graphs").load(model.plan, model.weights, capacity)
+        for batch in steps_of(model.plan):
+            executor.forward(batch)
+    assert recorder.replays == recorder.graphs >= 2
 
 
 @pytest.fixture

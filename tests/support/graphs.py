@@ -53,7 +53,11 @@ def stubbed_kernels(on_launch):
         made.untyped_storage().fill_(0)
         return made
 
-    with launching_by(launch), mock.patch.object(torch.Tensor, "new_empty", new_empty):
+    with (
+        launching_by(launch),
+        mock.patch.object(torch.Tensor, "new_empty", new_empty),
+        mock.patch.object(torch, "empty_like", torch.zeros_like),
+    ):
         yield
 
 
