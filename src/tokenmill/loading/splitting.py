@@ -4,18 +4,20 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.config.engine import EngineConfig, split_settings
 from tokenmill.contracts.backend import (
     Backend,
+    Capacity,
     Footprint,
     HostExpertsBackend,
     WeightSource,
     chunk_tokens_of,
 )
-from tokenmill.contracts.errors import ConfigError
+from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.loading.sizing import modest_limits, with_chunk_size
 from tokenmill.parallel.split import Split, Splitter, can_be_split
@@ -82,7 +84,7 @@ class CardFit:
 
         def fits(split: Split) -> bool:
             backend = SplitBackend(self.gpu, cpu, splitter, split)
-            return self._fits(backend.gpu_footprint(self.weights, limits.capacity), limits)
+            return self._fits(partial(backend.gpu_footprint, self.weights), limits)
 
         first = bisect_left(splits, True, key=fits)
         backend = SplitBackend(self.gpu, cpu, splitter, splits[min(first, len(splits) - 1)])
@@ -93,7 +95,11 @@ class CardFit:
             window = min(self.plan.context_window, _NARROWEST_WINDOW)
             config = replace(config, max_single_sequence_length=window)
         limits = modest_limits(config, self.plan)
-        return self._fits(self.gpu.footprint(self.plan, self.weights, limits.capacity), limits)
+        return self._fits(partial(self.gpu.footprint, self.plan, self.weights), limits)
 
-    def _fits(self, footprint: Footprint, limits: SchedulerLimits) -> bool:
-        return self.add_draft(footprint, limits).total(limits.capacity.pages) <= self.usable
+    def _fits(self, measure: Callable[[Capacity], Footprint], limits: SchedulerLimits) -> bool:
+        try:
+            footprint = self.add_draft(measure(limits.capacity), limits)
+        except ModelLoadError:  # The profiling run itself has found no room.
+            return False
+        return footprint.total(limits.capacity.pages) <= self.usable
