@@ -1,5 +1,6 @@
 """A Llama-8B shape with random weights on a GPU, beside transformers. It needs no network.
 
+A mixture of experts is then timed with parts of it on the CPU.
 Rates are in tokens a second, and the bandwidth in bytes a second.
 """
 
@@ -26,12 +27,15 @@ from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.request import EngineRequest, SamplingParams
 from tokenmill.engine.core import CoreSettings, EngineCore
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.weights import unstacked
 from tokenmill.loading.sizing import size_engine
+from tokenmill.loading.splitting import split_as_asked
 from tokenmill.models.config import Overrides
 from tokenmill.models.family import plan_model
 from tokenmill.quant.formats import Matrix
 from tokenmill.quant.quantize import quantize
 from tokenmill.quant.recipes import RECIPES
+from tokenmill.system import host
 from tokenmill.text.tokenizer import Tokenizer
 
 LLAMA_8B = {
@@ -45,6 +49,23 @@ LLAMA_8B = {
 }
 SMALL = LLAMA_8B | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256}
 SMALL |= {"num_hidden_layers": 1, "num_attention_heads": 8}
+# A sixth of Qwen3-30B-A3B's layers.
+QWEN3_MOE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+}
+SMALL_MOE = QWEN3_MOE | SMALL | {"moe_intermediate_size": 64, "num_experts": 16, "head_dim": 32}
+SMALL_MOE |= {"num_hidden_layers": 2}
 PROMPT_TOKENS = 128
 MANY = 64
 _SLAB_ROWS = 1024
@@ -56,17 +77,17 @@ class RandomWeights:
     description = "random weights"
 
     def __init__(self, plan: ModelPlan, quantization: str) -> None:
-        self._plan, self._format = plan, RECIPES[quantization].layers
+        self._specs, self._format = unstacked(plan.weights), RECIPES[quantization].layers
         self._slab = cache(self._make_slab)
 
     def digest(self) -> None:
         return None
 
     def vector(self, name: str) -> np.ndarray:
-        return np.ones(self._plan.weights[name].rows, np.float32)
+        return np.ones(self._specs[name].rows, np.float32)
 
     def parts(self, name: str) -> list[WeightPart]:
-        spec = self._plan.weights[name]
+        spec = self._specs[name]
 
         def slabs() -> Iterator[Matrix]:
             for start in range(0, spec.rows, _SLAB_ROWS):
@@ -83,9 +104,16 @@ class Ours:
     """The engine's whole step: scheduling, the model, sampling and detokenizing."""
 
     def __init__(
-        self, shape: dict, backend: Backend, quantization: str, cached_tokens: int = MANY * 320
+        self,
+        shape: dict,
+        backend: Backend,
+        quantization: str,
+        cached_tokens: int = MANY * 320,
+        split: EngineConfig | None = None,
     ) -> None:
-        plan = plan_model(shape | {"model_type": "llama"}, "the benchmark", Overrides())
+        plan = plan_model({"model_type": "llama"} | shape, "the benchmark", Overrides())
+        if split is not None:
+            backend = split_as_asked(split, backend, plan, threads=None)
         weights, self._numbers = RandomWeights(plan, quantization), count()
         config = EngineConfig(
             mode="server",
@@ -99,10 +127,12 @@ class Ours:
             backend.available_memory(),
             lambda limits: backend.footprint(plan, weights, limits.capacity),
             None,
+            has_own_memory=backend.has_own_memory,
+            available_on_host=host.available_memory(),
         )
         words = {f"w{token}": token for token in range(plan.vocabulary_size)}
         tokenizer = Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")))
-        executor = backend.load(plan, weights, sizing.limits.capacity)
+        executor = backend.load(plan, weights, sizing.capacity)
         self.core = EngineCore(
             executor, tokenizer, CoreSettings(sizing.limits, sizing.context_window, False)
         )
@@ -188,6 +218,24 @@ def measure(make: Callable[[], Ours | Theirs], arguments: argparse.Namespace) ->
     return figures
 
 
+def measure_splits(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
+    """A mixture of experts at 4 bits, with more and more of it on the CPU."""
+    shape = SMALL_MOE if arguments.small else QWEN3_MOE
+    splits = {
+        "all on the GPU": EngineConfig(gpu_layers=-1),
+        "experts on the CPU": EngineConfig(cpu_moe=True),
+        "half of the layers on the CPU": EngineConfig(gpu_layers=shape["num_hidden_layers"] // 2),
+    }
+    for label, split in splits.items():
+        engine = Ours(shape, open_backend(arguments.device, None), "q4", split=split)
+        one_stream = decode_rate(engine, 1, arguments.tokens, arguments.rounds)
+        prefill = prefill_rate(engine, PROMPT_TOKENS if arguments.small else 512)
+        yield label, {"one stream": one_stream, "prefill": prefill}
+        del engine
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def targets(figures: dict) -> dict[str, dict]:
     """Those that the figures so far decide."""
     half, found = figures["bf16"], {}
@@ -212,6 +260,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--small", action="store_true", help="only to see that this program runs")
+    parser.add_argument("--only-split", action="store_true", help="only the GPU beside the CPU")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="is rewritten after each engine")
@@ -236,11 +285,18 @@ def main() -> None:
         invariant = open_backend(name, None, is_invariant=True)
         for own in ("bf16", "q4"):
             engines[f"{own}, batch invariant"] = partial(Ours, shape, invariant, own)
-    for label, make in engines.items():
-        figures[label] = measure(make, arguments)
-        figures["targets"] = targets(figures)
+
+    def save() -> None:
         if arguments.json:
             arguments.json.write_text(json.dumps(figures, indent=2))
+
+    for label, make in () if arguments.only_split else engines.items():
+        figures[label] = measure(make, arguments)
+        figures["targets"] = targets(figures)
+        save()
+    for label, rates in measure_splits(arguments):
+        figures.setdefault("split", {})[label] = rates
+        save()
     print(json.dumps(figures, indent=2))
 
 

@@ -70,12 +70,20 @@ def float32_logprobs(name, tokens):
     return logprobs.gather(1, torch.tensor(tokens)[1:, None])[:, 0].numpy()
 
 
-@pytest.mark.parametrize("device", ["torch-cpu"])
-def test_granite_gives_transformers_words(device):
+@pytest.mark.parametrize(
+    ("device", "split"),
+    [
+        ("torch-cpu", {}),
+        ("torch-cpu", {"cpu_moe": True}),
+        ("torch-cpu", {"gpu_layers": 12, "cpu_moe_layers": 18}),
+    ],
+)
+def test_granite_gives_transformers_words(device, split):
     """A reply is the greedy one if each of its tokens is the likeliest after those before."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
     prompt = tokenizer.encode("The three largest cities of France are")
-    with quiet_engine(GRANITE, device=device, max_single_sequence_length=256) as engine:
+    with quiet_engine(GRANITE, device=device, max_single_sequence_length=256, **split) as engine:
+        assert (" on cpu " in engine.device) == bool(split)
         reply = engine.completions.create(prompt=prompt, temperature=0, max_tokens=12)
     words = tokenizer.encode(reply.choices[0].text)
     assert len(words) == 12

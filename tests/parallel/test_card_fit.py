@@ -27,15 +27,28 @@ from tokenmill.parallel.split import Split
 GB = 10**9
 SHAPES = {
     "Qwen3-30B-A3B": {
-        "model_type": "qwen3_moe", "vocab_size": 151936, "max_position_embeddings": 40960,
-        "num_hidden_layers": 48, "hidden_size": 2048, "intermediate_size": 6144,
-        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
-        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
     },
     "Llama-70B": {
-        "model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 131072,
-        "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672,
-        "num_attention_heads": 64, "num_key_value_heads": 8,
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+        "num_hidden_layers": 80,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
     },
 }
 # A layer's weights at about 4.5 bits each, and for Llama its KV cache of 8,192 tokens.
