@@ -41,7 +41,7 @@ def inspect(
     from tokenmill.workbench import description
 
     with outline_of(model if has_outline(model) else str(locate_model(model))) as outline:
-        facts = description.describe(open_model(str(outline.path), quantization))
+        facts = description.describe(open_model(str(outline.path), quantization, with_tower=True))
     if not outline.is_downloaded:
         facts["path"] = None
     if as_json:
