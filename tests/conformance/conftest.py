@@ -12,7 +12,8 @@ EMULATED_FORMATS |= {"zero points", "three bits", "Q8_0", "q4", "q8"}
 # Triton's interpreter takes minutes over these. The cases that always run reach every kernel.
 SLOW_IN_TRITON = {"long_causal", "long_styled", "test_logits"}
 SLOW_IN_TRITON |= {"long_with_other_values", "in_chunks_with_sink_logits_far_into_a_sequence"}
-SLOW_IN_TRITON |= {"with_sink_logits", "with_wide_heads"}
+SLOW_IN_TRITON |= {"with_sink_logits", "with_wide_heads", "with_spans", "for_sparse_attention"}
+SLOW_IN_TRITON |= {"with_a_window_in_both_directions", "300", "test_encoders_on_torch"}
 SLOW_IN_TRITON |= {"Router", "reads_only_the_chosen_experts", "with_options"}
 SLOW_IN_TRITON |= {"test_mixed_batches_and_pages_from_a_tier", "test_trees_of_drafts"}
 SLOW_IN_TRITON |= {"test_a_tree_and_the_step_after_it"}

@@ -87,9 +87,10 @@ def describe(engine):
 
 
 @pytest.mark.parametrize(("name", "ask"), [("bert", embed), ("t5", translate), ("llava", describe)])
-def test_encoders_on_torch(family_folder, name, ask):
+@pytest.mark.parametrize("other", TORCH_DEVICES)
+def test_encoders_on_torch(family_folder, other, name, ask):
     results = []
-    for device in (*TORCH_DEVICES[:1], "cpu"):
+    for device in (other, "cpu"):
         with quiet_engine(family_folder(name), device=device) as engine:
             results.append(np.array(ask(engine)))
     assert relative_error(results[0], results[-1]) < tolerance(OTHER_DEVICES[0])

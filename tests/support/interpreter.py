@@ -9,6 +9,8 @@ import numpy as np
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from tokenmill.backends.torch.kernels import attention, recurrent
+
 NARROW_FLOATS = {
     "bf16": ml_dtypes.bfloat16,
     "fp8e4nv": ml_dtypes.float8_e4m3fn,
@@ -113,6 +115,8 @@ def _inline_ptx(builder, text, constraints, arguments, kinds, is_pure, pack):
 
 
 def extend_interpreter():
+    # Its time goes with the number of programs, and not with their size.
+    attention._WANTED_PROGRAMS, recurrent._CHANNELS, recurrent._VALUE_LANES = 6, 1024, 64
     interpreter._patch_lang_tensor = _patch_lang_tensor
     interpreter._patch_lang_core = _patch_lang_core
     interpreter.GridExecutor.__call__ = _launch

@@ -91,8 +91,9 @@ class FastRun(PlainRun):
             case Attention() if has_kernel(op):
                 return self._attention(op)
             case Convolve() if has_kernel(op):
-                vectors, (state,) = map(self.vector, (op.weight, op.bias)), self._state(op)
-                return recurrent.convolve(op, self.held(op.x), *vectors, state, self.inputs)
+                weight, bias = self.vector(op.weight), self.vector(op.bias)
+                (state,) = self._state(op)
+                return recurrent.convolve(op, self.held(op.x), weight, bias, state, self.inputs)
             case Recurrence():
                 values = op.queries, op.keys, op.values, op.decay, op.strength, op.removal
                 given, (state,) = list(map(self._optional, values)), self._state(op)

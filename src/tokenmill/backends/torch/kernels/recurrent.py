@@ -15,8 +15,8 @@ from tokenmill.ir.ops import Op
 from tokenmill.ir.ops.convolve import Convolve
 from tokenmill.ir.ops.recurrence import Recurrence
 
-# The interpreter's time goes with the number of programs, and not with their size.
-_CHANNELS, _VALUE_LANES = (2048, 128) if triton.knobs.runtime.interpret else (256, 16)
+_CHANNELS = 256
+_VALUE_LANES = 16
 _ROWS_AT_ONCE = 8
 _FROM_THE_BATCH = [
     *("row_starts", "past_lens", "table", "reads", "writes", "write_starts"),
