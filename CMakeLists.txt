@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18...3.31)
 project(tokenmill LANGUAGES CXX)
 
 if(MSVC)
-  message(FATAL_ERROR "tokenmill's kernels need GCC or Clang. On Windows, use WSL.")
+  message(FATAL_ERROR "tokenmill's kernels need GCC or Clang. docs/platforms.md says how to build.")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)
@@ -20,6 +20,19 @@ if(TOKENMILL_SANITIZE)
   add_link_options(-fsanitize=${TOKENMILL_SANITIZE})
 endif()
 
+# A Mac may build for the other kind of processor.
+if(CMAKE_OSX_ARCHITECTURES MATCHES ";")
+  message(FATAL_ERROR "Build for one of ${CMAKE_OSX_ARCHITECTURES} at a time, and join with lipo.")
+elseif(APPLE AND CMAKE_OSX_ARCHITECTURES)
+  set(CMAKE_SYSTEM_PROCESSOR ${CMAKE_OSX_ARCHITECTURES})
+endif()
+
+if(MINGW)
+  add_link_options(-static)  # Windows has none of the compiler's own libraries.
+  # GCC spills AVX vectors with aligned moves, but does not align the stack there (GCC bug 54412).
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wa$<COMMA>-muse-unaligned-vector-move>)
+endif()
+
 # Exactness needs every fused multiply-add to be one that the source asks for.
 set(COMMON_FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
@@ -32,6 +45,12 @@ add_library(device STATIC
 target_compile_options(device PUBLIC ${COMMON_FLAGS})
 target_include_directories(device PUBLIC native)
 target_link_libraries(device PUBLIC Threads::Threads)
+if(WIN32)
+  target_sources(device PRIVATE native/runtime/platform_windows.cpp)
+  target_link_libraries(device PUBLIC ws2_32)
+else()
+  target_sources(device PRIVATE native/runtime/platform_posix.cpp)
+endif()
 
 add_library(runtime STATIC
   native/ops/attention.cpp
@@ -88,7 +107,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(AVX2_FLAGS -mavx2 -mfma -mf16c)
   set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(AVX512_VNNI_FLAGS ${AVX512_FLAGS} -mavx512vnni -DTOKENMILL_VNNI)
-  add_kernels(avx2 "${ALL_PARTS}" 32 ${AVX2_FLAGS})
+  add_kernels(avx2 "${ALL_PARTS}" 32 ${AVX2_FLAGS} $<$<CONFIG:Emulated>:-O1>)
   add_kernels(avx_vnni "${DOT_PARTS}" 32 ${AVX2_FLAGS} -mavxvnni -DTOKENMILL_VNNI)
   add_kernels(avx512 "${ALL_PARTS}" 64 ${AVX512_FLAGS})
   add_kernels(avx512_vnni "${DOT_PARTS}" 64 ${AVX512_VNNI_FLAGS})
@@ -101,7 +120,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   else()
     target_sources(device PRIVATE native/runtime/x86.cpp)
   endif()
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
   # The build type Emulated optimizes only the kernels that an emulator is to test.
   set(NEON_FLAGS -DTOKENMILL_NEON $<$<CONFIG:Emulated>:-O3>)
   # GCC's first scheduling pass moves loads up until the sums no longer fit the registers.

@@ -166,7 +166,7 @@ void bind_communicators(nb::module_& module) {
            nb::arg("timeout_seconds"), exact("memory"))
       .def_static("bytes_for", &SharedMemoryCommunicator::bytes_for, nb::arg("size"));
   nb::class_<SocketCommunicator, Communicator>(module, "SocketCommunicator")
-      .def(nb::init<int, double, const std::vector<int>&>(), nb::arg("rank"),
+      .def(nb::init<int, double, const std::vector<platform::Handle>&>(), nb::arg("rank"),
            nb::arg("timeout_seconds"), nb::arg("sockets"));
 }
 

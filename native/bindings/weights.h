@@ -15,8 +15,8 @@ namespace tokenmill {
 
 // Keeps the memory mapped.
 struct BoundMappedFile {
-  BoundMappedFile(Bytes mapping, int descriptor, std::string name)
-      : mapping(mapping), file({mapping.data(), mapping.size()}, descriptor, std::move(name)) {}
+  BoundMappedFile(Bytes mapping, platform::Handle handle, std::string name)
+      : mapping(mapping), file({mapping.data(), mapping.size()}, handle, std::move(name)) {}
 
   Bytes mapping;
   MappedFile file;
@@ -59,8 +59,8 @@ inline void bind_weights(nb::module_& module) {
       .def("pack", pack_tiles, nb::arg("stored").noconvert(), nb::arg("out").noconvert());
 
   nb::class_<BoundMappedFile>(module, "MappedFile")
-      .def(nb::init<Bytes, int, std::string>(), nb::arg("mapping").noconvert(),
-           nb::arg("descriptor"), nb::arg("name"));
+      .def(nb::init<Bytes, int, std::string>(), nb::arg("mapping").noconvert(), nb::arg("handle"),
+           nb::arg("name"));
 
   nb::class_<ExpertPager>(module, "ExpertPager")
       .def(

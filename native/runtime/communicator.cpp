@@ -1,12 +1,6 @@
 #include "runtime/communicator.h"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
 #include <thread>
 
@@ -25,18 +19,15 @@ constexpr size_t kRankBytes = kCounterBytes + 2 * Communicator::kRoundBytes;
 constexpr char kMarker = 'X';
 // Further bytes wait for the peer's marker: if a busy peer left them unread, TCP would time out.
 constexpr size_t kLargestUnaskedBytes = 1 << 15;
-constexpr int kPollMilliseconds = 50;
+constexpr auto kPollTime = 50ms;
 
 [[noreturn]] void lose(int peer, const std::string& cause) {
   throw PeerLost("Rank " + std::to_string(peer) + " is lost: " + cause + ".");
 }
 
-// The count of a call to send or recv, or 0 if it would have had to wait.
-size_t transferred(ssize_t result, int peer) {
-  if (result > 0) return size_t(result);
-  if (result == 0) lose(peer, "it has closed the connection");
-  if (errno != EAGAIN && errno != EWOULDBLOCK && errno != EINTR) lose(peer, std::strerror(errno));
-  return 0;
+size_t transferred(const platform::Transfer& transfer, int peer) {
+  if (!transfer.failure.empty()) lose(peer, transfer.failure);
+  return transfer.bytes;
 }
 
 }  // namespace
@@ -83,25 +74,26 @@ void SharedMemoryCommunicator::exchange(std::span<const size_t>, bool) {
       if (should_spin(since)) {
         std::this_thread::yield();
       } else {
-        std::this_thread::sleep_for(100us);
+        platform::sleep_briefly(100us);
       }
     }
   }
 }
 
 SocketCommunicator::SocketCommunicator(int rank, double timeout_seconds,
-                                       const std::vector<int>& sockets)
+                                       const std::vector<platform::Handle>& sockets)
     : Communicator(rank, static_cast<int>(sockets.size()), timeout_seconds),
       frames_(size, std::vector<float>(kHeaderFloats + kRoundBytes / sizeof(float))) {
   std::memset(frames_[rank].data(), kMarker, kHeaderFloats * sizeof(float));
   for (int peer = 0; peer < size; ++peer) {
-    sockets_.push_back(peer == rank ? -1 : fcntl(sockets[peer], F_DUPFD_CLOEXEC, 0));
+    sockets_.push_back(peer == rank ? platform::kNoHandle
+                                    : platform::duplicate_socket(sockets[peer]));
   }
 }
 
 SocketCommunicator::~SocketCommunicator() {
-  for (int socket : sockets_) {
-    if (socket >= 0) close(socket);
+  for (platform::Handle socket : sockets_) {
+    if (socket != platform::kNoHandle) platform::close_socket(socket);
   }
 }
 
@@ -147,7 +139,7 @@ bool SocketCommunicator::send_some(int peer, Progress& progress) {
   if (sendable(progress) == 0) return false;
   const char* next = reinterpret_cast<const char*>(frames_[rank].data()) + progress.sent;
   const size_t count =
-      transferred(send(sockets_[peer], next, sendable(progress), MSG_NOSIGNAL), peer);
+      transferred(platform::send(sockets_[peer], {next, sendable(progress)}), peer);
   progress.sent += count;
   return count > 0;
 }
@@ -157,23 +149,23 @@ bool SocketCommunicator::receive_some(int peer, Progress& progress) {
   char* next = reinterpret_cast<char*>(frames_[peer].data()) + progress.received;
   if (progress.received == 0) {
     // Anything else is the peer's report of a failure, which stays in the socket for Python.
-    if (!transferred(recv(sockets_[peer], next, 1, MSG_PEEK), peer)) return false;
+    if (!transferred(platform::receive(sockets_[peer], {next, 1}, true), peer)) return false;
     if (*next != kMarker) lose(peer, "it has left the step");
   }
   const size_t wanted = progress.to_receive - progress.received;
-  const size_t count = transferred(recv(sockets_[peer], next, wanted, 0), peer);
+  const size_t count = transferred(platform::receive(sockets_[peer], {next, wanted}, false), peer);
   progress.received += count;
   return count > 0;
 }
 
 void SocketCommunicator::sleep_until_ready(const std::vector<Progress>& progress) const {
-  std::vector<pollfd> waits;
+  std::vector<platform::SocketWait> waits;
   for (int peer = 0; peer < size; ++peer) {
     const Progress& own = progress[peer];
-    const int events = (sendable(own) ? POLLOUT : 0) | (own.received < own.to_receive ? POLLIN : 0);
-    if (events) waits.push_back({sockets_[peer], static_cast<short>(events), 0});
+    const bool to_send = sendable(own) > 0, to_receive = own.received < own.to_receive;
+    if (to_send || to_receive) waits.push_back({sockets_[peer], to_send, to_receive});
   }
-  poll(waits.data(), waits.size(), kPollMilliseconds);
+  platform::wait_for_any(waits, kPollTime);
 }
 
 }  // namespace tokenmill

@@ -11,6 +11,8 @@
 #include <string>
 #include <vector>
 
+#include "runtime/platform.h"
+
 namespace tokenmill {
 
 // Another rank has closed its connection, sent something else, or stayed silent for too long.
@@ -75,8 +77,9 @@ class SharedMemoryCommunicator : public Communicator {
 // For ranks on several hosts, with a connected, non-blocking TCP socket between each pair.
 class SocketCommunicator : public Communicator {
  public:
-  // `sockets` has a descriptor for each rank, and anything for this one. They are duplicated.
-  SocketCommunicator(int rank, double timeout_seconds, const std::vector<int>& sockets);
+  // `sockets` has a handle for each rank, and anything for this one. They are duplicated.
+  SocketCommunicator(int rank, double timeout_seconds,
+                     const std::vector<platform::Handle>& sockets);
   ~SocketCommunicator() override;
 
   float* outbox() override { return frames_[rank].data() + kHeaderFloats; }
@@ -97,7 +100,7 @@ class SocketCommunicator : public Communicator {
   bool receive_some(int peer, Progress& progress);
   void sleep_until_ready(const std::vector<Progress>& progress) const;
 
-  std::vector<int> sockets_;
+  std::vector<platform::Handle> sockets_;
   std::vector<std::vector<float>> frames_;
 };
 

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
+#include "runtime/platform.h"
 #include "runtime/require.h"
 
 #ifdef __x86_64__
 #include "runtime/x86.h"
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
 #endif
 
 #ifdef __SANITIZE_ADDRESS__
@@ -105,20 +104,13 @@ void add_processor_sets(std::vector<InstructionSet>& sets) {
   }
 }
 
-#elif defined(__aarch64__) && defined(__linux__)
+#elif defined(__aarch64__)
 
 void add_processor_sets(std::vector<InstructionSet>& sets) {
-  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
-  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return;
+  const platform::ArmFeatures features = platform::arm_features();
+  if (!features.has_dot_product) return;
   add_set<TOKENMILL_ALL_PARTS(neon_dot)>(sets, "neon_dot");
-  if (getauxval(AT_HWCAP2) & kI8mm) add_set<neon_i8mm::add_matrix_unit_kernels>(sets, "neon_i8mm");
-}
-
-#elif defined(__aarch64__) && defined(__APPLE__)
-
-// Every Mac with Apple silicon has the dot product. i8mm is only known to gain on Arm's own cores.
-void add_processor_sets(std::vector<InstructionSet>& sets) {
-  add_set<TOKENMILL_ALL_PARTS(neon_dot)>(sets, "neon_dot");
+  if (features.has_i8mm) add_set<neon_i8mm::add_matrix_unit_kernels>(sets, "neon_i8mm");
 }
 
 #else

@@ -1,11 +1,10 @@
 #include "runtime/expert_pager.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <utility>
+
+#include "runtime/platform.h"
 
 namespace tokenmill {
 namespace {
@@ -19,10 +18,10 @@ constexpr uint64_t kFaultAroundBytes = 64 << 10;
 
 uint64_t window_start(uint64_t offset) { return offset / kFaultAroundBytes * kFaultAroundBytes; }
 
-// Advice that the system refuses only costs speed.
-void advise(std::span<const uint8_t> mapping, uint64_t start, uint64_t end, int advice) {
+void advise(std::span<const uint8_t> mapping, uint64_t start, uint64_t end,
+            platform::Advice advice) {
   end = std::min<uint64_t>(end, mapping.size());
-  if (start < end) madvise(const_cast<uint8_t*>(mapping.data()) + start, end - start, advice);
+  if (start < end) platform::advise(mapping.subspan(start, end - start), advice);
 }
 
 }  // namespace
@@ -97,9 +96,10 @@ void ExpertPager::fetch(int layer, IntegerRows expert_ids, int tokens) {
 }
 
 void ExpertPager::read_ahead(Range range) const {
-  const uint64_t first = range.start - range.start % getpagesize();
+  const uint64_t first = range.start - range.start % platform::page_bytes();
   for (uint64_t start = first; start < range.end; start += kReadAheadBytes) {
-    advise(mapping_, start, std::min(start + kReadAheadBytes, range.end), MADV_WILLNEED);
+    advise(mapping_, start, std::min(start + kReadAheadBytes, range.end),
+           platform::Advice::will_need);
   }
 }
 
@@ -111,7 +111,7 @@ void ExpertPager::evict(int index) {
   resident_bytes_ -= entry.range.size();
   const uint64_t start = window_start(entry.range.start);
   const uint64_t end = window_start(entry.range.end + kFaultAroundBytes - 1);
-  advise(mapping_, start, end, MADV_DONTNEED);
+  advise(mapping_, start, end, platform::Advice::wont_need);
 
   cached_by_score_.emplace(entry.score, index);
   cached_bytes_ += entry.range.size();

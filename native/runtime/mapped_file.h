@@ -5,6 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "runtime/platform.h"
+
 namespace tokenmill {
 
 // Watches a file of weights that the caller has mapped.
@@ -13,8 +15,8 @@ namespace tokenmill {
 // mapping then turns into zeros, so that the run can finish and report the loss as an error.
 class MappedFile {
  public:
-  // The mapping starts at a page. It must outlive this object, and `descriptor` need not.
-  MappedFile(std::span<const uint8_t> mapping, int descriptor, std::string name);
+  // The mapping starts at a page. It must outlive this object, and `file` need not.
+  MappedFile(std::span<const uint8_t> mapping, platform::Handle file, std::string name);
   MappedFile(const MappedFile&) = delete;
   ~MappedFile();
 
@@ -28,11 +30,8 @@ class MappedFile {
   void require_intact() const;
 
  private:
-  // The size, and the time of the last write in nanoseconds.
-  std::pair<int64_t, int64_t> stamp() const;
-
   std::span<const uint8_t> mapping_;
-  int descriptor_;
+  platform::Handle file_;
   std::string name_;
   std::pair<int64_t, int64_t> first_stamp_;
   struct WatchedRange* watched_;

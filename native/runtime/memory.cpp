@@ -1,10 +1,9 @@
 #include "runtime/memory.h"
 
-#include <sys/mman.h>
-
 #include <new>
 #include <string>
 
+#include "runtime/platform.h"
 #include "runtime/require.h"
 
 namespace tokenmill {
@@ -27,16 +26,15 @@ Memory::Memory(size_t count, size_t item_bytes) {
   require(!__builtin_mul_overflow(count, item_bytes, &bytes), count, " times ", item_bytes,
           " bytes cannot be addressed");
   const size_t mapped = size_t(bytes) + kHugePage;
-  void* mapping = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) throw OutOfMemory(bytes);
+  void* mapping = platform::map_zeros(mapped);
+  if (!mapping) throw OutOfMemory(bytes);
   mapping_ = {mapping, Unmap{mapped}};
-#ifdef MADV_HUGEPAGE
-  // This fails, harmlessly, on a kernel that was built without huge pages.
-  if (size_t(bytes) >= kHugePage) madvise(mapping, mapped, MADV_HUGEPAGE);
-#endif
+  if (size_t(bytes) >= kHugePage) {
+    platform::advise({static_cast<uint8_t*>(mapping), mapped}, platform::Advice::huge_pages);
+  }
   data_ = static_cast<uint8_t*>(mapping) + -reinterpret_cast<uintptr_t>(mapping) % kHugePage;
 }
 
-void Memory::Unmap::operator()(void* mapping) const { munmap(mapping, bytes); }
+void Memory::Unmap::operator()(void* mapping) const { platform::unmap(mapping, bytes); }
 
 }  // namespace tokenmill

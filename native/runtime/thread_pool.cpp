@@ -1,11 +1,10 @@
 #include "runtime/thread_pool.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <bit>
 #include <chrono>
 
+#include "runtime/platform.h"
 #include "runtime/require.h"
 
 namespace tokenmill {
@@ -76,16 +75,9 @@ uint64_t ThreadPool::steal_attempts() const {
 }
 
 bool ThreadPool::pin(int worker, std::span<const int> cpus) {
-  constexpr int kMaxCpus = 8192;  // Linux's limit
   require_index(worker, 1, size(), "helper");
-  for (int cpu : cpus) require_index(cpu, 0, kMaxCpus, "CPU");
-#ifdef __linux__
-  cpu_set_t mask[kMaxCpus / CPU_SETSIZE] = {};
-  for (int cpu : cpus) CPU_SET_S(cpu, sizeof(mask), mask);
-  return pthread_setaffinity_np(helpers_[worker - 1].native_handle(), sizeof(mask), mask) == 0;
-#else
-  return false;
-#endif
+  for (int cpu : cpus) require_index(cpu, 0, platform::kMaxCpus, "CPU");
+  return platform::pin(helpers_[worker - 1], cpus);
 }
 
 void ThreadPool::run_job(int tasks, int workers, Job job) {
@@ -110,7 +102,7 @@ void ThreadPool::run_job(int tasks, int workers, Job job) {
   }
   work(0);
   while (!spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
-    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    platform::sleep_briefly(std::chrono::microseconds(50));
   }
 }
 

@@ -2,10 +2,7 @@
 
 #include <cpuid.h>
 
-#ifdef __linux__
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
+#include "runtime/platform.h"
 
 namespace tokenmill::x86 {
 
@@ -24,17 +21,6 @@ uint64_t saved_state() {
   return uint64_t(high) << 32 | low;
 }
 
-// Linux refuses before 5.16, in some sandboxes, and if a thread's signal stack is too small for the
-// tiles. Its permission outlasts a fork.
-bool request_tiles() {
-#ifdef __linux__
-  constexpr long kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
-  constexpr long kTileData = 18;               // XFEATURE_XTILEDATA
-  static const bool granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-  return granted;
-#else
-  return false;
-#endif
-}
+bool request_tiles() { return platform::request_amx_tiles(); }
 
 }  // namespace tokenmill::x86
