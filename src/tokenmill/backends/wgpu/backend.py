@@ -5,19 +5,16 @@ from typing import Any
 
 import wgpu
 
-from tokenmill.backends.gpu_layout import weight_bytes
-from tokenmill.backends.wgpu.executor import WgpuExecutor, layer_page_bytes
+from tokenmill.backends.wgpu.executor import WgpuExecutor
 from tokenmill.backends.wgpu.gpu import Gpu, buffer_limits
-from tokenmill.backends.wgpu.lowering import MOST_ROWS, OPERATIONS
+from tokenmill.backends.wgpu.lowered import VERSION, LoweredModel
+from tokenmill.backends.wgpu.lowering import lower, refusal
 from tokenmill.contracts.backend import Capacity, Footprint, NativeExecutor, Peers, WeightSource
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
-from tokenmill.ir.ops.attention import Attention
-from tokenmill.ir.passes import assign_buffers
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.system import host
 
-_LARGEST_HEAD = 512
 _MOST_INFERRED_CACHE = 1_200_000_000
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _INTERFACES = {"vulkan": ("Vulkan", "D3D12"), "metal": ("Metal",)}
@@ -42,60 +39,66 @@ class WgpuBackend:
                 f"The device {kind}:{index} is not available: wgpu finds {len(fitting)} adapters."
             )
         self._adapter = fitting[index]
+        self._largest_buffer = min(buffer_limits(self._adapter).values())
         info = self._adapter.info
         self.is_software = info["adapter_type"] == "CPU"
         self.description = f"{kind} ({info['device']}{', in software' * self.is_software})"
         self.kernels = self.arithmetic = (
-            f"{self.description} {info['description']} wgpu {wgpu.__version__}"
+            f"{self.description} {info['description']} wgpu {wgpu.__version__} form {VERSION}"
         )
 
     def available_memory(self) -> int:
         return host.available_memory()
 
     def refusal(self, plan: ModelPlan) -> str | None:
-        if plan.task != "generate" or plan.source is not None or plan.images is not None:
-            return "encoders, such as those of embeddings, translation and images"
-        if (refused := OPERATIONS.refusal(plan)) is not None:
-            return refused
-        for op in (op for program in plan.programs.values() for op in program.ops):
-            if isinstance(op, Attention) and (
-                op.style.head_size % 2 or op.style.head_size > _LARGEST_HEAD
-            ):
-                return f"heads of the size {op.style.head_size}"
-        return next((f"a {one.format} KV cache" for one in plan.state if one.format != "f16"), None)
+        return refusal(plan)
 
     def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:
-        live = (
-            buffer for own in plan.programs.values() for buffer in set(assign_buffers(own).values())
-        )
-        buffers = 4 * MOST_ROWS * sum(buffer.width for buffer in live)
-        pages = tuple(sum(map(layer_page_bytes, group.layers)) for group in plan.state)
+        model = lower(plan, weights, capacity, self._largest_buffer)
+        own = sum(buffer.size for buffer in model.buffers if buffer.has_content)
+        state = {layer.buffer for group in model.state for layer in group.layers}
+        buffers = sum(one.size for n, one in enumerate(model.buffers) if n not in state) - own
         logits = 2 * 4 * capacity.out_rows * plan.vocabulary_size
-        own = weight_bytes(plan.weights, weights)
-        return Footprint(own, buffers + logits, pages, self._most_inferred_cache(plan))
-
-    def _most_inferred_cache(self, plan: ModelPlan) -> int:
-        """Each layer's part must also fit one buffer."""
-        layers = min((len(group.layers) for group in plan.state), default=1)
-        return min(_MOST_INFERRED_CACHE, layers * min(buffer_limits(self._adapter).values()))
+        sizes = [[layer.page_bytes for layer in group.layers] for group in model.state]
+        # Each layer's part of an inferred cache must also fit one buffer.
+        fitting = (self._largest_buffer // max(layers) * sum(layers) for layers in sizes if layers)
+        most = min([_MOST_INFERRED_CACHE, *fitting])
+        return Footprint(own, buffers + logits, tuple(map(sum, sizes)), most)
 
     def load(
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity, peers: Peers | None = None
     ) -> NativeExecutor:
         if (refused := self.refusal(plan)) is not None:
             raise ModelLoadError(f"{self.description} cannot run {refused}.")
-        gpu = Gpu(self._adapter)
-        for group, pages in zip(plan.state, capacity.pages, strict=True):
-            most = gpu.largest_buffer // max(map(layer_page_bytes, group.layers))
-            if pages > most:
-                raise ModelLoadError(
-                    f"A buffer of {self.description} holds a layer's KV cache for "
-                    f"{PAGE_TOKENS * most} tokens. Set max_total_sequence_length to that or less."
-                )
+        model = lower(plan, weights, capacity, self._largest_buffer)
+        self._check_sizes(model)
         try:
-            return WgpuExecutor(gpu, plan, weights, capacity)
+            return WgpuExecutor(Gpu(self._adapter), plan, model)
         except wgpu.GPUError as error:
             raise ModelLoadError(
                 f"{self.description} cannot hold the model: {' '.join(str(error).split())} "
                 "Try quantization q4, or a lower max_total_sequence_length."
             ) from None
+
+    def _check_sizes(self, model: LoweredModel) -> None:
+        largest = self._largest_buffer
+        for group in (group for group in model.state if group.layers):
+            layer = max(group.layers, key=lambda layer: layer.page_bytes)
+            if model.buffers[layer.buffer].size <= largest:
+                continue
+            pages = largest // layer.page_bytes
+            if group.kind == "recurrent":
+                raise ModelLoadError(
+                    f"A buffer of {self.description} holds only {pages} of a layer's recurrent "
+                    "states. Set a lower max_num_sequence or max_total_sequence_length."
+                )
+            raise ModelLoadError(
+                f"A buffer of {self.description} holds a layer's KV cache for "
+                f"{PAGE_TOKENS * pages} tokens. Set max_total_sequence_length to that or less."
+            )
+        if (size := max(buffer.size for buffer in model.buffers)) > largest:
+            raise ModelLoadError(
+                f"The longest input needs a buffer of {size >> 20} MiB, and those of "
+                f"{self.description} have at most {largest >> 20}. Set a lower "
+                "max_single_sequence_length, or for pictures a lower max_image_tokens."
+            )

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from tokenmill.backends.wgpu.backend import WgpuBackend
-from tokenmill.contracts.backend import WeightPart
+from tokenmill.contracts.backend import NativeExecutor, WeightPart
 from tokenmill.contracts.errors import EngineDeadError, TokenmillError
 from tokenmill.ir.arrays import F32
 from tokenmill.quant.formats import Matrix
@@ -47,15 +47,42 @@ class _ParentsWeights:
         return self._parent.recv()
 
 
+class _Calls:
+    """The executor's methods, and three for its results that cannot be sent."""
+
+    def __init__(self, executor: NativeExecutor) -> None:
+        self._executor = executor
+        self._kept: dict[int, Any] = {}
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(self._executor, method)
+
+    def keep(self, number: int, wanted: Sequence[int], method: str, *arguments: object) -> None:
+        self._kept = {other: self._kept[other] for other in wanted if other != number}
+        self._kept[number] = getattr(self._executor, method)(*arguments)
+
+    def advance(self, number: int) -> F32 | None:
+        """Runs one slice of an `encode`, and gives its rows if that was the last."""
+        try:
+            next(self._kept[number])
+        except StopIteration as finished:
+            rows: F32 = finished.value
+            return rows
+        return None
+
+    def call(self, number: int) -> None:
+        self._kept[number]()
+
+
 def serve(parent: Connection) -> None:
     """Any failure ends it, since the device is then in doubt."""
     try:
         kind, index, plan, capacity = parent.recv()
-        executor = WgpuBackend(kind, index).load(plan, _ParentsWeights(parent), capacity)
+        calls = _Calls(WgpuBackend(kind, index).load(plan, _ParentsWeights(parent), capacity))
         parent.send(None)
         while True:
             method, *arguments = parent.recv()
-            result = getattr(executor, method)(*arguments)
+            result = getattr(calls, method)(*arguments)
             parent.send(bytes(result) if isinstance(result, memoryview) else result)
     except TokenmillError as error:
         parent.send(error)

@@ -1,35 +1,39 @@
 """A WebGPU device: its buffers, its kernels, and submissions that are bounded in time."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from importlib.resources import files
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
+from tokenmill.backends.wgpu.lowered import Shader
+
 # Far below the two seconds after which a driver resets the device, and short for a desktop.
 SECONDS_A_SUBMISSION = 0.05
 _FIRST_RATE = 2e8
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_READ = "read-only-storage"
+_DEFAULT_LIMITS = {
+    "max-storage-buffers-per-shader-stage": 8,
+    "max-compute-workgroup-storage-size": 16384,
+}
 
 Buffer = Any
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(NamedTuple):
     """A compiled shader, with its buffers and numbers bound."""
 
     pipeline: Any
     bindings: Any
 
 
-@dataclass(frozen=True)
-class Dispatch:
+class Command(NamedTuple):
     kernel: Kernel
-    groups: tuple[int, int]
+    groups: tuple[int, int, int]
     work: float
     """Its estimated cost, in multiplications."""
 
@@ -41,12 +45,9 @@ def buffer_limits(adapter: Any) -> dict[str, int]:
 
 class Gpu:
     def __init__(self, adapter: Any) -> None:
-        limits = buffer_limits(adapter)
-        self.device = adapter.request_device_sync(required_limits=limits)
-        self.largest_buffer: int = min(limits.values())
+        self.device = _device(adapter)
         self.rate = _FIRST_RATE
         """Work a second, as measured."""
-        self._pipelines: dict[str, Any] = {}
         self._fence = self.buffer(4)
 
     def buffer(self, size: int) -> Buffer:
@@ -67,80 +68,52 @@ class Gpu:
         data: memoryview = self.device.queue.read_buffer(buffer, start, size)
         return data
 
-    def copy(self, moves: Iterable[tuple[Buffer, int, int, int]], through: Buffer) -> None:
-        """Each move is a buffer, a source, a target and a size. A buffer cannot be both ends."""
+    def copy(self, moves: Iterable[tuple[Buffer, int, Buffer, int, int]]) -> None:
+        """Each move is a buffer and a start in it, another buffer and a start, and a size."""
         encoder = self.device.create_command_encoder()
-        for buffer, source, target, size in moves:
-            encoder.copy_buffer_to_buffer(buffer, source, through, 0, size)
-            encoder.copy_buffer_to_buffer(through, 0, buffer, target, size)
+        for move in moves:
+            encoder.copy_buffer_to_buffer(*move)
         self.device.queue.submit([encoder.finish()])
 
     def wait(self) -> None:
         """Waits for all submitted work. Raises if the device is lost."""
         self.read(self._fence, 0, 4)
 
-    def kernel(
-        self,
-        sources: Sequence[str],
-        constants: Mapping[str, int | bool],
-        numbers: Mapping[str, int | float],
-        buffers: Mapping[str, tuple[str, Buffer]],
-    ) -> Kernel:
-        """The sources see `constants` by name, and `numbers` as fields of `own`.
+    def kernel(self, shader: Shader, numbers: Sequence[int], buffers: Sequence[Buffer]) -> Kernel:
+        pipeline, layout = _pipeline(self.device, shader)
+        words = np.zeros(len(numbers) + -len(numbers) % 4, np.uint32)
+        words[: len(numbers)] = numbers
+        own = self.device.create_buffer_with_data(data=words, usage=wgpu.BufferUsage.UNIFORM)
+        return Kernel(pipeline, self._bind_group(layout, [own, *buffers]))
 
-        Each buffer has its element's type. Only the one called "out" can be written.
-        """
-        fields = ", ".join(
-            f"{n}: {'f32' if isinstance(v, float) else 'u32'}" for n, v in numbers.items()
-        )
-        lines = [f"const {name} = {str(value).lower()};" for name, value in constants.items()]
-        lines += [f"struct Own {{ {fields} }}", "@group(0) @binding(0) var<uniform> own: Own;"]
-        for index, (name, (kind, _)) in enumerate(buffers.items(), 1):
-            access = "read_write" if name == "out" else "read"
-            lines.append(
-                f"@group(0) @binding({index}) var<storage, {access}> {name}: array<{kind}>;"
-            )
-        key = "\n".join([*lines, *sources])
-        if key not in self._pipelines:
-            folder = files("tokenmill.backends.wgpu") / "kernels"
-            texts = [(folder / f"{name}.wgsl").read_text("utf-8") for name in ("batch", *sources)]
-            self._pipelines[key] = self._compile("\n".join([*lines, *texts]), list(buffers))
-        pipeline, layout = self._pipelines[key]
+    def bind_batch(self, buffer: Buffer) -> Any:
+        return self._bind_group(_layout(self.device, (_READ,)), [buffer])
 
-        packed = b"".join(
-            (np.float32 if isinstance(v, float) else np.uint32)(v).tobytes()
-            for v in numbers.values()
-        )
-        own = self.device.create_buffer_with_data(
-            data=packed.ljust(128, b"\0"), usage=wgpu.BufferUsage.UNIFORM
-        )
-        bound = enumerate([own, *(buffer for _, buffer in buffers.values())])
-        entries = [{"binding": index, "resource": {"buffer": buffer}} for index, buffer in bound]
-        return Kernel(pipeline, self.device.create_bind_group(layout=layout, entries=entries))
-
-    def run(self, dispatches: Iterable[Dispatch]) -> None:
-        """Submits the dispatches in groups, each sized by the measured rate to take little time."""
-        gathered: list[Dispatch] = []
+    def run(self, commands: Iterable[Command], batch: Any) -> None:
+        """Submits the commands in groups, each sized by the measured rate to take little time."""
+        gathered: list[Command] = []
         work = 0.0
-        for dispatch in dispatches:
-            if gathered and work + dispatch.work > self.rate * SECONDS_A_SUBMISSION:
-                self._submit(gathered, work)
+        for command in commands:
+            if gathered and work + command.work > self.rate * SECONDS_A_SUBMISSION:
+                self._submit(gathered, batch, work)
                 gathered, work = [], 0.0
-            gathered.append(dispatch)
-            work += dispatch.work
-        self._submit(gathered, work)
+            gathered.append(command)
+            work += command.work
+        if gathered:
+            self._submit(gathered, batch, work)
 
-    def _submit(self, dispatches: Sequence[Dispatch], work: float) -> None:
+    def _submit(self, commands: Sequence[Command], batch: Any, work: float) -> None:
         encoder = self.device.create_command_encoder()
         computing = encoder.begin_compute_pass()
-        for dispatch in dispatches:
-            computing.set_pipeline(dispatch.kernel.pipeline)
-            computing.set_bind_group(0, dispatch.kernel.bindings)
-            computing.dispatch_workgroups(*dispatch.groups)
+        computing.set_bind_group(1, batch)
+        for command in commands:
+            computing.set_pipeline(command.kernel.pipeline)
+            computing.set_bind_group(0, command.kernel.bindings)
+            computing.dispatch_workgroups(*command.groups)
         computing.end()
-        commands = encoder.finish()
+        encoded = encoder.finish()
         start = time.perf_counter()
-        self.device.queue.submit([commands])
+        self.device.queue.submit([encoded])
         self.wait()
         self.observe(work, time.perf_counter() - start)
 
@@ -152,18 +125,30 @@ class Gpu:
         elif measured > self.rate:
             self.rate = min(measured, 2 * self.rate)
 
-    def _compile(self, code: str, names: Sequence[str]) -> tuple[Any, Any]:
-        kinds = [
-            "uniform",
-            *("storage" if name == "out" else "read-only-storage" for name in names),
-        ]
-        entries = [
-            {"binding": index, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
-            for index, kind in enumerate(kinds)
-        ]
-        layout = self.device.create_bind_group_layout(entries=entries)
-        pipeline = self.device.create_compute_pipeline(
-            layout=self.device.create_pipeline_layout(bind_group_layouts=[layout]),
-            compute={"module": self.device.create_shader_module(code=code), "entry_point": "main"},
-        )
-        return pipeline, layout
+    def _bind_group(self, layout: Any, buffers: Sequence[Buffer]) -> Any:
+        entries = [{"binding": n, "resource": {"buffer": one}} for n, one in enumerate(buffers)]
+        return self.device.create_bind_group(layout=layout, entries=entries)
+
+
+@cache
+def _device(adapter: Any) -> Any:
+    """Only buffers may exceed the default limits, so that any kernel that runs here runs anywhere."""
+    return adapter.request_device_sync(required_limits=_DEFAULT_LIMITS | buffer_limits(adapter))
+
+
+@cache
+def _layout(device: Any, kinds: tuple[str, ...]) -> Any:
+    entries = [
+        {"binding": index, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+        for index, kind in enumerate(kinds)
+    ]
+    return device.create_bind_group_layout(entries=entries)
+
+
+@cache
+def _pipeline(device: Any, shader: Shader) -> tuple[Any, Any]:
+    """With the layout of its first bind group."""
+    own = _layout(device, ("uniform", *("storage" if one else _READ for one in shader.writes)))
+    layout = device.create_pipeline_layout(bind_group_layouts=[own, _layout(device, (_READ,))])
+    compute = {"module": device.create_shader_module(code=shader.code), "entry_point": "main"}
+    return device.create_compute_pipeline(layout=layout, compute=compute), own

@@ -3,10 +3,12 @@
 The two talk over a socket pair that no other process can reach.
 """
 
+import itertools
 import socket
 import subprocess
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -27,7 +29,8 @@ class IsolatedBackend(WgpuBackend):
     ) -> NativeExecutor:
         executor = _IsolatedExecutor()
         try:
-            executor.load((self.kind, self.index, plan, capacity), weights)
+            without_processor = replace(plan, images=None)
+            executor.load((self.kind, self.index, without_processor, capacity), weights)
         except BaseException as error:
             executor.end()
             if isinstance(error, EngineDeadError):
@@ -36,8 +39,17 @@ class IsolatedBackend(WgpuBackend):
         return executor
 
 
+@dataclass
+class _Kept:
+    """Stands for an object in the child."""
+
+    number: int
+
+
 class _IsolatedExecutor:
     def __init__(self) -> None:
+        self._kept: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
         self._stall_seconds = stall_seconds()
         ours, theirs = socket.socketpair()
         for end in (ours, theirs):
@@ -74,9 +86,15 @@ class _IsolatedExecutor:
         return records
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
-        yield from ()
-        result: F32 = self._ask(("run_program", program, batch))
-        return result
+        run = self._keep("encode", program, batch, seconds)
+        while (result := self._ask(("advance", run.number))) is None:
+            yield
+        rows: F32 = result
+        return rows
+
+    def interrupt(self, program: str, rows: int) -> Callable[[], None]:
+        restore = self._keep("interrupt", program, rows)
+        return lambda: self._ask(("call", restore.number))
 
     def tapped(self, batch: Batch) -> F32:
         taps: F32 = self._ask(("tapped", batch))
@@ -87,6 +105,13 @@ class _IsolatedExecutor:
 
     def import_page(self, group: int, page: int, data: memoryview) -> None:
         self._ask(("import_page", group, page, bytes(data)))
+
+    def _keep(self, *call: object) -> _Kept:
+        """The child keeps the call's result, and drops those that are no longer wanted."""
+        kept = _Kept(next(self._numbers))
+        self._kept[kept.number] = kept
+        self._ask(("keep", kept.number, list(self._kept), *call))
+        return kept
 
     def _ask(self, message: object) -> Any:
         try:

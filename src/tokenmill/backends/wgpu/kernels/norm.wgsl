@@ -2,28 +2,30 @@
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let start = id.y * own.x_stride + own.x_start + id.x * own.group;
+    let row = first_row() + id.y;
+    let first = id.x * own.size + thread;
+    let stop = (id.x + 1) * own.size;
     var mean = 0.0;
     if CENTERS {
-        for (var lane = thread; lane < own.group; lane += 64) {
-            mean += x[start + lane];
+        for (var column = first; column < stop; column += 64) {
+            mean += x(row, column);
         }
-        mean = sum_of(thread, mean) / f32(own.group);
+        mean = sum_of(thread, mean) / f32(own.size);
     }
     var squares = 0.0;
-    for (var lane = thread; lane < own.group; lane += 64) {
-        squares += (x[start + lane] - mean) * (x[start + lane] - mean);
+    for (var column = first; column < stop; column += 64) {
+        let centered = x(row, column) - mean;
+        squares += centered * centered;
     }
-    let size = sqrt(sum_of(thread, squares) / f32(own.group) + own.epsilon);
-    for (var lane = thread; lane < own.group; lane += 64) {
-        let column = id.x * own.group + lane;
-        var value = (x[start + lane] - mean) / size;
-        if own.weight_size > 0 {
-            value *= weight[column % own.weight_size];
+    let size = sqrt(sum_of(thread, squares) / f32(own.size) + own.epsilon);
+    for (var column = first; column < stop; column += 64) {
+        var value = (x(row, column) - mean) / size;
+        if HAS_WEIGHT {
+            value *= weight(0, column % own.weight_size);
         }
-        if own.bias_size > 0 {
-            value += bias[column % own.bias_size];
+        if HAS_BIAS {
+            value += bias(0, column % own.bias_size);
         }
-        out[id.y * own.out_stride + column] = value;
+        set_out(row, column, value);
     }
 }
