@@ -15,12 +15,17 @@ import pytest
 
 from tests.support.checkpoints import quiet_engine
 from tests.support.commands import tokenmill
-from tests.support.executors import load_executor, logits_in_chunks, relative_error
+from tests.support.devices import open_device
+from tests.support.executors import load_executor, logits_in_chunks
 from tests.support.faults import core_of
 from tokenmill import ConfigError, EngineDeadError, ModelLoadError
 from tokenmill.backends import select
 from tokenmill.backends.wgpu import isolation
 from tokenmill.backends.wgpu.gpu import SECONDS_A_SUBMISSION, Gpu
+from tokenmill.contracts.backend import Capacity
+from tokenmill.contracts.prompt import EncoderInput
+from tokenmill.engine.encoder import encoder_input_batch, run_whole
+from tokenmill.loading.checkpoints import open_model
 from tokenmill.system import hardware
 
 
@@ -43,11 +48,11 @@ def test_auto_takes_no_software_adapter_and_names_a_missing_extra(
     assert re.search(r"an NVIDIA GPU, which is not used.*tokenmill\[gpu\]", caplog.text)
 
 
-def test_auto_says_when_a_model_must_stay_on_the_cpu(family_folder, monkeypatch, caplog):
+def test_auto_says_when_a_model_must_stay_on_the_cpu(tiny, monkeypatch, caplog):
     monkeypatch.setattr(select, "best_device", lambda: "vulkan")
-    with quiet_engine(family_folder("mixtral")) as engine:
+    with quiet_engine(tiny, kv_cache_dtype="q8") as engine:
         assert engine.device.startswith("cpu")
-    assert "cannot run mixtures of experts" in caplog.text
+    assert "cannot run a q8 KV cache" in caplog.text
 
 
 @pytest.mark.parametrize("device", ["cuda:63", "rocm:63", "vulkan:63", "metal:63", "tpu"])
@@ -72,16 +77,45 @@ def test_every_triton_kernel_compiles_within_its_limits(tmp_path, card):
     assert result.returncode == 0, result.stderr[-3000:]
 
 
-def test_weights_are_split_to_fit_a_buffer(tiny, monkeypatch):
-    monkeypatch.setattr("tokenmill.backends.wgpu.weights.LARGEST_PIECE", 50_000)
-    executor, tokens = load_executor(tiny, "vulkan"), [5, 200, 419]
-    assert max(map(len, executor._resources.matrices.values())) > 3
-    assert (
-        relative_error(
-            logits_in_chunks(executor, tokens), logits_in_chunks(load_executor(tiny), tokens)
-        )
-        < 2e-3
+@pytest.mark.parametrize("largest", [5_000, 50_000])
+def test_weights_are_split_to_fit_a_buffer(family_folder, monkeypatch, largest):
+    """The smaller size cuts each expert too."""
+    folder, tokens = family_folder("qwen2_moe"), [5, 200, 419]
+    whole = load_executor(folder, "vulkan")
+    monkeypatch.setattr("tokenmill.backends.wgpu.storage.LARGEST_PIECE", largest)
+    split = load_executor(folder, "vulkan")
+    assert len(split._buffers) > len(whole._buffers)
+    np.testing.assert_array_equal(logits_in_chunks(split, tokens), logits_in_chunks(whole, tokens))
+
+
+def test_an_encoder_pauses_for_a_short_input_across_the_process_boundary(family_folder):
+    model = open_model(str(family_folder("bert")))
+    backend = select.open_backend("vulkan", None)
+    executor = backend.load(model.plan, model.weights, Capacity(1, 1, (), input_rows=64))
+    long, short = (
+        encoder_input_batch([EncoderInput("encoder", tokens, [0])])
+        for tokens in (range(5, 45), [7, 8, 9])
     )
+    expected = [run_whole(executor, "encoder", batch) for batch in (long, short)]
+    results, pauses = [], 0
+
+    def slices():
+        results.append((yield from executor.encode("encoder", long, 0)))
+
+    for _ in slices():
+        restore = executor.interrupt("encoder", 3)
+        np.testing.assert_array_equal(run_whole(executor, "encoder", short), expected[1])
+        restore()
+        pauses += 1
+    assert pauses > 10
+    np.testing.assert_array_equal(results, expected[:1])
+
+
+def test_an_input_beyond_the_limit_of_a_buffer_is_refused(family_folder):
+    model = open_model(str(family_folder("bert")))
+    capacity = Capacity(1, 1, (), input_rows=2**28)
+    with pytest.raises(ModelLoadError, match="Set a lower max_single_sequence_length"):
+        open_device("vulkan").load(model.plan, model.weights, capacity)
 
 
 def test_submissions_follow_the_measured_speed(tiny, monkeypatch):
@@ -95,8 +129,10 @@ def test_submissions_follow_the_measured_speed(tiny, monkeypatch):
     executor = load_executor(tiny, "vulkan")
     for speed in (1e9, 5e7):  # noqa: B007 - `observe` reads it
         durations = []
+        logits_in_chunks(executor, list(range(40)))  # A slice that has begun keeps its size.
+        durations.clear()
         logits_in_chunks(executor, list(range(200)))
-        assert max(durations[1:]) <= 1.01 * SECONDS_A_SUBMISSION
+        assert max(durations) <= 1.01 * SECONDS_A_SUBMISSION
     assert np.sum(durations) > 20 * SECONDS_A_SUBMISSION
 
 

@@ -62,9 +62,7 @@ def _applies(item):
         return False
     if parameters.get("cache") in ("q16", "q4"):  # test_operation checks that they are refused.
         return False
-    if is_webgpu(device) and (
-        item.get_closest_marker("beyond_webgpu") or parameters.get("cache") == "q8"
-    ):
+    if is_webgpu(device) and parameters.get("cache") == "q8":
         return False
     if case := parameters.get("case"):
         if REAL and case.op in (AllReduce, AllGather):  # NCCL wants a card for each rank.

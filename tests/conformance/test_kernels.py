@@ -96,10 +96,10 @@ def test_an_invariant_target_gives_the_same_bits_in_any_batch(layer, monkeypatch
     assert relative_error(whole, expected) < (0.05 if REAL else 1e-4)
 
 
-@pytest.mark.parametrize("device", ["torch-cpu", "vulkan"])
-def test_a_device_that_cannot_be_invariant_says_so(device):
-    with pytest.raises(ConfigError, match=f"batch_invariant .* not on {device}"):
-        select.open_backend(device, None, is_invariant=True)
+def test_a_device_that_cannot_be_invariant_says_so():
+    with pytest.raises(ConfigError, match=r"batch_invariant .* not on torch-cpu"):
+        select.open_backend("torch-cpu", None, is_invariant=True)
+    assert select.open_backend("vulkan", None, is_invariant=True).description.startswith("vulkan")
 
 
 @pytest.mark.parametrize("format", ["Q4_0", "Q4_K", "Q2_K", "zero points", "three bits", "IQ4_NL"])

@@ -23,7 +23,7 @@ from tests.support.executors import load_executor, logits_in_chunks, relative_er
 from tests.support.faults import core_of
 from tests.support.images import about, noise
 from tests.support.rounding import bound_of_rounding
-from tokenmill import GenerationError, ModelLoadError
+from tokenmill import GenerationError
 from tokenmill.backends.torch.executor import TorchExecutor
 from tokenmill.loading.checkpoints import open_model
 
@@ -49,10 +49,6 @@ def tolerance(device):
 def test_logits(family_folder, other, name):
     length = 6 if (name, other) == ("llama", "triton") else 30
     folder, tokens = family_folder(name), list(range(5, 5 + length))
-    if is_webgpu(other) and name in OTHERS:
-        with pytest.raises(ModelLoadError, match="cannot run (mixtures of experts|recurrent)"):
-            quiet_engine(folder, device=other)
-        return
     expected = logits_in_chunks(load_executor(folder), tokens)
     actual = logits_in_chunks(load_executor(folder, other), tokens, [length - 2, length - 1])
     assert relative_error(actual, expected) < tolerance(other)

@@ -149,6 +149,11 @@ def test_all_that_a_back_end_lists_has_a_case_that_it_accepts(plans, module):
     assert listed - exercised(accepted) == set()
 
 
+def test_webgpu_runs_all_but_the_exchanges_between_ranks(plans):
+    refused = {webgpu.refusal(plan.with_cache_format("f16")) for _, plan in plans}
+    assert all(reason.startswith("tensor parallelism") for reason in refused - {None})
+
+
 def recurrent_batch(*sequences, writes=()):
     """Each sequence is its tokens, its past length, its own page and the page that it reads."""
     tokens, past_lens, pages, reads = zip(*sequences, strict=True)
@@ -199,7 +204,6 @@ RECURRENT_CASES = pytest.mark.parametrize(
 
 
 @RECURRENT_CASES
-@pytest.mark.beyond_webgpu
 def test_recurrent_state_goes_back_to_a_written_page(device, case):
     check_going_back(device, case)
 

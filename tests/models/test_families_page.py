@@ -10,8 +10,7 @@ from tests.support.families import FAMILIES
 from tokenmill.backends.torch import plain as torch
 from tokenmill.backends.wgpu import lowering as webgpu
 from tokenmill.loaders.mlc.layouts import LAYOUTS
-from tokenmill.loading.checkpoints import open_checkpoint, open_model, read_checkpoint
-from tokenmill.models.config import Overrides
+from tokenmill.loading.checkpoints import open_model
 from tokenmill.models.family import all_families
 
 PAGE = Path(__file__).parents[2] / "docs" / "families.md"
@@ -22,26 +21,17 @@ class Row(NamedTuple):
     model_types: set
     architectures: set
     mlc: str
-    webgpu: str
 
 
 def read_rows():
     for line in PAGE.read_text("utf-8").partition("\n## ")[0].splitlines():
         if line.startswith("| ") and not line.startswith("| Models"):
-            title, model_types, architectures, mlc, on_webgpu, _ = line[2:-2].split(" | ")
+            title, model_types, architectures, mlc, _ = line[2:-2].split(" | ")
             names = (set(re.findall("`(.+?)`", cell)) for cell in (model_types, architectures))
-            yield Row(title, *names, mlc, on_webgpu)
+            yield Row(title, *names, mlc)
 
 
 ROWS = list(read_rows())
-
-
-def _without_tower(folder, plan):
-    """WebGPU is given a model's text alone."""
-    if plan.images is None:
-        return plan
-    overrides = Overrides(image_refusal="WebGPU runs no tower")
-    return open_checkpoint(folder, read_checkpoint(folder), None, overrides).plan
 
 
 def test_it_names_every_model_type_and_gguf_architecture():
@@ -62,14 +52,10 @@ def test_a_row_has_its_containers_and_devices(family_folder, row):
     names = [name for name, own in FAMILIES.items() if own.model_type in row.model_types]
     plans = {name: open_model(str(family_folder(name))).plan for name in names}
     assert not any(map(torch.OPERATIONS.refusal, plans.values()))
+    assert not any(map(webgpu.refusal, plans.values()))
 
     # EmbeddingGemma shares its model_type with Gemma 3, and is a row of its own.
     is_second_use = row.title == "EmbeddingGemma"
-    if is_second_use or any(plan.task == "generate" for plan in plans.values()):
-        names = [name for name in names if (plans[name].task == "generate") != is_second_use]
-    texts = [_without_tower(family_folder(name), plans[name]) for name in names]
-    runs = {webgpu.OPERATIONS.refusal(plan) is None for plan in texts}
-    assert runs == {"yes": {True}, "no": {False}, "some": {True, False}}[row.webgpu]
     assert (row.mlc == "yes") == bool(row.model_types & LAYOUTS.keys() and not is_second_use)
     has_gguf_test = any(FAMILIES[name].gguf is not None for name in plans)
     assert has_gguf_test or not row.architectures

@@ -74,6 +74,7 @@ def float32_logprobs(name, tokens):
     ("device", "split"),
     [
         ("torch-cpu", {}),
+        ("vulkan", {}),
         ("torch-cpu", {"cpu_moe": True}),
         ("torch-cpu", {"gpu_layers": 12, "cpu_moe_layers": 18}),
     ],

@@ -58,7 +58,10 @@ def recording():
 
 @pytest.mark.parametrize(
     "device",
-    ["cpu", *(pytest.param(own, marks=pytest.mark.slow) for own in ("reference", "torch-cpu"))],
+    [
+        "cpu",
+        *(pytest.param(d, marks=pytest.mark.slow) for d in ("reference", "torch-cpu", "vulkan")),
+    ],
 )
 @pytest.mark.parametrize("task", ["transcribe", "translate"])
 def test_a_random_model_gives_the_tokens_of_transformers(

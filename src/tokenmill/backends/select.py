@@ -26,8 +26,10 @@ def open_backend(device: str, threads: int | None, is_invariant: bool = False) -
         return CpuBackend(threads)
     if threads is not None and kind != "torch-cpu":
         raise ConfigError(f"threads has no effect on the {kind} device. Leave it out.")
-    if is_invariant and kind not in ("cuda", "rocm"):
-        raise ConfigError(f"batch_invariant holds on cpu, cuda and rocm, but not on {kind}.")
+    if is_invariant and kind not in ("cuda", "rocm", "vulkan", "metal"):
+        raise ConfigError(
+            f"batch_invariant holds on cpu, cuda, rocm, vulkan and metal, but not on {kind}."
+        )
     if kind == "reference":
         from tokenmill.backends.reference.backend import ReferenceBackend
 

@@ -23,8 +23,9 @@ from tokenmill.ir.ops.input import Input
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import PAGE_TOKENS, pages_for
 
-# Launching a dispatch takes as long as many multiplications, and attention visits 64 places at once.
+# Launching a dispatch takes as long as many multiplications.
 _WORK_A_DISPATCH = 20_000
+# Attention visits so many at once.
 _FEWEST_PLACES = 64
 # Fewer rows take no less time, since they leave a product's tile partly empty.
 _FEWEST_ROWS = 8

@@ -132,7 +132,7 @@ class Gpu:
 
 @cache
 def _device(adapter: Any) -> Any:
-    """Only buffers may exceed the default limits, so that any kernel that runs here runs anywhere."""
+    """Only buffers may exceed the default limits, so a kernel that runs here runs anywhere."""
     return adapter.request_device_sync(required_limits=_DEFAULT_LIMITS | buffer_limits(adapter))
 
 
