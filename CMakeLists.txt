@@ -137,6 +137,10 @@ if(SKBUILD)
   install(TARGETS _native LIBRARY DESTINATION tokenmill/native)
 endif()
 
+if(NOT SKBUILD_STATE STREQUAL "wheel")
+  add_subdirectory(native/library)
+endif()
+
 if(TOKENMILL_COMPARE_KERNELS)
   add_executable(compare_kernels tests/native/compare_kernels.cpp tests/native/matrix_cases.cpp)
   target_link_libraries(compare_kernels PRIVATE device)

@@ -527,8 +527,10 @@ void read_cache(InstructionReader& in, Attention& op, bool has_cache) {
     op.keys = in.value("keys", op.kv_heads * shape.key_size);
     if (!shape.values_in_keys) op.values = in.value("values", op.kv_heads * shape.value_size);
   }
-  op.cache_format = has_cache ? in.state_group().format
-                              : in.fields.choice<CacheFormat>("temporary_format", {"f16", "q16"});
+  op.cache_format =
+      has_cache ? in.state_group().format : read_cache_format(in.fields, "temporary_format");
+  require(has_cache || op.cache_format == CacheFormat::f16 || op.cache_format == CacheFormat::q16,
+          "a temporary cache has 16 bits");
   op.has_records = in.fields.flag("has_records");
   require(op.has_records || !(shape.values_in_keys || op.indices.data),
           "latent and sparse attention need a cache of records");

@@ -5,9 +5,19 @@ namespace tokenmill {
 Executable::Executable(Device& device, std::span<const uint8_t> lowered, WeightBlocks blocks,
                        Communicator* communicator)
     : resources_{device, communicator, Weights(device, std::move(blocks)), {}} {
+  load(lowered);
+}
+
+Executable::Executable(Device& device, std::span<const uint8_t> records, WeightBlocks blocks,
+                       Capacity& capacity)
+    : resources_{device, nullptr, Weights(device, std::move(blocks)), {}, &capacity} {
+  load(records);
+}
+
+void Executable::load(std::span<const uint8_t> bytes) {
   std::string place;
   try {
-    std::span<const uint8_t> records = records_in(lowered);
+    std::span<const uint8_t> records = resources_.capacity ? bytes : records_in(bytes);
     for (size_t index = 0; !records.empty(); ++index) {
       place = "in record " + std::to_string(index) + ", ";
       Record record(records);
@@ -25,14 +35,21 @@ void Executable::add(Record& record) {
   if (kind == "order") return resources_.weights.add_order(record);
   if (kind == "vector") return resources_.weights.add_vector(record);
   if (kind == "stack") return resources_.weights.add_stack(record);
-  if (kind == "state") {
-    return resources_.state.push_back({static_cast<int>(resources_.state.size()), record});
-  }
+  if (kind == "state") return add_state(record);
   if (kind == "program") return add_program(record);
   if (kind == "buffer") return last_program().add_buffer(record);
   if (kind == "value") return last_program().add_named_value(record);
   if (kind == "instruction") return last_program().add_instruction(record);
   refuse("'", kind, "' is not a known kind of record");
+}
+
+void Executable::add_state(Record& record) {
+  const int index = static_cast<int>(resources_.state.size());
+  if (resources_.capacity) {
+    resources_.state.emplace_back(index, record, *resources_.capacity);
+  } else {
+    resources_.state.emplace_back(index, record);
+  }
 }
 
 void Executable::add_program(Record& record) {

@@ -16,6 +16,9 @@
 //   buffer       type, rows, width
 //   value        name, value: an input, as "input.NAME", or an output, as "output.NAME"
 //   instruction  op, rows, and the fields that the operation's loader in native/ops/ reads
+//
+// A package leaves its sizes to a Capacity. Its `program` has only a name, and its `state` has
+// recurrent, format, window and sinks.
 #pragma once
 
 #include <map>
@@ -32,13 +35,19 @@ class Executable {
   // blocks and the communicator (which may be null) must outlive the executable.
   Executable(Device& device, std::span<const uint8_t> lowered, WeightBlocks blocks,
              Communicator* communicator);
+  // Loads the records of a package, whose header is checked already. `capacity` must outlive it.
+  Executable(Device& device, std::span<const uint8_t> records, WeightBlocks blocks,
+             Capacity& capacity);
   Executable(const Executable&) = delete;
 
   Program& program(const std::string& name);
   StateGroup& state(int group) { return entry_of(resources_.state, group, "state group"); }
+  std::span<const StateGroup> state_groups() const { return resources_.state; }
 
  private:
+  void load(std::span<const uint8_t> bytes);
   void add(Record& record);
+  void add_state(Record& record);
   void add_program(Record& record);
   Program& last_program();
 

@@ -50,12 +50,12 @@ Activation InstructionReader::activation(std::string_view name) {
              "sigmoid", "exp", "softplus"});
 }
 
-const StateGroup& InstructionReader::state_group() {
+StateGroup& InstructionReader::state_group() {
   return entry_of(state_, fields.integer("state"), "state group");
 }
 
 StateLayer InstructionReader::state_layer(size_t bytes, bool is_recurrent) {
-  const StateGroup& group = state_group();
+  StateGroup& group = state_group();
   require(group.is_recurrent == is_recurrent, "the state group is of the wrong kind");
   const StateLayer layer = group.layer(fields.integer("layer"), bytes);
   limits.state[layer.group] = {group.pages, is_recurrent};

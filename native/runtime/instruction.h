@@ -31,7 +31,7 @@ class InstructionReader {
   Activation activation(std::string_view name);
 
   // The fields "state" and "layer" name a state group and a layer in it, which must have this size.
-  const StateGroup& state_group();
+  StateGroup& state_group();
   StateLayer kv_cache(size_t bytes) { return state_layer(bytes, false); }
   StateLayer recurrent_state(size_t floats) { return state_layer(floats * sizeof(float), true); }
 
@@ -57,7 +57,7 @@ class InstructionReader {
   StateLayer state_layer(size_t bytes, bool is_recurrent);
 
   const Program& program_;
-  const std::vector<StateGroup>& state_;
+  std::vector<StateGroup>& state_;
 };
 
 }  // namespace tokenmill

@@ -20,8 +20,9 @@ InstructionLoader loader_of(std::string_view name) {
 }  // namespace
 
 Program::Program(Resources& resources, Record& record) : resources_(resources) {
-  limits_.tokens = record.integer("tokens", 0, kLargestSide);
-  limits_.outputs = record.integer("outputs", 0, kLargestSide);
+  const Capacity* capacity = resources.capacity;
+  limits_.tokens = capacity ? capacity->chunk_tokens : record.integer("tokens", 0, kLargestSide);
+  limits_.outputs = capacity ? 1 : record.integer("outputs", 0, kLargestSide);
 }
 
 void Program::add_buffer(Record& record) {
@@ -29,6 +30,7 @@ void Program::add_buffer(Record& record) {
   const auto row_set = record.choice<RowSet>("rows", {"tokens", "outputs"});
   const int width = record.integer("width", 1, kLargestSide);
   const int capacity = row_set == RowSet::tokens ? limits_.tokens : limits_.outputs;
+  if (resources_.capacity) resources_.capacity->take(capacity, width * sizeof(float));
   const Memory& memory = memory_.emplace_back(capacity, width * sizeof(float));
   buffers_.push_back({type, row_set, memory.data(), width, capacity, width});
 }

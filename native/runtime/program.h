@@ -21,6 +21,7 @@ struct Resources {
   Communicator* communicator;  // or null, without tensor parallelism
   Weights weights;
   std::vector<StateGroup> state;
+  Capacity* capacity = nullptr;  // only for a package
 };
 
 enum class DataType { f32, i32 };

@@ -52,28 +52,46 @@ Element single(const std::vector<Element>& elements, std::string_view name) {
   return elements[0];
 }
 
-// The checksum of zlib and PNG.
-uint32_t crc32(Bytes bytes) {
-  static constexpr auto kTable = [] {
-    std::array<uint32_t, 256> table{};
-    for (uint32_t byte = 0; byte < table.size(); ++byte) {
-      uint32_t remainder = byte;
+// Entry [n][byte] is the remainder of that byte followed by n zero bytes.
+constexpr auto kCrcTables = [] {
+  std::array<std::array<uint32_t, 256>, 16> tables{};
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    uint32_t remainder = byte;
+    for (auto& table : tables) {
       for (int bit = 0; bit < 8; ++bit) remainder = remainder >> 1 ^ (remainder & 1) * 0xedb88320;
       table[byte] = remainder;
     }
-    return table;
-  }();
-  uint32_t remainder = ~0u;
-  for (uint8_t byte : bytes) remainder = remainder >> 8 ^ kTable[(remainder ^ byte) & 0xff];
-  return ~remainder;
+  }
+  return tables;
+}();
+
+uint32_t take_version(Bytes& program) {
+  require(std::ranges::equal(take(program, kMagic.size()), kMagic), "it does not begin with ",
+          kMagic);
+  return take_number<uint32_t>(program);
 }
 
 }  // namespace
 
+// It takes 16 bytes at a time ("slicing by 16"), since all of a package's weights pass through it.
+uint32_t crc32(Bytes bytes) {
+  uint32_t remainder = ~0u;
+  for (; bytes.size() >= kCrcTables.size(); bytes = bytes.subspan(kCrcTables.size())) {
+    uint32_t next = 0;
+    for (size_t index = 0; index < kCrcTables.size(); ++index) {
+      const uint8_t carried = index < 4 ? remainder >> 8 * index : 0;
+      next ^= kCrcTables[kCrcTables.size() - 1 - index][bytes[index] ^ carried];
+    }
+    remainder = next;
+  }
+  for (uint8_t byte : bytes) remainder = remainder >> 8 ^ kCrcTables[0][(remainder ^ byte) & 0xff];
+  return ~remainder;
+}
+
+uint32_t version_of(Bytes program) { return take_version(program); }
+
 Bytes records_in(Bytes program) {
-  require(std::ranges::equal(take(program, kMagic.size()), kMagic), "it does not begin with ",
-          kMagic);
-  const auto version = take_number<uint32_t>(program);
+  const uint32_t version = take_version(program);
   require(version == kProgramVersion, "it has version ", version,
           ", and this runtime reads version ", kProgramVersion);
   const auto checksum = take_number<uint32_t>(program);
@@ -88,7 +106,8 @@ Record::Record(Bytes& bytes) : kind_(take_name(bytes)) {
   for (Entry& entry : entries_) {
     entry.name = take_name(bytes);
     entry.type = take_number<char>(bytes);
-    const uint64_t element_bytes = entry.type == 's' ? 1 : entry.type == 'q' ? 8 : 4;
+    const bool has_bytes = entry.type == 's' || entry.type == 'b';
+    const uint64_t element_bytes = has_bytes ? 1 : entry.type == 'q' ? 8 : 4;
     const uint64_t count = take_number<uint32_t>(bytes);
     entry.data = take(bytes, count * element_bytes);
   }

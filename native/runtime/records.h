@@ -6,7 +6,7 @@
 //   record  = name (its kind), u8 number of fields, fields
 //   field   = name, u8 type, u32 number of elements, elements
 //   name    = u8 length, printable ASCII
-//   type    = 'i' (int32), 'q' (int64), 'f' (float32) or 's' (printable ASCII)
+//   type    = 'i' (int32), 'q' (int64), 'f' (float32), 's' (printable ASCII) or 'b' (bytes)
 //
 // A single number is a list of one, and an optional field is left out. A field that the runtime
 // does not know is an error, so no option is ever ignored. runtime/executable.h lists the kinds
@@ -24,7 +24,9 @@
 
 namespace tokenmill {
 
-// Raise this, and VERSION in records.py, when an existing record or field changes its meaning.
+// Packages store these records, and must open in every later release. So a new field is optional,
+// and a new meaning takes a new name. Raising this, and VERSION in records.py, is the last resort,
+// and the runtime must then go on reading the earlier versions.
 constexpr uint32_t kProgramVersion = 1;
 
 // One record's fields. Every getter throws if its field is missing, mistyped or out of range.
@@ -42,6 +44,7 @@ class Record {
   size_t size(std::string_view name);
   float number(std::string_view name);
   std::string_view text(std::string_view name);
+  std::span<const uint8_t> bytes(std::string_view name) { return read(name, "b").data; }
 
   std::vector<int64_t> wide_integers(std::string_view name);
   std::vector<int32_t> integers(std::string_view name, int lowest = 0, int highest = INT_MAX / 2);
@@ -73,6 +76,12 @@ class Record {
   std::string_view kind_;
   std::vector<Entry> entries_;
 };
+
+// The checksum of zlib and PNG.
+uint32_t crc32(std::span<const uint8_t> bytes);
+
+// The version in a program's header.
+uint32_t version_of(std::span<const uint8_t> program);
 
 // Checks a program's header and checksum, and returns the bytes of its records.
 std::span<const uint8_t> records_in(std::span<const uint8_t> program);

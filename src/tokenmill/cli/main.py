@@ -20,6 +20,7 @@ from tokenmill.cli.library import copy, create, list_models, pull, remove
 from tokenmill.cli.manage import logs, status, stop
 from tokenmill.cli.models import models
 from tokenmill.cli.option_flags import with_option_flags
+from tokenmill.cli.package import package
 from tokenmill.cli.predict import predict
 from tokenmill.cli.ps import ps
 from tokenmill.cli.rank import rank
@@ -56,6 +57,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": doctor,
     "bench": bench,
     "convert": convert,
+    "package": package,
     "eval": evaluate,
 }
 

@@ -275,10 +275,8 @@ def describe(
         return _describe_for_transformers(path, checkpoint, options)
 
     draft_request = DraftRequest(config, checkpoint)
-    overrides = Overrides(
-        config.max_single_sequence_length,
-        _positive(config.sliding_window_size),
-        _positive(config.attention_sink_size) or 0,
+    overrides = replace(
+        text_overrides(config),
         taps=draft_request.taps,
         image_refusal=_image_refusal(options),
         max_image_tokens=config.max_image_tokens or DEFAULT_IMAGE_TOKENS,
@@ -296,7 +294,7 @@ def describe(
         plan, weights = adapted.plan, adapted.weights
     if config.kv_cache_dtype != "auto":  # The format may rule out a device.
         plan = plan.with_cache_format(config.kv_cache_dtype)
-    _check_state_options(plan, config)
+    check_state_options(plan, config)
     placement = place(options, plan)
     plan = plan.with_cache_format(
         chosen_cache_format(config.kv_cache_dtype, model, placement.target)
@@ -434,6 +432,14 @@ def _announce(prepared: PreparedModel) -> None:
         logger.warning("%s: %s", prepared.name, prepared.sizing.paging_note)
 
 
+def text_overrides(config: EngineConfig) -> Overrides:
+    return Overrides(
+        config.max_single_sequence_length,
+        _positive(config.sliding_window_size),
+        _positive(config.attention_sink_size) or 0,
+    )
+
+
 def _image_refusal(options: LoadOptions) -> str | None:
     """Why the options leave out any vision tower."""
     if options.config.max_image_tokens == 0:
@@ -448,7 +454,7 @@ def _positive(size: int | None) -> int | None:
     return size if size is not None and size > 0 else None
 
 
-def _check_state_options(plan: ModelPlan, config: EngineConfig) -> None:
+def check_state_options(plan: ModelPlan, config: EngineConfig) -> None:
     kinds = {group.kind for group in plan.state}
     if _positive(config.sliding_window_size) and "window" not in kinds:
         raise ConfigError("sliding_window_size needs a decoder with attention.")

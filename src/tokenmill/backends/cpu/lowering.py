@@ -62,18 +62,37 @@ def lower(
     writer = ProgramWriter(layouts)
     for group, pages in zip(plan.state, capacity.pages, strict=True):
         writer.add_state(group, pages)
+    programs = _write_programs(writer, plan, layouts, capacity)
+    return writer.finish(), programs
 
+
+def lower_for_package(plan: ModelPlan, layout: WeightLayout, cache_format: str) -> list[bytes]:
+    """Records that are the same on every machine, and leave all sizes to the runtime."""
+    writer = ProgramWriter([layout])
+    for group in plan.state:
+        writer.add_packaged_state(group, cache_format)
+    _write_programs(writer, plan, [layout], None)
+    return writer.records
+
+
+def _write_programs(
+    writer: ProgramWriter,
+    plan: ModelPlan,
+    layouts: Sequence[WeightLayout],
+    capacity: Capacity | None,
+) -> dict[str, LoweredProgram]:
     def parts_of(name: str) -> Sized:
         return next(layout.matrices[name] for layout in layouts if name in layout)
 
     programs = {}
     for name, traced in plan.programs.items():
         program = optimize(traced, parts_of)
-        writer.begin_program(name, program, *capacity.rows_of(name, program))
+        rows = () if capacity is None else capacity.rows_of(name, program)
+        writer.begin_program(name, program, *rows)
         for op in program.ops:
             OPERATIONS.handler(op)(writer, op)
         programs[name] = LoweredProgram(program, writer.buffer_of)
-    return writer.finish(), programs
+    return programs
 
 
 def optimize(program: Program, parts_of: Callable[[str], Sized]) -> Program:

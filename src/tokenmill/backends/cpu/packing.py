@@ -12,6 +12,9 @@ from tokenmill.backends.cpu.records import FieldValue
 from tokenmill.quant.bits import Bytes
 from tokenmill.quant.formats import Field, Format, Matrix, bits_of
 
+LAYOUT_VERSION = 1
+"""Packages store these layouts, and must open in every later release. So a changed layout takes a
+new coding, or else a new version that the C library converts the earlier ones to as it loads."""
 TILE_ROWS = 16
 PANEL_ROWS = 2 * TILE_ROWS
 BLOCK_COLUMNS = 32

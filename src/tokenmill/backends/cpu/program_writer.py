@@ -5,13 +5,13 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from tokenmill.backends.cpu.packing import format_fields
 from tokenmill.backends.cpu.records import FieldValue, record, seal
-from tokenmill.backends.cpu.state import fastest_cache_format, state_fields
+from tokenmill.backends.cpu.state import fastest_cache_format, packaged_cache_format, state_fields
 from tokenmill.backends.cpu.weights import WeightLayout
 from tokenmill.ir.arrays import I32
 from tokenmill.ir.ops import Op, Program, Value
 from tokenmill.ir.ops.input import inputs_of
 from tokenmill.ir.passes import assign_buffers
-from tokenmill.ir.state import CacheFormat, StateGroup
+from tokenmill.ir.state import StateGroup
 from tokenmill.quant.formats import Format
 
 ABSENT = -1
@@ -24,29 +24,40 @@ class ProgramWriter:
     def __init__(self, layouts: Sequence[WeightLayout]) -> None:
         """`layouts` describe the blocks of weights with which the runtime will load the model."""
         self._layouts = layouts
-        self._records: list[bytes] = []
+        self.records: list[bytes] = []
         self._table_sizes: Counter[str] = Counter()
         self._indices: dict[tuple[str, Hashable], int] = {}
         self.buffer_of: dict[int, int] = {}
         """For the current program: the buffer of each `Value.source`."""
-        self.temporary_cache_format: CacheFormat = "f16"
+        self.temporary_cache_format = "f16"
         """For the current program: how attention without a KV cache holds its keys and values."""
 
     def finish(self) -> bytes:
-        return seal(self._records)
+        return seal(self.records)
 
     def add_state(self, group: StateGroup, pages: int) -> None:
         self._add("state", state_fields(group, pages))
 
-    def begin_program(self, name: str, program: Program, tokens: int, outputs: int) -> None:
-        """Declares a program with its buffers, for batches of up to so many rows."""
+    def add_packaged_state(self, group: StateGroup, format: str) -> None:
+        """The runtime that opens a package sizes the group and lays it out."""
+        fields = {"window": group.window or 0, "sinks": group.sinks}
+        self._add("state", {"recurrent": group.kind == "recurrent", "format": format, **fields})
+
+    def begin_program(
+        self, name: str, program: Program, tokens: int | None = None, outputs: int | None = None
+    ) -> None:
+        """Declares a program with its buffers, for batches of up to so many rows.
+
+        A package states no rows, and nothing that depends on this machine's processor.
+        """
         self._add("program", {"name": name, "tokens": tokens, "outputs": outputs})
         formats = (
             placed.part.format
             for weight in program.weight_names()
             for placed in self._block_of(weight)[1].matrices.get(weight, ())
         )
-        self.temporary_cache_format = fastest_cache_format(any(own.is_integer for own in formats))
+        choose = packaged_cache_format if tokens is None else fastest_cache_format
+        self.temporary_cache_format = choose(any(own.is_integer for own in formats))
         assigned = assign_buffers(program)
         indices = {buffer: index for index, buffer in enumerate(dict.fromkeys(assigned.values()))}
         self.buffer_of = {source: indices[buffer] for source, buffer in assigned.items()}
@@ -110,5 +121,5 @@ class ProgramWriter:
         """Returns the record's index in the table of its kind, and remembers it under `key`."""
         index = self._indices[kind, key] = self._table_sizes[kind]
         self._table_sizes[kind] += 1
-        self._records.append(record(kind, fields))
+        self.records.append(record(kind, fields))
         return index

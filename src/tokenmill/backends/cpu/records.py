@@ -15,7 +15,7 @@ HEADER = struct.Struct("<8sIIQ")  # magic, version, CRC-32 of the records, their
 _MAGIC = b"TMPROGRM"
 _TYPE_AND_COUNT = struct.Struct("<cI")
 
-FieldValue = int | float | str | list[int] | NDArray[Any] | None
+FieldValue = int | float | str | bytes | list[int] | NDArray[Any] | None
 """An array holds int32 or float32. A field that is None is left out."""
 
 
@@ -37,7 +37,9 @@ def _name(name: str) -> bytes:
     return bytes([len(name)]) + name.encode("ascii")
 
 
-def _elements(value: int | float | str | list[int] | NDArray[Any]) -> bytes:
+def _elements(value: int | float | str | bytes | list[int] | NDArray[Any]) -> bytes:
+    if isinstance(value, bytes):
+        return _TYPE_AND_COUNT.pack(b"b", len(value)) + value
     if isinstance(value, str):
         return _TYPE_AND_COUNT.pack(b"s", len(value)) + value.encode("ascii")
     if isinstance(value, float):

@@ -31,6 +31,11 @@ def fastest_cache_format(has_integer_weights: bool) -> CacheFormat:
     return "q16" if is_x86 and has_integer_weights else "f16"
 
 
+def packaged_cache_format(has_integer_weights: bool) -> str:
+    """With "auto", the runtime that opens a package makes `fastest_cache_format`'s choice."""
+    return "auto" if has_integer_weights else "f16"
+
+
 def page_bytes(group: StateGroup) -> int:
     # An odd number of these units spreads one head's pages over the sets of the processor's cache.
     unit = 1024

@@ -202,6 +202,11 @@ def fill_cache(plan: ModelPlan, source: WeightSource, threads: int) -> Path:
     return path
 
 
+def packed_pieces(layout: WeightLayout, source: WeightSource, threads: int) -> Iterator[Bytes]:
+    """All the bytes of a layout's block, in order."""
+    return _Packer(layout, source, threads).pieces()
+
+
 def _warn_of_no_entry(error: OSError) -> None:
     logger.warning(
         "The packed weights cannot be saved in %s (%s), so they are not shared, and the next start "
@@ -234,7 +239,7 @@ class _Packer(NamedTuple):
 
         with packed_cache.using(path, self.source.description):
             if (mapped := open_if_sound()) is None:
-                packed_cache.write(path, self._pieces(), ends, is_paged)
+                packed_cache.write(path, self.pieces(), ends, is_paged)
                 mapped = open_if_sound()
             elif not is_paged:
                 huge_pages.collapse_into_huge_pages(mapped.mapping)
@@ -248,12 +253,12 @@ class _Packer(NamedTuple):
         return block
 
     def fill(self, block: Bytes) -> None:
-        for piece in self._pieces():
+        for piece in self.pieces():
             block[: len(piece)] = piece
             block = block[len(piece) :]
         assert len(block) == 0, "the loader gave too few rows"
 
-    def _pieces(self) -> Iterator[Bytes]:
+    def pieces(self) -> Iterator[Bytes]:
         """All of the block, in order."""
         size = self.layout.size
         with progress_bar("Packing weights", size, "B", shown=size > 0) as progress:
