@@ -34,6 +34,27 @@ def convert(
     Example:
       tokenmill convert HuggingFaceTB/SmolLM2-360M-Instruct -q q4 -o smol.gguf
     """
+    if output.is_dir():
+        raise ConfigError(f"{output} is a folder. Name the file, such as {output / 'model.gguf'}.")
+    if output.exists() and not force:
+        raise ConfigError(f"{output} exists. --force replaces it.")
+    write_converted(model, quantization, output, calibration, mmproj, threads)
+    report_written(output)
+
+
+def report_written(output: Path) -> None:
+    print(f"Wrote {output}, {readable_size(output.stat().st_size)}.")
+
+
+def write_converted(
+    model: str,
+    quantization: str,
+    output: Path,
+    calibration: Path | None = None,
+    mmproj: str | None = None,
+    threads: int | None = None,
+    adapter: str | None = None,
+) -> None:
     from tokenmill.backends.cpu.backend import CpuBackend
     from tokenmill.loading.checkpoints import find_recipe, open_model
     from tokenmill.quant.recipes import OWN_RECIPES
@@ -46,13 +67,9 @@ def convert(
         raise ConfigError(f"GGUF cannot hold {quantization}. Use {', '.join(OWN_RECIPES)}.")
     if calibration is not None and not recipe.layers.is_integer:
         raise ConfigError(f"--calibration has no effect on {quantization}. Leave it out.")
-    if output.is_dir():
-        raise ConfigError(f"{output} is a folder. Name the file, such as {output / 'model.gguf'}.")
-    if output.exists() and not force:
-        raise ConfigError(f"{output} exists. --force replaces it.")
     backend = CpuBackend(threads)
     text = None if calibration is None else read_corpus(calibration)
-    opened = open_model(model, quantization, with_tower=True, mmproj=mmproj)
+    opened = open_model(model, quantization, with_tower=True, mmproj=mmproj, adapter=adapter)
     layout = conversion.choose_layout(opened)
     # As an exception, it removes the partial file.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -60,4 +77,3 @@ def convert(
     if text is not None:
         opened.weights.importance = calibrate(opened, text, backend)
     conversion.convert(opened, layout, recipe.layers, output)
-    print(f"Wrote {output}, {readable_size(output.stat().st_size)}.")

@@ -18,6 +18,7 @@ from tokenmill.cli.doctor import doctor
 from tokenmill.cli.evaluate import evaluate
 from tokenmill.cli.library import copy, create, list_models, pull, remove
 from tokenmill.cli.manage import logs, status, stop
+from tokenmill.cli.mlc_convert import convert_weight, gen_config
 from tokenmill.cli.models import models
 from tokenmill.cli.option_flags import with_option_flags
 from tokenmill.cli.package import package
@@ -57,6 +58,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": doctor,
     "bench": bench,
     "convert": convert,
+    "convert_weight": convert_weight,
+    "gen_config": gen_config,
     "package": package,
     "eval": evaluate,
 }

@@ -79,7 +79,11 @@ def _open_native(name: str, path: Path, checkpoint: Checkpoint) -> OpenedModel:
 
 
 def open_model(
-    name: str, quantization: str | None = None, with_tower: bool = False, mmproj: str | None = None
+    name: str,
+    quantization: str | None = None,
+    with_tower: bool = False,
+    mmproj: str | None = None,
+    adapter: str | None = None,
 ) -> OpenedModel:
     """The weights alone. Of a library model's settings, its adapter and projector change those.
 
@@ -93,7 +97,7 @@ def open_model(
     if with_tower:
         stored = settings.get("mmproj") or settings.get("projector")  # The second is Ollama's.
         checkpoint = with_projector(path, checkpoint, mmproj or stored)
-    if adapter := settings.get("adapter"):
+    if adapter := adapter or settings.get("adapter"):
         checkpoint = with_adapter(path, checkpoint, adapter)
     return open_checkpoint(path, checkpoint, quantization, Overrides())
 

@@ -9,6 +9,7 @@ from tokenmill.workbench.packaging.folder import writing_package
 from tokenmill.workbench.packaging.manifest import model_entries
 from tokenmill.workbench.packaging.model import PackagedModel, Target
 from tokenmill.workbench.packaging.model_bin import write_cpu_part
+from tokenmill.workbench.packaging.webgpu import write_webgpu_part
 
 logger = logging.getLogger(__name__)
 
@@ -23,5 +24,7 @@ def write_package(model: PackagedModel, target: Target, output: Path, force: boo
         tokenizer = model.tokenizer.backend.to_str().encode()
         entries["tokenizer"] = folder.write("tokenizer.json", tokenizer)
         entries["cpu"] = write_cpu_part(folder, model, threads)
+        if target == "web":
+            entries["webgpu"] = write_webgpu_part(folder, model)
         folder.write_manifest(entries)
     return sum(file["bytes"] for file in folder.files.values())
