@@ -444,8 +444,6 @@ def _image_refusal(options: LoadOptions) -> str | None:
     """Why the options leave out any vision tower."""
     if options.config.max_image_tokens == 0:
         return "max_image_tokens is 0"
-    if options.device.partition(":")[0] in ("vulkan", "metal"):
-        return f"the device {options.device} runs no vision tower"
     return None
 
 

@@ -84,11 +84,10 @@ class Builder:
         storage: Storage,
         state: Sequence[GroupPages],
         most_rows: Mapping[RowSet, int],
-        most_places: int,
+        context_window: int,
     ) -> None:
         self.program, self.storage, self.most_rows = program, storage, most_rows
-        self.most_places = most_places
-        """Of one sequence."""
+        self.context_window = context_window
         self._state = state
         self._stages: list[list[Launch]] = [[]]
         self._shapes = {out.source: out.shape for op in program.ops for out in op.outputs()}
@@ -149,9 +148,11 @@ class Builder:
     def finish(self, shaders: dict[Shader, int]) -> LoweredProgram:
         """`shaders` numbers those of all programs."""
         whole = self._whole_sources()
-        widths = (shape.width for source, shape in self._shapes.items() if source not in whole)
-        fitting = _LARGEST_SLICE_BUFFER // (4 * max(widths, default=1))
-        slice_rows = max(1, min(_MOST_SLICE_ROWS, self.most_rows["tokens"], fitting))
+        slice_rows = min(_MOST_SLICE_ROWS, self.most_rows["tokens"])
+        for source, (rows, width, _) in self._shapes.items():
+            fitting = max(1, _LARGEST_SLICE_BUFFER // (4 * width))
+            if source not in whole and fitting < self.most_rows[rows]:
+                slice_rows = min(slice_rows, fitting)
         places = self._assign_buffers(whole, slice_rows)
         carried = {place.buffer: 4 * place.stride for place in places.values() if place.is_whole}
         scratch = []
@@ -170,7 +171,7 @@ class Builder:
                 [_dispatch_of(launch, places, scratch, shaders) for launch in stage]
                 for stage in self._stages
             ],
-            most_rows=self.most_rows["tokens"],
+            most_rows={str(rows): count for rows, count in self.most_rows.items()},
             slice_rows=slice_rows,
             inputs={name: places[v.source].buffer for name, v in inputs_of(self.program).items()},
             features=None if self.features is None else self.features.buffer,
@@ -192,14 +193,14 @@ class Builder:
     def _assign_buffers(self, whole: set[int], slice_rows: int) -> dict[int, _Place]:
         """A buffer is reused within a stage too: a row never needs an earlier row of a value."""
 
-        def kind_of(source: int) -> tuple[RowSet | None, int]:
+        def kind_of(source: int) -> tuple[RowSet, int, bool]:
             rows, width, _ = self._shapes[source]
-            return (rows if source in whole else None), width
+            return rows, width, source in whole
 
         def new_place(source: int) -> _Place:
-            rows, width = kind_of(source)
-            count = slice_rows if rows is None else self.most_rows[rows]
-            return _Place(self.storage.zeros(4 * count * width), width, rows is not None)
+            rows, width, is_whole = kind_of(source)
+            count = self.most_rows[rows] if is_whole else min(self.most_rows[rows], slice_rows)
+            return _Place(self.storage.zeros(4 * count * width), width, is_whole)
 
         kept = (*inputs_of(self.program).values(), *self.program.outputs.values())
         places = {source: new_place(source) for source in sorted({v.source for v in kept})}

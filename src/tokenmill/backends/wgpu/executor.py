@@ -74,8 +74,9 @@ class WgpuExecutor:
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
         lowered, stages = self._model.programs[program], self._stages[program]
-        if len(batch.tokens) > lowered.most_rows:
-            raise ValueError(f"a batch of {program} has at most {lowered.most_rows} rows")
+        for rows, count in (("tokens", len(batch.tokens)), ("outputs", len(batch.out_rows))):
+            if count > (most := lowered.most_rows[rows]):
+                raise ValueError(f"a batch of {program} has at most {most} {rows}")
         with _alive():
             self._copy_pages(batch)
             words = self._upload(program, batch)

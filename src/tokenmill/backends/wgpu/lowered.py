@@ -2,6 +2,7 @@
 
 An executor creates the buffers, and fills those that have content. For a batch it uploads the
 words of `batch_words.py` and any inputs. It then runs each stage over all the rows, in slices.
+Web packages store this form, so the browser's executor must go on reading every `VERSION` of it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -73,7 +74,8 @@ class Output:
 class LoweredProgram:
     stages: Sequence[Sequence[Dispatch]]
     """A stage ends where a row needs later rows, as in an encoder's attention."""
-    most_rows: int
+    most_rows: Mapping[str, int]
+    """Of a batch, for each `RowSet`."""
     slice_rows: int
     """The most rows of one slice."""
     inputs: Mapping[str, int]

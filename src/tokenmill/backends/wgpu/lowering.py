@@ -13,8 +13,9 @@ from tokenmill.backends.wgpu.lowered import (
 )
 from tokenmill.backends.wgpu.storage import Storage
 from tokenmill.contracts.backend import Capacity, WeightSource
+from tokenmill.ir.ops import RowSet
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.ir.state import PAGE_TOKENS, BlockKeys, KeysAndValues, LayerState
+from tokenmill.ir.state import BlockKeys, KeysAndValues, LayerState
 
 
 def refusal(plan: ModelPlan) -> str | None:
@@ -36,13 +37,12 @@ def lower(
         sizes = map(_page_bytes, group.layers)
         layers = [LayerPages(storage.zeros(pages * size), size) for size in sizes]
         state.append(GroupPages(group.kind, layers))
-    most_places = min(plan.context_window, PAGE_TOKENS * max(capacity.pages, default=0))
     shaders: dict[Shader, int] = {}
     programs = {}
     for name, program in plan.programs.items():
         tokens, outputs = capacity.rows_of(name, program)
-        most_rows = {"tokens": tokens, "outputs": outputs}
-        build = Builder(program, storage, state, most_rows, most_places)  # type: ignore[arg-type]
+        most_rows: dict[RowSet, int] = {"tokens": tokens, "outputs": outputs}
+        build = Builder(program, storage, state, most_rows, plan.context_window)
         for op in program.ops:
             OPERATIONS.handler(op)(build, op)
         programs[name] = build.finish(shaders)

@@ -22,7 +22,7 @@ def _stored_keys(build: Builder, op: Indexer | BlockAttention) -> Cache:
 @OPERATIONS.runs(Indexer, "lists_blocks")
 def _indexer(build: Builder, op: Indexer) -> None:
     cache = _stored_keys(build, op)
-    scores = build.temporary("tokens", groups_for(build.most_places, op.stride))
+    scores = build.temporary("tokens", groups_for(build.context_window, op.stride))
     scoring = Launch(
         sources=["functions", "pages", "index_scores"],
         reads={"queries": op.queries, "head_weights": op.head_weights, "cache": cache.pages},
@@ -32,7 +32,7 @@ def _indexer(build: Builder, op: Indexer) -> None:
         work=WORK_A_READ * op.queries.width / op.stride,
         constants=cache.constants(),
         numbers=cache.numbers() | {"heads": op.queries.width // op.keys.width, "top_k": op.top_k},
-        most_places=build.most_places,
+        most_places=build.context_window,
     )
     choosing = Launch(
         sources=["functions", "reduce", "index_choice"],
@@ -43,7 +43,7 @@ def _indexer(build: Builder, op: Indexer) -> None:
         work=WORK_A_READ * _BITS_A_SCORE / op.stride,
         constants={"LISTS_BLOCKS": op.lists_blocks},
         numbers={"stride": op.stride, "top_k": op.top_k, "width": op.out.width},
-        most_places=build.most_places,
+        most_places=build.context_window,
     )
     build.add(scoring)
     build.add(choosing)

@@ -59,6 +59,7 @@ def _embedding(model: PackagedModel) -> dict[str, Any]:
     return {
         "size": embedding_size(plan),
         "normalizes": plan.pooling.normalizes,
+        "pools_last": plan.pooling.mode == "last",
         "lowers_case": plan.pooling.lowers_case,
         "opening_tokens": opening,
         "closing_tokens": framed[len(opening) :],
