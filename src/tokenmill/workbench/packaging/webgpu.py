@@ -17,15 +17,13 @@ logger = logging.getLogger(__name__)
 
 def write_webgpu_part(folder: PackageFolder, model: PackagedModel) -> dict[str, Any] | None:
     """Returns the manifest's entry for it, or None if the model runs only on WebAssembly."""
-    plan, tokens = (
-        replace(model.opened.plan, context_window=model.context_tokens),
-        model.context_tokens,
-    )
+    # An app may open the package for any context up to the window, and then resizes the state.
+    plan = replace(model.opened.plan, context_window=model.context_window)
+    tokens = model.context_tokens
     if (asked := model.options.config.kv_cache_dtype) != "auto":
         plan = plan.with_cache_format(asked)
     if (lacking := refusal(plan)) is None:
-        # One sequence, and the page 0 that stands for none.
-        pages = (1 + (1 if own.kind == "recurrent" else pages_for(tokens)) for own in plan.state)
+        pages = (1 if own.kind == "recurrent" else pages_for(tokens) for own in plan.state)
         capacity = Capacity(min(model.chunk_tokens, tokens), 1, tuple(pages), input_rows=tokens)
         lowered = lower(plan, model.opened.weights, capacity)
         if max(buffer.size for buffer in lowered.buffers) > LARGEST_DEFAULT_BUFFER:
