@@ -175,13 +175,13 @@ def test_other_containers_see_the_same(model, tmp_path, kind):
 
 
 def test_without_the_towers_tensors_it_serves_text(model, tmp_path):
-    """As an earlier release converted it. The published configs have no vision_config."""
+    """The published configs have no vision_config."""
     folder = shutil.copytree(model[0], tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     del config["vision_config"]
     (folder / "config.json").write_text(json.dumps(config))
     edit_tensors(folder, lambda tensors: [tensors.pop(n) for n in list(tensors) if _PREFIX in n])
-    with quiet_engine(folder) as engine:
-        assert len(scores(ask(engine, ["a"]))) == 4
+    with quiet_engine(folder) as engine, quiet_engine(model[0]) as seeing:
+        assert scores(ask(engine, ["a"])) == scores(ask(seeing, ["a"]))
         with pytest.raises(BadRequestError, match="no vision tower"):
             ask(engine, CONVERSATIONS["wide"])

@@ -51,11 +51,21 @@ def processor_of(family, folder):
     return inputs_of
 
 
-@pytest.mark.parametrize("name", DENSE + EXPERTS)
-def test_pictures_agree_with_transformers(family_folder, name):
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        *((name, "cpu") for name in DENSE),
+        *(pytest.param(name, "cpu", marks=pytest.mark.slow) for name in EXPERTS),
+        *(
+            pytest.param(name, device, marks=pytest.mark.slow)
+            for name in DENSE[:2]
+            for device in ("reference", "torch-cpu")
+        ),
+    ],
+)
+def test_pictures_agree_with_transformers(family_folder, name, device):
     family, folder = FAMILIES[name], family_folder(name)
-    devices = ("cpu", "reference", "torch-cpu") if name in DENSE[:2] else ("cpu",)
-    assert_agrees(family, folder, processor_of(family, folder), devices)
+    assert_agrees(family, folder, processor_of(family, folder), [device])
 
 
 def replies(engine, **options):

@@ -129,7 +129,7 @@ def load_model(prepared: PreparedModel) -> LoadedModel:
 
     def template_of(own: Vocabulary, tokenizer: Tokenizer) -> ChatTemplate:
         variables = {**own.named_tokens, **(options.defaults.get("chat_template_kwargs") or {})}
-        prefix = own.chat_prefix if pictures is None else tuple(framing.opening())
+        prefix = tuple(framing.opening()) if plan.chat_needs_bos else own.chat_prefix
         ends = own.end_tokens
         return ChatTemplate(
             own.chat_templates,

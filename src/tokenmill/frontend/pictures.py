@@ -71,6 +71,7 @@ class Pictures:
         """The prompt for a chat template's text, which `encode` tokenizes.
 
         A picture is decoded only once for each `cache_salt`. With None, nothing is kept.
+        Without a `window` to bound their pixels, the prompt is only for counting, and holds none.
         """
         if len(images) > limits.MAX_IMAGES:
             problem = f" has {len(images)} images; the limit is {limits.MAX_IMAGES}."
@@ -84,7 +85,7 @@ class Pictures:
                 raise ContextLengthError(rows, window, ("messages",), at_least=True)
             before, picture, after = self._picture_of(placed, cache_salt, used)
             texts[index : index + 2] = texts[index] + before, after + texts[index + 1]
-            pictures.append(picture)
+            pictures.append(Prompt(picture.tokens) if window is None else picture)
 
         tokens, *others = self._tokenized(texts, encode)
         _require_places(len(others), len(images))

@@ -113,6 +113,8 @@ class ModelPlan:
     audio: AudioInput | None = None
     image_refusal: str | None = field(default=None, compare=False)
     """Why a model that was trained with a vision tower runs without it."""
+    chat_needs_bos: bool = False
+    """Whether the model's processor adds the tokenizer's BOS, which its template leaves out."""
 
     @property
     def chief_program(self) -> str:

@@ -28,12 +28,12 @@ _ALIASES = {
 
 
 def plan_text_model(config: Config) -> ModelPlan:
-    """Traces the decoder that a multimodal config holds under `text_config`."""
+    """Traces the decoder that LLaVA or Idefics3 holds under `text_config`."""
     model = family_of(config).model(config)
     # An image's rows enter at the embedding, and must not be scaled as Gemma's tokens are.
     if not isinstance(model, Decoder) or model.options.embedding_scale != 1:
         raise config.error(f"model_type {config.text('model_type')!r} is not supported with images")
-    return model.plan()
+    return replace(model.plan(), chat_needs_bos=True)
 
 
 def sees_images(config: Config) -> bool:

@@ -23,6 +23,7 @@ from tokenmill.text.messages import (
     ToolDefinition,
     Turn,
     fold_system_messages,
+    has_result_images,
     images_of,
     refuse_images,
     to_turns,
@@ -97,7 +98,8 @@ class ChatTemplate:
         self._sources = sources
         self._variables = variables
         self._tokenizer = tokenizer
-        self._guard = ControlTokenGuard(tokenizer, list(sources.values()))
+        placeholders = () if images is None else (images.placeholder,)
+        self._guard = ControlTokenGuard(tokenizer, list(sources.values()), placeholders)
         self._compiled: dict[str, SandboxedTemplate] = {}
         self._with_functions = {name for name in sources if _JOINS_FUNCTIONS.search(sources[name])}
         ends = [text for token in end_tokens if (text := tokenizer.backend.id_to_token(token))]
@@ -137,7 +139,7 @@ class ChatTemplate:
         tools: Sequence[ToolDefinition] = (),
         continues: bool = False,
     ) -> list[int]:
-        """The prompt's tokens. BOS is there only if the template writes it."""
+        """The prompt's tokens, with transformers' token for each row of a picture."""
         tokens = self.prompt(messages, variables or {}, tools, None, continues).prompt.tokens
         image_token = 0 if self._images is None else self._images.row_token
         return [token if token >= 0 else image_token for token in tokens]
@@ -155,9 +157,7 @@ class ChatTemplate:
 
         `window` is the context length in tokens, beyond which a huge prompt is refused early.
         """
-        if self._images is None:
-            messages = without_result_images(messages)
-        turns, images = with_result_images_from_user(to_turns(messages)), images_of(messages)
+        turns, images = self._turns_and_images(messages)
         turns, variables = self._defaults.turns(turns), self._defaults.variables(variables)
         thoughts = None
         if continues:
@@ -165,8 +165,6 @@ class ChatTemplate:
             thoughts = unclosed_thoughts(last["content"], self.reasoning) if turns[:-1] else None
         if thoughts is not None:
             turns.pop()  # Templates close or drop the thoughts of a message.
-        if self._images is None:
-            refuse_images(images, self._image_refusal)
         hide = self._guard.hide
         turns = [hide(turn, keeps_markers=turn["role"] == "assistant") for turn in turns]
         tools: Tools = hide([tool.for_template() for tool in definitions])
@@ -188,14 +186,25 @@ class ChatTemplate:
             self._tokenizer.refuse_huge(rendered, window, "messages")
         text = self._guard.reveal(rendered)
         if self._images is None:
-            return ChatPrompt(
-                Prompt([*self._prefix, *self._guard.encode(rendered)]), thinking, text
-            )
+            return ChatPrompt(Prompt(self._encode_whole(rendered)), thinking, text)
         prompt = self._images.attach(rendered, self._encode_whole, images, window, cache_salt)
         return ChatPrompt(prompt, thinking, text)
 
+    def _turns_and_images(
+        self, messages: Sequence[Message]
+    ) -> tuple[list[Turn], list[PlacedImage]]:
+        if self._images is None:
+            messages = without_result_images(messages)
+            refuse_images(images_of(messages), self._image_refusal)
+            return to_turns(messages), []
+        turns, placeholder = to_turns(messages), self._images.placeholder
+        # A user's turn ends the model's, and templates then drop the thoughts behind its calls.
+        if has_result_images(messages) and not self._traits.shows_images_in_results(placeholder):
+            turns = with_result_images_from_user(turns)
+        return turns, images_of(messages)
+
     def _encode_whole(self, rendered: str) -> list[int]:
-        """As an image processor does, which adds BOS only where it is missing."""
+        """The prefix is added only where the template has not written it."""
         tokens, prefix = self._guard.encode(rendered), list(self._prefix)
         return tokens if tokens[: len(prefix)] == prefix else [*prefix, *tokens]
 

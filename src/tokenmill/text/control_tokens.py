@@ -32,18 +32,28 @@ _USUAL_MARKER = re.compile(r"<[|｜].+[|｜]>|[<\[]/?(think|tool|function)\w*[>\
 
 
 class ControlTokenGuard:
-    def __init__(self, tokenizer: Tokenizer, templates: Collection[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, templates: Collection[str], more_controls: Collection[str] = ()
+    ) -> None:
+        """`more_controls` are added tokens that no turn may spell, though they are not special."""
         self._tokenizer = tokenizer
         self._guarded = {
             id_: token
             for id_, token in tokenizer.backend.get_added_tokens_decoder().items()
-            if token.special or _is_marker(token.content, templates)
+            if token.special
+            or token.content in more_controls
+            or _is_marker(token.content, templates)
         }
+        controls = [
+            token.content
+            for token in self._guarded.values()
+            if token.special or token.content in more_controls
+        ]
         self._spellings = [*_RESERVED, *(token.content for token in self._guarded.values())]
         self._numbers = {text: number for number, text in enumerate(self._spellings)}
         self._pattern = _any_of(self._spellings)
-        self._without_markers = _any_of([*_RESERVED, *tokenizer.control_ids])
-        self._controls = _any_of(tokenizer.control_ids)
+        self._without_markers = _any_of([*_RESERVED, *controls])
+        self._controls = _any_of(controls)
 
     def hide(self, value: Any, keeps_markers: bool = False) -> Any:
         """Copy a JSON-like value, with placeholders in all its strings."""

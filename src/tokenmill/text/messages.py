@@ -19,7 +19,7 @@ _DEEPEST_ARGUMENTS = 100
 # docs/server.md quotes this wording.
 _UNSEEN_IMAGE = "[An image is left out, since this model cannot see images.]"
 # Stands in a turn's text where an image does. No message can guess it.
-_IMAGE_MARK = f"<{secrets.token_hex(16)}>"
+IMAGE_MARK = f"<{secrets.token_hex(16)}>"
 
 
 @dataclass(frozen=True)
@@ -108,13 +108,13 @@ def without_result_images(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_result_images_from_user(turns: Sequence[Turn]) -> list[Turn]:
-    """Templates take images only from the user, so those of results open the next user's turn."""
+    """For a template that takes images only from the user: a result's open the next such turn."""
     moved: list[Turn] = []
     marks = ""
     for turn in turns:
         if turn["role"] == "tool":
-            marks += _IMAGE_MARK * turn["content"].count(_IMAGE_MARK)
-            texts = filter(None, (turn["content"] or "").split(_IMAGE_MARK))
+            marks += IMAGE_MARK * turn["content"].count(IMAGE_MARK)
+            texts = filter(None, (turn["content"] or "").split(IMAGE_MARK))
             moved.append(turn | {"content": "\n".join(texts)})
             continue
         if turn["role"] == "user":
@@ -145,18 +145,18 @@ def _joined(parts: Sequence[str | Image]) -> str:
     pieces = []
     for is_image, group in groupby(parts, lambda part: isinstance(part, Image)):
         run = list(group)
-        pieces.append(_IMAGE_MARK * len(run) if is_image else "\n".join(map(str, run)))
+        pieces.append(IMAGE_MARK * len(run) if is_image else "\n".join(map(str, run)))
     return "".join(pieces)
 
 
 def has_image(turn: Turn) -> bool:
-    return _IMAGE_MARK in (turn["content"] or "")
+    return IMAGE_MARK in (turn["content"] or "")
 
 
 def in_parts(turn: Turn) -> Turn:
     """The turn with its content as a list of parts, as vision models' templates take it."""
     parts: list[Turn] = []
-    for text in (turn["content"] or "").split(_IMAGE_MARK):
+    for text in (turn["content"] or "").split(IMAGE_MARK):
         if text:
             parts.append({"type": "text", "text": text})
         parts.append({"type": "image"})
@@ -165,7 +165,7 @@ def in_parts(turn: Turn) -> Turn:
 
 def with_markers(turn: Turn, marker: str) -> Turn:
     """The turn with this text for each image, for a template that takes no parts."""
-    return turn | {"content": turn["content"].replace(_IMAGE_MARK, marker)}
+    return turn | {"content": turn["content"].replace(IMAGE_MARK, marker)}
 
 
 def to_turns(messages: Sequence[Message]) -> list[Turn]:

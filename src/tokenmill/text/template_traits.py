@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.reply_form import ReasoningFormat
-from tokenmill.text.messages import Turn, has_image, in_parts
+from tokenmill.text.messages import IMAGE_MARK, Turn, has_image, in_parts
 from tokenmill.text.tool_formats import tool_turns
 from tokenmill.text.tool_formats.derivation import Derivation
 from tokenmill.text.tool_formats.samples import FUNCTION, KEYS, TOOLS, USER, Render, Samples
@@ -49,6 +49,15 @@ class TemplateTraits:
     def writes_for_image(self, placeholder: str) -> bool:
         """A GGUF file may have the template of the text model that it extends, as LLaVA's do."""
         return placeholder in self._with_an_image
+
+    def shows_images_in_results(self, placeholder: str) -> bool:
+        return self.formats.calls is not None and placeholder in self._with_an_image_in_a_result
+
+    @cached_property
+    def _with_an_image_in_a_result(self) -> str:
+        call, result = _exchange(_VALUE)
+        turns = [_turn("user"), call, result | {"content": _SIGN + IMAGE_MARK}]
+        return text if _SIGN in (text := self._try(turns, TOOLS)) else ""
 
     @cached_property
     def _with_an_image(self) -> str:

@@ -126,7 +126,7 @@ def _bicubic(values: F32, length: int) -> F32:
 
 class Phi3V(Phi3):
     def plan(self) -> ModelPlan:
-        text, config = super().plan(), self.config
+        text, config = replace(super().plan(), chat_needs_bos=True), self.config
         if "img_processor" in config:
             config = config.with_defaults(vision_config={})
         if not sees_images(config):
