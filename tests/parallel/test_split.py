@@ -11,7 +11,7 @@ from tests.conformance.test_models import tolerance
 from tests.conformance.test_replay import DECODERS, KERNELS, PLAIN, recorder, steps_of  # noqa: F401
 from tests.support.checkpoints import make_checkpoint, quiet_engine
 from tests.support.devices import REAL, open_device
-from tests.support.executors import relative_error
+from tests.support.executors import logits_in_chunks, relative_error
 from tests.support.faults import core_of
 from tests.support.heads import KINDS
 from tests.support.images import about, noise
@@ -65,24 +65,25 @@ def test_every_family_can_be_split(family_folder, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "device"),
-    [
-        ("granitemoe", KERNELS),
-        *((name, "vulkan") for name in ("granitemoe", "qwen3_next", "gemma3")),
-    ],
-)
-def test_kernels_run_their_part_of_a_split(family_folder, name, device):
-    assert check_splits(family_folder(name), device, every=False)
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3_next", "gemma3"])
+def test_webgpu_runs_the_last_layers(family_folder, name):
+    assert check_splits(family_folder(name), "vulkan", every=False)
 
 
 @pytest.mark.slow
-def test_a_step_has_one_graph_more_than_it_has_layers_of_cpu_experts(family_folder, recorder):  # noqa: F811
+def test_kernels_are_replayed_between_the_layers_of_cpu_experts(family_folder, recorder):  # noqa: F811
     model = open_model(str(family_folder("granitemoe")))
-    splitter = Splitter(model.plan)
+    splitter, capacity = Splitter(model.plan), Capacity(rows=4, out_rows=1, pages=(64,))
     split = Split(cpu_moe_layers=splitter.layers)
-    logits_of(SplitBackend(open_device(KERNELS), CpuBackend(1), splitter, split), model)
-    assert recorder.replays == recorder.graphs == 2 * (splitter.layers + 1)
+    results = []
+    for backend in (
+        CpuBackend(1),
+        SplitBackend(open_device(KERNELS), CpuBackend(1), splitter, split),
+    ):
+        executor = backend.load(model.plan, model.weights, capacity)
+        results.append(logits_in_chunks(executor, [5, 6], cuts=[1]))
+    assert relative_error(*results) < tolerance(KERNELS)
+    assert recorder.replays == recorder.graphs == splitter.layers + 1
 
 
 def scores(engine, **options):
