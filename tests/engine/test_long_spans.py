@@ -24,7 +24,9 @@ STREAM = {
 PICTURES = CONVERSATIONS["two"]
 
 
-@pytest.fixture(params=["gemma3 vision", "gemma4 vision large"])
+@pytest.fixture(
+    params=["gemma3 vision", pytest.param("gemma4 vision large", marks=pytest.mark.slow)]
+)
 def folder(request, family_folder):
     return family_folder(request.param)
 

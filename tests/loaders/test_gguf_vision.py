@@ -131,15 +131,24 @@ def assert_sees_as(folder, caplog):
     np.testing.assert_allclose(actual, logprobs(folder), atol=0.01)  # Some tensors get 16 bits.
 
 
+def assert_reads_without_its_tower(model):
+    with quiet_engine(model) as seeing, quiet_engine(model, max_image_tokens=0) as reading:
+        assert scores(ask(reading, ["Only text"])) == scores(ask(seeing, ["Only text"]))
+        with pytest.raises(BadRequestError, match="since max_image_tokens is 0"):
+            ask(reading, CONVERSATIONS["tall"])
+
+
 def test_a_converted_model_sees_as_its_folder(converted, caplog):
     for folder in converted.values():
         assert_sees_as(folder, caplog)
+    assert_reads_without_its_tower(converted["qwen3_vl"] / "model.gguf")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_family_sees_as_its_folder(all_converted, name, caplog):
     assert_sees_as(all_converted[name], caplog)
+    assert_reads_without_its_tower(all_converted[name] / "model.gguf")
 
 
 @pytest.fixture(scope="module")
@@ -179,7 +188,6 @@ def test_the_option_names_a_projector_or_none(converted, pair):
     assert "without an mmproj file" in refusal(model)
     assert logprobs(model, mmproj=projector) == logprobs(converted["idefics3"] / "model.gguf")
     assert "mmproj is none" in refusal(converted["idefics3"] / "model.gguf", mmproj="none")
-    assert "max_image_tokens" in refusal(converted["qwen3_vl"] / "model.gguf", max_image_tokens=0)
     with pytest.raises(ConfigError, match="holds all of its own weights"):
         quiet_engine(converted["idefics3"], mmproj=projector)
 

@@ -7,10 +7,15 @@ from importlib import import_module
 
 import pytest
 import transformers
+from tokenizers import Tokenizer, processors
 
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import edit_json, quiet_engine
 from tests.support.families import FAMILIES
-from tests.support.seeing import assert_agrees
+from tests.support.seeing import ask, assert_agrees, scores
+from tokenmill import EngineConfig
+from tokenmill.loading.load import prepare_model
+from tokenmill.loading.options import LoadOptions
+from tokenmill.loading.sizing import MemoryQuota
 
 _GEMMA_TOKENS = {
     "image_token": "<image_soft_token>",
@@ -57,7 +62,9 @@ def test_gemma3(family_folder, tmp_path, settings, device):
     assert_agrees(family, folder, calling(processor, **settings), [device])
 
 
-@pytest.mark.parametrize("size", ["small", "large", "unified"])
+@pytest.mark.parametrize(
+    "size", ["large", *(pytest.param(own, marks=pytest.mark.slow) for own in ("small", "unified"))]
+)
 @_ON_EACH_DEVICE
 def test_gemma4(family_folder, size, device):
     family, folder = FAMILIES[f"gemma4 vision {size}"], family_folder(f"gemma4 vision {size}")
@@ -90,3 +97,32 @@ def test_mistral3(family_folder, monkeypatch, device):
         family.image_processor, tokenizer_of(folder), patch_size=7, spatial_merge_size=2
     )
     assert_agrees(family, folder, calling(processor), [device])
+
+
+@pytest.mark.parametrize("name", ["gemma3 vision", "mistral3 vision"])
+def test_memory_that_holds_the_text_model_gives_it_a_window(family_folder, tmp_path, name):
+    folder = shutil.copytree(family_folder(name), tmp_path / "model")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text | {"max_position_embeddings": 4096})
+
+    def prepared(memory=None, **options):
+        config = EngineConfig(model=str(folder), speculative_mode="disable", **options)
+        quota = memory and MemoryQuota(memory, memory)
+        return prepare_model(LoadOptions(config=config, device="cpu"), quota)
+
+    as_text = prepared(max_image_tokens=0).total_bytes
+    barely = prepared(max_total_sequence_length=1024).total_bytes
+    for memory in (as_text, barely):
+        chosen = prepared(memory)
+        assert (chosen.model.plan.images, chosen.sizing.context_window) == (None, 4096)
+    assert prepared(prepared().total_bytes).model.plan.images is not None
+
+
+def test_text_gets_no_bos_for_the_towers_sake(family_folder, tmp_path):
+    """The tiny template writes none, like one that a user gives."""
+    folder = shutil.copytree(family_folder("gemma3 vision"), tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing("S $A", special_tokens=[("S", 0)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with quiet_engine(folder) as seeing, quiet_engine(folder, max_image_tokens=0) as reading:
+        assert scores(ask(seeing, ["Only text"])) == scores(ask(reading, ["Only text"]))

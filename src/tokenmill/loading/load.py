@@ -88,6 +88,7 @@ logger = logging.getLogger(__name__)
 # Drafts that nobody has asked for may narrow a context window down to this, but no further.
 _AMPLE_WINDOW = 32768
 _FEW_IMAGE_TOKENS = 1024
+_LEAST_WINDOW_FOR_PICTURES = 2 * _FEW_IMAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,7 @@ def _with_pictures_that_fit(
 ) -> PreparedModel:
     """Pictures get fewer tokens where their buffers would stop the load or narrow the window.
 
-    The tower itself gives way only where the model cannot load with it.
+    The tower itself gives way only where the model cannot load with it, or hardly has a window.
     """
 
     def with_limit(tokens: int) -> PreparedModel:
@@ -200,10 +201,9 @@ def _with_pictures_that_fit(
     with contextlib.suppress(ModelLoadError):
         smaller = with_limit(_FEW_IMAGE_TOKENS)
     fitting = [own for own in (usual, smaller) if own is not None]
-    chosen = max(
-        fitting or [with_limit(0)],
-        key=lambda own: (not own.model.outgrows_card, own.sizing.context_window),
-    )
+    if all(_is_narrow(options, own.sizing, _LEAST_WINDOW_FOR_PICTURES) for own in fitting):
+        fitting.append(with_limit(0))
+    chosen = max(fitting, key=lambda own: (not own.model.outgrows_card, own.sizing.context_window))
     if chosen is not usual:
         logger.warning(
             "%s: memory is short, so max_image_tokens is %d. Set that option to choose otherwise.",
@@ -213,9 +213,11 @@ def _with_pictures_that_fit(
     return chosen
 
 
-def _is_narrow(options: LoadOptions, sizing: Sizing) -> bool:
-    wanted = options.config.max_single_sequence_length or sizing.model_window
-    return sizing.context_window < min(wanted, _AMPLE_WINDOW)
+def _is_narrow(options: LoadOptions, sizing: Sizing, enough: int = _AMPLE_WINDOW) -> bool:
+    """Whether want of memory, and no option, keeps the window below `enough`."""
+    config = options.config
+    limits = (config.max_single_sequence_length, config.max_total_sequence_length)
+    return sizing.context_window < min(sizing.model_window, enough, *filter(None, limits))
 
 
 def _with_drafts_that_fit(
