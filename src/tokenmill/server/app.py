@@ -11,7 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenmill.server import admin_routes, library_overview, operation_routes, owner_routes
+from tokenmill.server import (
+    admin_routes,
+    library_fit,
+    library_overview,
+    operation_routes,
+    owner_routes,
+)
 from tokenmill.server.anthropic import routes as anthropic_routes
 from tokenmill.server.batches import routes as batch_routes
 from tokenmill.server.bodies import NOTICE_HEADERS
@@ -59,6 +65,7 @@ def create_app(service: Service) -> FastAPI:
         operation_routes.router,
         admin_routes.router,
         library_overview.router,
+        library_fit.router,
         page.router,
         anthropic_routes.router,
         ollama_routes.router,

@@ -71,7 +71,7 @@ async def ollama_create(request: Request) -> Response:
     require_manager(request)
     body, ignored = await _read(request, CreateBody)
     name = _name_in(body)
-    settings = await _in_thread(partial(creation.settings_of, name, body))
+    settings = await in_library_thread(partial(creation.settings_of, name, body))
     create = partial(creation.create, name, body, settings)
     return await _answer(request, body, ignored, ["writing manifest"], create, settings.notes)
 
@@ -203,11 +203,11 @@ class _Progress:
 
 
 async def _change(request: Request, work: Callable[[], object]) -> None:
-    await _in_thread(work)
+    await in_library_thread(work)
     await service_of(request).models.rescan()
 
 
-async def _in_thread(work: Callable[[], Any]) -> Any:
+async def in_library_thread(work: Callable[[], Any]) -> Any:
     """Whoever may change the library may also read why that failed."""
     try:
         return await in_own_thread(work)

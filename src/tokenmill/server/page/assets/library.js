@@ -1,7 +1,9 @@
-// The requests of the Models view. All but the first are Ollama's.
+// The requests of the Models view. All but the first two are Ollama's.
 import { ServerError, call, linesOf, send } from "./api.js";
 
 export const readLibrary = (signal) => call("library", { signal });
+
+export const readFit = (model, key) => call("library/fit", { body: { model }, key });
 
 export const load = (model) => call("api/generate", { body: { model } });
 

@@ -1,7 +1,7 @@
 // The form that downloads models into the library, with a line for each download.
-import { bytes } from "./format.js";
+import { bytes, count } from "./format.js";
 import { useMap, useStored } from "./hooks.js";
-import { problemOf, pull } from "./library.js";
+import { problemOf, pull, readFit } from "./library.js";
 import { html, useState } from "./vendor.js";
 import { Field, IconButton, Problem, submitted } from "./widgets.js";
 
@@ -20,13 +20,56 @@ function Download({ name, download: { stop, done, total, isDone, problem }, onDi
   </li>`;
 }
 
+function FitTable({ fit: { context, choices } }) {
+  const row = ({ quantization, file_bytes, memory_bytes, is_estimate, fits }) =>
+    html`<tr>
+      <th scope="row">${quantization}</th>
+      <td class="number">${bytes(file_bytes)}</td>
+      <td class="number">${`${is_estimate ? "about " : ""}${bytes(memory_bytes)}`}</td>
+      <td class=${fits ? "" : "bad"}>${fits ? "Yes" : "No"}</td>
+    </tr>`;
+  return html`<div class="scrolls" tabindex="0">
+      <table aria-label="Fit">
+        <thead>
+          <tr>
+            <th>Weights</th>
+            <th class="number">Files</th>
+            <th class="number">Memory</th>
+            <th>Fits</th>
+          </tr>
+        </thead>
+        <tbody>
+          ${choices.map(row)}
+        </tbody>
+      </table>
+    </div>
+    <small>${`With a context of ${count(context)} tokens.`}</small>`;
+}
+
+function FitCheck({ check: { fit, problem } }) {
+  if (problem) return html`<${Problem}>${problem}<//>`;
+  if (fit) return html`<${FitTable} fit=${fit} />`;
+  return html`<p class="waiting" role="status">Reading its headers</p>`;
+}
+
 export function Pulls({ adminKey, onChange, children }) {
   const [typed, setTyped] = useStored("pull", "");
   const [isMissing, setMissing] = useState(false);
   const [downloads, setDownload] = useMap();
+  const [checks, setCheck] = useMap();
+  const name = typed.trim();
 
+  async function checkFit() {
+    setMissing(!name);
+    if (!name) return;
+    setCheck(name, {});
+    try {
+      setCheck(name, { fit: await readFit(name, adminKey) });
+    } catch (error) {
+      setCheck(name, { problem: problemOf(error) });
+    }
+  }
   async function start() {
-    const name = typed.trim();
     setMissing(!name);
     if (!name || downloads.get(name)?.stop) return;
     const running = new AbortController();
@@ -53,14 +96,18 @@ export function Pulls({ adminKey, onChange, children }) {
     <${Field}
       label="Model to pull"
       hint="A short name such as qwen3:8b, or org/name or org/name:Q4_K_M from Hugging Face"
-      problem=${isMissing && !typed.trim() && "Type the name of a model."}
+      problem=${isMissing && !name && "Type the name of a model."}
       autocapitalize="none"
       spellcheck=${false}
       value=${typed}
       onValue=${setTyped}
     />
     ${children}
-    <div class="row end"><button class="primary">Pull</button></div>
+    <div class="row end">
+      <button type="button" onClick=${checkFit}>Does it fit?</button>
+      <button class="primary">Pull</button>
+    </div>
+    ${checks.has(name) && html`<${FitCheck} check=${checks.get(name)} />`}
     ${
       downloads.size > 0 &&
       html`<ul class="downloads">
