@@ -80,7 +80,7 @@ async def deploy_file(request: Request) -> Response:
     except ConfigError as error:
         raise BadRequestError(str(error), "text") from None
     errors = await _to_its_end(_put_each(models, file.models))
-    failed = {name: error.admin_message or str(error) for name, error in errors.items()}
+    failed = {name: fault.admin_message or str(fault) for name, fault in errors.items()}
     deployed = [entry.name for entry in file.models if entry.name not in failed]
     outcome = {"models": deployed, "failed": failed, "unused": unused}
     if not errors:

@@ -40,6 +40,7 @@ const MESSAGE = {
   speed: optional(shaped(SPEED)),
   messagesLeftOut: optional(number),
   imagesLeftOut: optional(number),
+  contextWindow: optional(number),
   calls: omissible(listOf(shaped({ id: text, name: text, arguments: text }))),
   results: omissible(listOf(shaped({ id: text, name: text, content: text }))),
 };
@@ -64,11 +65,15 @@ function isTree(messages) {
   return createdAt.size === messages.length && messages.every(followsParent);
 }
 
+async function jsonOf(file) {
+  return JSON.parse(new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer()));
+}
+
 /** The file's conversations. It throws an error whose message continues the file's name. */
 export async function readArchive(file) {
-  const archive = await new Response(file).json().catch(() => null);
+  const archive = await jsonOf(file).catch(() => null);
   if (archive?.format !== FORMAT || !Array.isArray(archive.conversations)) {
-    throw new Error("is not a whole export of this page");
+    throw new Error("is not a whole export of this page, in UTF-8");
   }
   if (archive.version !== VERSION) {
     throw new Error(`has version ${archive.version}, and this page reads version ${VERSION}`);

@@ -9,15 +9,14 @@ import { Conversations, isEmptyDraft, newConversation } from "./conversations.js
 import { canChat, useFacts } from "./facts.js";
 import { compact, count, percent } from "./format.js";
 import { History } from "./history.js";
-import { useStored } from "./hooks.js";
+import { readStored, useLatest, useStored, writeStored } from "./hooks.js";
 import { useObservable } from "./observable.js";
 import { Replies } from "./replies.js";
 import { SettingsDialog, SettingsSummary } from "./settings.js";
 import { Transcript } from "./transcript.js";
-import { html, useMemo, useRef, useState } from "./vendor.js";
+import { html, useLayoutEffect, useMemo, useRef, useState } from "./vendor.js";
 import { Empty, IconButton, ModelSelect, Problem, availableName } from "./widgets.js";
 
-const CURRENT_KEY = "tokenmill.conversation";
 const SUGGESTIONS = [
   "Write a Python function that checks for a prime.",
   "Explain in three points why the sky is blue.",
@@ -25,27 +24,14 @@ const SUGGESTIONS = [
 
 /** Each tab has its own, and a new tab starts with the one that was opened last. */
 function useCurrentId() {
-  const read = () => sessionStorage.getItem(CURRENT_KEY) ?? localStorage.getItem(CURRENT_KEY);
-  const [id, setId] = useState(() => JSON.parse(read()));
-  function choose(chosen) {
-    for (const storage of [sessionStorage, localStorage])
-      storage.setItem(CURRENT_KEY, JSON.stringify(chosen));
-    setId(chosen);
+  const lastOpened = { id: readStored("conversation", localStorage) };
+  const [tab, setTab] = useStored("tab", lastOpened, sessionStorage);
+  useLayoutEffect(() => writeStored("tab", tab, sessionStorage), []);
+  function choose(id) {
+    writeStored("conversation", id, localStorage);
+    setTab({ id });
   }
-  useMemo(() => sessionStorage.setItem(CURRENT_KEY, JSON.stringify(id)), []);
-  return [id, choose];
-}
-
-/** A function that never changes, and calls the one that the latest drawing passed. */
-function useLatest(callback) {
-  const latest = useRef();
-  latest.current = callback;
-  return useMemo(
-    () =>
-      (...given) =>
-        latest.current(...given),
-    [],
-  );
+  return [tab.id, choose];
 }
 
 /** Whether a person would miss the conversation. */
@@ -204,7 +190,7 @@ export function Chat({ models, backend = server }) {
         onStop=${actions.stop}
       >
         <${Problem}>
-          ${store.problem && `This browser cannot store conversations, so export them before you leave. ${store.problem}`}
+          ${store.problem && `This browser cannot store conversations, so delete some, or export them before you leave. ${store.problem}`}
         <//>
         <${Problem}
           >${model && !isServed && `This server does not offer ${model}. Choose another model to go on.`}<//

@@ -13,7 +13,8 @@ export const isEmptyReply = (reply) => !reply.content && !reply.reasoning && !re
 export function endingOf(error, signal) {
   if (signal.aborted) return { finish: "stopped" };
   const code = error.status === 413 ? "request_too_large" : error.code;
-  return { error: error.message, errorCode: typeof code === "string" ? code : undefined };
+  const errorCode = typeof code === "string" ? code : undefined;
+  return { error: error.message, errorCode, errorParam: error.param ?? undefined };
 }
 
 function withCallPiece(calls = [], { index, id, function: piece }) {

@@ -77,11 +77,8 @@ export class Comparison extends Records {
 
   /** The model is loaded first, so that its timings are those of the reply alone. */
   async #answer(job) {
-    const {
-      model,
-      prompt,
-      controller: { signal },
-    } = job;
+    const { model, prompt } = job;
+    const { signal } = job.controller;
     const where = { id: PROMPT, part: partOf(job) };
     const save = (fields) => {
       // Another tab may have sent a new prompt.

@@ -1,5 +1,6 @@
 // The stored conversations. Each is a head, a draft and its messages, all records of their own.
 // docs/compatibility.md has the format.
+import { childrenOf } from "./branches.js";
 import { HEAD, Records, newId } from "./records.js";
 
 const DRAFT = "draft";
@@ -22,25 +23,6 @@ export function titleOf({ title, messages, draft, settings }) {
 export const isEmptyDraft = ({ content, images, files }) =>
   !content.trim() && !images?.length && !files?.length;
 
-/** Version 1 had one record, with a list of messages. The same record always gets the same ids. */
-export function fromVersion1({ id, updated, model, settings, messages }) {
-  const idAt = (index) => (index < 0 ? null : `${updated}-${index}`);
-  return {
-    id,
-    updated,
-    model,
-    settings,
-    leaf: idAt(messages.length - 1),
-    draft: EMPTY_DRAFT,
-    messages: messages.map((message, index) => ({
-      ...message,
-      id: idAt(index),
-      parent: idAt(index - 1),
-      created: updated - messages.length + index,
-    })),
-  };
-}
-
 const messageChange = (id, message) => ({ id, part: message.id, fields: message, creates: true });
 
 function changesOf({ draft, messages, isNew, ...head }) {
@@ -52,9 +34,35 @@ function changesOf({ draft, messages, isNew, ...head }) {
   ];
 }
 
-function migration(record) {
-  const [first, ...rest] = changesOf(fromVersion1(record));
-  return [{ ...first, replacesKey: record.id }, ...rest];
+/**
+ * Version 1 had one record, with a list of messages. A tab of that version that is still open can
+ * write it again, so the messages that `known` has are skipped, and the others go below them.
+ */
+function treeOfVersion1({ updated, messages }, known) {
+  const children = childrenOf({ messages: known });
+  const added = [];
+  let last = { id: null, created: 0 };
+  for (const [index, message] of messages.entries()) {
+    const same = children.get(last.id)?.find((one) => saySame(one, message));
+    const created = Math.max(updated - messages.length + index, last.created + 1);
+    // Tabs that migrate a record at the same time give its messages the same ids.
+    last = same ?? { ...message, id: `${updated}-${index}`, parent: last.id, created };
+    if (!same) added.push(last);
+  }
+  return { added, leaf: last.id };
+}
+
+const saySame = (a, b) =>
+  ["role", "content", "reasoning", "images"].every((name) => String(a[name]) === String(b[name]));
+
+function migration(record, group) {
+  const { id, updated, model, settings } = record;
+  const known = group && conversationOf(group);
+  const { added, leaf } = treeOfVersion1(record, known?.messages ?? []);
+  const head = known?.updated > updated ? {} : { id, updated, model, settings, leaf };
+  // A draft without fields leaves a stored one as it is.
+  const [first, ...rest] = changesOf({ ...head, id, draft: {}, messages: added });
+  return [{ ...first, replaces: updated }, ...rest];
 }
 
 const assembled = new WeakMap();

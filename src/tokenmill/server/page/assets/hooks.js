@@ -1,18 +1,31 @@
 import { useEffect, useRef, useState } from "./vendor.js";
 
+export const readStored = (name, storage) => JSON.parse(storage.getItem(`tokenmill.${name}`));
+
+/** A full storage must not stop the page. */
+export function writeStored(name, value, storage) {
+  try {
+    storage.setItem(`tokenmill.${name}`, JSON.stringify(value));
+  } catch (error) {
+    console.warn(`${name} is not stored.`, error);
+  }
+}
+
 /** State that outlasts a reload. A value that is too large to store lasts until then. */
 export function useStored(name, initial, storage = localStorage) {
-  const key = `tokenmill.${name}`;
-  const [value, setValue] = useState(() => JSON.parse(storage.getItem(key)) ?? initial);
+  const [value, setValue] = useState(() => readStored(name, storage) ?? initial);
   function store(next) {
     setValue(next);
-    try {
-      storage.setItem(key, JSON.stringify(next));
-    } catch (error) {
-      console.warn(`${key} is not stored.`, error);
-    }
+    writeStored(name, next, storage);
   }
   return [value, store];
+}
+
+/** A function that never changes, and calls the one that the latest drawing passed. */
+export function useLatest(callback) {
+  const latest = useRef();
+  latest.current = callback;
+  return useRef((...given) => latest.current(...given)).current;
 }
 
 /** A map in state. Setting a key to `undefined` removes it. */

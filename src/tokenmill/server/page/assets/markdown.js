@@ -12,6 +12,7 @@ const ALLOWED = {
 };
 // In ems and points, so that a formula cannot cover the page.
 const LARGEST_FORMULA_SIZE = [20, 400];
+const MOST_NESTING = 40;
 
 DOMPurify.addHook("afterSanitizeAttributes", (node) => {
   if (node.tagName === "A") Object.assign(node, { target: "_blank", rel: "noopener noreferrer" });
@@ -80,8 +81,26 @@ function blocksOf(tokens) {
   return tokens.filter(({ type }) => !["space", "def", "checkbox"].includes(type)).map(blockOf);
 }
 
+function isTooDeep(tokens, depth = 0) {
+  if (depth > MOST_NESTING) return true;
+  return tokens.some((token) => isTooDeep(token.items ?? token.tokens ?? [], depth + 1));
+}
+
+/** A model that repeats itself can nest quotes or lists deeply enough to overflow the stack. */
+function tokensOf(text) {
+  try {
+    const tokens = marked.lexer(text);
+    return isTooDeep(tokens) ? null : tokens;
+  } catch {
+    return null;
+  }
+}
+
 /** Block by block, so that a growing reply redraws only its end. */
 export function Markdown({ text }) {
-  const blocks = useMemo(() => blocksOf(marked.lexer(text)), [text]);
+  const blocks = useMemo(() => {
+    const tokens = tokensOf(text);
+    return tokens ? blocksOf(tokens) : html`<p class="plain">${text}</p>`;
+  }, [text]);
   return html`<div class="markdown">${blocks}</div>`;
 }

@@ -63,7 +63,7 @@ function AttachedFile({ name, text }) {
 }
 
 export function UserMessage(props) {
-  const { message, edited, isBusy, actions } = props;
+  const { message, edited, isEditing, isBusy, actions } = props;
   if (edited !== undefined) return html`<${Editor} ...${props} content=${edited} />`;
   return html`<article class="message user" aria-label="You" data-id=${message.id}>
     <div class="bubble">
@@ -75,7 +75,7 @@ export function UserMessage(props) {
       <${IconButton}
         icon="edit"
         label="Edit"
-        disabled=${isBusy}
+        disabled=${isBusy || isEditing}
         onClick=${() => actions.edit(message, message.content)}
       />
       <${Branches} ...${props} />

@@ -2,7 +2,7 @@
 import { canChat } from "./facts.js";
 import { openingOf, samplingOf, toolsOf } from "./settings.js";
 
-const SENDABLE_IMAGE = /^data:image\/(png|jpeg|webp|gif|bmp|tiff)[;,]/;
+const IMAGE_FIELD = /^messages\[(\d+)\]\.content\[(\d+)\]\.image_url/;
 
 function fenced({ name, text }) {
   const runs = text.match(/`+/g) ?? [];
@@ -29,24 +29,26 @@ function assistantTurns({ content, reasoning, calls, finish }) {
   return [{ role: "assistant", content, reasoning_content: reasoning || undefined, tool_calls }];
 }
 
-function toolTurns({ results }) {
+function toolTurns({ results = [] }) {
   return results.map(({ id, content }) => ({ role: "tool", tool_call_id: id, content }));
 }
 
-/** A picture that the model has refused once would otherwise fail every later turn. */
-function sendableImages({ images = [] }, reply, model, facts) {
-  const wasRefused = reply?.model === model && /\bimages?\b/.test(reply.error ?? "");
-  if (!facts.takes_images || wasRefused) return [];
-  return images.filter((url) => SENDABLE_IMAGE.test(url));
+/** The picture that an error's `param` names, or the oldest if it names the messages as a whole. */
+export function blamedImage({ messages }, param = "") {
+  const [, turn, part] = IMAGE_FIELD.exec(param) ?? [];
+  if (turn) return messages[turn].content[part].image_url.url;
+  if (param !== "messages") return undefined;
+  return messages.find(({ content }) => Array.isArray(content))?.content[0].image_url.url;
 }
 
-/** Returns the request, and how many of the history's images it lacks. */
-export function requestOf(history, model, facts, settings) {
+/** Returns the request, and how many of the history's images it lacks, such as the `refused`. */
+export function requestOf(history, model, facts, settings, refused = new Set()) {
+  const isSendable = (url) => facts.takes_images && !refused.has(url);
   let imagesLeftOut = 0;
-  const turns = history.flatMap((message, index) => {
+  const turns = history.flatMap((message) => {
     if (message.role === "assistant") return assistantTurns(message);
     if (message.role === "tool") return toolTurns(message);
-    const images = sendableImages(message, history[index + 1], model, facts);
+    const images = message.images?.filter(isSendable) ?? [];
     imagesLeftOut += (message.images?.length ?? 0) - images.length;
     return userTurns(message, images);
   });

@@ -20,24 +20,41 @@ export const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 /**
  * A change is `{id, part, fields}`. Without `fields` it deletes the part, and without `part` the
- * group. `creates` lets it add a head, or a record to a group that has one. `replacesKey` names a
- * record that is deleted with it.
+ * group. `creates` lets it add a head, or a record to a group that has one. `replaces` is the
+ * `updated` of the group's record of version 1, whose key is the bare id, and which then goes.
  */
 function mayApply({ part, creates }, hasHead, record) {
   if (record) return record.version === VERSION;
   return creates && (hasHead || part === HEAD);
 }
 
+const deletesGroup = ({ part }) => !part;
+
 async function writeChange(store, change) {
-  const { id, part, fields, replacesKey } = change;
-  if (!fields) return store.delete(part ? [id, part] : rangeOf(id));
+  const { id, part, fields, replaces } = change;
+  if (deletesGroup(change)) {
+    store.delete(id);
+    return store.delete(rangeOf(id));
+  }
+  if (!fields) return store.delete([id, part]);
   const [hasHead, record] = await Promise.all([
     resultOf(store.count([id, HEAD])),
     resultOf(store.get([id, part])),
   ]);
   if (!mayApply(change, hasHead, record)) return;
   store.put(patched(record, fields), [id, part]);
-  if (replacesKey) store.delete(replacesKey);
+  // A tab of the earlier version may have written that record again since it was read.
+  if (replaces && (await resultOf(store.get(id)))?.updated === replaces) store.delete(id);
+}
+
+async function writeAllOrNone(store, changes) {
+  try {
+    for (const change of changes) await writeChange(store, change);
+  } catch (error) {
+    if (!store.transaction.error) store.transaction.abort();
+    throw error;
+  }
+  await resultOf(store.transaction);
 }
 
 function applyChanges(groups, changes) {
@@ -46,7 +63,7 @@ function applyChanges(groups, changes) {
     const { id, part, fields } = change;
     const group = copies.has(groups.get(id)) ? groups.get(id) : new Map(groups.get(id));
     copies.add(group);
-    if (!part) group.clear();
+    if (deletesGroup(change)) group.clear();
     else if (!fields) group.delete(part);
     else if (mayApply(change, group.has(HEAD), group.get(part))) {
       group.set(part, patched(group.get(part), fields));
@@ -71,6 +88,13 @@ function enqueue(queue, change) {
   else Object.assign(earlier, change, { fields: { ...earlier.fields, ...change.fields } });
 }
 
+/** The changes of each group. Those that make room come first, without what they would undo. */
+function batchesOf(changes) {
+  const groups = [...Map.groupBy(changes, ({ id }) => id).values()];
+  const batches = groups.map((own) => own.slice(Math.max(0, own.findLastIndex(deletesGroup))));
+  return batches.sort(([a], [b]) => deletesGroup(b) - deletesGroup(a));
+}
+
 export class Records extends Observable {
   /** By id, a Map from part to record. A group that changes becomes a new Map. */
   groups = new Map();
@@ -81,10 +105,11 @@ export class Records extends Observable {
   #channel;
   #rescuePrefix;
   #queued = [];
+  /** The changes that are being written, and those that have failed. */
   #writing = [];
   #isFlushing = false;
 
-  /** `migrate(record)` gives the changes that replace a record of an earlier version. */
+  /** `migrate(record, group)` gives the changes that replace a record of an earlier version. */
   constructor(database, store, migrate = () => []) {
     super();
     this.#transact = idb.createStore(database, store);
@@ -92,11 +117,14 @@ export class Records extends Observable {
     this.#channel = new BroadcastChannel(`${database}.${store}`);
     this.#channel.onmessage = ({ data }) => this.#reread(data).catch(this.#report);
     this.#load(migrate).catch(this.#report);
+    addEventListener("beforeunload", (event) => {
+      if (this.problem && this.#unsaved.length) event.preventDefault();
+    });
     addEventListener("pagehide", () => this.#leaveUnsaved());
     addEventListener("storage", ({ key }) => this.isLoaded && this.#adoptUnsaved([key]));
   }
 
-  /** The changes show at once, and are then written together or not at all. */
+  /** The changes show at once, and those of one group are then written together or not at all. */
   change(changes) {
     applyChanges(this.groups, changes);
     for (const change of changes) enqueue(this.#queued, change);
@@ -105,7 +133,8 @@ export class Records extends Observable {
   }
 
   #report = (error) => {
-    this.problem = error?.message || error?.name || "The write was aborted.";
+    const isFull = error?.name === "QuotaExceededError";
+    this.problem = isFull ? "Its storage is full." : error?.message || "The write was aborted.";
     this.notify();
   };
 
@@ -114,40 +143,33 @@ export class Records extends Observable {
     this.#take(entries);
     this.isLoaded = true;
     const earlier = entries.filter(([, record]) => record.version < VERSION);
-    this.change(earlier.flatMap(([, record]) => migrate(record)));
+    this.change(earlier.flatMap(([, record]) => migrate(record, this.groups.get(record.id))));
     this.#adoptUnsaved(Object.keys(localStorage));
   }
 
   async #flush() {
     if (this.#isFlushing || !this.isLoaded) return;
     this.#isFlushing = true;
-    try {
-      while (this.#queued.length) {
-        [this.#writing, this.#queued] = [this.#queued, []];
-        await this.#transact("readwrite", (store) => this.#write(store));
-        const keys = this.#writing.map(({ id, part }) => [id, part]);
-        this.#writing = [];
-        this.#channel.postMessage(keys);
-        this.#clearProblem();
-        await pause(WRITE_INTERVAL_MS);
-      }
-    } catch (error) {
-      // The next change tries these again.
-      [this.#writing, this.#queued] = [[], [...this.#writing, ...this.#queued]];
-      this.#report(error);
-    } finally {
-      this.#isFlushing = false;
+    while (this.#queued.length) {
+      for (const change of this.#queued.splice(0)) enqueue(this.#writing, change);
+      await this.#write();
+      await pause(WRITE_INTERVAL_MS);
     }
+    this.#isFlushing = false;
   }
 
-  async #write(store) {
-    try {
-      for (const change of this.#writing) await writeChange(store, change);
-    } catch (error) {
-      if (!store.transaction.error) store.transaction.abort();
-      throw error;
-    }
-    await resultOf(store.transaction);
+  /** A group that does not fit holds up no other, and is tried again with the next change. */
+  async #write() {
+    const batches = batchesOf(this.#writing);
+    const write = (batch) => this.#transact("readwrite", (store) => writeAllOrNone(store, batch));
+    const outcomes = await Promise.allSettled(batches.map(write));
+    const changesThat = (status) =>
+      batches.filter((_, at) => outcomes[at].status === status).flat();
+    this.#writing = changesThat("rejected");
+    this.#channel.postMessage(changesThat("fulfilled").map(({ id, part }) => [id, part]));
+    const failure = outcomes.find(({ status }) => status === "rejected");
+    if (failure) this.#report(failure.reason);
+    else this.#clearProblem();
   }
 
   #clearProblem() {

@@ -6,7 +6,7 @@ import { pathTo } from "./branches.js";
 import { collectReply, emptyReply, endingOf, isEmptyReply } from "./chunks.js";
 import { didOverflow, laterStart, usualStart } from "./context.js";
 import { Observable } from "./observable.js";
-import { requestOf } from "./prompt.js";
+import { blamedImage, requestOf } from "./prompt.js";
 
 const ROLL_CALL_MS = 2000;
 const MOST_MISSED_CALLS = 2;
@@ -97,18 +97,23 @@ export class Replies extends Observable {
     const facts = await this.#backend.describe(model, signal);
     if (facts.use === "caption") start = history.length - 1;
     start ??= settings.drops_oldest ? usualStart(history, facts.context_window) : 0;
+    const refused = new Set();
     while (true) {
-      const { request, imagesLeftOut } = requestOf(history.slice(start), model, facts, settings);
+      const sent = history.slice(start);
+      const { request, imagesLeftOut } = requestOf(sent, model, facts, settings, refused);
       const notes = { messagesLeftOut: start, imagesLeftOut, contextWindow: facts.context_window };
       save(notes);
       const chunks = this.#backend.stream(request, signal);
       const reply = await collectReply(model, chunks, signal, (soFar) =>
         save({ ...soFar, finish: "unfinished" }),
       );
-      const later =
-        settings.drops_oldest && didOverflow(reply) ? laterStart(history, start) : start;
-      if (later === start) return { ...reply, ...notes };
-      start = later;
+      const isTooLong = didOverflow(reply);
+      const later = isTooLong && settings.drops_oldest ? laterStart(history, start) : start;
+      const blamed = !isTooLong && blamedImage(request, reply.errorParam);
+      // An earlier picture that the model refuses would otherwise fail every later turn.
+      if (blamed && !history.at(-1).images?.includes(blamed)) refused.add(blamed);
+      else if (later > start) start = later;
+      else return { ...reply, ...notes };
     }
   }
 

@@ -1,5 +1,5 @@
 import { canChat, useFacts } from "./facts.js";
-import { useMap, useStored, useWork } from "./hooks.js";
+import { readStored, useMap, useStored, useWork, writeStored } from "./hooks.js";
 import { FORMS } from "./task-forms.js";
 import { faultOf, missingValue, valuesOf } from "./task-input.js";
 import { html, useLayoutEffect, useRef, useState } from "./vendor.js";
@@ -72,16 +72,16 @@ function TaskForm({ model, facts, form, typed, onTyped, result, onResult }) {
 
 /** What is in the fields of a form, for every model of its use. Only texts outlast a reload. */
 function useTyped(use) {
-  const [texts, setTexts] = useStored("task-texts", {});
-  const [files, setFile] = useMap();
-  const keyOf = (label) => `${use}.${label}`;
+  const [inThisTab, setInThisTab] = useMap();
+  // Each field is stored by itself, so that a tab overwrites only what is typed in it.
+  const keyOf = (label) => `task.${use}.${label}`;
   const typed = {};
   for (const [label, { example }] of Object.entries(FORMS[use]?.fields ?? {})) {
-    typed[label] = files.get(keyOf(label)) ?? texts[keyOf(label)] ?? example;
+    typed[label] = inThisTab.get(keyOf(label)) ?? readStored(keyOf(label), localStorage) ?? example;
   }
   function setTyped(label, value) {
-    if (typeof value === "string") setTexts({ ...texts, [keyOf(label)]: value });
-    else setFile(keyOf(label), value);
+    setInThisTab(keyOf(label), value);
+    if (typeof value === "string") writeStored(keyOf(label), value, localStorage);
   }
   return [typed, setTyped];
 }

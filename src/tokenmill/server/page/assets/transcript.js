@@ -49,6 +49,8 @@ export function Transcript({
   const { edit, results } = conversation.draft;
   const childrenById = childrenOf(conversation);
   const last = path.at(-1);
+  // The draft holds one edit, which a second would replace.
+  const isEditing = path.slice(first).some(({ id }) => id === edit?.id);
   function show(message, index) {
     const siblings = childrenById.get(message.parent);
     const at = siblings.indexOf(message);
@@ -62,6 +64,7 @@ export function Transcript({
       next=${siblings[at + 1]?.id}
       edited=${edit?.id === message.id ? edit.content : undefined}
       failedRetry=${failedRetry?.messageId === message.id ? failedRetry.failure : undefined}
+      isEditing=${isEditing}
       isLive=${message.id === liveId}
       isLast=${message === last}
       isBusy=${isBusy}
