@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.browser import chromium, opened
+from tests.support.browser import chromium, opened, reopened
 from tests.support.checkpoints import SMOL
 from tests.support.puppet import Puppet, tool_folder
 from tests.support.servers import running_server, server_in_thread
@@ -49,7 +49,19 @@ def browser():
         yield browser
 
 
+@pytest.fixture(scope="module")
+def shared_tab(browser):
+    with browser.new_context(viewport={"width": 1000, "height": 640}) as context:
+        yield context.new_page()
+
+
 @pytest.fixture
-def page(browser, theatre):
+def page(shared_tab, theatre):
+    with reopened(shared_tab, theatre.url) as page:
+        yield page
+
+
+@pytest.fixture
+def own_page(browser, theatre):
     with opened(browser, theatre.url) as page:
         yield page

@@ -51,6 +51,12 @@ $$
 """
 WEATHER = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 PICTURE = ("a.png", file_of(noise(0)), "image/png")
+HAND_OVER_FILE = """(element, [how, name]) => {
+  const data = new DataTransfer();
+  data.items.add(new File(["A text"], name));
+  const options = {bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data};
+  element.dispatchEvent(new (how === "paste" ? ClipboardEvent : DragEvent)(how, options));
+}"""
 LINE_COUNT = """(element) => {
   const range = new Range();
   range.selectNodeContents(element);
@@ -89,6 +95,12 @@ def test_markdown_formulas_and_a_narrow_screen(page):
     expect(button(page, "New chat")).to_be_focused()
     page.keyboard.press("Escape")
     expect(button(page, "Conversations")).to_be_focused()
+
+
+def test_markdown_that_is_nested_without_end_stays_plain(page):
+    texts = [">" * 20_000 + " deep", "- " * 100 + "deep"]
+    open_version_1(page, [{"role": "assistant", "content": text} for text in texts])
+    expect_messages(page, *texts)
 
 
 def test_reasoning_is_folded_and_text_stays_text(theatre, page):
@@ -199,6 +211,11 @@ def test_attachments_are_refused_at_once_or_left_out_with_a_note(theatre, page):
     assert "notes.txt:\n````\nBlåbær\n```\n````\n\nagain" in theatre.puppet.prompt
     expect(page.locator(".author")).to_have_text(["seeing", "puppet"])
 
+    box(page).evaluate(HAND_OVER_FILE, ["paste", "<b>pasted"])
+    expect(page.locator(".attached")).to_have_text("<b>pasted")
+    box(page).evaluate(HAND_OVER_FILE, ["drop", "dropped"])
+    expect(page.locator(".attached .file")).to_have_text(["<b>pasted", "dropped"])
+
 
 @pytest.mark.slow
 def test_an_old_conversation_with_a_bad_picture_and_a_lost_model_goes_on(page):
@@ -211,7 +228,11 @@ def test_an_old_conversation_with_a_bad_picture_and_a_lost_model_goes_on(page):
     button(page, "Edit").click()
     button(page, "Send again").click()
     expect(page.locator(".assistant").get_by_role("alert")).to_contain_text("is damaged")
-    expect(say(page, "Hello")).to_contain_text("An image was left out")
+    attach(page, *PICTURE)
+    expect(page.locator(".attached span")).to_have_count(1)
+    reply = say(page, "Hello")
+    expect(reply).to_contain_text("An image was left out")
+    expect(reply.locator(".speed")).to_contain_text("tokens")
 
 
 @pytest.mark.slow
@@ -256,6 +277,7 @@ def test_500_turns_stream_without_dropped_input(theatre, page):
     for letter in typed:
         gate.allow(1)
         page.keyboard.type(letter)
+    expect(reply).to_contain_text("word word word")
     expect(reply).to_have_attribute("aria-busy", "true")
     gate.open()
     expect(reply.locator(".markdown")).to_have_text(written)

@@ -6,7 +6,7 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import opened, serious_findings
+from tests.support.browser import reopened, serious_findings
 from tests.support.hubs import local_hub
 from tests.support.servers import serving_in_thread
 from tokenmill.catalog import library
@@ -37,7 +37,7 @@ def pull(page, name):
     return page.get_by_label(f"Download of {name}")
 
 
-def test_pull_load_unload_and_delete(browser, hub, monkeypatch):
+def test_pull_load_unload_and_delete(shared_tab, hub, monkeypatch):
     may_finish, real_pull = threading.Event(), library.pull
 
     def slow_pull(name, report, **options):
@@ -49,7 +49,11 @@ def test_pull_load_unload_and_delete(browser, hub, monkeypatch):
         return real_pull(name, held, **options)
 
     monkeypatch.setattr(library, "pull", slow_pull)
-    with library_server() as server, opened(browser, f"{server.url}/#models") as page:
+    with library_server() as server, reopened(shared_tab, f"{server.url}/#models") as page:
+        page.get_by_label("Model to pull").fill("org/plain")
+        page.get_by_role("button", name="Does it fit?").click()
+        expect(page.get_by_role("row", name="as stored")).to_contain_text("BYes")
+        assert not library.list_models()
         expect(pull(page, "org/absent").get_by_role("alert")).to_contain_text("org/absent")
         download = pull(page, "org/plain")
         expect(download.get_by_role("progressbar")).to_be_visible()
@@ -78,8 +82,8 @@ def test_pull_load_unload_and_delete(browser, hub, monkeypatch):
         assert not library.list_models()
 
 
-def test_changes_need_the_rights_that_the_routes_ask_for(browser, hub):
-    with library_server(admin_key="root") as server, opened(browser, server.url) as page:
+def test_changes_need_the_rights_that_the_routes_ask_for(shared_tab, hub):
+    with library_server(admin_key="root") as server, reopened(shared_tab, server.url) as page:
         page.get_by_role("link", name="Models", exact=True).first.click()
         page.get_by_label("Admin key").fill("wrong")
         expect(pull(page, "org/plain")).to_contain_text("does not accept this admin key")
@@ -87,12 +91,31 @@ def test_changes_need_the_rights_that_the_routes_ask_for(browser, hub):
         expect(pull(page, "org/plain")).to_contain_text("It is in the library")
         assert "root" not in page.evaluate("JSON.stringify([localStorage, sessionStorage])")
 
-    proxied = {"extra_http_headers": {"X-Forwarded-For": "127.0.0.1"}}
-    with library_server() as server, opened(browser, f"{server.url}/#models", **proxied) as page:
+    shared_tab.set_extra_http_headers({"X-Forwarded-For": "127.0.0.1"})
+    with library_server() as server, reopened(shared_tab, f"{server.url}/#models") as page:
         expect(page.get_by_text("Start the server with --admin-key")).to_be_visible()
         expect(page.get_by_role("button", name="Load org/plain")).to_be_visible()
         expect(page.get_by_role("button", name="Delete")).to_have_count(0)
         expect(page.get_by_label("Model to pull")).to_have_count(0)
+    shared_tab.set_extra_http_headers({})
+
+
+def test_a_fit_is_judged_by_the_budget_and_only_for_a_name_on_the_hub(hub, tiny):
+    with library_server(admin_key="root") as server:
+
+        def fit_of(name, key="root"):
+            headers = {"Authorization": f"Bearer {key}"}
+            return server.http.post("/library/fit", json={"model": name}, headers=headers)
+
+        choices = fit_of("org/plain").json()["choices"]
+        assert choices[0]["file_bytes"] == (tiny / "model.safetensors").stat().st_size
+        server.service.models._budget.for_models = choices[-1]["memory_bytes"] - 1
+        fits = [choice["fits"] for choice in fit_of("org/plain").json()["choices"]]
+        assert (fits[0], fits[-1]) == (True, False)
+        assert fit_of("org/plain", key="wrong").status_code == 401
+        assert fit_of(str(tiny)).status_code == 404
+        assert "no name of a model" in fit_of(f"{hub.url}/a.gguf").text
+        assert "org/absent" in fit_of("org/absent").json()["error"]["message"]
 
 
 def test_another_site_cannot_drive_the_view_or_its_routes(hub):
@@ -101,6 +124,7 @@ def test_another_site_cannot_drive_the_view_or_its_routes(hub):
     with library_server() as server:
         for method, path in [
             ("GET", "/library"),
+            ("POST", "/library/fit"),
             ("POST", "/api/generate"),
             ("POST", "/api/pull"),
             ("DELETE", "/api/delete"),

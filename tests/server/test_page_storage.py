@@ -1,12 +1,15 @@
 """The web page loses nothing that a person wrote or received, in Chromium."""
 
+import base64
 import json
+import random
 import re
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.chat_page import (
+    attach,
     box,
     button,
     expect_messages,
@@ -77,7 +80,8 @@ def test_two_tabs_stay_in_step(theatre, page):
 
 
 @pytest.mark.slow
-def test_a_tab_that_has_missed_a_change_neither_overwrites_nor_revives(theatre, page):
+def test_a_tab_that_has_missed_a_change_neither_overwrites_nor_revives(theatre, own_page):
+    page = own_page
     theatre.will_write("Yes")
     say(page, "One")
     page.context.add_init_script("BroadcastChannel = class { postMessage() {} }")
@@ -114,6 +118,7 @@ def test_retries_and_edits_are_branches(theatre, page):
     button(page, "Edit").last.click()
     editor = page.get_by_label("Edited message")
     expect(editor).to_be_focused()
+    expect(button(page, "Edit")).to_be_disabled()
     editor.fill("  ")
     editor.press("Enter")
     expect(button(page, "Send again")).to_be_disabled()
@@ -152,7 +157,8 @@ def test_a_reply_goes_on_in_the_background_and_outlasts_a_reload_with_the_drafts
 
 
 @pytest.mark.slow
-def test_storage_that_is_slow_or_full_loses_nothing(theatre, page):
+def test_storage_that_is_slow_or_full_loses_nothing(theatre, own_page):
+    page = own_page
     old = sample("conversation-1.json")
     stored(page, [[old["id"], old]])
     page.add_init_script(SLOW_STORAGE)
@@ -170,6 +176,48 @@ def test_storage_that_is_slow_or_full_loses_nothing(theatre, page):
     box(page).fill("a")
     expect(page.get_by_role("alert")).to_have_count(0)
     expect_messages(other, "Hello", "Early")
+
+
+@pytest.mark.slow
+def test_what_exceeds_the_quota_holds_up_nothing_and_is_stored_once_there_is_room(own_page):
+    page, origin = own_page, own_page.url.rstrip("/")
+    quota = {"origin": origin, "quotaSize": 2_000_000}
+    page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
+
+    def draft_with_a_file(title):
+        button(page, "New chat").click()
+        box(page).fill(title)
+        attach(page, f"{title}.txt", base64.b64encode(random.Random(title).randbytes(900_000)))
+        expect(page.locator(".attached")).to_have_text(f"{title}.txt")
+
+    def names_stored():
+        return [file["name"] for _, record in stored(page) for file in record.get("files", [])]
+
+    draft_with_a_file("First")
+    wait_until(lambda: names_stored() == ["First.txt"], 60)
+    draft_with_a_file("Second")
+    expect(page.get_by_role("alert")).to_contain_text("Its storage is full.")
+    assert not page.evaluate("dispatchEvent(new Event('beforeunload', {cancelable: true}))")
+    delete(page, "First")
+    wait_until(lambda: "First.txt" not in names_stored(), 60)
+    wait_until(lambda: box(page).press("a") or names_stored() == ["Second.txt"], 60)
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_tab_of_version_1_that_writes_after_the_migration_adds_a_branch(theatre, page):
+    open_version_1(page, turns(1))
+    theatre.will_write("Yes")
+    say(page, "In the new tab")
+    box(page).fill("A draft")
+    wait_until(lambda: "A draft" in str(stored(page)), 60)
+
+    open_version_1(page, turns(2), updated=2)
+    expect_messages(page, "Question 0", "Answer 0", "In the new tab", "Yes")
+    expect(box(page)).to_have_value("A draft")
+    button(page, "Previous version").click()
+    expect_messages(page, "Question 0", "Answer 0", "Question 1", "Answer 1")
+    wait_until(lambda: all(isinstance(key, list) for key, _ in stored(page)), 60)
+    assert sum("role" in record for _, record in stored(page)) == 6
 
 
 def test_version_1_opens_whole_and_a_later_version_is_left_alone(page):
@@ -231,6 +279,8 @@ def test_version_2_opens_whole_and_is_searched_renamed_exported_and_imported(pag
     ]:
         upload(history, "a.json", bad.encode())
         expect(history.get_by_role("alert")).to_contain_text(f"a.json {cause}")
+    upload(history, "b.json", whole.replace("Bergen", "Tromsø").encode("cp1252"))
+    expect(history.get_by_role("alert")).to_contain_text(re.compile("b.json .* in UTF-8"))
     expect_titles(page)
     for encoding in ("utf-8-sig", "utf-8"):
         upload(history, "a.json", whole.encode(encoding))

@@ -7,11 +7,12 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import opened, scrolls_sideways, serious_findings
+from tests.support.browser import opened, reopened, scrolls_sideways, serious_findings
+from tests.support.chat_page import second_tab
 from tests.support.servers import server_in_thread
 from tokenmill.server.registry.status import NodeStatus
 
-PHONE = {"viewport": {"width": 320, "height": 640}}
+PHONE = {"width": 320, "height": 640}
 LONG_NAME = "an-organization/A-Model-With-A-Long-Name-Instruct-GGUF:Q4_K_M"
 SERIES = """async (samples) => {
   const {levels, rate} = (await import("./assets/series.js")).seriesOf(samples);
@@ -20,8 +21,8 @@ SERIES = """async (samples) => {
 
 
 @pytest.fixture
-def page(browser, theatre):
-    with opened(browser, f"{theatre.url}/#tasks") as page:
+def page(shared_tab, theatre):
+    with reopened(shared_tab, f"{theatre.url}/#tasks") as page:
         yield page
 
 
@@ -33,19 +34,16 @@ def field(page, label):
     return page.get_by_role("textbox", name=label, exact=True)
 
 
-@pytest.mark.parametrize(
-    ("model", "action", "result"),
-    [
+def test_each_task_has_its_form(page):
+    for model, action, result in [
         ("embedder", "Embed", r"384 dimensions.*mat\.1\.000\.6"),
         ("reranker", "Rank", r"^Berlin has 3\.7.*Seine\.0\.00[1-9]\d?%"),
         ("classifier", "Classify", r"^POSITIVE99\.9\d%NEGATIVE0\.0\d+%"),
         ("translator", "Run", r"^Das Haus ist"),
-    ],
-)
-def test_each_task_has_its_form(page, model, action, result):
-    choose(page, model)
-    page.get_by_role("button", name=action).click()
-    expect(page.get_by_label("Result")).to_contain_text(re.compile(result))
+    ]:
+        choose(page, model)
+        page.get_by_role("button", name=action).click()
+        expect(page.get_by_label("Result")).to_contain_text(re.compile(result))
 
 
 @pytest.mark.slow
@@ -61,12 +59,16 @@ def test_typed_text_outlasts_another_model_a_restart_and_a_reload(theatre, page)
         status = route.fetch().json()
         route.fulfill(json=status | {"models": [one | {"facts": None} for one in status["models"]]})
 
+    other = second_tab(page)
+    choose(other, "reranker")
     choose(page, "embedder")
     field(page, "Texts").fill("Mine")
+    field(other, "Query").fill("Theirs")
+    other.close()
     page.get_by_role("button", name="Embed").click()
     expect(page.get_by_label("Result")).to_contain_text("1. Mine")
     choose(page, "reranker")
-    expect(field(page, "Query")).to_be_visible()
+    expect(field(page, "Query")).to_have_value("Theirs")
     choose(page, "embedder")
     with page.expect_response("**/describe/embedder"):
         page.route("**/status", restarted, times=1)
@@ -140,7 +142,8 @@ def test_an_outage_breaks_the_lines_of_a_chart(page):
     assert rate == {"values": [None, 9, None, None, 2], "current": 2}
 
 
-def test_a_frozen_server_gets_a_notice_and_a_retry(page):
+def test_a_frozen_server_gets_a_notice_and_a_retry(own_page):
+    page = own_page
     page.clock.install()
     with page.expect_request("**/status"):
         page.route("**/status", lambda route: None, times=1)
@@ -148,11 +151,11 @@ def test_a_frozen_server_gets_a_notice_and_a_retry(page):
     page.clock.run_for(6000)
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
     page.get_by_role("button", name="Try now").click()
-    expect(page.get_by_role("heading", name="Tasks")).to_be_visible()
+    expect(page.get_by_role("heading", name="Ask anything")).to_be_visible()
     expect(page.locator(".banner")).to_have_count(0)
 
 
-def test_a_deploy_and_a_stop_finish_despite_esc(browser, tiny, monkeypatch):
+def test_a_deploy_and_a_stop_finish_despite_esc(shared_tab, tiny, monkeypatch):
     """On a single server that reports a node. tests/cluster has the page on a real cluster."""
     node = NodeStatus(id="a", address="127.0.0.1", is_alive=True, resources={})
     may_change = threading.Semaphore(0)
@@ -181,7 +184,8 @@ def test_a_deploy_and_a_stop_finish_despite_esc(browser, tiny, monkeypatch):
         monkeypatch.setattr(models, "put", held(models.put))
         monkeypatch.setattr(models, "remove", held(models.remove))
         text = f"version: 1\nmodels: [{{name: bad, model: {tiny}/no}}, {{name: ok, model: {tiny}}}]"
-        with opened(browser, f"{server.url}/#status", **PHONE) as page:
+        with reopened(shared_tab, f"{server.url}/#status") as page:
+            page.set_viewport_size(PHONE)
             deploy = page.get_by_role("button", name="Deploy")
             deploy.click()
             page.get_by_label("Model file").fill(text)
@@ -203,28 +207,29 @@ def test_a_deploy_and_a_stop_finish_despite_esc(browser, tiny, monkeypatch):
             assert not models.entries
 
 
-def test_every_view_suits_a_phone_and_has_no_serious_finding(browser, theatre):
+def test_every_view_suits_a_phone_and_has_no_serious_finding(theatre, page):
     theatre.http.post("/tokenize", json={"model": "broken", "prompt": "a"})
-    with opened(browser, f"{theatre.url}/#tasks", **PHONE) as page:
-        choose(page, "embedder")
-        page.get_by_role("button", name="Embed").click()
-        expect(page.get_by_label("Result")).to_contain_text("dimensions")
-        for view in ("Tasks", "Compare", "Models", "Status", "Chat"):
-            page.get_by_role("link", name=view, exact=True).click()
-            expect(page.locator(f"#view-{view.lower()}")).to_contain_text(re.compile("pup|embed"))
-            assert not scrolls_sideways(page), view
-            assert not serious_findings(page), view
-        expect(page.locator("body")).to_have_css("background-color", "rgb(251, 250, 247)")
-        page.get_by_label("Switch the theme").click()
-        expect(page.locator("body")).to_have_css("background-color", "rgb(23, 22, 20)")
+    page.set_viewport_size(PHONE)
+    choose(page, "embedder")
+    page.get_by_role("button", name="Embed").click()
+    expect(page.get_by_label("Result")).to_contain_text("dimensions")
+    for view in ("Tasks", "Compare", "Models", "Status", "Chat"):
+        page.get_by_role("link", name=view, exact=True).click()
+        expect(page.locator(f"#view-{view.lower()}")).to_contain_text(re.compile("pup|embed"))
+        assert not scrolls_sideways(page), view
+        assert not serious_findings(page), view
+    expect(page.locator("body")).to_have_css("background-color", "rgb(251, 250, 247)")
+    page.get_by_label("Switch the theme").click()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(23, 22, 20)")
 
 
-def test_the_key_is_asked_for_and_the_keyboard_is_enough(browser, tiny):
+def test_the_key_is_asked_for_and_the_keyboard_is_enough(shared_tab, tiny):
     entries = [{"name": LONG_NAME, "model": str(tiny), "defaults": {"max_tokens": 4}}]
     with (
         server_in_thread(entries, api_key="sesame") as server,
-        opened(browser, server.url, **PHONE) as page,
+        reopened(shared_tab, server.url) as page,
     ):
+        page.set_viewport_size(PHONE)
         expect(page.get_by_label("API key")).to_be_focused()
         page.keyboard.type("sesam’\n")
         expect(page.get_by_role("alert")).to_contain_text("It contains ’")

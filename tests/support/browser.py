@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from functools import cache
 from pathlib import Path
+from urllib.parse import urljoin
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -12,10 +13,23 @@ _FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--disable-gpu",
+    "--disable-software-rasterizer",
+    "--force-prefers-reduced-motion",
 ]
 _PATIENCE_MS = 60_000
 _WEB = Path(__file__).parents[2] / "web"
-_SERIOUS_FINDINGS = """async () => (await axe.run({resultTypes: ["violations"]})).violations
+_CLEAR_STORAGE = """async () => {
+  localStorage.clear();
+  sessionStorage.clear();
+  for (const {name} of await indexedDB.databases()) {
+    await new Promise((resolve) => (indexedDB.deleteDatabase(name).onsuccess = resolve));
+  }
+}"""
+# Colours are all that the themes differ in.
+_RULES_BY_THEME = {"dark": {"runOnly": ["color-contrast", "link-in-text-block"]}, "light": {}}
+_SERIOUS_FINDINGS = """async (rules) =>
+  (await axe.run({resultTypes: ["violations"], ...rules})).violations
   .filter(({impact}) => ["serious", "critical"].includes(impact))
   .flatMap(({id, nodes}) => nodes.map((node) => `${id}: ${node.html} ${node.failureSummary}`))"""
 
@@ -31,15 +45,45 @@ def chromium(*flags):
 
 @contextlib.contextmanager
 def opened(browser, url, **options):
+    with browser.new_context(**options) as context, _visiting(context.new_page(), url) as page:
+        yield page
+
+
+@contextlib.contextmanager
+def reopened(page, url):
+    """The same in a tab that tests share, since a new window takes longer than most of them.
+
+    Init scripts and a mocked clock cannot be taken back, so a test that has them needs `opened`.
+    """
+    size = page.viewport_size
+    try:
+        with _visiting(page, url):
+            yield page
+    finally:
+        for other in page.context.pages[1:]:
+            other.close()
+        page.unroute_all(behavior="ignoreErrors")
+        page.context.set_offline(False)
+        page.set_viewport_size(size)
+        page.goto(urljoin(url, "/assets/icon.svg"))
+        page.evaluate(_CLEAR_STORAGE)
+
+
+@contextlib.contextmanager
+def _visiting(page, url):
     """Fails if a script throws, or breaks the content security policy."""
     problems = []
-    with browser.new_context(**options) as context:
-        page = context.new_page()
-        page.set_default_timeout(_PATIENCE_MS)
-        page.on("pageerror", problems.append)
-        page.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
-        page.goto(url)
-        yield page
+    listeners = {
+        "pageerror": lambda error: problems.append(error),
+        "console": lambda line: "Security Policy" in line.text and problems.append(line),
+    }
+    page.set_default_timeout(_PATIENCE_MS)
+    for event, listener in listeners.items():
+        page.on(event, listener)
+    page.goto(url)
+    yield page
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
     assert not problems
 
 
@@ -56,9 +100,9 @@ def serious_findings(page):
     if not page.evaluate("'axe' in window"):
         page.evaluate(_axe())
     findings = []
-    for theme in ("dark", "light"):
+    for theme, rules in _RULES_BY_THEME.items():
         page.emulate_media(color_scheme=theme)
-        findings += [f"{theme}: {finding}" for finding in page.evaluate(_SERIOUS_FINDINGS)]
+        findings += [f"{theme}: {finding}" for finding in page.evaluate(_SERIOUS_FINDINGS, rules)]
     return findings
 
 

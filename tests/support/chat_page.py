@@ -31,9 +31,9 @@ def stored(page, entries=()):
     return page.evaluate(_STORE_AND_LIST, list(entries))
 
 
-def open_version_1(page, messages, model="puppet"):
+def open_version_1(page, messages, model="puppet", updated=1):
     """Stores a conversation as the first release did, and opens it."""
-    record = {"version": 1, "id": "1", "updated": 1, "model": model, "settings": {}}
+    record = {"version": 1, "id": "1", "updated": updated, "model": model, "settings": {}}
     stored(page, [["1", record | {"messages": messages}]])
     page.reload()
     page.locator(".history .title").click()

@@ -21,6 +21,12 @@ _PREFERENCES = {
     "network.connectivity-service.enabled": False,
     "services.settings.server": "data:,",
     "dom.ipc.processPrelaunch.enabled": False,
+    "fission.autostart": False,
+    "dom.ipc.processCount": 1,
+    "browser.newtab.preload": False,
+    "browser.newtabpage.enabled": False,
+    "layout.frame_rate": 10,
+    "ui.prefersReducedMotion": 1,
 }
 
 
