@@ -35,6 +35,13 @@ endfunction()
 add_tokenmill(tokenmill_static STATIC static)
 if(TOKENMILL_SHARED AND NOT EMSCRIPTEN)
   add_tokenmill(tokenmill SHARED tokenmill)
+  # The standard library's templates are visible whatever the preset, and could replace an app's.
+  if(APPLE)
+    target_link_options(tokenmill PRIVATE "LINKER:-exported_symbol,_tokenmill_*")
+  elseif(NOT WIN32)
+    target_link_options(tokenmill PRIVATE
+      LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  endif()
 endif()
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tokenmill)

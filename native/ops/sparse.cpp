@@ -47,12 +47,12 @@ class BlockKeys {
       }
     }
     device.pool.for_rows(static_cast<int>(tokens.size()), [&](int row) {
-      const auto [pages, place] = tokens[row];
+      const int place = tokens[row].place;
       if (!ends_block(place)) return;
       const auto write = [&](int page) {
         kernels_->cache_record(given[row], nullptr, shape(), key_in(page, place));
       };
-      write(pages[place / kPageTokens]);
+      write(tokens[row].pages[place / kPageTokens]);
       if (batch.extra_pages.empty()) return;
       const BlockTable& extra = batch.extra_pages[layer_.group];
       for (int page : std::span(extra[row], extra.columns)) {

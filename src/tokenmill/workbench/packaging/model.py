@@ -11,6 +11,7 @@ from tokenmill.catalog.library_settings import options_with_settings
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.contracts.token_rules import TokenRules
 from tokenmill.frontend.generation_config import missing_settings, read_defaults, read_rules
+from tokenmill.ir.ops.input import inputs_of
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.sources.locate import model_with_settings
@@ -109,6 +110,8 @@ def _refusal(plan: ModelPlan) -> str | None:
         return f"it {_OTHER_TASKS[plan.task]}, and a package can only generate or embed"
     if plan.source is not None:
         return "it is an encoder-decoder"
+    if inputs := inputs_of(plan.programs[plan.chief_program]):
+        return f"beside its tokens it takes {', '.join(inputs)}"
     lacking = OPERATIONS.refusal(plan)
     return None if lacking is None else f"the runtime lacks {lacking}"
 
