@@ -176,6 +176,13 @@ def test_an_entry_is_written_as_a_modelfile_that_reads_the_same(tmp_path):
     assert modelfile_text(private, "pirate") == "FROM pirate\n"
 
 
+@pytest.mark.parametrize(("num_gpu", "gpu_layers"), [(20, 20), (-1, None)])
+def test_num_gpu_sets_the_layers_on_the_gpu(num_gpu, gpu_layers):
+    own = settings_from_ollama(parameters={"num_gpu": num_gpu}).fields
+    entry = entry_of(settings_over({"model": "a", "engine": {"gpu_layers": 3}}, own))
+    assert entry.engine.gpu_layers == gpu_layers
+
+
 def test_ollamas_special_values_undo_inherited_ones():
     parameters = {"num_predict": -1, "seed": -1, "top_k": 40.0, "num_gpu": 0, "stop": ["", "a"]}
     own = settings_from_ollama(parameters=parameters, system="", license=["A", "B"]).fields

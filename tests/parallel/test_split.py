@@ -1,5 +1,6 @@
 """Models that are split between a GPU and the CPU. Plain torch and software Vulkan stand in."""
 
+import json
 import logging
 
 import numpy as np
@@ -61,7 +62,12 @@ def test_each_split_gives_the_references_logits(family_folder, name, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DECODERS)
 def test_every_family_can_be_split(family_folder, name):
-    check_splits(family_folder(name), PLAIN, every=False)
+    splits = check_splits(family_folder(name), PLAIN, every=False)
+    config = json.loads((family_folder(name) / "config.json").read_text())
+    text = config.get("text_config", config)
+    # Their last layers read the first one's cache or values.
+    is_inseparable = text.get("num_kv_shared_layers") or text["model_type"] == "rwkv7"
+    assert is_inseparable or splits[-1].cpu_layers
 
 
 @pytest.mark.slow
@@ -153,7 +159,7 @@ def test_an_adapter_changes_the_layers_of_both_devices(deep, tmp_path):
         ("qwen3_vl", PLAIN),
         *(
             pytest.param(name, device, marks=pytest.mark.slow)
-            for name in ("llava", "gemma3 vision", "gemma4 vision small")
+            for name in ("llava", "gemma3 vision", "gemma4 vision unified")
             for device in (PLAIN, "vulkan")
         ),
     ],

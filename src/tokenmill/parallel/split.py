@@ -110,5 +110,7 @@ class Splitter:
         return " and ".join(parts)
 
     def _layers_of(self, op: Op) -> list[int]:
-        names = (n for n in op.weight_names() if n and self._plan.weights[n].role != "adapter")
+        """Only matrices count, since a layer's last norm or scale may follow its last cut."""
+        specs = {name: self._plan.weights[name] for name in op.weight_names() if name}
+        names = (name for name, spec in specs.items() if spec.columns and spec.role != "adapter")
         return sorted(int(found[1]) for name in names if (found := _LAYER_NUMBER.search(name)))
