@@ -95,6 +95,10 @@ function(add_kernels isa parts vector_bytes)
   target_include_directories(kernels_${isa} PRIVATE native)
   target_compile_definitions(kernels_${isa} PRIVATE
     TOKENMILL_ISA=${isa} TOKENMILL_VECTOR_BYTES=${vector_bytes})
+  # Before 15, Clang evaluates a consteval call in a template before it knows the arguments.
+  if(CMAKE_CXX_COMPILER_ID MATCHES "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 15)
+    target_compile_options(kernels_${isa} PRIVATE -Dconsteval=constexpr)
+  endif()
   # GCC 12 warns about the undefined vectors inside its own intrinsics.
   target_compile_options(kernels_${isa} PRIVATE ${COMMON_FLAGS} ${flags}
     "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")

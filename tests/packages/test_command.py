@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 
 import numpy as np
@@ -78,11 +79,13 @@ def test_a_rule_that_the_runtime_lacks_is_refused(tiny_copy, tmp_path):
 def test_a_created_model_brings_its_settings(tiny, tmp_path):
     (tmp_path / "Modelfile").write_text(
         f"FROM {tiny}\nSYSTEM Arr.\nPARAMETER temperature 0.25\nPARAMETER num_ctx 64\n"
+        "PARAMETER stop <|im_start|>\n"
     )
     tokenmill("create", "packaged-pirate", "-f", tmp_path / "Modelfile")
     tokenmill("package", "packaged-pirate", "-o", tmp_path / "out")
     tokenmill("rm", "packaged-pirate")
-    assert manifest_of(tmp_path / "out")["chat"]["system"] == "Arr."
+    chat = manifest_of(tmp_path / "out")["chat"]
+    assert (chat["system"], chat["end_tokens"]) == ("Arr.", [1, 2])
     with Model(tmp_path / "out") as model:
         assert (model.info.sampling.temperature, model.info.context_tokens) == (0.25, 64)
 
@@ -102,6 +105,9 @@ def test_force_replaces_only_the_old_packages_own_files(tiny, package_of, tmp_pa
         path.write_text("mine")
     listed = manifest_of(output)["files"] | {"../outside.txt": {}}
     edit_json(output / MANIFEST, files=listed)
+    (killed := output / ".tokenmill-partial-abc").mkdir()
+    (killed / "weights-00000.bin").write_text("left by a killed run")
+    os.utime(killed, (0, 0))
     with pytest.raises(ConfigError, match="--force replaces it"):
         tokenmill("package", tiny, "-o", output)
     tokenmill("package", tiny, "-o", output, "--force")

@@ -72,7 +72,7 @@ class SamplingResolver:
             **given,
         }
         """Without the model's temperature, which does not rule out a search."""
-        if spelled := _spell_stops(served.get("stop_token_ids") or [], tokenizer):
+        if spelled := spell_stops(served.get("stop_token_ids") or [], tokenizer):
             self._defaults["stop"] = [*(self._defaults.get("stop") or ()), *spelled]
 
     def resolve(
@@ -206,7 +206,7 @@ class SamplingResolver:
                 )
 
 
-def _spell_stops(stops: Iterable[int | list[int]], tokenizer: Tokenizer) -> list[str]:
+def spell_stops(stops: Iterable[int | list[int]], tokenizer: Tokenizer) -> list[str]:
     texts = []
     for stop in stops:
         tokens = stop if isinstance(stop, list) else [stop]

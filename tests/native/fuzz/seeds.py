@@ -11,9 +11,17 @@ from tokenmill.backends.cpu.records import HEADER
 SAMPLES = Path(__file__).parents[2] / "compatibility" / "samples"
 # Between them they have the options of attention and the recurrences that the samples lack.
 CACHE_FORMATS = {
-    **{"gemma2": "q4", "bloom": "q8", "gpt_oss": "auto", "llama4_text": "f16"},
-    **{"deepseek_v2": "q8", "qwen3_next": "auto", "granitemoehybrid": "auto", "rwkv7": "auto"},
-    **{"deepseek_v4": "auto", "modernbert": "auto", "mpnet": "auto"},
+    "gemma2": "q4",
+    "bloom": "q8",
+    "gpt_oss": "auto",
+    "llama4_text": "f16",
+    "deepseek_v2": "q8",
+    "qwen3_next": "auto",
+    "granitemoehybrid": "auto",
+    "rwkv7": "auto",
+    "deepseek_v4": "auto",
+    "modernbert": "auto",
+    "mpnet": "auto",
 }
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ SHARD_BYTES = 16 << 20
 """Below the limit for one file on the usual static hosts."""
 
 _STAGING_PREFIX = ".tokenmill-partial-"
+_ABANDONED_AFTER_SECONDS = 3600
 
 
 class Shard(NamedTuple):
@@ -106,6 +108,7 @@ def writing_package(output: Path, force: bool) -> Iterator[PackageFolder]:
     replaceable_files(output, force)
     is_new = not output.exists()
     output.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(output)
     staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=output))
     try:
         folder = PackageFolder(staging)
@@ -117,12 +120,20 @@ def writing_package(output: Path, force: bool) -> Iterator[PackageFolder]:
             output.rmdir()
 
 
+def _remove_abandoned(output: Path) -> None:
+    """A killed run leaves its files, while a live one adds a shard every few seconds."""
+    for staging in output.glob(f"{_STAGING_PREFIX}*"):
+        if time.time() - staging.lstat().st_mtime > _ABANDONED_AFTER_SECONDS:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
 def _move(staging: Path, names: list[str], output: Path, old: set[str]) -> None:
     for name in names:
         if name not in old and os.path.lexists(output / name):
             raise ConfigError(f"{output / name} is in the way, and is no part of the old package.")
     for name in names:
         (output / name).parent.mkdir(parents=True, exist_ok=True)
+    for name in names:
         os.replace(staging / name, output / name)
     for name in old.difference(names):
         (output / name).unlink()

@@ -11,6 +11,7 @@ from tokenmill.catalog.library_settings import options_with_settings
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.contracts.token_rules import TokenRules
 from tokenmill.frontend.generation_config import missing_settings, read_defaults, read_rules
+from tokenmill.frontend.sampling_options import spell_stops
 from tokenmill.ir.ops.input import inputs_of
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.loaders.checkpoint import Checkpoint
@@ -35,8 +36,8 @@ _OTHER_TASKS = {
     "caption": "describes images",
     "transcribe": "writes down speech",
 }
-# The defaults of a library model that a package cannot apply, though they would change a reply.
-_OTHER_DEFAULTS = ("min_tokens", "thinking_token_budget", "num_beams")
+# The defaults of a library model that a package cannot apply, each with the value that is off.
+_OTHER_DEFAULTS = {"min_tokens": 0, "thinking_token_budget": -1, "num_beams": 1}
 
 
 @dataclass(frozen=True)
@@ -90,17 +91,22 @@ def open_for_packaging(options: LoadOptions, target: Target, name: str | None) -
             f"The context window may be up to {plan.context_window} for this model, not {window}."
         )
     vocabulary = opened.checkpoint.vocabulary
-    ends = sorted(token for token in vocabulary.end_tokens if 0 <= token < plan.vocabulary_size)
+    tokenizer, ends = Tokenizer(vocabulary.tokenizer), set(vocabulary.end_tokens)
     defaults: dict[str, Any] = {}
     if plan.task == "generate":
         defaults = _defaults(opened.checkpoint, options.defaults, ends, plan.vocabulary_size)
+        if stops := defaults.pop("stop_token_ids", None):
+            defaults["stop"] = [*defaults.get("stop", ()), *spell_stops(stops, tokenizer)]
+        # A control token has no text, so a stop that spells one must match the token itself.
+        spelled = {*defaults.get("stop", ()), *vocabulary.end_strings}
+        ends |= {token for text, token in tokenizer.control_ids.items() if text in spelled}
     return PackagedModel(
         name=name or _short_name(source),
         options=options,
         opened=opened,
-        tokenizer=Tokenizer(vocabulary.tokenizer),
+        tokenizer=tokenizer,
         context_window=window,
-        end_tokens=ends,
+        end_tokens=sorted(token for token in ends if 0 <= token < plan.vocabulary_size),
         defaults=defaults,
     )
 
@@ -117,7 +123,7 @@ def _refusal(plan: ModelPlan) -> str | None:
 
 
 def _defaults(
-    checkpoint: Checkpoint, own: Mapping[str, Any], ends: list[int], vocabulary_size: int
+    checkpoint: Checkpoint, own: Mapping[str, Any], ends: set[int], vocabulary_size: int
 ) -> dict[str, Any]:
     """A library model's `own` defaults go over those of the generation config."""
     config, origin = checkpoint.generation_config, checkpoint.generation_origin
@@ -137,7 +143,7 @@ def _defaults(
             f"{origin} sets {', '.join(refused)}, which a package cannot apply. "
             "Package a copy of the model without that."
         )
-    if named := [name for name in _OTHER_DEFAULTS if own.get(name) is not None]:
+    if named := [name for name, off in _OTHER_DEFAULTS.items() if own.get(name) not in (None, off)]:
         raise ConfigError(f"A package cannot apply the model's default for {', '.join(named)}.")
     given = {**read_defaults(config, origin), **own, "logit_bias": biases}
     return {name: value for name, value in given.items() if value is not None}
