@@ -10,7 +10,7 @@ DEV := $(VENV)/.dev-packages $(VENV)/.built
 # The tests start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat setup test test-arm test-x86 test-sanitizers lint format web bench gpu gpu-wheels
+.PHONY: chat setup test test-arm test-x86 test-windows check-macos test-sanitizers lint format web bench gpu gpu-wheels
 
 chat: $(VENV)/.packages $(VENV)/.built
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
@@ -39,6 +39,22 @@ test-x86:
 	cmake --build build/model --parallel 2 --target check_detection compare_kernels
 	build/model/check_detection
 	build/model/compare_kernels amx
+
+# docs/platforms.md lists what these two need.
+test-windows: export WINEPREFIX = $(CURDIR)/build/wine
+test-windows: export WINEDEBUG = -all
+test-windows: export WINEDLLOVERRIDES = winedbg.exe=d
+test-windows: $(DEV)
+	$(BIN)/mypy --strict --platform win32 src
+	tests/platforms/cross_build.sh x86_64-w64-mingw32 runtime compare_kernels
+	wine winecfg -v win10
+	wine build/x86_64-w64-mingw32/compare_kernels.exe avx2
+	tests/platforms/wine.sh $(BIN)/python
+
+check-macos: $(DEV)
+	$(BIN)/mypy --strict --platform darwin src
+	tests/platforms/cross_build.sh aarch64-macos.12.0 runtime
+	tests/platforms/cross_build.sh x86_64-macos.12.0 runtime
 
 test-sanitizers: $(DEV)
 	tests/native/sanitize.sh $(BIN)/python address,undefined

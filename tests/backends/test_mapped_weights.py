@@ -21,14 +21,15 @@ from tests.backends.test_cpu_experts import BEST, CAPACITY, batch_of, mixture, n
 from tests.support.executors import load_executor, logits_in_chunks
 from tests.support.random_weights import RandomWeights
 from tokenmill import ConfigError, Engine, EngineConfig, ModelLoadError
-from tokenmill.backends.cpu import huge_pages, packed_cache, parallel_packing
+from tokenmill.backends.cpu import packed_cache, parallel_packing
 from tokenmill.backends.cpu.executor import CpuExecutor
 from tokenmill.backends.cpu.footprint import footprint
+from tokenmill.backends.cpu.huge_pages import should_copy
 from tokenmill.backends.cpu.weights import PackedWeights
 from tokenmill.loading.load import prepare_model
 from tokenmill.loading.options import LoadOptions
 from tokenmill.native import _native
-from tokenmill.system import host, storage
+from tokenmill.system import host, huge_pages, storage
 
 EXPERTS = 16
 PLAN = mixture(256, 64, EXPERTS, 2)
@@ -232,10 +233,10 @@ def test_a_copy_keeps_an_entry_only_if_packing_is_costly(tiny, monkeypatch, quan
 def test_weights_are_copied_where_that_pays_and_the_memory_is_there(
     monkeypatch, tmp_path, files_are_huge, free, nodes, copies
 ):
-    monkeypatch.setattr(huge_pages, "_memory_has_huge_pages", lambda: True)
-    monkeypatch.setattr(huge_pages, "_files_have_huge_pages", lambda _: files_are_huge)
+    monkeypatch.setattr(huge_pages, "exist_in_memory", lambda: True)
+    monkeypatch.setattr(huge_pages, "exist_in_files", lambda _: files_are_huge)
     monkeypatch.setattr(host, "available_memory", lambda: free << 30)
-    assert huge_pages.should_copy(1 << 30, nodes, tmp_path) == copies
+    assert should_copy(1 << 30, nodes, tmp_path) == copies
 
 
 def test_the_probe_foretells_whether_an_entry_gets_huge_pages():
@@ -243,17 +244,18 @@ def test_the_probe_foretells_whether_an_entry_gets_huge_pages():
     weights = PackedWeights(PLAN, SOURCE)
     own = Path("/proc/self/smaps").read_text().partition(str(weights.entry))[2]
     is_huge = any(map(int, re.findall(r"PmdMapped: +(\d+)", own)[:2]))
-    probe = "from tokenmill.backends.cpu import huge_pages as h, packed_cache as p; "
-    probe += "print(h._files_have_huge_pages(p.folder()))"
+    probe = "from tokenmill.backends.cpu import packed_cache as p; "
+    probe += "from tokenmill.system import huge_pages as h; "
+    probe += "print(h.exist_in_files(p.folder()))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == f"{is_huge}\n"
 
 
 def test_the_probe_is_not_upset_by_the_names_of_mapped_files(tmp_path):
-    expected = huge_pages._files_have_huge_pages(tmp_path)
+    expected = huge_pages.exist_in_files(tmp_path)
     path = tmp_path / os.fsdecode(b"caf\xe9")
     path.write_bytes(b".")
     with path.open("r+b") as file, mmap.mmap(file.fileno(), 0):
-        assert huge_pages._files_have_huge_pages(tmp_path) == expected
+        assert huge_pages.exist_in_files(tmp_path) == expected
 
 
 def test_an_unknown_way_to_hold_weights_is_refused(monkeypatch):
@@ -279,8 +281,8 @@ def test_any_threads_and_slabs_pack_the_same_file(tiny, monkeypatch, quantizatio
 
 @pytest.mark.parametrize("is_complete", [True, False])
 def test_pages_that_a_second_thread_allocates_change_no_byte(tmp_path, monkeypatch, is_complete):
-    monkeypatch.setattr(huge_pages, "_SMALLEST_COPIED", 0)
-    monkeypatch.setattr(huge_pages, "_files_have_huge_pages", lambda folder: True)
+    monkeypatch.setattr(huge_pages, "SMALLEST_GAINING", 0)
+    monkeypatch.setattr(huge_pages, "exist_in_files", lambda folder: True)
     monkeypatch.setattr(host, "thread_budget", lambda: host.ThreadBudget(2, ""))
     data = np.random.default_rng(0).integers(1, 256, (9 << 20) + 64, np.uint8)
     path, ends, threads = tmp_path / "own" / "entry.bin", [len(data)], set(threading.enumerate())

@@ -213,7 +213,7 @@ def test_a_folder_that_others_can_enter_is_not_used(empty_home, caplog):
 
 def test_the_socket_of_a_killed_server_is_passed_over_and_removed(empty_home, capsys):
     with published_socket() as listener:
-        listener.close()
+        listener.socket.close()
         (abandoned,) = socket_paths()
         assert list(own_servers()) == []
         assert capsys.readouterr().err == ""

@@ -236,3 +236,18 @@ def test_a_server_pulls_only_from_the_hub(hub, q4):
             library.pull(name, hub_only=True)
     assert not hub.sent
     assert not names()
+
+
+def test_without_symbolic_links_a_file_is_stored_once_and_can_be_removed(hub, user, monkeypatch):
+    """As on Windows outside its developer mode."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_SYMLINKS", True)
+    theirs = hf_hub_download("org/Tiny-GGUF", "Tiny-Q8_0.gguf")
+    ours, folder = library.pull(NAME), library.pull("org/Wide")
+    assert (ours.path.is_symlink(), ours.path.stat().st_nlink) == (False, 2)
+    with pytest.raises(LibraryError, match="not recorded as a download"):
+        library.remove("org/Tiny-GGUF:Q8_0")
+    size = ours.path.stat().st_size
+    assert library.remove(NAME).freed >= size
+    library.remove(folder.name)
+    assert os.path.exists(theirs)
+    assert not any(user.glob(".cache/huggingface/hub/models--org--Wide"))

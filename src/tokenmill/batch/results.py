@@ -6,7 +6,6 @@ process that is killed leaves whole lines and at most one unfinished one.
 
 import codecs
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from tokenmill.batch.rows import ROW_DIGITS, BatchFileError, InputRow, Json
+from tokenmill.system import files
 
 JOB_DIGITS = 16
 """A result's id has this many hexadecimal digits for its job, and then its row's digest."""
@@ -99,7 +99,8 @@ class ResultsFile:
 
     def copy(self, spans: Iterable[Span], target: IO[bytes]) -> None:
         for offset, size in spans:
-            line = os.pread(self._file.fileno(), size, offset)
+            self._file.seek(offset)
+            line = self._file.read(size)
             # An editor may have saved the file with a byte-order mark, or other line ends.
             target.write(line.removeprefix(codecs.BOM_UTF8).strip() + b"\n")
 
@@ -114,16 +115,16 @@ class ResultsFile:
             self.copy(spans, new)
             new.flush()
             os.fsync(new.fileno())
-            partial.replace(self._path)
+            files.replace(partial, self._path, self._file)
             cleanup.pop_all()
         self._file.close()
         self._file = new
 
 
 def _open_locked(path: Path) -> IO[bytes]:
-    file = path.open("a+b")
+    file = open(path, "a+b", opener=files.open_movable)  # noqa: SIM115
     with contextlib.suppress(BlockingIOError):
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        files.lock(file.fileno())
         # The lock's last holder may have replaced the file since it was opened here.
         if os.path.samestat(os.fstat(file.fileno()), path.stat()):
             return file

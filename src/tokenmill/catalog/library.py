@@ -71,7 +71,7 @@ def _marking_change() -> Iterator[None]:
     yield
     with contextlib.suppress(OSError):  # A server then sees the change at its next scan.
         home().mkdir(parents=True, exist_ok=True)
-        _mark_file().write_text(uuid.uuid4().hex)
+        _mark_file().write_text(uuid.uuid4().hex, "utf-8")
 
 
 def _mark_file() -> Path:

@@ -22,6 +22,7 @@ from tokenmill.contracts.errors import BadRequestError, ConfigError
 from tokenmill.loaders.files import decode_text
 from tokenmill.loaders.gguf.projector import is_projector
 from tokenmill.loading.own_template import is_jinja_template
+from tokenmill.system.files import is_written_as_path
 
 _MOST_BYTES = 2**20
 _KEYWORDS = (
@@ -232,6 +233,6 @@ def _path_or_name(instruction: _Instruction, folder: Path) -> str:
     if os.path.exists(path):
         return path
     is_file_name = name.lower().endswith(".gguf") and ":" not in name
-    if name.startswith((".", "/", "~")) or is_file_name:
+    if is_written_as_path(name) or is_file_name:
         raise _LineError(instruction.line, f"{path} does not exist.")
     return name

@@ -1,8 +1,6 @@
 """The entry point. Commands import the engine only when they run, so that help is quick."""
 
 import gc
-import io
-import os
 import sys
 from collections.abc import Callable, Container
 from typing import Annotated
@@ -33,6 +31,7 @@ from tokenmill.cli.transcribe import transcribe
 from tokenmill.contracts.errors import TokenmillError
 from tokenmill.system.logs import log_to_stderr
 from tokenmill.system.out_of_memory import plain_message
+from tokenmill.system.terminal import prepare_output
 
 _OBJECTS_A_COLLECTION = 100_000
 _COMMANDS: dict[str, Callable[..., None]] = {
@@ -110,12 +109,8 @@ def create_app(wanted: Container[str] = _COMMANDS) -> typer.Typer:
 def main() -> None:
     # Imports and vocabularies make many objects and no garbage, so frequent collections are waste.
     gc.set_threshold(_OBJECTS_A_COLLECTION)
-    if sys.stderr is None:  # It was closed, and `print` would fall back to standard output.
-        sys.stderr = open(os.devnull, "w")  # noqa: SIM115 - needed until the process ends
+    prepare_output()
     log_to_stderr()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # In a narrow locale, an escape shows more than a crash in the middle of an answer.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # A shell asks for completions without arguments, and needs every command.
         create_app(sys.argv[1:] or _COMMANDS)(prog_name="tokenmill")

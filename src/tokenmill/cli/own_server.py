@@ -7,14 +7,13 @@ import contextlib
 import http.client
 import json
 import os
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tokenmill.cli.output import notice
 from tokenmill.contracts.errors import BadRequestError, ServerError
-from tokenmill.system.server_sockets import connect, socket_paths
+from tokenmill.system.server_sockets import SECRET_HEADER, connect, socket_paths
 
 Json = dict[str, Any]
 
@@ -70,11 +69,14 @@ class OwnServer:
         self, method: str, path: str, body: Json | None, timeout: float | None
     ) -> Iterator[http.client.HTTPResponse]:
         connection = http.client.HTTPConnection("localhost")
-        with socket.socket(socket.AF_UNIX) as connection.sock:
+        with _as_server_error():
+            own = connect(self._socket_path, timeout)
+        headers = {SECRET_HEADER: own.secret} if own.secret else {}
+        with own.socket as connection.sock:
             with _as_server_error():
-                connection.sock.settimeout(timeout)
-                connect(connection.sock, self._socket_path)
-                connection.request(method, path, None if body is None else json.dumps(body))
+                connection.request(
+                    method, path, None if body is None else json.dumps(body), headers
+                )
                 response = connection.getresponse()
                 if response.status != 200:
                     raise _error_of(json.load(response), response.status)

@@ -1,6 +1,5 @@
 """`tokenmill run`"""
 
-import select
 import sys
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from tokenmill.cli.attachments import fields_named, image_part, response_format
 from tokenmill.cli.chat_model import NoServer, open_chat_model
 from tokenmill.cli.output import explain_length_stop, notice, write_answer
 from tokenmill.contracts.errors import BadRequestError, GenerationError
+from tokenmill.system import terminal
 
 _NOTICE_AFTER_SECONDS = 1.0
 
@@ -108,9 +108,11 @@ def _read_standard_input() -> str:
     if sys.stdin is None:
         return ""
     if sys.stdin.isatty():
-        print("Type the prompt, then press Ctrl-D.", file=sys.stderr)
-    elif not select.select([sys.stdin], [], [], _NOTICE_AFTER_SECONDS)[0]:
-        notice("Waiting for standard input to end. Run with < /dev/null if there is none.")
+        print(f"Type the prompt, then press {terminal.END_OF_INPUT}.", file=sys.stderr)
+    elif not terminal.input_comes_within(_NOTICE_AFTER_SECONDS):
+        notice(
+            f"Waiting for standard input to end. Run with < {terminal.NO_INPUT} if there is none."
+        )
     try:
         return decode_text(sys.stdin.buffer.read()).rstrip("\n")
     except UnicodeError as error:

@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import socket
+import sys
 from urllib.parse import urlsplit
 
 from tokenmill.cluster.local_cluster import running_cluster
@@ -14,6 +15,8 @@ _SECONDS_TO_ANSWER = 5
 
 
 def require_ray() -> None:
+    if sys.platform == "win32":
+        raise ClusterError("Clusters need Linux or macOS. On Windows, run this command in WSL.")
     if importlib.util.find_spec("ray") is None:
         raise ClusterError("Clusters need Ray. Run `pip install 'tokenmill[cluster]'`.")
 

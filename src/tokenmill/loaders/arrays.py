@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import math
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
@@ -73,7 +72,7 @@ class StoredArray:
             raise damaged(self.path, f"{self.name} cannot be read: {error}") from None
 
     def _require_stamp(self, file: IO[bytes]) -> None:
-        if self.stamp not in (None, stamp_of(os.fstat(file.fileno()))):
+        if self.stamp not in (None, stamp_of(file.fileno())):
             raise changed(self.path)
 
 
@@ -87,7 +86,7 @@ class ArrayCatalog:
         self._stamps: dict[Path, Stamp] = {}
         for listed in arrays:
             if listed.path not in self._stamps:
-                self._stamps[listed.path] = stamp_of(listed.path.stat())
+                self._stamps[listed.path] = stamp_of(listed.path)
             array = replace(listed, stamp=self._stamps[listed.path])
             if (other := self._arrays.setdefault(array.name, array)) is not array:
                 raise damaged(
@@ -107,7 +106,7 @@ class ArrayCatalog:
 
     def require_unchanged(self) -> None:
         for path, stamp in self._stamps.items():
-            if not path.exists() or stamp_of(path.stat()) != stamp:
+            if not path.exists() or stamp_of(path) != stamp:
                 raise changed(path)
 
     def rename(self, usual_name: Callable[[str], str]) -> None:

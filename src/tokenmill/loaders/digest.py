@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from tokenmill.loaders.files import changed, stamp_of
+from tokenmill.loaders.files import changed, stamp_from, stamp_of
 from tokenmill.system import host
+from tokenmill.system.files import status_of
 from tokenmill.system.storage import home, write_atomically
 
 Statuses = Mapping[Path, os.stat_result]
@@ -52,7 +53,7 @@ _head_starts: list[_HeadStart] = []
 def start_digest(path: Path) -> None:
     """Begin the digest of a file that is about to be loaded, unless it is known."""
     with contextlib.suppress(OSError):
-        statuses = {path: path.stat()}
+        statuses = {path: status_of(path)}
         is_new = path.is_file() and not _memo_path(_DIGEST_KIND, statuses).exists()
         if is_new and _are_settled(statuses) and host.thread_budget().count > 1:
             _head_starts.append(head_start := _HeadStart(path, statuses[path]))
@@ -72,7 +73,7 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 def remembered(paths: Sequence[Path], question: str, answer: Callable[[], str]) -> str:
     """The answer to a question about these files' content, which is kept until one changes."""
-    statuses = {path: path.stat() for path in paths}
+    statuses = {path: status_of(path) for path in paths}
     memo = _memo_path(question, statuses)
     with contextlib.suppress(OSError, UnicodeError):
         if (text := memo.read_text("ascii")).endswith(_END):
@@ -81,7 +82,7 @@ def remembered(paths: Sequence[Path], question: str, answer: Callable[[], str]) 
     is_settled = _are_settled(statuses)
     text = answer()
     for path, status in statuses.items():
-        if stamp_of(path.stat()) != stamp_of(status):
+        if stamp_of(path) != stamp_from(status):
             raise changed(path)
     if is_settled:
         # Without the memo the next launch is only slower; the packed cache reports the cause.
@@ -110,7 +111,7 @@ def _are_settled(statuses: Statuses) -> bool:
 def _digest_file(path: Path) -> str:
     """The SHA-256 of the SHA-256 of each segment, since one hash cannot use several cores."""
     pause_digests()
-    status = path.stat()
+    status = status_of(path)
     begun = (own.digests for own in _head_starts if own.identity == _identity({path: status}))
     digests = list(next(begun, []))
     starts = range(len(digests) * _SEGMENT_BYTES, status.st_size, _SEGMENT_BYTES)

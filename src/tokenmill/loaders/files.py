@@ -6,12 +6,13 @@ import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import webencodings
 
 from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.system.files import status_of, stays_inside
 
 _BLOCK_BYTES = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
@@ -23,8 +24,7 @@ def damaged(path: Path, problem: str) -> ModelLoadError:
 
 
 def require_inside(name: str, listed_by: object) -> str:
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or not name.isprintable():
+    if not stays_inside(name):
         raise ModelLoadError(f"{listed_by} names {name!r}, which lies outside the model's folder.")
     return name
 
@@ -79,7 +79,11 @@ class Stamp:
         return self.changed_ns == other.changed_ns or self.links != other.links
 
 
-def stamp_of(status: os.stat_result) -> Stamp:
+def stamp_of(file: Path | int) -> Stamp:
+    return stamp_from(status_of(file))
+
+
+def stamp_from(status: os.stat_result) -> Stamp:
     content = status.st_ino, status.st_size, status.st_mtime_ns
     return Stamp(content, status.st_ctime_ns, status.st_nlink)
 

@@ -108,7 +108,7 @@ def _stamps(paths: Iterable[Path]) -> dict[Path, Stamp | None]:
     stamps: dict[Path, Stamp | None] = dict.fromkeys(paths)
     for path in stamps:
         with contextlib.suppress(OSError):
-            stamps[path] = stamp_of(path.stat())
+            stamps[path] = stamp_of(path)
     return stamps
 
 

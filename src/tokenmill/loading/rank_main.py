@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import os
 import sys
 from functools import partial
 from typing import Any
@@ -48,7 +47,7 @@ def join(
         config, (own_device, own_threads) = EngineConfig(**order["config"]), own_settings(order)
         config.model = model or config.model
         if order["is_local"] and (cpus := host.cpus_of_rank(order["number"])):
-            os.sched_setaffinity(0, cpus)
+            host.pin(cpus)
         options = LoadOptions(
             config=config,
             device=own_device,

@@ -2,7 +2,6 @@
 
 import contextlib
 import mmap
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,8 @@ from tokenmill.config.stall_timeout import stall_seconds
 from tokenmill.native import _native
 from tokenmill.parallel.launch import connect_to_rank, invite
 from tokenmill.parallel.link import Link
+from tokenmill.system.files import open_movable
+from tokenmill.system.processes import shared_memory_folder
 
 
 class RankGroup:
@@ -71,7 +72,7 @@ class RankGroup:
         with contextlib.ExitStack() as cleanup:
             path = self.announce(_shared_file(size, cleanup) if self.rank == 0 else None)
             if path is not None:
-                with contextlib.suppress(OSError), open(path, "r+b") as file:
+                with contextlib.suppress(OSError), open(path, "r+b", opener=open_movable) as file:
                     memory = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
             if not all(self._gather(memory is not None)) or memory is None:
                 return None
@@ -100,7 +101,7 @@ class RankGroup:
 
 def _shared_file(size: int, cleanup: contextlib.ExitStack) -> str | None:
     """A file to map. It is filled now, since running out of shared memory later would be fatal."""
-    folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
+    folder = shared_memory_folder()
     try:
         file = cleanup.enter_context(
             tempfile.NamedTemporaryFile(prefix="tokenmill-", dir=folder, buffering=0)  # noqa: SIM115

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.parallel.handshakes import Handshakes
 from tokenmill.parallel.link import Link, authenticate
-from tokenmill.system.processes import module_command
+from tokenmill.system.processes import start_apart
 
 logger = logging.getLogger(__name__)
 
@@ -124,10 +124,7 @@ def local_launcher(module: str) -> Launcher:
     def start(address: str, token: str, count: int) -> Started:
         processes = []
         for _ in range(count):
-            # In its own session, so that Ctrl-C reaches the leader alone, which may want to go on.
-            process = subprocess.Popen(
-                module_command(module), stdin=subprocess.PIPE, start_new_session=True
-            )
+            process = start_apart(module)
             assert process.stdin is not None
             with process.stdin:
                 process.stdin.write(json.dumps([address, token]).encode())

@@ -3,9 +3,7 @@
 import contextlib
 import hmac
 import json
-import os
 import secrets
-import select
 import socket
 import struct
 import threading
@@ -14,6 +12,7 @@ from typing import Any
 
 from tokenmill.config.stall_timeout import stall_seconds
 from tokenmill.contracts.errors import EngineDeadError
+from tokenmill.system import sockets
 
 _HEADER = struct.Struct("<cQ")
 _MESSAGE, _BYTES, _FAILURE, _READY = b"M", b"B", b"F", b"R"
@@ -24,9 +23,6 @@ _SECRET_BYTES = 32
 HANDSHAKE_SECONDS = 5
 # Waking a sleeping process takes longer than the usual wait between two steps.
 _SPINNING_SECONDS = 0.002
-# With these, the system gives up on a silent host within about six seconds.
-_TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4}
-_TCP_OPTIONS |= {"TCP_USER_TIMEOUT": 6000}
 
 
 class RankError(EngineDeadError):
@@ -71,27 +67,15 @@ class Link:
         self._stall_seconds = stall_seconds()
         self._writing = threading.Lock()
         connection.setblocking(False)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _TCP_OPTIONS.items():
-            if hasattr(socket, name):
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sockets.notice_silent_peer(connection)
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
     @property
     def is_open(self) -> bool:
-        """Whether the peer is connected. With POLLRDHUP, unread data does not hide a hang-up."""
-        hang_up = select.poll()
-        try:
-            hang_up.register(self._socket, getattr(select, "POLLRDHUP", 0))
-            if hang_up.poll(0):
-                return False
-            return bool(self._socket.recv(1, socket.MSG_PEEK))
-        except BlockingIOError:
-            return True
-        except (OSError, ValueError):  # The latter if this side has closed it.
-            return False
+        return sockets.is_connected(self._socket)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -149,7 +133,7 @@ class Link:
             try:
                 unsent = unsent[self._socket.send(unsent) :]
             except BlockingIOError:
-                self._wait(select.POLLOUT, self._stall_seconds)
+                self._wait(self._stall_seconds, to_send=True)
             except OSError as error:
                 raise self._lost(error.strerror) from None
 
@@ -163,20 +147,19 @@ class Link:
                 unfilled = unfilled[count:]
             except BlockingIOError:
                 if not self.streams and time.monotonic() < start + _SPINNING_SECONDS:
-                    os.sched_yield()
+                    sockets.yield_processor()
                 else:
-                    self._wait(select.POLLIN, seconds)
+                    self._wait(seconds, to_send=False)
             except OSError as error:
                 raise self._lost(error.strerror) from None
         return data
 
-    def _wait(self, event: int, seconds: float | None) -> None:
-        waiting = select.poll()
+    def _wait(self, seconds: float | None, to_send: bool) -> None:
         try:
-            waiting.register(self._socket, event)
+            is_ready = sockets.wait_until_ready(self._socket, to_send, seconds)
         except ValueError:
             raise self._lost("this side has closed the connection") from None
-        if not waiting.poll(None if seconds is None else 1000 * seconds):
+        if not is_ready:
             raise self._lost(f"it was silent for {seconds:g} seconds")
 
     def _failed(self, cause: bytes | bytearray) -> RankError:

@@ -26,6 +26,7 @@ from tokenmill.config.option import read_size
 from tokenmill.server.batch_records import FileObject, Record, StoredFile, StoredJob, now
 from tokenmill.server.errors import ApiError
 from tokenmill.server.settings import ADMIN_KEY_NAME, ServerSettings
+from tokenmill.system.files import read_replaceable
 from tokenmill.system.progress import readable_size
 from tokenmill.system.storage import data_home, remove_abandoned, write_atomically
 
@@ -167,7 +168,7 @@ class Account:
             return None
         path = self._record_path(kind, record_id)
         try:
-            return record.model_validate_json(path.read_bytes())
+            return record.model_validate_json(read_replaceable(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except ValidationError:

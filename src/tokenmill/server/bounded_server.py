@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from tokenmill.server.http_connection import Awaited, HttpConnection
 from tokenmill.server.middleware.admission import Load
-from tokenmill.system.descriptors import descriptor_limit, descriptors_for_clients
+from tokenmill.system import descriptors
 from tokenmill.system.logs import ThrottledLog
 
 logger = logging.getLogger(__name__)
@@ -101,14 +101,15 @@ class BoundedServer(uvicorn.Server):
         return timeouts
 
     def _share_descriptors(self) -> None:
-        connections = descriptors_for_clients() // self._descriptors_a_request
+        descriptors.raise_small_default_limit()
+        connections = descriptors.descriptors_for_clients() // self._descriptors_a_request
         self._load.most_in_progress = max(1, connections - _SPARE_CONNECTIONS)
         self._most_connections = self._load.most_in_progress + _SPARE_CONNECTIONS
-        if self._load.most_in_progress < self._load.capacity():
+        if self._load.most_in_progress < self._load.capacity() and descriptors.can_raise_limit():
             logger.warning(
                 "The limit of %d open files leaves room for %d requests at a time, and more "
                 "get 429. Raise it with `ulimit -n`.",
-                descriptor_limit(),
+                descriptors.descriptor_limit(),
                 self._load.most_in_progress,
             )
 

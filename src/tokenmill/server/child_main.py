@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 import threading
 
@@ -13,6 +12,7 @@ from tokenmill.server.registry.local import LocalModels
 from tokenmill.server.settings import ServerSettings, TransferSettings
 from tokenmill.system.logs import log_to_stderr
 from tokenmill.system.out_of_memory import plain_message
+from tokenmill.system.processes import terminate_at_end_of_input
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Nothing that a library prints may pass for the answer.
     log_to_stderr()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=terminate_at_end_of_input, daemon=True).start()
 
     def answer(**fields: str) -> None:
         print(json.dumps(fields), file=answers, flush=True)
@@ -39,12 +39,6 @@ def main() -> None:
             raise
         answer(error=message)
         sys.exit(1)
-
-
-def _end_with_parent() -> None:
-    while os.read(0, 1):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
 
 
 if __name__ == "__main__":

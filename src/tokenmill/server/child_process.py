@@ -15,7 +15,7 @@ from tokenmill.config.engine import EngineConfig, Mode, merge_arguments
 from tokenmill.config.option import from_environment, validate
 from tokenmill.contracts.errors import EngineDeadError, ModelLoadError
 from tokenmill.server.settings import ServerSettings
-from tokenmill.system.processes import module_command
+from tokenmill.system.processes import ask_to_end, module_command
 
 _SECONDS_TO_DRAIN = 5
 
@@ -57,7 +57,7 @@ class ChildServer:
         if process is None:
             return
         with process:
-            process.terminate()
+            ask_to_end(process)
             try:
                 process.wait(3 * _SECONDS_TO_DRAIN)
             except subprocess.TimeoutExpired:

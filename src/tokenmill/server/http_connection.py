@@ -5,8 +5,6 @@ import contextlib
 import enum
 import http
 import logging
-import socket
-import struct
 import time
 from collections import deque
 from typing import Any
@@ -17,6 +15,7 @@ from tokenmill.server.errors import ApiError
 from tokenmill.server.http_protocol import HttpProtocol
 from tokenmill.system.descriptors import unacknowledged_bytes
 from tokenmill.system.logs import ThrottledLog
+from tokenmill.system.sockets import reset_on_close
 
 _log = ThrottledLog(logging.getLogger(__name__))
 
@@ -26,7 +25,6 @@ _LARGEST_HEAD_BYTES = 64 << 10
 _MOST_PIPELINED_REQUESTS = 64
 # The parser cannot be stopped within a piece, so the two limits above are checked between pieces.
 _PIECE_BYTES = 4096
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Awaited(enum.Enum):
@@ -167,8 +165,7 @@ class HttpConnection(HttpProtocol):
         self._warn(problem)
         if self._awaits_read_since is not None or self._unanswered:
             with contextlib.suppress(OSError):
-                own = self.transport.get_extra_info("socket")
-                own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+                reset_on_close(self.transport.get_extra_info("socket"))
         self.transport.abort()
 
     def _warn(self, problem: str) -> None:

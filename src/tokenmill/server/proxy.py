@@ -1,6 +1,5 @@
 """The server of `tokenmill router`, which hands each request to the least busy endpoint."""
 
-import asyncio
 import contextlib
 import json
 import logging
@@ -29,6 +28,7 @@ from tokenmill.server.middleware.request_log import note
 from tokenmill.server.registry.disaggregation import peer_client
 from tokenmill.server.settings import ServerSettings
 from tokenmill.server.unknown_paths import UnknownPaths
+from tokenmill.system.sockets import run_event_loop
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Proxy(BoundedServer):
         listener.listen()
         host, port = listener.getsockname()[:2]
         logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        asyncio.run(self.serve([listener]))
+        run_event_loop(self.serve([listener]))
         if not self._live() and not self.should_exit:
             raise EngineDeadError("Every endpoint has ended.")
 

@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import gc
+import hmac
 import logging
 import socket
 import time
 from collections.abc import Callable
 from types import FrameType
 
+from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.contracts.errors import ConfigError, EngineDeadError
@@ -20,7 +23,8 @@ from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
 from tokenmill.system.process_memory import limit_arenas, return_freed_memory
-from tokenmill.system.server_sockets import published_socket
+from tokenmill.system.server_sockets import SECRET_HEADER, published_socket
+from tokenmill.system.sockets import prepare_to_bind, run_event_loop
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +43,13 @@ def serve(
 ) -> None:
     """Serve until a signal. Raises EngineDeadError if the engine's failure ended the server.
 
-    With `serves_commands`, the user's `run`, `chat` and `ps` reach the server by a Unix socket.
+    With `serves_commands`, the user's `run`, `chat` and `ps` reach the server by a second socket.
     """
     # A taken port shows before a load, and connections are refused until preloads are done.
     limit_arenas()
     with bind(settings.host, settings.port) as listener:
         server = HttpServer(Service(models, settings), on_listening, serves_commands)
-        asyncio.run(server.run_on(listener))
+        run_event_loop(server.run_on(listener))
     if server.failure is not None:
         raise server.failure
 
@@ -55,9 +59,7 @@ def bind(host: str, port: int, is_shared: bool = False) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # With the protocol named, asyncio sends each event at once, without Nagle's delay.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    if is_shared:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    prepare_to_bind(listener, is_shared)
     try:
         listener.bind((host, port))
     except (OSError, TypeError) as error:
@@ -82,6 +84,8 @@ class HttpServer(BoundedServer):
         self._on_listening = on_listening
         self._serves_commands = serves_commands
         self._deadline: float | None = None
+        self._owner_address: object = None
+        self._owner_secret: str | None = None
 
     def apply(self, settings: ServerSettings) -> None:
         """Use new settings from the next request on. The address stays."""
@@ -91,8 +95,14 @@ class HttpServer(BoundedServer):
             self._app = create_app(self._service)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        _, port = scope.get("server") or (None, None)
-        if port is None and self._serves_commands:  # Only the Unix socket has no port.
+        address = tuple(scope.get("server") or (None, None))
+        if self._owner_secret is not None and address == self._owner_address:
+            given = Headers(scope=scope).get(SECRET_HEADER, "")
+            if not hmac.compare_digest(given.encode(), self._owner_secret.encode()):
+                await Response(status_code=403)(scope, receive, send)
+                return
+            scope[OWNER] = True
+        elif address[1] is None and self._serves_commands:  # Only the Unix socket has no port.
             scope[OWNER] = True
         await self._app(scope, receive, send)
 
@@ -102,7 +112,9 @@ class HttpServer(BoundedServer):
             await self._service.models.start()
             self._batches.start()
             with published_socket() if self._serves_commands else contextlib.nullcontext() as own:
-                await self.serve([listener] if own is None else [listener, own])
+                if own is not None:
+                    self._owner_address, self._owner_secret = own.socket.getsockname(), own.secret
+                await self.serve([listener] if own is None else [listener, own.socket])
         finally:
             await self._batches.stop()
             await self._service.models.close()
@@ -110,7 +122,7 @@ class HttpServer(BoundedServer):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
-            if listener.family == socket.AF_UNIX:
+            if listener.getsockname() == self._owner_address:
                 continue
             host, port = listener.getsockname()[:2]
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,6 +1,7 @@
 """Which GPUs this machine seems to have, found without importing any large library."""
 
 import importlib.util
+import os
 import platform
 import sys
 from dataclasses import dataclass
@@ -43,6 +44,9 @@ def detect_gpus(root: Path = Path("/")) -> list[DetectedGpu]:
     if sys.platform == "darwin":
         is_apple = platform.machine() == "arm64"
         return [DetectedGpu("a Mac's GPU", ("mps", "metal") if is_apple else ("metal",))]
+    if sys.platform == "win32":  # Every driver of a real GPU brings Vulkan's loader.
+        loader = Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32", "vulkan-1.dll")
+        return [DetectedGpu("a GPU", ("vulkan",))] if loader.exists() else []
     found = []
     if any(root.glob("dev/nvidia[0-9]*")) or (root / "usr/lib/wsl/lib/libcuda.so").exists():
         found.append(DetectedGpu("an NVIDIA GPU", ("cuda", "vulkan")))

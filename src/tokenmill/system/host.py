@@ -1,13 +1,16 @@
 """How many cores and how much memory this process can really use, by its CPUs and its cgroups."""
 
 import contextlib
+import ctypes
+import itertools
 import math
 import os
+import platform
 import re
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from operator import attrgetter
 from pathlib import Path
 
@@ -22,6 +25,9 @@ _SLOW_SHARE = 0.5
 _WORTHWHILE_GAIN = 0.5
 # A pinned thread keeps the choice of so many cores, so that it can leave one that is busy.
 _FEWEST_PINNED_CORES = 4
+# The C library has no wrapper for this system call.
+_MBIND = {"x86_64": 237, "aarch64": 235}
+_INTERLEAVE = 3
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ def _read_sizes(path: Path) -> Counter[str]:
 def thread_budget(root: Path = _ROOT, allowed: Collection[int] | None = None) -> ThreadBudget:
     """One thread for each physical core, within the affinity mask and the container's quota."""
     if (allowed := allowed or _allowed_cpus()) is None:
-        budget = ThreadBudget(psutil.cpu_count(logical=False) or 1, "physical cores")
+        budget = _budget_without_topology()
     else:
         cores = read_cores(root, allowed)
         count = len(_worth_using(cores))
@@ -77,6 +83,45 @@ def thread_budget(root: Path = _ROOT, allowed: Collection[int] | None = None) ->
     if quota < budget.count:
         return ThreadBudget(max(1, int(quota)), f"container quota of {quota:g} cores")
     return budget
+
+
+def _budget_without_topology() -> ThreadBudget:
+    """For macOS and Windows, which have no /sys."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if sys.platform == "darwin" and 0 < (fast := _fast_apple_cores()) < cores:
+        return ThreadBudget(fast, "physical cores, less the slow ones")
+    if sys.platform == "win32":
+        allowed, cpus = len(psutil.Process().cpu_affinity()), os.cpu_count() or 1
+        if allowed < min(cpus, 64):  # A mask covers only one group of 64 CPUs.
+            return ThreadBudget(max(1, allowed * cores // cpus), "cores in the affinity mask")
+    return ThreadBudget(cores, "physical cores")
+
+
+def _fast_apple_cores() -> int:
+    """Apple's efficiency cores add too little to be worth waiting for."""
+    count = 0
+    for level in range(int.from_bytes(_sysctl("hw.nperflevels"), "little")):
+        if not _sysctl(f"hw.perflevel{level}.name").startswith(b"Efficiency"):
+            count += int.from_bytes(_sysctl(f"hw.perflevel{level}.physicalcpu"), "little")
+    return count
+
+
+def _sysctl(name: str) -> bytes:
+    """It is empty if macOS has no such value."""
+    value = ctypes.create_string_buffer(64)
+    size, read = ctypes.c_size_t(len(value)), ctypes.CDLL(None).sysctlbyname
+    has_failed = read(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if has_failed else value.raw[: size.value]
+
+
+def interleave(address: int, size: int, nodes: Sequence[int]) -> bool:
+    """Whether the system agrees to spread these untouched pages over the NUMA nodes."""
+    if (call := _MBIND.get(platform.machine())) is None or sys.platform != "linux":
+        return False
+    words = max(nodes) // 64 + 1
+    mask = sum(1 << node for node in nodes).to_bytes(8 * words, "little")
+    numbers = map(ctypes.c_ulong, (call, address, size, _INTERLEAVE))
+    return not ctypes.CDLL(None).syscall(*numbers, mask, ctypes.c_ulong(64 * words + 1), 0)
 
 
 def memory_nodes(
@@ -111,7 +156,7 @@ def cpus_of_threads(
         if len(domains) > 1 and min(map(len, domains.values())) >= _FEWEST_PINNED_CORES:
             # The domains take turns, since some operations run on only the first threads.
             seats = ([set().union(*cores)] * len(cores) for cores in domains.values())
-            return [cpus for turn in zip_longest(*seats) for cpus in turn if cpus]
+            return [cpus for turn in itertools.zip_longest(*seats) for cpus in turn if cpus]
     return []
 
 
@@ -129,25 +174,32 @@ def cpus_of_rank(
 @contextlib.contextmanager
 def pinned(cpus: Collection[int] | None) -> Iterator[None]:
     """Set the CPU affinity of this thread, and of the threads that it starts meanwhile."""
-    if cpus is None:
+    if cpus is None or (usual := _allowed_cpus()) is None:
         yield
         return
-    usual = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cpus)
+    pin(cpus)
     try:
         yield
     finally:
-        os.sched_setaffinity(0, usual)
+        pin(usual)
+
+
+def pin(cpus: Collection[int]) -> None:
+    """Keep this thread, and those that it starts, on these CPUs. Only Linux names any."""
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, cpus)
 
 
 def _has_memory_policy(root: Path) -> bool:
-    with contextlib.suppress(OSError), (root / "proc/self/numa_maps").open() as mappings:
-        return mappings.readline().split()[1:2] != ["default"]
+    with contextlib.suppress(OSError), (root / "proc/self/numa_maps").open("rb") as mappings:
+        return mappings.readline().split()[1:2] != [b"default"]
     return False
 
 
 def _allowed_cpus() -> Collection[int] | None:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    if sys.platform == "linux":
+        return os.sched_getaffinity(0)
+    return None
 
 
 @dataclass(frozen=True)
@@ -237,7 +289,9 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 
 def _read_value(path: Path) -> str:
     """The text of a small file in /proc or /sys, of which any may be absent."""
+    if sys.platform == "win32":  # There they are folders that anyone could make.
+        return ""
     try:
-        return path.read_text().strip()
+        return path.read_text("utf-8", "replace").strip()
     except OSError:
         return ""

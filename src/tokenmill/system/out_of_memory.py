@@ -1,9 +1,9 @@
 """One message for the many ways in which Python, C++ and libraries report a refused allocation."""
 
 import errno
-import resource
+import sys
 
-_LIMITS = {resource.RLIMIT_AS: "ulimit -v", resource.RLIMIT_DATA: "ulimit -d"}
+_WINDOWS_COMMIT_LIMIT = 1455  # "The paging file is too small"
 # Failures that have no type of their own: of C++, a thread's stack, the dynamic loader and torch.
 _PHRASES = (
     "std::bad_alloc",
@@ -19,6 +19,8 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     while error is not None:
         if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
             return True
+        if getattr(error, "winerror", None) == _WINDOWS_COMMIT_LIMIT:
+            return True
         # Only these types are searched, since other messages may quote a client's text.
         is_untyped = type(error) in (RuntimeError, ImportError, OSError)
         if is_untyped and any(phrase in str(error) for phrase in _PHRASES):
@@ -27,11 +29,21 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return False
 
 
+def _limits() -> dict[str, int]:
+    """The bytes that the shell's commands have limited this process to."""
+    if sys.platform == "win32":
+        return {}
+    import resource
+
+    kinds = {"ulimit -v": resource.RLIMIT_AS, "ulimit -d": resource.RLIMIT_DATA}
+    limits = {command: resource.getrlimit(kind)[0] for command, kind in kinds.items()}
+    return {key: limit for key, limit in limits.items() if limit != resource.RLIM_INFINITY}
+
+
 def out_of_memory_message() -> str:
     limits = [
         f" `{command}` limits this process to {limit / 1e6:,.0f} MB."
-        for kind, command in _LIMITS.items()
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+        for command, limit in _limits().items()
     ]
     return (
         f"There is not enough memory.{''.join(limits)} Allow more, or use a smaller model, "

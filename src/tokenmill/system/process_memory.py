@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import sys
 
 import psutil
 
@@ -17,14 +18,15 @@ def resident_bytes() -> int:
 
 def limit_arenas() -> None:
     """Limit malloc's arenas before threads start. Each would get one, which never shrinks."""
-    if "MALLOC_ARENA_MAX" not in os.environ:
+    if sys.platform == "linux" and "MALLOC_ARENA_MAX" not in os.environ:
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _MOST_ARENAS)
 
 
 def return_freed_memory() -> None:
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def collect_garbage() -> None:

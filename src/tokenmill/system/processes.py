@@ -1,6 +1,19 @@
-"""How tokenmill starts its own child processes."""
+"""How tokenmill starts and ends its own child processes."""
 
+import contextlib
+import os
+import signal
+import socket
+import subprocess
 import sys
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.system.terminal import wait_for_end_of_input
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 
 def module_command(module: str) -> list[str]:
@@ -11,3 +24,76 @@ def module_command(module: str) -> list[str]:
     )
     safe_path = ["-P"] if sys.version_info >= (3, 11) else []
     return [sys.executable, *safe_path, "-c", program]
+
+
+def start_apart(module: str, stdin: int = subprocess.PIPE) -> "subprocess.Popen[bytes]":
+    """Runs the module where Ctrl-C does not reach it, since its parent may want to go on."""
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP
+        return subprocess.Popen(module_command(module), stdin=stdin, creationflags=flags)
+    return subprocess.Popen(module_command(module), stdin=stdin, start_new_session=True)
+
+
+def start_linked(module: str) -> "tuple[subprocess.Popen[bytes], Connection[Any, Any]]":
+    """As `start_apart`, with a connection whose other end the module gets from `link_to_parent`."""
+    from multiprocessing.connection import Connection
+
+    ours, theirs = socket.socketpair()
+    for end in (ours, theirs):
+        end.setblocking(True)  # Whatever default timeout the host program has set.
+    with theirs:
+        if sys.platform == "win32":  # A socket cannot be standard input there.
+            theirs.set_inheritable(True)
+            process = subprocess.Popen(
+                [*module_command(module), str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                startupinfo=subprocess.STARTUPINFO(
+                    lpAttributeList={"handle_list": [theirs.fileno()]}
+                ),
+                creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
+            )
+        else:
+            process = start_apart(module, theirs.fileno())
+    return process, Connection(ours.detach())
+
+
+def link_to_parent() -> "Connection[Any, Any]":
+    """This process then also ends with its parent, even if its main thread hangs in a driver."""
+    from multiprocessing.connection import Connection
+
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    return Connection(int(sys.argv[1]) if sys.platform == "win32" else 0)
+
+
+def _end_with_parent() -> None:
+    if sys.platform == "win32":  # There an orphan keeps the id of its parent.
+        wait_for_end_of_input()
+    else:
+        parent = os.getppid()
+        while os.getppid() == parent:
+            time.sleep(1)
+    os._exit(1)
+
+
+def ask_to_end(process: "subprocess.Popen[Any]") -> None:
+    """For a child that runs `terminate_at_end_of_input`. Windows has no signal to catch."""
+    if sys.platform == "win32":
+        assert process.stdin is not None
+        with contextlib.suppress(OSError):
+            process.stdin.close()
+    else:
+        process.terminate()
+
+
+def terminate_at_end_of_input() -> None:
+    """Gives this process SIGTERM once its parent has closed its standard input, or has ended."""
+    wait_for_end_of_input()
+    if sys.platform == "win32":  # There `os.kill` would pass over the handler.
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def shared_memory_folder() -> str | None:
+    """Where a file lies in memory alone. None stands for the folder of temporary files."""
+    return "/dev/shm" if sys.platform == "linux" and os.path.isdir("/dev/shm") else None

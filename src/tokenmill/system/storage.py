@@ -1,16 +1,18 @@
 """Where tokenmill keeps its caches, and how it writes to them."""
 
 import contextlib
-import fcntl
 import logging
 import math
 import os
 import re
+import sys
 import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+from tokenmill.system import files
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +42,9 @@ def packed_folder() -> Path:
 
 def locked_bytes(path: Path) -> int:
     """The file's size if a process holds a lock on it, and otherwise 0."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
+    with contextlib.suppress(OSError), open(path, "rb", opener=files.open_movable) as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            files.lock(file.fileno())
         except BlockingIOError:
             return os.fstat(file.fileno()).st_size
     return 0
@@ -50,6 +52,15 @@ def locked_bytes(path: Path) -> int:
 
 def user_caches() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def system_caches() -> Path:
+    """Where programs that follow each system's custom keep their caches, as llama.cpp does."""
+    if sys.platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local")
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / "Caches"
+    return user_caches()
 
 
 @contextlib.contextmanager
@@ -70,7 +81,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     partial, descriptor = _create_locked(path.parent, mode)
     try:
         yield partial
-        os.replace(partial, path)
+        files.replace(partial, path)
     finally:
         os.close(descriptor)
         partial.unlink(missing_ok=True)
@@ -79,9 +90,9 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
 def _create_locked(folder: Path, mode: int) -> tuple[Path, int]:
     while True:
         partial = folder / f"tokenmill-{host_tag()}-{os.urandom(8).hex()}.partial"
-        descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        descriptor = files.open_movable(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
         with contextlib.suppress(OSError):  # Some file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            files.lock(descriptor, waits=True)
         if partial.exists():  # Another process may have found it before it was locked.
             return partial, descriptor
         os.close(descriptor)
@@ -89,7 +100,13 @@ def _create_locked(folder: Path, mode: int) -> tuple[Path, int]:
 
 def host_tag() -> str:
     """Tells apart machines that share a folder. It is a checksum, so that names stay short."""
-    return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
+    return f"{zlib.crc32(os.fsencode(_host_name())):08x}"
+
+
+def _host_name() -> str:
+    if sys.platform == "win32":
+        return os.environ.get("COMPUTERNAME", "")
+    return os.uname().nodename
 
 
 @contextlib.contextmanager
@@ -101,7 +118,7 @@ def exclusively(lock: Path, reason: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             lock.parent.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
+            descriptor = files.open_movable(lock, os.O_RDWR | os.O_CREAT, 0o600)
             stack.callback(os.close, descriptor)
             _wait_for_lock(descriptor, reason)
         yield
@@ -111,7 +128,7 @@ def _wait_for_lock(descriptor: int, reason: str) -> None:
     seen, deadline = None, math.inf
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            files.lock(descriptor)
             return
         if seen is None:
             logger.info("Waiting, since %s.", reason)
@@ -126,7 +143,10 @@ def remove_abandoned(folder: Path) -> None:
         # The packed cache is ours alone, and earlier versions named its files otherwise.
         if _PARTIAL_NAME.fullmatch(partial.name) or folder == packed_folder():
             # Its writer may finish first, or it may be another user's.
-            with contextlib.suppress(OSError), partial.open("r+b") as file:
+            with (
+                contextlib.suppress(OSError),
+                open(partial, "r+b", opener=files.open_movable) as file,
+            ):
                 if _is_abandoned(partial.name, file.fileno()):
                     partial.unlink()
 
@@ -135,7 +155,7 @@ def _is_abandoned(name: str, descriptor: int) -> bool:
     """Another host's lock may not show on a network file system, so there the age decides too."""
     is_old = time.time() - os.fstat(descriptor).st_mtime > _ABANDONED_AFTER_SECONDS
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        files.lock(descriptor)
     except BlockingIOError:
         return False
     except OSError:

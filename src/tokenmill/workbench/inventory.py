@@ -9,6 +9,7 @@ from tokenmill.backends.cpu import packed_cache
 from tokenmill.loaders.sources import downloads, hub
 from tokenmill.loaders.sources.hub_files import unfinished_downloads
 from tokenmill.loaders.sources.local_model import size_of
+from tokenmill.system.files import disk_bytes
 from tokenmill.system.storage import home, remove_abandoned
 
 _DAY_SECONDS = 24 * 3600
@@ -32,6 +33,5 @@ def prune(unused_days: float, downloads_too: bool) -> Iterator[tuple[str, int]]:
         repository = hub.repository_at(partial)
         with hub.repository_lock(repository):
             if partial.exists():  # The download that held the lock may have finished it.
-                # The file has holes, which take no space.
-                yield f"an unfinished download of {repository}", partial.stat().st_blocks * 512
+                yield f"an unfinished download of {repository}", disk_bytes(partial)
                 partial.unlink()

@@ -1,28 +1,12 @@
 """Whether a model's weights are mapped from their file or copied, which depends on huge pages."""
 
-import contextlib
-import ctypes
-import mmap
 import os
-import re
-import tempfile
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
 
-import numpy as np
-
-from tokenmill.backends.cpu.memory import HUGE_PAGE
 from tokenmill.contracts.errors import ConfigError
-from tokenmill.system import host
+from tokenmill.system import host, huge_pages
 
-_MADV_POPULATE_READ = 22  # Linux 5.14 has it. Where a read would raise SIGBUS, it fails.
-_MADV_COLLAPSE = 25  # Linux 6.1 has it, and the mmap module lacks it.
-# `madvise` holds the GIL while the kernel copies, and other models' streams wait for that.
-_BYTES_A_COLLAPSE = 8 * HUGE_PAGE
-# The processor's TLB and caches cover much of a smaller model.
-_SMALLEST_COPIED = 64 << 20
 # A copy leaves room for the KV cache and for a second process, which would map the file.
 _ROOM_FOR_A_COPY = 3
 
@@ -40,91 +24,8 @@ def should_copy(size: int, nodes: Sequence[int], folder: Path) -> bool:
     if (chosen := chosen_by_user()) != "auto":
         return chosen == "copy"
     pays = bool(nodes) or (
-        size >= _SMALLEST_COPIED and _memory_has_huge_pages() and not _files_have_huge_pages(folder)
+        size >= huge_pages.SMALLEST_GAINING
+        and huge_pages.exist_in_memory()
+        and not huge_pages.exist_in_files(folder)
     )
     return pays and host.available_memory() >= _ROOM_FOR_A_COPY * size
-
-
-def ask_for_huge_pages(mapping: mmap.mmap) -> None:
-    """For what is read from the disk from now on."""
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-
-
-def collapse_into_huge_pages(mapping: mmap.mmap) -> None:
-    """For what another program, such as a backup, has left in the page cache in small pages."""
-    if not hasattr(mmap, "MADV_HUGEPAGE"):
-        return
-    for start in range(0, len(mapping), _BYTES_A_COLLAPSE):
-        with contextlib.suppress(OSError):
-            mapping.madvise(_MADV_COLLAPSE, start, _BYTES_A_COLLAPSE)
-
-
-@contextlib.contextmanager
-def allocating_pages(file: IO[bytes], size: int) -> Iterator[None]:
-    """While `size` bytes are written to a new file, a second thread gets their huge pages.
-
-    Only one thread at a time can write to a file. In a virtual machine whose host has to supply
-    the memory, getting a page takes ten times as long as filling it.
-    """
-    path = Path(file.name)
-    is_worthwhile = size >= _SMALLEST_COPIED and host.thread_budget().count > 1
-    if not is_worthwhile or not _files_have_huge_pages(path.parent):
-        yield
-        return
-    file.truncate(size)
-    is_done = threading.Event()
-    thread = threading.Thread(target=_read_holes, args=(path, file.fileno(), is_done))
-    with contextlib.suppress(RuntimeError):  # Memory may be too short for a thread.
-        thread.start()
-    try:
-        yield
-    finally:
-        is_done.set()
-        if thread.is_alive():
-            thread.join()
-
-
-def _read_holes(path: Path, writer: int, is_done: threading.Event) -> None:
-    """From the file's end until it meets the descriptor `writer`."""
-    madvise = ctypes.CDLL(None).madvise  # Unlike the mmap module's, it frees the GIL.
-    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    with (
-        contextlib.suppress(OSError),
-        path.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping,
-    ):
-        ask_for_huge_pages(mapping)
-        mapping.madvise(mmap.MADV_RANDOM)
-        address = np.frombuffer(mapping, np.uint8).ctypes.data
-        for start in reversed(range(0, len(mapping) - HUGE_PAGE, HUGE_PAGE)):
-            if is_done.is_set() or start <= os.lseek(writer, 0, os.SEEK_CUR):
-                return
-            if madvise(address + start, HUGE_PAGE, _MADV_POPULATE_READ) != 0:
-                return
-
-
-def _memory_has_huge_pages() -> bool:
-    with contextlib.suppress(OSError):
-        return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
-    return False
-
-
-def _files_have_huge_pages(folder: Path) -> bool:
-    """It depends on the kernel and the file system, so a small file is tried."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            # Zeros would be untouched memory, and a write that faults falls back to small pages.
-            file.write(b"." * 2 * HUGE_PAGE)
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-                ask_for_huge_pages(mapping)
-                mapping.find(b"x")  # Reads every page.
-                address = np.frombuffer(mapping, np.uint8).ctypes.data
-                # It names each mapped file, in any encoding.
-                own = Path("/proc/self/smaps").read_bytes().partition(b"%x-" % address)[2]
-    except OSError:
-        return False
-    sizes = re.findall(rb"(?:File|Shmem)PmdMapped: +(\d+)", own)[:2]
-    return any(map(int, sizes))

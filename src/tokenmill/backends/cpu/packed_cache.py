@@ -9,7 +9,6 @@ label, a file in another folder: the model's path, and as its time that of the l
 
 import contextlib
 import errno
-import fcntl
 import logging
 import mmap
 import os
@@ -26,11 +25,10 @@ from typing import IO
 import numpy as np
 import xxhash
 
-from tokenmill.backends.cpu.huge_pages import allocating_pages, ask_for_huge_pages
-from tokenmill.backends.cpu.memory import HUGE_PAGE
 from tokenmill.native import _native
 from tokenmill.quant.bits import Bytes
-from tokenmill.system import host
+from tokenmill.system import files, host
+from tokenmill.system.huge_pages import HUGE_PAGE, allocating_pages, ask_for_huge_pages
 from tokenmill.system.storage import (
     exclusively,
     locked_bytes,
@@ -121,7 +119,7 @@ class MappedEntry:
         self.path = Path(file.name)
         self.mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         whole = np.frombuffer(self.mapping, np.uint8)
-        self.watcher = _native.MappedFile(whole, file.fileno(), file.name)
+        self.watcher = _native.MappedFile(whole, files.native_handle(file.fileno()), file.name)
         self.block = whole[_HEADER.size : _HEADER.size + _size(range_ends)]
         self._table = whole[_HEADER.size + len(self.block) :].tobytes()
         self._ranges = list(pairwise([0, *range_ends]))
@@ -155,15 +153,15 @@ class MappedEntry:
 
 def open_mapped(path: Path, range_ends: Sequence[int], is_paged: bool) -> MappedEntry | None:
     """None if there is no entry of this shape. The checksums are left to the caller."""
-    with _reading(path), path.open("rb") as file:
+    with _reading(path), open(path, "rb", opener=files.open_movable) as file:
         if not _has_shape(file, range_ends):
             warn_of_damage(path)
             return None
         with contextlib.suppress(OSError):
             if is_paged:  # A cached huge page would be mapped whole, with all of its experts.
-                _drop_cached_pages(file)
+                files.drop_cached_pages(file)
             else:  # For `locked_bytes`. The lock lasts as long as the mapping.
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                files.lock(file.fileno(), is_shared=True)
         mapped = MappedEntry(file, range_ends)
         if not is_paged:
             ask_for_huge_pages(mapped.mapping)
@@ -173,7 +171,7 @@ def open_mapped(path: Path, range_ends: Sequence[int], is_paged: bool) -> Mapped
 
 def read(path: Path, into: Bytes, range_ends: Sequence[int]) -> bool:
     """Fill `into` and return True, if a sound entry with these ranges exists."""
-    with _reading(path), path.open("rb") as file:
+    with _reading(path), open(path, "rb", opener=files.open_movable) as file:
         if _has_shape(file, range_ends):
             table = bytearray()
             for start, end in pairwise([0, *range_ends]):
@@ -220,13 +218,6 @@ def _has_shape(file: IO[bytes], range_ends: Sequence[int]) -> bool:
     return has_size and file.read(_HEADER.size) == _header(range_ends)
 
 
-def _drop_cached_pages(file: IO[bytes]) -> None:
-    """Those that a process has mapped stay."""
-    os.fsync(file.fileno())
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def write(
     path: Path, pieces: Iterable[Bytes], range_ends: Sequence[int], is_paged: bool = False
 ) -> None:
@@ -243,11 +234,11 @@ def write(
         for chunk in _in_huge_pages(_content(pieces, range_ends)):
             file.write(chunk)
             if file.tell() % _BYTES_A_FLUSH == 0 and is_paged:
-                _drop_cached_pages(file)
+                files.drop_cached_pages(file)
             with contextlib.suppress(OSError):  # Those who wait for this entry see it progress.
                 os.utime(label_path(path))
         file.flush()
-        os.utime(file.fileno(), (time.time() - _BACKDATED_SECONDS,) * 2)
+        os.utime(file.name, (time.time() - _BACKDATED_SECONDS,) * 2)
 
 
 def _content(pieces: Iterable[Bytes], range_ends: Sequence[int]) -> Iterator[memoryview]:

@@ -21,6 +21,7 @@ from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.weights import WeightSpecs, unstacked
 from tokenmill.native import _native
 from tokenmill.quant.bits import Bytes
+from tokenmill.system.huge_pages import collapse_into_huge_pages
 from tokenmill.system.progress import progress_bar, readable_size
 
 logger = logging.getLogger(__name__)
@@ -242,7 +243,7 @@ class _Packer(NamedTuple):
                 packed_cache.write(path, self.pieces(), ends, is_paged)
                 mapped = open_if_sound()
             elif not is_paged:
-                huge_pages.collapse_into_huge_pages(mapped.mapping)
+                collapse_into_huge_pages(mapped.mapping)
         if mapped is None:
             raise OSError(errno.EIO, "what was written cannot be read back")
         return mapped

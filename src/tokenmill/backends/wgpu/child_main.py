@@ -1,9 +1,6 @@
-"""The process that holds a WebGPU device. Its standard input is the link to `isolation`."""
+"""The process that holds a WebGPU device. `isolation` starts it and sends it calls."""
 
 import contextlib
-import os
-import threading
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
@@ -15,6 +12,7 @@ from tokenmill.contracts.errors import EngineDeadError, TokenmillError
 from tokenmill.ir.arrays import F32
 from tokenmill.quant.formats import Matrix
 from tokenmill.system.out_of_memory import is_out_of_memory, out_of_memory_message
+from tokenmill.system.processes import link_to_parent
 
 
 class _ParentsWeights:
@@ -92,15 +90,6 @@ def serve(parent: Connection) -> None:
         parent.send(EngineDeadError(out_of_memory_message()))
 
 
-def _end_with_parent() -> None:
-    """The main thread may hang in a driver, and never see that the link has closed."""
-    parent = os.getppid()
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):  # The parent has ended.
-        serve(Connection(0))
+        serve(link_to_parent())

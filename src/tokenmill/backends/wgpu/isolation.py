@@ -4,7 +4,6 @@ The two talk over a socket pair that no other process can reach.
 """
 
 import itertools
-import socket
 import subprocess
 import weakref
 from collections.abc import Callable, Generator
@@ -20,7 +19,7 @@ from tokenmill.contracts.errors import EngineDeadError, ModelLoadError
 from tokenmill.contracts.sampling import Records, SamplingMetadata
 from tokenmill.ir.arrays import F32
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.system.processes import module_command
+from tokenmill.system.processes import start_linked
 
 
 class IsolatedBackend(WgpuBackend):
@@ -51,14 +50,7 @@ class _IsolatedExecutor:
         self._kept: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._stall_seconds = stall_seconds()
-        ours, theirs = socket.socketpair()
-        for end in (ours, theirs):
-            end.setblocking(True)  # Whatever default timeout the host program has set.
-        with theirs:
-            command = module_command("tokenmill.backends.wgpu.child_main")
-            # In its own session, so that Ctrl-C does not end it.
-            self.process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
-        self._connection = Connection(ours.detach())
+        self.process, self._connection = start_linked("tokenmill.backends.wgpu.child_main")
         self.end = weakref.finalize(self, _end, self.process, self._connection)
 
     def load(self, order: tuple[str, int, ModelPlan, Capacity], weights: WeightSource) -> None:

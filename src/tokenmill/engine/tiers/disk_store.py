@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import stat
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.system import files
 from tokenmill.system.storage import remove_abandoned, write_atomically
 
 # Other processes write too, so the folder is measured again after this share of its capacity.
@@ -17,12 +17,12 @@ _SHARE_BETWEEN_SWEEPS = 0.05
 class DiskStore:
     def __init__(self, folder: Path, capacity: int) -> None:
         self.name = str(folder)
-        self._folder = folder / f"pages-{os.getuid()}"
+        self._folder = folder / f"pages-{files.user_tag()}"
         self._limit = capacity
         self.capacity = capacity * (1 - 2 * _SHARE_BETWEEN_SWEEPS)
         self._room = 0
         try:
-            self._make_private_folder()
+            files.make_private_folder(self._folder)
         except OSError as error:
             raise ConfigError(f"kv_cache_dir {folder} cannot be used: {error}.") from None
 
@@ -31,13 +31,13 @@ class DiskStore:
 
     def get(self, key: str) -> bytes | None:
         try:
-            return self._path(key).read_bytes()
+            return files.read_replaceable(self._path(key))
         except FileNotFoundError:
             return None
 
     def put(self, key: str, entry: bytes) -> None:
         if not self._folder.exists():  # It may be deleted at any time.
-            self._make_private_folder()
+            files.make_private_folder(self._folder)
         if len(entry) > self._room:
             self._room = max(len(entry), int(self._limit * _SHARE_BETWEEN_SWEEPS))
             self._shrink_to(self._limit - self._room)
@@ -56,14 +56,6 @@ class DiskStore:
 
     def _path(self, key: str) -> Path:
         return self._folder / key[:2] / f"{key[2:]}.page"
-
-    def _make_private_folder(self) -> None:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = self._folder.lstat()
-        if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
-            raise PermissionError(f"{self._folder} is a link, or belongs to another user")
-        if status.st_mode & 0o077:
-            self._folder.chmod(0o700)
 
     def _shrink_to(self, size: int) -> None:
         entries = []

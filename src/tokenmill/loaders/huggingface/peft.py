@@ -53,7 +53,7 @@ class AdapterConfig:
     def __init__(self, folder: Path) -> None:
         self.path = folder / ADAPTER_FILES[0]
         self.values = values = read_json(self.path)
-        self.stamp = stamp_of(self.path.stat())
+        self.stamp = stamp_of(self.path)
         require_flags(values, ["use_rslora", "ensure_weight_tying"], self.path)
         refused = [key for key, value in values.items() if value and _UNSUPPORTED.fullmatch(key)]
         if values.get("peft_type", "LORA") != "LORA":
@@ -146,7 +146,7 @@ class Adapter:
     def digest(self) -> str:
         content = digest_files(self.folder / name for name in ADAPTER_FILES)
         self._arrays.require_unchanged()
-        if stamp_of(self._config.path.stat()) != self._config.stamp:
+        if stamp_of(self._config.path) != self._config.stamp:
             raise changed(self._config.path)
         return content
 

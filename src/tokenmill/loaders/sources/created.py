@@ -25,6 +25,7 @@ from tokenmill.loaders.sources import hub, selection
 from tokenmill.loaders.sources.hub_name import parse_hub_name
 from tokenmill.loaders.sources.local_model import LocalModel, plain_name, size_of
 from tokenmill.loaders.sources.projectors import projector_beside
+from tokenmill.system.files import stays_inside
 from tokenmill.system.progress import progress_bar
 from tokenmill.system.storage import data_home, write_atomically
 
@@ -48,11 +49,16 @@ def check_name(name: str) -> None:
 
 def _is_valid(name: str) -> bool:
     is_file_name = name.lower().endswith((".gguf", ".yaml", ".yml", ".json"))
-    return len(name) <= _LONGEST_NAME and bool(_NAME.fullmatch(name)) and not is_file_name
+    is_plain = len(name) <= _LONGEST_NAME and bool(_NAME.fullmatch(name)) and not is_file_name
+    return is_plain and stays_inside(_folder_name(name))
 
 
 def folder_of(name: str) -> Path:
-    return _root() / quote(plain_name(name), safe="")
+    return _root() / _folder_name(name)
+
+
+def _folder_name(name: str) -> str:
+    return quote(plain_name(name), safe="")
 
 
 def uploads_folder() -> Path:

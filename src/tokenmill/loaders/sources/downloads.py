@@ -80,7 +80,7 @@ def downloaded(url: str, tag: str | None, download: Callable[[Path], Path]) -> P
             model = download(partial / "files").relative_to(partial)
             shutil.rmtree(pieces_beside(partial / "files"), ignore_errors=True)
             record = {"version": VERSION, "source": source, "model": model.as_posix()}
-            (partial / _RECORD).write_text(json.dumps(record))
+            (partial / _RECORD).write_text(json.dumps(record), "utf-8")
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
         finally:
@@ -130,7 +130,7 @@ def remove_downloads(whole_ones_too: bool) -> Iterator[Path]:
 
 def _read_record(folder: Path) -> Download | None:
     try:
-        record = json.loads((folder / _RECORD).read_text())
+        record = json.loads((folder / _RECORD).read_bytes())
         found = Download(record["source"], folder, folder / record["model"])
         is_whole = record["version"] == VERSION and not folder.name.endswith(_PARTIAL)
         return found if is_whole and found.model.exists() else None

@@ -11,6 +11,7 @@ from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import is_lfs_pointer
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import downloaded, without_secrets
+from tokenmill.system.files import remove_tree
 
 _GIT_URL = re.compile(
     r"git\+\w+://|(git|ssh)://|[\w.-]+@[\w.-]+:(?!//)|https?://.*\.git(@[^/]+)?/?$"
@@ -44,8 +45,8 @@ def _clone(
 
     def git(*arguments: str) -> None:
         _require("git", source)
-        # A link could point at any file of this machine.
-        command = ["git", "-c", "core.symlinks=false", *arguments]
+        # A link could point at any file of this machine. Git for Windows would change line ends.
+        command = ["git", "-c", "core.symlinks=false", "-c", "core.autocrlf=false", *arguments]
         environment = _ENVIRONMENT | {k: v for k, v in os.environ.items() if k not in _LOCATIONS}
         result = subprocess.run(
             command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True
@@ -65,7 +66,7 @@ def _clone(
     git("fetch", "--quiet", "--depth=1", "origin", revision)
     git("checkout", "--quiet", "FETCH_HEAD")
     model = selection.gather(source, selection.list_files(folder), tag, folder, fetch, check)
-    shutil.rmtree(folder / ".git")  # It holds a second copy of everything.
+    remove_tree(folder / ".git")  # It holds a second copy of everything.
     return model
 
 

@@ -41,7 +41,7 @@ class HubRecord:
         self._files: dict[str, list[str]] = {}
         self._history: list[tuple[str, str]] = []
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
-            files, history = json.loads(self._path.read_text())
+            files, history = json.loads(self._path.read_bytes())
             self._files = {commit: list(map(str, names)) for commit, names in files.items()}
             self._history = [(str(revision), str(commit)) for revision, commit in history]
 
@@ -171,7 +171,7 @@ def find_cached(
     """`root` is another cache of the same layout."""
     cache, commit = _cache_folder(repository, root), revision or "main"
     with contextlib.suppress(OSError, ValueError):
-        commit = _reference(cache, revision).read_text().strip() or commit
+        commit = _reference(cache, revision).read_text("utf-8").strip() or commit
     latest = cache / "snapshots" / commit
     # Fetching one file of a branch that has moved must not hide those fetched before.
     snapshots = [latest, *HubRecord(latest.parent).snapshots_of(revision)]
@@ -299,7 +299,7 @@ def _served_commit(repository: str, revision: str | None) -> str:
     if commit != revision:
         reference = _reference(_cache_folder(repository), revision)
         reference.parent.mkdir(parents=True, exist_ok=True)
-        reference.write_text(commit)
+        reference.write_text(commit, "utf-8")
     return commit
 
 

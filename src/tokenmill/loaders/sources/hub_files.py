@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.loaders.files import read_blocks
 from tokenmill.loaders.sources.downloads import RESUMABLE_SECONDS
 from tokenmill.loaders.sources.hub_ranges import RangeDownload
+from tokenmill.system import files
 from tokenmill.system.progress import download_progress, readable_size
 
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
@@ -33,20 +35,51 @@ def download_file(
     from huggingface_hub import hf_hub_download
 
     is_small = name == "config.json"  # The hub's client fetches it, and so records the commit.
-    if not is_small and (again or not (cache / "snapshots" / str(revision) / name).exists()):
-        again = not _download_blob(repository, name, revision, cache, again) and again
+    file = cache / "snapshots" / str(revision) / name
+    is_wanted = not is_small and (again or not file.exists())
+    if is_wanted and (blob := _download_blob(repository, name, revision, cache, again)):
+        again = False
+        _link_unless_symbolic(blob, file)
+    earlier_configs = set(cache.glob("snapshots/*/config.json"))
     earlier = {blob.name for blob in cache.glob("blobs/*")}
     # Where the blob is there already, this only links it into the snapshot.
     path = Path(hf_hub_download(repository, name, revision=revision, force_download=again))
-    if path.is_symlink() and (blob := blob_of(path)).name not in earlier:
-        _mark(blob)
+    if path.is_symlink():
+        if (blob := _target_of(path)).name not in earlier:
+            _mark(blob)
+    elif is_small and cache / "snapshots" / path.parent.name / name not in earlier_configs:
+        _give_blob(path, cache)
     return path
+
+
+def _link_unless_symbolic(blob: Path, file: Path) -> None:
+    """Windows allows symbolic links only in its developer mode, and the hub's client would then
+    copy the blob. A hard link takes no space."""
+    from huggingface_hub.file_download import are_symlinks_supported
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It says that files will take more space.
+        if are_symlinks_supported(blob.parents[1]):
+            return
+    with contextlib.suppress(OSError):  # exFAT has no links at all.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.unlink(missing_ok=True)
+        os.link(blob, file)
+
+
+def _give_blob(file: Path, cache: Path) -> None:
+    """Without symbolic links, the hub's client moves a new blob into the snapshot."""
+    content = file.read_bytes()
+    blob = cache / "blobs" / hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
+    with contextlib.suppress(OSError):
+        os.link(file, blob)
+        _mark(blob)
 
 
 def _download_blob(
     repository: str, name: str, revision: str | None, cache: Path, again: bool
-) -> bool:
-    """False if the hub's answer lacks what that takes, which its own client then explains."""
+) -> Path | None:
+    """None if the hub's answer lacks what that takes, which its own client then explains."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
@@ -54,17 +87,17 @@ def _download_blob(
     metadata = get_hf_file_metadata(url)
     etag, size = metadata.etag or "", metadata.size
     if size is None or not re.fullmatch(r"[\w-]+", etag):
-        return False
+        return None
     blob, partial = cache / "blobs" / etag, cache / _OWN_FOLDER / f"{etag}{_PARTIAL}"
     if blob.exists() and not again:
-        return True
+        return blob
     # The hub's client takes this lock too. It covers users and containers that share the cache.
     lock = cache.parent / ".locks" / cache.name / f"{etag}.lock"
     for folder in (blob.parent, partial.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
     with WeakFileLock(lock):
         if blob.exists() and not again:
-            return True
+            return blob
         download = RangeDownload(url, partial, size)
         _require_room(partial, size - download.done, name)
         with download_progress(name, size, download.done) as report:
@@ -74,8 +107,8 @@ def _download_blob(
             raise ModelLoadError(f"{repository}/{name} arrived with a wrong checksum. Try again.")
         if not blob.exists() or is_ours(blob):
             _mark(blob)
-        partial.replace(blob)
-    return True
+        files.replace(partial, blob)
+    return blob
 
 
 def _require_room(partial: Path, missing: int, name: str) -> None:
@@ -94,8 +127,20 @@ def _sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def blob_of(link: Path) -> Path:
-    """The blob that a snapshot's file points at. It may itself be a link into a shared store."""
+def blob_of(file: Path, cache: Path) -> Path | None:
+    """The blob that a snapshot's file links to. It may itself be a link into a shared store."""
+    if file.is_symlink():
+        return _target_of(file)
+    return next((blob for blob in cache.glob("blobs/*") if _is_hard_link(file, blob)), None)
+
+
+def _is_hard_link(one: Path, other: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samestat(one.lstat(), other.lstat())
+    return False
+
+
+def _target_of(link: Path) -> Path:
     return Path(os.path.normpath(link.parent / link.readlink()))
 
 

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote
 
 from tokenmill.contracts.errors import ModelLoadError, ModelNotFoundError
 from tokenmill.loaders.sources import git, hub, modelscope, names, remote, selection
@@ -15,6 +14,7 @@ from tokenmill.loaders.sources.hub_name import HUB_PREFIX, HubName, parse_hub_na
 from tokenmill.loaders.sources.local_model import LocalModel, plain_name
 from tokenmill.loaders.sources.mlc_cache import find_in_mlc_cache
 from tokenmill.loaders.sources.policy import Policy, refuse_under
+from tokenmill.system.files import path_of_url
 
 logger = logging.getLogger(__name__)
 
@@ -149,7 +149,7 @@ def _holds_model(path: Path) -> bool:
 
 
 def _without_file_scheme(model: str) -> str:
-    return unquote(model.removeprefix("file://")) if model.startswith("file://") else model
+    return path_of_url(model) if model.startswith("file://") else model
 
 
 def _local(name: str, tag: str | None) -> Path | None:

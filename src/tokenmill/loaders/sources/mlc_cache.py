@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
 from tokenmill.loaders.sources.policy import Policy, download_policy
-from tokenmill.system.storage import user_caches
+from tokenmill.system.storage import system_caches
 
 
 def find_in_mlc_cache(repository: str) -> Path | None:
@@ -29,5 +29,5 @@ def _read_only_roots() -> list[Path]:
 
 
 def _own_root() -> Path:
-    mlc_home = Path(os.environ.get("MLC_LLM_HOME") or user_caches() / "mlc_llm")
+    mlc_home = Path(os.environ.get("MLC_LLM_HOME") or system_caches() / "mlc_llm")
     return mlc_home.absolute() / "model_weights"

@@ -66,7 +66,7 @@ class _Record:
         self._path = home() / "listings" / f"modelscope-v{_RECORD_VERSION}-{name}.json"
         self.listings: dict[str, list[str]] = {}
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
-            stored = json.loads(self._path.read_text())
+            stored = json.loads(self._path.read_bytes())
             self.listings = {model: list(map(str, names)) for model, names in stored.items()}
 
     def set(self, model: str, names: list[str]) -> None:

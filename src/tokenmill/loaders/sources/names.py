@@ -13,6 +13,7 @@ from tokenmill.loaders.sources.local_model import LocalModel, plain_name
 from tokenmill.loaders.sources.policy import Policy, download_policy
 from tokenmill.loaders.sources.short_names import SHORT_NAMES, expand_short_name, full_short_name
 from tokenmill.loaders.sources.stores import copy_of, list_stores
+from tokenmill.system.files import is_written_as_path
 
 _LONGEST_NAME = 400
 _MOST_SUGGESTIONS = 3
@@ -77,7 +78,7 @@ def meaning_of(name: str, exact: bool = False) -> LocalModel | str:
         return name
     if name.lower().endswith(".gguf"):
         raise ModelNotFoundError(f"The file {name} does not exist.")
-    if name.startswith((".", "/", "~")):
+    if is_written_as_path(name):
         raise unknown_name(name)
     try:
         return find(name, exact)

@@ -62,15 +62,19 @@ def _remove_from_hub_cache(model: LocalModel) -> int:
         files = files_of(model.path)
         if model.path.is_dir():  # The snapshot's GGUF files are models of their own.
             files = [file for file in files if file.suffix.lower() != ".gguf"]
-        ours = [file for file in files if _is_ours(file)]
+        ours = [file for file in files if _is_ours(file, cache)]
         if not any(map(_is_weights, ours)):
             raise _not_ours(model)
         projector = None if model.path.is_dir() else projector_beside(model.path)
         freed = _unlink(ours, cache)
-        if projector is not None and _is_ours(projector) and not _has_model(projector, snapshot):
+        if (
+            projector is not None
+            and _is_ours(projector, cache)
+            and not _has_model(projector, snapshot)
+        ):
             freed += _unlink([projector], cache)
         rest = files_of(cache / "snapshots")
-        if all(map(_is_ours, rest)) and not any(map(_is_weights, rest)):
+        if all(_is_ours(file, cache) for file in rest) and not any(map(_is_weights, rest)):
             freed += _unlink(rest, cache)
             has_others = any(cache.glob("blobs/*")) or any(cache.glob(".tokenmill/*.partial"))
             if not has_others:
@@ -83,8 +87,13 @@ def _has_model(projector: Path, snapshot: Path) -> bool:
     return any(projector_beside(snapshot / model) == projector for model in models)
 
 
-def _is_ours(file: Path) -> bool:
-    return file.is_symlink() and hub_files.is_ours(hub_files.blob_of(file))
+def _is_ours(file: Path, cache: Path) -> bool:
+    blob = hub_files.blob_of(file, cache)
+    return blob is not None and hub_files.is_ours(blob)
+
+
+def _blobs_of(files: Iterable[Path], cache: Path) -> set[Path]:
+    return {blob for file in files if (blob := hub_files.blob_of(file, cache))}
 
 
 def _is_weights(file: Path) -> bool:
@@ -93,10 +102,10 @@ def _is_weights(file: Path) -> bool:
 
 def _unlink(files: list[Path], cache: Path) -> int:
     """Removes a snapshot's files, and those of their blobs that no other snapshot has."""
-    blobs = set(map(hub_files.blob_of, files))
+    blobs = _blobs_of(files, cache)
     for file in files:
         file.unlink()
-    blobs -= {hub_files.blob_of(file) for file in cache.glob("snapshots/**/*") if file.is_symlink()}
+    blobs -= _blobs_of(cache.glob("snapshots/**/*"), cache)
     freed = _unshared_bytes(blobs)
     for blob in blobs:
         hub_files.remove_blob(blob)

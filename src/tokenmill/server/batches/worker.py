@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import logging
 import math
 import os
@@ -23,6 +22,7 @@ from tokenmill.server.errors import ApiError
 from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.registry.threads import in_own_thread
 from tokenmill.server.service import Service
+from tokenmill.system import files
 
 logger = logging.getLogger(__name__)
 
@@ -147,9 +147,9 @@ def _locked(folder: Path) -> Iterator[bool]:
     """Whether this process has got the folder's lock, which the system frees when it ends."""
     with contextlib.ExitStack() as stack:
         try:
-            descriptor = os.open(folder, os.O_RDONLY)
+            descriptor = files.open_folder_to_lock(folder)
             stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            files.lock(descriptor)
         except (BlockingIOError, FileNotFoundError):
             yield False
         else:

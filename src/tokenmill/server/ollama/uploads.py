@@ -18,6 +18,7 @@ from pathlib import Path
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.loaders.sources.created import uploads_folder
 from tokenmill.server.errors import ApiError
+from tokenmill.system.files import stays_inside
 from tokenmill.system.progress import readable_size
 from tokenmill.system.storage import write_atomically
 
@@ -84,7 +85,8 @@ def hand_over(files: Mapping[str, str], folder: Path) -> None:
         path = upload_path(digest)
         path.unlink(missing_ok=True)
         if (folder / name).exists():
-            with contextlib.suppress(FileExistsError):
+            # Where Windows allows no link, a client just uploads the file again.
+            with contextlib.suppress(OSError):
                 path.symlink_to(folder / name)
 
 
@@ -100,8 +102,8 @@ def remove_unused() -> None:
 
 
 def _check_name(name: str) -> None:
-    is_plain = _FILE_NAME.fullmatch(name) and not {".", ".."} & set(name.split("/"))
-    if not is_plain or not name.isprintable() or len(name.encode()) > _LONGEST_NAME_BYTES:
+    is_plain = _FILE_NAME.fullmatch(name) and "." not in name.split("/")
+    if not is_plain or not stays_inside(name) or len(name.encode()) > _LONGEST_NAME_BYTES:
         raise BadRequestError(f"{name[:_LONGEST_NAME_BYTES]!r} is no name of a model's file.")
 
 
