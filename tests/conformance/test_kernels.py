@@ -18,7 +18,7 @@ from tokenmill.backends.torch import sampling
 from tokenmill.backends.torch.backend import TorchBackend
 from tokenmill.backends.torch.kernels import attention as attention_kernel
 from tokenmill.backends.torch.kernels import products
-from tokenmill.contracts.sampling import ADJUSTMENT, ROW_PARAMS, SamplingMetadata
+from tokenmill.contracts.sampling import ADJUSTMENT, INVALID_LOGITS, ROW_PARAMS, SamplingMetadata
 from tokenmill.ir.ops.convolve import Convolve
 from tokenmill.ir.ops.lora import LoRA
 from tokenmill.ir.ops.recurrence import Recurrence
@@ -156,3 +156,15 @@ def test_a_large_vocabulary_is_sampled_as_by_the_reference_in_any_batch():
     np.testing.assert_array_equal(together["token"], expected["token"])
     np.testing.assert_allclose(together["logprob"], expected["logprob"], atol=1e-5)
     np.testing.assert_array_equal(sampled(slice(1, 2)), together[1:2])
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_the_kernel_alone_finds_invalid_logits(temperature):
+    logits, target = np.zeros((4, 100), np.float32), target_with()
+    logits[0, 70], logits[1, 3], logits[2], logits[3, 5] = np.nan, np.inf, -np.inf, 50
+    rules = np.zeros(len(logits), ROW_PARAMS)
+    rules["given_token"], rules["top_logprobs"] = -1, -1
+    rules["temperature"], rules["top_p"] = temperature, 1
+    metadata = SamplingMetadata(rules, np.zeros(0, ADJUSTMENT))
+    records = sampling.sample(target.upload(logits), metadata, target).records()
+    assert records["token"][:, 0].tolist() == [INVALID_LOGITS] * 3 + [5]

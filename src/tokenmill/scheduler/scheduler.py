@@ -228,8 +228,9 @@ class Scheduler:
             if work.token_source is None or sequence.finished:
                 continue
             for group, table in zip(self.groups, sequence.block_tables, strict=True):
-                group.confirm(sequence, table, 1)
-                group.release_scratch(sequence)
+                if table.scratch:  # Keys and values went straight to the sequence's own pages.
+                    group.confirm(sequence, table, 1)
+                    group.release_scratch(sequence)
             confirmed.work.append(Work(sequence, work.start, work.end, work.outputs))
         return confirmed
 
@@ -272,13 +273,19 @@ class Scheduler:
             awaits_token = position == len(sequence.tokens) and not sequence.finished
             if not awaits_token or position + 1 >= sequence.max_length:
                 continue
-            tables = zip(self.groups, sequence.block_tables, strict=True)
-            if all(group.reserve(sequence, own, position + 1) for group, own in tables):
+            has_page = position < sequence.paged_length and not self._recurrent
+            if has_page or self._reserve(sequence, position + 1):
                 outputs = range(position, position + 1)
                 plan.work.append(Work(sequence, position, position + 1, outputs, [], out_rows - 1))
-            else:
-                for group in self.groups:
-                    group.release_scratch(sequence)
+
+    def _reserve(self, sequence: Sequence, length: int) -> bool:
+        """Make room for unconfirmed tokens up to `length` in every group, or return False."""
+        tables = zip(self.groups, sequence.block_tables, strict=True)
+        if all(group.reserve(sequence, own, length) for group, own in tables):
+            return True
+        for group in self.groups:
+            group.release_scratch(sequence)
+        return False
 
     def _add_snapshots(self, plan: StepPlan) -> None:
         """Give pages to the snapshots within the plan's chunks, the latest first."""

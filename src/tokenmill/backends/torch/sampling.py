@@ -48,7 +48,6 @@ class Sampled:
 
 def sample(logits: torch.Tensor, sampling: SamplingMetadata, target: Target) -> Sampled:
     rules = sampling.params
-    is_valid = logits.amax(dim=1).isfinite()
     adjusted = _adjusted(logits, sampling, target)
     if rules["first_timestamp"].any():
         adjusted = _favouring_timestamps(adjusted, target.upload(rules["first_timestamp"][:, None]))
@@ -57,10 +56,12 @@ def sample(logits: torch.Tensor, sampling: SamplingMetadata, target: Target) -> 
         highest = adjusted.amax(dim=1)
         tokens = torch.where(highest.isfinite(), tokens, INVALID_LOGITS)
         tokens = torch.where(highest == -math.inf, NOTHING_ALLOWED, tokens)
-    if (rules["given_token"] >= 0).any():
+    if has_given := (rules["given_token"] >= 0).any():
         given = target.upload(rules["given_token"])
         tokens = torch.where(given >= 0, given, tokens)
-    tokens = torch.where(is_valid, tokens, INVALID_LOGITS)
+    # The kernel's own check holds only where it saw the model's logits and its tokens are kept.
+    if has_given or adjusted is not logits or not target.uses_triton:
+        tokens = torch.where(logits.amax(dim=1).isfinite(), tokens, INVALID_LOGITS)
     results = [tokens]
     if (most := int(rules["top_logprobs"].max(initial=-1))) >= 0:
         step = _KERNEL_ROWS if target.uses_triton else _ROWS_AT_ONCE
@@ -117,9 +118,10 @@ def _chosen(logits: torch.Tensor, rules: Records, target: Target) -> torch.Tenso
         from tokenmill.backends.torch.kernels.sampling import RULES, draw
 
         columns = target.upload(np.column_stack([*(rules[name] for name in RULES), uniforms]))
+        if len(logits) <= _KERNEL_ROWS:
+            return draw(logits, columns)
         pairs = zip(logits.split(_KERNEL_ROWS), columns.split(_KERNEL_ROWS), strict=True)
-        drawn = [draw(*pair) for pair in pairs]
-        return drawn[0] if len(drawn) == 1 else torch.cat(drawn)
+        return torch.cat([draw(*pair) for pair in pairs])
     is_filtered = (rules["top_k"] > 0) | (rules["top_p"] < 1) | (rules["min_p"] > 0)
     is_filtered = is_random & (is_filtered | (rules["typical_p"] > 0))
     tokens = logits.argmax(dim=1)

@@ -11,13 +11,14 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenmill.contracts.sampling import GREEDY_TEMPERATURE
+from tokenmill.contracts.sampling import GREEDY_TEMPERATURE, INVALID_LOGITS
 
 RULES = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 """The columns of a row's rules, which its uniform number follows."""
 _LANES = 4096
 _WARPS = 16
 _GREEDY = tl.constexpr(float(np.float32(GREEDY_TEMPERATURE)))
+_INVALID = tl.constexpr(INVALID_LOGITS)
 # A search reads so many candidates at once, and compares them with so many keys.
 _CANDIDATES = tl.constexpr(512)
 _PIVOTS = tl.constexpr(16)
@@ -33,7 +34,7 @@ def _lanes_of(logits: torch.Tensor) -> int:
 
 
 def draw(logits: torch.Tensor, rules: torch.Tensor) -> torch.Tensor:
-    """`rules` are in float64. The token of a row whose highest logit is not finite is arbitrary."""
+    """`rules` are in float64. A row with a NaN, or no finite maximum, gets `INVALID_LOGITS`."""
     out = logits.new_empty(len(logits), dtype=torch.int64)
     _draw[(len(logits),)](
         logits,
@@ -78,10 +79,11 @@ def _logits(row: tl.tensor, start: int, SIZE: tl.constexpr, LANES: tl.constexpr)
 def _best_of_lanes(
     row: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The highest logit that each lane reads, and its first token."""
+    """The highest logit that each lane reads, and its first token. A NaN counts as infinite."""
     best, tokens = tl.full((LANES,), float("-inf"), tl.float32), tl.zeros((LANES,), tl.int32)
     for start in range(0, SIZE, LANES):
         values = _logits(row, start, SIZE, LANES)
+        values = tl.where(values == values, values, float("inf"))
         tokens = tl.where(values > best, start + tl.arange(0, LANES), tokens)
         best = tl.where(values > best, values, best)
     return best, tokens
@@ -289,7 +291,8 @@ def _draw(
     best, tokens = _best_of_lanes(row, SIZE, LANES)
     highest = tl.max(best)
     token = tl.min(tl.where(best == highest, tokens, SIZE - 1)).to(tl.int64)
-    if (tl.load(rules) >= _GREEDY) & (tl.abs(highest) < float("inf")):
+    is_valid = tl.abs(highest) < float("inf")
+    if (tl.load(rules) >= _GREEDY) & is_valid:
         has_filter = (tl.load(rules + 1) > 0) | (tl.load(rules + 2) < 1)
         if has_filter | (tl.load(rules + 3) > 0) | (tl.load(rules + 4) > 0):
             own = index * SIZE
@@ -297,7 +300,7 @@ def _draw(
         else:
             drawn = _draw_from_all(row, rules, highest, SIZE, LANES).to(tl.int64)
         token = tl.where(drawn < SIZE, drawn, token)
-    tl.store(out + index, token)
+    tl.store(out + index, tl.where(is_valid, token, _INVALID))
 
 
 @triton.jit(do_not_specialize=["tokens", "most"])
