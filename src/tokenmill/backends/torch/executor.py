@@ -164,7 +164,8 @@ class TorchExecutor:
 
     def encode(self, program: str, batch: Batch, seconds: float) -> Generator[None, None, F32]:
         batch = with_default_inputs(batch, self._optional_inputs[program])
-        run = self._programs.start(program, Inputs.of(batch, self._target))
+        with self._target.current(), out_of_memory_as(StepError, _NO_MEMORY):
+            run = self._programs.start(program, Inputs.of(batch, self._target))
         steps, is_done = run.steps(), False
         while not is_done:
             deadline = time.monotonic() + seconds
@@ -172,7 +173,8 @@ class TorchExecutor:
                 is_done = all(time.monotonic() < deadline for _ in steps)
             if not is_done:
                 yield
-        return _to_host(run.read(run.program.result))
+        with out_of_memory_as(StepError, _NO_MEMORY):
+            return _to_host(run.read(run.program.result))
 
     def tapped(self, batch: Batch) -> F32:
         return _to_host(torch.cat(self._outputs[1:], dim=1))
