@@ -131,10 +131,11 @@ class Ours:
             available_on_host=host.available_memory(),
         )
         words = {f"w{token}": token for token in range(plan.vocabulary_size)}
-        tokenizer = Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")))
+        by_word = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+        by_word.decoder = tokenizers.decoders.ByteLevel()  # As Llama's, whose texts are cached.
         executor = backend.load(plan, weights, sizing.capacity)
         self.core = EngineCore(
-            executor, tokenizer, CoreSettings(sizing.limits, sizing.context_window, False)
+            executor, Tokenizer(by_word), CoreSettings(sizing.limits, sizing.context_window, False)
         )
         # A step reads one row of the embedding, which is as large as the head.
         table = plan.vocabulary_size * shape["hidden_size"]
@@ -246,10 +247,10 @@ def targets(figures: dict) -> dict[str, dict]:
     if theirs := figures.get("transformers"):
         found["many streams over transformers"] = half["many streams"] / theirs["many streams"], 5
     for name in ("bf16", "q4"):
-        if invariant := figures.get(f"{name}, batch invariant"):
+        if varying := figures.get(f"{name}, not batch invariant"):
             for load in ("one stream", "many streams", "prefill"):
-                ratio = invariant[load] / figures[name][load]
-                found[f"batch invariant over usual, {name}, {load}"] = ratio, 0.9
+                ratio = figures[name][load] / varying[load]
+                found[f"batch invariant over not, {name}, {load}"] = ratio, 0.9
     return {
         name: {"measured": round(value, 3), "target": target, "is met": bool(value >= target)}
         for name, (value, target) in found.items()
@@ -282,9 +283,9 @@ def main() -> None:
         "transformers": partial(Theirs, shape, device),
     }
     if device.type == "cuda":
-        invariant = open_backend(name, None, is_invariant=True)
+        varying = open_backend(name, None, is_invariant=False)
         for own in ("bf16", "q4"):
-            engines[f"{own}, batch invariant"] = partial(Ours, shape, invariant, own)
+            engines[f"{own}, not batch invariant"] = partial(Ours, shape, varying, own)
 
     def save() -> None:
         if arguments.json:

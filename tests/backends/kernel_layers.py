@@ -22,7 +22,7 @@ class Layer(NamedTuple):
     trace: Callable
     rows: tuple[int, ...]
     cache: str = "f16"
-    is_invariant: bool = False
+    is_invariant: bool = True
 
 
 def inputs(model, *widths):
@@ -100,14 +100,16 @@ _GEMMA = partial(rotary_attention, 8, 4, 256, mask="spans", window=1024, sinks=4
 LAYERS = [
     Layer("Q4_0", partial(linear, "Q4_0"), (1, 64, 128)),
     Layer("Q4_K", partial(linear, "Q4_K"), (1, 128)),
-    Layer("Q4_K invariant", partial(linear, "Q4_K"), (1, 128), is_invariant=True),
+    Layer("Q4_K not invariant", partial(linear, "Q4_K"), (128,), is_invariant=False),
     Layer("GPTQ", partial(linear, "zero points"), (1,)),
     Layer("IQ4_NL", partial(linear, "IQ4_NL"), (1,)),
     Layer("Q6_K", partial(linear, "Q6_K"), (1, 128)),
-    Layer("e4m3", partial(linear, "e4m3"), (1, 128)),
-    Layer("bf16 invariant", partial(linear, "bf16"), (128,), is_invariant=True),
-    Layer("f32 invariant", partial(linear, "f32"), (1,), is_invariant=True),
+    Layer("e4m3", partial(linear, "e4m3"), (1,)),
+    Layer("e4m3 not invariant", partial(linear, "e4m3"), (128,), is_invariant=False),
+    Layer("bf16", partial(linear, "bf16"), (1, 128)),
+    Layer("f32", partial(linear, "f32"), (1,)),
     Layer("Llama", _LLAMA, (1, 64)),
+    Layer("Llama not invariant", _LLAMA, (1,), is_invariant=False),
     Layer("Llama q8", _LLAMA, (1, 64), "q8"),
     Layer("Gemma 3", _GEMMA, (64,)),
     Layer("encoder", encoder_attention, (64,)),
@@ -116,6 +118,6 @@ LAYERS = [
     Layer("delta rule", delta_rule, (1,)),
     Layer("Mamba-2", mamba2, (1,)),
     Layer("RWKV-7", rwkv7, (1,)),
-    Layer("experts", experts, (1,)),
+    Layer("experts", experts, (1, 64)),
     Layer("LoRA", lora, (1,)),
 ]

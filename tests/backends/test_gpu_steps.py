@@ -15,6 +15,7 @@ from tests.conformance.test_replay import DECODERS, steps_of
 from tests.invariance.test_speculation import TIGHT, replies, varied_requests
 from tests.support.checkpoints import make_checkpoint, quiet_engine
 from tests.support.devices import let_engines_open, open_device
+from tests.support.executors import ArrayModel, roomy
 from tests.support.families import FAMILIES
 from tests.support.graphs import CountingRecorder, EmulatedGraphs, stubbed_kernels
 from tests.support.heads import KINDS
@@ -23,9 +24,11 @@ from tokenmill.backends.torch import executor as torch_executor
 from tokenmill.backends.torch import graphs
 from tokenmill.backends.torch.backend import open_torch
 from tokenmill.backends.torch.distributed import interface_of
+from tokenmill.backends.torch.fusion import WIDEST_NORM
 from tokenmill.backends.torch.padding import BlockTable
 from tokenmill.backends.torch.target import Target
 from tokenmill.contracts.backend import Capacity
+from tokenmill.ir.tracer import Tracer
 from tokenmill.loading.checkpoints import open_model
 
 
@@ -117,7 +120,7 @@ def test_no_kernel_compiles_after_the_warm_up(
     family_folder, tmp_path, monkeypatch, family, quantization, cache
 ):
     def warming(*_):
-        backend = open_device("triton-graphs")
+        backend = open_device("triton-graphs", is_invariant=quantization != "bf16")
         backend._target, backend.warms_up = replace(backend._target, half=torch.bfloat16), True
         return backend
 
@@ -228,6 +231,29 @@ def test_rocm_takes_the_kernels_where_it_can(card, monkeypatch, architecture, pa
 def test_a_larger_card_takes_larger_chunks(card, memory, tokens):
     card.total_memory = memory
     assert open_torch("cuda", 0, None).chunk_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("option", "is_covered", "is_invariant"),
+    [(None, True, True), (None, False, False), (True, True, True), (False, True, False)],
+)
+def test_a_card_is_invariant_where_the_model_allows(card, caplog, option, is_covered, is_invariant):
+    plan, model = norm_of_width(16 if is_covered else WIDEST_NORM + 1)
+    backend = open_torch("cuda", 0, None, option)
+    backend._target, backend.warms_up = replace(backend._target, device=torch.device("cpu")), False
+    assert backend.load(plan, model, roomy(plan))._target.is_invariant == is_invariant
+    assert ("without batch_invariant, which does not cover Norm" in caplog.text) != is_covered
+
+
+def test_invariance_that_is_asked_for_is_never_dropped(card):
+    plan, _ = norm_of_width(WIDEST_NORM + 1)
+    assert open_torch("cuda", 0, None, True).refusal(plan) == "Norm with batch_invariant"
+    assert open_torch("cuda", 0, None).arithmetic != open_torch("cuda", 0, None, False).arithmetic
+
+
+def norm_of_width(width):
+    model = ArrayModel(Tracer())
+    return model.plan(model.tracer.norm(model.input(np.ones((1, width))), width, 1e-5, True)), model
 
 
 @pytest.mark.parametrize(("given", "tokens"), [(None, 700), (20, 20)])

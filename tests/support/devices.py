@@ -44,13 +44,13 @@ def rounding_of(device, cache="f16"):
     return HALF_ROUNDING if device == REAL and not is_webgpu(device) else 0
 
 
-def open_device(device, threads=None, is_invariant=False):
+def open_device(device, threads=None, is_invariant=None):
     """ "triton" is what runs on CUDA, in Triton's interpreter and without padding or graphs."""
     if is_webgpu(device):  # Without a process for each executor.
         kind, _, index = device.partition(":")
         return WgpuBackend(kind, int(index or 0))
     if device in EMULATED:
-        target = Target(torch.device("cpu"), *EMULATED[device], is_invariant=is_invariant)
+        target = Target(torch.device("cpu"), *EMULATED[device], is_invariant=bool(is_invariant))
         return TorchBackend(target, device)
     if device == "torch-cpu":  # Its threads would wait for the cores of other test processes.
         return select.open_backend(device, threads or 1)

@@ -18,7 +18,8 @@ def chosen_device(device: str, threads: int | None) -> str:
     return "cpu" if threads is not None else best_device()
 
 
-def open_backend(device: str, threads: int | None, is_invariant: bool = False) -> Backend:
+def open_backend(device: str, threads: int | None, is_invariant: bool | None = None) -> Backend:
+    """`is_invariant` is the option `batch_invariant`."""
     kind, _, index = chosen_device(device, threads).partition(":")
     if kind == "cpu":
         from tokenmill.backends.cpu.backend import CpuBackend

@@ -184,8 +184,13 @@ class EngineConfig:
         ),
     ] = None
     batch_invariant: Annotated[
-        bool, Option("Give the same bits under any load on a GPU too, which may be slower.")
-    ] = False
+        bool | None,
+        Option(
+            "Give the same bits under any load on cuda and rocm, which may be slower. "
+            "By default, it is on if the model allows it.",
+            flags=("--batch-invariant/--no-batch-invariant",),
+        ),
+    ] = None
     gpu_layers: Annotated[
         int | None,
         Option(

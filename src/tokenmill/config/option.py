@@ -48,7 +48,7 @@ class Option:
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         from pydantic import Field, WrapValidator
 
-        if source is bool:
+        if source in (bool, bool | None):
             return handler(source)
         bounds = Field(ge=self.ge, gt=self.gt, le=self.le)
         return handler.generate_schema(Annotated[source, bounds, WrapValidator(self._validate)])

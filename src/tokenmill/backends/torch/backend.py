@@ -1,6 +1,7 @@
 """Opens a torch device, finds what a model needs on it, and loads it."""
 
 import importlib.util
+import logging
 import os
 import shutil
 import subprocess
@@ -30,6 +31,8 @@ from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import pages_for
 from tokenmill.system import hardware, host
 
+logger = logging.getLogger(__name__)
+
 # A slab of converted weights, and plain attention's scores.
 _WORKING_BYTES = 256_000_000
 _OLDEST_FOR_TRITON = (8, 0)
@@ -41,15 +44,17 @@ _CHUNK_TOKENS = ((60e9, 8192), (15e9, 2048))
 
 
 def open_torch(
-    kind: str, index: int, threads: int | None, is_invariant: bool = False
+    kind: str, index: int, threads: int | None, is_invariant: bool | None = None
 ) -> "TorchBackend":
+    """Without `is_invariant`, a GPU is invariant for each model that allows it."""
     if kind == "torch-cpu":
         torch.set_num_threads(threads or host.thread_budget().count)
         return TorchBackend(Target(torch.device("cpu"), torch.float32, False, False), kind)
     if kind == "mps":
         if not torch.backends.mps.is_available():
             raise ConfigError("The device mps is not available: torch finds no Apple GPU.")
-        return TorchBackend(Target(torch.device("mps"), torch.bfloat16, False, False), kind)
+        target = Target(torch.device("mps"), torch.bfloat16, False, False)
+        return TorchBackend(target, kind, prefers_invariance=is_invariant is None)
     is_built = torch.version.hip if kind == "rocm" else torch.version.cuda
     if not is_built or index >= torch.cuda.device_count():
         cause = f"finds {torch.cuda.device_count()} GPUs" if is_built else f"has no {kind} support"
@@ -78,9 +83,10 @@ def open_torch(
         replays=True,
         vendor="amd" if kind == "rocm" else "nvidia",
         fp8=fp8,
-        is_invariant=is_invariant,
+        is_invariant=bool(is_invariant),
     )
-    backend = TorchBackend(target, f"{kind}:{index} ({card.name})")
+    name = f"{kind}:{index} ({card.name})"
+    backend = TorchBackend(target, name, prefers_invariance=is_invariant is None)
     backend.warms_up = True
     if uses_triton:
         sizes = (tokens for least, tokens in _CHUNK_TOKENS if card.total_memory >= least)
@@ -112,12 +118,14 @@ def _require_triton(kind: str) -> None:
 
 
 class TorchBackend:
-    def __init__(self, target: Target, name: str) -> None:
+    def __init__(self, target: Target, name: str, prefers_invariance: bool = False) -> None:
+        """An invariant target refuses the models that `prefers_invariance` would run without it."""
         self._target = target
+        self._prefers_invariance = prefers_invariance
         self.description = f"{name}, {'Triton kernels' if target.uses_triton else 'plain torch'}"
-        if target.is_invariant:
-            self.description += ", batch-invariant"
         self.kernels = f"{self.description.partition(' ')[2]} {target.half} {torch.__version__}"
+        if target.is_invariant or prefers_invariance:
+            self.kernels += " batch-invariant"
         self.arithmetic = self.kernels
         self.is_software = target.device.type == "cpu"
         self.has_own_memory = target.is_cuda
@@ -136,10 +144,21 @@ class TorchBackend:
     def refusal(self, plan: ModelPlan) -> str | None:
         if plan.cache_format not in ("f16", "q8"):
             return f"a {plan.cache_format} KV cache"
-        ops = (op for program in plan.programs.values() for op in program.ops)
-        if self._target.is_invariant and (op := next(filter(varies_with_batch, ops), None)):
-            return f"{op.title or type(op).__name__} with batch_invariant"
+        if self._target.is_invariant and (varying := self._varying_part(plan)):
+            return f"{varying} with batch_invariant"
         return OPERATIONS.refusal(plan)
+
+    def _varying_part(self, plan: ModelPlan) -> str | None:
+        """Names something whose sums cannot be given one order for any batch."""
+        if not self._target.uses_triton:
+            return "plain torch"
+        ops = (op for program in plan.programs.values() for op in program.ops)
+        return next((op.title or type(op).__name__ for op in ops if varies_with_batch(op)), None)
+
+    def _target_for(self, plan: ModelPlan) -> Target:
+        if self._prefers_invariance and self._varying_part(plan) is None:
+            return replace(self._target, is_invariant=True)
+        return self._target
 
     def footprint(self, plan: ModelPlan, weights: WeightSource, capacity: Capacity) -> Footprint:
         target, pages = self._target, tuple(map(page_bytes, plan.state))
@@ -177,7 +196,14 @@ class TorchBackend:
     ) -> TorchExecutor:
         if (refused := self.refusal(plan)) is not None:
             raise ModelLoadError(f"{self.description} cannot run {refused}.")
-        target, rank, all_reduce = self._target, 0, None
+        target, rank, all_reduce = self._target_for(plan), 0, None
+        if self._prefers_invariance and not target.is_invariant:
+            logger.warning(
+                "This model runs without batch_invariant, which does not cover %s. "
+                "So a reply on %s may depend on the other requests.",
+                self._varying_part(plan),
+                self.description,
+            )
         message = (
             f"{self.description} ran out of memory while the model was loaded. "
             "Try a lower gpu_memory_utilization."
@@ -197,7 +223,7 @@ class TorchBackend:
         self, plan: ModelPlan, weights: WeightSource, capacity: Capacity
     ) -> tuple[TorchExecutor, Batch]:
         """The largest step, on blank weights and one page, which take almost no memory."""
-        target, rows = replace(self._target, replays=False), capacity.rows
+        target, rows = replace(self._target_for(plan), replays=False), capacity.rows
         blank = DeviceWeights(plan.weights, weights, target, is_blank=True)
         one_page = replace(capacity, pages=(1,) * len(plan.state))
         executor = TorchExecutor(

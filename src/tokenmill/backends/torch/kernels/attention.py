@@ -146,7 +146,7 @@ def attend(
             **target.kernel_options,
         )
         if splits > 1:
-            _merge[(len(entries) * tiles.rows, heads)](
+            _merge[(len(entries), heads)](
                 parts,
                 masses,
                 entries,
@@ -394,15 +394,15 @@ def _merge(
     SPLITS: tl.constexpr,
 ) -> None:
     """Merges the parts of a split context. `masses` has the log2 of each part's softmax sum."""
-    tile, token = tiles + tl.program_id(0) // tile_rows * 5, tl.program_id(0) % tile_rows
-    if token >= tl.load(tile + 2):
-        return
-    head, heads, columns = tl.program_id(1), tl.num_programs(1), tl.arange(0, SIZE_LANES)
-    own = (tl.program_id(0) * heads + head) * splits + tl.arange(0, SPLITS)
-    logarithms = tl.load(masses + own, tl.arange(0, SPLITS) < splits, _NOTHING)
-    weights = tl.exp2(logarithms - tl.max(logarithms))
-    is_there = (logarithms != _NOTHING)[:, None] & (columns < SIZE)[None, :]
-    values = tl.load(parts + own[:, None] * SIZE + columns[None, :], is_there, 0.0)
-    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    row = (tl.load(tile + 1) + token).to(tl.int64)
-    tl.store(out + (row * heads + head) * SIZE + columns, merged, columns < SIZE)
+    tile, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    first_row, columns = tl.load(tiles + 5 * tile + 1).to(tl.int64), tl.arange(0, SIZE_LANES)
+    # Most tiles of a padded step have one row or none, so a program for each row would be idle.
+    for token in range(tl.load(tiles + 5 * tile + 2)):
+        own = ((tile * tile_rows + token) * heads + head) * splits + tl.arange(0, SPLITS)
+        logarithms = tl.load(masses + own, tl.arange(0, SPLITS) < splits, _NOTHING)
+        weights = tl.exp2(logarithms - tl.max(logarithms))
+        is_there = (logarithms != _NOTHING)[:, None] & (columns < SIZE)[None, :]
+        values = tl.load(parts + own[:, None] * SIZE + columns[None, :], is_there, 0.0)
+        merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+        results = out + ((first_row + token) * heads + head) * SIZE + columns
+        tl.store(results, merged, columns < SIZE)

@@ -157,7 +157,9 @@ def _launch(
     if x.stride(-1) != 1:
         x = x.contiguous()
     is_cut = part_columns is not None and part_columns < layout.columns
-    keeps_parts, band = target.is_invariant and is_cut, min(_BAND, tiles)
+    # Few rows are always split, and a second sum would only take their registers.
+    is_few = rows <= ROW_TILES[0] * (1 if assignment is None else assignment.choices_a_row)
+    keeps_parts, band = target.is_invariant and is_cut and not is_few, min(_BAND, tiles)
     is_split = layers > 1 and not by_head
     grid = (band * triton.cdiv(outputs, tiling.outputs), triton.cdiv(tiles, band), layers)
     _product[grid](
