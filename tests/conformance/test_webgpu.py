@@ -7,16 +7,19 @@ import sys
 import numpy as np
 import pytest
 
+from tests.conformance.cases import chunks
 from tests.conformance.test_models import describe, tolerance, translate
 from tests.conformance.test_operations import CASES, name_of, results_of
 from tests.conformance.test_replay import DECODERS, steps_of
 from tests.support.checkpoints import quiet_engine
 from tests.support.devices import OTHER_DEVICES, is_webgpu, let_engines_open, open_device
-from tests.support.executors import pooled_outputs, relative_error
+from tests.support.executors import ArrayModel, pooled_outputs, relative_error
 from tests.support.families import FAMILIES
 from tokenmill.backends.batch_slices import rows_of
 from tokenmill.backends.wgpu import builder
 from tokenmill.contracts.backend import Capacity
+from tokenmill.ir.arrays import indices
+from tokenmill.ir.tracer import Tracer
 from tokenmill.loading.checkpoints import open_model
 
 pytestmark = pytest.mark.parametrize("other", list(filter(is_webgpu, OTHER_DEVICES)))
@@ -82,10 +85,22 @@ def test_an_operation_gives_the_same_bits_in_slices(monkeypatch, other, case):
     np.testing.assert_array_equal(results_of(model.load(trial.result, other), trial), whole)
 
 
+def test_output_rows_in_any_order_cross_slices(monkeypatch, other):
+    """Qwen2.5-VL's tower has such rows."""
+    monkeypatch.setattr(builder, "_MOST_SLICE_ROWS", 3)
+    model, rows = ArrayModel(Tracer()), np.arange(24.0).reshape(12, 2)
+    executor = model.load(model.tracer.output_rows(model.input(rows), span=2), other)
+    (batch,) = chunks(12, out_rows=indices([8, 2, 10, 2, 0]))
+    expected = np.hstack([rows[batch.out_rows], rows[batch.out_rows + 1]])
+    np.testing.assert_array_equal(executor.forward(batch), expected)
+
+
 LOWER = """
 import json, sys
 from tokenmill.backends.wgpu.lowering import lower
 from tokenmill.contracts.backend import Capacity
+from tokenmill.ir.arrays import indices
+from tokenmill.ir.tracer import Tracer
 from tokenmill.loading.checkpoints import open_model
 
 model = open_model(sys.argv[1], "q4")

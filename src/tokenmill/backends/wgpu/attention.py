@@ -87,7 +87,7 @@ def attend(
         "earlier": earlier,
         "sink_logits": storage.floats(style.sink_logits),
         "slopes": storage.constant(np.array(style.slopes, np.float32)) if style.slopes else None,
-        "distance_bias": bias and storage.gathered(bias.weight, heads, bias.buckets),
+        "distance_bias": storage.gathered(bias.weight, heads, bias.buckets) if bias else None,
     }
     numbers = {
         "heads_a_group": heads // cache.layer.heads,

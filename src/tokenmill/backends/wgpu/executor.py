@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -77,6 +78,9 @@ class WgpuExecutor:
         for rows, count in (("tokens", len(batch.tokens)), ("outputs", len(batch.out_rows))):
             if count > (most := lowered.most_rows[rows]):
                 raise ValueError(f"a batch of {program} has at most {most} {rows}")
+        # A slice computes the output rows among its tokens, so those must be in order.
+        out_rows, order = np.unique(batch.out_rows, return_inverse=True)
+        batch = replace(batch, out_rows=out_rows)
         with _alive():
             self._copy_pages(batch)
             words = self._upload(program, batch)
@@ -91,7 +95,10 @@ class WgpuExecutor:
                 self.gpu.run(_commands(stage, batch, own), bound)
                 if is_last:
                     slices.append([self._read(output, own) for output in lowered.outputs.values()])
-        result, *taps = (np.vstack(parts) for parts in zip(*slices, strict=True))
+        result, *taps = (
+            np.vstack(parts)[order if output.rows == "outputs" else slice(None)]
+            for output, *parts in zip(lowered.outputs.values(), *slices, strict=True)
+        )
         if program == "main":
             self._taps = taps
         return result

@@ -1,14 +1,16 @@
-// A workgroup multiplies 16 rows of weights with a tile of TILE_ROWS inputs, in blocks of 128
-// columns. Four threads share each row of weights, and each decodes a weight once for the whole
+// A workgroup multiplies 16 rows of weights with a tile of TILE_ROWS inputs, a block of columns
+// at a time. Four threads share each row of weights, and each decodes a weight once for the whole
 // tile. An input's sum has one order, whatever TILE_ROWS is and whatever else the tile holds.
 //
 // An input is a row of x and a part of that row. With `tiles` (see tiles.wgsl), a part is a choice
 // of a stack's member. Without, it is a group of a block-diagonal matrix, or simply 0.
 
 const NO_INPUT = 0xffffffffu;
+// Of four columns each. With fewer inputs a block is longer, and so there are fewer barriers.
+const QUADS = 256 / TILE_ROWS;
 
 var<workgroup> starts: array<u32, TILE_ROWS>;
-var<workgroup> tile: array<vec4f, 32 * TILE_ROWS>;
+var<workgroup> tile: array<vec4f, QUADS * TILE_ROWS>;
 var<workgroup> sums: array<f32, 64 * TILE_ROWS>;
 
 // The row and the part of the tile's input n. The row is NO_INPUT past the tile's end.
@@ -51,11 +53,12 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
         starts[thread] = select(x_at(input.x, input.y * own.x_step), NO_INPUT, input.x == NO_INPUT);
     }
     var totals: array<vec4f, TILE_ROWS>;
-    for (var block = 0u; block < own.columns; block += 128) {
+    for (var block = 0u; block < own.columns; block += 4 * QUADS) {
+        let quads = min(QUADS, (own.columns - block + 3) / 4);
         workgroupBarrier();
-        for (var slot = thread; slot < 32 * TILE_ROWS; slot += 64) {
-            let start = starts[slot / 32];
-            let at = block + slot % 32 * 4;
+        for (var slot = thread; slot < QUADS * (TILE_ROWS - 1) + quads; slot += 64) {
+            let start = starts[slot / QUADS];
+            let at = block + slot % QUADS * 4;
             tile[slot] = vec4f(
                 input_value(start, member, at),
                 input_value(start, member, at + 1),
@@ -64,10 +67,10 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
             );
         }
         workgroupBarrier();
-        for (var quad = thread % 4; quad < 32 && block + 4 * quad < own.columns; quad += 4) {
+        for (var quad = thread % 4; quad < quads; quad += 4) {
             let weights = four_weights(weights_row, block + 4 * quad);
             for (var n = 0u; n < TILE_ROWS; n++) {
-                totals[n] = fma(weights, tile[n * 32 + quad], totals[n]);
+                totals[n] = fma(weights, tile[n * QUADS + quad], totals[n]);
             }
         }
     }

@@ -1,19 +1,24 @@
 // Every thread of a workgroup of 64 must call these, and gets the result.
 
-var<workgroup> shares: array<f32, 64>;
+// One for each thread, and then one for each eight of those.
+var<workgroup> shares: array<f32, 72>;
+
+fn of_eight(first: u32, takes_highest: bool) -> f32 {
+    var total = shares[first];
+    for (var n = 1u; n < 8; n++) {
+        total = select(total + shares[first + n], max(total, shares[first + n]), takes_highest);
+    }
+    return total;
+}
 
 fn reduced(thread: u32, value: f32, takes_highest: bool) -> f32 {
-    workgroupBarrier();
     shares[thread] = value;
-    for (var half = 32u; half > 0; half /= 2) {
-        workgroupBarrier();
-        if thread < half {
-            let other = shares[thread + half];
-            shares[thread] = select(shares[thread] + other, max(shares[thread], other), takes_highest);
-        }
+    workgroupBarrier();
+    if thread < 8 {
+        shares[64 + thread] = of_eight(8 * thread, takes_highest);
     }
     workgroupBarrier();
-    return shares[0];
+    return of_eight(64, takes_highest);
 }
 
 fn sum_of(thread: u32, value: f32) -> f32 {
