@@ -87,12 +87,22 @@ def _visiting(page, url):
     assert not problems
 
 
+def _installed(name):
+    path = _WEB / "node_modules" / name
+    if not path.exists():
+        subprocess.run(["npm", "ci", "--ignore-scripts"], cwd=_WEB, check=True)
+    return path
+
+
+def bundled(module, name):
+    """A script that gives a module under web/ a global name."""
+    command = [_installed(".bin/esbuild"), _WEB / module, "--bundle", f"--global-name={name}"]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
 @cache
 def _axe():
-    script = _WEB / "node_modules/axe-core/axe.min.js"
-    if not script.exists():
-        subprocess.run(["npm", "ci", "--ignore-scripts"], cwd=_WEB, check=True)
-    return script.read_text()
+    return _installed("axe-core/axe.min.js").read_text()
 
 
 def serious_findings(page):

@@ -43,6 +43,7 @@ class WebGpuExecutor implements Executor {
 
   async feed(tokens: Int32Array, wantsLogits: boolean): Promise<Float32Array | undefined> {
     const past = this.length;
+    this.requireRoom(past + tokens.length);
     this.length = 0; // After a failure, the state is in doubt.
     const outRow = wantsLogits ? tokens.length - 1 : undefined;
     const logits = await this.run({ tokens, past, outRow });
@@ -54,6 +55,7 @@ class WebGpuExecutor implements Executor {
     if (skipped >= tokens.length) {
       throw new EngineError("bad_request", "There are no tokens to pool.");
     }
+    this.requireRoom(tokens.length);
     const { size, normalizes, pools_last } = this.embedding!;
     const outRow = pools_last ? tokens.length - 1 : skipped;
     const whole = (await this.run({ tokens, past: 0, outRow }))!;
@@ -63,12 +65,14 @@ class WebGpuExecutor implements Executor {
     return whole.subarray(0, size).map((value) => value / divisor);
   }
 
+  private requireRoom(tokens: number): void {
+    if (tokens <= this.contextWindow) return;
+    const message = `The context window has only ${this.contextWindow} tokens.`;
+    throw new EngineError("context_length_exceeded", message);
+  }
+
   private run(batch: Batch): Promise<Float32Array | undefined> {
     const rows = batch.tokens.length;
-    if (batch.past + rows > this.contextWindow) {
-      const message = `The context window has only ${this.contextWindow} tokens.`;
-      throw new EngineError("context_length_exceeded", message);
-    }
     return this.gpu.checked(async () => {
       this.gpu.writeBatch(batchWords(batch, this.model.state));
       const joined = this.stages.flat();
