@@ -10,7 +10,7 @@ DEV := $(VENV)/.dev-packages $(VENV)/.built
 # The tests start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat setup test test-arm test-x86 test-windows check-macos test-sanitizers lint format web bench gpu gpu-wheels
+.PHONY: chat setup test test-arm test-x86 test-windows check-macos test-sanitizers lint format web wasm test-wasm bench gpu gpu-wheels
 
 chat: $(VENV)/.packages $(VENV)/.built
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
@@ -70,6 +70,13 @@ lint: $(DEV)
 # Needs Node. The result is committed, so that installing does not.
 web:
 	cd web && npm ci --ignore-scripts && npm run --silent build && npm run --silent format
+
+# Needs Node and micromamba, which fetches emscripten. The result is committed too.
+wasm: web
+	node web/runtime/wasm.js build
+
+test-wasm:
+	node web/runtime/wasm.js compare
 
 format: $(DEV)
 	$(BIN)/ruff check --select I --fix $(SOURCES)

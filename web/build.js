@@ -1,6 +1,7 @@
 // Bundles the libraries into the Python package, so that installing it needs no Node.
-import { readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { writeFileSync } from "node:fs";
 import { build } from "esbuild";
+import { noticesOf } from "./notices.js";
 
 const assets = "../src/tokenmill/server/page/assets";
 
@@ -18,12 +19,4 @@ const { metafile } = await build({
   metafile: true,
 });
 
-const inputs = Object.keys(metafile.inputs).filter((path) => path.startsWith("node_modules/"));
-const packages = [...new Set(inputs.map((path) => path.split("/")[1]))].sort();
-const notices = packages.map((name) => {
-  const folder = `node_modules/${name}`;
-  const { version } = JSON.parse(readFileSync(`${folder}/package.json`));
-  const licence = readdirSync(folder).find((file) => /^licen[cs]e(\.\w+)?$/i.test(file));
-  return `# ${name} ${version}\n\n${readFileSync(`${folder}/${licence}`, "utf8").trim()}\n`;
-});
-writeFileSync(`${assets}/vendor.txt`, notices.join("\n"));
+writeFileSync(`${assets}/vendor.txt`, noticesOf(metafile));

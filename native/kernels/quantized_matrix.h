@@ -12,7 +12,7 @@ namespace tokenmill::TOKENMILL_ISA {
 // A dot product instruction is no faster with narrow codes, so it needs no second kernel.
 using SmallLevels = Levels<ByteDot<8>::kRegistersUsed == 1 ? 8 : 5>;
 
-// Few processors run the portable kernels, so they are kept few and quick to compile.
+// Few processors run the portable kernels, and browsers download theirs, so both are kept few.
 constexpr bool kIsPortable = kVectorBytes == 16 && kRegisters == 16;
 
 // A token's 32 inputs, for weights whose scale changes kSteps times within them.
@@ -65,6 +65,8 @@ struct QuantizedMatrix {
   static TOKENMILL_INLINE void unpack(Stretch& stretch) { unpack_codes<Codes>(stretch); }
 
   static constexpr int vectors_a_walk(int tokens) {
+    // Without prefetches, memory keeps up only with a walk that reads each line whole.
+    if (kIsWasm && tokens * Dot::kRegistersUsed == 1) return kTileRows / kLanes;
     return kLanes < kTileRows && tokens * Dot::kRegistersUsed <= 2 ? 2 : 1;
   }
 
@@ -194,6 +196,8 @@ struct QuantizedMatrix {
     for_each_sum<kTokens, kSums>([&](int t, int sum, int) {
       dots[t][sum].start(kCountsFromZero ? 0 : inputs[t].starts[step]);
     });
+    if constexpr (kIsWasm && kTokens == 1)
+      return add_by_lines(codes, lanes, *inputs, step, dots[0]);
     TOKENMILL_UNROLL
     for (int quad = step * kStepQuads; quad < (step + 1) * kStepQuads; ++quad) {
       U32 weights[kSums];
@@ -206,6 +210,24 @@ struct QuantizedMatrix {
         const I32 bytes = splat(load<int32_t>(inputs[t].codes + 4 * quad));
         TOKENMILL_UNROLL
         for (int sum = 0; sum < kSums; ++sum) dots[t][sum].add(weights[sum], bytes);
+      }
+    }
+  }
+
+  // Uses both nibbles of a vector as soon as it is loaded, which leaves the registers to the sums.
+  template <int kSums>
+  static TOKENMILL_INLINE void add_by_lines(const Codes& codes, const uint8_t* const (&lanes)[2],
+                                            const Inputs& input, int step, Dot (&dots)[kSums]) {
+    constexpr int kVectors = kSums / 2;
+    TOKENMILL_UNROLL
+    for (int quad = step * kStepQuads; quad < (step + 1) * kStepQuads; quad += 2) {
+      const I32 first = splat(load<int32_t>(input.codes + 4 * quad));
+      const I32 second = splat(load<int32_t>(input.codes + 4 * quad + 4));
+      TOKENMILL_UNROLL
+      for (int sum = 0; sum < kSums; ++sum) {
+        const uint8_t* own = lanes[sum / kVectors] + sum % kVectors * kVectorBytes;
+        dots[sum].add(codes.quad(own, quad), first);
+        dots[sum].add(codes.quad(own, quad + 1), second);
       }
     }
   }

@@ -38,6 +38,7 @@ struct WeightPrefetcher {
 
   template <int kTokens>
   TOKENMILL_INLINE void advance() {
+    if constexpr (kIsWasm) return;  // which cannot prefetch, but would still run the loop
     constexpr int kLead = PrefetchFor<kTokens>::kLead, kLevel = PrefetchFor<kTokens>::kLevel;
     for (goal += step_bytes; next < goal; next += kCacheLine) {
       __builtin_prefetch(next + kLead, 0, kLevel);

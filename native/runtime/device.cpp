@@ -31,6 +31,7 @@ TOKENMILL_DECLARE_KERNELS(avx512_vnni)
 TOKENMILL_DECLARE_KERNELS(amx)
 TOKENMILL_DECLARE_KERNELS(neon_dot)
 TOKENMILL_DECLARE_KERNELS(neon_i8mm)
+TOKENMILL_DECLARE_KERNELS(wasm)
 
 namespace {
 
@@ -113,6 +114,13 @@ void add_processor_sets(std::vector<InstructionSet>& sets) {
   if (features.has_i8mm) add_set<neon_i8mm::add_matrix_unit_kernels>(sets, "neon_i8mm");
 }
 
+#elif defined(__wasm__)
+
+// A browser refuses a module with any instruction that it lacks, so each module has one set.
+void add_processor_sets(std::vector<InstructionSet>& sets) {
+  add_set<TOKENMILL_ALL_PARTS(wasm)>(sets, "wasm");
+}
+
 #else
 
 void add_processor_sets(std::vector<InstructionSet>&) {}
@@ -121,7 +129,9 @@ void add_processor_sets(std::vector<InstructionSet>&) {}
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
+#ifndef TOKENMILL_WITHOUT_PORTABLE
   add_set<TOKENMILL_ALL_PARTS(portable)>(sets, "portable");
+#endif
   add_processor_sets(sets);
   return sets;
 }

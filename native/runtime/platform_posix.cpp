@@ -14,6 +14,7 @@
 #endif
 
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
 #include <system_error>
 #include <vector>
@@ -50,12 +51,23 @@ Transfer transfer_of(ssize_t result) {
 
 size_t page_bytes() { return sysconf(_SC_PAGESIZE); }
 
+#ifdef __EMSCRIPTEN__
+
+// Its mmap only wraps malloc, and refuses 2 GiB or more.
+void* map_zeros(size_t bytes) { return std::calloc(bytes, 1); }
+
+void unmap(void* mapping, size_t) { std::free(mapping); }
+
+#else
+
 void* map_zeros(size_t bytes) {
   void* mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   return mapping == MAP_FAILED ? nullptr : mapping;
 }
 
 void unmap(void* mapping, size_t bytes) { munmap(mapping, bytes); }
+
+#endif
 
 void advise(std::span<const uint8_t> pages, Advice advice) {
   void* start = const_cast<uint8_t*>(pages.data());

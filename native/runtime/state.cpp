@@ -7,8 +7,9 @@
 namespace tokenmill {
 namespace {
 
-// backends/cpu/state.py makes the same choice, and gives the reason.
-#ifdef __x86_64__
+// backends/cpu/state.py makes the same choice, and gives the reason. WebAssembly also lacks half
+// floats.
+#if defined(__x86_64__) || defined(__wasm__)
 constexpr CacheFormat kAutomaticFormat = CacheFormat::q16;
 #else
 constexpr CacheFormat kAutomaticFormat = CacheFormat::f16;

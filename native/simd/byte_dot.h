@@ -36,6 +36,34 @@ struct ByteDot {
   TOKENMILL_INLINE I32 finish_times(I32 multiplier) const { return sum * multiplier; }
 };
 
+#ifdef TOKENMILL_WASM
+
+// WebAssembly's dot product takes codes of at most 7 bits, so a byte's top bit is summed apart.
+template <>
+struct ByteDot<8> {
+  static constexpr int kRegistersUsed = 2;
+  static constexpr int kMostQuads = 8;
+  static constexpr int kLikeBits = 8;
+
+  I32 low, top;
+
+  static TOKENMILL_INLINE int32_t start_for(QuadSums sums) {
+    return static_cast<int32_t>(0u - (sum_lanes(sums) << 7));
+  }
+  TOKENMILL_INLINE void start(int32_t value) {
+    low = splat(value);
+    top = I32{};
+  }
+  TOKENMILL_INLINE void add(U32 codes, I32 bytes) {
+    low = byte_dot(low, codes & 0x7f7f7f7f, bytes);
+    top = byte_dot(top, (codes & 0x80808080) >> 7, bytes);
+  }
+  TOKENMILL_INLINE I32 finish() const { return low + (I32)((U32)top << 7); }
+  TOKENMILL_INLINE I32 finish_times(I32 multiplier) const { return finish() * multiplier; }
+};
+
+#endif
+
 #else
 
 TOKENMILL_INLINE I32 as_multiplier(I32 value) { return (I32)((U32)value << 16) | (value & 0xffff); }

@@ -9,6 +9,8 @@
 #include "simd/avx2.h"
 #elif defined(TOKENMILL_NEON)
 #include "simd/neon.h"
+#elif defined(TOKENMILL_WASM)
+#include "simd/wasm.h"
 #else
 #include "simd/portable.h"
 #endif

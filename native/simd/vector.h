@@ -12,6 +12,11 @@ namespace tokenmill::TOKENMILL_ISA {
 
 constexpr int kVectorBytes = TOKENMILL_VECTOR_BYTES;
 constexpr int kLanes = kVectorBytes / 4;
+#ifdef TOKENMILL_WASM
+constexpr bool kIsWasm = true;
+#else
+constexpr bool kIsWasm = false;
+#endif
 
 typedef float F32 __attribute__((vector_size(kVectorBytes)));
 typedef int32_t I32 __attribute__((vector_size(kVectorBytes)));
@@ -48,6 +53,9 @@ template <class Vector>
 TOKENMILL_INLINE void keep_in_register([[maybe_unused]] Vector& vector) {
 #if defined(__x86_64__) && defined(__OPTIMIZE__)
   asm("" : "+v"(vector));
+#elif defined(TOKENMILL_WASM)
+  // Clang would nest a chain of sums into one expression, whose operands are all loaded first.
+  asm volatile("" : "+r"(vector));
 #endif
 }
 

@@ -17,6 +17,8 @@ TOKENMILL_INLINE I16 load_i8_as_words(const void* from) {
   return (I16)_mm256_cvtepi8_epi16(load<__m128i>(from));
 #elif defined(TOKENMILL_NEON)
   return (I16)vmovl_s8(load<int8x8_t>(from));
+#elif defined(TOKENMILL_WASM)
+  return (I16)wasm_i16x8_load8x8(from);
 #else
   typedef int8_t Bytes __attribute__((vector_size(kVectorBytes / 2)));
   return __builtin_convertvector(load<Bytes>(from), I16);
@@ -69,6 +71,8 @@ struct WordDot {
     return (U32)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif TOKENMILL_VECTOR_BYTES == 32
     return (U32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(TOKENMILL_WASM)
+    return (U32)multiply_word_pairs(a, b);
 #elif defined(__SSE2__)
     return (U32)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else

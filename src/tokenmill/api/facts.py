@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from tokenmill.api.openai.results import Result
-from tokenmill.ir.weights import unstacked
+from tokenmill.ir.weights import count_parameters
 from tokenmill.loading.load import PreparedModel
 from tokenmill.text.infill import fills_in_middle
 from tokenmill.text.thinking import knows_thinking, mentions_thinking
@@ -62,13 +62,12 @@ def facts_of(prepared: PreparedModel) -> ModelFacts:
     plan, vocabulary = model.plan, model.checkpoint.vocabulary
     template = vocabulary.chat_templates.get("default")
     use = use_of(prepared)
-    counted = (spec for spec in unstacked(plan.weights).values() if spec.role != "adapter")
     return ModelFacts(
         use=use,
         architecture=str(model.checkpoint.config.get("model_type")),
         container=model.checkpoint.container,
         formats=model.formats,
-        parameters=sum(spec.rows * (spec.columns or 1) for spec in counted),
+        parameters=count_parameters(plan.weights),
         weight_bytes=sizing.footprint.all_weights,
         memory_bytes=prepared.total_bytes,
         gpu_memory_bytes=sizing.total_bytes if model.has_own_memory else 0,

@@ -53,3 +53,9 @@ def unstacked(weights: WeightSpecs) -> dict[str, WeightSpec]:
         else:
             plain.update(map(spec.member, range(spec.members)))
     return plain
+
+
+def count_parameters(weights: WeightSpecs) -> int:
+    """Without those of adapters."""
+    counted = (spec for spec in unstacked(weights).values() if spec.role != "adapter")
+    return sum(spec.rows * (spec.columns or 1) for spec in counted)

@@ -12,6 +12,6 @@ export interface Executor {
   /** Appends tokens. With `wantsLogits`, it resolves to the logits that follow the last one. */
   feed(tokens: Int32Array, wantsLogits: boolean): Promise<Float32Array | undefined>;
 
-  /** Resolves to an embedding model's vector for a whole text. It leaves the sequence empty. */
-  embed(tokens: Int32Array): Promise<Float32Array>;
+  /** Resolves to an embedding model's vector for a text, whose first `skipped` are not pooled. */
+  embed(tokens: Int32Array, skipped: number): Promise<Float32Array>;
 }

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tokenmill.frontend.encoder_inputs import Framing
+from tokenmill.ir.weights import count_parameters
 from tokenmill.workbench.packaging.model import PackagedModel
 from tokenmill.workbench.packaging.model_bin import embedding_size
 
@@ -14,6 +15,7 @@ def model_entries(model: PackagedModel) -> dict[str, Any]:
         "name": model.name,
         "family": model.opened.checkpoint.config["model_type"],
         "task": plan.task,
+        "parameters": count_parameters(plan.weights),
         "formats": model.opened.formats,
         "vocabulary_size": plan.vocabulary_size,
         "context_window": model.context_window,
@@ -30,13 +32,21 @@ def _chat(model: PackagedModel) -> dict[str, Any]:
     return {
         "templates": dict(vocabulary.chat_templates),
         "variables": variables,
-        "prefix_tokens": list(vocabulary.chat_prefix),
+        "prefix_tokens": _chat_prefix(model),
         "end_tokens": model.end_tokens,
         "end_strings": list(vocabulary.end_strings),
         "system": options.system,
         "messages": [dict(message) for message in options.messages],
         "reasoning_effort": options.reasoning_effort,
     }
+
+
+def _chat_prefix(model: PackagedModel) -> list[int]:
+    vocabulary = model.opened.checkpoint.vocabulary
+    writes_bos = "bos_token" in vocabulary.chat_templates.get("default", "")
+    if model.opened.plan.chat_needs_bos and not writes_bos:
+        return Framing(model.tokenizer).opening()
+    return list(vocabulary.chat_prefix)
 
 
 def _defaults(model: PackagedModel) -> dict[str, Any]:

@@ -2,13 +2,12 @@ import { call, keys } from "./api.js";
 import { Chat } from "./chat.js";
 import { Compare } from "./compare.js";
 import { keepFocusWithin } from "./focus.js";
-import { useStored } from "./hooks.js";
 import { Models } from "./models.js";
 import { useStatus } from "./polling.js";
 import { Status } from "./status.js";
 import { Tasks } from "./tasks.js";
-import { html, render, useEffect, useLayoutEffect, useRef, useState } from "./vendor.js";
-import { Dialog, Field, Icon, IconButton, Problem, submitted } from "./widgets.js";
+import { html, render, useEffect, useRef, useState } from "./vendor.js";
+import { Dialog, Field, Icon, Problem, ThemeButton, submitted } from "./widgets.js";
 
 const VIEWS = { chat: Chat, compare: Compare, tasks: Tasks, models: Models, status: Status };
 
@@ -18,18 +17,6 @@ function useView() {
   const [view, setView] = useState(read);
   useEffect(() => addEventListener("hashchange", () => setView(read())), []);
   return view;
-}
-
-function ThemeButton() {
-  const [chosen, choose] = useStored("theme", null);
-  useLayoutEffect(() => void (document.documentElement.style.colorScheme = chosen ?? ""), [chosen]);
-  const isDark = () =>
-    chosen ? chosen === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  return html`<${IconButton}
-    icon="theme"
-    label="Switch the theme"
-    onClick=${() => choose(isDark() ? "light" : "dark")}
-  />`;
 }
 
 function KeyDialog({ onAccepted }) {

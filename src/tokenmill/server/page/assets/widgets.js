@@ -1,4 +1,5 @@
 // The small parts that every view uses.
+import { useStored } from "./hooks.js";
 import { html, useId, useLayoutEffect, useRef, useState } from "./vendor.js";
 
 const ICONS = {
@@ -105,6 +106,18 @@ export function ModelSelect({ models, value, onValue, label = "Model", none }) {
       ${[...titles].map(([name, title]) => html`<option key=${name} value=${name}>${title}</option>`)}
     </select>
   </span>`;
+}
+
+export function ThemeButton() {
+  const [chosen, choose] = useStored("theme", null);
+  useLayoutEffect(() => void (document.documentElement.style.colorScheme = chosen ?? ""), [chosen]);
+  const isDark = () =>
+    chosen ? chosen === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  return html`<${IconButton}
+    icon="theme"
+    label="Switch the theme"
+    onClick=${() => choose(isDark() ? "light" : "dark")}
+  />`;
 }
 
 export function State({ name }) {

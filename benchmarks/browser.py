@@ -1,0 +1,156 @@
+"""tokenmill's WebAssembly against wllama's, in one run of Chromium, and against native AVX2.
+
+wllama is llama.cpp's WebAssembly build. It comes from npm, into the benchmarks' cache. Both have
+4-bit weights with a 16-bit scale for each 32, and take turns in each round.
+"""
+
+import argparse
+import os
+import random
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from playwright.sync_api import Page, sync_playwright
+
+from benchmarks import llama_cpp
+from benchmarks.machine import WITHOUT_DRAFTS, processor, spread
+from benchmarks.static_host import serving
+from tokenmill import Engine
+from tokenmill.loaders.sources.locate import locate
+from tokenmill.system import host
+
+WLLAMA = "3.13.0"
+CONTEXT_TOKENS = 2048
+_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+_WORDS = ["the", "river", "turns", "a", "wheel", "and", "grain", "falls", "into", "sacks"]
+_LOAD = """async ({ threads, context }) => {
+  const { createEngine } = await import("./site/runtime/index.js");
+  const { Wllama } = await import("./wllama/index.js");
+  const options = { device: "wasm", threads, contextWindow: context, cache: false };
+  const ours = await createEngine("site", options);
+  const binary = new URL("wllama/wasm/wllama.wasm", location).href;
+  const peer = new Wllama({ default: binary }, { suppressNativeLog: true });
+  const settings = { n_threads: threads, n_ctx: context, n_gpu_layers: 0, n_parallel: 1 };
+  await peer.loadModel([await (await fetch("model.gguf")).blob()], settings);
+  if (peer.getNumThreads() !== threads) throw new Error("wllama has other threads.");
+
+  // Each engine's own clock, which leaves out the passing of messages.
+  window.engines = {
+    async tokenmill(request) {
+      const { usage } = await ours.chat.completions.create(request);
+      const { prefill_tokens_per_s, decode_tokens_per_s } = usage.extra;
+      return [prefill_tokens_per_s, decode_tokens_per_s, usage.completion_tokens];
+    },
+    async wllama(request) {
+      const { timings } = await peer.createChatCompletion(request);
+      return [timings.prompt_per_second, timings.predicted_per_second, timings.predicted_n];
+    },
+  };
+  return ours.info;
+}"""
+
+Rates = tuple[float, float]
+"""Tokens a second of prefill, and of decoding."""
+
+
+def wllama_folder() -> Path:
+    folder = llama_cpp.CACHE / f"wllama-{WLLAMA}"
+    package = f"@wllama/wllama@{WLLAMA}"
+    if not folder.exists():
+        llama_cpp.run("npm", "install", "--ignore-scripts", "--prefix", folder, package)
+    return folder / "node_modules/@wllama/wllama/esm"
+
+
+def lay_out(folder: Path, model: str, site: Path | None) -> None:
+    (folder / "wllama").symlink_to(wllama_folder())
+    (folder / "model.gguf").symlink_to(llama_cpp.make_gguf(locate(model), "Q4_0", pure=True))
+    if site is None:
+        options = ["--target", "web", "-q", "q4", "-o", folder / "site"]
+        llama_cpp.run(sys.executable, "-m", "tokenmill", "package", model, *options)
+    else:
+        (folder / "site").symlink_to(site.resolve())
+
+
+def new_messages(words: int) -> list[dict[str, str]]:
+    """The first message differs from its start, so that almost no prefix is cached."""
+    text = " ".join([str(random.random())[2:], *random.choices(_WORDS, k=words)])
+    return [{"role": "system", "content": text}, {"role": "user", "content": "Go on."}]
+
+
+def in_browser(page: Page, name: str, messages: list[dict[str, str]], tokens: int) -> Rates:
+    request = {"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    prefill, decode, count = page.evaluate(f"(request) => engines.{name}(request)", request)
+    assert count == tokens, f"{name} wrote {count} tokens"
+    return prefill, decode
+
+
+def natively(engine: Engine, messages: list[dict[str, str]], tokens: int) -> Rates:
+    def timed(count: int) -> tuple[float, int]:
+        start = time.perf_counter()
+        usage = engine.chat.completions.create(
+            messages=messages, max_tokens=count, temperature=0, ignore_eos=True
+        ).usage
+        seconds = time.perf_counter() - start
+        return seconds, usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
+
+    (prefill, prompt_tokens), (cached_prefill, _), (whole, _) = timed(1), timed(1), timed(tokens)
+    return prompt_tokens / prefill, (tokens - 1) / (whole - cached_prefill)
+
+
+def report(rates: dict[str, list[Rates]]) -> None:
+    ours, *others = rates
+    headings = [*rates, *(f"Times {name}" for name in others)]
+    print(f"| Tokens a second | {' | '.join(headings)} |\n|---|{'---|' * len(headings)}")
+    for index, phase in enumerate(("Prefill", "Decode")):
+        own = {name: [pair[index] for pair in rounds] for name, rounds in rates.items()}
+        ratios = [statistics.median(own[ours]) / statistics.median(own[name]) for name in others]
+        cells = [*map(spread, own.values()), *(f"{ratio:.2f}" for ratio in ratios)]
+        print(f"| {phase} | {' | '.join(cells)} |")
+
+
+def measure(page: Page, native: Engine, arguments: argparse.Namespace) -> dict[str, list[Rates]]:
+    rates: dict[str, list[Rates]] = {"tokenmill": [], "wllama": [], "native AVX2": []}
+    for _ in range(1 + arguments.rounds):
+        messages = new_messages(arguments.prefill)
+        for name in ("tokenmill", "wllama"):
+            rates[name].append(in_browser(page, name, messages, arguments.decode))
+        rates["native AVX2"].append(natively(native, messages, arguments.decode))
+    # In the first round, the browser still optimizes the code.
+    return {name: rounds[1:] for name, rounds in rates.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--site", type=Path, help="a package of that model, with -q q4")
+    parser.add_argument("--threads", type=int, default=host.thread_budget().count)
+    parser.add_argument("--prefill", type=int, default=256, help="words of the prompt")
+    parser.add_argument("--decode", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+
+    os.environ["TOKENMILL_ISA"] = "avx2"
+    threads = arguments.threads
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        lay_out(Path(folder), arguments.model, arguments.site)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_FLAGS)
+        options = {"quantization": "q4", "threads": threads, "engine_config": WITHOUT_DRAFTS}
+        with serving(Path(folder), True) as site, Engine(arguments.model, **options) as native:
+            page = browser.new_page()
+            page.goto(site.url + "blank.html")
+            info = page.evaluate(_LOAD, {"threads": threads, "context": CONTEXT_TOKENS})
+            rates = measure(page, native, arguments)
+    print(f"\n{processor()}; Chromium {browser.version}; wllama {WLLAMA}; {info}")
+    report(rates)
+
+
+if __name__ == "__main__":
+    main()
