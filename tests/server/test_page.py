@@ -57,6 +57,22 @@ HAND_OVER_FILE = """(element, [how, name]) => {
   const options = {bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data};
   element.dispatchEvent(new (how === "paste" ? ClipboardEvent : DragEvent)(how, options));
 }"""
+RATES = """async () => {
+  const {collectReply} = await import("./assets/chunks.js");
+  const realNow = performance.now;
+  const rateAfter = async (milliseconds) => {
+    function* chunks() {
+      performance.now = () => 0;
+      yield {choices: [{text: "a"}]};
+      performance.now = () => milliseconds;
+      yield {choices: [], usage: {completion_tokens: 11}};
+    }
+    return (await collectReply("a", chunks(), null, () => {})).speed.rate;
+  };
+  const rates = [await rateAfter(500), await rateAfter(1)];
+  performance.now = realNow;
+  return rates;
+}"""
 LINE_COUNT = """(element) => {
   const range = new Range();
   range.selectNodeContents(element);
@@ -111,7 +127,8 @@ def test_reasoning_is_folded_and_text_stays_text(theatre, page):
     assert page.locator("main script, .message img, [href^=javascript]").count() == 0
     assert page.evaluate("window.hit") is None
     assert "default-src 'none'" in theatre.http.get("/").headers["content-security-policy"]
-    expect(reply.locator(".speed")).to_contain_text(re.compile(r"\d tokens/s"))
+    expect(reply.locator(".speed")).to_contain_text(re.compile(r"\d tokens"))
+    assert page.evaluate(RATES) == [20, None]
     expect(reply.get_by_text("Hm.")).to_be_hidden()
     reply.get_by_text("Reasoning").click()
     expect(reply.get_by_text("Hm.")).to_be_visible()

@@ -76,7 +76,8 @@ export async function readArchive(file) {
     throw new Error("is not a whole export of this page, in UTF-8");
   }
   if (archive.version !== VERSION) {
-    throw new Error(`has version ${archive.version}, and this page reads version ${VERSION}`);
+    const version = JSON.stringify(archive.version);
+    throw new Error(`has version ${version}, and this page reads version ${VERSION}`);
   }
   const damaged = archive.conversations.findIndex((one) => !isConversation(one));
   if (damaged >= 0) throw new Error(`is damaged in conversation ${damaged + 1}`);

@@ -2,6 +2,8 @@
 
 // Drawing a long reply may take longer than a fast model takes for a token.
 const UPDATE_MS = 30;
+// Chunks that arrive in one burst say nothing of the model's speed.
+const SHORTEST_TIMED_SECONDS = 0.02;
 
 export function emptyReply(model) {
   return { role: "assistant", model, content: "", reasoning: "" };
@@ -31,7 +33,7 @@ function speedOf(usage, firstSeconds, restSeconds) {
     tokens,
     firstSeconds,
     totalSeconds: firstSeconds + restSeconds,
-    rate: tokens > 1 && restSeconds > 0 ? (tokens - 1) / restSeconds : null,
+    rate: tokens > 1 && restSeconds > SHORTEST_TIMED_SECONDS ? (tokens - 1) / restSeconds : null,
     promptTokens: usage.prompt_tokens,
     cachedTokens: usage.prompt_tokens_details?.cached_tokens ?? 0,
   };

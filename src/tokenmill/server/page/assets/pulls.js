@@ -43,7 +43,10 @@ function FitTable({ fit: { context, choices } }) {
         </tbody>
       </table>
     </div>
-    <small>${`With a context of ${count(context)} tokens.`}</small>`;
+    <small>
+      ${`With a context of ${count(context)} tokens. `} To choose a GGUF file, add its tag to the
+      name. Other models are served as stored, unless the server has <code>--quantization</code>.
+    </small>`;
 }
 
 function FitCheck({ check: { fit, problem } }) {
