@@ -3,14 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CHAT_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
-NATIVE_TESTS := $(shell find tests/native -name '*.cpp' -o -name '*.h')
+NATIVE_TESTS := $(shell find tests/native examples -name '*.c' -o -name '*.cpp' -o -name '*.h')
 SOURCES := src tests benchmarks examples
 DEV := $(VENV)/.dev-packages $(VENV)/.built
 
 # The tests start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat setup test test-arm test-x86 test-windows check-macos test-sanitizers lint format web wasm test-wasm bench gpu gpu-wheels
+.PHONY: chat setup test test-arm test-x86 test-windows check-macos test-sanitizers fuzz lint format web wasm test-wasm bench gpu gpu-wheels
 
 chat: $(VENV)/.packages $(VENV)/.built
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
@@ -27,11 +27,13 @@ test: $(DEV)
 test-arm:
 	cmake -S . -B build/arm -DTOKENMILL_COMPARE_KERNELS=ON -DCMAKE_BUILD_TYPE=Emulated \
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static \
+		-DTOKENMILL_SHARED=OFF
 	cmake --build build/arm --parallel 2
 	qemu-aarch64 -cpu max build/arm/compare_kernels neon_i8mm
 	qemu-aarch64 -cpu neoverse-n1 build/arm/compare_kernels neon_dot
 	qemu-aarch64 -cpu cortex-a53 build/arm/compare_kernels portable
+	tests/native/arm_example.sh build/arm
 
 # Needs CMake, GCC, Debian's libsimde-dev, and a processor with AVX2.
 test-x86:
@@ -59,6 +61,9 @@ check-macos: $(DEV)
 test-sanitizers: $(DEV)
 	tests/native/sanitize.sh $(BIN)/python address,undefined
 	tests/native/sanitize.sh $(BIN)/python thread
+
+fuzz: $(DEV)
+	tests/native/fuzz/run.sh $(BIN)/python 600
 
 lint: $(DEV)
 	$(BIN)/ruff check $(SOURCES)

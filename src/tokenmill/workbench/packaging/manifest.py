@@ -53,9 +53,6 @@ def _defaults(model: PackagedModel) -> dict[str, Any]:
     defaults = dict(model.defaults)
     defaults.pop("chat_template_kwargs", None)
     biases = defaults.pop("logit_bias")
-    for stop in defaults.pop("stop_token_ids", []):
-        text = model.tokenizer.decode(stop if isinstance(stop, list) else [stop], False)
-        defaults["stop"] = [*defaults.get("stop", []), text]
     # JSON has no infinity.
     defaults["banned_tokens"] = [token for token, bias in biases.items() if math.isinf(bias)]
     defaults["logit_bias"] = {token: bias for token, bias in biases.items() if math.isfinite(bias)}
