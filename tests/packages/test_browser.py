@@ -1,5 +1,6 @@
 """The browser runtime and the page of `--target web`, in Chromium, against the Python engine."""
 
+import contextlib
 import json
 import shutil
 
@@ -59,6 +60,20 @@ def page(browser, site):
     with serving(site, isolates=True) as host, opened(browser, host.url + "blank.html") as page:
         assert start(page, threads=2)["threads"] == 2
         yield page
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    """Tests share it, since a new window takes longer than most of them."""
+    with opened(browser, "about:blank") as page:
+        yield page
+
+
+@contextlib.contextmanager
+def blank_page_of(tab, folder, isolates=False):
+    with serving(folder, isolates) as host:
+        tab.goto(host.url + "blank.html")
+        yield tab
 
 
 def start(page, **options):
@@ -206,11 +221,11 @@ def test_a_bad_request_is_refused_by_name(page, given, code, words):
 
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("relaxed", [True, False])
-def test_every_binary_gives_the_engines_text(browser, own_site, engine, threads, relaxed):
+def test_every_binary_gives_the_engines_text(tab, own_site, engine, threads, relaxed):
     if not relaxed:
         worker = own_site / "runtime/worker.js"
         worker.write_bytes(_WITHOUT_RELAXED_SIMD.encode() + worker.read_bytes())
-    with serving(own_site, threads > 1) as host, opened(browser, host.url + "blank.html") as page:
+    with blank_page_of(tab, own_site, isolates=threads > 1) as page:
         info = start(page, threads=2) if threads > 1 else start(page)
         assert (info["threads"], info["relaxedSimd"]) == (threads, relaxed)
         assert text_of(chat(page, seed=5)) == engines_text(engine, seed=5)
@@ -225,16 +240,14 @@ def test_every_binary_gives_the_engines_text(browser, own_site, engine, threads,
     ],
     ids=["only parts", "no system role", "opens thoughts"],
 )
-def test_a_template_gets_the_messages_that_the_engine_gives_it(
-    browser, own_site, tiny_copy, template
-):
+def test_a_template_gets_the_messages_that_the_engine_gives_it(tab, own_site, tiny_copy, template):
     settings = json.loads((own_site / MANIFEST).read_bytes())["chat"]
     edit_json(own_site / MANIFEST, chat=settings | {"templates": {"default": template}})
     edit_json(tiny_copy / "tokenizer_config.json", chat_template=template)
     messages = [{"role": "developer", "content": "Be brief."}, *HELLO]
     with quiet_engine(tiny_copy) as engine:
         expected = engines_reply(engine, messages, seed=2).choices[0].message
-    with serving(own_site) as host, opened(browser, host.url + "blank.html") as page:
+    with blank_page_of(tab, own_site) as page:
         start(page)
         message = chat(page, messages, seed=2)["choices"][0]["message"]
     assert message["content"] == (expected.content or "")
@@ -242,14 +255,11 @@ def test_a_template_gets_the_messages_that_the_engine_gives_it(
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_embeddings_are_the_engines(browser, family_folder, package_of, device):
+def test_embeddings_are_the_engines(tab, family_folder, package_of, device):
     folder, texts = family_folder("bert"), ["Hello there", "A second, longer text."]
     with quiet_engine(folder) as engine:
         expected = engine.embeddings.create(input=texts)
-    with (
-        serving(package_of(folder, "--target", "web")) as host,
-        opened(browser, host.url + "blank.html") as page,
-    ):
+    with blank_page_of(tab, package_of(folder, "--target", "web")) as page:
         info = start(page, device=device)
         assert info.get("device") == device, info
         reply = page.evaluate("(input) => engine.embeddings.create({ input })", texts)
@@ -319,7 +329,7 @@ def test_too_little_memory_shows_before_any_weights_are_fetched(browser, smol_fo
     assert not [name for name, _ in host.requests if name.startswith("weights")]
 
 
-def test_a_later_package_asks_for_a_later_runtime(browser, own_site):
+def test_a_later_package_asks_for_a_later_runtime(tab, own_site):
     edit_json(own_site / MANIFEST, version=2)
-    with serving(own_site) as host, opened(browser, host.url + "blank.html") as page:
+    with blank_page_of(tab, own_site) as page:
         assert "Update the runtime" in start(page)["message"]

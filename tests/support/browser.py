@@ -13,10 +13,9 @@ _FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    "--disable-gpu",
-    "--disable-software-rasterizer",
     "--force-prefers-reduced-motion",
 ]
+_WITHOUT_GPU = ["--disable-gpu", "--disable-software-rasterizer"]
 _PATIENCE_MS = 60_000
 _WEB = Path(__file__).parents[2] / "web"
 _CLEAR_STORAGE = """async () => {
@@ -40,7 +39,8 @@ def chromium(*flags):
     assert program, "The web page's tests need chromium on PATH."
     expect.set_options(timeout=_PATIENCE_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*_FLAGS, *flags])
+        gpu = [] if "--enable-unsafe-webgpu" in flags else _WITHOUT_GPU
+        yield playwright.chromium.launch(executable_path=program, args=[*_FLAGS, *gpu, *flags])
 
 
 @contextlib.contextmanager
