@@ -162,3 +162,15 @@ def test_the_models_search_gives_way_to_an_option_and_a_requests_is_refused(
             engine.completions.create(**options, num_beams=3)
         with pytest.raises(BadRequestError, match="length_penalty needs a beam search"):
             engine.completions.create(**options, length_penalty=2)
+
+
+def test_several_prompts_search_apart_and_their_beams_are_bounded(family_folder):
+    prompts, options = [PROMPT, PROMPT[3:], PROMPT], {"num_beams": 3, "n": 2, "max_tokens": 8}
+    with quiet_engine(family_folder("t5"), max_num_sequence=4) as engine:
+        create = engine.completions.create
+        alone = [one.text for prompt in prompts for one in create(prompt=prompt, **options).choices]
+        assert [one.text for one in create(prompt=prompts, **options).choices] == alone
+        for penalty in (-10, 10):
+            assert create(prompt=PROMPT, length_penalty=penalty, **options).choices
+        with pytest.raises(BadRequestError, match="num_beams times the number of prompts"):
+            create(prompt=[PROMPT] * 65, num_beams=16)

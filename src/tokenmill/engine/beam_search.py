@@ -5,6 +5,7 @@ computes one beam's next row and then moves on to another through the prefix cac
 goes on, with the same result, however few of its sequences find room in the batch.
 """
 
+import heapq
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -58,8 +59,13 @@ class _OpenBeam:
         """Adjustments only lower scores, so the best tokens are among so many of the likeliest."""
         params = self.params
         assert params.beams is not None
-        count = params.beams.width + len(params.stop_tokens) + len(self.adjustments)
+        count = self._most_children + len(self.adjustments)
         return min(max(count, params.top_logprobs or 0), params.beams.vocabulary_size)
+
+    @property
+    def _most_children(self) -> int:
+        assert self.params.beams is not None
+        return self.params.beams.width + len(self.params.stop_tokens)
 
     def sampling(self, position: int) -> RowSampling:
         forced = self.processors.forced_tokens
@@ -77,8 +83,9 @@ class _OpenBeam:
                 if token in scores:
                     scores[token] = scores[token] * penalty + bias
         beam, alternatives = self.beam, likeliest[: self.params.top_logprobs or 0]
-        for token, score in scores.items():
-            if score > -math.inf:
+        # A penalty over a long prompt gives thousands of candidates, of which few can go on.
+        for token in heapq.nlargest(self._most_children, scores, key=scores.__getitem__):
+            if (score := scores[token]) > -math.inf:
                 row = [(token, logprobs[token]), *alternatives]
                 yield Beam(beam, row, beam.length + 1, beam.score + score)
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokenmill.contracts import limits
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.request import BeamParams, SamplingParams
-from tokenmill.frontend.request import Request
+from tokenmill.frontend.request import Completions, Request
 
 
 def beam_params(
@@ -24,6 +25,11 @@ def beam_params(
     if width > 1 and obstacle is None:
         if sampling.max_tokens == 0:
             return None
+        # The model's own width is the server's choice, and must not make it refuse a batch.
+        prompts = len(request.input.prompts) if isinstance(request.input, Completions) else 1
+        if "num_beams" in asked and prompts * width > limits.MAX_SEQUENCES:
+            problem = f" times the number of prompts may be at most {limits.MAX_SEQUENCES}."
+            raise BadRequestError.at("num_beams", problem)
         penalty, early = options.get("length_penalty", 1.0), options.get("early_stopping", False)
         return BeamParams(width, penalty, early, vocabulary_size)
     if width > 1 and "num_beams" in asked:
