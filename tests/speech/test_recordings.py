@@ -3,7 +3,9 @@
 import contextlib
 import io
 import tracemalloc
+import wave
 
+import av
 import numpy as np
 import pytest
 import transformers
@@ -61,9 +63,73 @@ def test_faults_are_named(speech):
         (flac[: len(flac) // 2], "damaged: it ends after"),
         (floats[:-400] + np.full(100, np.nan, np.float32).tobytes(), "not finite"),
         (as_wav(speech, rate=1), "only 1 samples a second"),
+        (as_wav(speech, rate=100_000_007), "claims 100000007 samples a second"),
+        (as_wav(speech[:4000]) + speech.tobytes(), "ends after 0.2 s, but it goes on"),
+        (as_wav(speech) * 2, "but it goes on"),
     ]:
         with pytest.raises(BadRequestError, match=cause):
             decoded(content)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        ("mp3", "libmp3lame"),
+        ("adts", "aac"),
+        ("ogg", "libopus", 48_000),
+        ("webm", "libopus", 48_000),
+    ],
+    ids=str,
+)
+def test_damage_in_the_middle_loses_no_words_silently(speech, form):
+    whole = encoded(np.tile(speech, 2), *form)
+    third = len(whole) // 3
+    for junk in (bytes(third), np.random.default_rng(0).bytes(third)):
+        with pytest.raises(BadRequestError, match="is damaged"):
+            decoded(whole[:third] + junk + whole[2 * third :])
+    assert len(decoded(whole[: 2 * third])) / 16_000 > len(speech) / RATE
+
+
+def test_pictures_in_tags_are_no_damage(speech):
+    picture = np.random.default_rng(0).bytes(2**17)
+    tag = b"ID3\3\0\0" + bytes([0, 8, 0, 0]) + picture
+    mp3, wav = encoded(speech, "mp3", "libmp3lame", id3v2_version="0"), as_wav(speech)
+    assert len(decoded((tag + mp3) * 2)) / 16_000 == pytest.approx(2 * len(speech) / RATE, abs=0.5)
+    for ending in (tag, b"id3 " + len(tag).to_bytes(4, "little") + tag, bytes(2**17)):
+        assert len(decoded(wav + ending)) == len(decoded(wav))
+
+
+@pytest.mark.parametrize("container", ["matroska", "webm"])
+def test_a_pause_without_packets_and_a_longer_picture_track_are_no_damage(speech, container):
+    content, source = io.BytesIO(), encoded(speech, "webm", "libopus", 48_000)
+    with av.open(io.BytesIO(source)) as given, av.open(content, "w", container) as file:
+        sound = file.add_stream_from_template(given.streams.audio[0])
+        if container == "matroska":
+            video = file.add_stream("mjpeg", 2, width=64, height=64, pix_fmt="yuvj420p")
+            noise = np.random.default_rng(0).integers(0, 256, (20, 64, 64, 3), np.uint8)
+            for picture in noise:
+                file.mux(video.encode(av.VideoFrame.from_ndarray(picture)))
+        for packet in (one for one in given.demux() if one.size):
+            packet.pts = packet.dts = packet.pts + (3000 if packet.pts > 1000 else 0)
+            packet.stream = sound
+            file.mux(packet)
+    assert len(decoded(content.getvalue())) == pytest.approx(len(decoded(source)), abs=800)
+
+
+def test_channels_in_opposite_phase_do_not_cancel(speech):
+    content = io.BytesIO()
+    with wave.open(content, "wb") as file:
+        file.setparams((2, 2, RATE, 0, "NONE", ""))
+        file.writeframes(np.stack([speech, -speech], axis=1).tobytes())
+    np.testing.assert_allclose(decoded(content.getvalue()), decoded(as_wav(speech)), atol=1e-4)
+
+
+def test_a_guessed_length_refuses_nothing(speech):
+    """The first frames are silent and small, so FFmpeg takes the file for far longer."""
+    content = encoded(np.concatenate([np.zeros(2 * RATE, np.int16), speech]), "adts", "aac")
+    check_audio_length(io.BytesIO(content), 7)
+    with pytest.raises(BadRequestError, match="longer than the limit"):
+        check_audio_length(io.BytesIO(content), 5)
 
 
 @pytest.mark.slow

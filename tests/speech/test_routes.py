@@ -101,6 +101,15 @@ def test_refusals_name_their_cause(server, english, monkeypatch, options, messag
         server.client.audio.transcriptions.create(**{"model": "random", "file": english} | options)
 
 
+def test_openais_names_mean_the_only_speech_model(server, family_folder, tiny, english):
+    with pytest.raises(openai.NotFoundError, match="real"):
+        server.client.audio.transcriptions.create(model="whisper-1", file=english)
+    speech = {"name": "speech", "model": str(family_folder("whisper"))}
+    with server_in_thread([{"name": "text", "model": str(tiny)}, speech]) as own:
+        create, file = own.client.audio.transcriptions.create, english[:40_000]
+        assert create(model="whisper-1", file=file) == create(model="speech", file=file)
+
+
 def test_forms_that_are_not_whole(server, english):
     assert "multipart" in server.http.post(ROUTE, json={"model": "random"}).text
     assert server.http.post(ROUTE, files={"audio": b"x"}).json()["error"]["param"] == "file"

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -175,6 +176,13 @@ def test_the_command_and_a_converted_model(folder, recording, tmp_path, capsys):
     assert (tmp_path / "out" / "good.srt").read_text("utf-8").startswith("1\n00:00:00,")
     with pytest.raises(ConfigError, match="good.srt exists"):
         tokenmill(*command)
+
+
+def test_a_missing_extra_is_named_before_a_model_is_sought(recording, tmp_path, monkeypatch):
+    (file := tmp_path / "a.wav").write_bytes(recording)
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(BadRequestError, match=r"tokenmill\[audio\]"):
+        tokenmill("transcribe", file, "-m", tmp_path / "absent")
 
 
 @pytest.mark.slow

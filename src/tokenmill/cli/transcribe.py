@@ -1,5 +1,6 @@
 """`tokenmill transcribe`"""
 
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -57,11 +58,15 @@ def transcribe(
     for file in files:
         if file != _STANDARD_INPUT and (file.is_dir() or not file.exists()):
             raise ConfigError(f"{file} is not a file.")
+        if file != _STANDARD_INPUT and not os.access(file, os.R_OK):
+            raise ConfigError(f"You have no permission to read {file}.")
     if output_dir is None and len(files) > 1 and format in ("srt", "vtt"):
         raise ConfigError("Each recording needs a file of subtitles. Give --output-dir.")
-    targets = _targets(files, output_dir, _ENDINGS[format], force)
     from tokenmill.api.sync_engine import Engine
+    from tokenmill.media.audio import require_decoder
 
+    require_decoder()  # Before a model is downloaded.
+    targets = _targets(files, output_dir, _ENDINGS[format], force)
     config = EngineConfig(**flags.engine_fields({}, overrides, mode="interactive"))
     options = {"language": language, "prompt": prompt, "temperature": temperature}
     has_failed = False
@@ -71,7 +76,7 @@ def transcribe(
             if target is None and len(files) > 1 and format == "text":
                 print(f"== {file} ==")
             try:
-                _transcribe_one(calls, file, target, format, options)
+                _transcribe_one(calls, file, target, format, options, force)
             except BadRequestError as error:
                 if error.param != "file":
                     raise
@@ -101,7 +106,12 @@ def _targets(files: list[Path], folder: Path | None, ending: str, force: bool) -
 
 
 def _transcribe_one(
-    calls: "Transcriptions", file: Path, target: Path | None, format: str, options: dict[str, Any]
+    calls: "Transcriptions",
+    file: Path,
+    target: Path | None,
+    format: str,
+    options: dict[str, Any],
+    force: bool,
 ) -> None:
     from tokenmill.system.progress import progress_bar
 
@@ -125,5 +135,7 @@ def _transcribe_one(
     if target is None:
         print(text, end="", flush=True)
     else:
-        target.write_text(text, "utf-8")
+        # A file may have come meanwhile, or have a name that this disk takes for the same.
+        with target.open("w" if force else "x", encoding="utf-8") as saved:
+            saved.write(text)
         print(f"Saved in {target}", file=sys.stderr)

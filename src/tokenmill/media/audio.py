@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from itertools import groupby
 from typing import IO, TYPE_CHECKING
 
@@ -9,9 +10,10 @@ import numpy as np
 
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.ir.arrays import F32
+from tokenmill.media.audio_damage import checked_frames, damaged
 
 if TYPE_CHECKING:
-    from av import AudioFrame, AudioStream
+    from av import AudioFrame
     from av.container import InputContainer
 
 SAMPLE_RATE = 16_000
@@ -23,11 +25,11 @@ _OPTIONS = {
     "protocol_whitelist": "none",
     "max_size": "65536",  # Of a WAV packet. Small ones cost more time in Python than in FFmpeg.
 }
-# The containers that state their exact length. Others estimate it, or leave it out.
-_WITH_EXACT_LENGTH = ("flac", "mov")
-# Tags and cut frames at the ends of an MP3 file do not decode, and players pass over them.
-_MOST_LOST_SECONDS = 0.5
-_LOWEST_RATE = 1000
+# FFmpeg may guess their length from the first frames' bit rate, and be several times too high.
+_WITH_GUESSED_LENGTH = ("mp3", "aac")
+# The resampler's filter grows with the rate, to gigabytes for a damaged header.
+_LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
+_LEAST_CORRELATION = -0.5
 _BLOCK_SAMPLES = 10 * SAMPLE_RATE
 
 
@@ -39,39 +41,40 @@ def decode_audio(file: IO[bytes], most_seconds: float | None = None) -> Iterator
         stream, samples = container.streams.audio[0], 0
         if stream.codec_context is None:
             raise BadRequestError.at("file", " has sound in a codec that cannot be decoded.")
-        stated = float((stream.duration or 0) * (stream.time_base or 0))
-        for block in _resampled(_frames(container, stream)):
+        for block in _resampled(checked_frames(file, container, stream)):
             samples += len(block)
-            _check_length(samples / SAMPLE_RATE, most_seconds)
-            if not np.abs(block).max() < 1e6:
-                raise _damaged("it has samples that are not finite, or far out of range")
+            if most_seconds is not None and samples > most_seconds * SAMPLE_RATE:
+                raise _too_long(most_seconds)
             yield block
-        is_exact = container.format.name.partition(",")[0] in _WITH_EXACT_LENGTH
-        if is_exact and (seconds := samples / SAMPLE_RATE) < stated - _MOST_LOST_SECONDS:
-            raise _damaged(f"it ends after {seconds:.1f} of its {stated:.1f} seconds")
 
 
 def check_audio_length(file: IO[bytes], most_seconds: float) -> None:
     """Refuses a recording that is too long by its packets' times, without decoding any."""
     with _opened(file) as container:
         for stream in container.streams.audio[:1]:
-            if container.duration:
-                _check_length(container.duration / 1e6, most_seconds)
+            stated = (container.duration or 0) / 1e6  # A browser's recorder writes none.
+            if 0 < stated <= most_seconds:
                 return
-            ticks = 0  # A browser's recorder writes no duration.
+            if stated and container.format.name not in _WITH_GUESSED_LENGTH:
+                raise _too_long(most_seconds)
+            ticks = 0
             most_ticks = int(most_seconds / (stream.time_base or 1))
             for packet in container.demux(stream):
                 if (ticks := ticks + (packet.duration or 0)) > most_ticks:
                     raise _too_long(most_seconds)
 
 
+def require_decoder() -> None:
+    if find_spec("av") is None:
+        problem = "Decoding audio needs PyAV. Run: pip install 'tokenmill[audio]'"
+        raise BadRequestError(problem, "file")
+
+
 @contextmanager
 def _opened(file: IO[bytes]) -> Iterator["InputContainer"]:
-    try:
-        import av
-    except ImportError:
-        problem = "Decoding audio needs PyAV. Run: pip install 'tokenmill[audio]'"
-        raise BadRequestError(problem, "file") from None
+    require_decoder()
+    import av
+
     file.seek(0)
     if not file.read(1):
         raise BadRequestError.at("file", " is empty.")
@@ -87,7 +90,7 @@ def _opened(file: IO[bytes]) -> Iterator["InputContainer"]:
         with container:
             yield container
     except av.FFmpegError as error:
-        raise _damaged(str(error.strerror).lower()) from None
+        raise damaged(str(error.strerror).lower()) from None
 
 
 class _Unnamed:
@@ -104,22 +107,8 @@ class _Unnamed:
             return -1
 
 
-def _frames(container: "InputContainer", stream: "AudioStream") -> Iterator["AudioFrame"]:
-    from av import InvalidDataError
-
-    lost_seconds = 0.0
-    for packet in container.demux(stream):
-        try:
-            yield from stream.decode(packet)
-        except InvalidDataError:
-            lost_seconds += float((packet.duration or 0) * packet.time_base) or 0.02
-            if lost_seconds > _MOST_LOST_SECONDS:
-                seconds = float((packet.pts or 0) * packet.time_base)
-                raise _damaged(f"its sound cannot be decoded near {seconds:.1f} s") from None
-
-
 def _resampled(frames: Iterator["AudioFrame"]) -> Iterator[F32]:
-    """The mean of the channels. Files that were joined may change their form on the way."""
+    """Mono blocks. Files that were joined may change their form on the way."""
     from av import AudioResampler
 
     def form(frame: "AudioFrame") -> tuple[int, str, str]:
@@ -128,11 +117,13 @@ def _resampled(frames: Iterator["AudioFrame"]) -> Iterator[F32]:
     def mono(blocks: list["AudioFrame"]) -> Iterator[F32]:
         for block in blocks:
             channels = block.to_ndarray().reshape(block.samples, -1).T
-            yield np.ascontiguousarray(channels).mean(axis=0, dtype=np.float32)
+            yield _mixed(np.ascontiguousarray(channels, np.float32))
 
     for (rate, _, _), run in groupby(frames, form):
         if rate < _LOWEST_RATE:
-            raise _damaged(f"it has only {rate} samples a second")
+            raise damaged(f"it has only {rate} samples a second")
+        if rate > _HIGHEST_RATE:
+            raise damaged(f"it claims {rate} samples a second, and the limit is {_HIGHEST_RATE}")
         resampler = AudioResampler("flt", rate=SAMPLE_RATE, frame_size=_BLOCK_SAMPLES)
         for frame in run:
             frame.pts = None
@@ -140,9 +131,18 @@ def _resampled(frames: Iterator["AudioFrame"]) -> Iterator[F32]:
         yield from mono(resampler.resample(None))
 
 
-def _check_length(seconds: float, most_seconds: float | None) -> None:
-    if most_seconds is not None and seconds > most_seconds:
-        raise _too_long(most_seconds)
+def _mixed(channels: F32) -> F32:
+    """Their mean. One that is opposite in phase to the first is inverted, or both would cancel."""
+    if not np.abs(channels).max() < 1e6:
+        raise damaged("it has samples that are not finite, or far out of range")
+    if len(channels) > 1:
+        centred = channels - channels.mean(axis=1, keepdims=True)
+        norms = np.sqrt(np.einsum("ct,ct->c", centred, centred))
+        products = np.einsum("ct,t->c", centred, centred[0])
+        is_opposite = products < _LEAST_CORRELATION * norms * norms[0]
+        channels = np.where(is_opposite[:, None], -channels, channels)
+    mean: F32 = channels.mean(axis=0, dtype=np.float32)
+    return mean
 
 
 def _too_long(most_seconds: float) -> BadRequestError:
@@ -151,7 +151,3 @@ def _too_long(most_seconds: float) -> BadRequestError:
         "Send it in parts, or use `tokenmill transcribe`, which has no limit."
     )
     return BadRequestError.at("file", problem)
-
-
-def _damaged(cause: str) -> BadRequestError:
-    return BadRequestError.at("file", f" is damaged: {cause}.")

@@ -4,7 +4,7 @@ import asyncio
 import json
 import tempfile
 from collections.abc import AsyncGenerator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import IO, Any
@@ -21,8 +21,9 @@ from tokenmill.api.openai.audio import (
     TranscriptWriter,
     transcription_request,
 )
+from tokenmill.catalog.summary import describe
 from tokenmill.contracts import limits
-from tokenmill.contracts.errors import BadRequestError
+from tokenmill.contracts.errors import BadRequestError, TokenmillError
 from tokenmill.frontend.events import Event
 from tokenmill.frontend.validation import adapter_of, validate
 from tokenmill.server.bodies import Json, json_response, report_ignored, split_known
@@ -30,11 +31,14 @@ from tokenmill.server.errors import ApiError, openai_body
 from tokenmill.server.event_stream import EventStream, sse, with_failure
 from tokenmill.server.middleware.request_log import note
 from tokenmill.server.openapi import described
+from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.service import CallerService, ReplyStream, ServedModel, service_of
 from tokenmill.server.uploads import Upload
 
 router = APIRouter()
 
+# Many programs always ask for one of these.
+_OPENAI_MODELS = ("whisper-1", "gpt-4o-transcribe", "gpt-4o-mini-transcribe")
 # Fields of OpenAI and of other servers that would change the result, with their value when off.
 _UNSUPPORTED = {
     "include": "",
@@ -132,7 +136,28 @@ async def _find_model(service: CallerService, name: str | None) -> ServedModel:
         return service.model(name)
     except ApiError:
         await service.models.rescan()
+    try:
         return service.model(name)
+    except ApiError:
+        if name not in _OPENAI_MODELS:
+            raise
+        if len(names := await asyncio.to_thread(_speech_models, service.models)) != 1:
+            raise
+        return service.model(names[0])
+
+
+def _speech_models(models: ModelRegistry) -> list[str]:
+    """Those that are known to be one without a download or a load."""
+    names = []
+    for name in list(models.entries):
+        if (facts := models.facts.get(name)) is not None:
+            if facts.use == "transcribe":
+                names.append(name)
+        elif (stored := models.stored_model(name)) is not None:
+            with suppress(TokenmillError, OSError):  # The model's own load reports that.
+                if describe(stored).family == "whisper":
+                    names.append(name)
+    return names
 
 
 def _whole(
