@@ -14,10 +14,10 @@ case $target in
   *-macos*) system=Darwin compiler="$clang -c" prefix="$zig " ;;  # Nothing could run it.
 esac
 
-# CMake wants one program for each tool.
+# CMake wants one program for each tool. Zig knows Arm's processors only by name.
 mkdir -p "$build"
 tool() {
-  printf '#!/bin/sh\nexec %s "$@"\n' "$2" > "$build/$1"
+  printf '#!/usr/bin/env bash\nexec %s "${@/#-march=armv8.2-a/-mcpu=apple_m1}"\n' "$2" > "$build/$1"
   chmod +x "$build/$1"
 }
 tool c++ "$compiler"

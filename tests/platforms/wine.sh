@@ -18,6 +18,7 @@ print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
     --requirement "$build/requirements.txt" 'numpy<2' colorama pytest pytest-timeout
   x86_64-w64-mingw32-gcc-posix -shared tests/platforms/bcryptprimitives.c -ladvapi32 \
     -o "$windows/bcryptprimitives.dll"
+  rm "$windows/DLLs/_wmi.pyd"  # Wine 8 aborts in it, and Python can do without.
   touch "$windows/.complete"
 fi
 
@@ -34,6 +35,8 @@ printf 'Name: tokenmill\nVersion: 0\n' > "$packages/tokenmill-0.dist-info/METADA
   -o "$packages/tokenmill/native/_native.pyd"
 
 export WINEPATH=$windows/Library/bin LANG=C.UTF-8 OPENBLAS_NUM_THREADS=1
+# As on Windows without its developer mode. A socket there takes no timeout of many years.
+export HF_HUB_DISABLE_SYMLINKS=1 HF_HUB_ETAG_TIMEOUT=60
 # The namespace has no route out.
 unshare --map-root-user --net sh -c 'ip link set lo up && "$@" < /dev/null 2>&1' sh \
   wine "$windows/python.exe" -m pytest --noconftest -m '' "${@:-tests/platforms}" | cat

@@ -13,7 +13,8 @@ class BatchTable:
     """For one state group. 256 sequences of 131,072 tokens take 8 MB."""
 
     def __init__(self) -> None:
-        self._array = np.zeros((0, 0), np.int32)
+        # A copy from the tables needs C's `int`, and on Windows np.int32 is its `long`.
+        self._array = np.zeros((0, 0), np.intc)
         self._versions: list[int] = []
         self._lengths: list[int] = []
 
@@ -32,7 +33,7 @@ class BatchTable:
         width = -(-pages // step) * step
         if rows > len(self._array) or width != self._array.shape[1]:
             rows = 1 << (rows - 1).bit_length()
-            self._array = np.zeros((rows, width), np.int32)
+            self._array = np.zeros((rows, width), np.intc)
             self._versions, self._lengths = [-1] * rows, [0] * rows
 
     def _write(self, row: int, table: BlockTable) -> None:

@@ -3,17 +3,22 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from tokenmill.system.terminal import wait_for_end_of_input
 
-if TYPE_CHECKING:
-    from multiprocessing.connection import Connection
+
+class Link(Protocol):
+    """A connection of `multiprocessing`, whose class differs between systems."""
+
+    def send(self, message: Any, /) -> None: ...
+    def recv(self) -> Any: ...
+    def poll(self, seconds: float, /) -> bool: ...
+    def close(self) -> None: ...
 
 
 def module_command(module: str) -> list[str]:
@@ -34,35 +39,34 @@ def start_apart(module: str, stdin: int = subprocess.PIPE) -> "subprocess.Popen[
     return subprocess.Popen(module_command(module), stdin=stdin, start_new_session=True)
 
 
-def start_linked(module: str) -> "tuple[subprocess.Popen[bytes], Connection[Any, Any]]":
+def start_linked(module: str) -> "tuple[subprocess.Popen[bytes], Link]":
     """As `start_apart`, with a connection whose other end the module gets from `link_to_parent`."""
-    from multiprocessing.connection import Connection
+    from multiprocessing import connection
 
-    ours, theirs = socket.socketpair()
-    for end in (ours, theirs):
-        end.setblocking(True)  # Whatever default timeout the host program has set.
+    ours, theirs = connection.Pipe()
     with theirs:
-        if sys.platform == "win32":  # A socket cannot be standard input there.
-            theirs.set_inheritable(True)
+        if sys.platform == "win32":  # There such a pipe cannot be standard input.
+            handle = theirs.fileno()
+            os.set_handle_inheritable(handle, True)
             process = subprocess.Popen(
-                [*module_command(module), str(theirs.fileno())],
+                [*module_command(module), str(handle)],
                 stdin=subprocess.PIPE,
-                startupinfo=subprocess.STARTUPINFO(
-                    lpAttributeList={"handle_list": [theirs.fileno()]}
-                ),
+                startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]}),
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
             )
         else:
             process = start_apart(module, theirs.fileno())
-    return process, Connection(ours.detach())
+    return process, ours
 
 
-def link_to_parent() -> "Connection[Any, Any]":
+def link_to_parent() -> Link:
     """This process then also ends with its parent, even if its main thread hangs in a driver."""
-    from multiprocessing.connection import Connection
+    from multiprocessing import connection
 
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    return Connection(int(sys.argv[1]) if sys.platform == "win32" else 0)
+    if sys.platform == "win32":
+        return connection.PipeConnection(int(sys.argv[1]))
+    return connection.Connection(0)
 
 
 def _end_with_parent() -> None:

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any
 
 from tokenmill.backends.wgpu.backend import WgpuBackend
@@ -12,13 +11,13 @@ from tokenmill.contracts.errors import EngineDeadError, TokenmillError
 from tokenmill.ir.arrays import F32
 from tokenmill.quant.formats import Matrix
 from tokenmill.system.out_of_memory import is_out_of_memory, out_of_memory_message
-from tokenmill.system.processes import link_to_parent
+from tokenmill.system.processes import Link, link_to_parent
 
 
 class _ParentsWeights:
     description = "the parent's weights"
 
-    def __init__(self, parent: Connection) -> None:
+    def __init__(self, parent: Link) -> None:
         self._parent = parent
 
     def digest(self) -> None:
@@ -72,7 +71,7 @@ class _Calls:
         self._kept[number]()
 
 
-def serve(parent: Connection) -> None:
+def serve(parent: Link) -> None:
     """Any failure ends it, since the device is then in doubt."""
     try:
         kind, index, plan, capacity = parent.recv()

@@ -1,6 +1,6 @@
 """Runs a WebGPU executor in a child process, because wgpu aborts the one that loses its device.
 
-The two talk over a socket pair that no other process can reach.
+The two talk over a connection that no other process can reach.
 """
 
 import itertools
@@ -8,7 +8,6 @@ import subprocess
 import weakref
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
 from typing import Any
 
 from tokenmill.backends.wgpu.backend import WgpuBackend
@@ -19,7 +18,7 @@ from tokenmill.contracts.errors import EngineDeadError, ModelLoadError
 from tokenmill.contracts.sampling import Records, SamplingMetadata
 from tokenmill.ir.arrays import F32
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.system.processes import start_linked
+from tokenmill.system.processes import Link, start_linked
 
 
 class IsolatedBackend(WgpuBackend):
@@ -122,7 +121,7 @@ class _IsolatedExecutor:
         return answer
 
 
-def _end(process: "subprocess.Popen[bytes]", connection: Connection) -> None:
+def _end(process: "subprocess.Popen[bytes]", connection: Link) -> None:
     process.kill()
     process.wait()
     connection.close()
