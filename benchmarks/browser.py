@@ -30,6 +30,7 @@ _FLAGS = [
     "--disable-component-update",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_WARM_UP_WORDS = 8
 _WORDS = ["the", "river", "turns", "a", "wheel", "and", "grain", "falls", "into", "sacks"]
 _LOAD = """async ({ threads, context }) => {
   const { createEngine } = await import("./site/runtime/index.js");
@@ -81,7 +82,7 @@ def lay_out(folder: Path, model: str, site: Path | None) -> None:
 
 def new_messages(words: int) -> list[dict[str, str]]:
     """The first message differs from its start, so that almost no prefix is cached."""
-    text = " ".join([str(random.random())[2:], *random.choices(_WORDS, k=words)])
+    text = " ".join([str(random.randrange(10_000)), *random.choices(_WORDS, k=words)])
     return [{"role": "system", "content": text}, {"role": "user", "content": "Go on."}]
 
 
@@ -118,8 +119,8 @@ def report(rates: dict[str, list[Rates]]) -> None:
 
 def measure(page: Page, native: Engine, arguments: argparse.Namespace) -> dict[str, list[Rates]]:
     rates: dict[str, list[Rates]] = {"tokenmill": [], "wllama": [], "native AVX2": []}
-    for _ in range(1 + arguments.rounds):
-        messages = new_messages(arguments.prefill)
+    for words in [_WARM_UP_WORDS] + [arguments.prefill] * arguments.rounds:
+        messages = new_messages(words)
         for name in ("tokenmill", "wllama"):
             rates[name].append(in_browser(page, name, messages, arguments.decode))
         rates["native AVX2"].append(natively(native, messages, arguments.decode))
@@ -132,8 +133,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--site", type=Path, help="a package of that model, with -q q4")
     parser.add_argument("--threads", type=int, default=host.thread_budget().count)
-    parser.add_argument("--prefill", type=int, default=256, help="words of the prompt")
-    parser.add_argument("--decode", type=int, default=48)
+    parser.add_argument("--prefill", type=int, default=128, help="words of the prompt")
+    parser.add_argument("--decode", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
