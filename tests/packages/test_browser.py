@@ -132,6 +132,35 @@ def test_smollm2_answers_with_the_engines_words_and_again_offline(browser, smol_
         expect_messages(page, question, words)
 
 
+def test_webgpu_gives_the_engines_text_and_again_offline(browser, site, engine):
+    words = engines_text(engine, temperature=0, max_tokens=4)
+    with serving(site) as host, opened(browser, host.url + "blank.html") as page:
+        page.goto(host.url + "?device=webgpu")
+        expect(page.get_by_role("banner")).to_contain_text("GPU")
+        go_offline(page, host)
+        assert start(page, device="webgpu").get("device") == "webgpu"
+        assert text_of(chat(page, temperature=0, max_tokens=4)) == words
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_smollm2_answers_with_the_engines_words_on_webgpu(browser, smol_folder, package_of):
+    """The software adapter is slow, so a short system prompt replaces the template's own."""
+    messages = [
+        {"role": "system", "content": "Answer."},
+        {"role": "user", "content": "What is the capital of France?"},
+    ]
+    with quiet_engine(smol_folder, quantization="q4") as engine:
+        words = engines_text(engine, messages, temperature=0)
+    assert "Paris" in words
+    with (
+        serving(smols_site(smol_folder, package_of)) as host,
+        opened(browser, host.url + "blank.html") as page,
+    ):
+        assert start(page, device="webgpu").get("device") == "webgpu"
+        assert text_of(chat(page, messages, temperature=0)) == words
+
+
 @pytest.mark.parametrize(
     "options",
     [
