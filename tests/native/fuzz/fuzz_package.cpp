@@ -145,7 +145,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (tokenmill_begin_open(file.data(), file.size(), &options, &model)) return 0;
   if (write_shards(model, weights(settings.wild_weights == 3))) {
     ++counts.opened;
-    counts.ran += run(model, kLengths[settings.chunk]);
+    if (run(model, kLengths[settings.chunk])) {
+      ++counts.ran;
+      note_runnable({reinterpret_cast<const char*>(data), size});
+    }
   }
   tokenmill_close(model);
   return 0;

@@ -10,6 +10,9 @@
 
 namespace fuzz {
 
+// Tells the mutator of an input that opened and ran.
+void note_runnable(std::string_view input);
+
 struct Field {
   std::string name;
   char type;

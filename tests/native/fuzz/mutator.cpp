@@ -112,10 +112,26 @@ class Mutator {
   std::minstd_rand random_;
 };
 
+// Refusals are quick and many, so they fill libFuzzer's corpus, and few of their mutants run. Half
+// of all mutants start from one of these instead. The first ones are the seeds, which stay.
+constexpr size_t kLastingInputs = 128, kRunnableInputs = 256;
+std::vector<std::string> runnable;
+
 }  // namespace
+
+void note_runnable(std::string_view input) {
+  static size_t count = 0;
+  if (runnable.size() < kRunnableInputs) return void(runnable.emplace_back(input));
+  runnable[kLastingInputs + count++ % (kRunnableInputs - kLastingInputs)] = input;
+}
+
 }  // namespace fuzz
 
 extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t most, unsigned seed) {
+  if (seed % 2 && !fuzz::runnable.empty()) {
+    const std::string& own = fuzz::runnable[seed / 2 % fuzz::runnable.size()];
+    size = own.copy(reinterpret_cast<char*>(data), most);
+  }
   if (size == 0) return LLVMFuzzerMutate(data, size, most);
   std::string_view rest(reinterpret_cast<const char*>(data) + 1, size - 1);
   std::vector<fuzz::Record> records = fuzz::take_records(rest);

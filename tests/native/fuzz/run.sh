@@ -9,7 +9,7 @@ cmake --build $build --parallel 2
 [ -d $build/corpus ] || "$python" -m tests.native.fuzz.seeds $build/corpus
 # Clang's sanitizers cannot place their shadow memory where addresses are very random.
 LLVM_PROFILE_FILE=$build/counts.profraw setarch --addr-no-randomize $build/fuzz_package \
-  -max_total_time="$seconds" -timeout=60 -entropic_scale_per_exec_time=1 -print_final_stats=1 \
+  -max_total_time="$seconds" -timeout=60 -mutate_depth=2 -print_final_stats=1 \
   -artifact_prefix=$build/ $build/corpus
 llvm-profdata merge $build/counts.profraw -o $build/counts.profdata
 llvm-cov report $build/fuzz_package -instr-profile=$build/counts.profdata
