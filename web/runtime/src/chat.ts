@@ -50,10 +50,8 @@ export class Chat {
     const prefilled = performance.now();
 
     const most = Math.min(sampling.max_tokens, info.contextWindow - prompt.length);
-    const [detokenizer, text] = [
-      new Detokenizer(tokenizer),
-      new ReplyText(rendered, sampling.stop),
-    ];
+    const text = new ReplyText(manifest.chat!, rendered, sampling.stop);
+    const detokenizer = new Detokenizer(tokenizer, text.delimiters);
     let [count, hasEnded] = [0, false];
     while (logits && count < most) {
       const token = library.sample(logits, Int32Array.from(this.tokens), count++, sampling);
@@ -62,8 +60,7 @@ export class Chat {
       if (hasEnded || text.hasStopped || count === most) break;
       logits = await this.feed([token], isCancelled);
     }
-    if (!text.hasStopped) yield { delta: text.add(detokenizer.rest()) };
-    yield { delta: text.finish() };
+    yield { delta: text.add(detokenizer.rest(), true) };
 
     let finish: FinishReason = logits ? "length" : "abort";
     if (hasEnded || text.hasStopped) finish = "stop";
@@ -73,7 +70,9 @@ export class Chat {
 
   private promptOf(rendered: string): number[] {
     const { manifest, tokenizer, info } = this.model;
-    const prompt = [...manifest.chat!.prefix_tokens, ...tokenizer.encode(rendered)];
+    const [prefix, written] = [manifest.chat!.prefix_tokens, tokenizer.encode(rendered)];
+    const hasPrefix = prefix.every((token, index) => token === written[index]);
+    const prompt = hasPrefix ? written : [...prefix, ...written];
     if (!prompt.length) refuse("The model's chat template makes no prompt of these messages.");
     if (prompt.length < info.contextWindow) return prompt;
     throw new EngineError(

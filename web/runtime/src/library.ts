@@ -36,6 +36,8 @@ const INITIAL_PAGES = 256; // INITIAL_MEMORY in wasm.js
 // A phone may refuse to reserve the 4 GiB that 32-bit addresses reach.
 const MAXIMUM_PAGES = [65536, 32768, 16384, 8192, 4096];
 const SAMPLING_BYTES = 56;
+// Emscripten would wait for ever for a download that stalls, or a thread that never starts.
+const LONGEST_LOAD_MS = 180_000;
 
 /** Validates a module whose one function applies the instruction to a vector of zeros. */
 function hasInstruction(opcode: number[]): boolean {
@@ -86,10 +88,20 @@ export class Library {
     }
     const [relaxed, threaded] = [hasInstruction(I32X4_RELAXED_TRUNC), threads > 1];
     const [binary, wasmMemory] = [binaryOf(relaxed, threaded), createMemory(threaded)];
-    try {
+    const instantiate = async () => {
       const { default: create } = await (threaded ? import("./threads.js") : import("./single.js"));
-      const settings = { wasmMemory, helpers: threads - 1, locateFile: () => binary.href };
-      return new Library(await create(settings), wasmMemory, threads, relaxed);
+      return create({ wasmMemory, helpers: threads - 1, locateFile: () => binary.href });
+    };
+    const timeout = new Promise<never>((_, reject) => {
+      setTimeout(reject, LONGEST_LOAD_MS, "it takes too long.");
+    });
+    try {
+      return new Library(
+        await Promise.race([instantiate(), timeout]),
+        wasmMemory,
+        threads,
+        relaxed,
+      );
     } catch (error) {
       throw new EngineError("download_failed", `${binary} cannot be loaded: ${messageOf(error)}`);
     }

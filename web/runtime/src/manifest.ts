@@ -4,7 +4,14 @@ import type { ChatMessage, SamplingOptions } from "./types.ts";
 export const MANIFEST = "tokenmill-package.json";
 export const VERSION = 1;
 
-export interface ChatSettings {
+/** What a model writes around its thoughts and its answer. */
+export interface ReplyForm {
+  /** With `is_message`, thoughts are a message of their own, so any prompt ends as `close` does. */
+  reasoning: { open: string; close: string; is_message: boolean };
+  answer: { opens: string[]; closes: string[] };
+}
+
+export interface ChatSettings extends ReplyForm {
   templates: Record<string, string>;
   variables: Record<string, unknown>;
   prefix_tokens: number[];

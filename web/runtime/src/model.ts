@@ -105,7 +105,8 @@ export async function loadModel(
   const wanted = options.contextWindow ?? manifest.context_tokens;
   const contextWindow = checkNumber(wanted, "contextWindow", windows);
   const { device, executor, library } = await open(files, options, contextWindow);
-  const tokenizer = new Tokenizer(await files.readJson(manifest.tokenizer));
+  const templates = Object.values(manifest.chat?.templates ?? {});
+  const tokenizer = new Tokenizer(await files.readJson(manifest.tokenizer), templates);
   await files.keep();
 
   const { name, task, parameters, formats } = manifest;

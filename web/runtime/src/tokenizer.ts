@@ -8,6 +8,7 @@ interface AddedToken {
 }
 export interface TokenizerJson {
   added_tokens: AddedToken[];
+  normalizer: unknown;
 }
 
 // Unicode reserves these two for a program's internal use.
@@ -15,12 +16,19 @@ const [OPEN, CLOSE] = ["\ufdd0", "\ufdd1"];
 const PLACEHOLDER = /\ufdd0(\d+)\ufdd1/g;
 // Tokens that give a chat structure although the tokenizer does not call them special.
 const MARKER = /^(<[|｜].+[|｜]>|[<[]\/?(think|tool|function)\w*[>\]])$/i;
+const BRACKETED = /^[<[◁]\S+[>\]▷]$/;
+const LOWERS_CASE = /"lowercase":true|"Lowercase"/;
 const REPLACEMENT = "\ufffd";
 
 function anyOf(texts: Iterable<string>): RegExp {
   const longestFirst = [...texts].sort((a, b) => b.length - a.length);
   const escaped = longestFirst.map((text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
   return new RegExp(escaped.join("|") || "(?!)", "g");
+}
+
+function isMarker(spelling: string, templates: string[]): boolean {
+  if (MARKER.test(spelling)) return true;
+  return BRACKETED.test(spelling) && templates.some((source) => source.includes(spelling));
 }
 
 export class Tokenizer {
@@ -32,11 +40,13 @@ export class Tokenizer {
   private readonly spellings = new Map<string, string>();
   private readonly hidden: string[];
   private readonly patterns: Record<"controls" | "guarded" | "aliases", RegExp>;
+  private readonly lowersCase: boolean;
 
-  constructor(json: TokenizerJson) {
+  constructor(json: TokenizerJson, templates: string[]) {
+    this.lowersCase = LOWERS_CASE.test(JSON.stringify(json.normalizer));
     const secret = crypto.randomUUID().replaceAll("-", "");
     const added_tokens = json.added_tokens.map((token) => {
-      if (!token.special && !MARKER.test(token.content)) return token;
+      if (!token.special && !isMarker(token.content, templates)) return token;
       const alias = `<${secret}${token.id}>`;
       this.aliases.set(token.content, alias);
       this.spellings.set(alias, token.content);
@@ -65,7 +75,9 @@ export class Tokenizer {
       (found) => this.aliases.get(found) ?? found,
     );
     const revealed = aliased.replace(PLACEHOLDER, (found, number) => this.hidden[number] ?? found);
-    return this.backend.encode(revealed.toWellFormed(), { add_special_tokens: false }).ids;
+    // JavaScript would lower a word's last sigma to its final form, and the reference does not.
+    const plain = this.lowersCase ? revealed.replaceAll("Σ", "σ") : revealed;
+    return this.backend.encode(plain.toWellFormed(), { add_special_tokens: false }).ids;
   }
 
   /** A model may have more logits than its tokenizer has tokens. Those have no text either. */
@@ -85,11 +97,20 @@ export class Tokenizer {
 export class Detokenizer {
   private context: number[] = [];
   private unsettled: number[] = [];
+  private readonly visible = new Set<number>();
 
-  constructor(private readonly tokenizer: Tokenizer) {}
+  /** Control tokens have no text, unless one of the `delimiters` spells them. */
+  constructor(
+    private readonly tokenizer: Tokenizer,
+    delimiters: string[],
+  ) {
+    for (const [spelling, token] of tokenizer.controls) {
+      if (delimiters.some((delimiter) => delimiter.includes(spelling))) this.visible.add(token);
+    }
+  }
 
   add(token: number): string {
-    if (this.tokenizer.isSilent(token)) return "";
+    if (this.tokenizer.isSilent(token) && !this.visible.has(token)) return "";
     this.unsettled.push(token);
     const piece = this.rest();
     if (piece.endsWith(REPLACEMENT)) return ""; // The last character may still be completed.

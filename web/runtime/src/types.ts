@@ -36,6 +36,7 @@ export interface EngineInfo {
 export interface ChatMessage {
   role: "system" | "developer" | "user" | "assistant";
   content: string | { type: "text"; text: string }[] | null;
+  name?: string;
   reasoning_content?: string;
 }
 

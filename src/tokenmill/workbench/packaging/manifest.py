@@ -1,10 +1,12 @@
 """The manifest's entries for the host, which turns text into tokens and back."""
 
 import math
+from dataclasses import asdict
 from typing import Any
 
 from tokenmill.frontend.encoder_inputs import Framing
 from tokenmill.ir.weights import count_parameters
+from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.workbench.packaging.model import PackagedModel
 from tokenmill.workbench.packaging.model_bin import embedding_size
 
@@ -29,24 +31,24 @@ def model_entries(model: PackagedModel) -> dict[str, Any]:
 def _chat(model: PackagedModel) -> dict[str, Any]:
     vocabulary, options = model.opened.checkpoint.vocabulary, model.options
     variables = {**vocabulary.named_tokens, **model.defaults.get("chat_template_kwargs", {})}
+    prefix = vocabulary.chat_prefix
+    if model.opened.plan.chat_needs_bos:
+        prefix = tuple(Framing(model.tokenizer).opening())
+    template = ChatTemplate(
+        vocabulary.chat_templates, variables, model.tokenizer, end_tokens=vocabulary.end_tokens
+    )
     return {
         "templates": dict(vocabulary.chat_templates),
         "variables": variables,
-        "prefix_tokens": _chat_prefix(model),
+        "prefix_tokens": list(prefix),
         "end_tokens": model.end_tokens,
         "end_strings": list(vocabulary.end_strings),
+        "reasoning": asdict(template.reasoning),
+        "answer": asdict(template.answer),
         "system": options.system,
         "messages": [dict(message) for message in options.messages],
         "reasoning_effort": options.reasoning_effort,
     }
-
-
-def _chat_prefix(model: PackagedModel) -> list[int]:
-    vocabulary = model.opened.checkpoint.vocabulary
-    writes_bos = "bos_token" in vocabulary.chat_templates.get("default", "")
-    if model.opened.plan.chat_needs_bos and not writes_bos:
-        return Framing(model.tokenizer).opening()
-    return list(vocabulary.chat_prefix)
 
 
 def _defaults(model: PackagedModel) -> dict[str, Any]:
