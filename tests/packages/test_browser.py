@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.support.checkpoints import HELLO, edit_json, quiet_engine
 
 MANIFEST = "tokenmill-package.json"
 SHARD = "weights-00000.bin"
+SAMPLES = Path(__file__).parents[1] / "compatibility/samples"
 DEVICES = ["wasm", "webgpu"]
 PHONE = {"viewport": {"width": 360, "height": 700}}
 _SOFTWARE_WEBGPU = "--enable-unsafe-webgpu"
@@ -34,6 +36,12 @@ _CHAT = """(request) =>
   engine.chat.completions.create(request).catch(({ code, message }) => ({ code, message }))"""
 _STREAM = """async (request) =>
   Array.fromAsync(await engine.chat.completions.create({ ...request, stream: true }))"""
+_UNTIL_UNREGISTERED = """async () => {
+  for (let tries = 0; await navigator.serviceWorker.getRegistration(); tries++) {
+    if (tries > 600) throw new Error("The service worker stays.");
+    await new Promise((resolve) => setTimeout(resolve, 100));
+  }
+}"""
 _WITHOUT_RELAXED_SIMD = """const validate = WebAssembly.validate;
 WebAssembly.validate = (module) => !module.join().includes("253,129,2") && validate(module);"""
 
@@ -281,6 +289,46 @@ def test_a_template_gets_the_messages_that_the_engine_gives_it(tab, own_site, ti
         message = chat(page, messages, seed=2)["choices"][0]["message"]
     assert message["content"] == (expected.content or "")
     assert message.get("reasoning_content") == expected.reasoning_content
+
+
+def test_a_prefix_comes_once_and_control_tokens_can_end_thoughts(tab, own_site):
+    def reply_with(opening):
+        template = opening + "{{ messages[0].content }}[open]"
+        edit_json(own_site / MANIFEST, chat=settings | {"templates": {"default": template}})
+        start(page)
+        return chat(page, temperature=0, max_tokens=2, logit_bias={start_token: 100})
+
+    tokens = json.loads((own_site / "tokenizer.json").read_bytes())["added_tokens"]
+    start_token = next(str(own["id"]) for own in tokens if own["content"] == "<|im_start|>")
+    settings = json.loads((own_site / MANIFEST).read_bytes())["chat"]
+    settings["reasoning"] |= {"open": "[open]", "close": "<|im_start|>"}
+    settings["prefix_tokens"] = [int(start_token)]
+    with blank_page_of(tab, own_site) as page:
+        without, written = reply_with(""), reply_with("<|im_start|>")
+    assert without["usage"]["prompt_tokens"] == written["usage"]["prompt_tokens"]
+    assert text_of(without) == "<|im_start|>"  # The first has closed the thoughts.
+
+
+def test_a_stored_package_gives_its_reply(tab, own_site):
+    shutil.copytree(SAMPLES / "packages-v1/chat", own_site, dirs_exist_ok=True)
+    expected = json.loads((SAMPLES / "converted-v1.json").read_bytes())
+    with blank_page_of(tab, own_site) as page:
+        start(page)
+        assert text_of(chat(page, max_tokens=None)) == expected["reply"]
+
+
+def test_the_page_follows_its_host_past_the_http_cache_and_leaves_with_it(browser, own_site):
+    with serving(own_site) as host:
+        host.extra_headers = {"Cache-Control": "max-age=3600"}
+        with opened(browser, host.url) as page:
+            expect(box(page)).to_be_visible()
+            script = own_site / "site.js"
+            script.write_bytes(b"document.body.textContent = 'A later release';")
+            page.goto(host.url + "?again")
+            expect(page.locator("body")).to_have_text("A later release")
+            (own_site / "service-worker.js").unlink()
+            page.goto(host.url)
+            page.evaluate(_UNTIL_UNREGISTERED)
 
 
 @pytest.mark.parametrize("device", DEVICES)

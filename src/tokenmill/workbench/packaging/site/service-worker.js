@@ -15,6 +15,7 @@ function isolated(response) {
   const headers = new Headers(response.headers);
   headers.set("Cross-Origin-Opener-Policy", "same-origin");
   headers.set("Cross-Origin-Embedder-Policy", "require-corp");
+  headers.set("Cache-Control", "no-cache"); // Or the tab would reuse a file without asking.
   return new Response(response.body, { status: response.status, headers });
 }
 
