@@ -27,7 +27,8 @@ function(add_tokenmill name type export_name)
   target_compile_options(${name} PRIVATE ${COMMON_FLAGS})
   target_include_directories(${name} PRIVATE ..
     PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/../include> $<INSTALL_INTERFACE:include>)
-  target_link_libraries(${name} PRIVATE $<BUILD_INTERFACE:runtime> Threads::Threads)
+  target_link_libraries(${name} PRIVATE $<BUILD_INTERFACE:runtime> Threads::Threads
+    $<$<PLATFORM_ID:Windows>:ws2_32>)
   install(TARGETS ${name} EXPORT tokenmill-targets
     LIBRARY ${component} ARCHIVE ${component} RUNTIME ${component})
 endfunction()
