@@ -47,8 +47,12 @@ _SIZES = {
     "num_mel_bins": 128,
     "max_source_positions": _ROWS,
     "max_target_positions": 48,
-    "encoder_layers": 3, "encoder_attention_heads": 3, "encoder_ffn_dim": 80,
-    "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 112,
+    "encoder_layers": 3,
+    "encoder_attention_heads": 3,
+    "encoder_ffn_dim": 80,
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "decoder_ffn_dim": 112,
 }
 
 ENTRIES = {"whisper": _Whisper("whisper", _SIZES | _TOKENS, "SpeechSeq2Seq", full_size=True)}

@@ -87,6 +87,8 @@ def _tokenizer_keys(tokenizer: Tokenizer, model: dict[str, Any], rows: int) -> d
 
     listed: dict[str, Any] = {"tokens": tokens, "token_type": kinds}
     if not has_bytes:
+        if not merges:
+            raise ModelLoadError("A byte-level tokenizer without merges cannot be written as GGUF.")
         pre = _pre_tokenizer_name(tokenizer, bool(model.get("ignore_merges")))
         if _normalizes(tokenizer) != PRE_TOKENIZERS[pre].normalizes_nfc:
             listed["normalizer.nfc"] = _normalizes(tokenizer)
