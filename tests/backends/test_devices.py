@@ -20,13 +20,12 @@ from tests.support.executors import load_executor, logits_in_chunks
 from tests.support.faults import core_of
 from tokenmill import ConfigError, EngineDeadError, ModelLoadError
 from tokenmill.backends import select
-from tokenmill.backends.wgpu import isolation
 from tokenmill.backends.wgpu.gpu import SECONDS_A_SUBMISSION, Gpu
 from tokenmill.contracts.backend import Capacity
 from tokenmill.contracts.prompt import EncoderInput
 from tokenmill.engine.encoder import encoder_input_batch, run_whole
 from tokenmill.loading.checkpoints import open_model
-from tokenmill.system import hardware
+from tokenmill.system import hardware, processes
 
 
 @pytest.fixture
@@ -167,7 +166,7 @@ runpy.run_module("tokenmill.backends.wgpu.child_main", run_name="__main__")
 
 def test_a_lost_device_fails_every_caller_and_spares_the_process(tiny, tmp_path, monkeypatch):
     command = [sys.executable, "-c", LOSING.format(signal=str(tmp_path / "lose"))]
-    monkeypatch.setattr(isolation, "module_command", lambda module: command)
+    monkeypatch.setattr(processes, "module_command", lambda module: command)
     with quiet_engine(tiny, device="vulkan") as engine:
         streams = [
             engine.completions.create(prompt="a", ignore_eos=True, stream=True) for _ in range(6)

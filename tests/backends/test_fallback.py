@@ -5,7 +5,6 @@ import json
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 
 from tests.support.checkpoints import edit_json, edit_tensors, quiet_engine
@@ -77,10 +76,10 @@ def test_text_generation(tmp_path, caplog, name):
 
 @pytest.mark.parametrize("name", CAPTIONERS)
 def test_image_to_text(tmp_path, name):
-    family = Known(name, CAPTIONERS[name], "ImageTextToText")
-    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
-    processor.save_pretrained(family.make(tmp_path))
-    with quiet_engine(tmp_path) as engine:
+    settings = ("ViTImageProcessorPil", {"size": {"height": 16, "width": 16}})
+    family = Known(name, CAPTIONERS[name], "ImageTextToText", processor=settings)
+    processor = family.image_processor
+    with quiet_engine(family.make(tmp_path)) as engine:
         recorder = Recorder(engine)
         engine.chat.completions.create(
             messages=about(noise(0)), seed=0, temperature=0, max_tokens=6

@@ -30,6 +30,7 @@ EXAMPLES = {
     "kv_cache_page_size": ("16", 16),
     "kv_cache_dir": ("/pages", "/pages"),
     "chat_template": ("/own.jinja", "/own.jinja"),
+    "mmproj": ("/mmproj.gguf", "/mmproj.gguf"),
     "quantization": ("q8", "q8"),
     "device": ("cpu", "cpu"),
     "lora": ("tuned=org/adapter", {"tuned": "org/adapter"}),
