@@ -14,10 +14,10 @@ from tokenmill.backends.cpu.memory import allocate
 from tokenmill.system.out_of_memory import is_out_of_memory
 
 REFUSED = {
-    "python": lambda *_: bytearray(1 << 60),
-    "numpy": lambda *_: np.empty(1 << 60, np.uint8),
-    "mmap": lambda *_: mmap.mmap(-1, 1 << 60),
-    "native": lambda *_: allocate(1 << 60, []),
+    "python": lambda *_, **__: bytearray(1 << 60),
+    "numpy": lambda *_, **__: np.empty(1 << 60, np.uint8),
+    "mmap": lambda *_, **__: mmap.mmap(-1, 1 << 60),
+    "native": lambda *_, **__: allocate(1 << 60, []),
 }
 # The real command, whose address space may hardly grow once its weights are due.
 CAPPED = """
