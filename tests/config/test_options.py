@@ -207,7 +207,9 @@ def test_a_mistake_names_the_flag_or_key_as_it_was_written(flags, message):
         command("serve", "org/model", *flags)
 
 
-@pytest.mark.parametrize("name", [name for name, one in ENGINE.items() if one.type is not bool])
+@pytest.mark.parametrize(
+    "name", [name for name, one in ENGINE.items() if one.type not in (bool, bool | None)]
+)
 def test_true_is_no_value_for_what_is_not_a_switch(name):
     with pytest.raises(ConfigError, match=f"^{name} should"):
         Engine("org/model", engine_config=EngineConfig(**{name: True}))

@@ -68,7 +68,7 @@ def _applies(item):
         if REAL and case.op in (AllReduce, AllGather):  # NCCL wants a card for each rank.
             return False
         parameters = case.parameters
-        # Triton's interpreter cannot run kernels on two threads at once.
+        # Triton's interpreter runs one rank's kernels at a time, which takes too long.
         if parameters.get("ranks", 1) > 1 and (REAL or device == "triton"):
             return False
     is_emulated = not REAL and device not in ("torch-cpu", HALF_DEVICE)

@@ -26,6 +26,7 @@ from tokenmill import ConfigError, Engine, EngineConfig, EngineDeadError, ModelL
 from tokenmill.loading import rank_main
 from tokenmill.parallel import link
 from tokenmill.parallel.messages import Message, receive_message, send_message
+from tokenmill.system import sockets
 
 TWO = {"tensor_parallel_shards": 2}
 GREEDY = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 4}
@@ -190,7 +191,7 @@ def linked():
 
 
 def test_a_busy_reader_is_not_taken_for_lost(monkeypatch):
-    monkeypatch.setitem(link._TCP_OPTIONS, "TCP_USER_TIMEOUT", 300)
+    monkeypatch.setitem(sockets._SILENCE_OPTIONS, "TCP_USER_TIMEOUT", 300)
     array = np.arange(4_000_000, dtype=np.float32)
     with linked() as (writer, reader), ThreadPoolExecutor() as pool:
         sending = pool.submit(send_message, writer, Message({}, {"array": array}))

@@ -1,6 +1,7 @@
 """Makes Triton 3.6's interpreter quicker, and teaches it a card's narrow floats and inline PTX."""
 
 import re
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ NARROW_FLOATS = {
     "fp8e4b8": ml_dtypes.float8_e4m3fnuz,
 }
 _patched_languages = set()
+_one_launch = threading.Lock()
 
 
 def _patch_lang_tensor(tensor, scope, usual=interpreter._patch_lang_tensor):
@@ -32,8 +34,10 @@ def _patch_lang_core(lang, scope, usual=interpreter._patch_lang_core):
 
 
 def _launch(executor, *arguments, usual=interpreter.GridExecutor.__call__, **named):
-    _patched_languages.clear()
-    usual(executor, *arguments, **named)
+    """The interpreter's state is global, and the ranks of a test are threads."""
+    with _one_launch:
+        _patched_languages.clear()
+        usual(executor, *arguments, **named)
 
 
 def _call(function, *arguments, **named):

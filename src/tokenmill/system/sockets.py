@@ -11,6 +11,9 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
+_IDLE = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
+_SILENCE_OPTIONS = {_IDLE: 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 6000}
+
 
 def run_event_loop(main: Coroutine[Any, Any, None]) -> None:
     """As `asyncio.run`, on a loop that has `add_reader`, which the default one of Windows lacks."""
@@ -41,9 +44,7 @@ def reset_on_close(connection: socket.socket) -> None:
 def notice_silent_peer(connection: socket.socket) -> None:
     """The system then gives up on a silent host within about six seconds."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    idle = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
-    options = {idle: 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 6000}
-    for name, value in options.items():
+    for name, value in _SILENCE_OPTIONS.items():
         with contextlib.suppress(AttributeError, OSError):  # Only Linux has them all.
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 

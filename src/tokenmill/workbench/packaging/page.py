@@ -1,12 +1,11 @@
 """Adds the chat page and the browser runtime to a package, which any static host can then serve."""
 
 from collections.abc import Iterator
-from importlib.resources import files
 from pathlib import Path
 
 from tokenmill.workbench.packaging.folder import PackageFolder
 
-_PACKAGE = Path(str(files("tokenmill")))
+_PACKAGE = Path(__file__).parents[2]
 # Each folder of the package, with its place in the site. `assets` has the server page's parts.
 _FOLDERS = {"workbench/packaging/site": "", "server/page/assets": "assets/"}
 _SERVERS_OWN = ("assets/index.html", "assets/app.js")
