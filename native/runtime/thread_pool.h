@@ -10,6 +10,8 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/ticket_lock.h"
+
 namespace tokenmill {
 
 // Runs numbered tasks on the calling thread (worker 0) and `size - 1` helpers.
@@ -36,7 +38,7 @@ class ThreadPool {
   bool pin(int worker, std::span<const int> cpus);
 
   // Whoever calls `run` must hold this.
-  std::mutex& turn() { return turn_; }
+  TicketLock& turn() { return turn_; }
 
   // Calls body(task, worker) for every task below `tasks`. The body must not throw.
   template <class Body>
@@ -94,7 +96,7 @@ class ThreadPool {
 
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
-  std::mutex turn_;
+  TicketLock turn_;
   std::mutex sleep_mutex_;
   std::condition_variable wake_;
   alignas(128) std::atomic<uint64_t> generation_{0};
