@@ -140,14 +140,20 @@ def test_smollm2_answers_with_the_engines_words_and_again_offline(browser, smol_
         expect_messages(page, question, words)
 
 
-def test_webgpu_gives_the_engines_text_and_again_offline(browser, site, engine):
-    words = engines_text(engine, temperature=0, max_tokens=4)
+def test_smollm2_gives_the_engines_words_on_webgpu_offline(browser, smol_folder, package_of):
+    """The software adapter takes seconds for each token, so the template adds none."""
+    messages, template = [{"role": "user", "content": "Once upon"}], "{{ messages[0].content }}"
+    options = {"temperature": 0, "max_tokens": 2}
+    with quiet_engine(smol_folder, quantization="q4", chat_template=template) as engine:
+        words = engines_text(engine, messages, **options)
+    assert len(words.split()) == 2
+    site = package_of(smol_folder, "--target", "web", "-q", "q4", "--chat-template", template)
     with serving(site) as host, opened(browser, host.url + "blank.html") as page:
         page.goto(host.url + "?device=webgpu")
         expect(page.get_by_role("banner")).to_contain_text("GPU")
         go_offline(page, host)
         assert start(page, device="webgpu").get("device") == "webgpu"
-        assert text_of(chat(page, temperature=0, max_tokens=4)) == words
+        assert text_of(chat(page, messages, **options)) == words
 
 
 @pytest.mark.slow
