@@ -32,6 +32,10 @@ class Beam:
     score: float
     """The sum of its tokens' log probabilities, after the logits processors."""
 
+    @property
+    def token(self) -> int:
+        return self.row[0][0]
+
     def rows(self) -> list[ScoredRow]:
         rows, beam = [], self
         while beam.parent is not None:
@@ -91,7 +95,7 @@ class _OpenBeam:
 
     def extended_by(self, child: Beam) -> "_OpenBeam":
         processors = self.processors.copy()
-        processors.count(child.row[0][0])
+        processors.count(child.token)
         return _OpenBeam(child, processors, self.params)
 
 
@@ -117,12 +121,10 @@ class BeamScorer(Choice):
             self.task.next_row, self.task = rows[0], None
         return [], 0
 
-    def take(self, task: _OpenBeam) -> list[int]:
-        """Returns the tokens that the sequence must get."""
+    def take(self, task: _OpenBeam) -> None:
         self.task, self.beam = task, task.beam
-        tokens = [*self.prompt.tokens, *(row[0][0] for row in task.beam.rows())]
-        self.sequence.max_length = len(tokens)  # Then no step is chained to its row.
-        return tokens
+        # At its full length, the sequence gets no chained row.
+        self.sequence.max_length = self.prompt_length + task.beam.length
 
 
 class BeamSearch:
@@ -166,11 +168,16 @@ class BeamSearch:
         children = Counter(task.beam.parent for task in tasks)
         for task in [own for own in tasks if children[own.beam.parent] == 1]:
             if scorer := next((own for own in idle if own.beam is task.beam.parent), None):
-                scorer.sequence.tokens.append(scorer.take(task)[-1])
+                scorer.take(task)
+                scorer.sequence.tokens.append(task.beam.token)
                 tasks.remove(task)
                 idle.remove(scorer)
-        pairs = zip(idle, tasks, strict=False)
-        scheduler.replace_tokens({own.sequence: own.take(task) for own, task in pairs})
+        changes = {}
+        for scorer, task in zip(idle, tasks, strict=False):
+            scorer.take(task)
+            reply = [row[0][0] for row in task.beam.rows()]
+            changes[scorer.sequence] = [*scorer.prompt.tokens, *reply]
+        scheduler.replace_tokens(changes)
         return has_work
 
     def deltas(self) -> list[Delta]:
@@ -191,7 +198,7 @@ class BeamSearch:
         candidates.sort(key=lambda pair: -pair[0].score)
         following: list[_OpenBeam] = []
         for rank, (child, parent) in enumerate(candidates):
-            if child.row[0][0] in self._params.stop_tokens or child.length == self._max_tokens:
+            if child.token in self._params.stop_tokens or child.length == self._max_tokens:
                 if rank < width:
                     self._finished.append(child)
             elif len(following) < width:

@@ -8,7 +8,7 @@ from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.request import EngineRequest, RequestStats
 from tokenmill.engine.beam_search import BeamScorer, BeamSearch
 from tokenmill.engine.choice import Choice
-from tokenmill.engine.encoder import AttachedRows
+from tokenmill.engine.encoder import NO_BARRIER, AttachedRows
 from tokenmill.engine.logits_processors import RequestProcessors
 from tokenmill.scheduler.scheduler import SchedulerLimits
 from tokenmill.scheduler.sequence import ScheduledRequest, Sequence
@@ -32,7 +32,6 @@ class Generation:
         self.choices: list[Choice] = []
         self.searches: list[BeamSearch] = []
         """The beam searches that go on, one for each prompt."""
-        self.scorers: list[BeamScorer] = []
         priority, beams = request.priority, request.sampling.beams
         scheduled = ScheduledRequest(priority)
         processors = RequestProcessors(request.sampling)
@@ -48,9 +47,11 @@ class Generation:
                 request=scheduled,
                 spans=_spans(prompt) if limits.span_tokens and prompt.attachments else (),
             )
-            attached = AttachedRows(prompt, root, self, priority) if prompt.attachments else None
+            attached = None
+            if prompt.attachments or request.is_export:
+                barrier = last if request.is_export else NO_BARRIER
+                attached = AttachedRows(prompt, root, self, priority, last_barrier=barrier)
             if request.is_export:
-                attached = AttachedRows(prompt, root, self, priority, last_barrier=last)
                 start.transfer_id = request.id
             elif (prefill := request.prefills.get(number)) is not None:
                 start.transfer_id = prefill.transfer_id
@@ -72,8 +73,11 @@ class Generation:
             for choice in (*choices, *scorers):
                 choice.prompt_logprobs, choice.attached = choices[0].prompt_logprobs, attached
             self.choices += choices
-            self.scorers += scorers
         self.unfinished = len(self.choices)
+
+    @property
+    def scorers(self) -> list[BeamScorer]:
+        return [scorer for search in self.searches for scorer in search.scorers]
 
     def stats(self) -> RequestStats:
         now = time.monotonic()
