@@ -14,6 +14,14 @@ from tokenmill.ir.plan import ModelPlan, SourceInput
 from tokenmill.models.config import Config
 from tokenmill.models.layers import Layers, Model, NormStyle, read_count
 
+# BART and Whisper name a layer's parts as fairseq does.
+FAIRSEQ_RENAMES = {
+    "o_proj": "out_proj",
+    "cross_attn": "encoder_attn",
+    "mlp.up_proj": "fc1",
+    "mlp.down_proj": "fc2",
+}
+
 
 class EncoderDecoder(Layers, Model):
     """The config has BART's keys. `style` is that of the decoder's self-attention."""

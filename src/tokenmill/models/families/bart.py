@@ -7,18 +7,13 @@ from tokenmill.ir.ops import Slot, Value
 from tokenmill.ir.ops.attention import AttentionStyle
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.models.config import Config
-from tokenmill.models.encoder_decoder import EncoderDecoder
+from tokenmill.models.encoder_decoder import FAIRSEQ_RENAMES, EncoderDecoder
 from tokenmill.models.family import Family
 from tokenmill.models.layers import NormStyle, head_size_of, read_activation, read_count
 
 _POSITION_OFFSET = 2
 _NAMING = Naming(
-    renames={
-        "o_proj": "out_proj",
-        "cross_attn": "encoder_attn",
-        "mlp.up_proj": "fc1",
-        "mlp.down_proj": "fc2",
-    },
+    renames=FAIRSEQ_RENAMES,
     aliases={r"^model\.": "", r"^((en|de)coder\.embed_tokens|lm_head)\.": "shared."},
 )
 

@@ -8,18 +8,13 @@ from tokenmill.ir.ops.attention import AttentionStyle
 from tokenmill.ir.ops.concatenate import Concatenate
 from tokenmill.ir.plan import AudioInput, ModelPlan
 from tokenmill.models.config import Config
-from tokenmill.models.encoder_decoder import EncoderDecoder
+from tokenmill.models.encoder_decoder import FAIRSEQ_RENAMES, EncoderDecoder
 from tokenmill.models.family import Family
 from tokenmill.models.layers import NormStyle, head_size_of, read_activation, read_count
 
 _TAPS = 3
 _NAMING = Naming(
-    renames={
-        "o_proj": "out_proj",
-        "cross_attn": "encoder_attn",
-        "mlp.up_proj": "fc1",
-        "mlp.down_proj": "fc2",
-    },
+    renames=FAIRSEQ_RENAMES,
     aliases={r"^model\.": "", r"^(decoder\.embed_tokens|proj_out)\.": "shared."},
     channels_last=r"conv\d\.weight$",
 )
