@@ -36,7 +36,9 @@ class Hub(ThreadingHTTPServer):
         self.tamper = lambda content: content
 
     def add_folder(self, repository, folder):
-        self.repositories[repository] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        paths = (path for path in folder.rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        self.repositories[repository] = files
 
     def bytes_sent(self, suffix):
         return sum(length for name, _, length in self.sent if name.endswith(suffix))
