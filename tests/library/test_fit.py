@@ -1,11 +1,13 @@
 """`show`: what a model needs, before it is downloaded."""
 
 import json
+import shlex
+import shutil
 
 import pytest
 
 from tests.support.commands import tokenmill
-from tokenmill import ModelLoadError
+from tokenmill import BadRequestError, ModelLoadError
 from tokenmill.catalog import library
 from tokenmill.config.engine import EngineConfig, merge_arguments
 from tokenmill.loaders.sources import outline
@@ -60,6 +62,24 @@ def test_the_best_gguf_file_follows_the_free_memory(hub, gguf_files, monkeypatch
     assert "tokenmill run org/Tiny-GGUF:Q4_K_M" in tokenmill("show", "org/Tiny-GGUF:F16")
     monkeypatch.setattr(host, "available_memory", lambda: 1000)
     assert "None fits" in tokenmill("show", "org/Tiny-GGUF")
+
+
+def suggested_command(*arguments):
+    return shlex.split(tokenmill("show", *arguments).partition("The best that fits: tokenmill")[2])
+
+
+def test_the_suggested_command_loads_the_model_as_it_was_sized(q4, tmp_path, monkeypatch):
+    model = shutil.copy(q4, tmp_path / "my model.gguf")
+    command = suggested_command(model, "--context", 64, "--kv-cache-dtype", "q8", "--device", "cpu")
+    flags = "--device cpu --kv-cache-dtype q8 --max-single-sequence-length 64"
+    assert command == ["run", str(model), *flags.split()]
+    monkeypatch.setattr("sys.stdin", None)
+    with pytest.raises(BadRequestError, match=r"\b64\b"):
+        tokenmill(*command, "word " * 70, "--no-server")
+
+
+def test_a_model_that_cannot_chat_is_served(family_folder):
+    assert suggested_command(family_folder("bert"))[0] == "serve"
 
 
 def test_a_repository_without_the_usual_file(hub):

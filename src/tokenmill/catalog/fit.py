@@ -1,6 +1,7 @@
 """Whether a model fits this machine, and at which quantization, from its headers alone."""
 
 import contextlib
+import shlex
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -128,7 +129,7 @@ def assess(outline: Outline, options: LoadOptions) -> Fit:
         stored = size_of(outline.path)
 
     def choice_of(own: PreparedModel) -> Choice:
-        name, quantization = own.name, own.options.quantization
+        name, quantization = shlex.quote(own.name), own.options.quantization
         arguments = name if quantization is None else f"{name} -q {quantization}"
         memory = _memory_of(own)
         return Choice(quantization or "as stored", arguments, stored, memory, memory <= usable)

@@ -57,9 +57,11 @@ InteractiveEngine = Annotated[
     Given,
     FlagsOf(
         EngineConfig,
-        *("kv_cache_dtype", "kv_cache_dir", "kv_cache_dir_size", "max_image_tokens"),
+        *("max_single_sequence_length", "max_image_tokens"),
+        *("kv_cache_dtype", "kv_cache_dir", "kv_cache_dir_size"),
         *("speculative_mode", "additional_models"),
         *("tensor_parallel_shards", "pipeline_parallel_stages"),
+        *("gpu_layers", "cpu_moe_layers", "cpu_moe"),
     ),
 ]
 Overrides = Annotated[

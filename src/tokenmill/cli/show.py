@@ -1,6 +1,7 @@
 """`tokenmill show`"""
 
 import json
+import shlex
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +11,8 @@ from tokenmill.cli import flags
 from tokenmill.cli.option_flags import FlagsOf, Given
 from tokenmill.cli.output import print_facts, print_table
 from tokenmill.config.engine import EngineConfig
+from tokenmill.config.models import ModelOptions
+from tokenmill.config.option import options_of
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.system.progress import readable_size
 
@@ -71,7 +74,7 @@ def show(
     print_facts(facts | _flat(fields))
     for note in notes:
         print(f"\n{note}")
-    _print_fit(found, facts.get("task"))
+    _print_fit(found, facts.get("task", "generate"), model_options | engine)
 
 
 def _facts(outline: "Outline", entry: "ModelEntry") -> dict[str, Any]:
@@ -99,7 +102,7 @@ def _flat(fields: dict[str, Any]) -> dict[str, str]:
     return {key: line if len(line) <= 200 else f"{line[:200]}..." for key, line in lines.items()}
 
 
-def _print_fit(fit: "Fit", task: str | None) -> None:
+def _print_fit(fit: "Fit", task: str, options: Given) -> None:
     print(f"\nWith a context of {fit.context:,} tokens, in {readable_size(fit.usable_bytes)}:\n")
     rows = [("QUANTIZATION", "FILES", "MEMORY", "FITS")]
     for one in fit.choices:
@@ -108,11 +111,25 @@ def _print_fit(fit: "Fit", task: str | None) -> None:
         rows.append((one.quantization, readable_size(one.file_bytes), memory, fits))
     print_table(rows)
     if fit.best is not None:
-        command = "transcribe FILE --model" if task == "transcribe" else "run"
-        print(f"\nThe best that fits: tokenmill {command} {fit.best.arguments}")
+        print(f"\nThe best that fits: {_command(fit.best.arguments, task, options)}")
     elif fit.can_split:
         print("\nNone fits the GPU alone. It may still run, more slowly, with a part on the CPU.")
     elif fit.can_page_experts:
         print("\nNone fits. It may still run, slowly, with most of its experts read from the disk.")
     else:
         print("\nNone fits. Try a shorter --context, or a smaller model.")
+
+
+def _command(model_arguments: str, task: str, options: Given) -> str:
+    """The command that runs a model. It repeats the options under which the model fits."""
+    given = {name: value for name, value in options.items() if value is not None}
+    given.pop("quantization", None)  # `model_arguments` has the one that fits.
+    if task == "generate":
+        command = "run"
+    elif task == "transcribe" and given.keys() <= {"device", "threads"}:
+        command = "transcribe FILE --model"
+    else:
+        command = "serve"
+    declared = {**options_of(EngineConfig), **options_of(ModelOptions)}
+    words = [f"{declared[name].flag} {shlex.quote(str(value))}" for name, value in given.items()]
+    return " ".join(["tokenmill", command, model_arguments, *words])
