@@ -1,6 +1,10 @@
 import codecs
 import contextlib
+import errno
+import io
 import json
+import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,6 +19,7 @@ from tests.support.commands import tokenmill
 from tests.support.faults import wait_until
 from tests.support.servers import SLOWED
 from tokenmill import ConfigError
+from tokenmill.batch import results
 from tokenmill.batch.results import ResultsFile
 
 SMALL = ("--overrides", "max_num_sequence=4;max_total_sequence_length=2048;verbose=false")
@@ -74,7 +79,7 @@ def test_openais_lines_give_the_engines_replies_and_a_bad_row_fails_alone(job, e
     notices = capsys.readouterr().err
     assert "[Line 2: It is not valid JSON" in notices
     assert 'no effect: "colour"' in notices
-    assert "2 of 5 rows have results, and 3 have errors" in notices
+    assert "2 of 5 rows have results, and 3 failed" in notices
 
 
 def test_a_model_for_embeddings_embeds_plain_prompts(tmp_path, family_folder):
@@ -94,6 +99,33 @@ def test_a_run_goes_on_after_half_a_line_with_the_same_samples(job):
     assert resumed[:5] == whole[:5]
     assert resumed[5]["response"]["body"]["id"] != whole[5]["response"]["body"]["id"]
     assert choices_of(resumed) == choices_of(whole)
+
+
+@pytest.mark.parametrize("share", [0.5, 1.5], ids=["while rows run", "while they are sorted"])
+def test_a_full_disk_names_the_output_and_loses_no_result(job, monkeypatch, share):
+    whole = job.run(*SAMPLED)
+    room = int(share * job.output.stat().st_size)
+    job.output.unlink()
+
+    class OnSmallDisk(io.FileIO):
+        def write(self, data):
+            nonlocal room
+            if not room:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            written = super().write(data[:room])
+            room -= written
+            return written
+
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            results, "_open_locked", lambda path: io.BufferedRandom(OnSmallDisk(path, "a+"))
+        )
+        with pytest.raises(ConfigError, match=re.escape(f"{job.output} cannot be written: No sp")):
+            job.run(*SAMPLED)
+    saved = job.output.read_text().split("\n")[:-1]
+    assert len(saved) >= 5
+    assert choices_of(job.run(*SAMPLED)) == choices_of(whole)
+    assert set(saved) <= set(job.output.read_text().split("\n"))
 
 
 def test_corrected_and_added_rows_run_and_a_changed_row_is_refused(job):

@@ -78,7 +78,7 @@ def test_a_bad_row_has_its_problem_and_spares_the_others(read):
 
 def test_bad_rows_of_a_table(read):
     rows = read('prompt,max_tokens\na,b,3\n"a"b,3\n,3\na,1.000\nfine,1\n', "a.csv")
-    expected = ["3 cells", "quotes are not balanced", "no prompt", "ambiguous"]
+    expected = ["3 cells", "quotes are not balanced", "prompt is empty", "ambiguous"]
     assert all(part in row.problem for part, row in zip(expected, rows, strict=False))
     assert (rows[4].line, rows[4].body) == (6, {"prompt": "fine", "max_tokens": 1})
 

@@ -34,6 +34,7 @@ _LONGEST_ID = 512
 _MOST_NAMES_NOTED = 20
 # Python's `surrogateescape` keeps each byte that is not UTF-8 as one of these.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
+_EMPTY_PROMPT = "Its prompt is empty."
 _NOT_UTF8 = "It is not valid UTF-8. Save the file as UTF-8."
 
 Lines = Iterator[tuple[int, str]]
@@ -158,6 +159,8 @@ class RowReader:
             if name in _ID_FIELDS and name not in self._prompt_fields:
                 cell = cell.strip()
             fields[name] = cell if is_text and name != "messages" else _cell_value(name, cell)
+        if fields.keys().isdisjoint(self._prompt_fields):
+            fields[self._prompt_fields[0]] = ""  # The header has the column, so its cell is blank.
         return fields
 
     def _row(self, line: int, value: Any) -> InputRow:
@@ -201,7 +204,9 @@ class RowReader:
         if len(found) > 1:
             raise BadRequestError(f"It has {self._several(found)}")
         prompt = fields.pop(found[0]) if found else None
-        if prompt is None or prompt == "":
+        if prompt == "":
+            raise BadRequestError(_EMPTY_PROMPT)
+        if prompt is None:
             raise BadRequestError(f"It has no {' or '.join(self._prompt_fields)}.{self._advice}")
         options = {name: value for name, value in fields.items() if name in _OPTIONS}
         self.options.update(options)

@@ -17,6 +17,7 @@ from typing import IO, cast
 
 from tokenmill.batch.rows import ROW_DIGITS, BatchFileError, InputRow, Json
 from tokenmill.system import files
+from tokenmill.system.storage import naming_full_disk
 
 JOB_DIGITS = 16
 """A result's id has this many hexadecimal digits for its job, and then its row's digest."""
@@ -73,11 +74,13 @@ class ResultsFile:
         self._file = _open_locked(path)
 
     def close(self) -> None:
-        self._file.close()
+        with naming_full_disk(self._path):  # It writes what a failed `append` has left buffered.
+            self._file.close()
 
     def append(self, line: bytes) -> None:
-        self._file.write(line)
-        self._file.flush()
+        with naming_full_disk(self._path):
+            self._file.write(line)
+            self._file.flush()
 
     def saved(self, cuts_damage: bool = False) -> Iterator[SavedResult]:
         """The results so far. Once all have been read, an unfinished last line is cut off.
@@ -108,7 +111,7 @@ class ResultsFile:
         """Replace the file with these of its lines. A kill leaves the old file or the new one."""
         partial = self._path.with_name(f".{self._path.name}.partial")
         partial.unlink(missing_ok=True)
-        with contextlib.ExitStack() as cleanup:
+        with naming_full_disk(self._path), contextlib.ExitStack() as cleanup:
             cleanup.callback(partial.unlink, missing_ok=True)
             new = cleanup.enter_context(_open_locked(partial))
             shutil.copymode(self._path, partial)

@@ -33,7 +33,7 @@ from tokenmill.contracts.errors import BadRequestError, ConfigError
 from tokenmill.loading.fingerprint import Aspects, differences
 from tokenmill.server.errors import as_api_error, openai_body
 from tokenmill.server.foreign_fields import own_fields
-from tokenmill.system.storage import data_home, write_atomically
+from tokenmill.system.storage import NO_ROOM_ERRORS, data_home, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +90,7 @@ def open_job(source: Path, output: Path, prompt_field: str | None, force: bool) 
         raise ConfigError(f"{output} is the input. Choose another --output.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(_index_errors())
+        stack.enter_context(_output_errors(target))
         index = stack.enter_context(contextlib.closing(RowIndex()))
         reader = RowReader(source, source.name, prompt_field, _FIELD_ADVICE)
         with _named(source):
@@ -267,6 +268,19 @@ def _named(path: Path, advice: str = "") -> Iterator[None]:
         yield
     except BatchFileError as error:
         raise ConfigError(f"{path} {error} {advice}".rstrip()) from None
+
+
+@contextlib.contextmanager
+def _output_errors(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM_ERRORS or error.filename != str(output):
+            raise
+        raise ConfigError(
+            f"{output} cannot be written: {error.strerror}. Make room for twice its final size, "
+            "or move it to another disk and give the new path as --output."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ class Progress:
     def summary(self) -> str:
         text = f"{self._done - self.failures} of {self._total} rows have results"
         if self.failures:
-            text += f", and {self.failures} have errors"
+            text += f", and {self.failures} failed"
         return f"{text}{f' ({self._rates()})' if self._tokens else ''}."
 
     def __enter__(self) -> "Progress":

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.system.storage import naming_full_disk
 
 
 class ResultFile:
@@ -38,7 +39,8 @@ class ResultFile:
             self._path.write_text(text, "utf-8")
             return
         saved = self._create_unused()
-        saved.write_text(text, "utf-8")
+        with naming_full_disk(saved):
+            saved.write_text(text, "utf-8")
         if self._force and not has_failures and saved != self._path:
             shutil.copymode(self._path, saved)
             saved = saved.replace(self._path)

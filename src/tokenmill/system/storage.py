@@ -1,6 +1,7 @@
 """Where tokenmill keeps its caches, and how it writes to them."""
 
 import contextlib
+import errno
 import logging
 import math
 import os
@@ -20,6 +21,7 @@ _PARTIAL_NAME = re.compile(r"tokenmill-[0-9a-f]{8}-[0-9a-f]{16}\.partial")
 _ABANDONED_AFTER_SECONDS = 3600
 _STALLED_AFTER_SECONDS = 30
 _POLL_SECONDS = 0.05
+NO_ROOM_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def home() -> Path:
@@ -64,6 +66,17 @@ def system_caches() -> Path:
 
 
 @contextlib.contextmanager
+def naming_full_disk(path: Path) -> Iterator[None]:
+    """Adds `path` to the error of a write that finds no room, which Python leaves unnamed."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM_ERRORS and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
+@contextlib.contextmanager
 def write_atomically(path: Path) -> Iterator[IO[bytes]]:
     """Readers see the old file or the whole new one, whenever this process is killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +93,8 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     remove_abandoned(path.parent)
     partial, descriptor = _create_locked(path.parent, mode)
     try:
-        yield partial
+        with naming_full_disk(path):
+            yield partial
         files.replace(partial, path)
     finally:
         os.close(descriptor)
