@@ -136,13 +136,22 @@ def test_weights_that_were_saved_again_are_not_answered_from_memory(server, no_i
     assert before != after == tokenmill("run", folder, "Hi", *GREEDY, "--no-server")
 
 
-def test_a_model_that_create_has_replaced_is_not_answered_from_memory(server, no_input, capsys):
+def test_a_model_that_create_has_replaced_is_served_anew(server, no_input, capsys):
     before = tokenmill("run", "helper", "Hi", *GREEDY)
     assert USED in capsys.readouterr().err
     library.create("helper", library.find("helper"), {"system": "Answer in French."})
     after = tokenmill("run", "helper", "Hi", *GREEDY)
-    assert USED not in capsys.readouterr().err
+    assert USED in capsys.readouterr().err
     assert before != after == tokenmill("run", "helper", "Hi", *GREEDY, "--no-server")
+
+    # This entry has settings of its own, and was not loaded when its old files were deleted.
+    tokenmill("stop", "narrow")
+    body = {"model": "narrow", "messages": [{"role": "user", "content": "Hi"}]}
+    tokens = server.http.post("/tokenize", json=body, headers=bearer("key")).json()["tokens"]
+    text = server.http.post("/detokenize", json=body | {"tokens": tokens}, headers=bearer("key"))
+    assert "Answer in French." in text.json()["prompt"]
+    tokenmill("run", "narrow", "Hi", *GREEDY)
+    assert "with its own sliding_window_size, system" in capsys.readouterr().err
 
 
 def test_the_librarys_server_hides_no_other_servers_model(server, no_input, capsys):

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenmill.catalog.mistakes import parse
 from tokenmill.catalog.ollama_settings import Settings, settings_from_ollama
-from tokenmill.catalog.schema import ModelEntry
+from tokenmill.catalog.schema import LibraryOrigin, ModelEntry
 from tokenmill.config.engine import EngineConfig, merge_arguments
 from tokenmill.contracts.errors import BadRequestError, ModelLoadError
 from tokenmill.loaders.sources.local_model import LocalModel
@@ -53,8 +53,26 @@ def entry_for(model: LocalModel) -> ModelEntry:
 
 def with_library_settings(entry: ModelEntry) -> ModelEntry:
     """The entry with what it leaves open filled in by the library's model that it names."""
-    if (model := model_with_settings(entry.model)) is None:
+    model = model_with_settings(entry.model)
+    return entry if model is None else _filled_in(entry, model)
+
+
+def is_from_library(entry: ModelEntry) -> bool:
+    return entry._origin is not None
+
+
+def renewed(entry: ModelEntry) -> ModelEntry:
+    """A new entry if the library's model behind this one has been replaced, and else the same."""
+    if (origin := entry._origin) is None:
         return entry
+    model = model_with_settings(origin.as_written.model)
+    # Once a model is removed, its name may be a part of another model's.
+    if model is None or model.name != origin.name or model.digest == origin.digest:
+        return entry
+    return _filled_in(origin.as_written, model)
+
+
+def _filled_in(entry: ModelEntry, model: LocalModel) -> ModelEntry:
     stored = entry_for(model)
     update = _left_open(entry, stored, ModelEntry(model=entry.model)) | {
         "name": entry.name,
@@ -63,7 +81,9 @@ def with_library_settings(entry: ModelEntry) -> ModelEntry:
         "engine": replace(entry.engine, **_left_open(entry.engine, stored.engine, EngineConfig())),
         "defaults": stored.defaults | entry.defaults,
     }
-    return entry.model_copy(update=update)
+    filled = entry.model_copy(update=update)
+    filled._origin = LibraryOrigin(model.name, model.digest, entry)
+    return filled
 
 
 def options_with_settings(options: LoadOptions, model: LocalModel) -> LoadOptions:

@@ -1,11 +1,12 @@
 """What a model file may say. docs/model-file.md describes it."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     BeforeValidator,
     Field,
+    PrivateAttr,
     StrictBool,
     field_validator,
     model_validator,
@@ -48,6 +49,15 @@ Pool = Literal["decode", "prefill"]
 
 def _maps_to_text(value: object) -> bool:
     return isinstance(value, dict) and all(isinstance(text, str) for text in value.values())
+
+
+class LibraryOrigin(NamedTuple):
+    """The library's model from which an entry has its files and settings."""
+
+    name: str
+    digest: str
+    as_written: "ModelEntry"
+    """The entry before they were filled in."""
 
 
 class ModelEntry(Section, ModelOptions):
@@ -94,6 +104,8 @@ class ModelEntry(Section, ModelOptions):
     start_timeout_s: PositiveAmount = 600
     """How long a deployment or a request waits for a replica."""
     prefill: PrefillPool | None = None
+
+    _origin: LibraryOrigin | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

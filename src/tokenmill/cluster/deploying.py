@@ -84,7 +84,9 @@ class Rollout:
     def _roll_back(self, entry: ModelEntry) -> str:
         """Both pools go back, since they must have the same model."""
         earlier = self.earlier.get(app_of(entry.name))
-        if earlier is None or earlier.state == "failed" or earlier.entry == entry:
+        if earlier is None or earlier.state == "failed":
+            return ""
+        if earlier.entry.model_dump() == entry.model_dump():  # Only its fields reach the cluster.
             return ""
         _delete_unwanted_pool(earlier.entry)
         arguments = {"entry": earlier.config, "surges": False}

@@ -44,9 +44,7 @@ from tokenmill.server.unknown_paths import UnknownPaths
 
 
 def create_app(service: Service) -> FastAPI:
-    layers = middleware(service.settings, service.load)
-    if service.models.follows_disk:
-        layers.append(Middleware(FreshModels, service.models))
+    layers = [*middleware(service.settings, service.load), Middleware(FreshModels, service.models)]
     app = FastAPI(
         title="tokenmill",
         version=version("tokenmill"),

@@ -1,4 +1,4 @@
-"""Lets a request see the models that were added to the disk, or removed, before it came."""
+"""Lets a request see the models that were added, replaced or removed on the disk before it came."""
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -19,6 +19,10 @@ class FreshModels:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, models = scope["path"], self._models
         if path in HEALTH_PATHS or is_upload_path(path):
+            await self._app(scope, receive, send)
+            return
+        if not models.follows_disk:
+            await models.notice_changes()
             await self._app(scope, receive, send)
             return
         await (models.rescan() if path in _LISTING_PATHS else models.notice_changes())

@@ -15,6 +15,8 @@ from tokenmill.api.async_engine import AsyncEngine
 from tokenmill.api.base_engine import start_engine
 from tokenmill.api.facts import ModelFacts, facts_of
 from tokenmill.api.metrics import LabelledMetrics
+from tokenmill.catalog.library import change_mark
+from tokenmill.catalog.library_settings import is_from_library, renewed
 from tokenmill.catalog.schema import ModelEntry
 from tokenmill.config.models import IdleTime
 from tokenmill.contracts.errors import (
@@ -88,6 +90,8 @@ class LocalModels(ModelRegistry):
         self._has_started = self._is_closed = False
         self._load_lock = asyncio.Lock()
         self._edit_lock = asyncio.Lock()
+        self._library_mark: bytes | None = None
+        self._renewal_lock = asyncio.Lock()
 
     @property
     def batch_size(self) -> int:
@@ -110,6 +114,31 @@ class LocalModels(ModelRegistry):
         stored = self.stored_model(name)
         has_moved = stored is not None and stored.path != instance.path
         return has_moved or engine._slot.fingerprint.files_have_changed()
+
+    async def notice_changes(self) -> None:
+        """Follow a named model that `create` has replaced, since that deletes the old files."""
+        if not any(map(is_from_library, self.entries.values())):
+            return
+        if (mark := change_mark()) == self._library_mark:
+            return
+        async with self._renewal_lock:
+            if mark != self._library_mark:  # Requests that have waited share one renewal.
+                for entry in list(self.entries.values()):
+                    await self._renew(entry)
+                self._library_mark = mark
+
+    async def _renew(self, entry: ModelEntry) -> None:
+        if not is_from_library(entry):
+            return
+        try:
+            new = await asyncio.to_thread(renewed, entry)
+        except (TokenmillError, OSError) as error:
+            logger.warning("%s stays as it was: %s", entry.name, error)
+            return
+        if new is not entry and self.entries.get(entry.name) is entry:
+            logger.info("%s was replaced in the library, and is loaded again.", entry.name)
+            self._drop(entry.name)
+            self._list(new)
 
     def is_loaded(self, name: str) -> bool:
         return self._state_of(name) == "ready"

@@ -85,6 +85,7 @@ class WatchedModels(LocalModels):
         self._found.pop(name, None)  # The next scan lists a model that this one has hidden.
 
     async def notice_changes(self) -> None:
+        await super().notice_changes()
         if self._source.change_mark() != self._mark:
             await self.rescan()
         elif time.monotonic() > self._scanned_at + _SECONDS_BETWEEN_SCANS and (
