@@ -57,6 +57,16 @@ def test_only_whole_models_are_listed(studio):
     assert listed() == {f"maker/{tag}": "LM Studio" for tag in tags}
 
 
+@pytest.mark.parametrize("name", ["llava", "llava:7b", "smollm2:135m-instruct-q8_0"])
+def test_a_name_from_ollamas_registry_says_how_to_get_the_model(user, name):
+    with pytest.raises(ModelNotFoundError, match="registry is not read.*`ollama pull`"):
+        locate(name)
+
+
+def test_ls_lists_as_in_ollama(studio):
+    assert "maker/Beta-GGUF:F16" in tokenmill("ls", "beta")
+
+
 def test_ambiguous_names_and_near_misses(studio):
     with pytest.raises(LibraryError, match="2 models .*Alpha-4B-GGUF:Q4_K_M, .*:Q8_0"):
         locate("alpha")

@@ -102,6 +102,8 @@ def create_app(wanted: Container[str] = _COMMANDS) -> typer.Typer:
             name, help=command.__doc__, cls=RouterCommand if command is router else None
         )
         add(with_option_flags(command) if name in wanted else lambda: None)
+    if "ls" in wanted:  # Ollama's other name for `list`.
+        app.command("ls", hidden=True)(list_models)
     app.add_typer(models, name="models")
     return app
 

@@ -108,7 +108,11 @@ def _read_standard_input() -> str:
     if sys.stdin is None:
         return ""
     if sys.stdin.isatty():
-        print(f"Type the prompt, then press {terminal.END_OF_INPUT}.", file=sys.stderr)
+        print(
+            f"Type the prompt, then press {terminal.END_OF_INPUT}. "
+            "For a conversation, use `tokenmill chat` instead.",
+            file=sys.stderr,
+        )
     elif not terminal.input_comes_within(_NOTICE_AFTER_SECONDS):
         notice(
             f"Waiting for standard input to end. Run with < {terminal.NO_INPUT} if there is none."

@@ -19,6 +19,7 @@ _LONGEST_NAME = 400
 _MOST_SUGGESTIONS = 3
 _MOST_CHOICES = 8
 _LEAST_SIMILARITY = 0.7
+_OLLAMA_STYLE_NAME = re.compile(r"[a-z][a-z\d._-]*(:[\w.-]+)?")
 
 
 def list_models() -> list[LocalModel]:
@@ -84,6 +85,11 @@ def meaning_of(name: str, exact: bool = False) -> LocalModel | str:
         return find(name, exact)
     except ModelNotFoundError:
         hint = suggestions(name, list_models()) or "`tokenmill list` shows those that it has."
+        if _OLLAMA_STYLE_NAME.fullmatch(name):
+            hint += (
+                " Ollama's registry is not read: give the model's GGUF repository on the Hugging"
+                " Face hub, or download it with `ollama pull` first."
+            )
         raise unknown_name(name, f"The library has no such model. {hint}") from None
 
 
