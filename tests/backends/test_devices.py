@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import weakref
+from importlib.metadata import metadata
 
 import numpy as np
 import pytest
@@ -63,6 +64,7 @@ def test_a_named_device_must_be_there(tiny, device):
 def test_doctor():
     report = json.loads(tokenmill("doctor", "--json"))
     assert report["extras"]["webgpu"]
+    assert set(report["extras"]) == set(metadata("tokenmill").get_all("Provides-Extra")) - {"dev"}
     assert report["devices"]["vulkan"]["description"].startswith("vulkan (")
     assert "portable" in tokenmill("doctor")
 

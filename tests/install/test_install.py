@@ -95,6 +95,7 @@ def uses(tmp_path_factory):
         "webgpu": ["run", SMOL, "Hi", "--device", "vulkan"],
         "cluster": ["status"],
         "transformers": ["run", folder, "Hi"],
+        "modelscope": ["run", "modelscope://org/name", "Hi"],
         "s3": ["run", "s3://bucket/model", "Hi"],
         "redis": ["serve", SMOL, "--port", 0, "--kv-cache-url", "redis://127.0.0.1:1"],
     }
@@ -112,6 +113,7 @@ IMPORTS = {
     "webgpu": "tokenmill.backends.wgpu.backend",
     "cluster": "tokenmill.cluster.deploying, tokenmill.cluster.ingress, tokenmill.cluster.replica",
     "transformers": "tokenmill.backends.fallback.backend",
+    "modelscope": "modelscope_hub",
     "s3": "s3fs",
     "redis": "tokenmill.engine.tiers.redis_store",
 }

@@ -13,6 +13,7 @@ EXTRAS = {
     "webgpu": ("wgpu",),
     "cluster": ("ray",),
     "transformers": ("torch", "transformers"),
+    "modelscope": ("modelscope_hub",),
     "s3": ("s3fs",),
     "redis": ("redis",),
 }
