@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import importlib
+import os
 import re
 
 import pytest
@@ -19,6 +20,7 @@ from tests.support.manual import (
     with_small_model,
 )
 from tests.support.namespaces import isolated
+from tests.support.peers import ollama
 from tests.support.reader import Reader
 from tokenmill.cli.main import create_app
 from tokenmill.loaders.sources.locate import locate
@@ -48,6 +50,7 @@ def pages_that_run():
 
 def models_of(blocks, root):
     text = "".join(block.code for block in blocks if "needs" not in block.comments)
+    text += "".join(block.comments.get("before", "") for block in blocks)
     for name in re.findall(r"examples/[\w.]+\.\w+", text):
         text += with_small_model((root / name).read_text("utf-8"))
     return {name: locate(name) for name in REPOSITORIES if name in text}
@@ -71,6 +74,8 @@ def follow(block, reader):
 def test_a_reader_can_follow_the_page(page, tmp_path, monkeypatch, pytestconfig):
     blocks = blocks_of(page)
     folders = models_of(blocks, pytestconfig.rootpath)
+    if "ollama" in page.name:
+        monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{ollama().parent}")
     with (
         isolated(),
         local_hub(tmp_path / "unused", monkeypatch) as hub,
