@@ -15,23 +15,13 @@ import httpx
 
 from benchmarks.machine import processor
 from benchmarks.servers import serving
-from benchmarks.soak_traffic import CHAT, EMBEDDER, KINDS, POOL_TOKENS, complete
+from benchmarks.soak_models import CLIENTS, POOL_TOKENS, make_hybrid, model_file
+from benchmarks.soak_traffic import KINDS, TEXT_MODELS, complete
 
-CLIENTS = 8
 LONGEST_REQUEST_SECONDS = 300
 WARM_UP_SHARE = 0.25
 MOST_GROWTH_MB = 5
 _SECONDS_A_SAMPLE = 5
-
-
-def model_file(threads: int | None) -> dict:
-    engine = {"max_num_sequence": CLIENTS, "max_total_sequence_length": POOL_TOKENS}
-    shared = {"quantization": "q8", "threads": threads, "preload": True}
-    models = [
-        {"name": CHAT, "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "engine": engine, **shared},
-        {"name": EMBEDDER, "model": "sentence-transformers/all-MiniLM-L6-v2", **shared},
-    ]
-    return {"version": 1, "idle_seconds": "never", "models": models}
 
 
 class Soak:
@@ -45,6 +35,8 @@ class Soak:
     async def run(self) -> None:
         await asyncio.gather(self._watch_memory(), *map(self._send, range(CLIENTS)))
         await self._check_pages()
+        unsent = [kind.__name__ for kind in KINDS if not self.requests[kind.__name__]]
+        self.faults += [f"The run was too short for a request of the kind {one}." for one in unsent]
 
     async def status(self) -> dict:
         return (await self._client.get("/status")).raise_for_status().json()
@@ -73,8 +65,9 @@ class Soak:
             if any(held):
                 self.faults.append(f"{model['name']} still has (requests, tokens) {held}")
         # This can end only if every page is to be had.
-        whole_pool = complete(self._client, [1000] * (POOL_TOKENS - 8), max_tokens=8)
-        await asyncio.wait_for(whole_pool, LONGEST_REQUEST_SECONDS)
+        for name in TEXT_MODELS:
+            whole_pool = complete(self._client, name, [1000] * (POOL_TOKENS - 8), max_tokens=8)
+            await asyncio.wait_for(whole_pool, LONGEST_REQUEST_SECONDS)
 
     def settled_megabytes(self) -> list[float]:
         """The medians of the thirds of the time after the warm-up."""
@@ -106,8 +99,10 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "models.json")
-        path.write_text(json.dumps(model_file(arguments.threads)))
-        with serving([sys.executable, "-m", "tokenmill", "serve", path], {}) as server:
+        hybrid = make_hybrid(Path(folder, "hybrid"))
+        path.write_text(json.dumps(model_file(hybrid, arguments.threads)))
+        command = [sys.executable, "-m", "tokenmill", "serve", path]
+        with serving([*command, "--batch-dir", Path(folder, "batch")], {}) as server:
             faults = asyncio.run(soak_and_report(server.url, arguments.minutes))
     print(*faults, f"{len(faults)} faults", sep="\n")
     sys.exit(bool(faults))
