@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks import llama_cpp
+from benchmarks import llama_cpp, tables
 from benchmarks.machine import MODEL, processor
 from tokenmill.loaders.sources.locate import locate
 
@@ -27,8 +27,11 @@ class Comparison:
         self._ours = [text, "--against", source, "--context", CONTEXT, "--windows", windows]
         base = ["--kl-divergence-base", folder / "base.kld"]
         self._theirs = ["-f", text, "-c", CONTEXT, "--chunks", windows, *base]
+        self._source = source
+
+    def save_their_reference(self) -> None:
         # llama.cpp rounds the activations to the type of float weights, so these are widened.
-        floats = llama_cpp.make_gguf(source, "F32")
+        floats = llama_cpp.make_gguf(self._source, "F32")
         llama_cpp.run(llama_cpp.tool("llama-perplexity"), "-m", floats, *self._theirs)
 
     def ours(self, model: Path, *flags: str) -> dict[str, float]:
@@ -45,9 +48,9 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
     parser.add_argument("--calibration", type=Path, help="by default, llama.cpp's manual")
-    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--windows", type=int, default=2)
     parser.add_argument("--types", nargs="+", default=["Q4_0", "Q4_K_M", "Q8_0"])
-    parser.add_argument("--engines-only", action="store_true", help="leave our quantizer out")
+    parser.add_argument("--only", choices=["engines", "quantizers"], help="one of the two tables")
     arguments = parser.parse_args()
     llama_cpp.forget_build_from_another_processor(processor())
     with tempfile.TemporaryDirectory() as name:
@@ -58,19 +61,21 @@ def main() -> None:
         comparison = Comparison(
             source, arguments.text or folder / "text", arguments.windows, folder
         )
-        print(f"{processor()}; {arguments.model}; {arguments.windows} windows of {CONTEXT} tokens")
-        compare_engines(comparison, source, arguments.types)
-        if not arguments.engines_only:
+        tables.peer("llama.cpp", llama_cpp.DESCRIPTION)
+        if arguments.only != "quantizers":
+            compare_engines(comparison, source, arguments.types)
+        if arguments.only != "engines":
             calibration = arguments.calibration or folder / "calibration"
             compare_quantizers(comparison, source, calibration, folder)
 
 
 def compare_engines(comparison: Comparison, source: Path, kinds: list[str]) -> None:
-    print("\n| File | tokenmill | llama.cpp | Ratio |\n|---|---|---|---|")
+    comparison.save_their_reference()
+    tables.header("File", "tokenmill, KL divergence", "llama.cpp", "Ratio")
     for kind in kinds:
         file = llama_cpp.make_gguf(source, kind)
         ours, theirs = comparison.ours(file)["kl_divergence"], comparison.theirs(file)
-        print(f"| {kind} | {ours:.5f} | {theirs:.5f} | {ours / theirs:.3f} |", flush=True)
+        tables.row(kind, f"{ours:.5f}", f"{theirs:.5f}", f"{ours / theirs:.2f}")
 
 
 def compare_quantizers(
@@ -80,16 +85,16 @@ def compare_quantizers(
         result = comparison.ours(file, *flags)
         divergence = f"{result['kl_divergence']:.5f} ± {result['kl_standard_error']:.5f}"
         size, agreement = file.stat().st_size / 1e6, result["top_token_agreement"]
-        print(f"| {label} | {size:.1f} | {divergence} | {agreement:.1%} |", flush=True)
+        tables.row(label, f"{size:.1f}", divergence, f"{agreement:.1%}")
 
-    print("\n| Weights | MB | KL divergence | Same top token |\n|---|---|---|---|")
+    tables.header("Weights", "MB", "KL divergence, with its standard error", "Same top token")
     report("llama.cpp's pure Q4_0", llama_cpp.make_gguf(source, "Q4_0", pure=True))
     file = folder / "model.gguf"
     for name, calibrates in (("q4", False), ("q4", True), ("q5", False), ("q8", False)):
         flags = ["--calibration", calibration] if calibrates else []
         tokenmill("convert", source, "-q", name, "-o", file, "--force", *flags)
         report(f"`{name}`{', calibrated' * calibrates}", file)
-    for cache in ("f16", "q16", "q8", "q4"):
+    for cache in ("q8", "q4"):
         report(f"`q8`, with the KV cache in `{cache}`", file, "--kv-cache-dtype", cache)
 
 

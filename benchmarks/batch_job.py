@@ -17,7 +17,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.machine import peak_megabytes, processor
+from benchmarks import tables
+from benchmarks.machine import peak_megabytes
+from benchmarks.tables import spread
 
 _TOPICS = ("books", "films", "songs", "games", "rivers", "cities", "birds", "trees")
 _OPTIONS = {"max_tokens": 2, "ignore_eos": True, "logprobs": 0, "temperature": 1}
@@ -58,7 +60,7 @@ def kill_at(child: subprocess.Popen, output: Path, results: int) -> float:
     """Sends SIGKILL once the file has so many results. Returns the peak memory in MB."""
     while not output.exists() or output.read_bytes().count(b"\n") < results:
         assert child.poll() is None, "The job ended before it was killed. Give more --rows."
-        time.sleep(0.2)
+        time.sleep(0.05)
     child.kill()
     return os.wait4(child.pid, 0)[2].ru_maxrss * 1024 / 1e6
 
@@ -97,20 +99,23 @@ def measure(model: str, count: int, folder: Path) -> None:
     assert results == list(choices_in(unbroken)), "The killed job has other bits."
     own = {name: choices[0]["logprobs"]["token_logprobs"] for name, choices in results}
     assert own == json.loads(scores.read_text()), "The engine has other bits."
-    print(f"{count} rows, killed 3 times: each once, with the bits of an unbroken run")
-    print(f"tokenmill batch  {count / job_seconds:.1f} rows/s, peak {job_peak:.0f} MB")
-    print(f"batch()          {count / engine_seconds:.1f} rows/s, peak {engine_peak:.0f} MB")
-    print(f"ratio            {engine_seconds / job_seconds:.3f} (the aim is 0.95 or more)")
-    print(f"a file of {few} rows: peak {small_peak:.0f} MB")
-    print(f"a file of {_LARGER_FILE * count} rows, up to result {few}: peak {large_peak:.0f} MB")
+    share = [engine_seconds / job_seconds]
+    tables.header("Job", "Rows/s", "Share of `batch()`", "Target", "Peak MB")
+    rate, peak = f"{count / engine_seconds:.0f}", f"{engine_peak:.0f}"
+    tables.row(f"The engine's `batch()`, {count:,} rows", rate, "", "", peak)
+    against = spread(share, 2), tables.at_least(0.95, share)
+    rate, peak = f"{count / job_seconds:.0f}", f"{job_peak:.0f}"
+    tables.row(f"`tokenmill batch`, {count:,} rows", rate, *against, peak)
+    tables.row(f"`tokenmill batch`, {few:,} rows", "", "", "", f"{small_peak:.0f}")
+    label = f"`tokenmill batch`, the first {few:,} of {_LARGER_FILE * count:,} rows"
+    tables.row(label, "", "", "", f"{large_peak:.0f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, default=10_000)
+    parser.add_argument("--rows", type=int, default=4000)
     arguments = parser.parse_args()
-    print(processor())
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TOKENMILL_DATA_HOME"] = folder
         measure(arguments.model, arguments.rows, Path(folder))

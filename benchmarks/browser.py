@@ -1,6 +1,6 @@
 """tokenmill's WebAssembly against wllama's, in one run of Chromium, and against native AVX2.
 
-wllama is llama.cpp's WebAssembly build. It comes from npm, into the benchmarks' cache. Both have
+wllama is llama.cpp's WebAssembly build. It comes from npm, into the benchmarks' cache. All have
 4-bit weights with a 16-bit scale for each 32, and take turns in each round.
 """
 
@@ -8,7 +8,6 @@ import argparse
 import os
 import random
 import shutil
-import statistics
 import sys
 import tempfile
 import time
@@ -16,14 +15,19 @@ from pathlib import Path
 
 from playwright.sync_api import Page, sync_playwright
 
-from benchmarks import llama_cpp
-from benchmarks.machine import WITHOUT_DRAFTS, processor, spread
+from benchmarks import llama_cpp, tables
+from benchmarks.machine import WITHOUT_DRAFTS
 from benchmarks.static_host import serving
+from benchmarks.tables import spread
 from tokenmill import Engine
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.system import host
 
-WLLAMA = "3.13.0"
+# The newer binary lacks ggml's SIMD kernels for quantized weights: it has no `i32x4.dot_i16x8_s`
+# instruction. The older one has them, and is several times as fast.
+NEW_WLLAMA, OLD_WLLAMA = "3.13.0", "2.3.1"
+IN_BROWSER = {"tokenmill": "ours", f"wllama {OLD_WLLAMA}": "old", f"wllama {NEW_WLLAMA}": "new"}
+NATIVE = "Native AVX2"
 CONTEXT_TOKENS = 2048
 _FLAGS = [
     "--disable-background-networking",
@@ -34,44 +38,69 @@ _WARM_UP_WORDS = 8
 _WORDS = ["the", "river", "turns", "a", "wheel", "and", "grain", "falls", "into", "sacks"]
 _LOAD = """async ({ threads, context }) => {
   const { createEngine } = await import("./site/runtime/index.js");
-  const { Wllama } = await import("./wllama/index.js");
   const options = { device: "wasm", threads, contextWindow: context, cache: false };
   const ours = await createEngine("site", options);
-  const binary = new URL("wllama/wasm/wllama.wasm", location).href;
-  const peer = new Wllama({ default: binary }, { suppressNativeLog: true });
-  const settings = { n_threads: threads, n_ctx: context, n_gpu_layers: 0, n_parallel: 1 };
-  await peer.loadModel([await (await fetch("model.gguf")).blob()], settings);
-  if (peer.getNumThreads() !== threads) throw new Error("wllama has other threads.");
 
-  // Each engine's own clock, which leaves out the passing of messages.
+  const model = await (await fetch("model.gguf")).blob();
+  const url = (path) => new URL(path, location).href;
+  async function load(folder, binaries) {
+    const { Wllama } = await import(`./${folder}/index.js`);
+    const peer = new Wllama(binaries, { suppressNativeLog: true });
+    const settings = { n_threads: threads, n_ctx: context, n_gpu_layers: 0, n_parallel: 1 };
+    await peer.loadModel([model], settings);
+    if (peer.isMultithread() !== threads > 1) throw new Error("wllama has other threads.");
+    return peer;
+  }
+  const newer = await load("new", { default: url("new/wasm/wllama.wasm") });
+  const builds = ["single-thread/wllama.wasm", "multi-thread/wllama.wasm"];
+  const older = await load("old", Object.fromEntries(builds.map((b) => [b, url(`old/${b}`)])));
+
+  // Each gives its rates of prefill and decoding, and the number of tokens that it wrote.
   window.engines = {
-    async tokenmill(request) {
+    async ours(request) {
       const { usage } = await ours.chat.completions.create(request);
       const { prefill_tokens_per_s, decode_tokens_per_s } = usage.extra;
       return [prefill_tokens_per_s, decode_tokens_per_s, usage.completion_tokens];
     },
-    async wllama(request) {
-      const { timings } = await peer.createChatCompletion(request);
+    async new(request) {
+      const { timings } = await newer.createChatCompletion(request);
       return [timings.prompt_per_second, timings.predicted_per_second, timings.predicted_n];
     },
+    // This version reports no timings, so only its calls of the model are timed.
+    async old({ messages, max_tokens }) {
+      const prompt = await older.tokenize(await older.formatChat(messages, true), true);
+      await older.kvClear();
+      await older.samplingInit({ temp: 0 });
+      async function seconds(tokens) {
+        const start = performance.now();
+        await older.decode(tokens, {});
+        return (performance.now() - start) / 1000;
+      }
+      const prefill = await seconds(prompt);
+      let decode = 0;
+      for (let count = 0; count < max_tokens; count++) {
+        decode += await seconds([(await older.samplingSample()).token]);
+      }
+      return [prompt.length / prefill, max_tokens / decode, max_tokens];
+    },
   };
-  return ours.info;
 }"""
 
 Rates = tuple[float, float]
 """Tokens a second of prefill, and of decoding."""
 
 
-def wllama_folder() -> Path:
-    folder = llama_cpp.CACHE / f"wllama-{WLLAMA}"
-    package = f"@wllama/wllama@{WLLAMA}"
+def wllama_folder(version: str) -> Path:
+    folder = llama_cpp.CACHE / f"wllama-{version}"
+    package = f"@wllama/wllama@{version}"
     if not folder.exists():
         llama_cpp.run("npm", "install", "--ignore-scripts", "--prefix", folder, package)
     return folder / "node_modules/@wllama/wllama/esm"
 
 
 def lay_out(folder: Path, model: str, site: Path | None) -> None:
-    (folder / "wllama").symlink_to(wllama_folder())
+    (folder / "new").symlink_to(wllama_folder(NEW_WLLAMA))
+    (folder / "old").symlink_to(wllama_folder(OLD_WLLAMA))
     (folder / "model.gguf").symlink_to(llama_cpp.make_gguf(locate(model), "Q4_0", pure=True))
     if site is None:
         options = ["--target", "web", "-q", "q4", "-o", folder / "site"]
@@ -88,7 +117,9 @@ def new_messages(words: int) -> list[dict[str, str]]:
 
 def in_browser(page: Page, name: str, messages: list[dict[str, str]], tokens: int) -> Rates:
     request = {"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    prefill, decode, count = page.evaluate(f"(request) => engines.{name}(request)", request)
+    prefill, decode, count = page.evaluate(
+        f"(request) => engines.{IN_BROWSER[name]}(request)", request
+    )
     assert count == tokens, f"{name} wrote {count} tokens"
     return prefill, decode
 
@@ -107,23 +138,29 @@ def natively(engine: Engine, messages: list[dict[str, str]], tokens: int) -> Rat
 
 
 def report(rates: dict[str, list[Rates]]) -> None:
-    ours, *others = rates
-    headings = [*rates, *(f"Times {name}" for name in others)]
-    print(f"| Tokens a second | {' | '.join(headings)} |\n|---|{'---|' * len(headings)}")
-    for index, phase in enumerate(("Prefill", "Decode")):
-        own = {name: [pair[index] for pair in rounds] for name, rounds in rates.items()}
-        ratios = [statistics.median(own[ours]) / statistics.median(own[name]) for name in others]
-        cells = [*map(spread, own.values()), *(f"{ratio:.2f}" for ratio in ratios)]
-        print(f"| {phase} | {' | '.join(cells)} |")
+    tables.header(
+        "Engine",
+        "Prefill, tokens/s",
+        "tokenmill's rate over it",
+        "Decode, tokens/s",
+        "tokenmill's rate over it",
+    )
+    ours = list(zip(*rates["tokenmill"], strict=True))
+    for name, rounds in rates.items():
+        cells = []
+        for own, theirs in zip(ours, zip(*rounds, strict=True), strict=True):
+            lead = "" if name == "tokenmill" else spread(tables.ratios(own, theirs), 2)
+            cells += [spread(theirs, int(max(theirs) < 50)), lead]
+        tables.row(name, *cells)
 
 
 def measure(page: Page, native: Engine, arguments: argparse.Namespace) -> dict[str, list[Rates]]:
-    rates: dict[str, list[Rates]] = {"tokenmill": [], "wllama": [], "native AVX2": []}
+    rates: dict[str, list[Rates]] = {name: [] for name in (*IN_BROWSER, NATIVE)}
     for words in [_WARM_UP_WORDS] + [arguments.prefill] * arguments.rounds:
         messages = new_messages(words)
-        for name in ("tokenmill", "wllama"):
+        for name in IN_BROWSER:
             rates[name].append(in_browser(page, name, messages, arguments.decode))
-        rates["native AVX2"].append(natively(native, messages, arguments.decode))
+        rates[NATIVE].append(natively(native, messages, arguments.decode))
     # In the first round, the browser still optimizes the code.
     return {name: rounds[1:] for name, rounds in rates.items()}
 
@@ -133,8 +170,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--site", type=Path, help="a package of that model, with -q q4")
     parser.add_argument("--threads", type=int, default=host.thread_budget().count)
-    parser.add_argument("--prefill", type=int, default=128, help="words of the prompt")
-    parser.add_argument("--decode", type=int, default=32)
+    parser.add_argument("--prefill", type=int, default=64, help="words of the prompt")
+    parser.add_argument("--decode", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
@@ -147,9 +184,9 @@ def main() -> None:
         with serving(Path(folder), True) as site, Engine(arguments.model, **options) as native:
             page = browser.new_page()
             page.goto(site.url + "blank.html")
-            info = page.evaluate(_LOAD, {"threads": threads, "context": CONTEXT_TOKENS})
+            page.evaluate(_LOAD, {"threads": threads, "context": CONTEXT_TOKENS})
             rates = measure(page, native, arguments)
-    print(f"\n{processor()}; Chromium {browser.version}; wllama {WLLAMA}; {info}")
+    tables.peer("wllama", f"{OLD_WLLAMA} and {NEW_WLLAMA}, in Chromium {browser.version}")
     report(rates)
 
 

@@ -1,20 +1,20 @@
-"""Draws the results of `versus_llama_cpp` as an SVG."""
+"""Draws the rows of `versus_llama_cpp` as an SVG."""
 
-import argparse
-import json
 import statistics
 from pathlib import Path
 
+import matplotlib
 from matplotlib.figure import Figure
+
+from benchmarks.tables import Record
 
 COLORS = ("#2563eb", "#9ca3af", "#4b5563", "#d1d5db")  # Ours, then the peers'.
 LIMIT = "#dc2626"
 
 
-def draw(report: dict) -> Figure:
+def draw(rows: list[Record]) -> Figure:
     """Each row has its own scale, on which llama.cpp is 1."""
-    rows = report["rows"]
-    figure = Figure(figsize=(9, 1.2 + 0.6 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10, 1.2 + 0.5 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):
         rates = {name: statistics.median(rounds) for name, rounds in row["rates"].items()}
@@ -23,12 +23,12 @@ def draw(report: dict) -> Figure:
         for index, ((name, rate), color) in enumerate(zip(rates.items(), COLORS, strict=False)):
             middle = place - 0.4 + (index + 0.5) * height
             bar = axes.barh(middle, rate / theirs, 0.95 * height, color=color, label=name)
-            axes.bar_label(bar, [f"{rate:.3g}"], padding=3, fontsize=8)
-        if "share_of_limit" in row:
+            axes.bar_label(bar, [f"{rate:,.{int(rate < 50)}f}"], padding=3, fontsize=8)
+        if row["share_of_limit"]:
             limit = ours / theirs / row["share_of_limit"]
             label = "the limit of memory bandwidth"
             axes.vlines(limit, place - 0.4, place + 0.4, color=LIMIT, label=label)
-    axes.set_yticks(range(len(rows)), [row["work"] for row in rows])
+    axes.set_yticks(range(len(rows)), [row["cells"][0] for row in rows])
     axes.invert_yaxis()
     axes.set_xlabel("Times llama.cpp's rate. The labels are tokens a second.")
     axes.spines[["top", "right"]].set_visible(False)
@@ -38,13 +38,7 @@ def draw(report: dict) -> Figure:
     return figure
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, default=Path("build/versus_llama_cpp.json"))
-    parser.add_argument("--output", type=Path, default=Path("docs/performance.svg"))
-    arguments = parser.parse_args()
-    draw(json.loads(arguments.json.read_text())).savefig(arguments.output)
-
-
-if __name__ == "__main__":
-    main()
+def save(rows: list[Record], path: Path) -> None:
+    # With a fixed salt and no date, the same rows give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": "chart", "svg.fonttype": "none"}):
+        draw(rows).savefig(path, metadata={"Date": None})

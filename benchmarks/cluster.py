@@ -9,7 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.machine import processor, spread
+from benchmarks import tables
+from benchmarks.tables import spread
 from tests.support.checkpoints import SMOL
 from tests.support.clusters import command, write_file
 from tests.support.namespaces import isolated
@@ -61,15 +62,13 @@ def compare_overhead(cluster: Clients, threads: int, rounds: int) -> None:
     generator = random.Random(0)
     flags = ["-q", "q8", "--threads", threads, "--speculative-mode", "disable"]
     with running_server(SMOL, *flags) as single:
-        print(f"\n| {threads} thread(s) | Behind Ray | Single server | Ratio or difference |")
         for streams in (1, 4):
             ours, base = paired(
                 lambda server, n=streams: throughput(server, generator, n), cluster, single, rounds
             )
-            ratios = [a / b for a, b in zip(ours, base, strict=True)]
-            print(
-                f"| Tokens/s of {streams} | {spread(ours)} | {spread(base)} | {spread(ratios, 2)} |"
-            )
+            shares = tables.ratios(ours, base)
+            cells = spread(ours), spread(base), spread(shares, 2), tables.at_least(0.9, shares)
+            tables.row(f"Tokens/s of {streams} at once", threads, *cells)
         ours, base = paired(
             lambda server: 1000 * timed_stream(server, words(generator, 8), 4),
             cluster,
@@ -77,7 +76,8 @@ def compare_overhead(cluster: Clients, threads: int, rounds: int) -> None:
             4 * rounds,
         )
         more = [a - b for a, b in zip(ours, base, strict=True)]
-        print(f"| First token, ms | {spread(ours)} | {spread(base)} | {spread(more)} |")
+        cells = spread(ours), spread(base), f"{spread(more)} more", ""
+        tables.row("Milliseconds to the first token", threads, *cells)
 
 
 def cached_share(cluster: Clients, generator: random.Random) -> float:
@@ -104,8 +104,8 @@ def cached_share(cluster: Clients, generator: random.Random) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--threads", type=int, nargs="+", default=[2])
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     locate(SMOL)
     with isolated(), tempfile.TemporaryDirectory() as folder:
@@ -117,13 +117,14 @@ def main() -> None:
             )
 
         try:
-            print(f"{processor()}; {SMOL} at q8; median and range of {arguments.rounds} rounds")
+            tables.header("Figure", "Threads", "Behind Ray", "`tokenmill serve`", "Ratio", "Target")
             for threads in arguments.threads:
                 compare_overhead(deploy(cpus=threads), threads, arguments.rounds)
             generator = random.Random(1)
+            tables.header("Routing between two replicas", "Prompt tokens that come from the cache")
             for routing in ("prefix", "random"):
                 share = cached_share(deploy(replicas=2, routing=routing), generator)
-                print(f"Cached share with two replicas and {routing} routing: {share:.1%}")
+                tables.row(f"`{routing}`", f"{share:.0%}")
         finally:
             command("stop", "--all")
 

@@ -3,21 +3,20 @@
     python -m benchmarks.costly_requests [--only TEXT]
 
 A request may take 20 times its body, 5 times its reply and 50 MB. It must be served, or refused
-within 2 s, and may pause a running stream for 0.5 s. The exit status says whether all did.
+within 2 s, and may pause a running stream for 0.5 s.
 """
 
 import argparse
 import contextlib
 import json
-import math
 import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -25,7 +24,9 @@ from typing import Any
 import httpx
 import psutil
 
+from benchmarks import tables
 from benchmarks.servers import Server, serving
+from benchmarks.tables import spread
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -46,6 +47,18 @@ class Case:
     is_for_encoder: bool = False
     warm_up: dict[str, Any] | None = None
     """A cheap request that goes first. The memory that it leaves in use is not counted."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: Case
+    status: int
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+    bound: float
+    pause: float | None
+    missed: tuple[str, ...]
 
 
 def prose(characters: int) -> str:
@@ -109,7 +122,9 @@ def large_replies() -> Iterator[Case]:
     path = "/v1/completions"
     yield Case("3,000 ids, 20 logprobs, n=128", path, scored(3000, prompt_logprobs=20, n=128))
     yield Case("200 ids, 20 logprobs, n=128", path, scored(200, prompt_logprobs=20, n=128))
-    yield Case("the same as an echo", path, scored(200, echo=True, logprobs=20, n=128))
+    yield Case(
+        "200 ids echoed, 20 logprobs, n=128", path, scored(200, echo=True, logprobs=20, n=128)
+    )
     endless = scored(1, logprobs=20, n=128, max_tokens=8000, ignore_eos=True)
     yield Case("8,000 tokens, 20 logprobs, n=128", path, endless)
     yield Case(
@@ -132,7 +147,7 @@ def many_choices() -> Iterator[Case]:
     path = "/v1/completions"
     yield Case("16,384 biases, n=128", path, asking(logit_bias=biases), warm_up=full_batch)
     penalized = asking(logit_bias=biases, repetition_penalty=1.1)
-    yield Case("the same with a penalty", path, penalized, warm_up=full_batch)
+    yield Case("16,384 biases and a penalty, n=128", path, penalized, warm_up=full_batch)
 
 
 def large_grammars() -> Iterator[Case]:
@@ -209,8 +224,9 @@ def memory_at_rest(server: Server, client: httpx.Client, is_encoder: bool) -> in
         return memory(server, "VmRSS")
 
 
-def measure(server: Server, client: httpx.Client, case: Case, at_rest: int, streams: bool) -> bool:
-    """Print a row of the table, and return whether the case is within all bounds."""
+def measure(
+    server: Server, client: httpx.Client, case: Case, at_rest: int, streams: bool
+) -> Outcome:
     body = json.dumps(case.body(), separators=(",", ":")).encode()
 
     def send(_: int) -> tuple[int, int]:
@@ -229,17 +245,39 @@ def measure(server: Server, client: httpx.Client, case: Case, at_rest: int, stre
         seconds, busy = time.perf_counter() - start, sum(process.cpu_times()[:2]) - busy
     status, cost = max(statuses), memory(server, "VmHWM") - at_rest
     bound = 20 * len(body) * case.copies + 5 * sum(sizes) + 50 * _MB
-    pause = max((later - earlier for earlier, later in pairwise(times)), default=math.nan)
+    pause = max((later - earlier for earlier, later in pairwise(times)), default=None)
     checks = {
         "status": status in (200, 400, 413),
         "time": status == 200 or seconds <= _REFUSAL_SECONDS,
         "memory": cost <= bound,
-        "pause": not streams or pause <= _PAUSE_SECONDS,
+        "pause": not streams or (pause is not None and pause <= _PAUSE_SECONDS),
     }
-    missed = ", ".join(name for name, holds in checks.items() if not holds)
-    figures = f"{seconds:.2f} | {busy:.2f} | {cost / _MB:.0f} | {bound / _MB:.0f} | {pause:.2f}"
-    print(f"| {case.name} | `{case.path}` | {status} | {figures} | {missed} |", flush=True)
-    return not missed
+    missed = tuple(name for name, holds in checks.items() if not holds)
+    return Outcome(case, status, seconds, busy, cost / _MB, bound / _MB, pause, missed)
+
+
+def show(outcomes: Sequence[Outcome]) -> None:
+    """Cases that differ only in their route share a row, if they end in the same way."""
+    figures = ("Seconds", "CPU seconds", "MB", "Bound, MB", "Longest pause, s")
+    tables.header("Request", "Route", "Status", *figures, "Target")
+    for (name, status, missed), group in groupby(
+        outcomes, lambda one: (one.case.name, one.status, one.missed)
+    ):
+        same = list(group)
+        pauses = [one.pause for one in same if one.pause is not None]
+        tables.row(
+            name,
+            f"`{same[0].case.path}`" if len(same) == 1 else f"{len(same)} routes",
+            status,
+            spread([one.seconds for one in same], 2),
+            spread([one.cpu_seconds for one in same], 2),
+            spread([one.megabytes for one in same]),
+            f"{min(one.bound for one in same):.0f}",
+            f"{max(pauses):.2f}" if pauses else "",
+            f"**{' and '.join(missed)} missed**" if missed else "met",
+        )
+    misses = sum(bool(one.missed) for one in outcomes)
+    tables.note(f"Cases that miss a target: {misses} of {len(outcomes)}.")
 
 
 def main() -> None:
@@ -252,13 +290,12 @@ def main() -> None:
         action="store_false",
         help="Run no stream, so that the CPU time is the request's own.",
     )
+    parser.add_argument("--strict", action="store_true", help="Fail if a case misses a target.")
     arguments = parser.parse_args()
     cases = [*wrong_types(), *far_over_the_window(), *large_replies(), *many_choices()]
     cases += [*large_grammars(), *for_an_encoder()]
     cases = [case for case in cases if re.search(arguments.only, f"{case.name} {case.path}")]
-    print("| Request | Route | Status | Seconds | CPU s | MB | Bound | Pause, s | Missed |")
-    print("|---" * 9 + "|")
-    passed = []
+    outcomes = []
     while cases:
         is_encoder = cases[0].is_for_encoder
         streams = arguments.streams and not is_encoder
@@ -268,10 +305,11 @@ def main() -> None:
         ):
             at_rest = memory_at_rest(server, client, is_encoder)
             while cases and cases[0].is_for_encoder == is_encoder:
-                passed.append(measure(server, client, cases.pop(0), at_rest, streams))
+                outcomes.append(measure(server, client, cases.pop(0), at_rest, streams))
                 if memory(server, "VmRSS") > at_rest + _MOST_KEPT:
                     break
-    sys.exit(not all(passed))
+    show(outcomes)
+    sys.exit(arguments.strict and any(one.missed for one in outcomes))
 
 
 if __name__ == "__main__":

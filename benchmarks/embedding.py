@@ -14,10 +14,12 @@ from functools import partial
 from pydoc_data.topics import topics
 
 import numpy as np
+import sentence_transformers
 import torch
 from sentence_transformers import SentenceTransformer
 
-from benchmarks.machine import processor, spread
+from benchmarks import tables
+from benchmarks.tables import spread
 from tokenmill import Engine
 from tokenmill.backends.cpu.backend import CpuBackend
 
@@ -39,15 +41,16 @@ def embed(engine: Engine, texts: list[str]) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--sentences", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--sentences", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
     backend, texts = CpuBackend(), mixed_sentences(arguments.sentences)
     torch.set_num_threads(backend.threads)
     peer = SentenceTransformer(arguments.model, device="cpu")
     engines = {
-        name or "unquantized": Engine(arguments.model, quantization=name) for name in (None, "q8")
+        f"tokenmill, {name or 'unquantized'}": Engine(arguments.model, quantization=name)
+        for name in (None, "q8")
     }
     runs: dict[object, Callable[[], np.ndarray]] = {
         size: partial(peer.encode, texts, batch_size=size) for size in BATCH_SIZES
@@ -62,15 +65,15 @@ def main() -> None:
             rates[name].append(len(texts) / (time.perf_counter() - start))
 
     best = max(BATCH_SIZES, key=lambda size: statistics.median(rates[size]))
-    lengths = [len(engines["q8"].tokenizer.encode(text)) for text in texts]
-    print(f"\n{processor()}; {backend.description}")
-    print(f"{len(texts)} sentences of {spread(lengths)} tokens; {arguments.rounds} rounds.")
-    print(f"sentence-transformers, in batches of {best}: {spread(rates[best])} sentences/s.\n")
-    print("| tokenmill | Sentences/s | Ratio | Lowest cosine |\n|---|---|---|---|")
+    tables.peer("sentence-transformers", sentence_transformers.__version__)
+    tables.header("Engine", "Sentences/s", "Ratio", "Lowest cosine")
+    tables.row(f"sentence-transformers, in batches of {best}", spread(rates[best]), "", "")
     for name in engines:
-        ratios = [own / other for own, other in zip(rates[name], rates[best], strict=True)]
         cosine = (vectors[name] * vectors[best]).sum(axis=1).min()
-        print(f"| {name} | {spread(rates[name])} | {spread(ratios, 2)} | {cosine:.6f} |")
+        leads = tables.ratios(rates[name], rates[best])
+        tables.row(name, spread(rates[name]), spread(leads, 2), f"{cosine:.6f}")
+    lengths = [len(engines[name].tokenizer.encode(text)) for text in texts]
+    tables.note(f"The {len(texts)} sentences have {spread(lengths)} tokens.")
 
 
 if __name__ == "__main__":

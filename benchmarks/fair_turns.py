@@ -2,16 +2,15 @@
 
 The same requests run twice. First each short one is sent while the long prompt is computed. Then
 they all wait for its first token, which is the order of a first-come, first-served scheduler.
-It uses only the public API, so it also runs with an earlier release on the path.
 """
 
 import argparse
 import random
-import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.machine import processor
+from benchmarks import tables
+from benchmarks.tables import spread
 from tokenmill import Engine, EngineConfig
 
 SHORT_PROMPT, SHORT_REPLY, SHORT_REQUESTS = 4, 4, 4
@@ -59,24 +58,22 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=6000)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    tokens = arguments.tokens + SHORT_REQUESTS * (SHORT_PROMPT + SHORT_REPLY)
     options = {"quantization": arguments.quantization, "threads": arguments.threads}
-    print(processor())
-    print(
-        "| Long prompt, s | Short request's first token: median s | Worst s | Worst share "
-        "| Tokens/s in order | Tokens/s with passing | Ratio |\n" + "|---" * 7 + "|"
-    )
+    longs, slowest, throughputs = [], [], []
     with Engine(arguments.model, engine_config=EngineConfig(verbose=False), **options) as engine:
         first_token_seconds(engine, 64, 8)
         for _ in range(arguments.rounds):
             long, ordered = in_order(engine, arguments.tokens)
             shorts, mixed = passing(engine, arguments.tokens, long)
-            print(
-                f"| {long:.2f} | {statistics.median(shorts):.3f} | {max(shorts):.3f} "
-                f"| {max(shorts) / long:.3f} | {tokens / ordered:.0f} | {tokens / mixed:.0f} "
-                f"| {ordered / mixed:.3f} |",
-                flush=True,
-            )
+            longs.append(long)
+            slowest.append(max(shorts) / long)
+            throughputs.append(ordered / mixed)
+    tables.header("Figure", "Measured", "Target")
+    tables.row("The long prompt alone, seconds", spread(longs, 1), "")
+    label = "The slowest first token of a short request, as a share of that"
+    tables.row(label, spread(slowest, 3), tables.at_most(0.1, slowest))
+    label = "Throughput, over that of the same requests in order"
+    tables.row(label, spread(throughputs, 2), tables.at_least(0.95, throughputs))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks import tables
 from benchmarks.gpu import LLAMA_8B, MANY, Ours
+from benchmarks.tables import spread
 from tests.conformance.test_replay import DECODERS, steps_of
 from tests.support.families import FAMILIES
 from tests.support.graphs import CountingRecorder, launches_kernel, stubbed_kernels
@@ -130,22 +132,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=SHAPE["num_hidden_layers"])
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--families", nargs="*", default=DECODERS)
+    parser.add_argument(
+        "--families", nargs="*", help="count their launches too; without names, of all"
+    )
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
+    tables.header(f"A step of {MANY} sequences", "The host's ms", "The back end's part, ms")
     for kind, times in step_times(arguments.layers, arguments.steps).items():
-        whole, own = 1000 * np.median(times, axis=0)
-        print(
-            f"A {kind} step of {MANY} sequences: {whole:.2f} ms, {own:.2f} of them in the back end"
-        )
-    print("\nLaunches in a step of each family's tiny model, and how many the host makes:\n")
-    print("| Family | Operations | Mixed | Decode | Mixed, by the host | Decode, by the host |")
-    print("|---|---|---|---|---|---|")
-    for name in arguments.families:
+        label = {"mixed": "Prefill and decoding", "decode": "Decoding only"}[kind]
+        tables.row(label, *(spread(column, 2) for column in 1000 * np.transpose(times)))
+    if arguments.families is None:
+        return
+    by_host = ("Mixed, by the host", "Decode, by the host")
+    tables.header("Family", "Operations", "Launches of a mixed step", "Of a decode step", *by_host)
+    for name in arguments.families or DECODERS:
         with tempfile.TemporaryDirectory() as folder:
-            counts = launches_of(FAMILIES[name].make(Path(folder)))
-        print(f"| {name} | {' | '.join(map(str, counts))} |")
+            tables.row(name, *launches_of(FAMILIES[name].make(Path(folder))))
 
 
 if __name__ == "__main__":

@@ -17,8 +17,9 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 
-from benchmarks.machine import processor, spread
+from benchmarks import tables
 from benchmarks.stand_in import TOKENS_A_SECOND, StandIn
+from benchmarks.tables import spread
 from tests.support.clusters import client_for_each_ingress, command, write_file
 from tests.support.namespaces import isolated
 from tokenmill.catalog.reading import entry_of
@@ -57,7 +58,7 @@ async def stream_once(port: int, received: Received) -> None:
 
 async def measure(
     port: int, ingresses: list[psutil.Process], streams: int, seconds: float, rounds: int
-) -> str:
+) -> None:
     received = Received()
 
     async def keep_streaming(delay: float) -> None:
@@ -88,7 +89,7 @@ async def measure(
         spread([cpu / elapsed for elapsed, cpu, _, _ in windows], 2),
         spread([tokens / cpu for _, cpu, tokens, _ in windows]),
     ]
-    return f"| {len(ingresses)} | {streams} | {streams * TOKENS_A_SECOND} | {' | '.join(columns)} |"
+    tables.row(len(ingresses), streams, f"{streams * TOKENS_A_SECOND:,}", *columns)
 
 
 def start_stand_ins(replicas: int) -> None:
@@ -109,8 +110,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicas", type=int, default=32)
     parser.add_argument("--ingress-replicas", type=int, default=1)
-    parser.add_argument("--streams", type=int, nargs="+", default=[32, 64, 128])
-    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--streams", type=int, nargs="+", default=[32, 128])
+    parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with isolated(), tempfile.TemporaryDirectory() as folder:
@@ -121,13 +122,11 @@ def main() -> None:
             with client_for_each_ingress(url, count) as clients:
                 port, ingresses = urlsplit(url).port, list(map(psutil.Process, clients))
             start_stand_ins(arguments.replicas)
-            print(f"{processor()}; {psutil.cpu_count()} CPUs; {arguments.replicas} stand-ins")
-            print(f"Median and range of {arguments.rounds} rounds of {arguments.seconds:g} s\n")
-            print("| Ingress replicas | Open streams | Tokens/s offered | Tokens/s carried", end="")
-            print(" | Streams ended/s | Ingress cores | Tokens a CPU second |\n" + "|---" * 7 + "|")
+            tokens = ("Tokens/s offered", "Tokens/s carried")
+            costs = ("Streams ended/s", "Cores that the ingress uses", "Tokens a CPU second")
+            tables.header("Ingress replicas", "Open streams", *tokens, *costs)
             for streams in arguments.streams:
-                row = measure(port, ingresses, streams, arguments.seconds, arguments.rounds)
-                print(asyncio.run(row), flush=True)
+                asyncio.run(measure(port, ingresses, streams, arguments.seconds, arguments.rounds))
         finally:
             ray.shutdown()  # A driver that outlives its cluster hangs as it reports an error.
             command("stop", "--all")

@@ -8,16 +8,19 @@ import os
 import random
 import time
 
-from benchmarks.machine import WITHOUT_DRAFTS, processor, spread
+from benchmarks import tables
+from benchmarks.machine import MODEL, WITHOUT_DRAFTS
+from benchmarks.tables import spread
 from tokenmill import Engine
 from tokenmill.native import _native
 
 
 def open_engine(arguments: argparse.Namespace, instruction_set: str) -> Engine:
     os.environ["TOKENMILL_ISA"] = instruction_set
-    return Engine(
-        arguments.model, quantization=arguments.quantization, engine_config=WITHOUT_DRAFTS
-    )
+    quantization = arguments.quantization or (None if arguments.model.endswith(".gguf") else "q4")
+    engine = Engine(arguments.model, quantization=quantization, engine_config=WITHOUT_DRAFTS)
+    tokens_a_second(engine, 8)  # Warms it up.
+    return engine
 
 
 def tokens_a_second(engine: Engine, tokens: int) -> float:
@@ -29,22 +32,23 @@ def tokens_a_second(engine: Engine, tokens: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--quantization", help="such as bf16, q4 or q6")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 7, 8, 15, 16, 23, 24, 96, 384])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument(
+        "--quantization", help="such as bf16 or q6; q4 unless the model is a GGUF file"
+    )
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 7, 8, 15, 16, 23, 24, 96])
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
     # The portable kernels would take most of the time.
     names = _native.supported_instruction_sets()[1:] or ["portable"]
     engines = [open_engine(arguments, name) for name in names]
-    print(f"\n{processor()}; {arguments.model}; {arguments.quantization}; tokens a second")
-    print(f"| Tokens | {' | '.join(names)} |\n|---|{'---|' * len(names)}")
+    tables.header("Prompt tokens", *(f"`{name}`, tokens/s" for name in names))
     for tokens in arguments.tokens:
         rounds = [
             [tokens_a_second(engine, tokens) for engine in engines] for _ in range(arguments.rounds)
         ]
-        print(f"| {tokens} | {' | '.join(spread(rates) for rates in zip(*rounds, strict=True))} |")
+        tables.row(tokens, *map(spread, zip(*rounds, strict=True)))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from unittest.mock import patch
 import numpy as np
 import tokenizers
 
-from benchmarks.machine import processor
+from benchmarks import tables
 from benchmarks.scaling import VOCABULARY, make_model
 from tokenmill.contracts.batch import Batch
 from tokenmill.contracts.prompt import Prompt
@@ -211,36 +211,38 @@ def stand_in_tokenizer() -> Tokenizer:
 
 
 def print_prefill(tokenizer: Tokenizer, longest: int) -> None:
-    print(
-        "| Streams | Their longest context | Prompt | Share of its rate alone |\n|---|---|---|---|"
-    )
+    tables.header("Streams", "Their longest context", "Prompt", "Share of its rate alone", "Target")
     for streams, context in ((1, 4096), (16, 16384), (255, 4096), (255, longest)):
         for length in (longest // 8, longest - 1) if streams == 1 else (longest // 2,):
             share = prefill_share(tokenizer, streams, context, length)
-            print(f"| {streams} | {context} | {length} | {share:.2f} |", flush=True)
+            cells = f"{context:,}", f"{length:,}", f"{share:.2f}", tables.at_least(0.7, [share])
+            tables.row(streams, *cells)
 
 
 def print_python(tokenizer: Tokenizer, longest: int) -> None:
-    print("| Longest of 256 contexts | Drafts | Median ms a step | Mean |\n|---|---|---|---|")
+    tables.header(
+        "Longest of 256 contexts", "Drafts", "Python's median ms a step", "Mean", "Target"
+    )
     for context in (4096, longest):
         for looks_up in (False, True) if context < longest else (True,):
             seconds = python_seconds(tokenizer, context, looks_up)
             median, mean = 1000 * statistics.median(seconds), 1000 * statistics.mean(seconds)
             name = "lookup" if looks_up else "none"
-            print(f"| {context} | {name} | {median:.2f} | {mean:.2f} |", flush=True)
+            cells = f"{median:.2f}", f"{mean:.2f}", tables.at_most(2, [median])
+            tables.row(f"{context:,}", name, *cells)
 
 
 def print_speculation(tokenizer: Tokenizer, longest: int) -> None:
-    print(
-        "| Streams | Context | Reply | Prompt | 1B | 8B | 1B, always wrong |\n" + "|---" * 7 + "|"
-    )
+    gains = ("Gain with a 1B draft model", "With 8B", "With a 1B that is always wrong")
+    tables.header("Streams", "Context", "Reply", "Prompt", *gains, "Target")
     drafters = [(LLAMA_1B, 0.8), (LLAMA_8B, 0.8), (LLAMA_1B, 0.0)]
     loads = [(1, 640, 512, False), (1, 8192, 512, False), (1, longest, 512, False)]
     loads += [(1, 8192, 32, True), (1, longest, 512, True), (16, 4096, 64, True)]
     for load in [*loads, (256, longest // 16, 32, True)]:
-        ratios = [f"{speedup(tokenizer, *drafter, *load):.2f}" for drafter in drafters]
-        cells = [*map(str, load[:3]), "cached" if load[3] else "new", *ratios]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        ratios = [speedup(tokenizer, *drafter, *load) for drafter in drafters]
+        sizes = [*(f"{size:,}" for size in load[:3]), "cached" if load[3] else "new"]
+        cells = [f"{ratio:.2f}" for ratio in ratios]
+        tables.row(*sizes, *cells, tables.at_least(0.95, [min(ratios)]))
 
 
 TABLES = {"prefill": print_prefill, "python": print_python, "speculation": print_speculation}
@@ -252,9 +254,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=WINDOW, help="the longest, in tokens")
     arguments = parser.parse_args()
     tokenizer = stand_in_tokenizer()
-    print(processor())
     for name in [arguments.only] if arguments.only else TABLES:
-        print()
         TABLES[name](tokenizer, arguments.context)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 VERSION = "0.3.38"
+DESCRIPTION = f"the version in llama-cpp-python {VERSION}"
 CACHE = Path(os.environ.get("TOKENMILL_BENCH_CACHE", "~/.cache/tokenmill-bench")).expanduser()
 _SOURCE = CACHE / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 _BUILD = CACHE / f"build-{VERSION}"

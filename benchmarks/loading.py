@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import llama_cpp
-from benchmarks.machine import processor, spread
+from benchmarks import llama_cpp, tables
 from benchmarks.servers import Server, Setup, llama_server, tokenmill_server
+from benchmarks.tables import spread
 from tokenmill.loaders.files import read_blocks
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.system import host
@@ -26,12 +26,11 @@ from tokenmill.system import host
 Launch = Callable[[], contextlib.AbstractContextManager[Server]]
 
 
-def seconds_to_load(launch: Launch) -> tuple[float, float]:
-    """On the clock, and of CPU time."""
+def seconds_to_load(launch: Launch) -> float:
     start = time.perf_counter()
     with launch() as server:
         server.complete("Hello", 1)
-        return time.perf_counter() - start, sum(psutil.Process(server.pid).cpu_times()[:2])
+        return time.perf_counter() - start
 
 
 def memory_of_two(launch: Launch) -> int:
@@ -60,21 +59,27 @@ def main() -> None:
     for number in range(arguments.rounds):
         loads["llama.cpp"].append(seconds_to_load(peer))
         with tempfile.TemporaryDirectory(dir=llama_cpp.CACHE) as home:  # /tmp may be in memory.
-            loads["tokenmill, first"].append(seconds_to_load(ours(home)))
-            loads["tokenmill, later"].append(seconds_to_load(ours(home)))
+            loads["first"].append(seconds_to_load(ours(home)))
+            loads["later"].append(seconds_to_load(ours(home)))
             if number == 0:
                 memory = {"llama.cpp": memory_of_two(peer), "tokenmill": memory_of_two(ours(home))}
 
-    print(f"{processor()}; {setup.threads} threads; {file.name}, {size / 1e6:.0f} MB\n")
-    print("| Load | Seconds | Ratio to llama.cpp | CPU seconds |\n|---|---|---|---|")
-    usual = statistics.median(wall for wall, _ in loads["llama.cpp"])
-    for name, times in loads.items():
-        wall, cpu = zip(*times, strict=True)
-        ratio = statistics.median(wall) / usual
-        print(f"| {name} | {spread(wall, 2)} | {ratio:.2f} | {spread(cpu, 2)} |")
-    print("\n| Two servers | MB | Times the file |\n|---|---|---|")
-    for name, used in memory.items():
-        print(f"| {name} | {used / 1e6:.0f} | {used / size:.2f} |")
+    tables.peer("llama.cpp", llama_cpp.DESCRIPTION)
+    tables.header("Figure", "tokenmill", "llama.cpp", "Ratio", "Target")
+    theirs = loads["llama.cpp"]
+    for name, target in (("first", 1), ("later", 2)):
+        leads = tables.ratios(theirs, loads[name])
+        cell = tables.at_least(target, leads)
+        work = f"{arguments.file or 'SmolLM3-3B Q4_K_M'}, a {name} load, seconds"
+        lead = statistics.median(leads)
+        headline = tables.headline(work, loads[name], "llama.cpp", theirs, lead, cell)
+        cells = spread(loads[name], 1), spread(theirs, 1), spread(leads, 2), cell
+        tables.row(
+            f"A {name} load, seconds", *cells, headline=headline if name == "first" else None
+        )
+    own, other = (memory[name] / size for name in ("tokenmill", "llama.cpp"))
+    label = "The memory of two servers, over the file's size"
+    tables.row(label, f"{own:.2f}", f"{other:.2f}", "", tables.at_most(1.5, [own]))
 
 
 if __name__ == "__main__":

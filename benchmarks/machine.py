@@ -1,12 +1,12 @@
-"""What the figures were measured on, and how they are summed up."""
+"""What the figures are measured on."""
 
 import os
 import platform
-import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
+
+import psutil
 
 from tokenmill import EngineConfig
 
@@ -26,14 +26,18 @@ def processor() -> str:
     return f"{name} (family {fields.get('cpu family')}, model {fields.get('model')})"
 
 
+def description() -> str:
+    from tokenmill.backends.cpu.backend import CpuBackend  # It would add to a child's peak memory.
+
+    backend, gibibytes = CpuBackend(), psutil.virtual_memory().total / 2**30
+    return (
+        f"{processor()} with {backend.threads} cores, `{backend.instruction_set}` kernels "
+        f"and {gibibytes:.0f} GiB of memory, on {platform.system()}"
+    )
+
+
 def peak_megabytes(child: subprocess.Popen) -> float:
     """Waits for it to end well."""
     _, status, usage = os.wait4(child.pid, 0)
     assert status == 0, f"{child.args} failed"
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-
-
-def spread(values: Sequence[float], digits: int = 0) -> str:
-    """The median, then the range."""
-    middle, low, high = statistics.median(values), min(values), max(values)
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"

@@ -7,7 +7,9 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.machine import MODEL, WITHOUT_DRAFTS, processor, spread
+from benchmarks import tables
+from benchmarks.machine import MODEL, WITHOUT_DRAFTS
+from benchmarks.tables import spread
 from tokenmill import Engine
 from tokenmill.system import host
 
@@ -31,7 +33,7 @@ def rate_beside_neighbour(engine: Engine, core: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
 
     by_core = {host.read_cores(Path("/"), [cpu]).pop(): cpu for cpu in os.sched_getaffinity(0)}
@@ -48,9 +50,8 @@ def main() -> None:
         for index in range(arguments.rounds)
     ]
     one, two = zip(*rounds, strict=True)
-    print(f"\n{processor()}; {arguments.rounds} rounds, in tokens a second")
-    print(f"One thread: {spread(one)}. Two, beside a neighbour: {spread(two)}.")
-    print(f"Ratio: {spread([b / a for a, b in rounds], 2)}.")
+    tables.header("One thread, tokens/s", "Two threads beside a busy process", "Ratio")
+    tables.row(spread(one), spread(two), spread(tables.ratios(two, one), 2))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ weights cannot be paged. Replies are sampled, because a greedy one may loop over
 import argparse
 import contextlib
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -18,9 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import llama_cpp
-from benchmarks.machine import processor, spread
+from benchmarks import llama_cpp, tables
 from benchmarks.servers import Server, Setup, llama_server, tokenmill_server
+from benchmarks.tables import spread
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.system import host
 
@@ -86,18 +85,17 @@ def main() -> None:
     parser.add_argument("--share", type=float, default=0.5, help="the limit over the file's size")
     parser.add_argument("--cgroup", type=Path, default=own_cgroup(), help="where to make the group")
     parser.add_argument("--threads", type=int, default=host.thread_budget().count)
-    parser.add_argument("--tokens", type=int, default=48)
-    parser.add_argument("--prompts", type=int, default=len(PROMPTS))
+    parser.add_argument("--tokens", type=int, default=12)
+    parser.add_argument("--prompts", type=int, default=3, help=f"at most {len(PROMPTS)}")
     arguments = parser.parse_args()
     file = arguments.file or llama_cpp.make_gguf(locate(MODEL), "Q4_K_M")
     size = file.stat().st_size
     limit = int(arguments.share * size)
     usual = Setup(file, arguments.threads, streams=1, window=256, is_avx2=False)
 
-    print(f"{processor()}; {usual.threads} threads")
-    print(f"{file.name}, {size / 1e6:.0f} MB, within {limit / 1e6:.0f} MB\n")
-    print("| Engine | Tokens a second | MB read a token | CPU ms a token |\n|---|---|---|---|")
-    medians = {}
+    tables.peer("llama.cpp", llama_cpp.DESCRIPTION)
+    tables.note(f"The file has {size / 1e6:,.0f} MB, and the limit is {limit / 1e6:,.0f} MB.")
+    tables.header("Engine", "Tokens/s", "MB read a token", "CPU ms a token")
     for name in ("tokenmill", "llama.cpp"):
         drop_from_cache(file)
         with (
@@ -110,13 +108,10 @@ def main() -> None:
             else:
                 launch = llama_server(setup, "on", options=["--no-repack"])
             with launch as server:
-                server.complete("Hello", 8)
+                server.complete("Hello", 4)
                 prompts = PROMPTS[: arguments.prompts]
                 results = [decode(server, prompt, arguments.tokens) for prompt in prompts]
-        columns = list(zip(*results, strict=True))
-        medians[name] = statistics.median(columns[0])
-        print(f"| {name} | {' | '.join(spread(column, 1) for column in columns)} |", flush=True)
-    print(f"\nRatio: {medians['tokenmill'] / medians['llama.cpp']:.2f}")
+        tables.row(name, *(spread(column, 1) for column in zip(*results, strict=True)))
 
 
 if __name__ == "__main__":

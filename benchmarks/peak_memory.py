@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks import llama_cpp
+from benchmarks import llama_cpp, tables
 from benchmarks.machine import MODEL, peak_megabytes
 from tokenmill.loaders.sources.locate import locate
 
@@ -50,10 +50,8 @@ def report(label: str, bound: float, *arguments: object) -> None:
             stdout=subprocess.DEVNULL,
         )
         peak = peak_megabytes(child)
-        print(
-            f"| {label} | {peak:.0f} | {bound:.0f} | {time.perf_counter() - start:.0f} |",
-            flush=True,
-        )
+        seconds = time.perf_counter() - start
+    tables.row(label, f"{seconds:.0f}", f"{peak:,.0f}", tables.at_most(round(bound), [peak]))
 
 
 def main() -> None:
@@ -61,7 +59,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     source, bound = path_and_bound(parser.parse_args().model, "q4")
     gguf, gguf_bound = path_and_bound(llama_cpp.make_gguf(source, "Q4_K_M"))
-    print("| Work | Peak, MB | Bound, MB | Seconds |\n|---|---|---|---|")
+    tables.header("Work", "Seconds", "Peak MB", "Target")
     answer = ("Hello", "--max-tokens", 8)
     report("First load, quantizing to `q4`", bound, "run", source, *answer, "-q", "q4")
     report("First load of Q4_K_M", gguf_bound, "run", gguf, *answer)

@@ -17,7 +17,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from benchmarks.machine import processor
+from benchmarks import tables
 from benchmarks.pictures import question, smolvlm_folder
 from benchmarks.servers import Setup, tokenmill_server
 from benchmarks.transcription_pauses import pauses_until
@@ -74,10 +74,9 @@ def main() -> None:
             answer = pool.submit(ask)
             pauses = pauses_until(http, folder, answer.done)
             seconds = answer.result()
-    print(
-        f"\n{processor()}; a picture of {arguments.patches_a_side**2} patches took {seconds:.1f} s"
-    )
-    print(f"Beside it, a stream sent {len(pauses)} chunks. Longest pause: {max(pauses):.2f} s.")
+    tables.header("Patches", "Seconds for the picture", "Chunks sent meanwhile", "Longest pause, s")
+    patches = f"{arguments.patches_a_side**2:,}"
+    tables.row(patches, f"{seconds:.1f}", len(pauses), f"{max(pauses):.2f}")
 
 
 if __name__ == "__main__":

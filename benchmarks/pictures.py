@@ -3,7 +3,6 @@
 import argparse
 import base64
 import io
-import statistics
 import time
 from pathlib import Path
 
@@ -12,9 +11,10 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from PIL import Image
 
-from benchmarks import llama_cpp
-from benchmarks.machine import processor, spread
+from benchmarks import llama_cpp, tables
+from benchmarks.machine import processor
 from benchmarks.servers import Server, Setup, llama_server, tokenmill_server
+from benchmarks.tables import spread
 from tokenmill.system.host import thread_budget
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -47,7 +47,7 @@ def first_token(server: Server, messages: list[dict]) -> tuple[float, int]:
     return seconds, usage["prompt_tokens"] // _TOKENS_A_TILE
 
 
-def compare(quantization: str, size: tuple[int, int], threads: int, rounds: int) -> str:
+def compare(quantization: str, size: tuple[int, int], threads: int, rounds: int) -> None:
     folder = smolvlm_folder()
     projector = llama_cpp.make_projector(folder, quantization)
     setup = Setup(llama_cpp.make_gguf(folder, quantization), threads, 1, 4096, is_avx2=False)
@@ -63,9 +63,9 @@ def compare(quantization: str, size: tuple[int, int], threads: int, rounds: int)
                 own.append(seconds)
                 tiles.add(count)
     assert len(tiles) == 1, f"The engines cut the picture differently: {tiles}"
-    ratio = statistics.median(times["llama.cpp"]) / statistics.median(times["tokenmill"])
-    figures = [spread(own, 2) for own in times.values()]
-    return f"| {quantization} | {tiles.pop()} | {' | '.join(figures)} | {ratio:.2f} |"
+    leads = tables.ratios(times["llama.cpp"], times["tokenmill"])
+    figures = [spread(own, 2) for own in (*times.values(), leads)]
+    tables.row(quantization, tiles.pop(), *figures)
 
 
 def main() -> None:
@@ -77,13 +77,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     llama_cpp.forget_build_from_another_processor(processor())
-    rows = [
+    tables.peer("llama.cpp", llama_cpp.DESCRIPTION)
+    tables.header("Files", "Tiles", "tokenmill, seconds", "llama.cpp", "Ratio")
+    for quantization in arguments.quantizations:
         compare(quantization, tuple(arguments.size), arguments.threads, arguments.rounds)
-        for quantization in arguments.quantizations
-    ]
-    print(f"\n{processor()}; {arguments.threads} threads; seconds to the first token\n")
-    print("| Files | Tiles | tokenmill | llama.cpp | Ratio |\n|---|---|---|---|---|")
-    print("\n".join(rows))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.machine import processor, spread
+from benchmarks import tables
+from benchmarks.tables import spread
 from tests.support.checkpoints import SMOL
 from tests.support.clusters import command, model_status, write_file
 from tests.support.namespaces import isolated
@@ -80,10 +81,8 @@ def main() -> None:
         generator.choices(range(1000, 30000), k=arguments.prompt_tokens)
         for _ in range(arguments.rounds)
     ]
-    print(f"{processor()}; {arguments.model} at q8; {arguments.prompt_tokens} prompt tokens")
-    print(f"Median and range of {arguments.rounds} rounds\n")
-    print("| Setup | Usual gap, ms | Longest pause, ms | Ratio | The prompt's reply, s |")
-    print("|---" * 5 + "|")
+    gaps = ("Usual gap, ms", "Longest pause, ms", "Ratio", "Target")
+    tables.header("Setup", *gaps, "The prompt's reply, s")
     for label, fields in SETUPS.items():
         with isolated(), tempfile.TemporaryDirectory() as folder:
             path = write_file(Path(folder), entry | fields | {"engine": ENGINE})
@@ -95,13 +94,15 @@ def main() -> None:
                 command("stop", "--all")
         assert transfers == (len(prompts) if "prefill" in fields else 0)
         texts.add(tuple(one.text for one in rounds))
+        ratios = [one.longest_pause / one.usual_gap for one in rounds]
         columns = [
             spread([1000 * one.usual_gap for one in rounds]),
             spread([1000 * one.longest_pause for one in rounds]),
-            spread([one.longest_pause / one.usual_gap for one in rounds], 2),
+            spread(ratios, 2),
+            tables.at_most(2, ratios) if "prefill" in fields else "",
             spread([one.prompt_seconds for one in rounds], 1),
         ]
-        print(f"| {label} | {' | '.join(columns)} |", flush=True)
+        tables.row(label, *columns)
     assert len(texts) == 1, f"The replies differ: {texts}"
 
 

@@ -14,9 +14,10 @@ from collections.abc import Iterator
 
 import psutil
 
-from benchmarks.machine import processor, spread
+from benchmarks import tables
 from benchmarks.servers import Server, serving
 from benchmarks.slow_link import slow_link
+from benchmarks.tables import spread
 from tests.support.namespaces import HEAD_ADDRESS, isolated, other_host
 from tokenmill.loaders.sources.locate import locate
 
@@ -36,7 +37,10 @@ def on_core(index: int) -> list[str]:
     return ["taskset", "--cpu-list", str(sorted(os.sched_getaffinity(0))[index])]
 
 
-def compare(base: Server, other: Server, options: argparse.Namespace, streams: int) -> None:
+def compare(
+    base: Server, other: Server, options: argparse.Namespace, streams: int, target: float | None
+) -> None:
+    """The target is for the ratio of the decoding rates."""
     rounds = []
     for seed in range(options.rounds + 1):
         # Both get the same prompts, and take turns at going first.
@@ -50,18 +54,19 @@ def compare(base: Server, other: Server, options: argparse.Namespace, streams: i
     for work in ("decode", "prefill"):
         pairs = [(first[work], second[work]) for first, second in rounds[1:]]  # The first warms up.
         alone, split = zip(*pairs, strict=True)
-        ratios = [second / first for first, second in pairs]
-        print(f"| {work}, {streams} at once | {spread(alone, 1)} | {spread(split, 1)} ", end="")
-        print(f"| {spread(ratios, 2)} |", flush=True)
+        ratios = tables.ratios(split, alone)
+        cell = tables.at_least(target, ratios) if target and work == "decode" else ""
+        cells = spread(alone, 1), spread(split, 1), spread(ratios, 2), cell
+        tables.row(f"{work.capitalize()}, {streams} at once", *cells)
 
 
 def tensor(options: argparse.Namespace) -> None:
-    print("| Work | One process of two threads, tokens/s | Two ranks of one | Ratio |")
+    tables.header("Work", "One process, tokens/s", "Two ranks", "Ratio", "Target")
     with (
         serving(serve(options, 1, "--threads", 2), {}) as alone,
         serving(serve(options, 1, "--threads", 1, "--tensor-parallel", 2), {}) as ranks,
     ):
-        compare(alone, ranks, options, 1)
+        compare(alone, ranks, options, 1, target=0.9)
 
 
 @contextlib.contextmanager
@@ -79,26 +84,27 @@ def two_stages(options: argparse.Namespace) -> Iterator[Server]:
             yield server
 
 
-def resident_megabytes() -> list[tuple[float, float]]:
-    """Of the weights, which are one mapping and the largest, and of the whole of each child."""
+def resident_weights() -> list[float]:
+    """In MB, for each child in the order of their starts. The weights are its largest mapping."""
     children = [one for one in psutil.Process().children() if "tokenmill" in one.cmdline()]
     children.sort(key=lambda child: (child.create_time(), child.pid))
-    mappings = [[one.rss / 1e6 for one in child.memory_maps(grouped=False)] for child in children]
-    return [(max(sizes), sum(sizes)) for sizes in mappings]
+    return [max(one.rss for one in child.memory_maps(grouped=False)) / 1e6 for child in children]
 
 
 def pipeline(options: argparse.Namespace) -> None:
-    print("| Work | One core, tokens/s | Two stages of one core | Ratio |")
+    tables.header("Work", "One core, tokens/s", "Two stages", "Ratio", "Target")
     with (
         isolated(),
         serving([*on_core(0), *serve(options, max(options.streams), "--threads", 1)], {}) as alone,
         two_stages(options) as stages,
     ):
-        sizes = zip(("Alone", "Stage 1", "Stage 0"), resident_megabytes(), strict=True)
+        whole, second, first = resident_weights()
         for streams in options.streams:
-            compare(alone, stages, options, streams)
-    for name, (weights, whole) in sorted(sizes):
-        print(f"{name}: {weights:.0f} MB of weights resident, in a process of {whole:.0f} MB")
+            compare(alone, stages, options, streams, target=1.6 if streams > 1 else None)
+    tables.header("Process", "Resident weights, MB", "Share", "Target")
+    tables.row("The whole model", f"{whole:,.0f}", "", "")
+    for name, size in (("The first stage", first), ("The second stage", second)):
+        tables.row(name, f"{size:,.0f}", f"{size / whole:.2f}", tables.at_most(0.6, [size / whole]))
 
 
 def main() -> None:
@@ -109,11 +115,10 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=16, help="Tokens in each prompt.")
     parser.add_argument("--output", type=int, default=32, help="Tokens in each reply.")
     parser.add_argument("--streams", type=int, nargs="+", default=[8, 1], help="For a pipeline.")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     options.folder = locate(options.model)
 
-    print(f"{options.model} at {options.quantization} on {processor()}")
     {"tensor": tensor, "pipeline": pipeline}[options.kind](options)
 
 

@@ -20,7 +20,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from benchmarks.machine import processor
+from benchmarks import tables
 from tokenmill import Engine, EngineConfig
 
 PROMPT_TOKENS, OUTPUT_TOKENS, QUEUE = 1000, 200, 100
@@ -214,12 +214,9 @@ def main() -> None:
     parser.add_argument("--only", default="", help="Run the cases whose name has this text.")
     arguments = parser.parse_args()
 
-    print(
-        f"{processor()}; 1x is a prompt of about {PROMPT_TOKENS} tokens, "
-        f"an output of {OUTPUT_TOKENS} or a queue of {QUEUE}"
+    tables.header(
+        "Case", "ms", "At ten times the size", "Growth", "MB", "At ten times the size", "Growth"
     )
-    print("| Case | ms at 1x | ms at 10x | Growth | MB at 1x | MB at 10x | Growth |")
-    print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         make_model(Path(folder))
         for name, (config, prepare) in CASES.items():
@@ -231,10 +228,8 @@ def main() -> None:
                 (ms, mb), (more_ms, more_mb) = (
                     measure(model, prepare(model, scale), arguments.rounds) for scale in (1, 10)
                 )
-            times = f"{ms:.0f} | {more_ms:.0f} | {more_ms / ms:.1f}"
-            print(
-                f"| {name} | {times} | {mb:.2f} | {more_mb:.2f} | {more_mb / mb:.1f} |", flush=True
-            )
+            times = f"{ms:.0f}", f"{more_ms:,.0f}", f"{more_ms / ms:.1f}"
+            tables.row(name, *times, f"{mb:.2f}", f"{more_mb:.2f}", f"{more_mb / mb:.1f}")
 
 
 if __name__ == "__main__":

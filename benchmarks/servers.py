@@ -8,10 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import httpx
 
@@ -19,6 +20,7 @@ from benchmarks import llama_cpp
 
 _START_SECONDS = 600
 _DRAWS = 20
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,17 @@ class Setup:
 
 def random_prompt(generator: random.Random, length: int) -> list[int]:
     return [generator.randrange(1000, 30000) for _ in range(length)]
+
+
+def _with_new_prompts(attempt: Callable[[], _Result]) -> _Result:
+    """ik_llama.cpp answers with HTTP 500 if a reply ends inside a character."""
+    for _ in range(_DRAWS - 1):
+        try:
+            return attempt()
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code != 500:
+                raise
+    return attempt()
 
 
 class Server:
@@ -53,24 +66,31 @@ class Server:
         self, generator: random.Random, streams: int, prefill: int, decode: int
     ) -> dict[str, float]:
         """Tokens a second, of whole requests. The second ones find their prompts in the cache."""
-        for draws_left in reversed(range(_DRAWS)):
-            prompts = [random_prompt(generator, prefill) for _ in range(streams)]
-            try:
-                prefill_seconds = self._seconds(prompts, 1, cached=range(8))
-                decode_seconds = self._seconds(prompts, decode, range(prefill - 1, prefill + 1))
-            except httpx.HTTPStatusError as error:
-                # ik_llama.cpp's answer where a reply ends inside a character.
-                if error.response.status_code != 500 or not draws_left:
-                    raise
-            else:
-                break
-        return {
-            "prefill": streams * prefill / prefill_seconds,
-            "decode": streams * decode / decode_seconds,
-        }
 
-    def prefill_rate(self, prompt: list[int]) -> float:
-        return len(prompt) / self._seconds([prompt], 1, cached=range(8))
+        def attempt() -> dict[str, float]:
+            prompts = [random_prompt(generator, prefill) for _ in range(streams)]
+            rates = {"prefill": streams * prefill / self._seconds(prompts, 1, cached=range(8))}
+            if decode:
+                seconds = self._seconds(prompts, decode, range(prefill - 1, prefill + 1))
+                rates["decode"] = streams * decode / seconds
+            return rates
+
+        return _with_new_prompts(attempt)
+
+    def rates_of_one_prompt(
+        self, generator: random.Random, prefill: int, decode: int
+    ) -> tuple[list[int], dict[str, float]]:
+        """Also returns the prompt, from which `decode_rate` can go on."""
+
+        def attempt() -> tuple[list[int], dict[str, float]]:
+            prompt = random_prompt(generator, prefill)
+            seconds = self._seconds([prompt], 1, cached=range(8))
+            return prompt, {
+                "prefill": prefill / seconds,
+                "decode": self.decode_rate(prompt, decode),
+            }
+
+        return _with_new_prompts(attempt)
 
     def decode_rate(self, cached_prompt: list[int], tokens: int) -> float:
         """Leaves out the first token, since a recurrent model resumes a little before it."""

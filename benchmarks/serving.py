@@ -15,7 +15,9 @@ from itertools import pairwise
 
 import httpx
 
-from benchmarks.machine import MODEL, WITHOUT_DRAFTS, processor, spread
+from benchmarks import tables
+from benchmarks.machine import MODEL, WITHOUT_DRAFTS
+from benchmarks.tables import spread
 from tokenmill import Engine
 
 DECODE_TOKENS = 128
@@ -73,8 +75,8 @@ def compare(
             run()
             if number > 0:
                 rates[run].append(DECODE_TOKENS / (time.perf_counter() - start))
-    ratios = [a / b for a, b in zip(rates[ours], rates[base], strict=True)]
-    print(f"| {label} | {spread(rates[ours])} | {spread(rates[base])} | {spread(ratios, 3)} |")
+    ratios = tables.ratios(rates[ours], rates[base])
+    tables.row(label, spread(rates[ours]), spread(rates[base]), spread(ratios, 2))
 
 
 def compare_http(engine: Engine, client: httpx.Client, rounds: int) -> None:
@@ -123,23 +125,24 @@ def longest_pause(client: httpx.Client, generator: random.Random) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--long-prompts", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--long-prompts", type=int, default=1)
     arguments = parser.parse_args()
 
     with (
         Engine(arguments.model, quantization="q4", engine_config=WITHOUT_DRAFTS) as engine,
         server(arguments.model) as client,
     ):
-        print(f"\n{processor()}; {engine.device}; {arguments.model} at q4")
-        print(f"Median and range of {arguments.rounds} interleaved rounds.\n")
-        print("| Decoding | Tokens/s | The other's tokens/s | Ratio |\n|---|---|---|---|")
+        tables.header("Decoding", "Tokens/s", "The other's tokens/s", "Ratio")
         compare_http(engine, client, arguments.rounds)
-        compare_schema(engine, "One string", ONE_STRING, arguments.rounds)
-        compare_schema(engine, "A list of records", RECORDS, arguments.rounds)
+        compare_schema(engine, "A schema of one long string", ONE_STRING, arguments.rounds)
+        compare_schema(engine, "A schema of records", RECORDS, arguments.rounds)
         generator = random.Random(0)
-        pauses = [longest_pause(client, generator) for _ in range(arguments.long_prompts)]
-        print(f"\nLongest pause beside {LONG_PROMPT_TOKENS} new tokens: {spread(pauses, 2)} s")
+        if pauses := [longest_pause(client, generator) for _ in range(arguments.long_prompts)]:
+            tables.note(
+                f"While a prompt of {LONG_PROMPT_TOKENS:,} tokens was computed, the longest pause "
+                f"of a stream beside it was {spread(pauses, 2)} seconds."
+            )
 
 
 if __name__ == "__main__":

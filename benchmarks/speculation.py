@@ -8,9 +8,11 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 
+from benchmarks import llama_cpp, tables
 from benchmarks.agent_tasks import FIRST_TASK, SECOND_TASK, SYSTEM, Task
-from benchmarks.machine import processor, spread
+from benchmarks.tables import spread
 from tokenmill import Engine, EngineConfig
+from tokenmill.loaders.sources.locate import locate
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,6 +54,8 @@ PROMPTS = {
     ],
 }
 AGENT = "second agent task"
+TARGETS = {AGENT: 2.0, "chat": 0.97}
+"""For the default mode, as multiples of the plain rate."""
 MODES = {
     "plain": {"speculative_mode": "disable"},
     "default": {},
@@ -80,9 +84,11 @@ def rate(
     return tokens / seconds, [reply.choices[0].message.content for reply in replies]
 
 
-def rates_of_prompts(engines: dict[str, Engine], name: str, salt: str) -> dict[str, float]:
+def rates_of_prompts(
+    engines: dict[str, Engine], name: str, salt: str, count: int
+) -> dict[str, float]:
     together = name == "16 streams"
-    turns = [PROMPTS[name]] if together else [[prompt] for prompt in PROMPTS[name]]
+    turns = [PROMPTS[name]] if together else [[prompt] for prompt in PROMPTS[name][:count]]
     seconds_a_token = dict.fromkeys(engines, 0.0)
     for prompts in turns:
         results = {mode: rate(own, prompts, together, salt) for mode, own in engines.items()}
@@ -122,7 +128,7 @@ def tokens_a_step(counts: Counter[str]) -> float:
     return tokens / (tokens - counts["accepted_draft_tokens_sum"])
 
 
-def measure(engines: dict[str, Engine], name: str, rounds: int) -> list[str]:
+def measure(engines: dict[str, Engine], name: str, rounds: int, prompts: int) -> list[str]:
     """The cells of a row. Each round has a cache salt of its own, so it has seen no other."""
     rates: dict[str, list[float]] = defaultdict(list)
     counts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -135,43 +141,49 @@ def measure(engines: dict[str, Engine], name: str, rounds: int) -> list[str]:
         if name == AGENT:
             found = decoding_rates(engines, SECOND_TASK, salt)
         else:
-            found = rates_of_prompts(engines, name, salt)
+            found = rates_of_prompts(engines, name, salt, prompts)
         for mode, engine in engines.items():
             rates[mode].append(found[mode])
             counts[mode].update(totals(engine) - before[mode])
     cells = [spread(rates["plain"], 1)]
     for mode in with_drafts:
-        ratios = [a / b for a, b in zip(rates[mode], rates["plain"], strict=True)]
-        cells += [spread(ratios, 2), f"{tokens_a_step(counts[mode]):.2f}"]
+        gains = tables.ratios(rates[mode], rates["plain"])
+        cells += [spread(gains, 2), f"{tokens_a_step(counts[mode]):.2f}"]
+        if mode == "default":
+            cells.append(tables.at_least(TARGETS[name], gains) if name in TARGETS else "")
     return cells
 
 
 def main() -> None:
     rows, modes = [AGENT, *PROMPTS], list(MODES)[1:]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=TARGET, help="a GGUF file runs as it is, others at q4")
-    parser.add_argument("--only", nargs="+", choices=rows, default=rows)
-    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument(
+        "--model", help=f"a GGUF file, or a model for q4; {TARGET} at Q4_K_M by default"
+    )
+    parser.add_argument("--only", nargs="+", choices=rows, default=[AGENT, "editing code", "chat"])
+    parser.add_argument("--modes", nargs="+", choices=modes, default=["default"])
+    parser.add_argument("--prompts", type=int, default=2, help="the most of each kind")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
+    model = arguments.model or str(llama_cpp.make_gguf(locate(TARGET), "Q4_K_M"))
     engines = {
         name: Engine(
-            arguments.model,
-            quantization=None if arguments.model.endswith(".gguf") else "q4",
+            model,
+            quantization=None if model.endswith(".gguf") else "q4",
             threads=arguments.threads,
             engine_config=EngineConfig(max_num_sequence=16, verbose=False, **MODES[name]),
         )
         for name in ("plain", *arguments.modes)
     }
-    print(f"{processor()}; {engines['plain'].device}; {arguments.rounds} rounds\n")
     headings = ["Prompts", "Plain, tokens/s"]
     for mode in arguments.modes:
         headings += [f"{mode.capitalize()}, as a multiple", "Tokens a step"]
-    print(f"| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|")
+        headings += ["Target"] * (mode == "default")
+    tables.header(*headings)
     for name in arguments.only:
-        print(f"| {name} | {' | '.join(measure(engines, name, arguments.rounds))} |", flush=True)
+        tables.row(name.capitalize(), *measure(engines, name, arguments.rounds, arguments.prompts))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ from pathlib import Path
 import httpx
 import psutil
 
+from benchmarks import tables
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LIMITS = ["sh", "-c", 'ulimit -n 64 && ulimit -d 2000000 && exec "$@"', "sh"]
 ADMIN_KEY = "admin"
@@ -84,14 +86,12 @@ def measure(server: Server, name: str, trouble: Callable[[Server], str]) -> None
         bystander.join()
     lines = server.log.read_text()[logged:].splitlines(keepends=True)
     warnings = [line for line in lines if " /v1/completions 200 " not in line]
-    print(
-        f"{name}: {outcome}\n  memory +{(max(sizes) - sizes[0]) / 1e6:.1f} MB, longest pause of "
-        f"a stream {max(gaps):.3f} s, log {len(warnings)} lines of {sum(map(len, warnings))} bytes"
-    )
+    growth = (max(sizes) - sizes[0]) / 1e6
+    tables.row(name, outcome, f"{growth:.0f}", f"{max(gaps):.2f}", len(warnings))
 
 
 def nothing(server: Server) -> str:
-    return "only the stream"
+    return "Only the stream ran"
 
 
 def silent_connections(server: Server) -> str:
@@ -104,7 +104,7 @@ def silent_connections(server: Server) -> str:
         for connection in crowd:
             connection.recv(1)
     closed = time.perf_counter() - start
-    return f"/health answered after {health:.2f} s, all closed after {closed:.1f} s"
+    return f"`/health` answered after {health:.2f} s, all closed after {closed:.1f} s"
 
 
 def unread_stream(server: Server) -> str:
@@ -119,22 +119,23 @@ def unread_stream(server: Server) -> str:
             time.sleep(0.1)
         was_reset = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
     ending = "was dropped" if was_reset else "fitted the buffers, and ended"
-    return f"it {ending} after {time.perf_counter() - start:.1f} s"
+    return f"It {ending} after {time.perf_counter() - start:.1f} s"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--timeout", type=float, default=20, help="--client-timeout-seconds")
+    parser.add_argument("--timeout", type=float, default=5, help="--client-timeout-seconds")
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     with serving(arguments.timeout, arguments.threads) as server:
+        tables.header("Trouble", "Outcome", "More MB", "Longest pause, s", "Lines logged")
         measure(server, "No trouble", nothing)
         measure(server, f"{SILENT_CONNECTIONS} silent connections", silent_connections)
         measure(server, "An unread stream", unread_stream)
         with server.client() as client:
             headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
             client.post("/admin/unload", json={"model": MODEL}, headers=headers).raise_for_status()
-        print("The model was then unloaded.")
+        tables.note("The model was then unloaded.")
 
 
 if __name__ == "__main__":

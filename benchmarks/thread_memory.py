@@ -9,6 +9,7 @@ import multiprocessing
 
 import numpy as np
 
+from benchmarks import tables
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.contracts.backend import Capacity
 from tokenmill.contracts.batch import Batch
@@ -52,7 +53,7 @@ def main() -> None:
     parser.add_argument("--contexts", type=int, nargs="+", default=[8192, 16384, 131072])
     arguments = parser.parse_args()
 
-    print("| Context | More resident MB | More MB of scratch memory |\n|---|---|---|")
+    tables.header("Context", "More resident MB", "More MB of scratch memory", "Target")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
         for context in arguments.contexts:
             few, many = (
@@ -60,7 +61,8 @@ def main() -> None:
                 for threads in (2, 64)
             )
             resident, scratch = np.subtract(many, few) / 1e6
-            print(f"| {context} | {resident:.0f} | {scratch:.0f} |")
+            target = tables.at_most(64, [max(resident, scratch)])
+            tables.row(f"{context:,}", f"{resident:.0f}", f"{scratch:.0f}", target)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks.machine import MODEL, processor, spread
+from benchmarks import tables
+from benchmarks.machine import MODEL
+from benchmarks.tables import spread
 from tokenmill import Engine, EngineConfig
 
 CONVERSATION_TOKENS = 2000
@@ -55,8 +57,9 @@ def compare_restarts(model: str, restarts: int) -> None:
             cold.append(first_token_seconds(model, folder, "Sum that up."))
             forget_file_cache(folder)
             warm.append(first_token_seconds(model, folder, "What was said first?"))
-    print(f"Seconds to the first token: cold {spread(cold, 1)}, from disk {spread(warm, 2)}.")
-    print(f"Ratio: {spread([a / b for a, b in zip(cold, warm, strict=True)], 1)}.")
+    tables.row("Seconds to the first token, with nothing cached", spread(cold, 2))
+    tables.row("Seconds to the first token, from the cache on disk", spread(warm, 2))
+    tables.row("Times sooner from disk", spread(tables.ratios(cold, warm), 1))
 
 
 def compare_throughput(model: str, rounds: int, url: str | None) -> None:
@@ -68,18 +71,19 @@ def compare_throughput(model: str, rounds: int, url: str | None) -> None:
                 order = (plain, tiered) if seed % 2 else (tiered, plain)
                 seconds = {engine: traffic_seconds(engine, seed) for engine in order}
                 ratios.append(seconds[plain] / seconds[tiered])
-    print(f"Throughput with tiers, as a share of that without: {spread(ratios, 3)}.")
+    names = "host memory, disk and Redis" if url else "host memory and disk"
+    tables.row(f"Throughput while writing to {names}, over that without", spread(ratios, 2))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--restarts", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--kv-cache-url", help="Write to this Redis too.")
     arguments = parser.parse_args()
 
-    print(processor())
+    tables.header("Figure", "Measured")
     if arguments.restarts:
         compare_restarts(arguments.model, arguments.restarts)
     compare_throughput(arguments.model, arguments.rounds, arguments.kv_cache_url)

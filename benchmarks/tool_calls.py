@@ -12,8 +12,9 @@ from typing import Any
 
 import httpx
 
-from benchmarks import llama_cpp
+from benchmarks import llama_cpp, tables
 from benchmarks.servers import Server, serving
+from tokenmill.loaders.sources.locate import locate
 
 Call = tuple[str, Any]
 ENGINES = ["tokenmill", "llama.cpp"]
@@ -152,8 +153,9 @@ def ask(server: Server, prompt: str, thinking: bool) -> dict[str, Any]:
     return message
 
 
-def report(engine: str, server: Server, thinking: bool) -> None:
+def report(engine: str, server: Server, thinking: bool, count: int | None) -> None:
     cases = [(prompt, name, CASES[name][prompt]) for name in CASES for prompt in CASES[name]]
+    cases = cases[:count]
     right = left_in_text = 0
     with ThreadPoolExecutor(STREAMS) as pool:
         # The first request runs alone, so that the others find the tools in the prefix cache.
@@ -164,11 +166,10 @@ def report(engine: str, server: Server, thinking: bool) -> None:
             message = reply.result()
             if is_right(returned_calls(message), name, arguments):
                 right += 1
-                print(f"  right: {prompt}", flush=True)
             else:
                 left_in_text += is_right(calls_in_text(message), name, arguments)
-                print(f"  wrong: {prompt} -> {message}", flush=True)
-    print(f"{engine}: {right} right calls of {len(cases)}, {left_in_text} more left in the text")
+                print(f"  wrong: {prompt} -> {message}", file=sys.stderr)
+    tables.row(engine, len(cases), right, left_in_text)
 
 
 def command(engine: str, file: Path, llama_server: Path | None) -> list[object]:
@@ -181,16 +182,23 @@ def command(engine: str, file: Path, llama_server: Path | None) -> list[object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="a GGUF file, such as SmolLM3-3B's")
+    parser.add_argument("--file", type=Path, help="a GGUF file; SmolLM3-3B at Q4_K_M by default")
+    parser.add_argument("--prompts", type=int, help="only the first so many")
     parser.add_argument("--only", choices=ENGINES)
     parser.add_argument("--thinking", action="store_true")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--llama-server", type=Path, help="a built one, to save building it")
     options = parser.parse_args()
+    file = options.file or llama_cpp.make_gguf(locate("HuggingFaceTB/SmolLM3-3B"), "Q4_K_M")
+    if not options.llama_server:
+        tables.peer("llama.cpp", llama_cpp.DESCRIPTION)
+    tables.header(
+        "Server", "Prompts", "Right calls returned", "Right calls left unparsed in the text"
+    )
     for engine in [options.only] if options.only else ENGINES:
-        arguments = command(engine, options.file, options.llama_server)
+        arguments = command(engine, file, options.llama_server)
         with serving([*arguments, "--threads", options.threads], {}) as server:
-            report(engine, server, options.thinking)
+            report(engine, server, options.thinking, options.prompts)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.machine import processor, spread
+from benchmarks import llama_cpp, tables
 from benchmarks.recordings import as_wav, story, word_errors
+from benchmarks.tables import spread
 from benchmarks.whisper_cpp_file import write_whisper_cpp
 from tokenmill import Engine, EngineConfig
 from tokenmill.backends.cpu.backend import CpuBackend
@@ -55,8 +56,9 @@ def faster_whisper(packages: str, folder: Path, threads: int, work: Path) -> Cal
     converted = str(work / "ctranslate2")
     subprocess.run([sys.executable, "-c", _CONVERT, packages, folder, converted], check=True)
     sys.path.append(packages)
-    from faster_whisper import WhisperModel
+    from faster_whisper import WhisperModel, __version__
 
+    tables.peer("faster-whisper", __version__)
     model = WhisperModel(converted, "cpu", compute_type="int8", cpu_threads=threads)
     options = {"beam_size": 1, "temperature": 0, "condition_on_previous_text": False}
 
@@ -68,6 +70,7 @@ def faster_whisper(packages: str, folder: Path, threads: int, work: Path) -> Cal
 
 
 def whisper_cpp(program: str, folder: Path, threads: int, work: Path, by_cpu: bool) -> Transcribe:
+    tables.peer("whisper.cpp", llama_cpp.run(program, "--version").split()[-1])
     write_whisper_cpp(folder, "q8", model := work / "whisper.bin")
     options = f"-t {threads} -l en -bs 1 -bo 1 -nf -mc 0 -ng".split()
 
@@ -88,8 +91,8 @@ def whisper_cpp(program: str, folder: Path, threads: int, work: Path, by_cpu: bo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai/whisper-base")
-    parser.add_argument("--seconds", type=int, default=300)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--seconds", type=int, default=110)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=CpuBackend().threads)
     parser.add_argument("--faster-whisper", help="Where `pip install --target` has put it.")
     parser.add_argument("--whisper-cli", help="whisper.cpp's program.")
@@ -116,14 +119,19 @@ def main() -> None:
         ]
 
     duration = len(samples) / SAMPLE_RATE
-    print(f"\n{processor()}; {arguments.model}, {threads} threads, {duration:.0f} s of speech")
-    print(f"| | Times real time | Word errors in {len(text.split())} |\n|---|---|---|")
     speeds = {side: [duration / one[side][1] for one in rounds] for side in sides}
+    ours, *peers = speeds
+    best = max(peers, key=lambda side: statistics.median(speeds[side]), default=None)
+    tables.note(f"The recording has {duration:.0f} seconds and {len(text.split())} words.")
+    tables.header("Engine", "Times real time", "tokenmill's speed over it", "Word errors")
     for side, own in speeds.items():
-        print(f"| {side} | {spread(own, 1)} | {word_errors(text, rounds[-1][side][0])} |")
-    ours, *peers = map(statistics.median, speeds.values())
-    if peers:
-        print(f"tokenmill is {ours / max(peers):.2f} times as fast as the fastest other.")
+        leads, headline = tables.ratios(speeds[ours], own), None
+        if side == best:
+            work = f"Transcribing with {Path(arguments.model).name}, times real time"
+            headline = tables.headline(work, speeds[ours], side, own, statistics.median(leads), "")
+        lead = "" if side == ours else spread(leads, 2)
+        errors = word_errors(text, rounds[-1][side][0])
+        tables.row(side, spread(own, 1), lead, errors, headline=headline)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from itertools import pairwise
 
 import httpx
 
-from benchmarks.machine import MODEL, processor
+from benchmarks import tables
+from benchmarks.machine import MODEL
 from benchmarks.recordings import as_wav, story
 
 
@@ -72,8 +73,10 @@ def main() -> None:
             seconds = time.monotonic() - start
         finally:
             server.terminate()
-    print(f"\n{processor()}; {arguments.seconds} s of speech took {speech} {seconds:.1f} s")
-    print(f"Beside it, {chat} sent {len(pauses)} chunks. Longest pause: {max(pauses):.2f} s.")
+    tables.header(
+        "Seconds of speech", "Seconds to transcribe", "Chunks sent meanwhile", "Longest pause, s"
+    )
+    tables.row(arguments.seconds, f"{seconds:.1f}", len(pauses), f"{max(pauses):.2f}")
 
 
 if __name__ == "__main__":

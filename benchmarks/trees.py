@@ -3,8 +3,10 @@
 import argparse
 from collections import defaultdict
 
-from benchmarks.machine import processor, spread
-from benchmarks.speculation import DRAFT, PROMPTS, TARGET, rate
+from benchmarks import tables
+from benchmarks.machine import MODEL
+from benchmarks.speculation import DRAFT, PROMPTS, rate
+from benchmarks.tables import spread
 from tokenmill import Engine, EngineConfig
 
 WIDTHS = (1, 2, 4)
@@ -24,12 +26,12 @@ def counts_a_step(engine: Engine) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=TARGET)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--draft-model", default=DRAFT, help="a smaller model, or a head")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--depth", type=int, default=0, help="spec_draft_length; 0 adapts")
+    parser.add_argument("--depth", type=int, default=2, help="spec_draft_length; 0 adapts")
     parser.add_argument("--temperature", type=float, default=0)
-    parser.add_argument("--prompts", type=int, default=4, choices=range(1, 5))
+    parser.add_argument("--prompts", type=int, default=2, choices=range(1, 5))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
@@ -45,12 +47,10 @@ def main() -> None:
             assert texts == plain_texts, f"a tree of width {width} has changed a reply"
             speedups[width].append(own_rate / plain_rate)
 
-    print(f"{processor()}; {plain.device}; {arguments.rounds} rounds\n")
-    print("| Width | Tokens a step | Drafted a step | Multiple of the plain rate |")
-    print("|---" * 4 + "|")
+    tables.header("Width", "Drafted a step", "Tokens a step", "Multiple of the plain rate")
     for width, engine in engines.items():
         made, drafted = counts_a_step(engine)
-        print(f"| {width} | {made:.2f} | {drafted:.1f} | {spread(speedups[width], 2)} |")
+        tables.row(width, f"{drafted:.1f}", f"{made:.2f}", spread(speedups[width], 2))
 
 
 if __name__ == "__main__":

@@ -1,24 +1,26 @@
 """Decode and prefill rates beside llama.cpp's, over HTTP on the same files, in interleaved runs.
 
-Each peer gets the better of its two attention settings in each row. A ratio is to the best peer.
+Each peer gets the best of its settings in each row. A ratio is to the best peer.
 """
 
 import argparse
 import contextlib
-import json
+import os
 import random
 import shlex
 import statistics
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import sys
+import traceback
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from benchmarks import llama_cpp
-from benchmarks.machine import processor, spread
-from benchmarks.servers import Server, Setup, llama_server, random_prompt, tokenmill_server
+from benchmarks import llama_cpp, tables
+from benchmarks.machine import processor
+from benchmarks.servers import Server, Setup, llama_server, tokenmill_server
 from benchmarks.shapes import SHAPES, shape_gguf
+from benchmarks.tables import spread
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.loading.checkpoints import open_model
@@ -27,36 +29,46 @@ from tokenmill.workbench.profiling import step_bytes
 OURS = "tokenmill"
 ATTENTION_SETTINGS = ("on", "off")
 MODELS = {
-    "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "SmolLM3-3B": "HuggingFaceTB/SmolLM3-3B",
     "Granite 1B-A400M": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 # A decode row that reads this share of the memory's bandwidth has met its target.
 ENOUGH_OF_LIMIT = 0.9
+# After the first round, a peer's setting leaves a row if it is below this share of the peer's best.
+CLOSE_TO_BEST = 0.85
 
-Peers = dict[str, list[str]]
-"""Each peer's server and its own flags. Without those, it is the llama.cpp that is built here."""
-Rates = dict[str, list[float]]
-"""By phase, a rate for each round."""
+Peers = dict[str, list[list[str]]]
+"""Each peer's commands. An empty one stands for the llama.cpp that is built here."""
+Launch = Callable[[], contextlib.AbstractContextManager[Server]]
+
+
+@dataclass(frozen=True)
+class Work:
+    """A row of the table: a prompt's prefill, or else `output` tokens decoded after the prompt."""
+
+    prompt: int
+    target: float
+    output: int = 0
+    is_headline: bool = False
+
+    @property
+    def phase(self) -> str:
+        return "decode" if self.output else "prefill"
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Prompts are computed, and then continued from the cache. Either part may be a row."""
+    """The rows that share a file and its servers."""
 
     model: str
     file_type: str
-    prefill: int
-    decode: int
-    targets: dict[str, float]
+    works: tuple[Work, ...]
     streams: int = 1
     is_avx2: bool = False
-
-    @property
-    def has_one_prompt(self) -> bool:
-        """Such a prompt takes a peer minutes, so all rounds decode from the same."""
-        return self.prefill > 4096
+    has_one_prompt: bool = False
+    """Its prompt takes a peer up to minutes. So it is timed once, and all rounds decode from it."""
 
     def setup(self, threads: int) -> Setup:
         if self.model in SHAPES:
@@ -64,108 +76,172 @@ class Trial:
         else:
             folder = locate(MODELS[self.model])
             file = llama_cpp.make_gguf(folder, self.file_type, pure=self.file_type == "Q4_0")
-        window = 256 * ((self.prefill + self.decode) // 256 + 1)
-        return Setup(file, threads, self.streams, window, self.is_avx2)
+        longest = max(work.prompt + work.output for work in self.works)
+        return Setup(file, threads, self.streams, 256 * ((longest + 1) // 256 + 1), self.is_avx2)
 
-    def title(self, phase: str) -> str:
-        work = f"prefill of {self.prefill:,}"
-        if phase == "decode":
-            work = (
-                f"decode at {self.prefill:,} tokens"
-                if self.streams == 1
-                else f"decode, {self.streams} streams"
-            )
+    def title(self, work: Work) -> str:
+        if not work.output:
+            what = f"prefill of {work.prompt:,} tokens"
+        elif self.streams == 1:
+            what = f"decode after {work.prompt:,} tokens"
+        else:
+            what = f"decode of {self.streams} streams"
         model = self.model + "'s shape" * (self.model in SHAPES)
-        return f"{model} {self.file_type}, {work}{', both on AVX2' * self.is_avx2}"
+        return f"{model} {self.file_type}, {what}{', both on AVX2' * self.is_avx2}"
+
+    def resized(self, prompt: int | None, output: int | None) -> "Trial":
+        works = (
+            replace(
+                work, prompt=prompt or work.prompt, output=work.output and (output or work.output)
+            )
+            for work in self.works
+        )
+        return replace(self, works=tuple(works))
 
 
 TRIALS = {
-    "large-prefill": Trial("1.7B", "Q4_K_M", 256, 1, {"prefill": 1.6}),
-    "large-decode": Trial("1.7B", "Q4_K_M", 16, 32, {"decode": 1.6}),
-    "codebook": Trial("1.7B", "IQ3_S", 16, 32, {"decode": 1.2}),
-    "experts-prefill": Trial("Granite 1B-A400M", "Q4_K_M", 256, 1, {"prefill": 1.5}),
-    "experts-decode": Trial("Granite 1B-A400M", "Q4_K_M", 16, 64, {"decode": 1.5}),
-    "3b-prefill": Trial("SmolLM3-3B", "Q4_K_M", 256, 1, {"prefill": 1.6}),
-    "3b-decode": Trial("SmolLM3-3B", "Q4_K_M", 16, 24, {"decode": 1.6}),
-    "prefill": Trial("360M", "Q4_0", 512, 1, {"prefill": 2.0}),
-    "decode": Trial("360M", "Q4_0", 16, 128, {"decode": 1.7}),
-    "long": Trial("360M", "Q4_0", 4096, 48, {"prefill": 2.0, "decode": 3.0}),
-    "streams": Trial("360M", "Q4_0", 16, 48, {"decode": 3.0}, streams=16),
-    "q8": Trial("360M", "Q8_0", 16, 96, {"decode": 1.5}),
-    "f16": Trial("360M", "F16", 16, 64, {"decode": 1.3}),
-    "avx2-decode": Trial("360M", "Q4_0", 16, 128, {"decode": 1.3}, is_avx2=True),
-    "avx2-prefill": Trial("360M", "Q4_0", 512, 1, {"prefill": 1.3}, is_avx2=True),
-    **{name: Trial(name, "Q4_K_M", 8192, 16, {"prefill": 1.5, "decode": 1.5}) for name in SHAPES},
+    "1.7b": Trial(
+        "SmolLM2-1.7B",
+        "Q4_K_M",
+        (Work(256, 1.6, is_headline=True), Work(16, 1.6, 32, is_headline=True)),
+    ),
+    "experts": Trial(
+        "Granite 1B-A400M", "Q4_K_M", (Work(256, 1.5), Work(16, 1.5, 64, is_headline=True))
+    ),
+    "3b": Trial("SmolLM3-3B", "Q4_K_M", (Work(256, 1.6), Work(16, 1.6, 16))),
+    "codebook": Trial("SmolLM2-1.7B", "IQ3_S", (Work(16, 1.2, 16),)),
+    "q4": Trial("SmolLM2-360M", "Q4_0", (Work(512, 2.0), Work(16, 1.7, 64))),
+    "streams": Trial("SmolLM2-360M", "Q4_0", (Work(16, 3.0, 32, is_headline=True),), streams=16),
+    "long": Trial(
+        "SmolLM2-360M", "Q4_0", (Work(4096, 2.0), Work(4096, 3.0, 32)), has_one_prompt=True
+    ),
+    "q8": Trial("SmolLM2-360M", "Q8_0", (Work(16, 1.5, 64, is_headline=True),)),
+    "f16": Trial("SmolLM2-360M", "F16", (Work(16, 1.3, 48),)),
+    "avx2": Trial("SmolLM2-360M", "Q4_0", (Work(512, 1.3), Work(16, 1.3, 128)), is_avx2=True),
+    **{
+        name: Trial(name, "Q4_K_M", (Work(2048, 1.5), Work(2048, 1.5, 16)), has_one_prompt=True)
+        for name in SHAPES
+    },
 }
-USUAL_TRIALS = [name for name, trial in TRIALS.items() if not trial.has_one_prompt]
+USUAL_TRIALS = [name for name, trial in TRIALS.items() if name not in SHAPES and not trial.is_avx2]
+
+
+@dataclass
+class Entrant:
+    """An engine with one choice of its settings, and its rates in the rows that it is still in."""
+
+    name: str
+    server: Server
+    stop: Callable[[], None]
+    rates: dict[Work, list[float]] = field(default_factory=dict)
+    generator: random.Random = field(default_factory=partial(random.Random, 0))
+    cached_prompt: list[int] = field(default_factory=list)
+
+    def run_first_round(self, trial: Trial) -> None:
+        self.server.rates(self.generator, trial.streams, 16, 2)  # Warms it up.
+        if trial.has_one_prompt:
+            prefill, decode = trial.works
+            self.cached_prompt, found = self.server.rates_of_one_prompt(
+                self.generator, decode.prompt, decode.output
+            )
+            self.rates = {prefill: [found["prefill"]], decode: [found["decode"]]}
+        else:
+            self.rates = {work: [] for work in trial.works}
+            self.run_round(trial)
+
+    def run_round(self, trial: Trial) -> None:
+        for work, rates in self.rates.items():
+            if not trial.has_one_prompt:
+                found = self.server.rates(self.generator, trial.streams, work.prompt, work.output)
+                rates.append(found[work.phase])
+            elif work.output:
+                rates.append(self.server.decode_rate(self.cached_prompt, work.output))
+
+
+def launches(setup: Setup, peers: Peers, settings: list[str]) -> Iterator[tuple[str, Launch]]:
+    yield OURS, partial(tokenmill_server, setup)
+    for name, commands in peers.items():
+        for command in commands:
+            program, *flags = command or [None]
+            if (
+                program and setup.is_avx2
+            ):  # Only the llama.cpp that is built here can be held to it.
+                continue
+            for setting in settings:
+                yield name, partial(llama_server, setup, setting, flags, program)
+
+
+def drop_slow_settings(entrants: list[Entrant]) -> None:
+    """Of one peer. This saves time, and the memory of servers that hold a copy of the weights."""
+    for work in {work for entrant in entrants for work in entrant.rates}:
+        rivals = [entrant for entrant in entrants if work in entrant.rates]
+        best = max(entrant.rates[work][0] for entrant in rivals)
+        for entrant in rivals:
+            if entrant.rates[work][0] < CLOSE_TO_BEST * best:
+                del entrant.rates[work]
+    for entrant in entrants:
+        if not entrant.rates:
+            entrant.stop()
+
+
+def measure(
+    trial: Trial, servers: Iterator[tuple[str, Launch]], backend: CpuBackend, rounds: int
+) -> tuple[list[Entrant], float]:
+    """The entrants with their rates, and the median bandwidth of memory between the rounds."""
+    entrants: deque[Entrant] = deque()
+    with contextlib.ExitStack() as stack:
+        for name, launch in servers:
+            own = stack.enter_context(contextlib.ExitStack())
+            entrants.append(Entrant(name, own.enter_context(launch()), own.close))
+            os.sync()  # Newly packed weights must not be written out while a server is timed.
+            entrants[-1].run_first_round(trial)
+            drop_slow_settings([entrant for entrant in entrants if entrant.name == name])
+        bandwidths = [backend.measure_bandwidth()]
+        for _ in range(rounds - 1):
+            entrants.rotate()
+            for entrant in entrants:
+                entrant.run_round(trial)
+            bandwidths.append(backend.measure_bandwidth())
+    return list(entrants), statistics.median(bandwidths)
+
+
+def best_rates(entrants: list[Entrant], work: Work) -> dict[str, list[float]]:
+    by_name = defaultdict(list)
+    for entrant in entrants:
+        if work in entrant.rates:
+            by_name[entrant.name].append(entrant.rates[work])
+    return {name: max(choices, key=statistics.median) for name, choices in by_name.items()}
+
+
+def show(title: str, work: Work, rates: dict[str, list[float]], share: float | None) -> None:
+    """`rates` has ours first, and an empty list for a peer that did not run."""
+    ran = {name: own for name, own in rates.items() if own}
+    best = max(ran.keys() - {OURS}, key=lambda name: statistics.median(ran[name]))
+    leads = tables.ratios(rates[OURS], rates[best])
+    target = tables.at_least(work.target, leads)
+    # A share above the limit shows only that the probe of the bandwidth was too low.
+    if share and ENOUGH_OF_LIMIT <= share <= 1:
+        target = target.replace("missed", "or the memory limit")
+    lead = statistics.median(leads)
+    data = {"rates": ran, "share_of_limit": share, "lead": lead, "target": target}
+    if work.is_headline:
+        label = f"{title}, tokens/s"
+        data["headline"] = tables.headline(label, rates[OURS], best, rates[best], lead, target)
+    cells = [spread(own, int(max(own) < 50)) if own else "" for own in rates.values()]
+    tables.row(title, *cells, spread(leads, 2), target, f"{share:.0%}" if share else "", **data)
 
 
 def run_trial(
     trial: Trial, peers: Peers, settings: list[str], backend: CpuBackend, rounds: int
-) -> Iterator[dict[str, Any]]:
+) -> None:
     setup = trial.setup(backend.threads)
-    if trial.is_avx2:  # Only the llama.cpp that is built here can be held to AVX2.
-        peers = {name: command for name, command in peers.items() if not command}
-    with contextlib.ExitStack() as stack:
-        servers = {(OURS, ""): stack.enter_context(tokenmill_server(setup))}
-        for name, command in peers.items():
-            program, *flags = command or [None]
-            for setting in settings:
-                launch = llama_server(setup, setting, flags, program)
-                servers[name, setting] = stack.enter_context(launch)
-        measured, bandwidth = measure(trial, list(servers.values()), backend, rounds)
-
-    for phase, target in trial.targets.items():
-        by_server = {key: measured[server][phase] for key, server in servers.items()}
-        rates = {OURS: by_server[OURS, ""]}
-        for name in peers:
-            rates[name] = max((by_server[name, s] for s in settings), key=statistics.median)
-        best = max((rates[name] for name in peers), key=statistics.median)
-        ratios = [own / theirs for own, theirs in zip(rates[OURS], best, strict=True)]
-        row = {"work": trial.title(phase), "target": target, "rates": rates, "ratio": ratios}
-        if phase == "decode" and trial.streams == 1:
-            read = step_bytes(open_model(str(setup.file)), trial.prefill + trial.decode // 2)
-            row["share_of_limit"] = statistics.median(rates[OURS]) * read / bandwidth
-        yield row
-
-
-def measure(
-    trial: Trial, servers: list[Server], backend: CpuBackend, rounds: int
-) -> tuple[dict[Server, Rates], float]:
-    """Each server's rates, and the median bandwidth of memory between the rounds."""
-    generator, bandwidths = random.Random(0), []
-    rates: dict[Server, Rates] = {server: {"prefill": [], "decode": []} for server in servers}
-    prompt = random_prompt(generator, trial.prefill)
-    for server in servers:
-        if trial.has_one_prompt:
-            server.prefill_rate(random_prompt(generator, 16))  # Warms it up.
-            rates[server]["prefill"].append(server.prefill_rate(prompt))
-        else:
-            server.rates(generator, trial.streams, 16, 4)
-    order = deque(servers)
-    for _ in range(rounds):
-        for server in order:
-            if trial.has_one_prompt:
-                found = {"decode": server.decode_rate(prompt, trial.decode)}
-            else:
-                found = server.rates(generator, trial.streams, trial.prefill, trial.decode)
-            for phase, rate in found.items():
-                rates[server][phase].append(rate)
-        order.rotate()
-        bandwidths.append(backend.measure_bandwidth())
-    return rates, statistics.median(bandwidths)
-
-
-def as_line(row: dict[str, Any], engines: list[str]) -> str:
-    cells = [row["work"]]
-    for name in engines:
-        rates = row["rates"].get(name)
-        cells.append(spread(rates, int(max(rates) < 50)) if rates else "")
-    share = row.get("share_of_limit", 0)
-    is_missed = statistics.median(row["ratio"]) < row["target"] and share < ENOUGH_OF_LIMIT
-    cells += [spread(row["ratio"], 2), f"{row['target']}{', missed' * is_missed}"]
-    cells.append(f"{share:.0%}" if share else "")
-    return f"| {' | '.join(cells)} |"
+    entrants, bandwidth = measure(trial, launches(setup, peers, settings), backend, rounds)
+    for work in trial.works:
+        found, share = best_rates(entrants, work), None
+        if work.output and trial.streams == 1:
+            read = step_bytes(open_model(str(setup.file)), work.prompt + work.output // 2)
+            share = statistics.median(found[OURS]) * read / bandwidth
+        show(trial.title(work), work, {name: found.get(name, []) for name in (OURS, *peers)}, share)
 
 
 def main() -> None:
@@ -177,32 +253,35 @@ def main() -> None:
         action="append",
         default=[],
         metavar=("NAME", "COMMAND"),
-        help="a further llama-server with its own flags, such as: ik 'PATH/llama-server -rtr'",
+        help="a further llama-server with its own flags; a repeated name gets its best command",
     )
     parser.add_argument(
         "--flash-attn", nargs="+", choices=ATTENTION_SETTINGS, default=ATTENTION_SETTINGS
     )
+    parser.add_argument("--prompt-tokens", type=int, help="in place of each row's own; at least 16")
+    parser.add_argument("--output-tokens", type=int, help="in place of each row's own")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--json", type=Path, default=Path("build/versus_llama_cpp.json"))
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
     backend = CpuBackend(arguments.threads)
     llama_cpp.forget_build_from_another_processor(processor())
-    peers: Peers = {"llama.cpp": []}
-    peers |= {name: shlex.split(command) for name, command in arguments.peer}
-    peer = f"llama.cpp of llama-cpp-python {llama_cpp.VERSION}"
-    print(f"{processor()}; {backend.description}; {peer}")
-    print(f"Tokens a second: the median and range of {arguments.rounds} interleaved rounds.\n")
-    columns = ["Work", OURS, *peers, "Ratio", "Target", "Share of the limit"]
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    report = {"processor": processor(), "device": backend.description, "peer": peer, "rows": []}
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    peers: Peers = {"llama.cpp": [[]]}
+    for name, command in arguments.peer:
+        peers.setdefault(name, []).append(shlex.split(command))
+    tables.peer("llama.cpp", llama_cpp.DESCRIPTION)
+    tables.header("Work", f"{OURS}, tokens/s", *peers, "Ratio", "Target", "Share of the limit")
+    has_failed = False
     for name in arguments.only:
-        for row in run_trial(TRIALS[name], peers, arguments.flash_attn, backend, arguments.rounds):
-            print(as_line(row, [OURS, *peers]), flush=True)
-            report["rows"].append(row)
-            arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+        trial = TRIALS[name].resized(arguments.prompt_tokens, arguments.output_tokens)
+        try:
+            run_trial(trial, peers, arguments.flash_attn, backend, arguments.rounds)
+        except (Exception, SystemExit):  # The other files' rows are still wanted.
+            traceback.print_exc()
+            has_failed = True
+            for work in trial.works:
+                tables.row(trial.title(work), "failed", *[""] * (len(peers) + 3))
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks.machine import processor, spread
+from benchmarks import tables
 from benchmarks.servers import Setup, tokenmill_server
+from benchmarks.tables import spread
 from benchmarks.versus_llama_cpp import TRIALS, USUAL_TRIALS, Trial
 
 Installation = tuple[str, dict[str, str]]
@@ -36,20 +37,20 @@ def interleaved(measures: list[Callable[[], object]], rounds: int) -> list[tuple
 def print_row(title: str, pairs: list[tuple[float, float]], are_seconds: bool = False) -> None:
     ratios = [other / own if are_seconds else own / other for own, other in pairs]
     sides = [spread(side, 2 if are_seconds else 1) for side in zip(*pairs, strict=True)]
-    print(f"| {title} | {' | '.join(sides)} | {spread(ratios, 2)} |", flush=True)
+    tables.row(title, *sides, spread(ratios, 2))
 
 
 def compare_rates(trial: Trial, setup: Setup, sides: list[Installation], rounds: int) -> None:
     with contextlib.ExitStack() as stack:
-        measures = []
+        rates = []
         for python, variables in sides:
             server = stack.enter_context(tokenmill_server(setup, python, variables))
-            rates = partial(server.rates, random.Random(0), trial.streams)
-            rates(16, 4)
-            measures.append(partial(rates, trial.prefill, trial.decode))
-        results = interleaved(measures, rounds)
-    for phase in trial.targets:
-        print_row(trial.title(phase), [(own[phase], other[phase]) for own, other in results])
+            rates.append(partial(server.rates, random.Random(0), trial.streams))
+            rates[-1](16, 4)
+        for work in trial.works:
+            results = interleaved([partial(own, work.prompt, work.output) for own in rates], rounds)
+            pairs = [(own[work.phase], other[work.phase]) for own, other in results]
+            print_row(trial.title(work), pairs)
 
 
 def seconds_to_output(side: Installation, arguments: list[str]) -> float:
@@ -89,15 +90,14 @@ def main() -> None:
     parser.add_argument("--launches", type=int, default=15)
     arguments = parser.parse_args()
 
-    print(f"{processor()}; median and range of {arguments.rounds} interleaved rounds\n")
-    print("| Work | This checkout | The other | Ratio |\n|---|---|---|---|")
+    tables.header("Work", "This checkout", "The other", "Ratio")
     with tempfile.TemporaryDirectory() as root:
         sides = [
             (python, {"TOKENMILL_HOME": f"{root}/{number}", "PYTHONDONTWRITEBYTECODE": ""})
             for number, python in enumerate((sys.executable, arguments.python))
         ]
         if arguments.launches:
-            compare_start_up(TRIALS["decode"].setup(1).file, sides, arguments.launches)
+            compare_start_up(TRIALS["q4"].setup(1).file, sides, arguments.launches)
         for name in arguments.only:
             trial = TRIALS[name]
             compare_rates(trial, trial.setup(arguments.threads), sides, arguments.rounds)
