@@ -6,11 +6,16 @@ NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 NATIVE_TESTS := $(shell find tests/native examples -name '*.c' -o -name '*.cpp' -o -name '*.h')
 SOURCES := src tests benchmarks examples
 DEV := $(VENV)/.dev-packages $(VENV)/.built
+FUZZ_SECONDS ?= 600
+# What `make test-all` runs: every test that CI leaves out, and that needs no GPU.
+PARTS ?= test-slow test-install test-sanitizers test-wasm test-windows check-macos fuzz
 
 # The tests start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat setup test test-arm test-x86 test-windows check-macos test-sanitizers fuzz lint format web wasm test-wasm bench gpu gpu-wheels
+.PHONY: chat setup lint format web wasm bench figures gpu gpu-wheels
+.PHONY: test test-arm test-x86 test-sanitizers-short test-all test-tools
+.PHONY: test-slow test-install test-sanitizers test-wasm test-windows check-macos fuzz
 
 chat: $(VENV)/.packages $(VENV)/.built
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
@@ -42,18 +47,39 @@ test-x86:
 	build/model/check_detection
 	build/model/compare_kernels amx
 
-# docs/platforms.md lists what these two need.
+test-sanitizers-short: $(DEV)
+	tests/native/short_run/run.sh $(BIN)/python
+
+test-all:
+	MAKE=$(MAKE) tests/run_all.sh test-tools $(PARTS)
+
+# Installs the Debian packages that the parts need, and names the programs that it cannot install.
+test-tools:
+	.ci/debian-packages all
+	@for program in git micromamba node npm; do \
+		command -v $$program > /dev/null || missing="$$missing $$program"; \
+	done; \
+	[ -z "$$missing" ] || { echo "Install these, and put them on the path:$$missing" >&2; exit 1; }
+
+# Some of these tests run the program that test-arm builds.
+test-slow: test-arm
+	$(MAKE) test TESTS="-m slow --ignore=tests/install"
+
+test-install: $(DEV)
+	$(BIN)/pytest -m slow tests/install $(TESTS)
+
 test-windows: export WINEPREFIX = $(CURDIR)/build/wine
 test-windows: export WINEDEBUG = -all
 test-windows: export WINEDLLOVERRIDES = winedbg.exe=d
-test-windows: $(DEV)
+test-windows: $(DEV) $(VENV)/.cross-packages
 	$(BIN)/mypy --strict --platform win32 src
 	tests/platforms/cross_build.sh x86_64-w64-mingw32 runtime compare_kernels
 	wine winecfg -v win10
 	wine build/x86_64-w64-mingw32/compare_kernels.exe avx2
 	tests/platforms/wine.sh $(BIN)/python
 
-check-macos: $(DEV)
+check-macos: export ZIG = $(abspath $(BIN))/python-zig
+check-macos: $(DEV) $(VENV)/.cross-packages
 	$(BIN)/mypy --strict --platform darwin src
 	tests/platforms/cross_build.sh aarch64-macos.12.0 runtime
 	tests/platforms/cross_build.sh x86_64-macos.12.0 runtime
@@ -63,7 +89,7 @@ test-sanitizers: $(DEV)
 	tests/native/sanitize.sh $(BIN)/python thread
 
 fuzz: $(DEV)
-	tests/native/fuzz/run.sh $(BIN)/python 600
+	tests/native/fuzz/run.sh $(BIN)/python $(FUZZ_SECONDS)
 
 lint: $(DEV)
 	$(BIN)/ruff check $(SOURCES)
@@ -91,6 +117,9 @@ format: $(DEV)
 bench: $(DEV)
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)
 
+figures: $(DEV)
+	$(BIN)/python -m benchmarks.report $(ARGS)
+
 # Fetches the wheels that a bare GPU host lacks into .gpu-wheels, which then goes with the source.
 gpu-wheels:
 	$(PYTHON) -m benchmarks.gpu_host gather $(ARGS)
@@ -115,3 +144,8 @@ $(VENV)/.packages: pyproject.toml | $(VENV)/.pip
 $(VENV)/.dev-packages: pyproject.toml | $(VENV)/.pip
 	$(BIN)/pip install --only-deps --no-compile '.[dev]' $(PIP_OPTIONS)
 	touch $@ $(VENV)/.packages
+
+# Zig compiles for macOS, and nanobind's sources go into the extension for Windows.
+$(VENV)/.cross-packages: | $(VENV)/.pip
+	$(BIN)/pip install 'nanobind>=2.9' ziglang
+	touch $@

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import socket
 import subprocess
 import time
@@ -58,7 +57,6 @@ def test_an_upgrade_is_declined_and_the_body_read(server, framing, piece):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("javac"), reason="It needs a JDK.")
 def test_javas_default_client(server, tmp_path):
     (tmp_path / "Post.java").write_text(JAVA)
     command = ["java", tmp_path / "Post.java", f"{server.url}/tokenize", BODY]

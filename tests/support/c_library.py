@@ -2,6 +2,7 @@
 
 import ctypes as c
 from functools import cache
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,9 @@ class LibraryError(Exception):
 
 
 def build_folder():
-    built = max(ROOT.glob("build/*/_native*.so"), key=lambda path: path.stat().st_mtime)
+    """Where the editable install for this version of Python was built."""
+    built = next(ROOT.glob(f"build/editable-*/_native{EXTENSION_SUFFIXES[0]}"), None)
+    assert built, "The C library is not built. Run `make setup`."
     return built.parent
 
 

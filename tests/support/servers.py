@@ -123,9 +123,9 @@ def running_server(model, *flags, slowed=False):
 
 
 @contextlib.contextmanager
-def running(command):
+def running(command, **options):
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, **options)
         try:
             server = Server(process, Path(log.name))
             with server.http, server.client:

@@ -33,13 +33,6 @@ namespace {
 
 constexpr size_t kMostWeights = 1 << 20;
 
-struct Settings {
-  uint8_t wild_weights : 2;  // If it is 3, they are any bytes, and so may be NaN or infinite.
-  uint8_t chunk : 2;
-  uint8_t threads : 2;
-  uint8_t header : 2;  // If it is 3 and `threads` is 0, a byte of the header is damaged.
-};
-
 struct Counts {
   ~Counts() { std::fprintf(stderr, "inputs: %zu, opened: %zu, ran: %zu\n", inputs, opened, ran); }
   size_t inputs = 0, opened = 0, ran = 0;
@@ -125,31 +118,33 @@ bool run(tokenmill_model* model, size_t length) {
 }
 
 }  // namespace
-}  // namespace fuzz
 
-extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace fuzz;
-  if (size == 0) return 0;
+bool run_input(std::string_view input) {
+  if (input.empty()) return false;
   Settings settings;
-  std::memcpy(&settings, data, 1);
-  const std::string file =
-      model_bin_of({reinterpret_cast<const char*>(data) + 1, size - 1}, settings);
+  std::memcpy(&settings, input.data(), 1);
+  const std::string file = model_bin_of(input.substr(1), settings);
   constexpr int kChunks[] = {0, 1, 7, 0}, kLengths[] = {2, 3, 18, 35};
   const tokenmill_options options = {.threads = settings.threads == 3 ? 2 : 1,
                                      .context_tokens = 0,
                                      .chunk_tokens = kChunks[settings.chunk],
                                      .memory_limit_mib = 16,
-                                     .instruction_set = "portable"};
+                                     .instruction_set = nullptr};
   ++counts.inputs;
   tokenmill_model* model;
-  if (tokenmill_begin_open(file.data(), file.size(), &options, &model)) return 0;
-  if (write_shards(model, weights(settings.wild_weights == 3))) {
-    ++counts.opened;
-    if (run(model, kLengths[settings.chunk])) {
-      ++counts.ran;
-      note_runnable({reinterpret_cast<const char*>(data), size});
-    }
-  }
+  if (tokenmill_begin_open(file.data(), file.size(), &options, &model)) return false;
+  const bool has_opened = write_shards(model, weights(settings.wild_weights == 3));
+  const bool has_run = has_opened && run(model, kLengths[settings.chunk]);
   tokenmill_close(model);
+  counts.opened += has_opened;
+  counts.ran += has_run;
+  if (has_run) note_runnable(input);
+  return has_run;
+}
+
+}  // namespace fuzz
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  fuzz::run_input({reinterpret_cast<const char*>(data), size});
   return 0;
 }

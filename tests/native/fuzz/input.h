@@ -10,6 +10,16 @@
 
 namespace fuzz {
 
+struct Settings {
+  uint8_t wild_weights : 2;  // If it is 3, they are any bytes, and so may be NaN or infinite.
+  uint8_t chunk : 2;
+  uint8_t threads : 2;
+  uint8_t header : 2;  // If it is 3 and `threads` is 0, a byte of the header is damaged.
+};
+
+// Returns whether the input opened as a package and ran to its end.
+bool run_input(std::string_view input);
+
 // Tells the mutator of an input that opened and ran.
 void note_runnable(std::string_view input);
 
