@@ -1,4 +1,4 @@
-"""The library: every model on this machine, by name. docs/library.md describes it.
+"""The library: every model on this machine, by name. docs/models.md describes it.
 
 `loaders.sources` knows the stores and their files. This adds each model's own settings.
 """

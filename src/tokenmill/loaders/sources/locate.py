@@ -26,7 +26,7 @@ _MODELSCOPE_TAB = re.compile(r"(?<=/)([^/]+/[^/]+)/(summary|files)/?(?=$|:)")
 def locate(
     model: str, outline_in: Path | None = None, check: selection.ArchitectureCheck | None = None
 ) -> Path:
-    """docs/models.md and docs/library.md list the forms of a name.
+    """docs/models.md lists the forms of a name.
 
     With `outline_in`, a model on the hub or at a URL is not downloaded. That folder gets a copy
     without its weights' values, which can be planned but not run. `check` sees a model that

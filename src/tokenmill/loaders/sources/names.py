@@ -1,4 +1,4 @@
-"""Which model of the library a name means. docs/library.md gives the order of the rules."""
+"""Which model of the library a name means. docs/models.md gives the order of the rules."""
 
 import difflib
 import re
