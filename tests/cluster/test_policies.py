@@ -1,21 +1,27 @@
 """What replicas and the ingress decide by themselves. No cluster runs."""
 
 import asyncio
+import contextlib
+import logging
+import sys
 import time
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from ray.serve._private.logging_utils import StreamToLogger
 
 from tests.support.checkpoints import quiet_engine
 from tests.support.faults import Gate, core_of, wait_until
 from tokenmill import AsyncEngine
 from tokenmill.catalog.reading import entry_of
-from tokenmill.cluster import deployments, remote_models, replica
+from tokenmill.cli import ps
+from tokenmill.cluster import deployments, local_cluster, remote_models, replica
 from tokenmill.cluster.scaling import wanted_replicas
 from tokenmill.cluster.serve_state import App
 from tokenmill.server.errors import ApiError
-from tokenmill.server.registry.status import Status
+from tokenmill.server.registry.status import ReplicaStatus, Status
+from tokenmill.system.progress import progress_bar
 
 
 @pytest.mark.parametrize(
@@ -86,6 +92,25 @@ def test_a_wait_for_a_replica_has_a_deadline(monkeypatch, caplog):
         wait.check(app)
     assert (caught.value.status, caught.value.code) == (503, "no_replica")
     assert "No node is free" in caplog.text
+
+
+def test_a_replica_that_is_reconfigured_does_not_show_as_loading():
+    replicas = [ReplicaStatus(id="a", state="updating", node="node")]
+    app = App("app", "DEPLOYING", "", {}, "version", 1, replicas, None, None)
+    assert (app.state, app.running) == ("updating", 1)
+
+
+def test_ps_points_to_a_running_cluster(monkeypatch, capsys):
+    monkeypatch.setattr(ps, "running_servers", list)
+    monkeypatch.setattr(local_cluster, "running_cluster", object)
+    ps.ps()
+    assert "`tokenmill status` lists its models" in capsys.readouterr().err
+
+
+def test_a_replicas_log_gets_no_progress_bar():
+    log = StreamToLogger(logging.getLogger(__name__), logging.INFO, sys.stderr)
+    with contextlib.redirect_stderr(log), progress_bar("Packing weights", 10, "B") as bar:
+        assert bar.disable
 
 
 def test_a_clusters_status_does_not_show_callers_why_a_model_failed(monkeypatch):

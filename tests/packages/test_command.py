@@ -7,12 +7,15 @@ import shutil
 
 import numpy as np
 import pytest
+import typer
 
 from tests.support.c_library import Model
 from tests.support.checkpoints import edit_json
 from tests.support.commands import tokenmill
 from tests.support.stored import answer
+from tokenmill.cli.main import create_app
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
+from tokenmill.workbench.packaging import model as packaged
 
 MANIFEST = "tokenmill-package.json"
 
@@ -24,6 +27,13 @@ def manifest_of(package):
 def content_of(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def test_the_help_gives_a_packages_own_defaults():
+    flags = typer.main.get_command(create_app()).commands["package"].params
+    helps = {flag.name: flag.help for flag in flags}
+    assert f"By default, {packaged._CHUNK_TOKENS}." in helps["prefill_chunk_size"]
+    assert f"up to {packaged._CONTEXT_TOKENS:,}" in helps["max_single_sequence_length"]
 
 
 def test_the_manifest_lists_every_file_and_no_path_of_this_machine(tiny, package_of):

@@ -1,13 +1,12 @@
 """`tokenmill status`, `logs` and `stop`"""
 
-import importlib.util
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from tokenmill.cli import flags
 from tokenmill.cli.output import print_table
-from tokenmill.cli.ps import print_server_status, running_servers, unload
+from tokenmill.cli.ps import has_local_cluster, print_server_status, running_servers, unload
 from tokenmill.contracts.errors import ClusterError, ConfigError
 from tokenmill.system.progress import readable_size
 
@@ -22,7 +21,7 @@ def status(address: flags.Address = None, as_json: flags.Json = False) -> None:
     Example:
       tokenmill status --json
     """
-    has_cluster = _has_cluster(address)
+    has_cluster = address is not None or has_local_cluster()
     # As JSON, a cluster's status stands alone.
     servers = [] if address is not None or (has_cluster and as_json) else running_servers()
     for server in servers:
@@ -34,16 +33,6 @@ def status(address: flags.Address = None, as_json: flags.Json = False) -> None:
             "No cluster is running, and no server. Start one with `serve` or `deploy`, "
             "or give --address."
         )
-
-
-def _has_cluster(address: str | None) -> bool:
-    if address is not None:
-        return True
-    if importlib.util.find_spec("ray") is None:
-        return False
-    from tokenmill.cluster.local_cluster import running_cluster
-
-    return running_cluster() is not None
 
 
 def _print_cluster_status(address: str | None, as_json: bool) -> None:
@@ -106,7 +95,7 @@ def stop(
     """
     if bool(models) == everything:
         raise ConfigError("Name the models to stop, or give --all.")
-    if models and not _has_cluster(address) and (servers := running_servers()):
+    if models and address is None and not has_local_cluster() and (servers := running_servers()):
         for model in models:
             unload(servers, model)
         return

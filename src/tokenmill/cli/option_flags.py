@@ -4,6 +4,7 @@ A parameter such as `server: Annotated[Given, FlagsOf(ServerSettings)]` stands f
 each option. The command gets the validated values of those that the user gave.
 """
 
+import dataclasses
 import functools
 import inspect
 import json
@@ -25,8 +26,18 @@ LIST_HELP = "As JSON, or separated by commas."
 class FlagsOf:
     """The flags of all options of `kind`, or of those that are named."""
 
-    def __init__(self, kind: type, *names: str, renamed: Mapping[str, str] | None = None) -> None:
-        options = options_of(kind)
+    def __init__(
+        self,
+        kind: type,
+        *names: str,
+        renamed: Mapping[str, str] | None = None,
+        helps: Mapping[str, str] | None = None,
+    ) -> None:
+        """`helps` replaces the help of options that have another default in this command."""
+        options = dict(options_of(kind))
+        for name, help in (helps or {}).items():
+            option = dataclasses.replace(options[name].option, help=help)
+            options[name] = options[name]._replace(option=option)
         self._declared = [options[name] for name in names or options]
         self._renamed = renamed or {}
 

@@ -22,6 +22,12 @@ _EngineFlags = FlagsOf(
     EngineConfig,
     *("max_single_sequence_length", "prefill_chunk_size", "kv_cache_dtype"),
     *("sliding_window_size", "attention_sink_size"),
+    helps={
+        "max_single_sequence_length": "The context window in tokens. By default up to 4,096, "
+        "and an app may ask for the model's whole window.",
+        "prefill_chunk_size": "The most prompt tokens in a step. Fewer take less memory. "
+        "By default, 256.",
+    },
 )
 
 

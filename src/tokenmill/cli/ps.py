@@ -1,5 +1,6 @@
 """`tokenmill ps`, and what `status` and `stop` do for the user's own servers."""
 
+import importlib.util
 import json
 import time
 from collections.abc import Sequence
@@ -32,7 +33,9 @@ def ps(as_json: flags.Json = False) -> None:
         for model in server.call("GET", "/status")["models"]
         if model["state"] in _IN_MEMORY
     ]
-    if not servers:
+    if not servers and has_local_cluster():
+        notice("Only a cluster is running. `tokenmill status` lists its models.")
+    elif not servers:
         notice("No server is running. Start one with `tokenmill serve`.")
     if as_json:
         print(json.dumps(loaded, indent=2))
@@ -44,6 +47,14 @@ def running_servers() -> list["OwnServer"]:
     from tokenmill.cli.own_server import own_servers
 
     return list(own_servers())
+
+
+def has_local_cluster() -> bool:
+    if importlib.util.find_spec("ray") is None:
+        return False
+    from tokenmill.cluster.local_cluster import running_cluster
+
+    return running_cluster() is not None
 
 
 def print_server_status(server: "OwnServer", as_json: bool) -> None:

@@ -39,7 +39,8 @@ class App:
 
     @property
     def running(self) -> int:
-        return sum(replica.state == "running" for replica in self.replicas)
+        """The replicas that hold the model. Serve calls one "updating" while it reconfigures."""
+        return sum(replica.state in ("running", "updating") for replica in self.replicas)
 
     @property
     def has_given_up(self) -> bool:

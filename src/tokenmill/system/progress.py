@@ -1,6 +1,7 @@
 """Progress bars on standard error, and sizes, for people to read."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 OnProgress = Callable[[str, int, int], None]
 """Takes a file's name, the bytes that have arrived, and its size."""
 
+_STANDARD_ERROR = 2
 _listener: ContextVar[OnProgress | None] = ContextVar("download listener", default=None)
 
 
@@ -25,6 +27,8 @@ def progress_bar(
     from tqdm import tqdm
 
     tqdm.monitor_interval = 0  # Its thread would outlive the bar, and wake an idle process.
+    # tqdm asks sys.stderr, which Ray Serve replaces by a logger that claims to be a terminal.
+    shown = shown and os.isatty(_STANDARD_ERROR)
     return tqdm(
         desc=description,
         total=total,
