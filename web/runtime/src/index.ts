@@ -1,4 +1,4 @@
-// tokenmill's browser runtime. docs/browser.md is its manual.
+// tokenmill's browser runtime. docs/packages.md is its manual.
 import { Completions } from "./completions.ts";
 import { Connection } from "./connection.ts";
 import { EngineError } from "./errors.ts";
