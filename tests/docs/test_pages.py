@@ -33,6 +33,7 @@ REPOSITORIES = (
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "distilbert/distilbert-base-cased-distilled-squad",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "dslim/bert-base-NER",
     "google-t5/t5-small",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
     "openai/whisper-base",
