@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18...3.31)
 project(tokenmill LANGUAGES CXX)
 
 if(MSVC)
-  message(FATAL_ERROR "tokenmill's kernels need GCC or Clang. docs/platforms.md says how to build.")
+  message(FATAL_ERROR "tokenmill's kernels need GCC or Clang. docs/installing.md says how to build.")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)
