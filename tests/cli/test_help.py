@@ -5,8 +5,8 @@ import sys
 import pexpect
 import pytest
 
-from tests.compatibility.surface import commands
 from tests.support.commands import tokenmill
+from tools.reference.commands import commands
 
 HEAVY = {"numpy", "pydantic", "fastapi", "httpx", "tokenizers", "rich", "tqdm", "torch", "ray"}
 

@@ -1,4 +1,4 @@
-"""docs/compatibility.md is the promise. The code may not drop from it, or add to it unnoticed."""
+"""The generated pages are the promise, so the public surface cannot change unnoticed."""
 
 import re
 from importlib import metadata
@@ -7,15 +7,34 @@ from pathlib import Path
 import pytest
 
 import tokenmill
-from tests.compatibility.surface import BLOCKS, block
+from tokenmill.system import variables
+from tools.reference.pages import DOCS, current_files, filled
 
-PAGE = Path(__file__).parents[2] / "docs" / "compatibility.md"
+
+def test_the_generated_pages_are_current():
+    for name, text in current_files().items():
+        assert (DOCS / name).read_text("utf-8") == text, f"{name} is stale. Run `make docs`."
 
 
-@pytest.mark.parametrize("title", BLOCKS)
-def test_the_code_has_exactly_what_the_page_lists(title):
-    (listed,) = re.findall(rf"### {title}\n.*?```text\n(.*?)\n```", PAGE.read_text("utf-8"), re.S)
-    assert block(title) == listed
+def test_a_block_and_its_marks_need_each_other():
+    page = "Before\n<!-- generated: a -->\nold\n<!-- end -->\nAfter"
+    assert filled(page, {"a": "new"}, "x.md") == page.replace("old", "\nnew\n")
+    with pytest.raises(ValueError, match="needs the marks <!-- generated: b -->"):
+        filled(page, {"a": "", "b": ""}, "x.md")
+    with pytest.raises(ValueError, match="marks the block 'a'"):
+        filled(page, {}, "x.md")
+
+
+def test_every_environment_variable_is_declared_once_and_used():
+    declarations = Path(variables.__file__)
+    paths = set(Path(tokenmill.__file__).parent.rglob("*.py")) - {declarations}
+    source = "".join(path.read_text("utf-8") for path in paths)
+    declared = {
+        key: one for key, one in vars(variables).items() if isinstance(one, variables.Variable)
+    }
+    assert re.findall(r"""["']TOKENMILL_\w*["'{]""", source) == []
+    assert set(re.findall(r"\bTOKENMILL_\w+", source)) <= {one.name for one in declared.values()}
+    assert set(re.findall(r"\bvariables\.([A-Z_]+)\b", source)) == declared.keys()
 
 
 def test_the_package_shows_nothing_else():

@@ -64,46 +64,66 @@ class ModelEntry(Section, ModelOptions):
     """One model, and how a server or a cluster runs it."""
 
     model: Text
-    """A folder, a GGUF file, org/name[@revision][:tag] or a URL."""
+    """A name in the library, a folder, a GGUF file, org/name[@revision][:tag] or a URL. A relative
+    path starts at the model file's folder."""
     name: Name = ""
-    """What requests call it. By default, `model` as written."""
+    """The name by which requests call the model. By default, `model` as written."""
     aliases: list[Name] = Field(default_factory=list)
+    """More names by which requests may call the model."""
     # pydantic inherits a dataclass's plain defaults, but not its factories.
     lora: Adapters = Field(default_factory=dict)
     engine: EngineConfig = Field(default_factory=EngineConfig)
+    """Engine options for this model."""
     defaults: ServedDefaults = Field(default_factory=ServedDefaults)
-    """Sampling values that a request may override."""
+    """Request options that apply unless a request sets them."""
     messages: list[OpeningMessage] = Field(default_factory=list)
-    """Turns between the system prompt and each chat's own, such as examples."""
+    """Turns that are put between the system prompt and each chat's own messages, such as
+    examples."""
     license: str | None = None
-    """Text that is shown with the model."""
+    """License text that is shown with the model."""
     preload: StrictBool = False
-    """Load it at the start, not on first use."""
+    """Load the model before the server listens, instead of on its first request."""
     idle_seconds: Annotated[
         IdleTime | None,
-        idle_option("How long it stays loaded without a request. By default, as the file says."),
+        idle_option(
+            "Unload this model after this many seconds without a request, or never. By "
+            "default, the file's value."
+        ),
     ] = None
     predict: Prediction = Field(default_factory=Prediction)
+    """Settings for llm-inference's routes."""
 
     replicas: Positive | None = None
-    """A fixed number. By default 1, unless there is `autoscaling`."""
+    """A fixed number of replicas. By default, 1, unless `autoscaling` is set."""
     autoscaling: Autoscaling | None = None
+    """Scale the number of replicas with the load, in place of `replicas`."""
     max_ongoing_requests: Positive | None = None
-    """The most that a replica is given at once. By default, twice the batch size."""
+    """The most requests that a replica is given at once. Further requests wait in the ingress. By
+    default, twice the batch size."""
     routing: Literal["prefix", "random"] = "prefix"
+    """With prefix, a conversation returns to the replica that has its prefix cached. With random,
+    prefixes are ignored."""
     num_workers: Positive | None = None
-    """The workers of a replica. By default 1, or with pipeline stages, one for each rank."""
+    """The number of Ray workers over which a replica is split. By default, 1, or with pipeline
+    stages one for each rank."""
     placement_strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK"
+    """How Ray spreads the workers of a replica over nodes."""
     cpus: Amount | None = None
-    """The CPUs of one worker. By default `threads`, or 1. The next three are for one worker too."""
+    """The CPUs that each worker reserves. A worker runs one thread for each whole CPU. By default,
+    `threads`, or 1."""
     gpus: Amount = 0
+    """The GPUs that each worker reserves."""
     memory: Size | None = None
+    """The memory that each worker reserves, such as 16GB. Its KV cache is sized to fit."""
     resources: dict[Text, Amount] = Field(default_factory=dict)
+    """Custom Ray resources that each worker reserves."""
     runtime_env: dict[str, Any] = Field(default_factory=dict)
-    """Ray's runtime environment, with keys such as `env_vars` and `pip`."""
+    """Ray's runtime environment for the processes that load the model, with keys such as `env_vars`
+    and `pip`."""
     start_timeout_s: PositiveAmount = 600
-    """How long a deployment or a request waits for a replica."""
+    """How many seconds a deployment or a request waits for a replica to start."""
     prefill: PrefillPool | None = None
+    """A separate pool of replicas that computes long prompts."""
 
     _origin: LibraryOrigin | None = PrivateAttr(None)
 
@@ -224,11 +244,13 @@ class ModelFile(Section, RegistryOptions):
     """The models of a server or a cluster."""
 
     version: Annotated[Literal[1], BeforeValidator(_refuse_quoted_version)]
+    """The version of the file format."""
     models: list[
         Annotated[
             ModelEntry, BeforeValidator(_entry_of_text, json_schema_input_type=ModelEntry | Text)
         ]
     ]
+    """The models. An entry may be plain text, which is short for its `model` key."""
 
     _in_bytes = field_validator("memory_budget")(lambda size: read_size(size))
 

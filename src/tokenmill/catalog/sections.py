@@ -53,16 +53,24 @@ class Autoscaling(Section):
     """How the number of replicas follows the load. The names are Ray Serve's."""
 
     min_replicas: Count = 1
+    """The fewest replicas. With 0, an idle model has none."""
     max_replicas: Positive = 1
+    """The most replicas."""
     initial_replicas: Count | None = None
-    """By default at least one, which shows that the model loads."""
+    """The number of replicas at the start. By default, `min_replicas`, but at least 1, to show that
+    the model loads."""
     target_ongoing_requests: PositiveAmount | None = None
-    """The open requests that each replica should have. By default, the batch size."""
+    """The number of open requests that each replica should have. By default, the batch size."""
     upscale_delay_s: Amount = 10
+    """How many seconds the load must stay high before replicas are added."""
     downscale_delay_s: Amount = 300
+    """How many seconds the load must stay low before replicas are removed."""
     metrics_interval_s: PositiveAmount = 2
+    """The seconds between two measurements of the load."""
     look_back_period_s: PositiveAmount = 10
+    """The load is averaged over this many seconds."""
     smoothing_factor: PositiveAmount = 1
+    """Multiplies the size of each change in the number of replicas."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -80,17 +88,21 @@ class PrefillPool(Section):
     """Replicas that only compute long prompts, and hand their KV cache to the model's others."""
 
     min_prompt_tokens: Positive = 256
-    """A prompt goes to the pool if the decoder has to compute at least this many of its tokens."""
+    """A prompt goes to the prefill pool if it has at least this many uncached tokens."""
     replicas: Positive | None = None
-    """A fixed number. By default 1, unless there is `autoscaling`."""
+    """A fixed number of replicas. By default, 1, unless `autoscaling` is set."""
     autoscaling: Autoscaling | None = None
+    """Scale the pool with the load, in place of `replicas`."""
     max_ongoing_requests: Positive = 256
     """The most prompts that a replica is given at once. Most of them wait in its queue."""
     cpus: Amount | None = None
-    """The CPUs of one worker. This and the next three are by default the entry's."""
+    """The CPUs that each worker reserves. By default, the entry's."""
     gpus: Amount | None = None
+    """The GPUs that each worker reserves. By default, the entry's."""
     memory: Size | None = None
+    """The memory that each worker reserves. By default, the entry's."""
     resources: dict[Text, Amount] | None = None
+    """Custom Ray resources that each worker reserves. By default, the entry's."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -107,15 +119,20 @@ class OpeningMessage(Section):
     """One turn of the conversation with which each chat begins."""
 
     role: Literal["system", "user", "assistant"]
+    """Who speaks."""
     content: str
+    """The text of the turn."""
 
 
 class Prediction(Section):
     """The settings of llm-inference's routes."""
 
     app: Annotated[Name, Field(pattern="^[^/]+$")] = "default"
+    """The value of APP in the routes /api/v1/APP/..."""
     prompt_format: Annotated[str, AfterValidator(_has_instruction)] | None = None
-    """Text or a JSON list of messages. By default, the prompt is a user's message."""
+    """Text or a JSON list of messages, in which `{instruction}` stands for the prompt. By default,
+    the prompt is a user's message."""
     max_input_words: Positive | None = None
+    """The most words in a prompt."""
     metadata: dict[str, Any] = Field(default_factory=dict)
-    """What the metadata route shows."""
+    """Values that the metadata route shows."""

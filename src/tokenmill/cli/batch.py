@@ -19,39 +19,49 @@ _ENGINE_DEFAULTS = {"mode": "server", "prefix_cache_max_num_recycling_seqs": 32}
 def batch(
     input_file: Annotated[
         Path,
-        Argument(metavar="INPUT", help="OpenAI's batch lines, or prompts in JSONL or CSV."),
+        Argument(
+            metavar="INPUT",
+            help="Requests in OpenAI's batch format, or plain prompts in JSONL or CSV.",
+        ),
     ],
     *,
-    output_file: Annotated[Path, Option("--output", "-o", help="The results, as JSONL.")],
+    output_file: Annotated[Path, Option("--output", "-o", help="The JSONL file for the results.")],
     model: Annotated[
-        str | None, Option("--model", "-m", help="By default, the one that the rows name.")
+        str | None,
+        Option("--model", "-m", help="The model to run. By default, the model that the rows name."),
     ] = None,
     endpoint: Annotated[
         str | None,
         Option(
             metavar="chat|completions|embeddings",
-            help="For plain prompts. By default, what the model is made for.",
+            help="How plain prompts are run. By default, what the model is made for.",
         ),
     ] = None,
     prompt_field: Annotated[
-        str | None, Option(help="The column or key with the prompt, if it has another name.")
+        str | None,
+        Option(help="The column or key that holds the prompt, if it has an unusual name."),
     ] = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
     seed: Annotated[
-        int, Option(help="A row without a seed gets one that is made of this and its id.")
+        int,
+        Option(
+            help="The seed of the job. A row without its own seed gets one that is derived "
+            "from this seed and the row's id."
+        ),
     ] = 0,
     options: Annotated[
-        str, Option(metavar="JSON", help="""Options for every row, such as '{"top_k": 40}'.""")
+        str,
+        Option(metavar="JSON", help="Request options for every row, such as '{\"top_k\": 40}'."),
     ] = "{}",
     force: Annotated[
-        bool, Option("--force", help="Discard what the output file holds, and start again.")
+        bool, Option("--force", help="Discard the results in the output file, and start again.")
     ] = False,
     model_options: Annotated[Given, FlagsOf(ModelOptions)],
     engine_options: flags.InteractiveEngine,
     overrides: flags.Overrides = "",
 ) -> None:
-    """Run a file of requests. After an interruption, the same command goes on.
+    """Run a file of requests. After an interruption, the same command resumes the job.
 
     \b
     Examples:

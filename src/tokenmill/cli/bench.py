@@ -42,40 +42,71 @@ def bench(
     url: Annotated[
         str,
         typer.Argument(
-            metavar="URL|MODEL", help="An OpenAI-compatible server, or a model to run here."
+            metavar="URL|MODEL",
+            help="The URL of an OpenAI-compatible server, or a model to run in this process.",
         ),
     ],
-    model: Annotated[str | None, Option(help="By default, the first that it lists.")] = None,
-    api_key: Annotated[str | None, Option(help="The server's key.")] = None,
-    requests: Annotated[int, Option(min=1, help="How many to time.")] = 32,
-    concurrency: Annotated[
-        int | None, Option(min=1, help="The most at once. By default 1, or any with --rate.")
+    model: Annotated[
+        str | None,
+        Option(help="The model to request. By default, the first that the server lists."),
     ] = None,
-    rate: Annotated[float | None, Option(min=1e-6, help="Requests a second.")] = None,
+    api_key: Annotated[str | None, Option(help="The server's API key.")] = None,
+    requests: Annotated[int, Option(min=1, help="The number of timed requests.")] = 32,
+    concurrency: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="The most requests in flight at once. By default, 1, or no limit with --rate.",
+        ),
+    ] = None,
+    rate: Annotated[
+        float | None,
+        Option(min=1e-6, help="Start this many requests a second, at Poisson intervals."),
+    ] = None,
     dataset: Annotated[
-        Path | None, Option(help="A ShareGPT file. By default, prompts are random words.")
+        Path | None,
+        Option(
+            help="A ShareGPT file, as a JSON list or JSON lines, whose first user turns are "
+            "the prompts. By default, random words."
+        ),
     ] = None,
     input_tokens: Annotated[
-        int | None, Option(min=1, help="Words in a random prompt. By default 128.")
+        int | None,
+        Option(
+            min=1,
+            help="The number of words in a random prompt. Each word is usually one token. By "
+            "default, 128.",
+        ),
     ] = None,
     output_tokens: Annotated[int, Option(min=1, help="The most tokens in a reply.")] = 64,
     ignore_eos: Annotated[
-        bool, Option("--ignore-eos", help="Ask for replies of exactly that length.")
+        bool, Option("--ignore-eos", help="Ask for replies of exactly --output-tokens tokens.")
     ] = False,
-    endpoint: Endpoint = Endpoint.chat,
-    temperature: Annotated[float, Option(min=0)] = 0,
-    warmup: Annotated[int, Option(min=0, help="Requests to send first, untimed.")] = 1,
+    endpoint: Annotated[Endpoint, Option(help="The API to call.")] = Endpoint.chat,
+    temperature: Annotated[float, Option(min=0, help="The sampling temperature.")] = 0,
+    warmup: Annotated[
+        int, Option(min=0, help="The number of untimed requests that are sent first.")
+    ] = 1,
     seed: Annotated[
-        int | None, Option(help="Repeats a run's prompts, which a server may then have cached.")
+        int | None,
+        Option(
+            help="The seed of the prompts. The server may have cached the prompts of a "
+            "repeated seed. By default, random."
+        ),
     ] = None,
-    timeout: Annotated[float, Option(min=0.001, help="Seconds of silence that fail one.")] = 600,
+    timeout: Annotated[
+        float,
+        Option(min=0.001, help="A request fails if the server is silent for this many seconds."),
+    ] = 600,
     quantization: flags.Quantization = None,
     threads: flags.Threads = None,
     as_json: flags.Json = False,
-    output: Annotated[Path | None, Option("--output", "-o", help="Save the JSON too.")] = None,
-    force: Annotated[bool, Option("--force", help="Replace the output file.")] = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Also save the result in this JSON file.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace the output file if it exists.")] = False,
 ) -> None:
-    """Put load on a server, and report its throughput and latencies. Or time a model here.
+    """Measure a server's throughput and latency under load, or time a model in this process.
 
     \b
     Example:

@@ -12,6 +12,7 @@ from tokenmill.cli import flags
 from tokenmill.cli.option_flags import Given
 from tokenmill.cli.output import notice
 from tokenmill.config.engine import EngineConfig
+from tokenmill.system import variables
 
 if TYPE_CHECKING:
     from tokenmill.api.sync_engine import Engine
@@ -23,8 +24,8 @@ NoServer = Annotated[
     bool,
     typer.Option(
         "--no-server",
-        envvar="TOKENMILL_NO_SERVER",
-        help="Load the model here, even if a server of yours has it.",
+        envvar=variables.NO_SERVER.name,
+        help="Load the model in this process, even if your running server has it.",
     ),
 ]
 

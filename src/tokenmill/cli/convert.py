@@ -15,15 +15,28 @@ from tokenmill.system.progress import readable_size
 def convert(
     model: flags.Model,
     quantization: Annotated[
-        str, Option("--quantization", "-q", help="q4, q5, q6, q8, f16, bf16 or f32.")
+        str,
+        Option(
+            "--quantization",
+            "-q",
+            help="The format of the weights: q4, q5, q6, q8, f16, bf16 or f32.",
+        ),
     ],
     output: Annotated[Path, Option("--output", "-o", help="The GGUF file to write.")],
     calibration: Annotated[
-        Path | None, Option(metavar="TEXTFILE", help="Text like that which the model will meet.")
+        Path | None,
+        Option(
+            metavar="TEXTFILE",
+            help="Sample text, like the text that the model will see, for more accurate "
+            "quantization.",
+        ),
     ] = None,
     mmproj: Annotated[
         str | None,
-        Option(metavar="FILE", help="The vision projector of a GGUF model, or none."),
+        Option(
+            metavar="FILE",
+            help="The vision projector of a GGUF model, or none to convert only the text model.",
+        ),
     ] = None,
     threads: flags.Threads = None,
     force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,

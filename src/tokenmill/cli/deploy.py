@@ -23,25 +23,48 @@ _INGRESS_FLAGS = FlagsOf(
 
 
 def deploy(
-    files: Annotated[list[Path], Argument(metavar="FILE_OR_FOLDER...", help="Model files.")],
+    files: Annotated[
+        list[Path], Argument(metavar="FILE_OR_FOLDER...", help="Model files, or folders of them.")
+    ],
     address: flags.Address = None,
     *,
     settings: Annotated[Given, _INGRESS_FLAGS],
     ingress_replicas: Annotated[
-        int | None, Option(min=1, max=64, help="Processes that answer HTTP. At first, 1.")
+        int | None,
+        Option(
+            min=1, max=64, help="The number of processes that answer HTTP requests. By default, 1."
+        ),
     ] = None,
     app: Annotated[
-        str | None, Option("--app", "--appname", help="The APP in llm-inference's routes.")
+        str | None,
+        Option(
+            "--app", "--appname", help="The value of APP in llm-inference's routes, /api/v1/APP/..."
+        ),
     ] = None,
     cpus: Annotated[
-        int | None, Option(min=1, help="Of a local cluster that this starts. By default, all.")
+        int | None,
+        Option(
+            min=1,
+            help="The number of CPUs of the local cluster, if this command starts one. By "
+            "default, all.",
+        ),
     ] = None,
     kubernetes: Annotated[
-        bool, Option("--kubernetes", help="Print a KubeRay RayService instead.")
+        bool,
+        Option("--kubernetes", help="Print a KubeRay RayService manifest instead of deploying."),
     ] = False,
-    image: Annotated[str | None, Option(help="Its image. By default, tokenmill:latest.")] = None,
+    image: Annotated[
+        str | None,
+        Option(
+            help="The container image in the Kubernetes manifest. By default, tokenmill:latest."
+        ),
+    ] = None,
     storage: Annotated[
-        str | None, Option(metavar="SIZE", help="Of its models' volume. By default, 100GiB.")
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="The size of the models' volume in the Kubernetes manifest. By default, 100GiB.",
+        ),
     ] = None,
 ) -> None:
     """Run models on a Ray cluster, or on a new local one, and leave them running.

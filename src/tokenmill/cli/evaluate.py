@@ -13,20 +13,25 @@ from tokenmill.config.engine import EngineConfig
 
 def evaluate(
     model: flags.Model,
-    text_file: Annotated[Path, Argument(metavar="TEXTFILE", help="Plain text to predict.")],
+    text_file: Annotated[
+        Path, Argument(metavar="TEXTFILE", help="The plain text on which the model is scored.")
+    ],
     against: Annotated[
-        str | None, Option(metavar="REFERENCE", help="The model to compare with, as it is stored.")
+        str | None,
+        Option(metavar="REFERENCE", help="A reference model to compare with. It runs as stored."),
     ] = None,
     quantization: flags.Quantization = None,
     *,
     engine_options: Annotated[Given, FlagsOf(EngineConfig, "kv_cache_dtype")],
-    context: Annotated[int, Option(min=4, help="Tokens in a window.")] = 512,
-    windows: Annotated[int | None, Option(min=1, help="Stop after this many.")] = None,
+    context: Annotated[
+        int, Option(min=4, help="The number of tokens in each window of the text.")
+    ] = 512,
+    windows: Annotated[int | None, Option(min=1, help="Stop after this many windows.")] = None,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Measure a model's perplexity, and how far it strays from a reference.
+    """Measure a model's perplexity, and its KL divergence from a reference model.
 
     \b
     Example:

@@ -10,41 +10,56 @@ from tokenmill.config.models import ModelOptions
 from tokenmill.config.option import options_of
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.contracts.reply_form import ReasoningEffort
+from tokenmill.system import variables
 
 Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A name in the library, a folder, a GGUF file, org/name[@revision][:Q4_K_M] or a URL.",
+        help="A name in the library, a folder, a GGUF file, a hub name "
+        "(org/name[@revision][:Q4_K_M]) or a URL.",
     ),
 ]
 Quantization = Annotated[str | None, flag_of(options_of(ModelOptions)["quantization"])]
 Threads = Annotated[int | None, flag_of(options_of(ModelOptions)["threads"])]
 Device = Annotated[str, flag_of(options_of(ModelOptions)["device"])]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Address = Annotated[
     str | None,
-    typer.Option(envvar="RAY_ADDRESS", help="A Ray head's HOST:PORT. By default, a local cluster."),
+    typer.Option(
+        envvar=variables.RAY_ADDRESS.name,
+        help="The HOST:PORT of a Ray cluster's head node. By default, the local cluster.",
+    ),
 ]
 MinPromptTokens = Annotated[
     int | None,
     typer.Option(
-        min=1, help="With fewer uncached tokens, a prompt stays on the decoder. By default, 512."
+        min=1,
+        help="Send a prompt to the prefill server only if it has at least this many "
+        "uncached tokens. By default, 512.",
     ),
 ]
 
-System = Annotated[str | None, typer.Option(help="A system prompt, in place of the model's.")]
+System = Annotated[str | None, typer.Option(help="The system prompt. By default, the model's.")]
 Temperature = Annotated[
     float | None,
     typer.Option(
-        min=0, max=1e6, help="0 always takes the likeliest token. By default, the model's."
+        min=0,
+        max=1e6,
+        help="The sampling temperature. 0 always takes the likeliest token. By default, "
+        "the model's.",
     ),
 ]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens in a reply.")]
-Seed = Annotated[int | None, typer.Option(help="With the same seed, a prompt gets the same reply.")]
+Seed = Annotated[
+    int | None, typer.Option(help="The random seed. The same prompt and seed give the same reply.")
+]
 Effort = Annotated[
     ReasoningEffort | None,
-    typer.Option("--reasoning-effort", help="How much the model thinks. By default, as it is set."),
+    typer.Option(
+        "--reasoning-effort",
+        help="How much a reasoning model thinks. By default, the model's setting.",
+    ),
 ]
 
 LocalModel = Annotated[
@@ -66,7 +81,9 @@ InteractiveEngine = Annotated[
 ]
 Overrides = Annotated[
     str,
-    typer.Option(help="Any engine options, such as 'max_num_sequence=8;context_window_size=2048'."),
+    typer.Option(
+        help="Set any engine options, as in 'max_num_sequence=8;context_window_size=2048'."
+    ),
 ]
 
 

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
     from tokenmill.catalog.library import LocalModel, Removal
 
-NewName = Annotated[str, Argument(metavar="NAME", help="Such as helper, or helper:v2.")]
+NewName = Annotated[
+    str, Argument(metavar="NAME", help="The new name, such as helper or helper:v2.")
+]
 OwnSettings = Annotated[
     Given,
     FlagsOf(
@@ -40,7 +42,11 @@ def pull(
     model: flags.Model,
     quantization: flags.Quantization = None,
     packs: Annotated[
-        bool, Option("--pack/--no-pack", help="Pack the weights for the CPU's first start.")
+        bool,
+        Option(
+            "--pack/--no-pack",
+            help="Pack the weights into the CPU's layout now, so that the first start is quick.",
+        ),
     ] = True,
 ) -> None:
     """Download or update a model, and pack it so that its first start is quick.
@@ -85,14 +91,14 @@ def _pack(path: Path, quantization: str | None, mmproj: "str | PathLike[str] | N
 
 def list_models(
     part: Annotated[
-        str, Argument(metavar="[PART]", help="Only models with this in their names.")
+        str, Argument(metavar="[PART]", help="List only the models whose names contain this text.")
     ] = "",
     as_json: flags.Json = False,
     short_names: Annotated[
         bool, Option("--short-names", help="List the built-in short names instead.")
     ] = False,
 ) -> None:
-    """List the models on this machine, those of Ollama, LM Studio and llama.cpp too.
+    """List the models on this machine, including those of Ollama, LM Studio and llama.cpp.
 
     \b
     Examples:
@@ -163,7 +169,11 @@ def create(
     own_settings: OwnSettings,
     file: Annotated[
         Path | None,
-        Option("--file", "-f", help="A Modelfile. By default ./Modelfile, unless there is --from."),
+        Option(
+            "--file",
+            "-f",
+            help="An Ollama Modelfile. By default, ./Modelfile, unless --from is given.",
+        ),
     ] = None,
     base: Annotated[
         str | None, Option("--from", metavar="MODEL", help="The model to start from.")
@@ -205,7 +215,9 @@ def _store(name: str, base: str, fields: dict[str, Any]) -> None:
         notice(f"Its weights cannot be linked into the library, so it needs them at {model.path}.")
 
 
-def remove(models: Annotated[list[str], Argument(metavar="MODEL...")]) -> None:
+def remove(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="The models to delete.")],
+) -> None:
     """Delete models and their packed weights. Other programs' files are never deleted.
 
     \b

@@ -15,24 +15,39 @@ logger = logging.getLogger(__name__)
 
 _FILE = "model.gguf"
 _Config = Annotated[str, Argument(metavar="MODEL", help="A model, or its config.json.")]
-_Quantization = Annotated[str, Option("--quantization", "-q", help="Such as q4f16_1 or q0f16.")]
-_Output = Annotated[Path, Option("--output", "-o", help="The folder for model.gguf.")]
-_Detected = Annotated[str, Option(help="It has no effect, since the model's files show it.")]
-_Size = Annotated[int | None, Option(help="It is not stored. Give it when the model runs.")]
+_Quantization = Annotated[
+    str,
+    Option(
+        "--quantization", "-q", help="A quantization scheme of MLC LLM, such as q4f16_1 or q0f16."
+    ),
+]
+_Output = Annotated[
+    Path, Option("--output", "-o", help="The folder in which model.gguf is written.")
+]
+_Detected = Annotated[
+    str, Option(help="It has no effect, since it is detected from the model's files.")
+]
+_Size = Annotated[
+    int | None, Option(help="It is not stored in the file. Set it when you run the model.")
+]
 
 
 def convert_weight(
     config: _Config,
     quantization: _Quantization,
     output: _Output,
-    source: Annotated[str, Option(help="The weights, which must lie beside the config.")] = "auto",
+    source: Annotated[
+        str, Option(help="The weights, which must be in the same folder as the config.")
+    ] = "auto",
     lora_adapter: Annotated[str | None, Option(help="A PEFT adapter to merge.")] = None,
     model_type: _Detected = "auto",
     source_format: _Detected = "auto",
-    device: Annotated[str, Option(help="It has no effect, since the CPU converts.")] = "auto",
+    device: Annotated[
+        str, Option(help="It has no effect, since conversion always runs on the CPU.")
+    ] = "auto",
     force: Annotated[bool, Option("--force", help="Replace model.gguf if it exists.")] = False,
 ) -> None:
-    """Convert with MLC LLM's arguments.
+    """Convert a model to GGUF, with the arguments of MLC LLM's convert_weight.
 
     \b
     Example:
@@ -69,7 +84,7 @@ def gen_config(
     pipeline_parallel_stages: _Size = None,
     max_batch_size: _Size = None,
 ) -> None:
-    """Convert with MLC LLM's arguments, unless convert_weight has.
+    """Accept MLC LLM's gen_config, and convert the model unless convert_weight has done so.
 
     \b
     Example:

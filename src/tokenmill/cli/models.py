@@ -55,17 +55,19 @@ def prune(
     unused_days: Annotated[
         float | None,
         typer.Option(
-            min=0, help=f"Remove weights unused for this long. By default {_UNUSED_DAYS}."
+            min=0, help=f"Remove weights unused for this many days. By default, {_UNUSED_DAYS}."
         ),
     ] = None,
     everything: Annotated[
         bool,
         typer.Option(
-            "--all", help="Remove all packed weights, unfinished downloads and those from URLs."
+            "--all",
+            help="Remove all packed weights, unfinished downloads, and downloads from git and "
+            "URLs. Other programs' caches stay.",
         ),
     ] = False,
 ) -> None:
-    """Remove packed weights that are old, outdated, or of a model that is gone.
+    """Remove packed weights that are unused or outdated, or whose model has been deleted.
 
     \b
     Example:

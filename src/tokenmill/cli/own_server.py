@@ -13,6 +13,7 @@ from typing import Any
 
 from tokenmill.cli.output import notice
 from tokenmill.contracts.errors import BadRequestError, ServerError
+from tokenmill.system import variables
 from tokenmill.system.server_sockets import SECRET_HEADER, connect, socket_paths
 
 Json = dict[str, Any]
@@ -37,7 +38,7 @@ class OwnServer:
             "model": model,
             "folder": os.getcwd(),
             "options": options or {},
-            "instruction_set": os.environ.get("TOKENMILL_ISA"),
+            "instruction_set": variables.ISA.read(),
         }
         return self.call("POST", "/admin/match", wanted)
 

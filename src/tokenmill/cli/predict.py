@@ -18,9 +18,13 @@ _DEFAULT_OUTPUT = Path("tokenmill-output.json")
 
 
 def predict(
-    models: Annotated[list[str], Option("--model", "-m", help="May be repeated.")],
-    prompts: Annotated[list[str] | None, Option("--prompt", "-p", help="May be repeated.")] = None,
-    prompt_file: Annotated[Path | None, Option(help="Prompts, between separator lines.")] = None,
+    models: Annotated[list[str], Option("--model", "-m", help="A model to ask. May be repeated.")],
+    prompts: Annotated[
+        list[str] | None, Option("--prompt", "-p", help="A prompt to send. May be repeated.")
+    ] = None,
+    prompt_file: Annotated[
+        Path | None, Option(help="A text file of prompts, divided by --separator lines.")
+    ] = None,
     separator: Annotated[str, Option(help="The line between two prompts.")] = "----",
     output_file: Annotated[
         Path | None,
@@ -28,14 +32,23 @@ def predict(
             "--output",
             "--output-file",
             "-o",
-            help=f"By default {_DEFAULT_OUTPUT}, with a number if that exists.",
+            help="The JSON file for the results. "
+            f"By default, {_DEFAULT_OUTPUT}, with a number added if that file exists.",
         ),
     ] = None,
-    force: Annotated[bool, Option("--force", help="Replace the output file.")] = False,
-    print_stats: Annotated[bool, Option("--print-stats", help="Show counts and times.")] = False,
-    url: Annotated[str | None, Option(help="By default, this machine at --port.")] = None,
-    port: Annotated[int, Option(min=0, max=65535, help="Of a server on this machine.")] = 8000,
-    api_key: Annotated[str | None, Option(help="By default, TOKENMILL_API_KEY.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace the output file if it exists.")] = False,
+    print_stats: Annotated[
+        bool, Option("--print-stats", help="Also print token counts and timings.")
+    ] = False,
+    url: Annotated[
+        str | None, Option(help="The server's URL. By default, this machine at --port.")
+    ] = None,
+    port: Annotated[
+        int, Option(min=0, max=65535, help="The port of a server on this machine.")
+    ] = 8000,
+    api_key: Annotated[
+        str | None, Option(help="The server's API key. By default, TOKENMILL_API_KEY.")
+    ] = None,
     temperature: flags.Temperature = None,
     max_tokens: flags.MaxTokens = None,
 ) -> None:

@@ -8,18 +8,22 @@ from tokenmill.cli import flags
 
 
 def rank(
-    leader: Annotated[str, Argument(metavar="HOST:PORT", help="Where the leader waits for ranks.")],
+    leader: Annotated[
+        str, Argument(metavar="HOST:PORT", help="The leader's --tensor-parallel-address.")
+    ],
     model: Annotated[
-        str | None, Option(help="Where this host has it, if not as the leader.")
+        str | None, Option(help="The model's name or path on this host. By default, the leader's.")
     ] = None,
-    device: Annotated[str | None, Option(help="By default, the leader's.")] = None,
+    device: Annotated[
+        str | None, Option(help="The device of this rank. By default, the leader's.")
+    ] = None,
     threads: flags.Threads = None,
     memory: Annotated[
         str | None,
-        Option(metavar="SIZE", help="The most that this rank may take, such as 12GB."),
+        Option(metavar="SIZE", help="The most memory that this rank may use, such as 12GB."),
     ] = None,
 ) -> None:
-    """Hold a shard or a pipeline stage of a model that another host serves, until that ends.
+    """Run a shard or a pipeline stage of a model that another host (the leader) serves.
 
     \b
     Example:

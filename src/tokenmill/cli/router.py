@@ -39,35 +39,56 @@ def router(
     model: flags.Model,
     *,
     router_mode: Annotated[
-        str, Option(help="disagg: endpoint 0 prefills for the others. round-robin: all are alike.")
+        str,
+        Option(
+            help="With disagg, the first server (endpoint) computes prompts for the others. "
+            "With round-robin, every endpoint runs whole requests."
+        ),
     ] = "disagg",
     server_options: Annotated[Given, _SERVER_FLAGS],
     endpoint_hosts: Annotated[
-        str, Option(metavar="LIST", help=f"Each endpoint's address here. {LIST_HELP}")
+        str, Option(metavar="LIST", help=f"Each endpoint's local address. {LIST_HELP}")
     ] = "127.0.0.1",
     endpoint_ports: Annotated[
         list[int] | None,
-        Option(min=0, max=65535, metavar="PORT...", help="By default, two free ports."),
+        Option(
+            min=0,
+            max=65535,
+            metavar="PORT...",
+            help="The port of each endpoint. By default, two free ports.",
+        ),
     ] = None,
     endpoint_num_gpus: Annotated[
         list[int] | None,
-        Option(min=1, metavar="N...", help="Each endpoint's GPUs, or its ranks on a CPU."),
+        Option(
+            min=1,
+            metavar="N...",
+            help="The number of GPUs of each endpoint, or on a CPU its number of ranks.",
+        ),
     ] = None,
     enable_prefix_cache: Annotated[
         bool, Option("--enable-prefix-cache", help="Let requests reuse each other's KV cache.")
     ] = False,
     pd_balance_factor: Annotated[
-        float, Option(help="The share of a prompt that its decoder computes, from 0 to 1.")
+        float,
+        Option(
+            help="The fraction of a prompt that the decode server computes itself, from 0 to 1."
+        ),
     ] = 0.0,
     min_prompt_tokens: flags.MinPromptTokens = None,
     model_options: Annotated[Given, FlagsOf(ModelOptions, "quantization", "device")],
     threads: Annotated[
-        int | None, Option(min=1, help="Of each endpoint's rank. By default, they share the cores.")
+        int | None,
+        Option(
+            min=1,
+            help="The CPU threads of each rank of an endpoint. By default, an equal share of "
+            "the cores.",
+        ),
     ] = None,
     engine_options: Annotated[Given, FlagsOf(EngineConfig, "kv_cache_dtype", "model_lib")],
     overrides: flags.Overrides = "",
 ) -> None:
-    """Start several servers of one model, with prefill apart from decode, behind one port.
+    """Start separate prefill and decode servers for one model, behind one port.
 
     \b
     Examples:

@@ -21,8 +21,8 @@ def run(
         str | None,
         typer.Argument(
             metavar="[PROMPT]",
-            help="Without it, or as -, the prompt is standard input. "
-            "With it, piped input is added after it.",
+            help="The prompt. Piped input is appended to it, and - stands for standard input. "
+            "By default, standard input.",
         ),
     ] = None,
     *,
@@ -36,7 +36,10 @@ def run(
     reasoning_effort: flags.Effort = None,
     schema: Annotated[
         str | None,
-        typer.Option(metavar="FILE|JSON", help="A JSON Schema that the answer must fit."),
+        typer.Option(
+            metavar="FILE|JSON",
+            help="A JSON Schema that the answer must match, as a file or as text.",
+        ),
     ] = None,
     images: Annotated[
         list[str] | None,
@@ -44,7 +47,10 @@ def run(
     ] = None,
     no_server: NoServer = False,
     stdin: Annotated[
-        bool, typer.Option("--stdin", help="Add standard input even if it is a terminal.")
+        bool,
+        typer.Option(
+            "--stdin", help="Append standard input to the prompt even if it is a terminal."
+        ),
     ] = False,
 ) -> None:
     """Answer one prompt. Only the answer goes to standard output.

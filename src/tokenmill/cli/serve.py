@@ -19,28 +19,35 @@ def serve(
         list[str] | None,
         Argument(
             metavar="[MODEL]...",
-            help="Names, folders, GGUF files, URLs or model files; or one folder of GGUF files. "
-            "By default, the whole library.",
+            help="Models, model files, or one folder of GGUF files. By default, the whole library.",
         ),
     ] = None,
     *,
     server_options: Annotated[Given, FlagsOf(ServerSettings)],
     registry_options: Annotated[Given, FlagsOf(RegistryOptions)],
-    served_model_name: Annotated[str | None, Option(help="By default, MODEL as typed.")] = None,
+    served_model_name: Annotated[
+        str | None,
+        Option(help="The name by which requests call the model. By default, MODEL as typed."),
+    ] = None,
     model_options: Annotated[Given, FlagsOf(ModelOptions)],
     engine_options: Annotated[Given, FlagsOf(EngineConfig)],
     overrides: flags.Overrides = "",
     kv_transfer_address: Annotated[
         str | None,
-        Option(metavar="HOST:PORT", help="Receive KV pages here, and serve /microserving."),
+        Option(
+            metavar="HOST:PORT",
+            help="Receive KV cache from a prefill server at this address, and serve the "
+            "/microserving routes.",
+        ),
     ] = None,
     prefill_url: Annotated[
-        str | None, Option(metavar="URL", help="The server that computes this one's long prompts.")
+        str | None,
+        Option(metavar="URL", help="Send long prompts to the prefill server at this URL."),
     ] = None,
     min_prompt_tokens: flags.MinPromptTokens = None,
-    # MLC LLM's form of --draft-model, so that its command lines keep working.
     models_with_libraries: Annotated[
-        list[str] | None, Option("--additional-models", hidden=True)
+        list[str] | None,
+        Option("--additional-models", hidden=True, help="MLC LLM's form of --draft-model."),
     ] = None,
 ) -> None:
     """Serve models behind the APIs of OpenAI, Anthropic and Ollama, with a web page.

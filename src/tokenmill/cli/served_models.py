@@ -22,13 +22,13 @@ from tokenmill.server.registry.local import LocalModels
 from tokenmill.server.registry.sources import GgufFolder, Library, is_collection
 from tokenmill.server.registry.watched import ModelSource, WatchedModels
 from tokenmill.server.settings import MIN_PROMPT_TOKENS, ServerSettings, TransferSettings
+from tokenmill.system import variables
 
 logger = logging.getLogger("tokenmill.server")
 
 Value = TypeVar("Value")
 
 _IDLE_SECONDS = 300
-_SECRET_VARIABLE = "TOKENMILL_TRANSFER_SECRET"
 _SHORTEST_SECRET = 16
 
 
@@ -120,11 +120,11 @@ def transfer_settings(
         ):
             raise ConfigError("--prefill-url must be a URL such as http://10.0.0.2:8000.")
         prefill_url = prefill_url.rstrip("/").removesuffix("/v1")
-    secret = os.environ.get(_SECRET_VARIABLE, "").strip()
+    secret = variables.TRANSFER_SECRET.read().strip()
     if len(secret) < _SHORTEST_SECRET:
         raise ConfigError(
-            f"Set {_SECRET_VARIABLE} to the same secret of {_SHORTEST_SECRET} or more characters "
-            "for the prefill server and its decoders."
+            f"Set {variables.TRANSFER_SECRET.name} to the same secret of {_SHORTEST_SECRET} or "
+            "more characters for the prefill server and its decoders."
         )
     fewest = min_prompt_tokens or MIN_PROMPT_TOKENS
     return TransferSettings(host, port, secret, prefill_url, api_key, fewest)

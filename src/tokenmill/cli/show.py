@@ -30,10 +30,14 @@ def show(
     engine_options: Annotated[Given, FlagsOf(EngineConfig, "kv_cache_dtype")],
     context: Annotated[
         int | None,
-        Option(min=2, help="The tokens to size it for. By default, its own setting or 8192."),
+        Option(
+            min=2,
+            help="Estimate the memory for a context window of this many tokens. By default, "
+            "the model's setting, or 8192.",
+        ),
     ] = None,
     as_modelfile: Annotated[
-        bool, Option("--modelfile", help="Print its settings as a Modelfile instead.")
+        bool, Option("--modelfile", help="Print the model's settings as a Modelfile instead.")
     ] = False,
     as_json: flags.Json = False,
 ) -> None:

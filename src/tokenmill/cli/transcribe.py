@@ -23,32 +23,44 @@ _ENDINGS = {"text": ".txt", "srt": ".srt", "vtt": ".vtt", "json": ".json"}
 def transcribe(
     files: Annotated[
         list[Path],
-        typer.Argument(metavar="FILE...", help="Recordings or videos. - is standard input."),
+        typer.Argument(
+            metavar="FILE...", help="Audio or video files. - stands for standard input."
+        ),
     ],
     *,
     model: Annotated[
-        str, typer.Option("--model", "-m", help="A Whisper model, named as for `chat`.")
+        str, typer.Option("--model", "-m", help="The name or path of a Whisper model.")
     ] = "whisper:small",
     language: Annotated[
-        str | None, typer.Option(help="What is spoken, such as de. By default it is detected.")
+        str | None, typer.Option(help="The spoken language, such as de. By default, detected.")
     ] = None,
-    translate: Annotated[bool, typer.Option("--translate", help="Write English.")] = False,
+    translate: Annotated[
+        bool, typer.Option("--translate", help="Translate the speech into English.")
+    ] = False,
     prompt: Annotated[
         str | None, typer.Option(help="Text whose spellings and style the model should follow.")
     ] = None,
     format: Annotated[
-        Literal["text", "srt", "vtt", "json"], typer.Option("--format", "-f")
+        Literal["text", "srt", "vtt", "json"],
+        typer.Option("--format", "-f", help="The format of the transcript."),
     ] = "text",
     output_dir: Annotated[
         Path | None,
         typer.Option("--output-dir", "-o", help="Save a file for each recording in this folder."),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace files in that folder.")] = False,
-    temperature: Annotated[float, typer.Option(min=0, max=2, help="0 is greedy.")] = 0,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace existing files in --output-dir.")
+    ] = False,
+    temperature: Annotated[
+        float,
+        typer.Option(
+            min=0, max=2, help="The sampling temperature. 0 always takes the likeliest token."
+        ),
+    ] = 0,
     model_options: Annotated[Given, FlagsOf(ModelOptions, "quantization", "device", "threads")],
     overrides: flags.Overrides = "",
 ) -> None:
-    """Write down what is said in recordings.
+    """Transcribe speech in audio or video files.
 
     \b
     Examples:

@@ -17,6 +17,7 @@ from tokenmill.loaders.sources.downloads import without_secrets
 from tokenmill.server.llm_inference.schema import PredictionResult
 from tokenmill.server.paths import is_admin_path
 from tokenmill.server.registry.status import ModelStatus, Status
+from tokenmill.system import variables
 
 Answer = TypeVar("Answer")
 Deployable = str | os.PathLike[str] | Mapping[str, Any]
@@ -48,9 +49,9 @@ class Keys:
     cluster, so it goes only with the calls that need it."""
 
     def __init__(self, given: str | None) -> None:
-        usual = given or os.environ.get("TOKENMILL_API_KEY", "")
+        usual = given or variables.API_KEY.read()
         self._usual = _authorization(usual)
-        self._admin = _authorization(given or os.environ.get("TOKENMILL_ADMIN_KEY") or usual)
+        self._admin = _authorization(given or variables.ADMIN_KEY.read() or usual)
 
     def headers_for(self, call: Call[Any]) -> dict[bytes, bytes]:
         return self._admin if is_admin_path(call.path) else self._usual

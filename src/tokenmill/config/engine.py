@@ -1,4 +1,4 @@
-"""The engine's options. docs/configuration.md describes them."""
+"""The engine's options. docs/options.md is generated from them."""
 
 import dataclasses
 import json
@@ -18,10 +18,10 @@ from tokenmill.config.option import (
     validate,
 )
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.system import variables
 
 Mode = Literal["local", "interactive", "server"]
 
-_INFERRED = "By default, it is inferred from the mode and the memory."
 _MODES_WITH_MODEL = ("small_draft", "eagle", "medusa")
 _MOST_RANKS = 64
 _TIERS = ("kv_cache_host_size", "kv_cache_dir", "kv_cache_url")
@@ -52,7 +52,8 @@ class EngineConfig:
     additional_models: Annotated[
         list[Any],
         Option(
-            "The draft model: a small model, or an EAGLE or Medusa head.",
+            "A draft model for speculative decoding: a smaller model with the same "
+            "vocabulary, or an EAGLE or Medusa head.",
             check=_check_draft_models,
             flags=("--draft-model",),
             metavar="MODEL",
@@ -60,40 +61,85 @@ class EngineConfig:
         ),
     ] = field(default_factory=list)
     mode: Annotated[
-        Mode | None, Option("The load that the engine is sized for. By default, local.")
+        Mode | None,
+        Option(
+            "The load that the engine is sized for: interactive runs 1 sequence at a time, "
+            "local 4 and server 128. By default, local."
+        ),
     ] = None
     tensor_parallel_shards: Annotated[
         int | None,
-        Option("Split each layer over so many processes.", ge=1, flags=("--tensor-parallel",)),
+        Option(
+            "Tensor parallelism: split each layer over this many processes (ranks). By default, 1.",
+            ge=1,
+            flags=("--tensor-parallel",),
+        ),
     ] = None
     pipeline_parallel_stages: Annotated[
         int | None,
-        Option("Divide the layers among so many stages.", ge=1, flags=("--pipeline-parallel",)),
+        Option(
+            "Pipeline parallelism: divide the layers among this many stages. By default, 1.",
+            ge=1,
+            flags=("--pipeline-parallel",),
+        ),
     ] = None
     opt: Annotated[str | None, ignored_option("models need no compiling")] = None
     gpu_memory_utilization: Annotated[
         float | None,
-        Option("The share of available memory to use, on a CPU too. By default, 0.85.", gt=0, le=1),
+        Option(
+            "The fraction of the available memory that the engine may use, on a CPU too. By "
+            "default, 0.85.",
+            gt=0,
+            le=1,
+        ),
     ] = None
     kv_cache_page_size: Annotated[
         int,
-        Option("Tokens in a page of the KV cache.", ge=16, le=16, expected="16", hidden=True),
+        Option(
+            "The number of tokens in a page of the KV cache.",
+            ge=16,
+            le=16,
+            expected="16",
+            hidden=True,
+        ),
     ] = 16
-    max_num_sequence: Annotated[int | None, Option(f"The batch size. {_INFERRED}", ge=1)] = None
+    max_num_sequence: Annotated[
+        int | None,
+        Option(
+            "The batch size: how many sequences run at once. Further requests and choices "
+            "wait. By default, set by the mode.",
+            ge=1,
+        ),
+    ] = None
     max_total_sequence_length: Annotated[
-        int | None, Option(f"The KV capacity in tokens. {_INFERRED}", ge=2)
+        int | None,
+        Option(
+            "The capacity of the KV cache in tokens. If the running requests outgrow it, the "
+            "newest are paused. By default, set by the mode and the memory.",
+            ge=2,
+        ),
     ] = None
     max_single_sequence_length: Annotated[
-        int | None, Option(f"The context window in tokens. {_INFERRED}", ge=2)
+        int | None,
+        Option(
+            "The context window: the most tokens in a prompt plus its reply. By default, the "
+            "model's, as far as memory allows.",
+            ge=2,
+        ),
     ] = None
     prefill_chunk_size: Annotated[
         int | None,
-        Option("The most prompt tokens in a step. By default 512, or more on a large GPU.", ge=1),
+        Option(
+            "The most prompt tokens that are computed in one step. By default, 512, or more "
+            "on a large GPU.",
+            ge=1,
+        ),
     ] = None
     sliding_window_size: Annotated[
         int | None,
         Option(
-            "Attend only to so many latest tokens. By default, or with -1, as the model does.",
+            "Attend only to this many of the latest tokens. -1 keeps the model's own window. "
+            "By default, the model's.",
             ge=-1,
             le=2**31 - 1,
             check=refuse_empty,
@@ -101,84 +147,129 @@ class EngineConfig:
         ),
     ] = None
     attention_sink_size: Annotated[
-        int | None, Option("The first tokens, which a sliding window keeps.", ge=-1, le=256)
+        int | None,
+        Option(
+            "How many tokens at the start of a sequence stay visible when the sliding window "
+            "moves on. By default, 0.",
+            ge=-1,
+            le=256,
+        ),
     ] = None
     max_history_size: Annotated[
         int | None, ignored_option("recurrent state is saved as memory allows")
     ] = None
     kv_state_kind: Annotated[
         Literal["kv_cache", "rnn_state"] | None,
-        Option("The kind of state that the model must have.", hidden=True),
+        Option(
+            "Refuse the model unless it has this kind of state. MLC LLM's programs may set it.",
+            hidden=True,
+        ),
     ] = None
     speculative_mode: Annotated[
         Literal["auto", "disable", "ngram", "mtp", "small_draft", "eagle", "medusa"],
-        Option("The source of draft tokens."),
+        Option(
+            "Where speculative decoding gets its draft tokens. auto uses n-gram lookup, "
+            "together with a draft model or the model's own head if there is one."
+        ),
     ] = "auto"
     spec_draft_length: Annotated[
-        int, Option("Draft tokens in a step. With 0, the number adapts.", ge=0, le=32)
+        int,
+        Option(
+            "The number of draft tokens in a step. With 0, the engine adapts the number.",
+            ge=0,
+            le=32,
+        ),
     ] = 0
     spec_tree_width: Annotated[
-        int, Option("Draft tokens that are tried for each position.", ge=1, le=16)
+        int, Option("How many alternative draft tokens are tried at each position.", ge=1, le=16)
     ] = 1
     prefix_cache_mode: Annotated[
-        Literal["radix", "disable"], Option("Whether requests reuse each other's KV cache.")
+        Literal["radix", "disable"],
+        Option(
+            "With radix, a request reuses the KV cache of earlier requests that have the same "
+            "prefix. disable turns that off."
+        ),
     ] = "radix"
     prefix_cache_max_num_recycling_seqs: Annotated[
         int | None,
-        Option("Finished sequences to keep cached. By default, or with -1, all that fit.", ge=-1),
+        Option(
+            "How many finished sequences stay in the prefix cache. -1 keeps all that fit. By "
+            "default, -1.",
+            ge=-1,
+        ),
     ] = None
     prefill_mode: Annotated[
-        Literal["hybrid", "chunked"], Option("With chunked, decoding waits for prefill.")
+        Literal["hybrid", "chunked"],
+        Option(
+            "With hybrid, prefill and decoding share a step. With chunked, decoding waits "
+            "until prefill is done."
+        ),
     ] = "hybrid"
     verbose: Annotated[
-        bool, Option("Print the start-up message.", flags=("--verbose/--no-verbose",))
+        bool,
+        Option(
+            "Print the start-up message. If this is off, the message is logged at the level INFO.",
+            flags=("--verbose/--no-verbose",),
+        ),
     ] = True
     kv_cache_dtype: Annotated[
         Literal["auto", "f16", "q16", "q8", "q4"],
-        Option("The KV cache's format. auto has 16 bits; q8 takes about 52% of that, and q4 28%."),
+        Option(
+            "The number format of the KV cache. auto takes 16 bits a value; q8 needs about "
+            "52% of that memory, and q4 28%."
+        ),
     ] = "auto"
     kv_cache_host_size: Annotated[
-        int | str | None, size_option("Host memory for the prefix cache, such as 4GB.")
+        int | str | None,
+        size_option("Keep evicted prefixes in this much host memory, such as 4GB."),
     ] = None
     kv_cache_dir: Annotated[
         str | os.PathLike[str] | None,
         Option(
-            "Keep the prefix cache in this folder across restarts.",
+            "Save the prefix cache in this folder, so that it survives a restart.",
             check=refuse_empty,
             expected="a path that is not empty",
             metavar="DIR",
         ),
     ] = None
     kv_cache_dir_size: Annotated[
-        int | str | None, size_option("The most that the cache's folder holds. By default, 20GB.")
+        int | str | None,
+        size_option("The most disk space for the prefix cache's folder. By default, 20GB."),
     ] = None
     kv_cache_url: Annotated[
         str | None,
         Option(
-            "A Redis or Valkey server in which replicas share their prefix cache.",
+            "The URL of a Redis or Valkey server through which replicas share their prefix cache.",
             check=refuse_empty,
             expected="text that is not empty",
             metavar="URL",
-            envvar="TOKENMILL_KV_CACHE_URL",
+            envvar=variables.KV_CACHE_URL.name,
         ),
     ] = field(default=None, repr=False)
     tensor_parallel_address: Annotated[
         str | None,
         Option(
-            "Wait at this address for `tokenmill rank` on other hosts.",
+            "Listen at this address for ranks that `tokenmill rank` starts on other hosts.",
             flags=("--tensor-parallel-address", "--pipeline-parallel-address"),
             metavar="HOST:PORT",
         ),
     ] = None
-    shard_draft_model: Annotated[bool, Option("Split the draft model over the ranks too.")] = False
+    shard_draft_model: Annotated[
+        bool, Option("Apply tensor parallelism to the draft model too.")
+    ] = False
     clamp_sequence_length: Annotated[
-        bool, Option("Lower a context window beyond the model's to that, and do not refuse it.")
+        bool,
+        Option(
+            "If the given context window exceeds the model's, lower it with a warning instead "
+            "of refusing it."
+        ),
     ] = False
     max_image_tokens: Annotated[
         int | None,
         Option(
-            "A larger picture is shrunk to so many tokens, if the model takes any size. "
-            "With 0, the vision tower is not loaded. By default, 4096.",
+            "The most tokens for one picture. If the model takes pictures of any size, a "
+            "larger one is scaled down. With 0, the vision tower is not loaded. By default, "
+            "4096.",
             ge=0,
             le=2**16,
         ),
@@ -186,16 +277,16 @@ class EngineConfig:
     batch_invariant: Annotated[
         bool | None,
         Option(
-            "Give the same bits under any load on cuda and rocm, which may be slower. "
-            "By default, it is on if the model allows it.",
+            "Make replies on cuda and rocm identical under any load, which may be slower. On "
+            "the CPU and WebGPU they always are. By default, on if the model allows it.",
             flags=("--batch-invariant/--no-batch-invariant",),
         ),
     ] = None
     gpu_layers: Annotated[
         int | None,
         Option(
-            "Run so many layers on the GPU, or all with -1, and the others on the CPU. "
-            "By default, the GPU takes all that it can hold.",
+            "Run this many layers on the GPU and the rest on the CPU. -1 puts all on the GPU. "
+            "By default, as many as fit.",
             ge=-1,
             flags=("--gpu-layers", "--n-gpu-layers", "-ngl"),
         ),
@@ -203,12 +294,14 @@ class EngineConfig:
     cpu_moe_layers: Annotated[
         int | None,
         Option(
-            "Run the experts of so many first layers on the CPU, beside a GPU.",
+            "With a GPU, keep the experts of the first N layers on the CPU.",
             ge=0,
             flags=("--cpu-moe-layers", "--n-cpu-moe", "-ncmoe"),
         ),
     ] = None
-    cpu_moe: Annotated[bool, Option("Run all experts on the CPU, beside a GPU.")] = False
+    cpu_moe: Annotated[bool, Option("With a GPU, keep the experts of all layers on the CPU.")] = (
+        False
+    )
 
     def asjson(self, *, with_secrets: bool = False) -> str:
         """Unless `with_secrets` is set, `***` stands for the credentials in URLs."""

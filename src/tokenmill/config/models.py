@@ -68,7 +68,8 @@ def _check_idle_time(seconds: float | Literal["never"]) -> None:
 Adapters = Annotated[
     Mapping[str, str | os.PathLike[str]],
     Option(
-        "PEFT adapters, each under the name that a request gives as its model.",
+        "LoRA adapters in PEFT's format, by name. A request chooses an adapter by giving "
+        "that name as its model.",
         check=_check_adapters,
         expected="a mapping of names to the folders of adapters",
         metavar="NAME=PATH",
@@ -91,34 +92,38 @@ class ModelOptions:
     quantization: Annotated[
         str | None,
         Option(
-            "q4, q5, q6 or q8. By default, weights run as stored.",
+            "Quantize the weights while loading: q4, q5, q6 or q8. By default, as stored.",
             check=checked_quantization,
             flags=("--quantization", "-q"),
         ),
     ] = None
     device: Annotated[
         str,
-        Option("auto, cpu, cuda[:N], rocm, mps, vulkan, metal or torch-cpu.", check=checked_device),
+        Option(
+            "Where the model runs: auto, cpu, cuda[:N], rocm, mps, vulkan, metal or torch-cpu.",
+            check=checked_device,
+        ),
     ] = "auto"
     threads: Annotated[
-        int | None, Option("CPU threads. By default, one for each core that may be used.", ge=1)
+        int | None,
+        Option("The number of CPU threads. By default, one for each usable physical core.", ge=1),
     ] = None
     lora: Adapters = field(default_factory=dict)
     allow_media_hosts: Annotated[
         Sequence[str],
         Option(
-            "The hosts from which images may be fetched.",
+            "The hosts from which a request's image URLs may be fetched.",
             check=_check_hosts,
             expected="a list of host names",
         ),
     ] = ()
     system: Annotated[
-        str | None, Option("The system prompt of each chat that does not start with its own.")
+        str | None, Option("A system prompt for every chat that does not start with its own.")
     ] = None
     chat_template: Annotated[
         str | os.PathLike[str] | None,
         Option(
-            "A Jinja chat template, or a file that holds one, in place of the model's own.",
+            "A Jinja chat template, or a file that holds one. By default, the model's.",
             check=refuse_empty,
             expected="a template or a path",
             metavar="FILE",
@@ -126,7 +131,10 @@ class ModelOptions:
     ] = None
     reasoning_effort: Annotated[
         ReasoningEffort | None,
-        Option("How much the model thinks, unless a request says. By default, as its template."),
+        Option(
+            "How much a reasoning model thinks, unless a request sets it. By default, as the "
+            "chat template decides."
+        ),
     ] = None
     adapter: Annotated[
         str | os.PathLike[str] | None,
@@ -140,7 +148,8 @@ class ModelOptions:
     mmproj: Annotated[
         str | os.PathLike[str] | None,
         Option(
-            "The vision projector of a GGUF model, or none. By default, the one beside the model.",
+            "The vision projector of a GGUF model, or none to load only the text model. By "
+            "default, the file beside the model.",
             check=refuse_empty,
             expected="a path, or none",
             metavar="FILE",
@@ -154,9 +163,14 @@ class RegistryOptions:
 
     memory_budget: Annotated[
         int | str | None,
-        size_option("The most that the server holds. By default, 85% of the available memory."),
+        size_option(
+            "The most memory for the server and all its loaded models, such as 8GB. By "
+            "default, 85% of the available memory."
+        ),
     ] = None
     idle_seconds: Annotated[
         IdleTime | None,
-        idle_option("How long a model stays loaded without a request. By default, 300."),
+        idle_option(
+            "Unload a model after this many seconds without a request, or never. By default, 300."
+        ),
     ] = None

@@ -171,7 +171,8 @@ def refuse_empty(value: object) -> None:
 
 
 def ignored_option(reason: str) -> Option:
-    return Option(f"It has no effect: {reason}.", hidden=True, without_effect=reason)
+    help = f"Accepted for MLC LLM's programs. It has no effect: {reason}."
+    return Option(help, hidden=True, without_effect=reason)
 
 
 def size_option(help: str) -> Option:

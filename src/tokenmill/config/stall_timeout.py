@@ -1,15 +1,15 @@
 """How long a step may take before whatever runs it counts as hung."""
 
 import math
-import os
 
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.system import variables
 
 _USUAL_SECONDS = 120
 
 
 def stall_seconds() -> float:
-    text = os.environ.get("TOKENMILL_STALL_SECONDS") or str(_USUAL_SECONDS)
+    text = variables.STALL_SECONDS.read() or str(_USUAL_SECONDS)
     try:
         seconds = float(text)
     except ValueError:

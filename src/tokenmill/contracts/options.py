@@ -62,7 +62,9 @@ Stops = Annotated[
 BudgetMessage = Annotated[str, Field(max_length=4096)]
 Priority = Annotated[
     int,
-    Field(ge=-(2**63), lt=2**63, description="A lower number runs sooner. The default is 0."),
+    Field(
+        ge=-(2**63), lt=2**63, description="Requests with a lower number run sooner. By default, 0."
+    ),
     _NUMERIC,
 ]
 
@@ -76,48 +78,87 @@ class SamplingOptions(TypedDict, total=False):
 
     temperature: Annotated[
         float | None,
-        Field(ge=0, le=1e6, description="Divides the logits. 0 is greedy."),
+        Field(
+            ge=0,
+            le=1e6,
+            description="Divides the logits before sampling. 0 is greedy. By default, the "
+            "model's, or 1.",
+        ),
         _FINITE,
         _NUMERIC,
     ]
     top_p: Annotated[
         float | None,
-        Field(ge=0, le=1, description="Keeps the likeliest tokens that reach this probability."),
+        Field(
+            ge=0,
+            le=1,
+            description="Samples only from the likeliest tokens whose probabilities add up to "
+            "this value. By default, the model's, or off.",
+        ),
         _FINITE,
         _NUMERIC,
     ]
     top_k: Annotated[
         int | None,
-        Field(ge=-1, description="Keeps this many of the likeliest tokens. 0 and -1 keep all."),
+        Field(
+            ge=-1,
+            description="Samples only from this many of the likeliest tokens. 0 and -1 turn it "
+            "off. By default, the model's, or off.",
+        ),
         _NUMERIC,
     ]
     min_p: Annotated[
         float | None,
-        Field(ge=0, le=1, description="Drops tokens below this share of the top probability."),
+        Field(
+            ge=0,
+            le=1,
+            description="Drops tokens whose probability is below this fraction of the highest. By "
+            "default, the model's, or off.",
+        ),
         _FINITE,
         _NUMERIC,
     ]
     typical_p: Annotated[
         float | None,
-        Field(gt=0, le=1, description="Keeps the most typical tokens that reach this probability."),
+        Field(
+            gt=0,
+            le=1,
+            description="Samples only from the most typical tokens whose probabilities add up to "
+            "this value. By default, the model's, or off.",
+        ),
         _FINITE,
         _NUMERIC,
     ]
     frequency_penalty: Annotated[
         float | None,
-        Field(ge=-2, le=2, description="Lowers a token's logit for each time it is in the reply."),
+        Field(
+            ge=-2,
+            le=2,
+            description="Subtracted from a token's logit for each time that the token occurs in "
+            "the reply. By default, the model's, or 0.",
+        ),
         _FINITE,
         _NUMERIC,
     ]
     presence_penalty: Annotated[
         float | None,
-        Field(ge=-2, le=2, description="Lowers the logit of each token that is in the reply."),
+        Field(
+            ge=-2,
+            le=2,
+            description="Subtracted once from the logit of each token that occurs in the reply. "
+            "By default, the model's, or 0.",
+        ),
         _FINITE,
         _NUMERIC,
     ]
     repetition_penalty: Annotated[
         float | None,
-        Field(ge=1e-3, le=1e3, description="Scales down the tokens of the prompt and the reply."),
+        Field(
+            ge=1e-3,
+            le=1e3,
+            description="Above 1, makes the tokens of the prompt and the reply less likely. By "
+            "default, the model's, or 1.",
+        ),
         _FINITE,
         _NUMERIC,
     ]
@@ -128,18 +169,31 @@ class BeamOptions(TypedDict, total=False):
 
     num_beams: Annotated[
         int | None,
-        Field(ge=1, le=limits.MAX_BEAMS, description="Searches this many replies for the best."),
+        Field(
+            ge=1,
+            le=limits.MAX_BEAMS,
+            description="Above 1, runs a beam search with this many beams. By default, the "
+            "model's, or 1.",
+        ),
         _NUMERIC,
     ]
     length_penalty: Annotated[
         float | None,
-        Field(ge=-10, le=10, description="Divides a beam's score by this power of its length."),
+        Field(
+            ge=-10,
+            le=10,
+            description="A beam's log probability is divided by its length to this power. By "
+            "default, the model's, or 1.",
+        ),
         _FINITE,
         _NUMERIC,
     ]
     early_stopping: Annotated[
         StrictBool | Literal["never"] | None,
-        Field(description="True ends a search once it has as many whole replies as beams."),
+        Field(
+            description="True ends a beam search as soon as it has num_beams finished replies. By "
+            "default, the model's, or false."
+        ),
     ]
 
 
@@ -148,21 +202,47 @@ class CommonOptions(SamplingOptions, BeamOptions, total=False):
 
     repeat_last_n: Annotated[
         int | None,
-        Field(ge=-1, description="The penalties count this many last tokens, or with -1 all."),
+        Field(
+            ge=-1,
+            description="As in Ollama, all three penalties then count only this many last tokens "
+            "of the prompt and the reply. -1 counts all, and 0 none.",
+        ),
         _NUMERIC,
     ]
     min_tokens: Annotated[
-        Count | None, Field(description="No end token or stop string counts before this many.")
+        Count | None,
+        Field(
+            description="End tokens and stop strings do not end the reply before it has this many "
+            "tokens. It may not exceed max_tokens. By default, the model's minimum "
+            "length."
+        ),
     ]
-    seed: Annotated[Integer | None, Field(description="Makes the random draws repeatable.")]
-    stop: Annotated[Stops | None, Field(description="The reply is cut before any of these.")]
+    seed: Annotated[
+        Integer | None, Field(description="Makes sampling repeatable. By default, random.")
+    ]
+    stop: Annotated[
+        Stops | None,
+        Field(
+            description="The reply ends before the first of these strings that it completes. A "
+            "control token's spelling stops at that token. By default, the model's "
+            "stop_strings."
+        ),
+    ]
     thinking_token_budget: Annotated[
         int | None,
-        Field(ge=-1, description="Thoughts are closed after this many tokens. -1 sets no limit."),
+        Field(
+            ge=-1,
+            description="Ends a chat's reasoning after this many tokens. -1 sets no limit. By "
+            "default, no limit.",
+        ),
         _NUMERIC,
     ]
     reasoning_budget_message: Annotated[
-        BudgetMessage | None, Field(description="Ends the thoughts that have spent their budget.")
+        BudgetMessage | None,
+        Field(
+            description="Text that is appended to the reasoning when thinking_token_budget cuts "
+            "it off."
+        ),
     ]
 
 
@@ -171,10 +251,14 @@ class TokenOptions(TypedDict, total=False):
 
     logit_bias: Annotated[
         Mapping[int, _Bias] | None,
-        Field(max_length=limits.MAX_LOGIT_BIASES, description="Added to the logits, by token id."),
+        Field(
+            max_length=limits.MAX_LOGIT_BIASES,
+            description="A bias from -100 to 100 for each token id, which is added to the token's "
+            "logit.",
+        ),
     ]
     ignore_eos: Annotated[
-        StrictBool | None, Field(description="Goes on past the model's end tokens.")
+        StrictBool | None, Field(description="Keeps generating after the model's end tokens.")
     ]
     priority: Priority | None
 
@@ -182,16 +266,33 @@ class TokenOptions(TypedDict, total=False):
 class GenerationOptions(CommonOptions, TokenOptions, total=False):
     """All options of a request for text."""
 
-    max_tokens: Annotated[Count | None, Field(description="The most tokens of each choice.")]
+    max_tokens: Annotated[
+        Count | None,
+        Field(
+            description="The most tokens in each choice. By default, the model's max_new_tokens, "
+            "or the rest of the context window."
+        ),
+    ]
     stop_token_ids: Annotated[
-        list[Integer] | None, Field(max_length=limits.MAX_STOPS, description="Further end tokens.")
+        list[Integer] | None,
+        Field(
+            max_length=limits.MAX_STOPS,
+            description="Additional end tokens, which end the reply even with ignore_eos.",
+        ),
     ]
     allowed_token_ids: Annotated[
         TokenIds | None,
-        Field(description="If it has any tokens, no others are sampled."),
+        Field(
+            description="Only these tokens are sampled, so list an end token too, or set "
+            "max_tokens. It cannot be combined with tools or response_format."
+        ),
     ]
     bad_words: Annotated[
-        _StopList | None, Field(description="The reply never completes these words' tokens.")
+        _StopList | None,
+        Field(
+            description="Words that the reply never contains as these tokens, with or without a "
+            "leading space. It cannot be combined with tools or response_format."
+        ),
     ]
 
 
@@ -200,16 +301,19 @@ class ServedDefaults(CommonOptions, total=False):
     """What a server lays over the model's defaults, and under a request's options."""
 
     max_tokens: Annotated[
-        int | None, Field(ge=1, description="The most tokens of each choice."), _NUMERIC
+        int | None, Field(ge=1, description="The most tokens in each choice."), _NUMERIC
     ]
     stop_token_ids: Annotated[
         list[Count | list[Count]] | None,
-        Field(description="Tokens, or runs of them, whose text is a stop string."),
+        Field(description="Token ids, or lists of ids, whose text is added to the stop strings."),
     ]
     chat_template_kwargs: Annotated[
         dict[str, Any] | None, Field(description="Variables for the chat template.")
     ]
     truncate: Annotated[
         StrictBool | None,
-        Field(description="Whether long texts to embed or score, and Ollama's histories, are cut."),
+        Field(
+            description="Whether inputs that exceed the context window are truncated instead of "
+            "refused. It applies to texts to embed or score, and to Ollama's chats."
+        ),
     ]

@@ -3,7 +3,6 @@
 import functools
 import json
 import logging
-import os
 import secrets
 import socket
 import subprocess
@@ -15,11 +14,11 @@ from urllib.parse import urlsplit
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.parallel.handshakes import Handshakes
 from tokenmill.parallel.link import Link, authenticate
+from tokenmill.system import variables
 from tokenmill.system.processes import start_apart
 
 logger = logging.getLogger(__name__)
 
-TOKEN_VARIABLE = "TOKENMILL_RANK_TOKEN"
 SECONDS_TO_JOIN = 600
 _SHORTEST_TOKEN = 16
 
@@ -84,11 +83,11 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def given_token() -> str:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    token = variables.RANK_TOKEN.read().strip()
     if len(token) < _SHORTEST_TOKEN:
         raise ConfigError(
-            f"Set {TOKEN_VARIABLE} to the same secret of {_SHORTEST_TOKEN} or more characters "
-            "on every host."
+            f"Set {variables.RANK_TOKEN.name} to the same secret of {_SHORTEST_TOKEN} or more "
+            "characters on every host."
         )
     return token
 
@@ -200,5 +199,7 @@ def connect_to_leader(address: str, token: str, seconds: float) -> Link:
             time.sleep(0.2)
     if not authenticate(connection, token, is_leader=False):
         connection.close()
-        raise ConfigError(f"The leader at {address} has another {TOKEN_VARIABLE}, or is none.")
+        raise ConfigError(
+            f"The leader at {address} has another {variables.RANK_TOKEN.name}, or is none."
+        )
     return Link(connection, "The leader")

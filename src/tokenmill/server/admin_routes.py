@@ -23,7 +23,7 @@ from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.registry.status import ModelStatus
 from tokenmill.server.service import service_of
 
-router = APIRouter(prefix="/admin")
+router = APIRouter(prefix="/admin", tags=["Administration"])
 
 Result = TypeVar("Result")
 
@@ -41,7 +41,7 @@ class FileText(TypedDict):
 
 @router.post("/load", **described(NamedModel, ModelStatus))
 async def load(request: Request) -> Response:
-    """Answers when the model is ready."""
+    """Load a model, and answer when it is ready."""
     model = service_of(request).model((await read_object(request)).get("model"))
     await model.call("load")
     return await _status_of(request, model.served_name.entry.name)
@@ -49,7 +49,7 @@ async def load(request: Request) -> Response:
 
 @router.post("/unload", **described(NamedModel, ModelStatus))
 async def unload(request: Request) -> Response:
-    """Answers when the model's requests have finished and its memory is free."""
+    """Unload a model, and answer when its requests have finished and its memory is free."""
     models = service_of(request).models
     name = models.find((await read_object(request)).get("model")).entry.name
     await models.unload(name)
@@ -68,9 +68,10 @@ async def put_model(request: Request, name: str) -> Response:
 
 @router.post("/deploy", **described(FileText, Json))
 async def deploy_file(request: Request) -> Response:
-    """Add or replace the models of a file's `text`. `unused` has its settings without effect.
+    """Add or replace the models of a model file, which is sent as `text`.
 
-    Every model is tried. If any fails, the reply is an error that also has these fields.
+    The reply's `unused` lists the file's settings that have no effect here. Every model is tried.
+    If any fails, the reply is an error that also has the usual fields.
     """
     models = service_of(request).models
     text = validate(FileText, await read_object(request))["text"]
@@ -92,7 +93,7 @@ async def deploy_file(request: Request) -> Response:
 
 @router.get("/logs/{name:path}", **described(None, Json))
 async def logs(request: Request, name: str) -> Response:
-    """The last `lines` of each replica, as `text`."""
+    """Return the last `lines` of the log of each replica of a cluster's model, as `text`."""
     models, lines = service_of(request).models, request.query_params.get("lines", "100")
     if not re.fullmatch(r"[1-9][0-9]{0,5}", lines):
         raise BadRequestError("lines must be from 1 to 999999.", "lines")
@@ -101,7 +102,7 @@ async def logs(request: Request, name: str) -> Response:
 
 @router.delete("/models/{name:path}", **described(None, Json))
 async def remove_model(request: Request, name: str) -> Response:
-    """Its running requests finish first."""
+    """Remove a model, after its running requests have finished."""
     models = service_of(request).models
     if (own_name := models.find(name).entry.name) != name:
         raise BadRequestError(f"Give the model's own name, {own_name}.")

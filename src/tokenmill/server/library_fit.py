@@ -22,7 +22,7 @@ from tokenmill.server.ollama.library_routes import in_library_thread
 from tokenmill.server.openapi import described
 from tokenmill.server.service import service_of
 
-router = APIRouter()
+router = APIRouter(tags=["Administration"])
 
 
 class FitBody(TypedDict):
@@ -45,7 +45,7 @@ class ModelFit(Result):
 
 @router.post("/library/fit", **described(FitBody, ModelFit))
 async def library_fit(request: Request) -> Response:
-    """The files and the memory of a model at each quantization. No weights are downloaded."""
+    """Estimate a hub model's size and memory at each quantization, without downloading it."""
     require_manager(request)
     name = validate(FitBody, await read_object(request))["model"]
     found = await in_library_thread(partial(_assess, name))

@@ -18,7 +18,7 @@ from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.registry.shares import estimated_bytes
 from tokenmill.server.service import service_of
 
-router = APIRouter()
+router = APIRouter(tags=["Monitoring"])
 
 
 class LibraryModel(Result):
@@ -50,7 +50,7 @@ class Library(Result):
 
 @router.get("/library", **described(None, Library))
 async def library(request: Request) -> Response:
-    """Each model's files and memory, from their headers alone."""
+    """List each model's size on disk and the memory that it needs, without loading it."""
     models = service_of(request).models
     entries = list(models.entries.values())
     listed = await asyncio.to_thread(lambda: [_listed(models, entry) for entry in entries])

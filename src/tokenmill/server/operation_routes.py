@@ -15,9 +15,9 @@ from tokenmill.server.registry.jobs import Trace
 from tokenmill.server.registry.status import Status
 from tokenmill.server.service import service_of
 
-router = APIRouter()
-tracing_router = APIRouter()
-debug_router = APIRouter()
+router = APIRouter(tags=["Monitoring"])
+tracing_router = APIRouter(tags=["MLC LLM"])
+debug_router = APIRouter(tags=["MLC LLM"])
 
 
 class DebugRequest(TypedDict, total=False):
@@ -31,7 +31,7 @@ class TraceRequest(DebugRequest, total=False):
 @router.get("/-/healthz", include_in_schema=False)
 @router.get("/health", **described(None, Json))
 async def health(request: Request) -> Response:
-    """200 while the server can answer requests, and 503 otherwise."""
+    """Answer 200 while the server can take requests, and 503 otherwise."""
     service = service_of(request)
     if service.load.is_draining:
         raise shutting_down()
@@ -42,13 +42,13 @@ async def health(request: Request) -> Response:
 
 @router.get("/status", **described(None, Status))
 async def status(request: Request) -> Response:
-    """Each model's state and counters, and the memory in use."""
+    """Return each model's state and counters, and the memory in use."""
     return json_response(await service_of(request).models.status())
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
-    """In Prometheus's text format."""
+    """Return metrics in Prometheus's text format."""
     service = service_of(request)
     text = exposition(await service.models.metrics(), await service.models.status(), service.load)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
@@ -56,7 +56,7 @@ async def metrics(request: Request) -> Response:
 
 @tracing_router.post("/debug/dump_event_trace", **described(TraceRequest, list[Json]))
 async def dump_event_trace(request: Request) -> Response:
-    """The events of one recent request, or of all, in Chrome's trace format."""
+    """Return the events of one recent request, or of all, in Chrome's trace format."""
     options = validate(TraceRequest, await _optional_body(request))
     model = service_of(request).model(options.get("model"))
     return json_response(await model.call(Trace(options.get("request_id"))))
@@ -64,6 +64,7 @@ async def dump_event_trace(request: Request) -> Response:
 
 @debug_router.post("/debug/dump_engine_metrics", **described(DebugRequest, Json))
 async def dump_engine_metrics(request: Request) -> Response:
+    """Return the metrics of a model's engine as JSON."""
     model = service_of(request).model((await _optional_body(request)).get("model"))
     return json_response((await model.call("metrics")).metrics)
 

@@ -28,6 +28,7 @@ from tokenmill.server.errors import ApiError
 from tokenmill.server.middleware.callers import is_owner
 from tokenmill.server.registry.base import ModelRegistry, ServedName
 from tokenmill.server.service import service_of
+from tokenmill.system import variables
 
 _REPLY_SETTINGS = (
     *("quantization", "adapter", "mmproj", "defaults"),
@@ -175,8 +176,8 @@ def _differences(entry: ModelEntry, wanted: Wanted) -> list[str]:
         for name, value in wanted["options"].items()
         if name not in own or not _is_same(own[name], value, wanted["folder"])
     ]
-    if wanted.get("instruction_set") not in (None, "", os.environ.get("TOKENMILL_ISA")):
-        flags.append("TOKENMILL_ISA")
+    if wanted.get("instruction_set") not in (None, "", variables.ISA.read()):
+        flags.append(variables.ISA.name)
     return flags
 
 

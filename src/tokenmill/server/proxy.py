@@ -32,6 +32,12 @@ from tokenmill.system.sockets import run_event_loop
 
 logger = logging.getLogger(__name__)
 
+FORWARDED_ROUTES = (
+    ("POST", "/v1/completions"),
+    ("POST", "/v1/chat/completions"),
+    ("GET", "/v1/models"),
+)
+
 # Each endpoint bounds its own queue. This bounds the bodies that the router holds.
 _REQUESTS_AN_ENDPOINT = 512
 _REQUEST_HEADERS = (b"authorization", b"x-api-key", b"content-type")
@@ -49,12 +55,8 @@ class Endpoint:
 
 class Proxy(BoundedServer):
     def __init__(self, endpoints: Sequence[Endpoint], settings: ServerSettings) -> None:
-        routes = [
-            Route("/v1/completions", self._forward, methods=["POST"]),
-            Route("/v1/chat/completions", self._forward, methods=["POST"]),
-            Route("/v1/models", self._forward),
-            Route("/health", self._health),
-        ]
+        routes = [Route(path, self._forward, methods=[method]) for method, path in FORWARDED_ROUTES]
+        routes.append(Route("/health", self._health))
         load = Load(lambda: _REQUESTS_AN_ENDPOINT * len(endpoints))
         app = Starlette(
             routes=routes,

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from tokenmill.config.option import Option, options_of, size_option, validate
 from tokenmill.contracts.errors import ConfigError
+from tokenmill.system import variables
 
 MIN_PROMPT_TOKENS = 512
 DEFAULT_KEY_NAME = "default"
@@ -57,64 +58,110 @@ class ServerSettings:
     """The options of an HTTP server, alone or in front of a cluster."""
 
     host: Annotated[str, Option("The address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, Option("The port. 0 takes any free one.", ge=0, le=65535)] = 8000
+    port: Annotated[
+        int, Option("The port to listen on. 0 takes any free port.", ge=0, le=65535)
+    ] = 8000
     api_key: Annotated[
-        str | None, Option("Guards all but /health and the page.", envvar="TOKENMILL_API_KEY")
+        str | None,
+        Option(
+            "Require this key on every route except /health and the web page's files.",
+            envvar=variables.API_KEY.name,
+        ),
     ] = field(default=None, repr=False)
     api_keys: Annotated[
         Mapping[str, str],
         Option(
-            "A key for each caller, accepted beside --api-key.",
+            "A named key for each caller. These keys are accepted in addition to --api-key.",
             metavar="NAME=KEY,...",
-            envvar="TOKENMILL_API_KEYS",
+            envvar=variables.API_KEYS.name,
             parse=read_api_keys,
         ),
     ] = field(default_factory=dict, repr=False)
     allow_no_key: Annotated[
         bool,
         Option(
-            "Listen beyond loopback even with no API key.", flags=("--allow-no-key/--require-key",)
+            "Allow a --host other than loopback even if no API key is set.",
+            flags=("--allow-no-key/--require-key",),
         ),
     ] = False
     share: Annotated[
         Sequence[Literal["prefix-cache", "responses"]],
-        Option("What all callers share: prefix-cache, responses."),
+        Option(
+            "What callers with different keys or addresses share: prefix-cache, responses or both."
+        ),
     ] = ()
     admin_key: Annotated[
-        str | None, Option("Opens the routes that manage models.", envvar="TOKENMILL_ADMIN_KEY")
+        str | None,
+        Option(
+            "Turn on the admin routes, which manage models, and require this key for them.",
+            envvar=variables.ADMIN_KEY.name,
+        ),
     ] = field(default=None, repr=False)
     max_queue: Annotated[
-        int, Option("Requests that may wait beyond a full batch. More get 429.", ge=0)
+        int,
+        Option(
+            "How many requests may wait while the batch is full. Further requests get HTTP 429.",
+            ge=0,
+        ),
     ] = 256
     batch_dir: Annotated[
         str | None,
-        Option("Holds files and batch jobs. By default, in the data folder.", metavar="DIR"),
+        Option(
+            "The folder for uploaded files and batch jobs. By default, batch/server in the "
+            "data folder.",
+            metavar="DIR",
+        ),
     ] = None
     batch_storage: Annotated[
         int | str, size_option("The disk space for each key's files and batch jobs.")
     ] = "10GB"
-    drain_seconds: Annotated[float, Option("How long requests may go on after SIGTERM.", ge=0)] = 25
-    keep_alive_seconds: Annotated[float, Option("The longest silence in a stream.", ge=0.01)] = 10
+    drain_seconds: Annotated[
+        float, Option("How many seconds running requests may continue after SIGTERM.", ge=0)
+    ] = 25
+    keep_alive_seconds: Annotated[
+        float,
+        Option("Send a keep-alive when a stream has been silent for this many seconds.", ge=0.01),
+    ] = 10
     client_timeout_seconds: Annotated[
-        float, Option("How long a client may stall in sending a request or reading a reply.", ge=1)
+        float,
+        Option(
+            "Disconnect a client that stalls for this many seconds while it sends a request "
+            "or reads a reply.",
+            ge=1,
+        ),
     ] = 60
     allow_hosts: Annotated[
-        Sequence[str], Option("Further names by which clients reach the server.")
+        Sequence[str], Option("Additional names that the server accepts in the Host header.")
     ] = ()
-    allow_origins: Annotated[Sequence[str], Option("Web origins that may call the server.")] = ()
+    allow_origins: Annotated[
+        Sequence[str], Option("The web origins that may call the server (CORS).")
+    ] = ()
     allow_local_origins: Annotated[
         bool,
         Option(
-            "Let pages on localhost and desktop apps call too, unless credentials are allowed.",
+            "Accept calls from web pages on localhost and from desktop apps. "
+            "--allow-credentials turns this off.",
             flags=("--allow-local-origins/--no-local-origins",),
         ),
     ] = True
-    allow_methods: Annotated[Sequence[str], Option("Methods that those origins may use.")] = ("*",)
-    allow_headers: Annotated[Sequence[str], Option("Headers that those origins may send.")] = ("*",)
-    allow_credentials: Annotated[bool, Option("Let those origins send credentials.")] = False
-    enable_tracing: Annotated[bool, Option("Serve /debug/dump_event_trace.")] = False
+    allow_methods: Annotated[
+        Sequence[str], Option("The HTTP methods that the allowed origins may use.")
+    ] = ("*",)
+    allow_headers: Annotated[
+        Sequence[str], Option("The headers that the allowed origins may send.")
+    ] = ("*",)
+    allow_credentials: Annotated[
+        bool, Option("Let the allowed origins send credentials, such as cookies.")
+    ] = False
+    enable_tracing: Annotated[
+        bool, Option("Record the events of recent requests, and serve /debug/dump_event_trace.")
+    ] = False
     enable_debug: Annotated[
-        bool, Option("Serve the other /debug routes, and timings in usage.")
+        bool,
+        Option(
+            "Serve /debug/dump_engine_metrics and /debug/reset_engine, and add timings to "
+            "each reply's usage."
+        ),
     ] = False
     transfer: TransferSettings | None = None
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from tokenmill.system import files
+from tokenmill.system import files, variables
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +25,14 @@ NO_ROOM_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def home() -> Path:
-    if chosen := os.environ.get("TOKENMILL_HOME"):
+    if chosen := variables.HOME.read():
         return Path(chosen).expanduser()
     return user_caches() / "tokenmill"
 
 
 def data_home() -> Path:
     """Holds what the user has made, which no download brings back. It is apart from the caches."""
-    if chosen := os.environ.get("TOKENMILL_DATA_HOME"):
+    if chosen := variables.DATA_HOME.read():
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "tokenmill"
 

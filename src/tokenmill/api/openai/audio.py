@@ -20,22 +20,55 @@ _MOST_PROMPT_CHARACTERS = 2**15
 
 
 class AudioOptions(TypedDict, total=False):
-    model: str | None
-    language: str | None
-    """The spoken language, such as "de". By default it is detected."""
-    prompt: Annotated[str, Field(max_length=_MOST_PROMPT_CHARACTERS)] | None
-    """Text whose spellings and style the model should follow."""
-    temperature: Annotated[float, Field(ge=0, le=2)] | None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None
-    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None
-    request_id: str | None
-    timestamp_granularities: list[Literal["segment", "word"]] | None
-    chunking_strategy: Literal["auto"] | None
+    model: Annotated[str | None, Field(description="The model to use.")]
+    language: Annotated[
+        str | None,
+        Field(
+            description="The spoken language, as a code such as de, a locale or an English name. "
+            "By default, detected."
+        ),
+    ]
+    prompt: Annotated[
+        Annotated[str, Field(max_length=_MOST_PROMPT_CHARACTERS)] | None,
+        Field(description="Text whose spellings and style the model should follow."),
+    ]
+    temperature: Annotated[
+        Annotated[float, Field(ge=0, le=2)] | None,
+        Field(description="The sampling temperature. 0 is greedy. By default, 0."),
+    ]
+    seed: Annotated[
+        Annotated[int, Field(ge=-(2**63), lt=2**64)] | None,
+        Field(description="Makes sampling repeatable. By default, 0."),
+    ]
+    priority: Annotated[
+        Annotated[int, Field(ge=-(2**31), lt=2**31)] | None,
+        Field(description="Requests with a lower number run sooner. By default, 0."),
+    ]
+    request_id: Annotated[
+        str | None,
+        Field(description="An id for the request, which abort() takes. By default, random."),
+    ]
+    timestamp_granularities: Annotated[
+        list[Literal["segment", "word"]] | None,
+        Field(description="Only segment is supported. Times for each word are refused."),
+    ]
+    chunking_strategy: Annotated[
+        Literal["auto"] | None,
+        Field(description="Accepted for OpenAI's clients, and only with the value auto."),
+    ]
 
 
 class AudioBody(AudioOptions, total=False):
-    response_format: AudioFormat | None
-    stream: bool | None
+    response_format: Annotated[
+        AudioFormat | None,
+        Field(
+            description="The format of the transcript. verbose_json has the segments with their "
+            "times. By default, json."
+        ),
+    ]
+    stream: Annotated[
+        bool | None, Field(description="Sends each segment as soon as it is transcribed.")
+    ]
 
 
 class DurationUsage(Result):

@@ -254,60 +254,199 @@ class StreamOptions(TypedDict, total=False):
 class RequestOptions(GenerationOptions, total=False):
     """What both kinds of completions take."""
 
-    model: str | None
-    n: NumChoices | None
-    prompt_logprobs: TopLogprobs | None
-    stream_options: StreamOptions | None
-    response_format: ResponseFormat | None
-    cache_salt: str | None
-    user: str | None
-    request_id: RequestId | None
-    skip_special_tokens: StrictBool | None
-    include_stop_str_in_output: StrictBool | None
-    truncate_prompt_tokens: Annotated[Count, Field(ge=1)] | Literal[-1] | None
-    truncation_side: Literal["left", "right"] | None
-    extra_body: Mapping[str, Any] | None
+    model: Annotated[
+        str | None,
+        Field(
+            description="The model to use. In Python it chooses a LoRA adapter, and an engine "
+            "without adapters only echoes it."
+        ),
+    ]
+    n: Annotated[
+        NumChoices | None,
+        Field(
+            description="The number of choices. They share the prompt's KV cache. By default, 1."
+        ),
+    ]
+    prompt_logprobs: Annotated[
+        TopLogprobs | None,
+        Field(
+            description="Returns the log probability of each prompt token, with this many "
+            "alternatives, in the choice's prompt_logprobs. The prefix cache is not "
+            "read."
+        ),
+    ]
+    stream_options: Annotated[
+        StreamOptions | None,
+        Field(
+            description='With `{"include_usage": true}`, a stream ends with a chunk that has the '
+            "usage and no choices."
+        ),
+    ]
+    response_format: Annotated[
+        ResponseFormat | None,
+        Field(
+            description="Constrains the reply to JSON, a JSON Schema, a regular expression, a "
+            "list of choices or a grammar."
+        ),
+    ]
+    cache_salt: Annotated[
+        str | None, Field(description="Only requests with the same salt share cached prefixes.")
+    ]
+    user: Annotated[
+        str | None, Field(description="Accepted for OpenAI's clients. It has no effect.")
+    ]
+    request_id: Annotated[
+        RequestId | None,
+        Field(description="The id of the reply, which abort() takes. By default, random."),
+    ]
+    skip_special_tokens: Annotated[
+        StrictBool | None,
+        Field(
+            description="With false, control tokens are spelled out in the reply, except the "
+            "token that ends it. By default, true."
+        ),
+    ]
+    include_stop_str_in_output: Annotated[
+        StrictBool | None, Field(description="Keeps the stop string at the end of the reply.")
+    ]
+    truncate_prompt_tokens: Annotated[
+        Annotated[Count, Field(ge=1)] | Literal[-1] | None,
+        Field(
+            description="Truncates the prompt to this many tokens. -1 keeps as many as leave room "
+            "for max_tokens. A prompt with images cannot be cut."
+        ),
+    ]
+    truncation_side: Annotated[
+        Literal["left", "right"] | None,
+        Field(
+            description="The end of the prompt from which truncate_prompt_tokens removes tokens. "
+            "By default, left."
+        ),
+    ]
+    extra_body: Annotated[
+        Mapping[str, Any] | None,
+        Field(
+            description="More options, as OpenAI's Python client passes them. Its keys count as "
+            "options."
+        ),
+    ]
 
 
 class TemplateOptions(TypedDict, total=False):
     """What shapes a chat's prompt, beside its messages."""
 
-    tools: Tools | None
-    chat_template_kwargs: dict[str, Any] | None
-    continue_final_message: StrictBool | None
+    tools: Annotated[
+        Tools | None,
+        Field(
+            description="The tools that the model may call: functions, or custom tools that take "
+            "free text."
+        ),
+    ]
+    chat_template_kwargs: Annotated[
+        dict[str, Any] | None, Field(description="Variables for the chat template.")
+    ]
+    continue_final_message: Annotated[
+        StrictBool | None,
+        Field(
+            description="The reply continues the last message, which must be the assistant's. It "
+            "cannot be combined with response_format."
+        ),
+    ]
 
 
 class ChatOptions(RequestOptions, TemplateOptions, total=False):
-    max_completion_tokens: Count | None
-    logprobs: StrictBool | None
-    top_logprobs: TopLogprobs | None
-    tool_choice: ToolChoiceParam | None
-    reasoning_effort: ReasoningEffort | None
-    parallel_tool_calls: StrictBool | None
-    include_reasoning: StrictBool | None
-    functions: Annotated[list[FunctionDefinition], Field(max_length=limits.MAX_TOOLS)] | None
-    function_call: Literal["none", "auto"] | FunctionName | None
+    max_completion_tokens: Annotated[
+        Count | None, Field(description="OpenAI's newer name for max_tokens.")
+    ]
+    logprobs: Annotated[
+        StrictBool | None,
+        Field(description="Returns the log probability of each token of the reply."),
+    ]
+    top_logprobs: Annotated[
+        TopLogprobs | None,
+        Field(
+            description="With logprobs, also returns this many of the likeliest tokens at each "
+            "position."
+        ),
+    ]
+    tool_choice: Annotated[
+        ToolChoiceParam | None,
+        Field(
+            description="Whether the model must call a tool, and which tools it may call. By "
+            "default, auto."
+        ),
+    ]
+    reasoning_effort: Annotated[
+        ReasoningEffort | None,
+        Field(description="How much a reasoning model thinks. By default, the model's setting."),
+    ]
+    parallel_tool_calls: Annotated[
+        StrictBool | None,
+        Field(description="With false, a reply has at most one tool call. By default, true."),
+    ]
+    include_reasoning: Annotated[
+        StrictBool | None,
+        Field(description="With false, the reasoning is left out of the reply. By default, true."),
+    ]
+    functions: Annotated[
+        Annotated[list[FunctionDefinition], Field(max_length=limits.MAX_TOOLS)] | None,
+        Field(description="OpenAI's older form of tools. The reply then has one function_call."),
+    ]
+    function_call: Annotated[
+        Literal["none", "auto"] | FunctionName | None,
+        Field(description="OpenAI's older form of tool_choice."),
+    ]
 
 
 class ChatBody(ChatOptions, total=False):
-    messages: Required[Conversation]
-    stream: StrictBool | None
+    messages: Required[Annotated[Conversation, Field(description="The conversation so far.")]]
+    stream: Annotated[
+        StrictBool | None, Field(description="Sends the reply in chunks as it is generated.")
+    ]
 
 
 class CompletionOptions(RequestOptions, total=False):
-    logprobs: TopLogprobs | None
-    echo: StrictBool | None
-    add_special_tokens: StrictBool | None
-    suffix: str | None
-    best_of: Literal[1] | None
+    logprobs: Annotated[
+        TopLogprobs | None,
+        Field(
+            description="Returns the log probability of each token, with this many of the "
+            "likeliest alternatives."
+        ),
+    ]
+    echo: Annotated[
+        StrictBool | None,
+        Field(description="Puts the prompt, with its log probabilities, before the reply."),
+    ]
+    add_special_tokens: Annotated[
+        StrictBool | None,
+        Field(
+            description="With false, the tokenizer adds no special tokens, such as BOS, to a "
+            "text. By default, true."
+        ),
+    ]
+    suffix: Annotated[
+        str | None,
+        Field(description="The text after the reply. A code model then fills in the middle."),
+    ]
+    best_of: Annotated[
+        Literal[1] | None,
+        Field(description="Accepted for OpenAI's clients, and only with the value 1."),
+    ]
 
 
 PromptParam = str | TokenIds | list[str] | list[TokenIds]
 
 
 class CompletionBody(CompletionOptions, total=False):
-    prompt: Required[PromptParam]
-    stream: StrictBool | None
+    prompt: Required[
+        Annotated[
+            PromptParam,
+            Field(description="A text or a list of token ids, or a list of several such prompts."),
+        ]
+    ]
+    stream: Annotated[
+        StrictBool | None, Field(description="Sends the reply in chunks as it is generated.")
+    ]
 
 
 # Embedding, reranking and classifying
@@ -317,16 +456,35 @@ _SEVERAL = Field(min_length=1, max_length=limits.MAX_INPUTS)
 
 
 class PoolingOptions(TypedDict, total=False):
-    model: str | None
-    truncate: StrictBool | None
+    model: Annotated[str | None, Field(description="The model to use.")]
+    truncate: Annotated[
+        StrictBool | None,
+        Field(
+            description="Truncates an input that exceeds the context window instead of refusing it."
+        ),
+    ]
     priority: Priority | None
-    user: str | None
+    user: Annotated[
+        str | None, Field(description="Accepted for OpenAI's clients. It has no effect.")
+    ]
 
 
 class EmbeddingOptions(PoolingOptions, total=False):
-    encoding_format: Literal["float", "base64"] | None
-    dimensions: _Positive | None
-    prompt_name: str | None
+    encoding_format: Annotated[
+        Literal["float", "base64"] | None,
+        Field(description="How vectors are encoded in the reply. By default, float."),
+    ]
+    dimensions: Annotated[
+        _Positive | None,
+        Field(description="Cuts each vector to this many dimensions, and normalizes it again."),
+    ]
+    prompt_name: Annotated[
+        str | None,
+        Field(
+            description="The name of one of the model's sentence-transformers prompts, which is "
+            "put before each text."
+        ),
+    ]
 
 
 EmbeddingInput = (
@@ -338,7 +496,12 @@ EmbeddingInput = (
 
 
 class EmbeddingBody(EmbeddingOptions, total=False):
-    input: Required[EmbeddingInput]
+    input: Required[
+        Annotated[
+            EmbeddingInput,
+            Field(description="A text or a list of token ids, or a list of several such inputs."),
+        ]
+    ]
 
 
 class Document(TypedDict):
@@ -346,35 +509,66 @@ class Document(TypedDict):
 
 
 class RerankOptions(PoolingOptions, total=False):
-    top_n: _Positive | None
-    return_documents: StrictBool | None
-    max_tokens_per_doc: _Positive | None
-    raw_scores: StrictBool | None
+    top_n: Annotated[
+        _Positive | None,
+        Field(description="Returns only this many of the best documents. By default, all."),
+    ]
+    return_documents: Annotated[
+        StrictBool | None,
+        Field(description="Includes each document's text in the result. By default, true."),
+    ]
+    max_tokens_per_doc: Annotated[
+        _Positive | None, Field(description="Truncates each document to this many tokens.")
+    ]
+    raw_scores: Annotated[
+        StrictBool | None, Field(description="Returns logits instead of probabilities.")
+    ]
 
 
 class RerankBody(RerankOptions, total=False):
-    query: Required[str]
-    documents: Required[Annotated[list[str | Document], _SEVERAL]]
+    query: Required[
+        Annotated[str, Field(description="The query against which the documents are ranked.")]
+    ]
+    documents: Required[
+        Annotated[
+            Annotated[list[str | Document], _SEVERAL], Field(description="The texts to rank.")
+        ]
+    ]
 
 
 class ClassifyOptions(PoolingOptions, total=False):
-    raw_scores: StrictBool | None
+    raw_scores: Annotated[
+        StrictBool | None, Field(description="Returns logits instead of probabilities.")
+    ]
 
 
 ClassifyInput = str | Annotated[list[str | tuple[str, str]], _SEVERAL]
 
 
 class ClassifyBody(ClassifyOptions, total=False):
-    input: Required[ClassifyInput]
+    input: Required[
+        Annotated[
+            ClassifyInput, Field(description="A text, or a list of texts or of pairs of texts.")
+        ]
+    ]
 
 
 class EncodeOptions(ClassifyOptions, total=False):
-    encoding_format: Literal["float", "base64"] | None
-    prompt_name: str | None
+    encoding_format: Annotated[
+        Literal["float", "base64"] | None,
+        Field(description="How vectors are encoded in the reply. By default, float."),
+    ]
+    prompt_name: Annotated[
+        str | None,
+        Field(
+            description="The name of one of the model's sentence-transformers prompts, which is "
+            "put before each text."
+        ),
+    ]
 
 
 EncodeInput = str | Annotated[list[str], _SEVERAL]
 
 
 class EncodeBody(EncodeOptions, total=False):
-    input: Required[EncodeInput]
+    input: Required[Annotated[EncodeInput, Field(description="A text or a list of texts.")]]

@@ -18,7 +18,7 @@ from tokenmill.contracts.backend import Capacity, Footprint, NativeExecutor, Pee
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.native import _native
-from tokenmill.system import host
+from tokenmill.system import host, variables
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _devices: WeakValueDictionary[tuple[int, str, int], _native.Device] = WeakValueD
 
 def choose_instruction_set() -> str:
     supported = _native.supported_instruction_sets()
-    forced = os.environ.get("TOKENMILL_ISA", "").strip().lower()
+    forced = variables.ISA.read().strip().lower()
     if forced and forced not in supported:
         raise ConfigError(
             f"TOKENMILL_ISA is {forced!r}, but this processor runs only {', '.join(supported)}."

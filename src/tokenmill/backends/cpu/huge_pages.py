@@ -1,18 +1,17 @@
 """Whether a model's weights are mapped from their file or copied, which depends on huge pages."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from tokenmill.contracts.errors import ConfigError
-from tokenmill.system import host, huge_pages
+from tokenmill.system import host, huge_pages, variables
 
 # A copy leaves room for the KV cache and for a second process, which would map the file.
 _ROOM_FOR_A_COPY = 3
 
 
 def chosen_by_user() -> str:
-    chosen = os.environ.get("TOKENMILL_WEIGHTS", "").strip().lower() or "auto"
+    chosen = variables.WEIGHTS.read().strip().lower() or "auto"
     if chosen not in ("auto", "map", "copy"):
         raise ConfigError(f"TOKENMILL_WEIGHTS must be auto, map or copy, not {chosen!r}.")
     return chosen

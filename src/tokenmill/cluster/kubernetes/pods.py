@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from tokenmill.system import variables
+
 Json = dict[str, Any]
 
 NAME = "tokenmill"
@@ -36,7 +38,7 @@ _POD_SECURITY = {
 _VARIABLES = {
     "HF_HOME": f"{CACHE}/huggingface",
     "MODELSCOPE_CACHE": f"{CACHE}/modelscope",
-    "TOKENMILL_HOME": f"{CACHE}/tokenmill",
+    variables.HOME.name: f"{CACHE}/tokenmill",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 # The head runs Ray's control processes, its dashboard and Serve's controller.
@@ -68,7 +70,7 @@ def head_group(image: str, port: int, ingresses: int) -> Json:
     container["ports"] = _ports(RAY_PORTS | {"serve": port})
     container["env"] += [
         {"name": "POD_NAMESPACE", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}},
-        {"name": "TOKENMILL_ALLOW_HOSTS", "value": hosts},
+        {"name": variables.ALLOW_HOSTS.name, "value": hosts},
     ]
     parameters = START_PARAMETERS | {"num-cpus": "0", "num-gpus": "0"}
     # KubeRay deploys through the dashboard. Unless it is asked for, Ray runs on when it fails.

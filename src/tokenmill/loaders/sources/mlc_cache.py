@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
 from tokenmill.loaders.sources.policy import Policy, download_policy
+from tokenmill.system import variables
 from tokenmill.system.storage import system_caches
 
 
@@ -24,10 +25,10 @@ def list_mlc_cache() -> Iterator[tuple[str, Path]]:
 
 
 def _read_only_roots() -> list[Path]:
-    listed = os.environ.get("MLC_LLM_READONLY_WEIGHT_CACHE", "").split(os.pathsep)
+    listed = variables.MLC_READONLY_CACHE.read().split(os.pathsep)
     return [Path(folder).absolute() for folder in listed if folder]
 
 
 def _own_root() -> Path:
-    mlc_home = Path(os.environ.get("MLC_LLM_HOME") or system_caches() / "mlc_llm")
+    mlc_home = Path(variables.MLC_HOME.read() or system_caches() / "mlc_llm")
     return mlc_home.absolute() / "model_weights"

@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from tokenmill.loaders.files import require_inside
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import download_lock
 from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
+from tokenmill.system import variables
 from tokenmill.system.storage import home, write_atomically
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ PREFIX = "modelscope://"
 NAME_PREFIX = re.compile(
     r"modelscope://|(https://)?(?P<site>(www\.)?modelscope\.(cn|ai))/models/", re.IGNORECASE
 )
-_SWITCHES = ("TOKENMILL_USE_MODELSCOPE", "WDE_USE_MODELSCOPE")
 _DEFAULT_BRANCH = "master"
 _RECORD_VERSION = 1
 
@@ -78,10 +77,10 @@ class _Record:
 
 def is_default_hub() -> bool:
     """Whether a bare org/name means ModelScope."""
-    variable = next((name for name in _SWITCHES if os.environ.get(name)), _SWITCHES[0])
-    value = os.environ.get(variable, "").strip().lower()
+    variable = variables.USE_MODELSCOPE
+    value = variable.read().strip().lower()
     if value not in ("", "true", "1", "false", "0"):
-        raise ConfigError(f"{variable} must be true or false, not {value!r}.")
+        raise ConfigError(f"{variable.name_in_use} must be true or false, not {value!r}.")
     return value in ("true", "1")
 
 
@@ -143,7 +142,7 @@ def list_cache() -> Iterator[tuple[str, Path]]:
 
 
 def _cache() -> Path:
-    return Path(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope").expanduser().resolve()
+    return Path(variables.MODELSCOPE_CACHE.read() or "~/.cache/modelscope").expanduser().resolve()
 
 
 def _flat_roots() -> tuple[Path, Path]:
@@ -169,7 +168,7 @@ def _download(
             f"{repository.name} is on ModelScope, which needs another package. "
             "Run `pip install 'tokenmill[modelscope]'`."
         ) from None
-    config = HubConfig(endpoint=os.environ.get("MODELSCOPE_ENDPOINT") or repository.site)
+    config = HubConfig(endpoint=variables.MODELSCOPE_ENDPOINT.read() or repository.site)
     try:
         with download_lock(f"modelscope {repository.name}", repository.name):
             return _fetch(HubApi(config), repository, tag, check)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.loaders.sources.local_model import LocalModel, plain_name
+from tokenmill.system import variables
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def list_store(wanted: str | None = None) -> Iterator[LocalModel]:
 
 
 def _roots() -> list[Path]:
-    if chosen := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
+    if chosen := variables.OLLAMA_MODELS.read().strip().strip("\"'"):
         return [Path(chosen).expanduser().absolute()]
     return [Path.home() / ".ollama" / "models", _SERVICE_STORE]
 

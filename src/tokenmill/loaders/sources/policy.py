@@ -1,11 +1,9 @@
 """Whether models may be downloaded, and whether a cached copy counts."""
 
-import os
 from enum import Enum
 
 from tokenmill.contracts.errors import ConfigError, ModelLoadError
-
-_VARIABLES = ("TOKENMILL_DOWNLOAD_POLICY", "MLC_DOWNLOAD_CACHE_POLICY")
+from tokenmill.system import variables
 
 
 class Policy(Enum):
@@ -16,8 +14,8 @@ class Policy(Enum):
 
 
 def download_policy() -> Policy:
-    variable = _variable()
-    value = os.environ.get(variable, "").strip().upper() or "ON"
+    variable = variables.DOWNLOAD_POLICY.name_in_use
+    value = variables.DOWNLOAD_POLICY.read().strip().upper() or "ON"
     if value not in Policy.__members__:
         raise ConfigError(f"{variable} must be {', '.join(Policy.__members__)}, not {value!r}.")
     return Policy[value]
@@ -26,8 +24,5 @@ def download_policy() -> Policy:
 def refuse_under(policy: Policy, name: str) -> None:
     if download_policy() is policy:
         reason = "is not a local path" if policy is Policy.OFF else "is not wholly in the cache"
-        raise ModelLoadError(f"{name} {reason}, and {_variable()} is {policy.name}. Set it to ON.")
-
-
-def _variable() -> str:
-    return next((name for name in _VARIABLES if os.environ.get(name)), _VARIABLES[0])
+        variable = variables.DOWNLOAD_POLICY.name_in_use
+        raise ModelLoadError(f"{name} {reason}, and {variable} is {policy.name}. Set it to ON.")

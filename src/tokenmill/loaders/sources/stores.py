@@ -14,6 +14,7 @@ from tokenmill.loaders.gguf.parts import gguf_models, part_names, stem_of
 from tokenmill.loaders.sources import created, downloads, hub, modelscope, ollama_store, selection
 from tokenmill.loaders.sources.local_model import LocalModel, Store, plain_name, size_of
 from tokenmill.loaders.sources.mlc_cache import list_mlc_cache
+from tokenmill.system import variables
 from tokenmill.system.storage import system_caches
 
 logger = logging.getLogger(__name__)
@@ -114,7 +115,7 @@ def _lm_studio_folder() -> Path:
 
 def _llama_cpp_models() -> Iterator[LocalModel]:
     """Newer releases use the hub's layout, and by default its cache. Older ones keep flat files."""
-    root = Path(os.environ.get("LLAMA_CACHE") or system_caches() / "llama.cpp").resolve()
+    root = Path(variables.LLAMA_CACHE.read() or system_caches() / "llama.cpp").resolve()
     if root != hub.cache_root():
         yield from _hub_layout(root, "llama.cpp")
     for name in gguf_models([path.name for path in root.glob("*")]):

@@ -33,7 +33,7 @@ from tokenmill.server.openapi import described
 from tokenmill.server.registry.jobs import Tokenize
 from tokenmill.server.service import ReplyStream, service_of
 
-router = APIRouter(prefix="/v1/messages")
+router = APIRouter(prefix="/v1/messages", tags=["Anthropic"])
 
 _UNSUPPORTED: dict[str, object] = {"mcp_servers": [], "container": None}
 _PING = sse('{"type": "ping"}', "ping")
@@ -64,7 +64,7 @@ async def create_message(request: Request) -> Response:
 
 @router.post("/count_tokens", **described(CountBody, Json))
 async def count_tokens(request: Request) -> Response:
-    """As many as a message's usage would have, cached or not."""
+    """Count the input tokens that a message would use, including cached ones."""
     fields, ignored = await read_known(request, CountBody)
     model = service_of(request).model(fields.get("model"))
     body, chat, unused = await off_loop(request, _translate_count, fields)

@@ -37,7 +37,7 @@ from tokenmill.server.service import service_of
 from tokenmill.server.uploads import Upload
 
 logger = logging.getLogger(__name__)
-router = APIRouter()
+router = APIRouter(tags=["OpenAI"])
 
 Item = TypeVar("Item", FileObject, BatchObject)
 
@@ -135,6 +135,7 @@ async def upload_file(request: Request) -> Response:
 
 @router.get("/v1/files", **described(None, Page[FileObject]))
 async def list_files(request: Request) -> Response:
+    """List the caller's files."""
     own, query = _Holdings(request), validate(ListQuery, request.query_params)
 
     def find(file_id: str) -> FileObject | None:
@@ -147,11 +148,13 @@ async def list_files(request: Request) -> Response:
 
 @router.get("/v1/files/{file_id}", **described(None, FileObject))
 async def retrieve_file(request: Request, file_id: str) -> Response:
+    """Describe a file."""
     return json_response(await asyncio.to_thread(_Holdings(request).file, file_id))
 
 
 @router.get("/v1/files/{file_id}/content", response_class=FileResponse)
 async def download_file(request: Request, file_id: str) -> Response:
+    """Download a file."""
     own = _Holdings(request)
     await asyncio.to_thread(own.file, file_id)
     # A browser must never show a caller's content as a page of this origin.
@@ -162,6 +165,7 @@ async def download_file(request: Request, file_id: str) -> Response:
 
 @router.delete("/v1/files/{file_id}", **described(None, Json))
 async def delete_file(request: Request, file_id: str) -> Response:
+    """Delete a file."""
     own = _Holdings(request)
     await asyncio.to_thread(own.file, file_id)
     await asyncio.to_thread(own.account.remove_file, file_id)
@@ -170,7 +174,7 @@ async def delete_file(request: Request, file_id: str) -> Response:
 
 @router.post("/v1/batches", **described(BatchBody, BatchObject))
 async def create_batch(request: Request) -> Response:
-    """Run the rows of an uploaded file, behind all other requests."""
+    """Start a batch job on an uploaded file. Its rows run at the lowest priority."""
     own, models = _Holdings(request), service_of(request).models
     fields, ignored = split_known(await read_object(request), BatchBody.__annotations__)
     body = validate(BatchBody, fields)
@@ -208,6 +212,7 @@ async def create_batch(request: Request) -> Response:
 
 @router.get("/v1/batches", **described(None, Page[BatchObject]))
 async def list_batches(request: Request) -> Response:
+    """List the caller's batch jobs."""
     own, query = _Holdings(request), validate(ListQuery, request.query_params)
 
     def find(job_id: str) -> BatchObject | None:
@@ -218,6 +223,7 @@ async def list_batches(request: Request) -> Response:
 
 @router.get("/v1/batches/{batch_id}", **described(None, BatchObject))
 async def retrieve_batch(request: Request, batch_id: str) -> Response:
+    """Return the state and the progress of a batch job."""
     job = await asyncio.to_thread(_Holdings(request).job, batch_id)
     if job.ending is None and (missing := missing_models(service_of(request).models, job)):
         message = f"The job waits until a server has the model {missing[0]} again."
@@ -227,7 +233,7 @@ async def retrieve_batch(request: Request, batch_id: str) -> Response:
 
 @router.post("/v1/batches/{batch_id}/cancel", **described(None, BatchObject))
 async def cancel_batch(request: Request, batch_id: str) -> Response:
-    """Stop a job. Its results so far become its output file."""
+    """Cancel a batch job. Its results so far become its output file."""
     own = _Holdings(request)
     job = await asyncio.to_thread(own.job, batch_id)
     if job.ending not in (None, "cancelled"):

@@ -49,14 +49,14 @@ from tokenmill.server.replies import lazy_json, reply_size, write_reply
 from tokenmill.server.service import ReplyStream, ServedModel, service_of
 from tokenmill.system.offload import offload_if_large
 
-router = APIRouter()
+router = APIRouter(tags=["llama.cpp"])
 
 _generating = partial(described, result=schema.LlamaCppCompletion, streams=True)
 
 
 @router.post("/completion", **_generating(schema.LlamaCppCompletionBody))
 async def complete(request: Request) -> Response:
-    """Continue a prompt, or each of several."""
+    """Continue a prompt, or each of several prompts."""
     model, body, ignored = await _read(request, schema.LlamaCppCompletionBody)
     prompts = await off_loop(request, prompts_of, body)
     if len(prompts) == 1 and isinstance(prompts[0], str):
@@ -83,7 +83,7 @@ async def infill(request: Request) -> Response:
 
 @router.post("/apply-template", **described(CHAT.body, schema.AppliedTemplate))
 async def apply_template(request: Request) -> Response:
-    """The prompt that a chat completion would have, for /completion to continue."""
+    """Return the prompt that a chat completion would use, which /completion can continue."""
     given = await read_object(request)
     model = service_of(request).model(given.get("model"))
     given.pop("logit_bias", None)  # It has no part in the prompt, whichever form it has.
@@ -98,7 +98,7 @@ async def apply_template(request: Request) -> Response:
     "/embedding", **described(schema.LlamaCppEmbeddingBody, list[schema.LlamaCppEmbedding])
 )
 async def embed(request: Request) -> Response:
-    """A vector for each text."""
+    """Return an embedding for each text."""
     given = await read_object(request)
     model = service_of(request).model(given.get("model"))
     field = "input" if "input" in given else "content"
@@ -125,7 +125,7 @@ async def embed(request: Request) -> Response:
 
 @router.post("/embeddings", include_in_schema=False)
 async def embed_either_form(request: Request) -> Response:
-    """An OpenAI client whose base URL lacks /v1 sends `input`, and needs OpenAI's reply."""
+    """Answer like /embedding, or like /v1/embeddings if the body has OpenAI's `input`."""
     if await _has_field(request, "input"):
         return await openai_routes.create_embeddings(request)
     return await embed(request)
@@ -135,7 +135,7 @@ async def embed_either_form(request: Request) -> Response:
 @router.post("/v1/reranking", include_in_schema=False)
 @router.post("/rerank", **described(RERANK.body, results.Ranking))
 async def rerank_either_form(request: Request) -> Response:
-    """As /v1/rerank. With `texts` in place of `documents`, the reply is a list of scores."""
+    """Rerank like /v1/rerank. With `texts` in place of `documents`, return a list of scores."""
     if not await _has_field(request, "texts"):
         return await openai_routes.rerank(request)
     given = await read_object(request)
@@ -160,7 +160,7 @@ async def rerank_either_form(request: Request) -> Response:
 
 @router.get("/props", **described(None, schema.Props))
 async def props(request: Request, model: str | None = None) -> Response:
-    """The context window, the template and the defaults of a model. This may download it."""
+    """Return a model's context window, chat template and defaults. This may download it."""
     served = service_of(request).model(model)
     facts, defaults = await served.describe(), served.served_name.entry.defaults
     their_names = {own: name for name, own in OWN_NAMES.items()}

@@ -28,7 +28,7 @@ from tokenmill.server.registry.jobs import Streamed
 from tokenmill.server.replies import reply_size, write_reply
 from tokenmill.server.service import ReplyStream, ServedModel, service_of
 
-router = APIRouter(prefix="/api/v1/{app}")
+router = APIRouter(prefix="/api/v1/{app}", tags=["llm-inference"])
 
 # A result has no place for these.
 _UNSUPPORTED: dict[str, object] = {"n": 1, "logprobs": 0, "prompt_logprobs": None, "suffix": ""}
@@ -54,11 +54,13 @@ def entries_in(request: Request, app: str) -> list[ModelEntry]:
 
 @router.get("/models", **described(None, list[str]))
 async def application_models(request: Request, app: str) -> Response:
+    """List the models of an application."""
     return json_response([id_of(entry) for entry in entries_in(request, app)])
 
 
 @router.get("/{model:path}/metadata", **described(None, Json))
 async def metadata(request: Request, app: str, model: str) -> Response:
+    """Return a model's id, task, description and sampling settings."""
     entry = _find(request, app, model).served_name.entry
     usual = {"model_conf": {"model_id": id_of(entry)}}
     return json_response({"metadata": entry.predict.metadata or usual})
@@ -66,7 +68,7 @@ async def metadata(request: Request, app: str, model: str) -> Response:
 
 @router.post("/{model:path}/run/predict", **described(PredictBody, list[PredictionResult]))
 async def predict(request: Request, app: str, model: str) -> Response:
-    """A result for each prompt."""
+    """Return a result for each prompt."""
     served = _find(request, app, model)
     requests, names, headers = await _read_requests(request, served)
 
@@ -86,7 +88,7 @@ async def predict(request: Request, app: str, model: str) -> Response:
 
 @router.post("/{model:path}/run/stream", **described(PredictBody, str))
 async def stream_text(request: Request, app: str, model: str) -> Response:
-    """Plain text, without framing. A failure breaks the connection."""
+    """Stream the reply to one prompt as plain text. A failure breaks the connection."""
     served = _find(request, app, model)
     (ours, *others), names, headers = await _read_requests(request, served)
     if others or isinstance(ours, PoolingRequest):
@@ -98,7 +100,7 @@ async def stream_text(request: Request, app: str, model: str) -> Response:
 
 @router.post("/{model:path}/chat/completions", include_in_schema=False)
 async def application_chat(request: Request, app: str, model: str) -> Response:
-    """llm-inference offers OpenAI's own route under each model's path too."""
+    """Answer like /v1/chat/completions, with the model in the path."""
     return await generate(request, CHAT, _find(request, app, model).name)
 
 

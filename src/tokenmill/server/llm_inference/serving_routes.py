@@ -22,7 +22,7 @@ from tokenmill.server.llm_inference.routes import (
 from tokenmill.server.registry.status import State
 from tokenmill.server.service import service_of
 
-router = APIRouter(prefix="/api")
+router = APIRouter(prefix="/api", tags=["llm-inference"])
 
 # The settings that llm-inference gives a model for which it has no file.
 _TEMPLATE: Json = {
@@ -77,7 +77,7 @@ Item = TypeVar("Item", bound=Section)
 
 @router.post("/start_serving")
 async def start_serving(request: Request) -> Response:
-    """Answers before the models are ready."""
+    """Start an application's models, and answer before they are ready."""
     user, started = _user(request), {}
     for spec in _listed(Spec, await read_value(request)):
         entry = _entry(request, spec, spec.app_of(user))
@@ -88,6 +88,7 @@ async def start_serving(request: Request) -> Response:
 
 @router.get("/list_serving")
 async def list_serving(request: Request) -> Response:
+    """List the started applications and their models."""
     user, models = _user(request), service_of(request).models
     given = _listed(Identity, await read_value(request)) if await request.body() else []
     wanted = {identity.app_of(user) for identity in given}
@@ -109,7 +110,7 @@ async def list_serving(request: Request) -> Response:
 
 @router.post("/update_serving")
 async def update_serving(request: Request) -> Response:
-    """Sets the workers of a model, and starts it if need be. Answers when it is ready."""
+    """Set a model's workers, start it if necessary, and answer when it is ready."""
     spec = _parsed(Update, await read_value(request)).model
     entry = _entry(request, spec, spec.app_of(request.headers.get("user-name", "default")))
     await service_of(request).models.put(entry)
@@ -118,6 +119,7 @@ async def update_serving(request: Request) -> Response:
 
 @router.post("/stop_serving")
 async def stop_serving(request: Request) -> Response:
+    """Stop the models of the given applications."""
     user, stopped = _user(request), []
     for identity in _listed(Identity, await read_value(request)):
         for entry in entries_in(request, identity.app_of(user)):

@@ -2,7 +2,6 @@
 
 import hmac
 import ipaddress
-import os
 import re
 import socket
 from abc import ABC, abstractmethod
@@ -17,6 +16,7 @@ from tokenmill.server.middleware.callers import CALLER, identify, is_owner
 from tokenmill.server.middleware.request_log import note
 from tokenmill.server.paths import HEALTH_PATHS, is_admin_path, is_page_path
 from tokenmill.server.settings import ADMIN_KEY_NAME, ServerSettings
+from tokenmill.system import variables
 
 LOCAL_ORIGINS = re.compile(
     r"https?://(([a-z0-9-]+\.)*localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:[0-9]+)?"
@@ -49,7 +49,7 @@ class BrowserGuard(_Guard):
         machine = socket.gethostname()
         names = ["localhost", machine, f"{machine}.local", settings.host, *settings.allow_hosts]
         # On Kubernetes a service's names hold its namespace, which only a running pod knows.
-        names += os.environ.get("TOKENMILL_ALLOW_HOSTS", "").replace(",", " ").split()
+        names += variables.ALLOW_HOSTS.read().replace(",", " ").split()
         self._names = {name.lower() for name in names}
 
     def _refusal(self, scope: Scope, headers: Headers) -> ApiError | None:

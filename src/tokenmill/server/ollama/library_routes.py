@@ -40,14 +40,14 @@ from tokenmill.server.registry.threads import in_own_thread
 from tokenmill.server.service import service_of
 from tokenmill.system.progress import OnProgress
 
-router = APIRouter(prefix="/api")
+router = APIRouter(prefix="/api", tags=["Ollama"])
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 
 
 @router.post("/pull", **described(PullBody, Json))
 async def ollama_pull(request: Request) -> Response:
-    """Download a model from the hub into the library, with reports of the progress."""
+    """Download a model into the library. If it is not served yet, this needs library rights."""
     body, ignored = await _read(request, PullBody)
     if (refusal := refusal_to_manage(request)) is None:
         pull = partial(library.pull, _name_in(body), hub_only=True)
@@ -67,7 +67,7 @@ async def ollama_pull(request: Request) -> Response:
 
 @router.post("/create", **described(CreateBody, Json))
 async def ollama_create(request: Request) -> Response:
-    """Add a model to the library, from another or from uploaded files, with its own settings."""
+    """Create a model with its own settings, from another model or from uploaded files."""
     require_manager(request)
     body, ignored = await _read(request, CreateBody)
     name = _name_in(body)
@@ -96,6 +96,7 @@ async def ollama_delete(request: Request) -> Response:
 
 @router.head("/blobs/{digest}", include_in_schema=False)
 async def ollama_has_blob(request: Request, digest: str) -> Response:
+    """Check whether a file has already been uploaded."""
     require_manager(request)
     return Response(status_code=200 if uploads.upload_path(digest).exists() else 404)
 

@@ -25,7 +25,7 @@ from tokenmill.server.openapi import described
 from tokenmill.server.registry.base import ModelRegistry, ServedName
 from tokenmill.server.service import service_of
 
-router = APIRouter(prefix="/api")
+router = APIRouter(prefix="/api", tags=["Ollama"])
 
 # Clients compare this with the release of Ollama that brought a feature.
 _API_VERSION = "0.12.11"
@@ -35,21 +35,21 @@ _NEVER = "2262-01-01T00:00:00+00:00"
 @router.head("/version", include_in_schema=False)
 @router.get("/version", **described(None, Json))
 async def ollama_version() -> Response:
-    """The release of Ollama whose API this follows, and our own."""
+    """Return the version of Ollama whose API is followed, and tokenmill's version."""
     return json_response({"version": _API_VERSION, "tokenmill": version("tokenmill")})
 
 
 @router.head("/tags", include_in_schema=False)
 @router.get("/tags", **described(None, Json))
 async def ollama_tags(request: Request) -> Response:
-    """Every model. One that is yet to be downloaded has no size and no details."""
+    """List all models. A model that is not downloaded yet has no size and no details."""
     models = service_of(request).models
     return json_response({"models": await _cards(models, models.served_names.values())})
 
 
 @router.get("/ps", **described(None, Json))
 async def ollama_ps(request: Request) -> Response:
-    """The loaded models."""
+    """List the loaded models."""
     models, cards = service_of(request).models, []
     for status in (await models.status()).models:
         facts, served_name = status.facts, models.served_names.get(status.name)
@@ -68,7 +68,7 @@ async def ollama_ps(request: Request) -> Response:
 
 @router.post("/show", **described(ShowBody, Json))
 async def ollama_show(request: Request) -> Response:
-    """A model's details, capabilities and settings. Its weights are not loaded."""
+    """Return a model's details, capabilities and settings, without loading it."""
     service, body = service_of(request), in_lower_case(await read_object(request))
     model = service.model(body.get("model") or body.get("name"))
     entry = model.served_name.entry

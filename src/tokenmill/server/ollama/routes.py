@@ -49,7 +49,7 @@ from tokenmill.server.replies import reply_size, write_reply
 from tokenmill.server.service import ReplyStream, service_of
 from tokenmill.system.offload import offload_if_large
 
-router = APIRouter(prefix="/api")
+router = APIRouter(prefix="/api", tags=["Ollama"])
 
 _UNSUPPORTED: dict[str, object] = {"_debug_render_only": False}
 
@@ -90,7 +90,7 @@ class _Exchange:
 
 @router.post("/chat", **described(OllamaChatBody, Json))
 async def ollama_chat(request: Request) -> Response:
-    """Answer a conversation. Without messages, load the model, or unload it."""
+    """Answer a conversation. A request without messages only loads or unloads the model."""
     exchange = await _Exchange.read(request, OllamaChatBody)
     writer = RecordWriter(exchange.model_name, is_chat=True)
     if not exchange.body.get("messages"):
@@ -100,7 +100,7 @@ async def ollama_chat(request: Request) -> Response:
 
 @router.post("/generate", **described(GenerateBody, Json))
 async def ollama_generate(request: Request) -> Response:
-    """Answer a prompt, through the chat template unless it is raw or the model has none."""
+    """Answer a prompt. The chat template is applied unless `raw` is set or the model has none."""
     exchange = await _Exchange.read(request, GenerateBody)
     body, writer = exchange.body, RecordWriter(exchange.model_name, is_chat=False)
     if not any(map(body.get, ("prompt", "images", "suffix"))):
@@ -113,7 +113,7 @@ async def ollama_generate(request: Request) -> Response:
 
 @router.post("/embed", **described(EmbedBody, Json))
 async def ollama_embed(request: Request) -> Response:
-    """A vector of length 1 for each text."""
+    """Return a normalized embedding for each text."""
     exchange = await _Exchange.read(request, EmbedBody)
     body = exchange.body
     if not body.get("input"):
@@ -135,7 +135,7 @@ async def ollama_embed(request: Request) -> Response:
 
 @router.post("/embeddings", **described(OldEmbedBody, Json))
 async def ollama_embeddings(request: Request) -> Response:
-    """The vector of one text, as the model gives it."""
+    """Return the embedding of one text as the model gives it. This is Ollama's older route."""
     exchange = await _Exchange.read(request, OldEmbedBody)
     if not exchange.body.get("prompt"):
         await exchange.model.call("load")
@@ -147,7 +147,7 @@ async def ollama_embeddings(request: Request) -> Response:
 
 @router.post("/reranker", **described(PairBody, Json))
 async def score_pair(request: Request) -> Response:
-    """A reranker's raw score for one passage."""
+    """Return a reranker's raw score for a query and one passage."""
     exchange = await _Exchange.read(request, PairBody)
     ours = RerankRequest(exchange.body["query"], [exchange.body["passage"]], raw_scores=True)
     result = await _pool(exchange, ours)

@@ -35,7 +35,7 @@ from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.service import CallerService, ReplyStream, ServedModel, service_of
 from tokenmill.server.uploads import Upload
 
-router = APIRouter()
+router = APIRouter(tags=["OpenAI"])
 
 # Many programs always ask for one of these.
 _OPENAI_MODELS = ("whisper-1", "gpt-4o-transcribe", "gpt-4o-mini-transcribe")
@@ -66,13 +66,13 @@ def _described() -> dict[str, Any]:
 
 @router.post("/v1/audio/transcriptions", **_described())
 async def create_transcription(request: Request) -> Response:
-    """The text of a recording, in the language that is spoken."""
+    """Transcribe a recording in the language that is spoken."""
     return await _answer(request, translates=False)
 
 
 @router.post("/v1/audio/translations", **_described())
 async def create_translation(request: Request) -> Response:
-    """The text of a recording, in English."""
+    """Translate a recording into English text."""
     return await _answer(request, translates=True)
 
 

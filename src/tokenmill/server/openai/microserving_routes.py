@@ -25,12 +25,12 @@ from tokenmill.server.openai.schema import (
 from tokenmill.server.openapi import described
 from tokenmill.server.service import service_of
 
-router = APIRouter(prefix="/microserving")
+router = APIRouter(prefix="/microserving", tags=["MLC LLM"])
 
 
 @router.post("/prep_recv", **described(PrepRecvBody, PrepRecvReply))
 async def prep_recv(request: Request) -> Response:
-    """On a decoder: reserve KV cache for `prompt[:end]`."""
+    """On a decode server, reserve KV cache for `prompt[:end]`."""
     given = await read_object(request)
     model = service_of(request).model(given.get("model"))
     fields, ignored = own_fields(given, PrepRecvBody)
@@ -43,7 +43,7 @@ async def prep_recv(request: Request) -> Response:
 
 @router.post("/remote_send", **described(RemoteSendBody, Json))
 async def remote_send(request: Request) -> Response:
-    """On a prefill worker: compute that, and send it to the decoder which gave `kv_addr_info`."""
+    """On a prefill server, compute the prompt's KV cache and send it to `kv_addr_info`."""
     given = await read_object(request)
     model = service_of(request).model(given.get("model"))
     fields, ignored = own_fields(given, RemoteSendBody)
@@ -55,7 +55,7 @@ async def remote_send(request: Request) -> Response:
 
 @router.post("/start_generate", **described(StartGenerateBody, Completion, streams=True))
 async def start_generate(request: Request) -> Response:
-    """On the decoder: compute the rest of the prompt, and answer as /v1/completions does."""
+    """On the decode server, compute the rest of the prompt, and answer like /v1/completions."""
     return await generate(
         request,
         replace(COMPLETIONS, body=StartGenerateBody),

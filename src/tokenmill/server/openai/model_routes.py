@@ -30,16 +30,18 @@ from tokenmill.server.service import service_of
 router = APIRouter()
 
 
-@router.get("/v1/models", **described(None, ModelList))
+@router.get("/v1/models", tags=["OpenAI"], **described(None, ModelList))
 async def list_models(request: Request) -> Response:
+    """List the models, with their aliases and adapters."""
     models = service_of(request).models
     return json_response(
         ModelList(data=[_card(models, one) for one in models.served_names.values()])
     )
 
 
-@router.get("/v1/models/{name:path}", **described(None, Model))
+@router.get("/v1/models/{name:path}", tags=["OpenAI"], **described(None, Model))
 async def retrieve_model(request: Request, name: str) -> Response:
+    """Describe one model. `max_model_len` is null until it has been loaded or described."""
     if not name:
         return await list_models(request)
     models = service_of(request).models
@@ -57,15 +59,15 @@ def _card(models: ModelRegistry, served_name: ServedName) -> Model:
     )
 
 
-@router.get("/describe/{name:path}", **described(None, ModelFacts))
+@router.get("/describe/{name:path}", tags=["Monitoring"], **described(None, ModelFacts))
 async def describe(request: Request, name: str) -> Response:
-    """What a model is for, and its sizes. This may download it."""
+    """Return a model's use, sizes and chat template. This may download it, but not load it."""
     return json_response(await service_of(request).model(name).describe())
 
 
-@router.post("/tokenize", **described(TokenizeBody, Tokenized))
+@router.post("/tokenize", tags=["vLLM"], **described(TokenizeBody, Tokenized))
 async def tokenize(request: Request) -> Response:
-    """The tokens that a completion would make of `prompt` or `content`, or a chat of `messages`."""
+    """Convert `prompt`, `content` or a chat's `messages` into the tokens that the model sees."""
     fields, ignored = await read_known(request, TokenizeBody)
     model = service_of(request).model(fields.get("model"))
     body, command = await translate(request, TokenizeBody, _tokenize_command, fields)
@@ -74,9 +76,9 @@ async def tokenize(request: Request) -> Response:
     return await write_reply(body_size(request), partial(_tokenized, tokens), headers)
 
 
-@router.post("/detokenize", **described(DetokenizeBody, Detokenized))
+@router.post("/detokenize", tags=["vLLM"], **described(DetokenizeBody, Detokenized))
 async def detokenize(request: Request) -> Response:
-    """The text of the tokens, with control tokens spelled out."""
+    """Convert tokens into text, with control tokens spelled out."""
     fields, ignored = await read_known(request, DetokenizeBody)
     model = service_of(request).model(fields.get("model"))
     _, command = await translate(
@@ -87,9 +89,9 @@ async def detokenize(request: Request) -> Response:
     return await write_reply(len(text), lambda: Detokenized(prompt=text, content=text), headers)
 
 
-@router.get("/tokenizer_info", **described(None, TokenizerInfo))
+@router.get("/tokenizer_info", tags=["vLLM"], **described(None, TokenizerInfo))
 async def tokenizer_info(request: Request, model: str | None = None) -> Response:
-    """The named tokens and the chat template, as vLLM gives them. This may download the model."""
+    """Return a model's special tokens and chat template. This may download the model."""
     facts = await service_of(request).model(model).describe()
     result = TokenizerInfo(
         bos_token=facts.named_tokens.get("bos_token"),

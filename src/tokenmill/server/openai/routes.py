@@ -59,40 +59,50 @@ _UNSUPPORTED_IN_POOLING: dict[str, object] = {
 }
 
 
-@router.post("/v1/chat/completions", **described(CHAT.body, results.ChatCompletion, streams=True))
+@router.post(
+    "/v1/chat/completions",
+    tags=["OpenAI"],
+    **described(CHAT.body, results.ChatCompletion, streams=True),
+)
 async def create_chat_completion(request: Request) -> Response:
     """Answer a conversation."""
     return await generate(request, CHAT)
 
 
-@router.post("/v1/completions", **described(COMPLETIONS.body, results.Completion, streams=True))
+@router.post(
+    "/v1/completions",
+    tags=["OpenAI"],
+    **described(COMPLETIONS.body, results.Completion, streams=True),
+)
 async def create_completion(request: Request) -> Response:
-    """Continue a text or a list of token ids, or each of several."""
+    """Continue a text or a list of token ids, or each of several such prompts."""
     return await generate(request, COMPLETIONS)
 
 
-@router.post("/v1/embeddings", **described(EMBEDDINGS.body, results.Embeddings))
+@router.post("/v1/embeddings", tags=["OpenAI"], **described(EMBEDDINGS.body, results.Embeddings))
 async def create_embeddings(request: Request) -> Response:
-    """A vector for each text."""
+    """Return an embedding for each text."""
     return await _pool(request, EMBEDDINGS)
 
 
-@router.post("/v2/rerank", include_in_schema=False)  # Cohere's newer clients call this.
-@router.post("/v1/rerank", **described(RERANK.body, results.Ranking))
+@router.post(
+    "/v2/rerank", tags=["Cohere"], include_in_schema=False
+)  # Cohere's newer clients call this.
+@router.post("/v1/rerank", tags=["Cohere"], **described(RERANK.body, results.Ranking))
 async def rerank(request: Request) -> Response:
     """Order documents by how well they answer a query."""
     return await _pool(request, RERANK)
 
 
-@router.post("/classify", **described(CLASSIFY.body, results.Classifications))
+@router.post("/classify", tags=["vLLM"], **described(CLASSIFY.body, results.Classifications))
 async def classify(request: Request) -> Response:
-    """The likeliest class of each text, or pair of texts."""
+    """Return the likeliest class of each text, or of each pair of texts."""
     return await _pool(request, CLASSIFY)
 
 
-@router.post("/pooling", **described(ENCODE.body, results.EncodedTexts))
+@router.post("/pooling", tags=["vLLM"], **described(ENCODE.body, results.EncodedTexts))
 async def encode(request: Request) -> Response:
-    """A vector, or a label with its scores, for each token of each text."""
+    """Return a vector, or a label with its scores, for each token of each text."""
     return await _pool(request, ENCODE)
 
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from tokenmill.server.errors import ApiError
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter(include_in_schema=False, tags=["Web page"])
 
 _TYPES = {
     "html": "text/html",
@@ -41,11 +41,13 @@ def _assets() -> dict[str, bytes]:
 
 @router.api_route("/", methods=["GET", "HEAD"])
 async def page(request: Request) -> Response:
+    """Serve the web page."""
     return await asset(request, "index.html")
 
 
 @router.get("/assets/{name}")
 async def asset(request: Request, name: str) -> Response:
+    """Serve a script, a style sheet or another file of the web page."""
     if (content := _assets().get(name)) is None:
         raise ApiError(404, "Not Found.")
     headers = _HEADERS | {"ETag": f'"{xxhash.xxh3_64_hexdigest(content)}"'}

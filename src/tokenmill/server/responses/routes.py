@@ -35,7 +35,7 @@ from tokenmill.server.responses.schema import ResponseBody, kind_of
 from tokenmill.server.responses.to_request import Toolbox, field_name, to_request, without_effect
 from tokenmill.server.service import ReplyStream, ServedModel, service_of
 
-router = APIRouter()
+router = APIRouter(tags=["OpenAI"])
 
 _UNSUPPORTED = {"background": False, "conversation": None, "prompt": None, "n": 1}
 
@@ -64,7 +64,7 @@ async def create_response(request: Request) -> Response:
 
 @router.post("/v1/responses/input_tokens", **described(ResponseBody, Json))
 async def count_input_tokens(request: Request) -> Response:
-    """As many as the response's usage would have."""
+    """Count the input tokens that a response would use."""
     model, body, items, toolbox, headers = await _read(request)
     while True:
         chat = (await off_loop(request, to_request, body, items, toolbox, "")).input
@@ -79,6 +79,7 @@ async def count_input_tokens(request: Request) -> Response:
 
 @router.get("/v1/responses/{response_id}", **described(None, Json))
 async def retrieve_response(request: Request, response_id: str) -> Response:
+    """Return a stored response."""
     if request.query_params.get("stream", "false").lower() != "false":
         raise BadRequestError("A stored response cannot be streamed again.", "stream")
     service = service_of(request)
@@ -88,6 +89,7 @@ async def retrieve_response(request: Request, response_id: str) -> Response:
 
 @router.delete("/v1/responses/{response_id}", **described(None, Json))
 async def delete_response(request: Request, response_id: str) -> Response:
+    """Delete a stored response."""
     service = service_of(request)
     await service.responses.remove(service.response_owner, response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})
