@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CHAT_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 NATIVE_TESTS := $(shell find tests/native examples -name '*.c' -o -name '*.cpp' -o -name '*.h')
-SOURCES := src tests benchmarks examples
+SOURCES := src tools tests benchmarks examples
 DEV := $(VENV)/.dev-packages $(VENV)/.built
 FUZZ_SECONDS ?= 600
 # What `make test-all` runs: every test that CI leaves out, and that needs no GPU.
@@ -13,7 +13,7 @@ PARTS ?= test-slow test-install test-sanitizers test-wasm test-windows check-mac
 # The tests start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat setup lint format web wasm bench figures gpu gpu-wheels
+.PHONY: chat setup lint format docs web wasm bench figures gpu gpu-wheels
 .PHONY: test test-arm test-x86 test-sanitizers-short test-all test-tools
 .PHONY: test-slow test-install test-sanitizers test-wasm test-windows check-macos fuzz
 
@@ -94,7 +94,7 @@ fuzz: $(DEV)
 lint: $(DEV)
 	$(BIN)/ruff check $(SOURCES)
 	$(BIN)/ruff format --check $(SOURCES)
-	$(BIN)/mypy --strict src
+	$(BIN)/mypy --strict src tools
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(NATIVE_TESTS)
 
@@ -108,6 +108,10 @@ wasm: web
 
 test-wasm:
 	node web/runtime/wasm.js compare
+
+# Rewrites the generated parts of docs/ from the code.
+docs: $(DEV)
+	$(BIN)/python -m tools.reference
 
 format: $(DEV)
 	$(BIN)/ruff check --select I --fix $(SOURCES)

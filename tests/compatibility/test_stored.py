@@ -15,7 +15,7 @@ from tokenmill.catalog import library
 from tokenmill.catalog.reading import read_model_file
 from tokenmill.cli.chat_input import _history
 from tokenmill.engine.tiers import store
-from tokenmill.loaders.sources import downloads
+from tokenmill.loaders.sources import downloads, modelscope
 from tokenmill.loaders.sources.hub import HubRecord
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -111,3 +111,14 @@ def test_a_listing_of_the_hub(home):
     shutil.copy(SAMPLES / f"listing-{path.name.partition('-')[0]}.json", path)
     assert HubRecord(home).snapshots_of(None) == [home / "0123abcd"]
     assert HubRecord(home).files_of("0123abcd") == ["config.json", "model.safetensors"]
+
+
+def test_a_listing_of_modelscope(home):
+    """It shows that the download of the second file was not finished."""
+    for tag in ("Q4_0", "Q8_0"):
+        shutil.copy(CONVERTED, home / f"a-{tag}.gguf")
+    modelscope._Record(home).set("other", [])
+    (path,) = home.glob("listings/*")
+    shutil.copy(SAMPLES / f"listing-{path.name.rpartition('-')[0]}.json", path)
+    assert modelscope.whole_model_in(home, "Q4_0") == home / "a-Q4_0.gguf"
+    assert modelscope.whole_model_in(home, "Q8_0") is None

@@ -2,6 +2,7 @@
 
 "operations" and "formats" hold only what the C library reads: a program with every operation, and
 one with a matrix of each format. They keep the lowered program and the packed layouts as they are.
+"web" has the part for WebGPU, which tests/packages/test_browser.py runs.
 """
 
 import json

@@ -5,6 +5,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+import tomllib
 
 import tokenmill
 from tokenmill.system import variables
@@ -43,3 +44,9 @@ def test_the_package_shows_nothing_else():
 
 def test_the_version():
     assert tokenmill.__version__ == metadata.version("tokenmill")
+
+
+def test_the_changelog_starts_with_this_version():
+    project = tomllib.loads((DOCS.parent / "pyproject.toml").read_text("utf-8"))["project"]
+    headings = re.findall(r"^## (.*)", (DOCS.parent / "CHANGELOG.md").read_text("utf-8"), re.M)
+    assert next(text for text in headings if text != "Unreleased") == project["version"]

@@ -315,11 +315,13 @@ def test_a_prefix_comes_once_and_control_tokens_can_end_thoughts(tab, own_site):
     assert text_of(without) == "<|im_start|>"  # The first has closed the thoughts.
 
 
-def test_a_stored_package_gives_its_reply(tab, own_site):
-    shutil.copytree(SAMPLES / "packages-v1/chat", own_site, dirs_exist_ok=True)
+@pytest.mark.parametrize(("sample", "device"), [("chat", "wasm"), ("web", "webgpu")])
+def test_a_stored_package_gives_its_reply(tab, own_site, sample, device):
+    """The samples hold no site, so they run on today's runtime."""
+    shutil.copytree(SAMPLES / "packages-v1" / sample, own_site, dirs_exist_ok=True)
     expected = json.loads((SAMPLES / "converted-v1.json").read_bytes())
     with blank_page_of(tab, own_site) as page:
-        start(page)
+        assert start(page, device=device)["device"] == device
         assert text_of(chat(page, max_tokens=None)) == expected["reply"]
 
 

@@ -81,9 +81,7 @@ def _is_argument(parameter: Any) -> bool:
 
 
 def _flag(parameter: Any) -> Flag:
-    if not parameter.help:
-        raise ValueError(f"The parameter {parameter.opts[0]} has no help.")
-    meaning, default = split_default(parameter.help)
+    meaning, default = split_default(parameter.help or "")
     if parameter.envvar:
         meaning += f" The variable {code(parameter.envvar)} sets it too."
     if _is_argument(parameter):

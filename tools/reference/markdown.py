@@ -9,7 +9,7 @@ _DEFAULT = re.compile(r"(.*) By default, (.*)\.", re.DOTALL)
 # Marked code, a quoted example, a flag, a route, or a name with underscores.
 _CODE = re.compile(
     r"`[^`]*`|(?<!\w)'[^' ][^']*[=:][^']*'|(?<![\w-])--[a-z][\w-]*"
-    r"|(?<![\w.])/[a-z][\w/-]*|\b\w+_\w+\b(?:\(\))?"
+    r"|(?<![\w.])/[a-z][\w/-]*|\w+\(\)|\b(?:[a-z]+|TOKENMILL)_\w+"
 )
 
 

@@ -208,7 +208,8 @@ class EngineConfig:
     verbose: Annotated[
         bool,
         Option(
-            "Print the start-up message. If this is off, the message is logged at the level INFO.",
+            "Print the start-up message. If this is off, the message is logged at the level "
+            "INFO. By default, on.",
             flags=("--verbose/--no-verbose",),
         ),
     ] = True
@@ -221,7 +222,7 @@ class EngineConfig:
     ] = "auto"
     kv_cache_host_size: Annotated[
         int | str | None,
-        size_option("Keep evicted prefixes in this much host memory, such as 4GB."),
+        size_option("Extend the prefix cache with this much host memory, such as 4GB."),
     ] = None
     kv_cache_dir: Annotated[
         str | os.PathLike[str] | None,

@@ -45,6 +45,7 @@ _NUMERIC = BeforeValidator(_refuse_non_numbers)
 _FINITE = Field(allow_inf_nan=False)
 
 Count = Annotated[int, Field(ge=0), _NUMERIC]
+Positive = Annotated[int, Field(ge=1), _NUMERIC]
 Integer = Annotated[int, _NUMERIC]
 TokenIds = Annotated[list[Integer], PLAIN_IDS]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS), _NUMERIC]

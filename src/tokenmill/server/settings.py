@@ -140,7 +140,7 @@ class ServerSettings:
         bool,
         Option(
             "Accept calls from web pages on localhost and from desktop apps. "
-            "--allow-credentials turns this off.",
+            "--allow-credentials turns this off. By default, on.",
             flags=("--allow-local-origins/--no-local-origins",),
         ),
     ] = True

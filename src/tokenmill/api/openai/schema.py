@@ -28,6 +28,7 @@ from tokenmill.contracts.options import (
     GenerationOptions,
     Integer,
     NumChoices,
+    Positive,
     Priority,
     TokenIds,
     TopLogprobs,
@@ -310,7 +311,7 @@ class RequestOptions(GenerationOptions, total=False):
         StrictBool | None, Field(description="Keeps the stop string at the end of the reply.")
     ]
     truncate_prompt_tokens: Annotated[
-        Annotated[Count, Field(ge=1)] | Literal[-1] | None,
+        Positive | Literal[-1] | None,
         Field(
             description="Truncates the prompt to this many tokens. -1 keeps as many as leave room "
             "for max_tokens. A prompt with images cannot be cut."
@@ -451,7 +452,6 @@ class CompletionBody(CompletionOptions, total=False):
 
 # Embedding, reranking and classifying
 
-_Positive = Annotated[Count, Field(ge=1)]
 _SEVERAL = Field(min_length=1, max_length=limits.MAX_INPUTS)
 
 
@@ -460,7 +460,8 @@ class PoolingOptions(TypedDict, total=False):
     truncate: Annotated[
         StrictBool | None,
         Field(
-            description="Truncates an input that exceeds the context window instead of refusing it."
+            description="Truncates an input that exceeds the context window instead of refusing "
+            "it. By default, true on the rerank routes, and otherwise false."
         ),
     ]
     priority: Priority | None
@@ -475,7 +476,7 @@ class EmbeddingOptions(PoolingOptions, total=False):
         Field(description="How vectors are encoded in the reply. By default, float."),
     ]
     dimensions: Annotated[
-        _Positive | None,
+        Positive | None,
         Field(description="Cuts each vector to this many dimensions, and normalizes it again."),
     ]
     prompt_name: Annotated[
@@ -510,7 +511,7 @@ class Document(TypedDict):
 
 class RerankOptions(PoolingOptions, total=False):
     top_n: Annotated[
-        _Positive | None,
+        Positive | None,
         Field(description="Returns only this many of the best documents. By default, all."),
     ]
     return_documents: Annotated[
@@ -518,7 +519,7 @@ class RerankOptions(PoolingOptions, total=False):
         Field(description="Includes each document's text in the result. By default, true."),
     ]
     max_tokens_per_doc: Annotated[
-        _Positive | None, Field(description="Truncates each document to this many tokens.")
+        Positive | None, Field(description="Truncates each document to this many tokens.")
     ]
     raw_scores: Annotated[
         StrictBool | None, Field(description="Returns logits instead of probabilities.")
