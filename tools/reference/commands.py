@@ -81,7 +81,9 @@ def _is_argument(parameter: Any) -> bool:
 
 
 def _flag(parameter: Any) -> Flag:
-    meaning, default = split_default(parameter.help or "")
+    if not parameter.help:
+        raise ValueError(f"The parameter {parameter.opts[0]} has no help.")
+    meaning, default = split_default(parameter.help)
     if parameter.envvar:
         meaning += f" The variable {code(parameter.envvar)} sets it too."
     if _is_argument(parameter):

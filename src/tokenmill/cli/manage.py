@@ -53,9 +53,14 @@ def _print_cluster_status(address: str | None, as_json: bool) -> None:
 
 def logs(
     model: Annotated[
-        str | None, Argument(metavar="[MODEL]", help="Without it, the log of requests.")
+        str | None,
+        Argument(
+            metavar="[MODEL]", help="The deployed model. By default, the log of HTTP requests."
+        ),
     ] = None,
-    lines: Annotated[int, Option("--lines", "-n", min=1, help="Of each replica.")] = 100,
+    lines: Annotated[
+        int, Option("--lines", "-n", min=1, help="How many of each replica's last lines to show.")
+    ] = 100,
     address: flags.Address = None,
 ) -> None:
     """Show the logs of a deployed model's replicas.
@@ -80,13 +85,19 @@ def logs(
 
 
 def stop(
-    models: Annotated[list[str] | None, Argument(metavar="[MODEL]...")] = None,
+    models: Annotated[
+        list[str] | None, Argument(metavar="[MODEL]...", help="The models to stop.")
+    ] = None,
     everything: Annotated[
-        bool, Option("--all", help="The ingress too, and a cluster that deploy has started.")
+        bool,
+        Option(
+            "--all",
+            help="Stop all models and the ingress, and the local cluster if deploy started one.",
+        ),
     ] = False,
     address: flags.Address = None,
 ) -> None:
-    """Stop deployed models, or unload those of your server, after their running requests.
+    """Stop a cluster's models, or unload your server's, once their requests have finished.
 
     \b
     Examples:

@@ -20,7 +20,7 @@ from tokenmill.contracts.errors import ConfigError
 Given = dict[str, Any]
 """Values by the names of their fields."""
 
-LIST_HELP = "As JSON, or separated by commas."
+LIST_HELP = "Give a JSON list, or separate the values by commas."
 
 
 class FlagsOf:
@@ -97,7 +97,9 @@ def flag_of(declared: Declaration, renamed: str | None = None) -> Any:
         metavar = metavar or "|".join(choices)
     if _is_list(declared):
         help, metavar = f"{help} {LIST_HELP}", "LIST"
-    if declared.default and not isinstance(declared.default, bool):
+    if declared.default is True:
+        help += " By default, on."
+    elif declared.default:
         default = ",".join(declared.default) if _is_list(declared) else declared.default
         help += f" By default, {default}."
     return typer.Option(

@@ -40,19 +40,23 @@ class _Job(NamedTuple):
 def package(
     model: Annotated[
         str | None,
-        Argument(metavar="[MODEL]", help="A model, as for chat, or an mlc-package-config.json."),
+        Argument(metavar="[MODEL]", help="The model to package, or an mlc-package-config.json."),
     ] = None,
     *,
     output: Annotated[Path | None, Option("--output", "-o", help="The folder to write.")] = None,
     target: Annotated[
         Literal["native", "web"] | None,
-        Option(help="native, the default, is for the C library, and web for a browser."),
+        Option(help="native is for the C library, and web for a browser. By default, native."),
     ] = None,
     package_config: Annotated[
         Path | None, Option(metavar="FILE", help="MLC LLM's list of models, in place of MODEL.")
     ] = None,
-    mlc_llm_source_dir: Annotated[str | None, Option(hidden=True)] = None,
-    force: Annotated[bool, Option("--force", help="Replace a package in that folder.")] = False,
+    mlc_llm_source_dir: Annotated[
+        str | None, Option(hidden=True, help="Accepted for MLC LLM's scripts. It has no effect.")
+    ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Replace an existing package in the output folder.")
+    ] = False,
     model_flags: Annotated[Given, _ModelFlags],
     engine_flags: Annotated[Given, _EngineFlags],
 ) -> None:

@@ -208,8 +208,7 @@ class EngineConfig:
     verbose: Annotated[
         bool,
         Option(
-            "Print the start-up message. If this is off, the message is logged at the level "
-            "INFO. By default, on.",
+            "Print the start-up message. If this is off, the message is logged at the level INFO.",
             flags=("--verbose/--no-verbose",),
         ),
     ] = True

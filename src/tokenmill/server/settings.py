@@ -140,7 +140,7 @@ class ServerSettings:
         bool,
         Option(
             "Accept calls from web pages on localhost and from desktop apps. "
-            "--allow-credentials turns this off. By default, on.",
+            "--allow-credentials turns this off.",
             flags=("--allow-local-origins/--no-local-origins",),
         ),
     ] = True

@@ -42,7 +42,7 @@ _UNSUPPORTED = {"background": False, "conversation": None, "prompt": None, "n": 
 
 @router.post("/v1/responses", **described(ResponseBody, Json, streams=True))
 async def create_response(request: Request) -> Response:
-    """Answer input items. The result is OpenAI's Response object."""
+    """Answer a conversation with OpenAI's Responses API."""
     service = service_of(request)
     model, body, items, toolbox, headers = await _read(request)
     response_id = new_id("resp")
