@@ -1,1 +1,1 @@
-"""The Python API, and the one place that wires the parts together."""
+"""The Python API: the public engines and their types."""

@@ -1,1 +1,1 @@
-"""The model file, which names the models of a server or a cluster."""
+"""Which models there are, with their settings: the model file and the local library."""

@@ -19,13 +19,12 @@ from tokenmill.loaders.sources.projectors import choose_projector
 from tokenmill.loading.checkpoints import locate_model
 from tokenmill.loading.load import PreparedModel, ResolvedModel, describe, resolve, size
 from tokenmill.loading.options import LoadOptions
-from tokenmill.loading.sizing import MemoryQuota, memory_share
+from tokenmill.loading.sizing import UNLIMITED_QUOTA, memory_share
 from tokenmill.models.family import is_native
 from tokenmill.parallel.split import can_be_split
+from tokenmill.quant.recipes import QUANTIZATIONS
 
 USUAL_CONTEXT = 8192
-_UNLIMITED = MemoryQuota(2**60, 2**60)
-_QUANTIZATIONS = ("q4", "q5", "q6", "q8")
 # These take twice the memory and the time of 8 bits, for answers that hardly differ.
 _FLOAT_TAGS = ("F16", "BF16", "F32", "FP16", "FP32")
 
@@ -140,7 +139,7 @@ def assess(outline: Outline, options: LoadOptions) -> Fit:
         choices = _other_files(outline, asked, prepared.sizing.footprint.weights, usable)
         asked = next((one for one in choices if not one.is_estimate), asked)
     elif _can_quantize(resolved):
-        others = (other for other in (*_QUANTIZATIONS, None) if other != options.quantization)
+        others = (other for other in (*QUANTIZATIONS, None) if other != options.quantization)
         for other in others:
             choices.append(choice_of(_prepare(replace(options, quantization=other), resolved)))
     choices.sort(key=lambda one: one.memory_bytes)
@@ -153,8 +152,8 @@ def assess(outline: Outline, options: LoadOptions) -> Fit:
 
 def _prepare(options: LoadOptions, resolved: ResolvedModel) -> PreparedModel:
     model = describe(options, resolved)
-    unbounded = replace(model, available_memory=_UNLIMITED.most)
-    return PreparedModel(options, model, size(options, unbounded, _UNLIMITED))
+    unbounded = replace(model, available_memory=UNLIMITED_QUOTA.most)
+    return PreparedModel(options, model, size(options, unbounded, UNLIMITED_QUOTA))
 
 
 def _memory_of(prepared: PreparedModel) -> int:

@@ -22,7 +22,7 @@ from tokenmill.contracts.errors import BadRequestError, ConfigError
 from tokenmill.loaders.files import decode_text
 from tokenmill.loaders.gguf.projector import is_projector
 from tokenmill.loading.own_template import is_jinja_template
-from tokenmill.system.files import is_written_as_path
+from tokenmill.system.files import is_written_as_path, read_start
 
 _MOST_BYTES = 2**20
 _KEYWORDS = (
@@ -52,8 +52,7 @@ class _LineError(Exception):
 def read_modelfile(path: Path) -> Settings:
     """Its fields have `model`: an absolute path, or else the name after FROM as it is written."""
     try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
+        content = read_start(path, _MOST_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"The Modelfile {path} cannot be read: {error.strerror}.") from None
     if len(content) > _MOST_BYTES:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenmill.contracts.errors import BadRequestError
+from tokenmill.system.files import read_start
 
 _MOST_SCHEMA_BYTES = 2**20
 _SHAPING_KEYWORDS = (
@@ -65,7 +66,6 @@ def fields_named(names: Mapping[str, str]) -> Iterator[None]:
 
 def _start_of(path: str, size: int) -> bytes:
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            return file.read(size)
+        return read_start(os.path.expanduser(path), size)
     except OSError as error:
         raise BadRequestError(f"{path} cannot be read: {error.strerror}.") from None

@@ -9,6 +9,11 @@ from tokenmill.contracts.prompt import EncoderInput
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+CLIP_COLOURS = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+"""How CLIP normalizes pixels, under the keys of preprocessor_config.json."""
 KEPT_PICTURE_BYTES = 64 * 2**20
 """Of recent pictures, a model keeps so many bytes of pixels, and as many of its tower's outputs."""
 

@@ -32,9 +32,9 @@ class Framing:
     def overhead(self, texts: int) -> int:
         return sum(len(run.tokens or ()) for run in self._runs[texts - 1])
 
-    def opening(self, texts: int = 1) -> list[int]:
-        """The special tokens ahead of the first text."""
-        runs = self._runs[texts - 1]
+    def opening(self) -> list[int]:
+        """The special tokens ahead of a single text."""
+        runs = self._runs[0]
         first = next(index for index, run in enumerate(runs) if run.tokens is None)
         return [token for run in runs[:first] for token in run.tokens or ()]
 

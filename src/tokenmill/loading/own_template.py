@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tokenmill.contracts.errors import ConfigError
 from tokenmill.loaders.checkpoint import Checkpoint
+from tokenmill.system.files import read_start
 from tokenmill.text.sandbox import SandboxedTemplate
 
 _MOST_BYTES = 2**20
@@ -31,7 +32,10 @@ def read_template(given: str | os.PathLike[str]) -> str:
         return ConfigError(f"chat_template{'' if is_text else f' {given}'} {problem}.")
 
     try:
-        content = str(given).encode(errors="replace") if is_text else _start_of(given)
+        if is_text:
+            content = str(given).encode(errors="replace")
+        else:
+            content = read_start(os.path.expanduser(given), _MOST_BYTES + 1)
     except OSError as error:
         raise refusal(f"cannot be read: {error.strerror}") from None
     if len(content) > _MOST_BYTES:
@@ -45,11 +49,6 @@ def read_template(given: str | os.PathLike[str]) -> str:
     except Exception as error:  # Jinja's compiler fails in many ways.
         raise refusal(f"is not a valid Jinja template: {error}") from None
     return source
-
-
-def _start_of(path: str | os.PathLike[str]) -> bytes:
-    with open(os.path.expanduser(path), "rb") as file:
-        return file.read(_MOST_BYTES + 1)
 
 
 def with_template(checkpoint: Checkpoint, source: str) -> Checkpoint:

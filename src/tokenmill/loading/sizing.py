@@ -62,6 +62,10 @@ class MemoryQuota:
     """Whether the user has given the budget, so that no other program is expected to use it."""
 
 
+UNLIMITED_QUOTA = MemoryQuota(2**60, 2**60)
+"""For learning what a model needs, whatever this machine has."""
+
+
 @dataclass(frozen=True)
 class MemoryLimit:
     """The bytes that a model's weights, KV cache and buffers may take on its device."""

@@ -1,1 +1,1 @@
-"""Fetches, decodes and prepares images."""
+"""Fetches, decodes and prepares pictures and recordings."""

@@ -24,10 +24,6 @@ Pixels = NDArray[np.uint8]
 
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3
 """Pillow's filters, by the numbers that `resample` has in preprocessor_config.json."""
-CLIP_COLOURS = {
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
-}
 _LAST_FILTER = 5
 _LONGEST_SIDE = 4096
 

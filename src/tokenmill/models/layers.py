@@ -116,11 +116,10 @@ class Layers:
         style: AttentionStyle,
         has_bias: bool,
         slot: Slot | None = None,
-        input_role: Role = "layer",
     ) -> Value:
         """Multi-head attention with its four projections, and without RoPE or grouped queries."""
         widths = dict.fromkeys(("q_proj", "k_proj", "v_proj"), heads * style.head_size)
-        queries, *others = self.projections(x, name, widths, has_bias, input_role)
+        queries, *others = self.projections(x, name, widths, has_bias)
         attended = self.trace.attention(queries, others, style, slot)
         return self.linear(attended, f"{name}.o_proj", x.width, has_bias)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from tokenmill.contracts.pictures import Piece, Tile
+from tokenmill.contracts.pictures import CLIP_COLOURS, Piece, Tile
 from tokenmill.ir.arrays import F32, I32
 from tokenmill.ir.naming import Naming, fused
 from tokenmill.ir.ops import Value
@@ -19,7 +19,7 @@ from tokenmill.ir.ops.rotation import Rotation
 from tokenmill.ir.plan import ImageInput, ModelPlan
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.image_processor import CLIP_COLOURS, ImageProcessor, Pixels
+from tokenmill.models.image_processor import ImageProcessor, Pixels
 from tokenmill.models.rope import rope_settings
 from tokenmill.models.vision import TowerOptions, VisionTower, sees_images, without_tower
 

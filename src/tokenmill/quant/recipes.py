@@ -23,6 +23,8 @@ class Recipe:
     """The format of the embedding and the output head. None leaves them as they are stored."""
 
 
+QUANTIZATIONS = tuple(format.name for format in (Q4, Q5, Q6, Q8))
+"""The names of our own recipes that make a model smaller, from the smallest."""
 OWN_RECIPES = {format.name: Recipe(format, format) for format in (Q4, Q5, Q6, Q8, *FLOATS.values())}
 
 _MLC_RECIPES = {

@@ -1,1 +1,1 @@
-"""The HTTP server: each dialect's routes on top of a directory of models."""
+"""The HTTP server: each dialect's routes on top of a registry of models."""

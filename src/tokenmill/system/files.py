@@ -41,6 +41,12 @@ def read_replaceable(path: Path) -> bytes:
         return file.read()
 
 
+def read_start(path: str | os.PathLike[str], size: int) -> bytes:
+    """At most `size` bytes, so that a huge or endless file costs no more than that."""
+    with open(path, "rb") as file:
+        return file.read(size)
+
+
 def lock(descriptor: int, *, is_shared: bool = False, waits: bool = False) -> None:
     """Raises BlockingIOError if another holds the lock. It lasts until the file is closed."""
     if sys.platform == "win32":

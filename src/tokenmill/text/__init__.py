@@ -1,1 +1,1 @@
-"""From text to tokens and back: tokenizer, chat templates, streaming and stop strings."""
+"""From text to tokens and back: tokenizer, chat templates, grammars and reply parsers."""

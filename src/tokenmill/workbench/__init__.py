@@ -1,1 +1,1 @@
-"""Work on models apart from serving them: converting, measuring and listing."""
+"""Work on models apart from serving them: converting, packaging, measuring and pruning."""

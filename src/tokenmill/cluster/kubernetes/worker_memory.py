@@ -9,11 +9,10 @@ from tokenmill.catalog.schema import ModelEntry
 from tokenmill.config.engine import draft_model_of, for_one_process, split_settings
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.loading.load import PreparedModel, prepare_model
-from tokenmill.loading.sizing import MemoryQuota
+from tokenmill.loading.sizing import UNLIMITED_QUOTA
 
 # The mode `server` takes whatever memory it finds, so its KV cache needs a bound of ours.
 MOST_INFERRED_TOKENS = 65536
-_UNLIMITED = MemoryQuota(2**60, 2**60)
 # Other instruction sets pack a little differently, and stages are not exactly even.
 _MARGIN = 1.1
 # An estimate for torch, the driver's libraries and Triton's compiler.
@@ -61,12 +60,12 @@ def _prepare(entry: ModelEntry, path: Path, drafts: list[str]) -> PreparedModel:
         cpu_moe=False,
     )
     options = replace(options, config=config, device="cpu", threads=1)
-    prepared = prepare_model(options, _UNLIMITED, path)
+    prepared = prepare_model(options, UNLIMITED_QUOTA, path)
     most = max(MOST_INFERRED_TOKENS, 2 * (config.max_single_sequence_length or 0))
     tokens = prepared.sizing.config.max_total_sequence_length or 0
     if config.max_total_sequence_length is None and tokens > most:
         config = replace(config, max_total_sequence_length=most)
-        prepared = prepare_model(replace(options, config=config), _UNLIMITED, path)
+        prepared = prepare_model(replace(options, config=config), UNLIMITED_QUOTA, path)
     return prepared
 
 

@@ -14,14 +14,14 @@ from tokenmill.contracts.errors import StepError
 from tokenmill.engine.encoder import run_whole
 from tokenmill.engine.speculation.draft_cache import DraftKVCache, Run, paged_group
 from tokenmill.engine.speculation.drafter import Drafter, Guess
-from tokenmill.engine.speculation.small_model import likeliest_tokens
+from tokenmill.engine.speculation.small_model import CachingDrafter, likeliest_tokens
 from tokenmill.ir.arrays import F32, I32, indices
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import PAGE_TOKENS
 from tokenmill.quant.formats import numpy_type
 from tokenmill.scheduler.draft_tree import DraftNode
 from tokenmill.scheduler.scheduler import SchedulerLimits
-from tokenmill.scheduler.sequence import Pages, Sequence
+from tokenmill.scheduler.sequence import Pages
 from tokenmill.scheduler.step_plan import Work
 
 
@@ -62,11 +62,13 @@ class HiddenStates:
         return states
 
 
-class EagleDrafter(Drafter):
+class EagleDrafter(CachingDrafter):
     """EAGLE (arXiv:2401.15077), EAGLE-3 (arXiv:2503.01840) and MTP (arXiv:2412.19437).
 
     At each position the head takes that token's embedding and the hidden state of the token before.
     """
+
+    _executor: NativeExecutor
 
     def __init__(
         self,
@@ -99,16 +101,7 @@ class EagleDrafter(Drafter):
                 continue
             with contextlib.suppress(StepError):  # Without memory for it, only guesses suffer.
                 for run in self._cache.prompt_runs(work):
-                    self._executor.forward(replace(self._batch([run]), out_rows=indices([])))
-
-    def lag(self, sequence: Sequence) -> int:
-        return self._cache.lag(sequence)
-
-    def catch_up(self, sequence: Sequence, most_tokens: int) -> int:
-        if (run := self._cache.catch_up_run(sequence, most_tokens, sequence.computed)) is None:
-            return 0
-        self._executor.forward(replace(self._batch([run]), out_rows=indices([])))
-        return len(run.tokens)
+                    self._prefill(run)
 
     def forget_page(self, group: int, page: int) -> None:
         self._states.forget_page(group, page)

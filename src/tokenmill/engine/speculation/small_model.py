@@ -1,6 +1,7 @@
 """Speculative decoding (arXiv:2211.17192) with a smaller model of the same vocabulary."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence as Items
 from dataclasses import replace
 
@@ -34,7 +35,31 @@ def likeliest_tokens(executor: Executor, batch: Batch, count: int, below: int) -
     return guesses
 
 
-class SmallModelDrafter(Drafter):
+class CachingDrafter(Drafter):
+    """A model with a KV cache of its own, which must read a sequence before it can guess."""
+
+    _executor: Executor
+    _cache: DraftKVCache
+
+    def lag(self, sequence: Sequence) -> int:
+        return self._cache.lag(sequence)
+
+    def catch_up(self, sequence: Sequence, most_tokens: int) -> int:
+        if (run := self._cache.catch_up_run(sequence, most_tokens, sequence.computed)) is None:
+            return 0
+        self._prefill(run)
+        return len(run.tokens)
+
+    def _prefill(self, run: Run) -> None:
+        """Store the run's keys and values, and compute no logits."""
+        self._executor.forward(replace(self._batch([run]), out_rows=indices([])))
+
+    @abstractmethod
+    def _batch(self, runs: Items[Run]) -> Batch:
+        """The model's input for the runs."""
+
+
+class SmallModelDrafter(CachingDrafter):
     def __init__(
         self, executor: Executor, plan: ModelPlan, target: ModelPlan, limits: SchedulerLimits
     ) -> None:
@@ -54,13 +79,7 @@ class SmallModelDrafter(Drafter):
 
     def lag(self, sequence: Sequence) -> int:
         fits = sequence.computed < self._plan.context_window
-        return self._cache.lag(sequence) if fits else 0
-
-    def catch_up(self, sequence: Sequence, most_tokens: int) -> int:
-        if (run := self._cache.catch_up_run(sequence, most_tokens, sequence.computed)) is None:
-            return 0
-        self._executor.forward(replace(self._batch([run]), out_rows=indices([])))
-        return len(run.tokens)
+        return super().lag(sequence) if fits else 0
 
     def _batch(self, runs: Items[Run]) -> Batch:
         # What it cannot embed, such as the rows of an image, becomes token 0.

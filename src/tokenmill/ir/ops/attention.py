@@ -12,6 +12,7 @@ from tokenmill.ir.state import KeysAndValues, StateGroup, StateKind
 from tokenmill.ir.weights import WeightSpecs
 
 MOST_SINKS = 256
+"""The CPU kernel reads the sink tokens of a window as one segment of attention."""
 
 MaskKind = Literal[
     "causal", "bidirectional", "cross", "chunk", "spans", "windows", "tree", "indices"
@@ -116,6 +117,7 @@ class Attention(Op):
         heads, rest = divmod(self.queries.width, style.head_size)
         self.require(not rest and heads % self.kv_heads == 0, "the queries do not fit the KV heads")
         self.require(len(style.slopes) in (0, heads), f"{heads} heads need as many slopes")
+        self.require(style.sinks <= MOST_SINKS, f"a window has at most {MOST_SINKS} sink tokens")
         self.require_vector(weights, style.sink_logits, heads)
         if bias := style.distance_bias:
             buckets, rest = divmod(weights[bias.weight].rows, heads)

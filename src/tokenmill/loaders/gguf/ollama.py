@@ -8,6 +8,7 @@ from typing import Any
 from tokenmill.loaders.arrays import ArrayCatalog, StoredArray
 from tokenmill.loaders.files import damaged
 from tokenmill.loaders.gguf.header import Metadata
+from tokenmill.loaders.gguf.vocabulary import TEMPLATE_KEY
 
 # From Ollama's keys to llama.cpp's, both without the architecture's prefix.
 _KEYS = {
@@ -32,7 +33,6 @@ _OTHER_MODELS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 _ARCHITECTURE = "general.architecture"
 _TOKENIZER_MODEL = "tokenizer.ggml.model"
 _CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
-_TEMPLATE = "tokenizer.chat_template"
 # Only Ollama writes these keys of Gemma 3: the first for its 1B model, the second for the others.
 _GEMMA3_MARKS = ("gemma3.rope.global.freq_base", "gemma3.vision.block_count")
 # Ollama keeps Gemma 3's format in a Go template, outside the file.
@@ -112,7 +112,7 @@ def _tokenizer_keys(metadata: Metadata, architecture: str) -> dict[str, Any]:
     if architecture == "gemma4" and metadata.values.get(_TOKENIZER_MODEL) == "llama":
         values[_TOKENIZER_MODEL] = "gemma4"  # It has merges, and its scores mean nothing.
     if architecture == "gemma3" and any(key in metadata.values for key in _GEMMA3_MARKS):
-        values[_TEMPLATE] = metadata.values.get(_TEMPLATE) or _GEMMA3_TEMPLATE
+        values[TEMPLATE_KEY] = metadata.values.get(TEMPLATE_KEY) or _GEMMA3_TEMPLATE
     letters = metadata.values.get(_CHARACTER_MAP)
     if isinstance(letters, list) and letters and isinstance(letters[0], str):
         try:

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.contracts.pictures import CLIP_COLOURS
 from tokenmill.loaders.arrays import ArrayCatalog
 from tokenmill.loaders.checkpoint import Checkpoint, Vocabulary
 from tokenmill.loaders.files import read_json
@@ -25,10 +26,6 @@ _RENAMED = {
     "sliding_window_size": "sliding_window",
 }
 _POSITION_TABLE = re.compile(r"(transformer\.wpe|embeddings\.position_embeddings)\.(q_)?weight")
-_CLIP_COLOURS = {
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
-}
 _PHI3_CROPS = 4
 _REMEDY = "Make it again with a current `mlc_llm gen_config`, or use the model's safetensors."
 
@@ -121,8 +118,8 @@ def _image_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(tower := config.get("vision_config"), dict):
         return {}
     if config["model_type"] == "phi3_v":
-        return _CLIP_COLOURS | {"num_crops": _PHI3_CROPS}
-    return _CLIP_COLOURS | {"size": {"shortest_edge": tower.get("image_size")}}
+        return CLIP_COLOURS | {"num_crops": _PHI3_CROPS}
+    return CLIP_COLOURS | {"size": {"shortest_edge": tower.get("image_size")}}
 
 
 def _vocabulary(folder: Path, template: object, rows: Any) -> Vocabulary:

@@ -6,6 +6,16 @@ from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, DecoderOptions
 from tokenmill.models.family import Family
 
+GPT2_KEYS = {
+    "hidden_size": "n_embd",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+    "intermediate_size": "n_inner",
+    "hidden_act": "activation_function",
+    "rms_norm_eps": "layer_norm_epsilon",
+}
+"""From Llama's config keys to GPT-2's, which GPT-J took over."""
 _NAMES = {
     "model.embed_tokens": "wte",
     "model.embed_positions": "wpe",
@@ -24,15 +34,7 @@ class Gpt2(Decoder):
     def read_config(self, config: Config) -> Config:
         config.refuse("scale_attn_by_inverse_layer_idx", unless=False)
         config.refuse("scale_attn_weights", unless=True)
-        config = config.with_aliases(
-            hidden_size="n_embd",
-            num_hidden_layers="n_layer",
-            num_attention_heads="n_head",
-            max_position_embeddings="n_positions",
-            intermediate_size="n_inner",
-            hidden_act="activation_function",
-            rms_norm_eps="layer_norm_epsilon",
-        )
+        config = config.with_aliases(**GPT2_KEYS)
         return config.with_defaults(
             intermediate_size=4 * config.size("hidden_size"),
             hidden_act="gelu_new",

@@ -3,6 +3,7 @@
 from tokenmill.ir.naming import Naming
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder, DecoderOptions
+from tokenmill.models.families.gpt2 import GPT2_KEYS
 from tokenmill.models.family import Family
 from tokenmill.models.layers import head_size_of
 
@@ -40,15 +41,7 @@ class GptJ(Decoder):
 
 def with_llama_keys(config: Config) -> Config:
     """For GPT-J's config, and that of the first Phi checkpoints, which took over its keys."""
-    config = config.with_aliases(
-        hidden_size="n_embd",
-        num_hidden_layers="n_layer",
-        num_attention_heads="n_head",
-        intermediate_size="n_inner",
-        max_position_embeddings="n_positions",
-        hidden_act="activation_function",
-        rms_norm_eps="layer_norm_epsilon",
-    )
+    config = config.with_aliases(**GPT2_KEYS)
     hidden = config.size("hidden_size")
     head_size = head_size_of(config, hidden, config.size("num_attention_heads"))
     return config.with_defaults(

@@ -4,12 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.contracts.layouts import ProjectorHeader, ProjectorLayout
-from tokenmill.contracts.pictures import Piece
+from tokenmill.contracts.pictures import CLIP_COLOURS, Piece
 from tokenmill.ir.plan import ImageInput, ModelPlan
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family
 from tokenmill.models.image_processor import (
-    CLIP_COLOURS,
     ImageProcessor,
     with_class_row,
     with_longest_side,

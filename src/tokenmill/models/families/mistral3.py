@@ -18,13 +18,13 @@ from tokenmill.contracts.layouts import (
     ProjectorLayout,
     TowerTensor,
 )
-from tokenmill.contracts.pictures import Piece
+from tokenmill.contracts.pictures import CLIP_COLOURS, Piece
 from tokenmill.ir.ops import Value
 from tokenmill.ir.ops.output_rows import OutputRows
 from tokenmill.ir.plan import ImageInput, ModelPlan
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family, family_of
-from tokenmill.models.image_processor import CLIP_COLOURS, ImageProcessor
+from tokenmill.models.image_processor import ImageProcessor
 from tokenmill.models.layers import Model, NormStyle, read_activation
 from tokenmill.models.text_part import TEXT_ALIASES
 from tokenmill.models.vision import TowerOptions, VisionTower, sees_images, without_tower

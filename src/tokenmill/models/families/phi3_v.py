@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tokenmill.contracts.pictures import Piece, Tile
+from tokenmill.contracts.pictures import CLIP_COLOURS, Piece, Tile
 from tokenmill.contracts.prompt import EncoderInput
 from tokenmill.ir.arrays import F32, I32
 from tokenmill.ir.ops import Program, Value
@@ -19,7 +19,6 @@ from tokenmill.models.families.phi3 import Phi3
 from tokenmill.models.family import Family
 from tokenmill.models.image_processor import (
     BILINEAR,
-    CLIP_COLOURS,
     ImageProcessor,
     Pixels,
     content_of,

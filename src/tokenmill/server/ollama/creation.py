@@ -12,11 +12,11 @@ from tokenmill.loaders.gguf.parts import gguf_models, part_names
 from tokenmill.loaders.gguf.projector import is_projector
 from tokenmill.loaders.huggingface.safetensors_files import ADAPTER_FILES, is_adapter
 from tokenmill.loaders.sources import created
+from tokenmill.quant.recipes import QUANTIZATIONS
 from tokenmill.server.ollama import uploads
 from tokenmill.server.ollama.schema import CreateBody
 from tokenmill.system.progress import OnProgress
 
-_QUANTIZATIONS = ("q4", "q5", "q6", "q8")
 _PROJECTOR_FILE = "mmproj.gguf"
 
 
@@ -44,7 +44,7 @@ def settings_of(name: str, body: CreateBody) -> Settings:
     )
     if asked := body.get("quantize") or body.get("quantization"):
         settings.fields["quantization"] = recipe = asked.lower().partition("_")[0]
-        if recipe not in _QUANTIZATIONS:
+        if recipe not in QUANTIZATIONS:
             raise BadRequestError.at("quantize", " must be of 4, 5, 6 or 8 bits, such as q4_K_M.")
         settings.notes.append(f"For {asked}, the model is quantized to {recipe} as it loads.")
     if body.get("renderer") or body.get("parser"):

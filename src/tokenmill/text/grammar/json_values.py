@@ -14,7 +14,7 @@ from tokenmill.text.grammar.lark import Lark, either, literal
 from tokenmill.text.grammar.patterns import search_terminal
 from tokenmill.text.grammar.schema_faults import is_satisfiable
 from tokenmill.text.grammar.schema_parts import (
-    Entangled,
+    TooComplexError,
     alternatives,
     bounds,
     item_schemas,
@@ -67,7 +67,7 @@ class JsonValues:
         try:
             if (rule := self._value([self._root])) is not None:
                 return rule
-        except (Entangled, RecursionError) as cause:
+        except (TooComplexError, RecursionError) as cause:
             logger.warning("A tool's arguments must keep the order of its schema: %s", cause)
         return self.lark.json(self._root)
 
@@ -99,7 +99,7 @@ class JsonValues:
             self.lark.define(name, either(options))
             return name
         if key in self._reused:
-            raise Entangled("a recursive part of it allows no value.")
+            raise TooComplexError("a recursive part of it allows no value.")
         self._rules[key] = None
         return None
 
@@ -107,7 +107,7 @@ class JsonValues:
         for parts in alternatives(self._root, schemas):
             self._alternatives += 1
             if self._alternatives > _MOST_ALTERNATIVES:
-                raise Entangled("it has too many alternatives.")
+                raise TooComplexError("it has too many alternatives.")
             for kind in kinds_of(parts):
                 if kind in ("object", "array"):
                     option = self._object(parts) if kind == "object" else self._array(parts)
@@ -157,7 +157,7 @@ class JsonValues:
         keys: dict[str | None, str] = {}
         for pattern in patterns:
             if (text := search_terminal(pattern)) is None:
-                raise Entangled(f"the pattern {pattern} has an anchor within it.")
+                raise TooComplexError(f"the pattern {pattern} has an anchor within it.")
             keys[pattern] = self.key_of(text)
         if keys:
             keys[None] = f"{self.key_of('/.*/')} & ~{either(keys.values())}"

@@ -30,7 +30,7 @@ _KIND_OF = {
 _ENDLESS = 2**30
 
 
-class Entangled(Exception):
+class TooComplexError(Exception):
     """Only llguidance's own compiler can follow the schema."""
 
 
@@ -60,12 +60,14 @@ def _flatten(root: Schema, schemas: Sequence[object]) -> list[Schema] | None:
         if isinstance(schema, dict) and id(schema) not in parts:
             for keyword, value in schema.items():
                 if is_malformed(keyword, value):
-                    raise Entangled(f"the value of {keyword} is not valid.")
+                    raise TooComplexError(f"the value of {keyword} is not valid.")
             parts[id(schema)] = schema
             waiting += schema.get("allOf", ())
             if "$ref" in schema:
                 if (target := resolve(root, schema)) is None:
-                    raise Entangled(f"the reference {schema['$ref']} is not a path within it.")
+                    raise TooComplexError(
+                        f"the reference {schema['$ref']} is not a path within it."
+                    )
                 waiting.append(target)
     return list(parts.values())
 

@@ -6,7 +6,12 @@ from typing import Any
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.contracts.reply_form import Tool
 from tokenmill.text.grammar.patterns import search_terminal
-from tokenmill.text.grammar.schema_parts import Entangled, alternatives, kinds_of, scalar_schema
+from tokenmill.text.grammar.schema_parts import (
+    TooComplexError,
+    alternatives,
+    kinds_of,
+    scalar_schema,
+)
 from tokenmill.text.grammar.schema_walk import Schema
 
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -38,9 +43,9 @@ class Arguments:
         try:
             for count, parts in enumerate(alternatives(self.root, schemas)):
                 if count == _MOST_BRANCHES:
-                    raise Entangled("it has too many alternatives.")
+                    raise TooComplexError("it has too many alternatives.")
                 yield parts
-        except Entangled as cause:
+        except TooComplexError as cause:
             raise self.unenforceable(cause) from None
 
     def unenforceable(self, cause: object) -> BadRequestError:

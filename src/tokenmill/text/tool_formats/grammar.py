@@ -9,7 +9,7 @@ from tokenmill.text.grammar.json_values import JsonValues, json_value
 from tokenmill.text.grammar.lark import ANY_TEXT, either, literal
 from tokenmill.text.grammar.patterns import search_terminal
 from tokenmill.text.grammar.schema_faults import is_satisfiable
-from tokenmill.text.grammar.schema_parts import Entangled, bounds, property_schemas
+from tokenmill.text.grammar.schema_parts import TooComplexError, bounds, property_schemas
 from tokenmill.text.grammar.schema_walk import Schema
 from tokenmill.text.marker_patterns import KEY, KEY_REGEX, marker_of
 from tokenmill.text.tool_formats.arguments import (
@@ -57,7 +57,7 @@ class _Keywords(JsonValues):
     def whole(self) -> str:
         try:
             layouts = [rule for parts in self._arguments.layouts if (rule := self._layout(parts))]
-        except (Entangled, RecursionError) as cause:
+        except (TooComplexError, RecursionError) as cause:
             raise self._arguments.unenforceable(cause) from None
         if not layouts:
             raise self._arguments.unenforceable("no arguments fit it.")

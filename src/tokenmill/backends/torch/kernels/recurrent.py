@@ -18,6 +18,8 @@ from tokenmill.ir.ops.recurrence import Recurrence
 _CHANNELS = 256
 _VALUE_LANES = 16
 _ROWS_AT_ONCE = 8
+# Each kernel lists these by name: Triton compiles a variant for the values within a tuple, even
+# if `do_not_specialize` names the tuple.
 _FROM_THE_BATCH = [
     *("row_starts", "past_lens", "table", "reads", "writes", "write_starts"),
     *("table_stride", "group"),
