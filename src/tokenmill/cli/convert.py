@@ -1,7 +1,5 @@
 """`tokenmill convert`"""
 
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -71,6 +69,7 @@ def write_converted(
     from tokenmill.backends.cpu.backend import CpuBackend
     from tokenmill.loading.checkpoints import find_recipe, open_model
     from tokenmill.quant.recipes import OWN_RECIPES
+    from tokenmill.system.processes import unwind_on_sigterm
     from tokenmill.workbench import conversion
     from tokenmill.workbench.calibration import calibrate
     from tokenmill.workbench.texts import read_corpus
@@ -84,8 +83,7 @@ def write_converted(
     text = None if calibration is None else read_corpus(calibration)
     opened = open_model(model, quantization, with_tower=True, mmproj=mmproj, adapter=adapter)
     layout = conversion.choose_layout(opened)
-    # As an exception, it removes the partial file.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    unwind_on_sigterm()
     output.parent.mkdir(parents=True, exist_ok=True)
     if text is not None:
         opened.weights.importance = calibrate(opened, text, backend)

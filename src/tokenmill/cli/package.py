@@ -1,7 +1,5 @@
 """`tokenmill package`"""
 
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
@@ -67,6 +65,7 @@ def package(
       tokenmill package HuggingFaceTB/SmolLM2-360M-Instruct --target web -q q4 -o site
     """
     from tokenmill.loading.options import LoadOptions
+    from tokenmill.system.processes import unwind_on_sigterm
     from tokenmill.workbench.packaging.folder import replaceable_files
     from tokenmill.workbench.packaging.mlc_config import read_package_config
     from tokenmill.workbench.packaging.model import open_for_packaging
@@ -96,8 +95,7 @@ def package(
         open_for_packaging(LoadOptions(config=job.config, **model_flags), target, job.name)
         for job in jobs
     ]
-    # As an exception, it removes the partial files.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    unwind_on_sigterm()
     for job, opened in zip(jobs, models, strict=True):
         size = write_package(opened, target, job.output, force)
         print(f"Wrote {job.output}, {readable_size(size)}.")

@@ -51,7 +51,7 @@ async def _require_owner(request: Request) -> None:
 router = APIRouter(prefix="/admin", include_in_schema=False, dependencies=[Depends(_require_owner)])
 
 
-class Wanted(TypedDict, total=False):
+class RequestedModel(TypedDict, total=False):
     model: Required[str]
     """As the user typed it."""
     folder: Required[str]
@@ -75,7 +75,8 @@ async def about(request: Request) -> Response:
 @router.post("/match")
 async def match(request: Request) -> Response:
     """The served model that a command means, and the flags in which it differs from the command."""
-    wanted, models = validate(Wanted, await read_object(request)), service_of(request).models
+    wanted = validate(RequestedModel, await read_object(request))
+    models = service_of(request).models
     served = await _served_name(models, wanted)
     changes = await _changes(models, served, wanted)
     if models.follows_disk and (served is None or changes):
@@ -95,7 +96,7 @@ async def match(request: Request) -> Response:
     )
 
 
-async def _served_name(models: ModelRegistry, wanted: Wanted) -> ServedName | None:
+async def _served_name(models: ModelRegistry, wanted: RequestedModel) -> ServedName | None:
     """A path means those files, even where a served model has the same text as its name."""
     name = wanted["model"]
     try:
@@ -132,7 +133,9 @@ def _with_same_files(
     return None
 
 
-async def _changes(models: ModelRegistry, served: ServedName | None, wanted: Wanted) -> list[str]:
+async def _changes(
+    models: ModelRegistry, served: ServedName | None, wanted: RequestedModel
+) -> list[str]:
     """How the served model differs from the one that the command would read from the disk now."""
 
     def compare(name: str, entry: ModelEntry) -> list[str]:
@@ -168,7 +171,7 @@ def _own_settings(entry: ModelEntry) -> set[str]:
     return {name for name, value in entry if name in _REPLY_SETTINGS and value}
 
 
-def _differences(entry: ModelEntry, wanted: Wanted) -> list[str]:
+def _differences(entry: ModelEntry, wanted: RequestedModel) -> list[str]:
     declared = {**options_of(EngineConfig), **options_of(ModelOptions)}
     own = vars(entry.engine) | {name: getattr(entry, name) for name in options_of(ModelOptions)}
     flags = [

@@ -79,6 +79,11 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
+def unwind_on_sigterm() -> None:
+    """Makes SIGTERM raise SystemExit, so that a writer removes its partial files."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
 def ask_to_end(process: "subprocess.Popen[Any]") -> None:
     """For a child that runs `terminate_at_end_of_input`. Windows has no signal to catch."""
     if sys.platform == "win32":

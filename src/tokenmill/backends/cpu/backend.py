@@ -23,6 +23,7 @@ from tokenmill.system import host, variables
 logger = logging.getLogger(__name__)
 
 _MAX_THREADS = 1024
+_PROBE_REPEATS = 5
 _PROBE_MIB = 1024
 # Engines that ask for the same threads take turns on one pool, instead of fighting for cores.
 # The key holds the process id because a forked child inherits no threads.
@@ -104,14 +105,14 @@ class CpuBackend:
                 "Try a lower max_total_sequence_length or prefill_chunk_size."
             ) from None
 
-    def measure_bandwidth(self, repeats: int = 5) -> float:
+    def measure_bandwidth(self) -> float:
         """The most bytes a second that these threads read from memory."""
         device = self._device()
         size = max(1, min(_PROBE_MIB, self.available_memory() // 4 >> 20)) << 20
         data = allocate(size, host.memory_nodes(self.threads))
         data.fill(1)
         seconds = []
-        for _ in range(repeats):
+        for _ in range(_PROBE_REPEATS):
             start = time.perf_counter()
             device.read_memory(data)
             seconds.append(time.perf_counter() - start)

@@ -80,7 +80,7 @@ class Page(BaseModel, Generic[Item]):
     has_more: bool
 
 
-class _Holdings:
+class _CallerFiles:
     """The files and jobs of a request's caller. The methods block."""
 
     def __init__(self, request: Request) -> None:
@@ -116,7 +116,7 @@ class _Holdings:
 @router.post("/v1/files", **described(None, FileObject))
 async def upload_file(request: Request) -> Response:
     """Store a batch file. The body is a form with `file`, and `purpose` set to `batch`."""
-    own, file_id = _Holdings(request), new_id("file-")
+    own, file_id = _CallerFiles(request), new_id("file-")
     with _storing():
         if len(await asyncio.to_thread(own.account.file_ids)) >= MOST_FILES:
             message = f"This key has {MOST_FILES} files, which is the limit. Delete some."
@@ -136,7 +136,7 @@ async def upload_file(request: Request) -> Response:
 @router.get("/v1/files", **described(None, Page[FileObject]))
 async def list_files(request: Request) -> Response:
     """List the caller's files."""
-    own, query = _Holdings(request), validate(ListQuery, request.query_params)
+    own, query = _CallerFiles(request), validate(ListQuery, request.query_params)
 
     def find(file_id: str) -> FileObject | None:
         file = own.find_file(file_id)
@@ -149,13 +149,13 @@ async def list_files(request: Request) -> Response:
 @router.get("/v1/files/{file_id}", **described(None, FileObject))
 async def retrieve_file(request: Request, file_id: str) -> Response:
     """Describe a file."""
-    return json_response(await asyncio.to_thread(_Holdings(request).file, file_id))
+    return json_response(await asyncio.to_thread(_CallerFiles(request).file, file_id))
 
 
 @router.get("/v1/files/{file_id}/content", response_class=FileResponse)
 async def download_file(request: Request, file_id: str) -> Response:
     """Download a file."""
-    own = _Holdings(request)
+    own = _CallerFiles(request)
     await asyncio.to_thread(own.file, file_id)
     # A browser must never show a caller's content as a page of this origin.
     headers = {"x-content-type-options": "nosniff", "content-disposition": "attachment"}
@@ -166,7 +166,7 @@ async def download_file(request: Request, file_id: str) -> Response:
 @router.delete("/v1/files/{file_id}", **described(None, Json))
 async def delete_file(request: Request, file_id: str) -> Response:
     """Delete a file."""
-    own = _Holdings(request)
+    own = _CallerFiles(request)
     await asyncio.to_thread(own.file, file_id)
     await asyncio.to_thread(own.account.remove_file, file_id)
     return json_response({"id": file_id, "object": "file", "deleted": True})
@@ -175,7 +175,7 @@ async def delete_file(request: Request, file_id: str) -> Response:
 @router.post("/v1/batches", **described(BatchBody, BatchObject))
 async def create_batch(request: Request) -> Response:
     """Start a batch job on an uploaded file. Its rows run at the lowest priority."""
-    own, models = _Holdings(request), service_of(request).models
+    own, models = _CallerFiles(request), service_of(request).models
     fields, ignored = split_known(await read_object(request), BatchBody.__annotations__)
     body = validate(BatchBody, fields)
     if (endpoint := canonical_url(body["endpoint"])) not in ROUTES:
@@ -213,7 +213,7 @@ async def create_batch(request: Request) -> Response:
 @router.get("/v1/batches", **described(None, Page[BatchObject]))
 async def list_batches(request: Request) -> Response:
     """List the caller's batch jobs."""
-    own, query = _Holdings(request), validate(ListQuery, request.query_params)
+    own, query = _CallerFiles(request), validate(ListQuery, request.query_params)
 
     def find(job_id: str) -> BatchObject | None:
         return None if (job := own.find_job(job_id)) is None else job.batch
@@ -224,7 +224,7 @@ async def list_batches(request: Request) -> Response:
 @router.get("/v1/batches/{batch_id}", **described(None, BatchObject))
 async def retrieve_batch(request: Request, batch_id: str) -> Response:
     """Return the state and the progress of a batch job."""
-    job = await asyncio.to_thread(_Holdings(request).job, batch_id)
+    job = await asyncio.to_thread(_CallerFiles(request).job, batch_id)
     if job.ending is None and (missing := missing_models(service_of(request).models, job)):
         message = f"The job waits until a server has the model {missing[0]} again."
         job.batch.errors = BatchErrors.of("model_not_found", message)
@@ -234,7 +234,7 @@ async def retrieve_batch(request: Request, batch_id: str) -> Response:
 @router.post("/v1/batches/{batch_id}/cancel", **described(None, BatchObject))
 async def cancel_batch(request: Request, batch_id: str) -> Response:
     """Cancel a batch job. Its results so far become its output file."""
-    own = _Holdings(request)
+    own = _CallerFiles(request)
     job = await asyncio.to_thread(own.job, batch_id)
     if job.ending not in (None, "cancelled"):
         message = f"The job has {job.ending}, and cannot be cancelled."

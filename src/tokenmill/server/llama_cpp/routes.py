@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from tokenmill.api.openai import results
 from tokenmill.api.openai import to_request as from_openai
-from tokenmill.api.openai.endpoints import CHAT, RERANK
+from tokenmill.api.openai.endpoints import CHAT, EMBEDDINGS, RERANK
 from tokenmill.frontend.events import Logprobs, Vectors
 from tokenmill.frontend.request import Completions
 from tokenmill.frontend.validation import validate
@@ -99,36 +99,16 @@ async def apply_template(request: Request) -> Response:
 )
 async def embed(request: Request) -> Response:
     """Return an embedding for each text."""
-    given = await read_object(request)
-    model = service_of(request).model(given.get("model"))
-    field = "input" if "input" in given else "content"
-    rename(given, {"input": "content"})
-    fields, ignored = await off_loop(
-        request, split_known, given, schema.LlamaCppEmbeddingBody.__annotations__
-    )
-    body, ours = await openai_routes.translate(
-        request,
-        schema.LlamaCppEmbeddingBody,
-        lambda body: from_openai.embed_request({"input": body["content"]}),
-        fields,
-    )
-    ours = replace(ours, truncate=model.truncates(None, is_usual=False), raw_vectors=True)
-    note(request, id=ours.id)
-    events = await model.reply(
-        ours, lambda path: (field, *path[1:]) if path[0] == "input" else path
-    )
-    (vectors,) = (event for event in events if isinstance(event, Vectors))
-    norm = 2 if body.get("embd_normalize") is None else body["embd_normalize"]
-    headers = report_ignored(request, ignored)
-    return await write_reply(reply_size(events), partial(embeddings_of, vectors, norm), headers)
+    return await _embed(request, await read_object(request))
 
 
 @router.post("/embeddings", include_in_schema=False)
 async def embed_either_form(request: Request) -> Response:
     """Answer like /embedding, or like /v1/embeddings if the body has OpenAI's `input`."""
-    if await _has_field(request, "input"):
-        return await openai_routes.create_embeddings(request)
-    return await embed(request)
+    given = await read_object(request)
+    if "input" in given:
+        return await openai_routes.pool(request, EMBEDDINGS, given)
+    return await _embed(request, given)
 
 
 @router.post("/reranking", include_in_schema=False)
@@ -136,9 +116,9 @@ async def embed_either_form(request: Request) -> Response:
 @router.post("/rerank", **described(RERANK.body, results.Ranking))
 async def rerank_either_form(request: Request) -> Response:
     """Rerank like /v1/rerank. With `texts` in place of `documents`, return a list of scores."""
-    if not await _has_field(request, "texts"):
-        return await openai_routes.rerank(request)
     given = await read_object(request)
+    if "texts" not in given:
+        return await openai_routes.pool(request, RERANK, given)
     model = service_of(request).model(given.get("model"))
     fields, ignored = await off_loop(
         request, split_known, given, schema.TextsRerankBody.__annotations__
@@ -181,8 +161,28 @@ async def props(request: Request, model: str | None = None) -> Response:
     return json_response(result)
 
 
-async def _has_field(request: Request, name: str) -> bool:
-    return name in await read_object(request)
+async def _embed(request: Request, given: Json) -> Response:
+    model = service_of(request).model(given.get("model"))
+    field = "input" if "input" in given else "content"
+    rename(given, {"input": "content"})
+    fields, ignored = await off_loop(
+        request, split_known, given, schema.LlamaCppEmbeddingBody.__annotations__
+    )
+    body, ours = await openai_routes.translate(
+        request,
+        schema.LlamaCppEmbeddingBody,
+        lambda body: from_openai.embed_request({"input": body["content"]}),
+        fields,
+    )
+    ours = replace(ours, truncate=model.truncates(None, is_usual=False), raw_vectors=True)
+    note(request, id=ours.id)
+    events = await model.reply(
+        ours, lambda path: (field, *path[1:]) if path[0] == "input" else path
+    )
+    (vectors,) = (event for event in events if isinstance(event, Vectors))
+    norm = 2 if body.get("embd_normalize") is None else body["embd_normalize"]
+    headers = report_ignored(request, ignored)
+    return await write_reply(reply_size(events), partial(embeddings_of, vectors, norm), headers)
 
 
 async def _read(request: Request, kind: type) -> tuple[ServedModel, Any, list[str]]:

@@ -54,7 +54,7 @@ router = APIRouter(prefix="/api", tags=["Ollama"])
 _UNSUPPORTED: dict[str, object] = {"_debug_render_only": False}
 
 
-class _Exchange:
+class _OllamaRequest:
     """One HTTP request with its validated body and its model."""
 
     def __init__(self, request: Request, body: Any, ignored: list[str]) -> None:
@@ -71,7 +71,7 @@ class _Exchange:
             self.ignored.append("keep_alive")
 
     @classmethod
-    async def read(cls, request: Request, kind: type) -> "_Exchange":
+    async def read(cls, request: Request, kind: type) -> "_OllamaRequest":
         def parse(given: Json) -> tuple[Any, list[str]]:
             given = in_lower_case(given)
             refuse_unsupported(given, _UNSUPPORTED)
@@ -91,100 +91,100 @@ class _Exchange:
 @router.post("/chat", **described(OllamaChatBody, Json))
 async def ollama_chat(request: Request) -> Response:
     """Answer a conversation. A request without messages only loads or unloads the model."""
-    exchange = await _Exchange.read(request, OllamaChatBody)
-    writer = RecordWriter(exchange.model_name, is_chat=True)
-    if not exchange.body.get("messages"):
-        return await _load_or_unload(exchange, writer)
-    return await _generate(exchange, writer, await off_loop(request, chat_input, exchange.body))
+    incoming = await _OllamaRequest.read(request, OllamaChatBody)
+    writer = RecordWriter(incoming.model_name, is_chat=True)
+    if not incoming.body.get("messages"):
+        return await _load_or_unload(incoming, writer)
+    return await _generate(incoming, writer, await off_loop(request, chat_input, incoming.body))
 
 
 @router.post("/generate", **described(GenerateBody, Json))
 async def ollama_generate(request: Request) -> Response:
     """Answer a prompt. The chat template is applied unless `raw` is set or the model has none."""
-    exchange = await _Exchange.read(request, GenerateBody)
-    body, writer = exchange.body, RecordWriter(exchange.model_name, is_chat=False)
+    incoming = await _OllamaRequest.read(request, GenerateBody)
+    body, writer = incoming.body, RecordWriter(incoming.model_name, is_chat=False)
     if not any(map(body.get, ("prompt", "images", "suffix"))):
-        return await _load_or_unload(exchange, writer)
-    use = "complete" if body.get("raw") else (await exchange.model.describe()).use
+        return await _load_or_unload(incoming, writer)
+    use = "complete" if body.get("raw") else (await incoming.model.describe()).use
     given, ignored = await off_loop(request, generate_input, body, use)
-    exchange.ignored += ignored
-    return await _generate(exchange, writer, given, context_of(body, use))
+    incoming.ignored += ignored
+    return await _generate(incoming, writer, given, context_of(body, use))
 
 
 @router.post("/embed", **described(EmbedBody, Json))
 async def ollama_embed(request: Request) -> Response:
     """Return a normalized embedding for each text."""
-    exchange = await _Exchange.read(request, EmbedBody)
-    body = exchange.body
+    incoming = await _OllamaRequest.read(request, EmbedBody)
+    body = incoming.body
     if not body.get("input"):
-        await exchange.model.call("load")
-        return _pooled_response(exchange, embeddings=[])
+        await incoming.model.call("load")
+        return _pooled_response(incoming, embeddings=[])
     texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
-    ours = EmbedRequest(texts, dimensions=await _dimensions(exchange))
-    vectors = await _pool(exchange, ours, usually_truncates=True)
+    ours = EmbedRequest(texts, dimensions=await _dimensions(incoming))
+    vectors = await _pool(incoming, ours, usually_truncates=True)
     assert isinstance(vectors, Vectors)
     result = {
-        "model": exchange.model_name,
+        "model": incoming.model_name,
         "embeddings": map(_of_length_one, vectors.rows),
-        "total_duration": nanoseconds(exchange.seconds),
+        "total_duration": nanoseconds(incoming.seconds),
         "prompt_eval_count": vectors.prompt_tokens,
     }
-    headers = report_ignored(request, exchange.ignored)
+    headers = report_ignored(request, incoming.ignored)
     return await write_reply(reply_size([vectors]), lambda: result, headers)
 
 
 @router.post("/embeddings", **described(OldEmbedBody, Json))
 async def ollama_embeddings(request: Request) -> Response:
     """Return the embedding of one text as the model gives it. This is Ollama's older route."""
-    exchange = await _Exchange.read(request, OldEmbedBody)
-    if not exchange.body.get("prompt"):
-        await exchange.model.call("load")
-        return _pooled_response(exchange, embedding=[])
-    vectors = await _pool(exchange, EmbedRequest([exchange.body["prompt"]]))
+    incoming = await _OllamaRequest.read(request, OldEmbedBody)
+    if not incoming.body.get("prompt"):
+        await incoming.model.call("load")
+        return _pooled_response(incoming, embedding=[])
+    vectors = await _pool(incoming, EmbedRequest([incoming.body["prompt"]]))
     assert isinstance(vectors, Vectors)
-    return _pooled_response(exchange, embedding=vectors.rows[0].tolist())
+    return _pooled_response(incoming, embedding=vectors.rows[0].tolist())
 
 
 @router.post("/reranker", **described(PairBody, Json))
 async def score_pair(request: Request) -> Response:
     """Return a reranker's raw score for a query and one passage."""
-    exchange = await _Exchange.read(request, PairBody)
-    ours = RerankRequest(exchange.body["query"], [exchange.body["passage"]], raw_scores=True)
-    result = await _pool(exchange, ours)
+    incoming = await _OllamaRequest.read(request, PairBody)
+    ours = RerankRequest(incoming.body["query"], [incoming.body["passage"]], raw_scores=True)
+    result = await _pool(incoming, ours)
     assert isinstance(result, Scores)
-    return _pooled_response(exchange, score=float(result.scores[0, 0]))
+    return _pooled_response(incoming, score=float(result.scores[0, 0]))
 
 
-async def _load_or_unload(exchange: _Exchange, writer: RecordWriter) -> Response:
-    if exchange.model.idle_seconds == 0:
+async def _load_or_unload(incoming: _OllamaRequest, writer: RecordWriter) -> Response:
+    if incoming.model.idle_seconds == 0:
         writer.done_reason = "unload"
-        await exchange.service.models.unload(exchange.model.served_name.entry.name)
+        await incoming.service.models.unload(incoming.model.served_name.entry.name)
     else:
         writer.done_reason = "load"
-        await exchange.model.call("load")
-    headers = report_ignored(exchange.request, exchange.ignored)
-    return json_response(writer.last_record(exchange.seconds), headers)
+        await incoming.model.call("load")
+    headers = report_ignored(incoming.request, incoming.ignored)
+    return json_response(writer.last_record(incoming.seconds), headers)
 
 
 async def _generate(
-    exchange: _Exchange,
+    incoming: _OllamaRequest,
     writer: RecordWriter,
     given: Chat | Completions,
     context: list[int] | None = None,
 ) -> Response:
-    ours, ignored = await off_loop(exchange.request, to_request, exchange.body, given)
-    ours = replace(ours, context=context, drops_history=exchange.truncates(is_usual=True))
-    headers = report_ignored(exchange.request, exchange.ignored + ignored)
-    if exchange.body.get("stream") is False:
-        writer.add(events := await exchange.model.reply(ours, exchange.field_names))
-        record = _last_record(exchange, writer)
+    ours, ignored = await off_loop(incoming.request, to_request, incoming.body, given)
+    ours = replace(ours, context=context, drops_history=incoming.truncates(is_usual=True))
+    headers = report_ignored(incoming.request, incoming.ignored + ignored)
+    if incoming.body.get("stream") is False:
+        writer.add(events := await incoming.model.reply(ours, incoming.field_names))
+        record = _last_record(incoming, writer)
         return await offload_if_large(reply_size(events), json_response, record, headers)
-    stream = await exchange.model.stream(ours, exchange.field_names)
-    lines = _lines(exchange, stream, writer)
+    stream = await incoming.model.stream(ours, incoming.field_names)
+    lines = _lines(incoming, stream, writer)
     return EventStream(
-        with_failure(exchange.request, lines, lambda error: ndjson_line(ollama_body(error))),
+        with_failure(incoming.request, lines, lambda error: ndjson_line(ollama_body(error))),
         stream.aclose,
-        exchange.service.settings.keep_alive_seconds,
+        incoming.service.settings.keep_alive_seconds,
         headers,
         keep_alive=ndjson_line(writer.record()),
         media_type="application/x-ndjson",
@@ -192,7 +192,7 @@ async def _generate(
 
 
 async def _lines(
-    exchange: _Exchange, stream: ReplyStream, writer: RecordWriter
+    incoming: _OllamaRequest, stream: ReplyStream, writer: RecordWriter
 ) -> AsyncGenerator[str]:
     async for events in stream:
         writer.add(events)
@@ -200,32 +200,32 @@ async def _lines(
             yield ndjson_line(writer.record())
     if writer.has_calls:
         yield ndjson_line(writer.record(with_calls=True))
-    yield ndjson_line(_last_record(exchange, writer))
+    yield ndjson_line(_last_record(incoming, writer))
 
 
-def _last_record(exchange: _Exchange, writer: RecordWriter) -> Json:
-    note(exchange.request, finish=writer.done_reason)
-    return writer.last_record(exchange.seconds)
+def _last_record(incoming: _OllamaRequest, writer: RecordWriter) -> Json:
+    note(incoming.request, finish=writer.done_reason)
+    return writer.last_record(incoming.seconds)
 
 
-async def _dimensions(exchange: _Exchange) -> int | None:
+async def _dimensions(incoming: _OllamaRequest) -> int | None:
     """Ollama gives the whole vector for a number that is out of range."""
-    if not (asked := exchange.body.get("dimensions")):
+    if not (asked := incoming.body.get("dimensions")):
         return None
-    if 0 < asked <= ((await exchange.model.describe()).embedding_width or 0):
+    if 0 < asked <= ((await incoming.model.describe()).embedding_width or 0):
         return int(asked)
-    exchange.ignored.append("dimensions")
+    incoming.ignored.append("dimensions")
     return None
 
 
 async def _pool(
-    exchange: _Exchange, ours: EmbedRequest | RerankRequest, usually_truncates: bool = False
+    incoming: _OllamaRequest, ours: EmbedRequest | RerankRequest, usually_truncates: bool = False
 ) -> Event:
-    window, ignored = await off_loop(exchange.request, pooling_window, exchange.body)
-    exchange.ignored += ignored
-    ours = replace(ours, truncate=exchange.truncates(usually_truncates), context_window=window)
-    note(exchange.request, id=ours.id)
-    *_, result = await exchange.model.reply(ours, exchange.field_names)
+    window, ignored = await off_loop(incoming.request, pooling_window, incoming.body)
+    incoming.ignored += ignored
+    ours = replace(ours, truncate=incoming.truncates(usually_truncates), context_window=window)
+    note(incoming.request, id=ours.id)
+    *_, result = await incoming.model.reply(ours, incoming.field_names)
     return result
 
 
@@ -234,6 +234,6 @@ def _of_length_one(row: F32) -> list[float]:
     return list((wide / max(np.sqrt(np.square(wide).sum()), 1e-12)).tolist())
 
 
-def _pooled_response(exchange: _Exchange, **fields: object) -> Response:
-    headers = report_ignored(exchange.request, exchange.ignored)
-    return json_response({"model": exchange.model_name, **fields}, headers)
+def _pooled_response(incoming: _OllamaRequest, **fields: object) -> Response:
+    headers = report_ignored(incoming.request, incoming.ignored)
+    return json_response({"model": incoming.model_name, **fields}, headers)

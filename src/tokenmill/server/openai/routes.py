@@ -82,7 +82,7 @@ async def create_completion(request: Request) -> Response:
 @router.post("/v1/embeddings", tags=["OpenAI"], **described(EMBEDDINGS.body, results.Embeddings))
 async def create_embeddings(request: Request) -> Response:
     """Return an embedding for each text."""
-    return await _pool(request, EMBEDDINGS)
+    return await pool(request, EMBEDDINGS, await read_object(request))
 
 
 @router.post(
@@ -91,19 +91,19 @@ async def create_embeddings(request: Request) -> Response:
 @router.post("/v1/rerank", tags=["Cohere"], **described(RERANK.body, results.Ranking))
 async def rerank(request: Request) -> Response:
     """Order documents by how well they answer a query."""
-    return await _pool(request, RERANK)
+    return await pool(request, RERANK, await read_object(request))
 
 
 @router.post("/classify", tags=["vLLM"], **described(CLASSIFY.body, results.Classifications))
 async def classify(request: Request) -> Response:
     """Return the likeliest class of each text, or of each pair of texts."""
-    return await _pool(request, CLASSIFY)
+    return await pool(request, CLASSIFY, await read_object(request))
 
 
 @router.post("/pooling", tags=["vLLM"], **described(ENCODE.body, results.EncodedTexts))
 async def encode(request: Request) -> Response:
     """Return a vector, or a label with its scores, for each token of each text."""
-    return await _pool(request, ENCODE)
+    return await pool(request, ENCODE, await read_object(request))
 
 
 async def translate(
@@ -183,8 +183,8 @@ def _finish(request: Request, result: _Generated) -> None:
         result.usage.extra = None
 
 
-async def _pool(request: Request, endpoint: Endpoint[Any, None]) -> Response:
-    given = await read_object(request)
+async def pool(request: Request, endpoint: Endpoint[Any, None], given: Json) -> Response:
+    """Answers an endpoint that generates nothing. `given` is the parsed body."""
     model = service_of(request).model(given.get("model"))
     refuse_unsupported(given, _UNSUPPORTED_IN_POOLING)
     window = _take_window(given)
