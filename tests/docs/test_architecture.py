@@ -1,11 +1,11 @@
 """The pages for maintainers name only what the tree has."""
 
 import re
-import tomllib
 from functools import cache
 from pathlib import Path
 
 import pytest
+import tomllib
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "src" / "tokenmill"
