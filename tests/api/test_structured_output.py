@@ -186,6 +186,7 @@ def test_a_schema_is_refused_with_its_path_and_keyword(engine, schema, place):
     with pytest.raises(BadRequestError, match=re.escape(f"at {place}: ")) as caught:
         answer(engine, schema_format(schema))
     assert caught.value.param == "response_format.json_schema.schema"
+    assert "Unimplemented keys" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

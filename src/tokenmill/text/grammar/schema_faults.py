@@ -14,6 +14,8 @@ from tokenmill.text.grammar.library import LIMITS, explain, run_compiler
 from tokenmill.text.grammar.schema_rewrites import LARGEST_INTEGER
 from tokenmill.text.grammar.schema_walk import OPTIONS_KEY, Schema, children, walk
 
+NOT_SUPPORTED = "it is not supported."
+
 _SEARCH_SECONDS = 2.0
 _KEPT_SCALARS = 1024
 _SKELETON = ("properties", "$defs", "definitions", "anyOf", "allOf", "items", "prefixItems")
@@ -116,8 +118,10 @@ def _locate(schema: Schema, error: str, deadline: float | None) -> Fault:
     count = bisect.bisect_left(range(len(suspects)), True, key=fails_with)
     if count == 0:
         return Fault("#", None, error)
-    reason = _compile_error(_without(schema, set(suspects[count:])))
-    return Fault(*suspects[count - 1], reason or error)
+    reason = _compile_error(_without(schema, set(suspects[count:]))) or error
+    if reason.startswith("Unimplemented keys"):  # The library's list only repeats the keyword.
+        reason = NOT_SUPPORTED
+    return Fault(*suspects[count - 1], reason)
 
 
 def _suspects(schema: Schema) -> list[tuple[str, str]]:

@@ -4,6 +4,7 @@ import time
 
 from tokenmill.text.grammar.patterns import without_assertions
 from tokenmill.text.grammar.schema_faults import (
+    NOT_SUPPORTED,
     Fault,
     find_fault,
     pattern_error,
@@ -67,7 +68,7 @@ def _loosen_known_faults(schema: Schema) -> list[Fault]:
 
 def _known_fault(node: Schema, keyword: str) -> str | None:
     if keyword in _UNSUPPORTED:
-        return "it is not supported."
+        return NOT_SUPPORTED
     if is_malformed(keyword, node[keyword]):
         return "its value is not valid."
     if keyword == "pattern":
