@@ -5,7 +5,7 @@ import json
 
 from tokenmill.contracts.errors import BadRequestError, FieldPath
 
-# docs/server.md quotes this wording.
+# docs/http-api.md quotes this wording.
 UNREAD_FILE = "[A file is left out, since this model cannot read it.]"
 UNREAD_FILE_NAME = "tool_result.file"
 """Stands for it in x-tokenmill-ignored."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.text.messages import PARAGRAPH, Message, Turn
 
-# Mistral's templates refuse an assistant's turn without text. docs/server.md quotes this wording.
+# Mistral's templates refuse an assistant's turn without text. docs/http-api.md quotes this wording.
 _ASSISTANT_BRIDGE = "OK."
 _SIGN = "tokenmill-sign"
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning")

@@ -16,7 +16,7 @@ Turn = dict[str, Any]
 
 PARAGRAPH = "\n\n"
 _DEEPEST_ARGUMENTS = 100
-# docs/server.md quotes this wording.
+# docs/http-api.md quotes this wording.
 _UNSEEN_IMAGE = "[An image is left out, since this model cannot see images.]"
 # Stands in a turn's text where an image does. No message can guess it.
 IMAGE_MARK = f"<{secrets.token_hex(16)}>"
