@@ -54,8 +54,8 @@ def routes(settings: ServerSettings) -> Iterator[Route]:
     app = create_app(Service(LocalModels([], None), settings))
     private = [getattr(route, "endpoint", None) for route in owner_routes.router.routes]
     for route in iter_route_contexts(app.routes):
-        if route.path == app.openapi_url:
-            yield Route("Monitoring", "GET", route.path, "API key", "Return the OpenAPI document.")
+        if (path := route.path) and path == app.openapi_url:
+            yield Route("Monitoring", "GET", path, "API key", "Return the OpenAPI document.")
         elif route.endpoint not in private:
             yield _described(route)
 
