@@ -18,7 +18,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import tables
 from benchmarks.gpu import LLAMA_8B, MANY, Ours
-from benchmarks.tables import spread
 from tests.conformance.test_replay import DECODERS, steps_of
 from tests.support.families import FAMILIES
 from tests.support.graphs import CountingRecorder, launches_kernel, stubbed_kernels
@@ -138,10 +137,10 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    tables.header(f"A step of {MANY} sequences", "The host's ms", "The back end's part, ms")
+    tables.header(f"A step of {MANY} sequences", "The host's median ms", "The back end's part, ms")
     for kind, times in step_times(arguments.layers, arguments.steps).items():
         label = {"mixed": "Prefill and decoding", "decode": "Decoding only"}[kind]
-        tables.row(label, *(spread(column, 2) for column in 1000 * np.transpose(times)))
+        tables.row(label, *(f"{ms:.2f}" for ms in 1000 * np.median(times, axis=0)))
     if arguments.families is None:
         return
     by_host = ("Mixed, by the host", "Decode, by the host")

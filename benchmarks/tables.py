@@ -67,11 +67,15 @@ def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[f
 
 def at_least(target: float, values: Sequence[float]) -> str:
     """A target's cell, which says whether the median misses it."""
-    return f"at least {target:,g}" + ", missed" * (statistics.median(values) < target)
+    return _target(f"at least {target:,g}", statistics.median(values) >= target)
 
 
 def at_most(target: float, values: Sequence[float]) -> str:
-    return f"at most {target:,g}" + ", missed" * (statistics.median(values) > target)
+    return _target(f"at most {target:,g}", statistics.median(values) <= target)
+
+
+def _target(text: str, is_met: bool) -> str:
+    return text if is_met else f"{text}, missed"
 
 
 def headline(

@@ -10,6 +10,7 @@ import random
 import shlex
 import statistics
 import sys
+import tempfile
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -38,6 +39,7 @@ MODELS = {
 ENOUGH_OF_LIMIT = 0.9
 # After the first round, a peer's setting leaves a row if it is below this share of the peer's best.
 CLOSE_TO_BEST = 0.85
+LARGEST_KEPT_BYTES = 2 * 10**9
 
 Peers = dict[str, list[list[str]]]
 """Each peer's commands. An empty one stands for the llama.cpp that is built here."""
@@ -138,7 +140,8 @@ class Entrant:
     cached_prompt: list[int] = field(default_factory=list)
 
     def run_first_round(self, trial: Trial) -> None:
-        self.server.rates(self.generator, trial.streams, 16, 2)  # Warms it up.
+        # This warms it up. A recurrent model could not decode from all of the cached prompt.
+        self.server.rates(self.generator, trial.streams, 16, 0 if trial.has_one_prompt else 2)
         if trial.has_one_prompt:
             prefill, decode = trial.works
             self.cached_prompt, found = self.server.rates_of_one_prompt(
@@ -158,8 +161,18 @@ class Entrant:
                 rates.append(self.server.decode_rate(self.cached_prompt, work.output))
 
 
+@contextlib.contextmanager
+def our_server(setup: Setup) -> Iterator[Server]:
+    """The packed weights of a large file are not kept, since they would fill the disk."""
+    with tempfile.TemporaryDirectory(dir=llama_cpp.CACHE) as home:
+        is_large = setup.file.stat().st_size > LARGEST_KEPT_BYTES
+        variables = {"TOKENMILL_HOME": home} if is_large else {}
+        with tokenmill_server(setup, variables=variables) as server:
+            yield server
+
+
 def launches(setup: Setup, peers: Peers, settings: list[str]) -> Iterator[tuple[str, Launch]]:
-    yield OURS, partial(tokenmill_server, setup)
+    yield OURS, partial(our_server, setup)
     for name, commands in peers.items():
         for command in commands:
             program, *flags = command or [None]
