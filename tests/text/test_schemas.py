@@ -10,6 +10,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from tokenmill import BadRequestError
+from tokenmill.contracts.limits import MAX_GRAMMAR_CHARACTERS
+from tokenmill.text.grammar.answers import from_ebnf
 from tokenmill.text.grammar.json_values import json_value
 from tokenmill.text.grammar.lark import Lark
 from tokenmill.text.grammar.schema import prepare_parameters, prepare_schema
@@ -240,3 +242,23 @@ def test_a_slow_search_never_changes_what_is_enforced(monkeypatch):
         with pytest.raises(BadRequestError, match="takes too long"):
             prepare_schema(schema, ("format",), strict=False)
     assert prepare_schema(schema, ("format",), strict=False)["properties"]["unit"] == listed["unit"]
+
+
+# A scan that starts again at each character of these runs would hold the GIL for minutes.
+LONGEST_RUN = MAX_GRAMMAR_CHARACTERS - 100
+
+
+@pytest.mark.parametrize("grammar", ['root ::= "a"{ 1 , 2 } "b"{1, }', '  start: "a"'])
+def test_a_grammar_may_start_with_any_number_of_blank_lines(grammar):
+    source = from_ebnf("\n" * LONGEST_RUN + grammar, ("grammar",))
+    assert source.lstrip() == from_ebnf(grammar, ("grammar",)).lstrip()
+    assert not LLMatcher(BYTES, source, log_level=0).is_error()
+
+
+def test_a_long_unclosed_repetition_is_refused():
+    with pytest.raises(BadRequestError, match="line 1 has an unexpected '{'"):
+        from_ebnf('root ::= "a"{1,' + " " * LONGEST_RUN, ("grammar",))
+
+
+def test_a_long_pattern_of_unclosed_classes_is_dropped_from_a_schema_that_is_not_strict():
+    assert "text" in Language({"type": "string", "pattern": "[" * LONGEST_RUN})

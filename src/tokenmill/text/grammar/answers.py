@@ -12,7 +12,8 @@ from tokenmill.text.grammar.lark import Lark, either, literal
 from tokenmill.text.grammar.schema import prepare_schema
 from tokenmill.text.tokenizer import repair
 
-_LARK = re.compile(r"^\s*(%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
+# The indent excludes line breaks, or each line of a run of blank ones would scan all the rest.
+_LARK = re.compile(r"^[^\S\n]*(%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
 
 
 def from_schema(schema: Mapping[str, Any], path: FieldPath, strict: bool) -> str:

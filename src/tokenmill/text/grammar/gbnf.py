@@ -16,7 +16,7 @@ _TOKEN = re.compile(
     | (?P<name>[\w-]+)
     | "(?P<string>(?:\\.|[^"\\])*)"
     | \[(?P<set>(?:\\.|[^\]\\])*)\]
-    | (?P<operator>[()|*+?]|\{\s*\d+\s*(?:,\s*\d*\s*)?\})
+    | (?P<operator>[()|*+?]|\{\s*\d+\s*(?:,\s*(?:\d+\s*)?)?\})
     | (?P<any>\.)
     | (?P<unknown>.)""",
     re.VERBOSE,

@@ -8,7 +8,7 @@ from tokenmill.text.grammar.lark import ANY_TEXT, either
 
 _PIECE = re.compile(
     r"""\\k<\w+> | \\[1-9][0-9]* | \\.   # A back-reference, or any other escape
-    | \[ (?: \\. | [^\]\\] )* \]         # A class
+    | \[ (?: \\. | [^\]\\] )* \]?        # A class. An unclosed one is read once, to the end
     | \(\? <? [=!]                       # The start of a look-around
     | .""",
     re.VERBOSE | re.DOTALL,
