@@ -173,12 +173,11 @@ def test_ranks_on_two_hosts_and_a_cut_wire(smol_folder, smol_text, monkeypatch):
 
 def test_a_rank_with_another_model_is_refused(tiny, checkpoint_of, monkeypatch):
     monkeypatch.setenv("TOKENMILL_RANK_TOKEN", TOKEN)
-    with (
-        isolated(),
-        join([], TOKEN, "--model", checkpoint_of("qwen2")),
-        pytest.raises(ModelLoadError, match="differs from the leader in its model"),
-    ):
-        quiet_engine(tiny, tensor_parallel_address=LEADER, **TWO)
+    with isolated(), join([], TOKEN, "--model", checkpoint_of("qwen2")) as rank:
+        assert f"Waiting for the leader at {LEADER}" in rank.stderr.readline()
+        with pytest.raises(ModelLoadError, match="differs from the leader in its model"):
+            quiet_engine(tiny, tensor_parallel_address=LEADER, **TWO)
+        assert "Joined the leader" in rank.stderr.readline()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`tokenmill rank`"""
 
+import logging
 from typing import Annotated
 
 from typer import Argument, Option
@@ -35,4 +36,5 @@ def rank(
     from tokenmill.parallel.launch import SECONDS_TO_JOIN, given_token
 
     size = read_size(memory, "--memory")
+    logging.getLogger(join.__module__).setLevel(logging.INFO)
     join(leader, given_token(), model, device, threads, SECONDS_TO_JOIN, size)

@@ -20,6 +20,8 @@ from tokenmill.parallel.stage_worker import hold_stage
 from tokenmill.parallel.worker import Models, following, hold_shards
 from tokenmill.system import host
 
+logger = logging.getLogger(__name__)
+
 
 def join(
     address: str,
@@ -78,7 +80,9 @@ def join(
 
     if device is not None:
         require_rank_device(device)
+    logger.info("Waiting for the leader at %s.", address)
     next_leader: Link | None = connect_to_leader(address, token, seconds)
+    logger.info("Joined the leader. This process runs until the leader unloads the model.")
     while next_leader is not None:
         leader, next_leader = next_leader, None
         with following(leader), refusing_if_out_of_memory():

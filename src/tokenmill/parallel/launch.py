@@ -100,7 +100,8 @@ def waiting_launcher(address: str) -> Launcher:
 @functools.cache
 def _waiting_launcher(address: str, token: str) -> Launcher:
     def start(address: str, token: str, count: int) -> Started:
-        logger.warning("Waiting for %d to join with `tokenmill rank %s`.", count, address)
+        ranks = "1 rank" if count == 1 else f"{count} ranks"
+        logger.warning("Waiting for %s to join with `tokenmill rank %s`.", ranks, address)
         return Started()
 
     return Launcher(address, token, start)
