@@ -194,7 +194,7 @@ def test_ps_status_and_stop(server, no_input):
     assert json.loads(tokenmill("status", "--json"))["url"] == server.url
     tokenmill("stop", "tiny")
     assert "tiny" not in loaded()
-    with pytest.raises(ServerError, match="No server of yours has other"):
+    with pytest.raises(ServerError, match="No server of yours has the model 'other'"):
         tokenmill("stop", "other")
 
 

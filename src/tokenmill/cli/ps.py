@@ -81,7 +81,9 @@ def unload(servers: Sequence["OwnServer"], model: str) -> None:
     """Unload the model from every server that has it."""
     names = [(server, server.match(model)["name"]) for server in servers]
     if not any(name for _, name in names):
-        raise ServerError(f"No server of yours has {model}. `tokenmill ps` lists what is loaded.")
+        raise ServerError(
+            f"No server of yours has the model {model!r}. `tokenmill ps` lists what is loaded."
+        )
     for server, name in names:
         if name is not None:
             server.call("POST", "/admin/unload", {"model": name})
