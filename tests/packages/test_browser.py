@@ -13,6 +13,7 @@ from benchmarks.static_host import serving
 from tests.support.browser import chromium, opened, scrolls_sideways, serious_findings
 from tests.support.chat_page import box, button, expect_messages, say
 from tests.support.checkpoints import HELLO, edit_json, quiet_engine
+from tests.support.manual import ROOT, blocks_of
 
 MANIFEST = "tokenmill-package.json"
 SHARD = "weights-00000.bin"
@@ -418,3 +419,13 @@ def test_a_later_package_asks_for_a_later_runtime(tab, own_site):
     edit_json(own_site / MANIFEST, version=2)
     with blank_page_of(tab, own_site) as page:
         assert "Update the runtime" in start(page)["message"]
+
+
+def test_the_manuals_own_page_streams_a_reply(tab, own_site):
+    blocks = blocks_of(ROOT / "docs/how-to/ship-in-a-browser.md")
+    (html,) = (block.code for block in blocks if block.language == "html")
+    (own_site.parent / "hello.html").write_text(html, "utf-8")
+    with serving(own_site.parent) as host:
+        tab.goto(host.url + "hello.html")
+        expect(tab.locator("#status")).to_have_text("Done, on wasm.")
+        expect(tab.locator("#reply")).not_to_be_empty()
