@@ -1,6 +1,5 @@
 """Joins a cluster. Ray reads its variables when it is imported, so this must come first."""
 
-import importlib.util
 import logging
 import os
 import socket
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 from tokenmill.cluster.local_cluster import running_cluster
 from tokenmill.cluster.naming import NAMESPACE
 from tokenmill.contracts.errors import ClusterError
+from tokenmill.system import hardware
 
 _SECONDS_TO_ANSWER = 5
 
@@ -17,8 +17,8 @@ _SECONDS_TO_ANSWER = 5
 def require_ray() -> None:
     if sys.platform == "win32":
         raise ClusterError("Clusters need Linux or macOS. On Windows, run this command in WSL.")
-    if importlib.util.find_spec("ray") is None:
-        raise ClusterError("Clusters need Ray. Run `pip install 'tokenmill[cluster]'`.")
+    if not hardware.has_extra("cluster"):
+        raise ClusterError(f"Clusters need Ray. Run `{hardware.install_command('cluster')}`.")
 
 
 def connect(address: str | None) -> None:

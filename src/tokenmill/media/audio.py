@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from itertools import groupby
 from typing import IO, TYPE_CHECKING
 
@@ -11,6 +10,7 @@ import numpy as np
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.ir.arrays import F32
 from tokenmill.media.audio_damage import checked_frames, damaged
+from tokenmill.system import hardware
 
 if TYPE_CHECKING:
     from av import AudioFrame
@@ -65,8 +65,8 @@ def check_audio_length(file: IO[bytes], most_seconds: float) -> None:
 
 
 def require_decoder() -> None:
-    if find_spec("av") is None:
-        problem = "Decoding audio needs PyAV. Run: pip install 'tokenmill[audio]'"
+    if not hardware.has_extra("audio"):
+        problem = f"Decoding audio needs PyAV. Run: {hardware.install_command('audio')}"
         raise BadRequestError(problem, "file")
 
 
@@ -132,7 +132,7 @@ def _resampled(frames: Iterator["AudioFrame"]) -> Iterator[F32]:
 
 
 def _mixed(channels: F32) -> F32:
-    """Their mean. One that is opposite in phase to the first is inverted, or both would cancel."""
+    """The channels' mean. A channel in opposite phase to the first is inverted, so none cancel."""
     if not np.abs(channels).max() < 1e6:
         raise damaged("it has samples that are not finite, or far out of range")
     if len(channels) > 1:

@@ -74,8 +74,11 @@ def _group_name(pool: ModelEntry) -> str:
 def _workers_a_pod(pool: ModelEntry) -> int:
     """Ray takes a pod for a node, and Kubernetes gives a pod only whole GPUs."""
     together = pool.workers if pool.placement_strategy == "STRICT_PACK" else 1
-    sharing = int(1 / pool.gpus + 1e-6) if 0 < pool.gpus < 1 else 1
-    return max(together, sharing)
+    return max(together, _workers_a_gpu(pool))
+
+
+def _workers_a_gpu(pool: ModelEntry) -> int:
+    return int(1 / pool.gpus + 1e-6) if 0 < pool.gpus < 1 else 1
 
 
 def _group(name: str, pools: Sequence[ModelEntry], image: str) -> Json:
@@ -86,7 +89,7 @@ def _group(name: str, pools: Sequence[ModelEntry], image: str) -> Json:
     }
     cpus, gpus, memory = max(1, held.pop("CPU", 0)), held.pop("GPU", 0), held.pop("memory")
     if 0 < first.gpus < 1:
-        gpus = math.ceil(workers / int(1 / first.gpus + 1e-6))  # A worker cannot span two.
+        gpus = math.ceil(workers / _workers_a_gpu(first))  # A worker cannot span two GPUs.
     # With `num_workers: 1`, the ranks are child processes of that worker.
     processes = workers * max(pool.shards * pool.stages // pool.workers for pool in pools)
     used = memory + processes * _PROCESS_BYTES + _NODE_BYTES + pods.OBJECT_STORE_BYTES
