@@ -82,11 +82,12 @@ class Rollout:
         return f"{problem} It is {state}. {'' if app is None else app.message}"
 
     def _roll_back(self, entry: ModelEntry) -> str:
-        """Both pools go back, since they must have the same model."""
+        """Restore the earlier entry in both pools, since they must have the same model."""
         earlier = self.earlier.get(app_of(entry.name))
         if earlier is None or earlier.state == "failed":
             return ""
-        if earlier.entry.model_dump() == entry.model_dump():  # Only its fields reach the cluster.
+        # The fields are compared, since an entry's private attributes do not reach the cluster.
+        if earlier.entry.model_dump() == entry.model_dump():
             return ""
         _delete_unwanted_pool(earlier.entry)
         arguments = {"entry": earlier.config, "surges": False}

@@ -29,8 +29,9 @@ _COMMON = {
 def model_app(arguments: dict[str, Any]) -> Any:
     """The application of one "pool" of an "entry". Serve's builders take exactly one argument.
 
-    With "surges", old replicas serve until new ones are ready. Without, requests wait.
-    With "waits", a pool that may have no replica gets its first only for a request.
+    With "surges", an update starts the new replicas before it stops the old ones. Otherwise
+    requests wait meanwhile. With "waits", an autoscaling pool starts at `min_replicas`, so that a
+    pool that scales to zero starts its first replica only when a request arrives.
     """
     from tokenmill.cluster.replica import DecodeReplica, PrefillReplica
 

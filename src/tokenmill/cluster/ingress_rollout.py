@@ -24,7 +24,7 @@ from tokenmill.server.settings import ingress_settings
 
 class IngressRollout:
     def __init__(self, given: Mapping[str, Any]) -> None:
-        """Settings that are not given stay as they are, so that a later call drops no key."""
+        """Settings that are not given keep their values, so a later deploy drops no API key."""
         self._earlier = app = read_apps().get(INGRESS_APP)
         self._settings = {**({} if app is None else app.config), **given}
         # What is kept and what is given must be right together, before anything changes.

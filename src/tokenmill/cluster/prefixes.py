@@ -69,7 +69,7 @@ def prefix_keys(model: str, work: object) -> list[int]:
         size += len(piece)
         if is_own or size >= _SHORTEST_OPENING:
             keys.append(chain.intdigest())
-    # The first stand for what conversations share, and the last for the turn before.
+    # The first keys match what conversations share, and the last keys match the previous turn.
     return keys if len(keys) <= _MOST_KEYS else keys[: _MOST_KEYS // 2] + keys[-_MOST_KEYS // 2 :]
 
 

@@ -105,7 +105,7 @@ class RemoteModels(ModelRegistry):
         await self._peers.exchange()
         for model in status.models:
             model.open_requests = self._peers.open_requests(model.name)
-            # Serve holds a request here for as long as every replica has its fill.
+            # Serve queues a request in the ingress while every replica is at its limit.
             places = model.replicas * apps[model.name].entry.most_ongoing
             model.waiting_requests = max(0, model.open_requests - places)
             for pool in (model, model.prefill):
@@ -231,7 +231,7 @@ class RemoteModels(ModelRegistry):
 
 
 def _refuse_retry(name: str, loss: Exception, is_too_late: bool) -> None:
-    if isinstance(loss, RayTaskError):  # A fault of ours, and no loss.
+    if isinstance(loss, RayTaskError):  # The replica raised an error, and is still alive.
         raise loss
     logger.warning("A replica of %s was lost (%s).", name, type(loss).__name__)
     if is_too_late:

@@ -60,7 +60,10 @@ class _OpenBeam:
 
     @property
     def candidates(self) -> int:
-        """Adjustments only lower scores, so the best tokens are among so many of the likeliest."""
+        """How many of the likeliest tokens to fetch, so that the best ones are among them.
+
+        Each adjustment lowers one token's score, and so may call for one more candidate.
+        """
         params = self.params
         assert params.beams is not None
         count = self._most_children + len(self.adjustments)
@@ -123,7 +126,7 @@ class BeamScorer(Choice):
 
     def take(self, task: _OpenBeam) -> None:
         self.task, self.beam = task, task.beam
-        # At its full length, the sequence gets no chained row.
+        # The scheduler gives no chained row to a sequence that has reached its `max_length`.
         self.sequence.max_length = self.prompt_length + task.beam.length
 
 

@@ -63,7 +63,7 @@ class Choice:
         self._first_timestamp = request.form.first_timestamp
         self._reply = Reply(request, tokenizer)
         self._plain_row: tuple[float, ...] | None = None
-        """Once no later row needs a mask or adjustments, their parameters after the position."""
+        """The row parameters after seed and position, cached once all later rows share them."""
         self._grammar = request.form.grammar
         self._mask = None if self._grammar is None else self._grammar.first_mask
         budget = params.thinking_budget
@@ -183,7 +183,7 @@ class Choice:
 
     def _end_at_stop_token(self, delta: Delta) -> Delta:
         self.generated += 1
-        # An end that the limit forces still cuts the reply short.
+        # An end token that `forced_eos_tokens` puts at the length limit counts as "length".
         return self.finish("length" if self._processors.forces_end else "stop", delta)
 
     def _accept(self, position: int, row: ScoredRow) -> Delta | None:
@@ -223,7 +223,7 @@ class Choice:
 
     def finish(self, reason: FinishReason, delta: Delta) -> Delta:
         self.has_ended = True
-        # They can be large, and the request's other choices may run for long.
+        # Free these now: they can be large, and the request's other choices may run for long.
         for name in ("_processors", "_constraint"):
             vars(self).pop(name, None)
         self._reply.finish(reason, delta)
@@ -234,7 +234,11 @@ class Choice:
         return self.prompt_length + self.generated < len(self.sequence.tokens)
 
     def _close_spent_thoughts(self) -> None:
-        """It follows a sampled token only: after a forced one, the next may be drawn already."""
+        """Force the end of the reasoning if its budget is spent.
+
+        Call it only after a sampled token. After a forced token, a step in flight may already be
+        sampling the next one.
+        """
         if self._thoughts is None or self.has_ended or self._has_unreported:
             return
         if self._reply.is_thinking and (closing := self._thoughts.take_closing(self._constraint)):

@@ -89,7 +89,7 @@ class EngineCore:
         return self._settings.adapter_digests
 
     def cache_root(self, request: EngineRequest) -> bytes:
-        """The root of a request's hash chain; a new one without the prefix cache. Thread-safe."""
+        """The root of a request's hash chain, unique if the prefix cache is off. Thread-safe."""
         audience = "everyone" if self._settings.shares_prefixes else uuid.uuid4().hex
         adapter = "" if request.adapter is None else self._settings.adapter_digests[request.adapter]
         return root_key(audience, request.cache_salt, adapter)
@@ -266,7 +266,7 @@ class EngineCore:
         self.scheduler.commit(plan)
 
     def _move_barriers(self) -> bool:
-        """Let sequences pass the encoder outputs that have arrived. Returns whether any could."""
+        """Move barriers past the encoder outputs that have arrived. Returns whether any moved."""
         has_moved = False
         for sequence in self.scheduler.running:
             if sequence.barrier is not None and (attached := self._choices[sequence].attached):
@@ -284,7 +284,7 @@ class EngineCore:
         # Once a step is chained to this one, the scratch pages are its rows' and no draft's.
         is_followed = self._in_flight.awaits_sampling is not None
         drafted = set() if is_followed else {draft.work for draft in step.drafts}
-        # When each choice had its last token, which for nearly all was in the same step.
+        # The time of each choice's previous token. Most choices share one, from the last step.
         last_times: list[float] = []
         now = time.monotonic()
         for work, rows in step.samples:

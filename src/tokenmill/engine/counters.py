@@ -25,7 +25,7 @@ class Histogram:
 
 
 def observe(histogram: Histogram, seconds: float, count: int = 1) -> None:
-    """Count a duration. This is no method, since users get histograms only to read them."""
+    """Count a duration. It is not a method, since `Histogram` is public and only for reading."""
     histogram.counts[bisect.bisect_left(BOUNDS, seconds)] += count
     histogram.seconds += count * seconds
 

@@ -31,9 +31,9 @@ from tokenmill.system.bounded_cache import BoundedCache
 NO_BARRIER = sys.maxsize
 # A request with up to so many tokens is short.
 _SHORT_ROWS = 512
-# After so many batches that have passed other work, that work has a turn.
+# After this many batches in a row have overtaken older work, the older work runs.
 _MOST_PASSES = 7
-# A pause costs nothing, so without steps to pace them, slices are short.
+# The length of a time slice while no sequence decodes. Pausing is free, so slices are short.
 _SLICE_SECONDS = 0.05
 # The features of more rows may take longer than a slice, so another thread computes them.
 _MOST_ROWS_AT_ONCE = 2048
@@ -60,7 +60,7 @@ class _Queue:
     priority: int
     jobs: deque[_Job] = field(default_factory=deque)
     rows: int = 0
-    """Those that have begun count too, so that a request never passes itself."""
+    """Includes the inputs that have begun, so that a request's rank does not change meanwhile."""
 
     @property
     def rank(self) -> _Rank:
@@ -91,7 +91,7 @@ class EncoderLoad(NamedTuple):
 class Encoder:
     """Batches inputs by priority, short requests first, and otherwise round-robin by request.
 
-    Where the executor allows it, a short batch also runs between two slices of a later one in rank.
+    If the executor is interruptible, a short batch may run between slices of a lower-ranked one.
     """
 
     def __init__(self, executor: Executor, rows: int) -> None:
@@ -100,7 +100,7 @@ class Encoder:
         self._rows = rows
         # The request that was served longest ago is the first.
         self._queues: OrderedDict[object, _Queue] = OrderedDict()
-        # The last is at work, and any before it is interrupted.
+        # A stack: the last run is active, and has interrupted the one before it.
         self._runs: list[_Run] = []
         self._passes = 0
         self.picture_rows: BoundedCache[F32] = BoundedCache(KEPT_PICTURE_BYTES)
@@ -334,7 +334,7 @@ class AttachedRows:
         # Both go by the id of an encoder input, which several attachments may share.
         self._asked: set[int] = set()
         self._rows: dict[int, F32] = {}
-        # A placeholder is a digest of its tile, and a tile's first one stands for all.
+        # Placeholder tokens derive from the tile's digest, so the first one identifies the tile.
         self._picture_keys = {
             id(own.encoder_input): (root, prompt.tokens[own.start])
             for own in reversed(attachments)

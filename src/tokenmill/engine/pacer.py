@@ -1,7 +1,7 @@
 """Sizes prefill chunks by time, relative to the model's own decode step.
 
-Beside streams, prefill gets three times what their decoding takes. So it keeps three quarters of
-its rate, and a stream a quarter of its own, on any model.
+While sequences are decoding ("streams"), a step's prefill may take three times as long as their
+decoding. On any model, prefill then runs at 3/4 of its speed alone, and the streams at 1/4.
 """
 
 from collections.abc import Iterable
@@ -19,14 +19,14 @@ _LONGEST_SECONDS = 10.0
 # Below this a step is bound by reading the weights, so a smaller one would be no quicker.
 _SMALLEST_CHUNK = 8
 _FIRST_CHUNK = 64
-# Whoever sets a limit on chunks below this wants no more between two tokens of a stream.
+# With a smaller `prefill_chunk_size`, only one chunk runs between two tokens of a stream.
 _USUAL_CHUNK = 512
 # Attention over so many tokens is taken to cost as much as the rest of a token.
 _CONTEXT_A_ROW = 2048
 # Beside prefill, decoding is timed again after so many steps, or sooner if its load has changed.
 _MOST_STEPS_UNTIMED = 16
 _SIMILAR_LOAD = 1.5
-# Prefill that has had this share of its time lets the streams decode.
+# The streams decode again once prefill has used this share of its turn.
 _ENOUGH = 5 / 6
 
 
@@ -36,7 +36,7 @@ class _Timing(NamedTuple):
     seconds: float
 
     def at_most(self, load: float) -> float:
-        """The seconds for another load, which grow no faster than that."""
+        """An upper bound on the seconds for another load: time grows at most in proportion."""
         return self.seconds * max(1, load / self.load)
 
     def is_like(self, load: float) -> bool:
@@ -59,7 +59,7 @@ class Pacer:
 
     @property
     def holds_streams(self) -> bool:
-        """Whether one chunk was too small for prefill's time, so that the next goes on alone."""
+        """Whether prefill has time left in its turn, so that the next step does not decode."""
         return self._owed_seconds > 0
 
     def begin_step(self, running: Iterable[Sequence]) -> None:
@@ -98,7 +98,7 @@ class Pacer:
                 self._time_decoding(seconds)
             return
         self._steps_untimed += owed <= 0
-        if decodes:  # Rows may hide behind the reading of weights, and are still not free.
+        if decodes:  # Subtract decoding's time. The floor keeps prefill from seeming free.
             seconds = max(seconds - self._decode_seconds, seconds / 4)
         positions = sum((work.end - work.start) * work.end for work in chunks)
         load = _token_load(positions // tokens)
@@ -125,7 +125,7 @@ class Pacer:
         return max(_DECODE_STEPS_BESIDE_STREAMS * decode, _SMOOTH_SECONDS - decode)
 
     def _must_time_decoding(self) -> bool:
-        """A step with next to no prefill shows what decoding takes, and is not lost to streams."""
+        """Whether to run a step with almost no prefill, to measure how long decoding takes."""
         if not self._streams or self.holds_streams:
             return False
         if self._decode is None:
@@ -136,7 +136,7 @@ class Pacer:
 
     def _time_decoding(self, seconds: float) -> None:
         timing, last = _Timing(self._load, seconds), self._last_decode
-        # One step that a neighbour has held up says little.
+        # Another process may have slowed one step, so take the quicker of the last two.
         is_outlier = last is not None and last.is_like(self._load) and last.seconds < seconds
         self._decode, self._last_decode = last if is_outlier else timing, timing
         self._quickest_decode = min(seconds, self._quickest_decode or seconds)
@@ -148,7 +148,7 @@ def _token_load(position: int) -> float:
 
 
 def _seconds_alone(decode_seconds: float | None) -> float:
-    """A second, less on a quick model and more on a slow one.
+    """The length of a prefill step with no streams: a second, less or more by the model's speed.
 
     Each step reads the weights, and with experts a chunk reads many times more than a token does.
     """

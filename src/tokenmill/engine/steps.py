@@ -23,9 +23,9 @@ from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.step_plan import StepPlan, Work
 
 _NO_ADJUSTMENTS = np.zeros(0, ADJUSTMENT)
-# Lookup needs a sequence's last token, which a chained row lacks. So steps are chained only once
-# it has found nothing so many times, and then it is asked at every so many steps.
-_CALM_STEPS = 3
+# Prompt lookup needs a sequence's last token, which a chained row lacks. So steps are chained only
+# after a few steps without drafts, and the chain is broken at intervals to try lookup again.
+_DRAFTLESS_STEPS_TO_CHAIN = 3
 _STEPS_BETWEEN_LOOKUPS = 8
 
 
@@ -92,8 +92,9 @@ class StepQueue:
         """Whether the next step may take tokens from the newest, whose drafts would forbid it."""
         if self._speculator is None:
             return self._can_chain
-        calm = self._steps_without_drafts
-        return self._can_chain and calm >= _CALM_STEPS and calm % _STEPS_BETWEEN_LOOKUPS != 0
+        steps = self._steps_without_drafts
+        is_lookup_due = steps < _DRAFTLESS_STEPS_TO_CHAIN or steps % _STEPS_BETWEEN_LOOKUPS == 0
+        return self._can_chain and not is_lookup_due
 
     @property
     def awaits_sampling(self) -> StepPlan | None:
@@ -153,7 +154,7 @@ class StepQueue:
         return step
 
     def show_drafters(self, step: Step, batch: Batch) -> None:
-        """Let them take the hidden states of the batch that has just run."""
+        """Let the drafters read the hidden states of the batch that has just run."""
         if self._speculator is not None:
             try:
                 for drafter in self._speculator.drafters:

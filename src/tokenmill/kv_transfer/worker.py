@@ -92,7 +92,7 @@ class KvTransfer:
         return TransferTicket.verified(ticket, self._secret)
 
     async def reserve(self, receiver: Receiver, pending: PendingRequest, seconds: float) -> None:
-        """Wait `seconds` for room. Prompts take turns, so that short ones starve no long one."""
+        """Wait `seconds` for room, in order of arrival, so that no long prompt starves."""
         deadline = time.monotonic() + seconds
         lock = asyncio.ensure_future(self._reserve_lock.acquire())
         try:

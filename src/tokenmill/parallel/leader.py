@@ -46,6 +46,7 @@ class Ranks:
         self.local = local
         self.size = size
         self.memories = size if local.has_own_memory or not order["is_local"] else 1
+        """How many separate memories the ranks have: one each, or one host's for all."""
         self.cpus = host.cpus_of_rank(order["number"]) if order["is_local"] else None
         self._connect = connect
         self._order = order
@@ -88,7 +89,7 @@ class Ranks:
 class ShardedBackend:
     """A back end over all ranks of a group.
 
-    Sizes are of all ranks together. Where each has its own memory, all count as the fullest.
+    Sizes are totals over the ranks. With separate memories, each rank counts as the largest one.
     """
 
     is_software = False

@@ -39,7 +39,7 @@ class Pipeline:
     def memories(self, share: float) -> tuple[int, list[int]]:
         """The bytes that the first stage has, and those that each further one may use.
 
-        Ranks on other hosts join for this. Those that draw on one host's memory divide it.
+        This waits for the ranks on other hosts to join. Ranks on one host divide its memory.
         """
         shards, own = self._shards, self.local.available_memory()
         if self.shares_memory:

@@ -1,6 +1,6 @@
 """Rewrites a plan for one rank of tensor parallelism.
 
-What cannot be cut without loss stays whole on every rank.
+If an operation cannot be split without changing its weights' values, every rank runs all of it.
 """
 
 from collections import Counter
@@ -31,7 +31,7 @@ class Shard:
 
 
 def shard_of(plan: ModelPlan, weights: WeightSource, rank: int, ranks: int) -> Shard:
-    """Only the chief program is split. Rank 0 runs the others alone."""
+    """Only the plan's `chief_program` is split. Rank 0 runs the other programs alone."""
     own = RankWeights(weights, plan.weights, rank, ranks)
     sharder = _Sharder(plan, own)
     main = sharder.main()

@@ -62,14 +62,14 @@ class Splitter:
         return [*(Split(0, count) for count in counts), *(Split(n, every) for n in self._cuts)]
 
     def as_asked(self, gpu_layers: int | None, cpu_moe_layers: int) -> Split:
-        """Layers that share a cache are never parted, so the GPU may get fewer than was asked."""
+        """Layers that share a KV cache stay together, so the GPU may get fewer than was asked."""
         fewest = 0 if gpu_layers is None else max(0, self.layers - gpu_layers)
         cpu_layers = min((count for count in (0, *self._cuts) if count >= fewest), default=None)
         if cpu_layers is None:
             least = self.layers - max(self._cuts, default=0)
             raise ConfigError(
                 f"gpu_layers is {gpu_layers}, but this model's last {least} layers cannot be "
-                f"parted. Give 0, or {least} or more."
+                f"divided between the GPU and the CPU. Give 0, or {least} or more."
             )
         split = Split(cpu_layers, cpu_moe_layers)
         return split if self.cpu_mixtures(split) else Split(cpu_layers)
@@ -79,7 +79,7 @@ class Splitter:
         return self._cuts.get(split.cpu_layers, 0)
 
     def cpu_mixtures(self, split: Split) -> list[MoE]:
-        """Those that the CPU runs for layers of the GPU."""
+        """The `MoE` operations that the CPU runs for layers that are otherwise on the GPU."""
         layers = range(split.cpu_layers, split.cpu_moe_layers)
         return [op for layer, op in self._mixtures if layer in layers]
 

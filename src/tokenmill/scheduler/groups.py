@@ -186,7 +186,8 @@ class AttentionGroup(Group):
     def _is_expendable(self, sequence: Sequence, index: int) -> bool:
         """Whether a passed page lies outside every window from which others are likely to go on.
 
-        One missing page makes a window useless, so a page is added for those that part earlier.
+        One missing page makes a window useless, so each window is widened by a page for prompts
+        that diverge slightly earlier.
         """
         return not any(
             passed_pages(self._state, max(0, length - PAGE_TOKENS)).stop

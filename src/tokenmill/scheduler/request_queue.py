@@ -17,9 +17,10 @@ from tokenmill.scheduler.sequence import ScheduledRequest, Sequence
 MOST_PASSES = 8
 """After so many later requests of its priority, the oldest one is overdue and goes first."""
 MOST_URGENT_PASSES = 32
-"""After so many more urgent requests, during which none like it ran, one is promoted.
+"""A waiting request is promoted once this many more urgent requests have overtaken it.
 
-It takes their priority, and that of any more urgent request that comes later.
+They count only while nothing as low in priority runs. The promoted request takes their priority,
+and that of any more urgent request that comes later.
 """
 _SHORT_TOKENS = 64
 _OVERDUE = -1

@@ -130,7 +130,7 @@ class Scheduler:
                 self._put_back(sequence)
 
     def out_of_memory(self) -> Sequence | None:
-        """The last in rank of those that need memory which the host lacks. Ask before each plan."""
+        """The lowest-ranked sequence that needs memory the host lacks. Ask before each plan."""
         if self._guard is None:
             return None
         self._guard.start_step()
@@ -187,7 +187,7 @@ class Scheduler:
             self._add_chained_rows(plan, chain_to)
         if self._recurrent:
             self._add_snapshots(plan)
-        if plan.work:  # Otherwise no batch runs, and they wait for the next.
+        if plan.work:  # Otherwise no batch runs, and the copies wait for the next.
             plan.copies = self.take_copies()
         plan.spare_rows = budget.spare_rows
         self._trim_cache()
@@ -251,7 +251,7 @@ class Scheduler:
             )
 
     def _single_rows(self, decoders: int) -> list[Work]:
-        """The work of those that are one token behind. Only so many of them may be streams."""
+        """A row for each sequence that is one token behind, but at most `decoders` that decode."""
         works = []
         for sequence in self.running:
             start, end = sequence.computed, len(sequence.tokens)
@@ -333,7 +333,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit_all(self, budget: StepBudget, may_preempt: bool) -> bool:
-        """Admit those that have a turn. Returns False if that waits for the steps in flight."""
+        """Admit waiting sequences. Returns False if a pre-emption must wait for steps in flight."""
         delayed: set[Sequence] = set()
         while len(delayed) < _MOST_DELAYED and (sequence := self._next_candidate(budget, delayed)):
             victim = self._victim_for(sequence)
@@ -383,7 +383,7 @@ class Scheduler:
     def _victim_for(self, sequence: Sequence) -> Sequence | None:
         """The running sequence that must give way to this one if room is short, if any does.
 
-        It is less urgent, or its request would still have as many running as this one's.
+        The victim is less urgent, or its request would keep as many running as this one's.
         """
         if not self.running:
             return None

@@ -55,7 +55,7 @@ class BlockTable:
 
 @dataclass(eq=False)
 class ScheduledRequest:
-    """What the sequences of one request share. The queue keeps all but the priority."""
+    """What the sequences of one request share. `RequestQueue` maintains the counts."""
 
     priority: int = 0
     """A lower number runs sooner."""

@@ -95,7 +95,8 @@ class StepBudget:
         ending: list[_Prefill] = []
         for prefill in self._prefills:
             sequence = prefill.sequence
-            # A first token comes at the step's end, so what it has passed must not fill the step.
+            # A prompt that ends in this step gets its first token only when the step ends. So the
+            # work that it has overtaken must not make the step longer.
             if any(_has_passed(other, prefill) for other in ending):
                 continue
             self._give(prefill, self._affordable(prefill), chunks)
@@ -121,7 +122,7 @@ class StepBudget:
             self._extra_out_rows -= max(0, start + tokens - paid_from)
 
     def _outside_spans(self, sequence: Sequence, start: int, tokens: int) -> int:
-        """Ends a chunk before the span that it would cut. One in a step may end after it."""
+        """Shorten a chunk that would end inside a span. One chunk a step may be lengthened."""
         span = sequence.span_at(start + tokens)
         if span.start > start:
             return span.start - start

@@ -27,7 +27,7 @@ class BoundedCache(Generic[Value]):
     def put(self, key: Hashable, value: Value, size: int, spared: Container[Hashable] = ()) -> None:
         """The value is not kept where that would drop one of the `spared` keys.
 
-        A caller that goes through more values than fit, again and again, so still finds the first.
+        A caller that cycles through more values than fit would otherwise never get a hit.
         """
         with self._lock:
             if key in self._entries or size > self._most_bytes:

@@ -273,7 +273,7 @@ class ChatTemplate:
     def _render_request(
         self, messages: list[Turn], tools: Tools, variables: Mapping[str, Any]
     ) -> str:
-        """Where the template fails on a value that stands for nothing, try its other spelling."""
+        """If the template fails, retry with `tools=[]` for no tools, and no effort for "none"."""
         try:
             return self._render(messages, tools, variables)
         except BadRequestError:

@@ -9,7 +9,7 @@ from tokenmill.text.tokenizer import Tokenizer
 _REPLACEMENT = "\ufffd"
 # A character has at most so many bytes, and so lies within so many tokens.
 _CHARACTER_TOKENS = 4
-# For each tokenizer, the texts that tokens had in the middle of a text. None if context counts.
+# For each tokenizer, a cache of each token's text. None if that depends on the token's neighbours.
 _KNOWN_TEXTS: WeakKeyDictionary[Tokenizer, dict[int, str] | None] = WeakKeyDictionary()
 
 

@@ -98,7 +98,7 @@ def has_result_images(messages: Sequence[Message]) -> bool:
 
 
 def without_result_images(messages: Sequence[Message]) -> list[Message]:
-    """A placeholder stands for each. Refusing one would end the conversation for good."""
+    """Replace images in tools' results by a note, since an error would recur in every turn."""
 
     def described(message: Message) -> Message:
         parts = [_UNSEEN_IMAGE if isinstance(part, Image) else part for part in message.content]
@@ -108,7 +108,7 @@ def without_result_images(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_result_images_from_user(turns: Sequence[Turn]) -> list[Turn]:
-    """For a template that takes images only from the user: a result's open the next such turn."""
+    """Move the images in tools' results to a user's turn, for templates that take no others."""
     moved: list[Turn] = []
     marks = ""
     for turn in turns:
@@ -131,7 +131,7 @@ def has_text(messages: Sequence[Message]) -> bool:
 
 
 def text_length(messages: Sequence[Message]) -> int:
-    """With reasoning and calls, which stored items can repeat beyond the size of any body."""
+    """Includes reasoning and calls, since references to stored items can multiply those."""
     calls = [call.arguments for message in messages for call in message.calls]
     others = [*(message.reasoning for message in messages), *calls]
     return sum(map(len, _texts(messages))) + sum(len(one) for one in others if isinstance(one, str))

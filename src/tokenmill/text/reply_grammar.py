@@ -59,7 +59,7 @@ class ReplyGrammar:
         return Stage(markup.lark.source(either(options)), then)
 
     def _after_line_breaks(self, stages: list[Stage]) -> list[Stage]:
-        """Up to two, which the parser drops."""
+        """Allow up to two line breaks before the stages. The parser drops them."""
         one, two = (self._compiler.lark().source(literal("\n" * count)) for count in (1, 2))
         return [Stage(one, [Stage(one, stages), *stages]), Stage(two, stages), *stages]
 

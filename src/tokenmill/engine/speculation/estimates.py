@@ -12,9 +12,9 @@ _SCALE_STEP = 0.25
 _SHAPE_STEP = 0.08
 # A size of step that looked too dear is no longer tried, so the estimate drifts back by itself.
 _SHAPE_DRIFT = 0.001
-# One step that a neighbour has held up says little.
+# Another process may slow one step, so the log of measured over expected time is capped.
 _LARGEST_SURPRISE = 0.4
-# Until steps of several sizes are seen, so many rows' arithmetic is taken to match the reading.
+# The initial guess at the rows whose arithmetic takes as long as reading the weights once.
 _USUAL_KNEE = 4
 _OCTAVES = 12
 

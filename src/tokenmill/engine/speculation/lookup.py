@@ -15,12 +15,12 @@ from tokenmill.scheduler.step_plan import Work
 
 # A long prompt is indexed over several steps, so that no stream pauses for it.
 _INDEXED_A_STEP = 1024
-# Among more, a reply is indexed only a page at a time, and before each of its own searches.
+# In a larger batch, a reply is indexed only when it fills a page, or is about to be searched.
 _FEW_SEQUENCES = 16
 _LATEST_TOKENS = PAGE_TOKENS + 1 + EXTRA_OUT_ROWS
-# After a match of this length, a text that departs from its source is likely to come back to it,
-# as where only a name has changed. That is expected for so many tokens, in which the source may
-# have a few more. A match that is found there counts as so much longer.
+# After a match of _ANCHORING_LENGTH, a text that departs from its source is likely to come back to
+# it, as where only a name has changed. For _LONGEST_DETOUR tokens, the source is searched as far as
+# the text has moved on, plus _DETOUR_SLACK. A match there counts as _RETURN_BONUS tokens longer.
 _ANCHORING_LENGTH = 6
 _LONGEST_DETOUR, _DETOUR_SLACK = 24, 4
 _RETURN_BONUS = 3

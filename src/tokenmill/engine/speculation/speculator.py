@@ -23,9 +23,9 @@ _LONGEST_DRAFT = 16
 _STEPS_BETWEEN_PROBES = 48
 # After so many steps with drafts comes one without, to measure what they cost.
 _STEPS_BETWEEN_PLAIN_STEPS = 32
-# No guess is surer than this.
+# The best acceptance rate assumed. Nothing is drafted if a row needs a higher one to pay.
 _BEST_CHANCE = 0.9
-# Where the depth is not fixed, a level shares the spare rows with so many, itself included.
+# Without a fixed depth, the spare rows are divided among at most this many remaining levels.
 _SHARING_LEVELS = 4
 # A match with this chance is taken without asking the model.
 _SURE_MATCH = 0.8

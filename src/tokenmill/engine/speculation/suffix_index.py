@@ -64,7 +64,7 @@ class SuffixIndex:
         # The serial of each whole page's last token, by the page's hash in the prefix cache.
         self._page_ends: OrderedDict[bytes, int] = OrderedDict()
         self._cursors: WeakKeyDictionary[Sequence, _Cursor] = WeakKeyDictionary()
-        # Without it, a caller could aim at the chains of another, and see which are in use.
+        # Keys the owners' hashes, so that a caller cannot collide with another's chains on purpose.
         self._secret = secrets.token_bytes(16)
 
     def add(self, sequence: Sequence, most_tokens: int) -> int:

@@ -35,7 +35,8 @@ class DevicePages:
         if not pool.has_unreserved_page:
             return None
         self.finish_copies(scheduler)
-        number = pool.allocate(spared_idle=page.place)  # Its predecessors are idle as yet.
+        # The prompt's earlier pages were just imported as idle ones, and must not be evicted.
+        number = pool.allocate(spared_idle=page.place)
         self._import(page.group, number, data)
         pool.publish(number, page.parent, page.tokens)
         pool.release_early(number, is_expendable=False)

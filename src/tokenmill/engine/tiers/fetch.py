@@ -19,7 +19,7 @@ _PAGES_AHEAD = 16
 _LONGEST_GAP = 0.1
 
 Arrival = tuple[Page, memoryview | None]
-"""A page and its bytes. Without bytes, a request to store a page that a tier has lost again."""
+"""A page and its bytes. None asks the engine to store the page again, since a tier lost it."""
 
 
 class Fetch:

@@ -82,7 +82,7 @@ class Tier:
 
     def _put(self, entry: Entry) -> None:
         try:
-            # Even over an entry that exists: the page was computed, so that one was of no use.
+            # Overwrite any existing entry: had it been usable, the page would not be computed.
             self._store.put(entry.key, entry.sealed())
         finally:
             with self._lock:

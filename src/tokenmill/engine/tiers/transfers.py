@@ -42,7 +42,10 @@ class Transfers:
         return self._tiers is not None and self._tiers.still_delays(sequence)
 
     def restore(self, scheduler: Scheduler, seconds: float) -> int:
-        """Move ready pages for about so long, and count the tiers'. Call it before a plan."""
+        """Move ready pages for about `seconds`. Call it before a plan.
+
+        Returns the number of pages that came from the tiers.
+        """
         self._page_arrived.clear()
         self.peers.export(scheduler)
         return 0 if self._tiers is None else self._tiers.restore(scheduler, seconds)

@@ -78,7 +78,7 @@ def _prepare(source: str, strict: bool) -> tuple[Schema, list[Fault], Fault | No
             narrow_bounds(node)
     has_control_characters = "\\u00" in source
     schema[OPTIONS_KEY] = _OPTIONS if has_control_characters else _OPTIONS | _SHORT_ESCAPES
-    closable = closable_objects(schema)  # Loosening removes the keywords that speak of others.
+    closable = closable_objects(schema)  # Before loosening drops keywords such as propertyNames.
     if strict and (fault := find_fault(schema)) is not None:
         return schema, [], fault
     loosened = [] if strict else loosen(schema)

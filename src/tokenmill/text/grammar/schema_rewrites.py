@@ -1,4 +1,4 @@
-"""Changes to a schema after which it allows no value that it did not allow before."""
+"""Rewrites that keep or narrow the values that a schema allows, and never widen them."""
 
 from typing import Any
 
@@ -9,10 +9,7 @@ LARGEST_INTEGER = 2**53 - 1
 
 # Schema generators write these. They rule nothing out, but llguidance would refuse them.
 _VACUOUS = {"uniqueItems": (False,), "propertyNames": (True, {}, {"type": "string"})}
-_ENFORCED_FORMATS = (
-    *("duration", "email", "hostname"),
-    *("ipv4", "ipv6", "uri", "uuid"),
-)
+_ENFORCED_FORMATS = ("duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -67,7 +64,7 @@ def _require_discriminator(node: Schema, root: Schema) -> None:
 
 
 def closable_objects(schema: Schema) -> list[Schema]:
-    """The objects that list properties and do not speak of others, so that a model needs none."""
+    """The objects that may get `additionalProperties: false`: they ask for no unlisted key."""
     nodes = list(reachable(schema, schema))
     combined = {
         id(part)

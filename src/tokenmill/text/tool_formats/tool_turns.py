@@ -130,7 +130,7 @@ def has_thoughts_and_calls(turn: Turn) -> bool:
 
 
 def with_thoughts_in_content(messages: Sequence[Turn], format: ReasoningFormat) -> list[Turn]:
-    """Only turns with calls get theirs: the model has not yet finished what it thought about."""
+    """Put the reasoning into the text of turns with calls, whose task is still unfinished."""
     turns = []
     for turn in messages:
         if has_thoughts_and_calls(turn) and format.close not in turn["content"]:
