@@ -222,3 +222,12 @@ def test_a_started_rank_does_not_wait_for_a_leader_that_is_gone():
         address = f"127.0.0.1:{listener.getsockname()[1]}"
     with pytest.raises(ConfigError, match="No leader has answered"):
         rank_main.join(address, TOKEN)
+
+
+def test_a_rank_names_the_address_of_a_leader_whose_host_is_unknown(monkeypatch):
+    def unknown(*args, **kwargs):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "create_connection", unknown)
+    with pytest.raises(ConfigError, match="reached at localhost:9: Name or service not known"):
+        rank_main.join("localhost:9", TOKEN)

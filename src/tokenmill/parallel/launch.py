@@ -54,7 +54,7 @@ class Launcher:
     _joined: Joined | None = field(default=None, init=False)
 
     def join(self, count: int) -> Joined:
-        """The ranks wait here until they are taken, since a model may be sized several times."""
+        """Connect the ranks, and keep them until `take`, as a model may be sized several times."""
         joined = self._joined
         if (
             joined is None
@@ -198,9 +198,14 @@ def connect_to_leader(address: str, token: str, seconds: float) -> Link:
             if time.monotonic() > deadline:
                 raise ConfigError(f"No leader has answered at {address}.") from None
             time.sleep(0.2)
+        except OSError as error:
+            raise ConfigError(
+                f"The leader cannot be reached at {address}: {error.strerror or error}."
+            ) from None
     if not authenticate(connection, token, is_leader=False):
         connection.close()
         raise ConfigError(
-            f"The leader at {address} has another {variables.RANK_TOKEN.name}, or is none."
+            f"The program at {address} has another {variables.RANK_TOKEN.name}, "
+            "or is not a tokenmill leader."
         )
     return Link(connection, "The leader")
