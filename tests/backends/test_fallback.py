@@ -118,8 +118,11 @@ def test_question_answering_over_several_windows():
         assert [chunk.choices[0].text for chunk in stream] == ["1887"]
         with pytest.raises(BadRequestError, match="must have a context"):
             engine.completions.create(prompt="Who?")
-        with pytest.raises(BadRequestError, match="n has no meaning"):
-            engine.chat.completions.create(messages=messages, n=2)
+        meaningless = {"n": 2, "bad_words": ["Ada"], "allowed_token_ids": [1]}
+        meaningless |= {"stop_token_ids": [1], "truncate_prompt_tokens": 8}
+        for name, value in meaningless.items():
+            with pytest.raises(BadRequestError, match=f"{name} has no meaning"):
+                engine.chat.completions.create(messages=messages, **{name: value})
 
 
 def test_a_fault_in_transformers_fails_only_its_request(tmp_path):

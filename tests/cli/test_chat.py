@@ -66,6 +66,14 @@ def test_settings(say):
     assert say("/set stop=;temperature=") == "[max_tokens=2]\n"
 
 
+@pytest.mark.parametrize(
+    "setting",
+    ["reasoning_budget_message=Time is up.", "early_stopping=True", "early_stopping=never"],
+)
+def test_settings_that_are_not_numbers(say, setting):
+    assert setting in say(f"/set {setting}")
+
+
 def test_help_and_unknown_commands(say):
     assert "/stats" in say("/help")
     assert "not a command" in say("/hlep")

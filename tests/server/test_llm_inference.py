@@ -40,6 +40,13 @@ def test_a_prompt_cannot_break_its_format_and_is_not_echoed(shop):
     assert (shop.puppet.prompt, streamed.text) == (AWKWARD, "One")
 
 
+def test_several_prompts_may_have_one_request_id(shop):
+    body = {"prompt": list("abcdefgh"), "request_id": "mine", "max_tokens": 20, "min_tokens": 20}
+    response = shop.http.post("/api/v1/default/plain/run/predict", json=body)
+    assert response.status_code == 200, response.text
+    assert [result["num_generated_tokens"] for result in response.json()] == [20] * 8
+
+
 def test_listing_and_refusals(shop):
     assert shop.http.get("/api/v1/shop/models").json() == ["org/some--name"]
     assert "org/some--name" in shop.http.get(f"{BASE}/metadata").text

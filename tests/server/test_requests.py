@@ -106,6 +106,11 @@ def test_a_body_over_the_limit(server):
         assert server.http.post(CHAT, content=content).status_code == 413
 
 
+def test_the_body_of_a_delete_has_the_same_limit(server, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 100)
+    assert server.http.request("DELETE", "/api/delete", content=b" " * 101).status_code == 413
+
+
 def test_unknown_routes_and_methods_have_the_error_shape(server):
     for path in ("/v1/nothing", "/docs", "/redoc"):
         assert server.http.get(path).json()["error"]["message"].startswith("There is no route")

@@ -159,9 +159,11 @@ class ChatSession:
 
 
 def _read_setting(name: str, text: str) -> object:
-    """The declaration of the option then checks the type and the range."""
-    if name == "reasoning_effort":
+    """Convert typed text to the option's type. The caller validates the result."""
+    if name in ("reasoning_effort", "reasoning_budget_message"):
         return text
+    if name == "early_stopping":
+        return {"true": True, "false": False}.get(text.lower(), text)
     if name == "stop":
         return text.split(",")
     return int(text) if text.lstrip("+-").isdigit() else float(text)

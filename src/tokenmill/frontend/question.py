@@ -19,6 +19,10 @@ from tokenmill.text.messages import PARAGRAPH, images_of, refuse_images, to_turn
 # Both count tokens.
 _LONGEST_ANSWER = 15
 _OVERLAP = 128
+_OPTIONS_FOR_GENERATED_TOKENS = (
+    *("logit_bias", "allowed_token_ids", "bad_words"),
+    *("min_tokens", "stop", "stop_token_ids"),
+)
 
 
 class Question:
@@ -86,10 +90,10 @@ class Question:
 
 
 def _refuse_meaningless(request: Request) -> None:
-    """The other options only shape a random draw, of which there is none."""
+    """Sampling options such as temperature pass, because the answer is not sampled."""
     given = request.input
     asked = {
-        **{name: request.options.get(name) for name in ("logit_bias", "min_tokens", "stop")},
+        **{name: request.options.get(name) for name in _OPTIONS_FOR_GENERATED_TOKENS},
         "logprobs": request.logprobs is not None,
         "prompt_logprobs": request.prompt_logprobs is not None,
         "format": request.format,
@@ -98,6 +102,7 @@ def _refuse_meaningless(request: Request) -> None:
         "continue_final_message": isinstance(given, Chat) and given.continue_final_message,
         "echo": isinstance(given, Completions) and given.echo,
         "suffix": isinstance(given, Completions) and given.fills_in_middle,
+        "truncate_prompt_tokens": request.truncation is not None,
     }
     for name, value in asked.items():
         if value:

@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from dataclasses import replace
 
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
@@ -47,7 +48,10 @@ def to_requests(
         prompts = ["\n".join(map(_text_of, prompts))]  # A context and its question.
     if allowed := body.get("allowed_token_ids"):  # Each request reads through all of them.
         body = body | {"allowed_token_ids": list(set(allowed))}
-    return [_request(body, prompt, settings, use) for prompt in prompts]
+    requests = [_request(body, prompt, settings, use) for prompt in prompts]
+    if len(requests) > 1 and "request_id" in body:  # An engine refuses an id that is still running.
+        return [replace(one, id=f"{one.id}-{index}") for index, one in enumerate(requests)]
+    return requests
 
 
 def field_name(body: PredictBody, path: FieldPath) -> FieldPath:

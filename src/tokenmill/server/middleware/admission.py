@@ -59,7 +59,7 @@ class Admission:
         self._load = load
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") not in ("POST", "PUT") and not is_admin_path(scope.get("path", "")):
+        if not _reads_body(scope):
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
@@ -110,6 +110,12 @@ class Admission:
             await receive()
 
         await _unless_client_leaves(self._app(scope, read_piece, send), disconnect())
+
+
+def _reads_body(scope: Scope) -> bool:
+    """Ollama's DELETE /api/delete has a body, and so has llm-inference's GET /api/list_serving."""
+    path = scope.get("path", "")
+    return scope.get("method") in ("POST", "PUT") or path == "/api/delete" or is_admin_path(path)
 
 
 async def _unless_client_leaves(answer: Awaitable[None], disconnect: Awaitable[object]) -> None:
