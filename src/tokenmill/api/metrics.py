@@ -11,6 +11,9 @@ from tokenmill.engine.counters import Histogram
 from tokenmill.engine.tiers.peers import PeerCounters
 from tokenmill.ir.state import PAGE_TOKENS
 
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
 
 def timings_of(stats: RequestStats) -> dict[str, int | float]:
     """One request's counts, seconds and rates."""
@@ -35,10 +38,6 @@ def timings_of(stats: RequestStats) -> dict[str, int | float]:
 
 def _rate(name: str, amount: float, per: float) -> dict[str, float]:
     return {name: amount / per} if amount and per else {}
-
-
-if TYPE_CHECKING:
-    from prometheus_client import Metric
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a model's headers say of it, without planning or loading it."""
 
+import contextlib
 import json
 import math
 from collections import Counter
@@ -9,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.contracts.errors import ModelLoadError, TokenmillError
 from tokenmill.loaders.arrays import StoredArray
 from tokenmill.loaders.digest import remembered
 from tokenmill.loaders.files import read_json
@@ -18,7 +19,8 @@ from tokenmill.loaders.huggingface.safetensors_files import ADAPTER_FILES, is_ad
 from tokenmill.loaders.mlc.shards import MLC_CONFIG_FILE
 from tokenmill.loaders.sources.local_model import LocalModel, files_of
 
-_QUESTION = "summary 1"
+# Raise the number when `Summary` changes, so that cached summaries are read again.
+_CACHE_KEY = "summary 1"
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,14 @@ def describe(model: LocalModel) -> Summary:
     """Raises ModelLoadError if the files are no model. The answer is kept until they change."""
     if not (files := files_of(model.path)):
         raise ModelLoadError(f"{model.source} holds no model.")
-    return Summary(**json.loads(remembered(files, _QUESTION, partial(_as_text, model.path))))
+    return Summary(**json.loads(remembered(files, _CACHE_KEY, partial(_as_text, model.path))))
+
+
+def summary_if_readable(model: LocalModel | None) -> Summary | None:
+    """For listings, which one damaged model must not break. Loading it reports the damage."""
+    with contextlib.suppress(TokenmillError, OSError):
+        return None if model is None else describe(model)
+    return None
 
 
 def _as_text(path: Path) -> str:

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from tokenmill.contracts.errors import BadRequestError, ModelLoadError
 from tokenmill.contracts.options import BeamOptions, Count, GenerationOptions, SamplingOptions
 from tokenmill.contracts.token_rules import TokenRules
-from tokenmill.frontend.validation import validate
+from tokenmill.frontend.validation import Options, validate
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +49,7 @@ class _Settings(TypedDict, total=False):
 
 def sampling_options_in(values: Mapping[str, Any]) -> SamplingOptions:
     """The fields of `SamplingOptions` that `values` sets."""
-    names = SamplingOptions.__annotations__
-    given = {name: values[name] for name in names if values.get(name) is not None}
-    return cast(SamplingOptions, given)
+    return cast(SamplingOptions, _fields_of(SamplingOptions, values))
 
 
 def read_defaults(config: Mapping[str, Any], origin: str) -> GenerationOptions:
@@ -60,10 +58,7 @@ def read_defaults(config: Mapping[str, Any], origin: str) -> GenerationOptions:
         "stop": config.get("stop_strings"),
         "repeat_last_n": config.get("repeat_last_n"),
     }
-    try:
-        defaults = validate(GenerationOptions, {**sampling_options_in(config), **renamed})
-    except BadRequestError as error:
-        raise ModelLoadError(f"{origin}: {error}") from None
+    defaults = _validated(GenerationOptions, {**sampling_options_in(config), **renamed}, origin)
     if not isinstance(samples := config.get("do_sample"), bool | None):
         raise ModelLoadError(f"{origin}: do_sample must be true or false, not {samples!r}.")
     if samples is False:
@@ -73,14 +68,11 @@ def read_defaults(config: Mapping[str, Any], origin: str) -> GenerationOptions:
 
 def read_beam_defaults(config: Mapping[str, Any], origin: str, has_source: bool) -> BeamOptions:
     """A chat should stream, so only an encoder-decoder searches without being asked."""
-    given = {key: config[key] for key in BeamOptions.__annotations__ if config.get(key) is not None}
+    given = _fields_of(BeamOptions, config)
     if given.get("num_beams", 1) != 1 and (config.get("do_sample") or not has_source):
         logger.warning("%s sets num_beams, which applies only if a request sets it too.", origin)
         del given["num_beams"]
-    try:
-        return validate(BeamOptions, given)
-    except BadRequestError as error:
-        raise ModelLoadError(f"{origin}: {error}") from None
+    return _validated(BeamOptions, given, origin)
 
 
 def read_rules(
@@ -125,8 +117,15 @@ def missing_settings(config: Mapping[str, Any]) -> list[str]:
 
 
 def _settings(config: Mapping[str, Any], origin: str) -> _Settings:
-    given = {key: config[key] for key in _Settings.__annotations__ if config.get(key) is not None}
+    return _validated(_Settings, _fields_of(_Settings, config), origin)
+
+
+def _fields_of(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in kind.__annotations__ if values.get(name) is not None}
+
+
+def _validated(kind: type[Options], values: Mapping[str, Any], origin: str) -> Options:
     try:
-        return validate(_Settings, given)
+        return validate(kind, values)
     except BadRequestError as error:
         raise ModelLoadError(f"{origin}: {error}") from None

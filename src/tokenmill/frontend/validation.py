@@ -60,13 +60,13 @@ def check_text_size(characters: int, field: str) -> None:
 
 
 @cache
-def adapter_of(kind: type) -> TypeAdapter[Any]:
+def type_adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
 @cache
 def _validator_of(kind: type) -> SchemaValidator:
-    return SchemaValidator(_failing_fast(adapter_of(kind).core_schema))
+    return SchemaValidator(_failing_fast(type_adapter(kind).core_schema))
 
 
 def _failing_fast(schema: Any) -> Any:

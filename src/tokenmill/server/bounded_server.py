@@ -34,6 +34,11 @@ _SECONDS_BEFORE_NEXT_ACCEPT = 0.05
 _SECONDS_TO_CANCEL_REQUESTS = 1
 
 
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 class BoundedServer(uvicorn.Server):
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 
@@ -9,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenmill.server.errors import ApiError, as_api_error
+from tokenmill.server.errors import ApiError, as_api_error, openai_body
 from tokenmill.server.middleware.request_log import note
 
 # Events that piled up while their client did not read would otherwise hold the event loop.
@@ -19,6 +20,10 @@ _EVENTS_A_TURN = 4
 def sse(data: str, name: str | None = None) -> str:
     """One server-sent event."""
     return f"data: {data}\n\n" if name is None else f"event: {name}\ndata: {data}\n\n"
+
+
+def openai_error_event(error: ApiError) -> str:
+    return sse(json.dumps(openai_body(error)))
 
 
 async def with_failure(

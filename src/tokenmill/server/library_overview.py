@@ -1,16 +1,14 @@
 """`GET /library`: each model's size and whether it fits, and whether the caller may change them."""
 
 import asyncio
-import contextlib
 
 from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenmill.api.openai.results import Result
-from tokenmill.catalog.library import describe
 from tokenmill.catalog.schema import ModelEntry
-from tokenmill.contracts.errors import TokenmillError
+from tokenmill.catalog.summary import summary_if_readable
 from tokenmill.server.bodies import json_response
 from tokenmill.server.ollama.access import refusal_to_manage
 from tokenmill.server.openapi import described
@@ -63,8 +61,7 @@ def _listed(models: ModelRegistry, entry: ModelEntry) -> LibraryModel:
     listed = LibraryModel(name=entry.name)
     if (stored := models.stored_model(entry.name)) is not None:
         listed.store, listed.file_bytes = stored.store, stored.size
-        with contextlib.suppress(TokenmillError, OSError):  # The model's own load reports that.
-            summary = describe(stored)
+        if summary := summary_if_readable(stored):
             listed.parameters = summary.parameters
             listed.quantization = (entry.quantization or summary.quantization).upper()
     if (facts := models.facts.get(entry.name)) is not None:

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel, TypeAdapter
 
-from tokenmill.frontend.validation import adapter_of
+from tokenmill.frontend.validation import type_adapter
 
 _REFERENCE = "#/components/schemas/{model}"
 _body_types: dict[type, None] = {}
@@ -43,7 +43,7 @@ def described(body: type | None, result: Any, streams: bool = False) -> dict[str
 def document(app: FastAPI) -> dict[str, Any]:
     content = get_openapi(title=app.title, version=app.version, routes=app.routes)
     _, schemas = TypeAdapter.json_schemas(
-        [(body, "validation", adapter_of(body)) for body in _body_types], ref_template=_REFERENCE
+        [(body, "validation", type_adapter(body)) for body in _body_types], ref_template=_REFERENCE
     )
     content["components"]["schemas"] |= schemas["$defs"]
     return content

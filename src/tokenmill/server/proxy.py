@@ -1,7 +1,6 @@
 """The server of `tokenmill router`, which hands each request to the least busy endpoint."""
 
 import contextlib
-import json
 import logging
 import socket
 from collections.abc import AsyncGenerator, Iterator, Sequence
@@ -18,10 +17,10 @@ from starlette.routing import Route
 from tokenmill.contracts.errors import EngineDeadError
 from tokenmill.server.app import answer_with_error, middleware
 from tokenmill.server.bodies import NOTICE_HEADERS, json_response
-from tokenmill.server.bounded_server import BoundedServer
+from tokenmill.server.bounded_server import BoundedServer, url_of
 from tokenmill.server.child_process import ChildServer
-from tokenmill.server.errors import RETRY_SOON, ApiError, openai_body
-from tokenmill.server.event_stream import EventStream, sse, with_failure
+from tokenmill.server.errors import RETRY_SOON, ApiError
+from tokenmill.server.event_stream import EventStream, openai_error_event, with_failure
 from tokenmill.server.middleware.admission import Load
 from tokenmill.server.middleware.callers import ON_BEHALF_HEADER, caller_of
 from tokenmill.server.middleware.request_log import note
@@ -77,8 +76,7 @@ class Proxy(BoundedServer):
     def run_on(self, listener: socket.socket) -> None:
         """Serve until a signal. Raises EngineDeadError if every endpoint has ended."""
         listener.listen()
-        host, port = listener.getsockname()[:2]
-        logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        logger.info("listening on %s", url_of(listener))
         run_event_loop(self.serve([listener]))
         if not self._live() and not self.should_exit:
             raise EngineDeadError("Every endpoint has ended.")
@@ -126,7 +124,7 @@ class Proxy(BoundedServer):
             kind = answer.headers.get("content-type", "")
             if not kind.startswith("text/event-stream"):
                 return Response(await answer.aread(), answer.status_code, kept, kind)
-            events = with_failure(request, _events(answer), _error_event)
+            events = with_failure(request, _events(answer), openai_error_event)
             close = cleanup.pop_all().aclose
             return EventStream(events, close, self._settings.keep_alive_seconds, kept)
 
@@ -150,7 +148,3 @@ async def _events(answer: httpx.Response) -> AsyncGenerator[str]:
                 yield whole + separator
     except httpx.TransportError:
         raise ApiError(502, "The endpoint was lost in mid-reply.", code="endpoint_lost") from None
-
-
-def _error_event(error: ApiError) -> str:
-    return sse(json.dumps(openai_body(error)))

@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from tokenmill.contracts.errors import ConfigError, EngineDeadError
 from tokenmill.server.app import create_app
 from tokenmill.server.batches.worker import BatchWorker
-from tokenmill.server.bounded_server import BoundedServer
+from tokenmill.server.bounded_server import BoundedServer, url_of
 from tokenmill.server.middleware.callers import OWNER
 from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.service import Service
@@ -124,9 +124,7 @@ class HttpServer(BoundedServer):
         for listener in sockets or ():
             if listener.getsockname() == self._owner_address:
                 continue
-            host, port = listener.getsockname()[:2]
-            url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            self._service.url = url
+            url = self._service.url = url_of(listener)
             logger.info("listening on %s", url)
             self._on_listening(url)
 

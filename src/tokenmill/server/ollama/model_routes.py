@@ -1,7 +1,6 @@
 """What Ollama's clients ask about a server and its models."""
 
 import asyncio
-import contextlib
 import hashlib
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -11,11 +10,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenmill.api.facts import ModelFacts
-from tokenmill.catalog.library import LocalModel, Summary, describe
+from tokenmill.catalog.library import LocalModel, Summary
 from tokenmill.catalog.modelfile import modelfile_text
 from tokenmill.catalog.ollama_settings import shown_settings
 from tokenmill.catalog.schema import ModelEntry
-from tokenmill.contracts.errors import TokenmillError
+from tokenmill.catalog.summary import summary_if_readable
 from tokenmill.server.bodies import Json, json_response, read_object
 from tokenmill.server.errors import ApiError
 from tokenmill.server.ollama.from_events import timestamp
@@ -119,17 +118,11 @@ def _card(served_name: ServedName, facts: ModelFacts | None, stored: LocalModel 
         "modified_at": timestamp(stored.modified if stored else served_name.created),
         "size": stored.size if stored else facts.weight_bytes if facts else 0,
         "digest": hashlib.sha256(identity.encode()).hexdigest(),
-        "details": _details(entry, facts, _summary(stored)),
+        "details": _details(entry, facts, summary_if_readable(stored)),
     }
     if facts is None:
         return card
     return card | {"capabilities": _capabilities(facts.of_adapter(served_name.adapter))}
-
-
-def _summary(stored: LocalModel | None) -> Summary | None:
-    with contextlib.suppress(TokenmillError, OSError):  # The model's own load reports that.
-        return None if stored is None else describe(stored)
-    return None
 
 
 def _details(entry: ModelEntry, facts: ModelFacts | None, summary: Summary | None) -> Json:

@@ -1,10 +1,9 @@
 """Transcriptions and translations of speech."""
 
 import asyncio
-import json
 import tempfile
 from collections.abc import AsyncGenerator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import IO, Any
@@ -21,14 +20,14 @@ from tokenmill.api.openai.audio import (
     TranscriptWriter,
     transcription_request,
 )
-from tokenmill.catalog.summary import describe
+from tokenmill.catalog.summary import summary_if_readable
 from tokenmill.contracts import limits
-from tokenmill.contracts.errors import BadRequestError, TokenmillError
+from tokenmill.contracts.errors import BadRequestError
 from tokenmill.frontend.events import Event
-from tokenmill.frontend.validation import adapter_of, validate
+from tokenmill.frontend.validation import type_adapter, validate
 from tokenmill.server.bodies import Json, json_response, report_ignored, split_known
-from tokenmill.server.errors import ApiError, openai_body
-from tokenmill.server.event_stream import EventStream, sse, with_failure
+from tokenmill.server.errors import ApiError
+from tokenmill.server.event_stream import EventStream, openai_error_event, sse, with_failure
 from tokenmill.server.middleware.request_log import note
 from tokenmill.server.openapi import described
 from tokenmill.server.registry.base import ModelRegistry
@@ -55,7 +54,7 @@ _UNSUPPORTED = {
 
 
 def _described() -> dict[str, Any]:
-    fields = adapter_of(AudioBody).json_schema()["properties"]
+    fields = type_adapter(AudioBody).json_schema()["properties"]
     file = {"file": {"type": "string", "format": "binary"}}
     schema = {"type": "object", "required": ["file"], "properties": file | fields}
     body = {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
@@ -103,7 +102,7 @@ async def _transcribe(
         return await asyncio.to_thread(_whole, writer, events, body.get("response_format"), headers)
     stream = await model.stream(work, lambda path: path)
     chunks = _chunks(stream, writer)
-    chunks = with_failure(request, chunks, lambda error: sse(json.dumps(openai_body(error))))
+    chunks = with_failure(request, chunks, openai_error_event)
     close = partial(_close, stream, files.pop_all())
     return EventStream(chunks, close, service.settings.keep_alive_seconds, headers)
 
@@ -153,10 +152,10 @@ def _speech_models(models: ModelRegistry) -> list[str]:
         if (facts := models.facts.get(name)) is not None:
             if facts.use == "transcribe":
                 names.append(name)
-        elif (stored := models.stored_model(name)) is not None:
-            with suppress(TokenmillError, OSError):  # The model's own load reports that.
-                if describe(stored).family == "whisper":
-                    names.append(name)
+        else:
+            summary = summary_if_readable(models.stored_model(name))
+            if summary is not None and summary.family == "whisper":
+                names.append(name)
     return names
 
 

@@ -1,6 +1,5 @@
 """Chat completions, plain completions, embeddings, scores, and outputs for each token."""
 
-import json
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -33,8 +32,7 @@ from tokenmill.server.bodies import (
     report_ignored,
     split_known,
 )
-from tokenmill.server.errors import openai_body
-from tokenmill.server.event_stream import EventStream, sse, with_failure
+from tokenmill.server.event_stream import EventStream, openai_error_event, sse, with_failure
 from tokenmill.server.foreign_fields import own_fields, refuse_unsupported, rename
 from tokenmill.server.logit_bias import read_logit_bias
 from tokenmill.server.middleware.request_log import note
@@ -85,9 +83,8 @@ async def create_embeddings(request: Request) -> Response:
     return await pool(request, EMBEDDINGS, await read_object(request))
 
 
-@router.post(
-    "/v2/rerank", tags=["Cohere"], include_in_schema=False
-)  # Cohere's newer clients call this.
+# Cohere's newer clients call /v2/rerank.
+@router.post("/v2/rerank", tags=["Cohere"], include_in_schema=False)
 @router.post("/v1/rerank", tags=["Cohere"], **described(RERANK.body, results.Ranking))
 async def rerank(request: Request) -> Response:
     """Order documents by how well they answer a query."""
@@ -141,7 +138,7 @@ async def generate(
         )
     stream = await model.stream(work, names)
     chunks = _chunks(request, stream, writer)
-    chunks = with_failure(request, chunks, lambda error: sse(json.dumps(openai_body(error))))
+    chunks = with_failure(request, chunks, openai_error_event)
     return EventStream(chunks, stream.aclose, service.settings.keep_alive_seconds, headers)
 
 
