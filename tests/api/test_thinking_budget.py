@@ -103,5 +103,5 @@ def test_bad_budgets_are_refused(thinker):
         ask(thinker, -2)
     with pytest.raises(BadRequestError, match="reasoning_budget_message must be plain text"):
         ask(thinker, 2, reasoning_budget_message="Done.</think>")
-    with pytest.raises(BadRequestError, match="thinking_token_budget needs a chat"):
+    with pytest.raises(BadRequestError, match="thinking_token_budget applies only to chats"):
         thinker.completions.create(prompt="a", thinking_token_budget=5)

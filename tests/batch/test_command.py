@@ -182,7 +182,7 @@ def test_an_output_that_an_editor_has_saved_ends_as_a_clean_one(job):
 )
 def test_a_file_that_is_not_this_jobs_is_left_alone(job, content):
     job.output.write_text(content)
-    with pytest.raises(ConfigError, match="line 1 is no result"):
+    with pytest.raises(ConfigError, match="line 1 is not a result"):
         job.run()
     assert job.output.read_text() == content
 

@@ -78,7 +78,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
         ("quantization: q8", "idle_seconds: Never", "line 7: .*seconds, or never"),
         ("quantization: q8", "prefill: {replica: 2}", "line 7: .* nearest is replicas."),
         ("quantization: q8", "prefill: {replicas: 2, autoscaling: {}}", "line 7: .*not both"),
-        ("quantization: q8", "prefill: {gpus: 1}", "both pools have gpus"),
+        ("quantization: q8", "prefill: {gpus: 1}", "prefill pool have gpus"),
         ("q8", "q7", "line 7: .*quantization must be"),
         ("1e-2", "7", "line 11: models.1..defaults.min_p: Input should be less than"),
         ("sequence: 8", "sequence: 0", "line 9: .*max_num_sequence: Input should be greater"),

@@ -73,7 +73,7 @@ def test_a_schema_is_a_file_or_text(run, tmp_path):
     [
         (["--schema", "gone.json"], "^gone.json cannot be read: No such file"),
         (["--schema", "{'type': 1}"], "^--schema is not valid JSON"),
-        (["--schema", '{"pet": "string"}'], "^--schema is no JSON Schema"),
+        (["--schema", '{"pet": "string"}'], "^--schema is not a JSON Schema"),
         (["--schema", '{"type": "text"}'], "^--schema"),
         (["--image", "gone.png"], "^gone.png cannot be read"),
         (["--system", "Look.", "--image", "notes.txt"], "^notes.txt"),

@@ -114,7 +114,7 @@ def test_a_fit_is_judged_by_the_budget_and_only_for_a_name_on_the_hub(hub, tiny)
         assert (fits[0], fits[-1]) == (True, False)
         assert fit_of("org/plain", key="wrong").status_code == 401
         assert fit_of(str(tiny)).status_code == 404
-        assert "no name of a model" in fit_of(f"{hub.url}/a.gguf").text
+        assert "not a Hugging Face model" in fit_of(f"{hub.url}/a.gguf").text
         assert "org/absent" in fit_of("org/absent").json()["error"]["message"]
 
 

@@ -155,7 +155,7 @@ def test_streams_files_and_progress(engine, recording, tmp_path):
 
 
 def test_other_uses_are_refused(engine, folder, tiny, recording):
-    with pytest.raises(BadRequestError, match="This model writes down speech"):
+    with pytest.raises(BadRequestError, match="This model transcribes speech"):
         engine.completions.create(prompt="Hello")
     with quiet_engine(tiny) as other, pytest.raises(BadRequestError, match="generates text"):
         other.audio.transcriptions.create(file=recording)

@@ -1,4 +1,4 @@
-"""All of a Python call but the waiting, which is where the two engines differ."""
+"""The parts of a Python call that `Engine` and `AsyncEngine` share: all but the waiting."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ from tokenmill.frontend.prepared import all_events, prepare
 
 
 def request_id_in(arguments: Mapping[str, Any]) -> object:
-    """Before they are validated, so that `abort` finds a call from its start."""
+    """The id in arguments that are not validated yet, so that `abort` works from the start."""
     return with_extra_body(arguments).get("request_id")
 
 

@@ -38,7 +38,7 @@ class PendingRequest:
 Prefiller = Callable[
     [PreparedRequest, PendingRequest], contextlib.AbstractAsyncContextManager[None]
 ]
-"""Brings a request's KV cache from another worker. It is submitted within the context."""
+"""Fetches a request's KV cache from a prefill worker. Submit the request inside the context."""
 
 
 def prefill_here(

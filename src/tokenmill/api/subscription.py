@@ -55,7 +55,7 @@ class Subscription:
 
 
 class _WholeReply:
-    """Gathers a request's updates into one, so that its caller takes no core from each step."""
+    """Gathers an unstreamed request's updates into one, so its caller is not woken every step."""
 
     def __init__(self, deliver: Deliver) -> None:
         self._deliver = deliver

@@ -97,7 +97,7 @@ class ResultsFile:
                 self._file.truncate(offset)
                 return
             elif line.strip():
-                raise BatchFileError(f"exists, and its line {number} is no result of this command.")
+                raise BatchFileError(f"exists, and line {number} is not a result of this command.")
             offset += len(line)
 
     def copy(self, spans: Iterable[Span], target: IO[bytes]) -> None:

@@ -167,7 +167,7 @@ def _can_quantize(resolved: ResolvedModel) -> bool:
 
 
 def _other_files(outline: Outline, read: Choice, weights: int, usable: int) -> list[Choice]:
-    """Each header takes a download of its own, so the others' weights scale with their files."""
+    """Estimate the other GGUF files' memory from their sizes, without fetching their headers."""
     choices = []
     for tag, file_bytes in (outline.gguf_sizes or {}).items():
         memory = read.memory_bytes - weights + weights * file_bytes // read.file_bytes

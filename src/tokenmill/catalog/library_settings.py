@@ -1,4 +1,4 @@
-"""The settings that a model of the library brings, under those of whoever runs it."""
+"""The settings that are stored with a model of the library. A caller's options override them."""
 
 from collections.abc import Mapping
 from dataclasses import replace

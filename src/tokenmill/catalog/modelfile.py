@@ -56,7 +56,7 @@ def read_modelfile(path: Path) -> Settings:
     except OSError as error:
         raise ConfigError(f"The Modelfile {path} cannot be read: {error.strerror}.") from None
     if len(content) > _MOST_BYTES:
-        raise ConfigError(f"{path} has more than {_MOST_BYTES} bytes, so it is no Modelfile.")
+        raise ConfigError(f"{path} has more than {_MOST_BYTES} bytes, so it is not a Modelfile.")
     try:
         settings = _settings(list(_instructions(decode_text(content))), path.absolute().parent)
     except UnicodeError as error:
@@ -117,7 +117,7 @@ def _first_word(text: str) -> tuple[str, str]:
 
 
 def _unknown_keyword(word: str) -> str:
-    problem = f"{word[:40]!r} is no instruction."
+    problem = f"{word[:40]!r} is not an instruction."
     if unknown_parameter(word.lower()) is None:
         return f"{problem} Write PARAMETER before it."
     if meant := nearest(word, _KEYWORDS):

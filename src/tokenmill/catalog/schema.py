@@ -145,7 +145,7 @@ class ModelEntry(Section, ModelOptions):
                 "num_workers must equal tensor_parallel_shards times pipeline_parallel_stages"
             )
         if any(pool.uses_gpu != self.uses_gpu for pool in self.pools.values()):
-            raise ValueError("Either both pools have gpus, or neither has")
+            raise ValueError("Either both the model and its prefill pool have gpus, or neither has")
         if not _maps_to_text(self.runtime_env.get("env_vars", {})):
             raise ValueError("runtime_env.env_vars must map names to text. Put numbers in quotes")
         return self

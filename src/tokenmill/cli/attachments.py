@@ -45,7 +45,7 @@ def response_format(given: str) -> dict[str, Any]:
         raise BadRequestError(f"{name} must hold a JSON Schema, which is an object.")
     if schema and schema.keys().isdisjoint(_SHAPING_KEYWORDS):
         raise BadRequestError(
-            f"{name} is no JSON Schema: it has neither type nor properties. "
+            f"{name} is not a JSON Schema: it has neither type nor properties. "
             'A schema looks like {"type": "object", "properties": {"age": {"type": "integer"}}}.'
         )
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}

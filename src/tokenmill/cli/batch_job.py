@@ -85,7 +85,7 @@ def open_job(source: Path, output: Path, prompt_field: str | None, force: bool) 
     """Reads both files, so that their faults show before a model is loaded."""
     target = output.resolve()
     if target.exists() and not target.is_file():
-        raise ConfigError(f"{output} is not a regular file, which a job needs in order to go on.")
+        raise ConfigError(f"{output} is not a regular file, so the job could not be resumed.")
     if target.exists() and source.exists() and target.samefile(source):
         raise ConfigError(f"{output} is the input. Choose another --output.")
     with contextlib.ExitStack() as stack:
@@ -127,7 +127,7 @@ class Job:
                     raise BatchFileError(
                         f"has in line {result.line} the result of the row "
                         f"{json.dumps(result.custom_id)}, which has since changed in {source} or "
-                        "left it. Delete that line, if the other results are to stay."
+                        "been removed from it. To keep the other results, delete that line."
                     )
                 self._saved_job = self._saved_job or result.job
                 if result.job != self._saved_job:
@@ -166,7 +166,7 @@ class Job:
         own_names = {engine._slot.get().name, *engine.adapters}
         others = [name for name in self._index.models(_MOST_MODELS_SHOWN) if name not in own_names]
         if others and not engine.adapters:
-            notice(f"--model runs the rows that name {_listed(others)}.")
+            notice(f"The rows that name {_listed(others)} run on the model of --model instead.")
         if self._reader.options:
             notice(f"These fields are options of their rows: {_listed(self._reader.options)}.")
         urls = {url or plain_url for url in self._index.urls(len(_ENDPOINTS) + 1)}
@@ -245,7 +245,7 @@ def _record_path(job_id: str) -> Path:
 
 
 def _save_record(job_id: str, aspects: Aspects) -> None:
-    """The record lets a later run say what differs. That it differs shows in the id alone."""
+    """The job id alone shows a later run that its settings differ. The record shows which."""
     try:
         with write_atomically(_record_path(job_id)) as file:
             file.write(json.dumps({"version": _RECORD_VERSION, "aspects": aspects}).encode())

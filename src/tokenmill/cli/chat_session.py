@@ -69,7 +69,10 @@ class ChatSession:
                 case "/set":
                     self._set(argument)
                 case _ if line.startswith("/") and command[1:].isalpha():
-                    notice(f"{command} is not a command; see /help. A space before it sends it.")
+                    notice(
+                        f"{command} is not a command; see /help. "
+                        "To send it as a message, put a space before it."
+                    )
                 case _:
                     self._reply(line)
         except (BadRequestError, GenerationError, ServerError) as error:

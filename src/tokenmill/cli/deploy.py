@@ -129,7 +129,10 @@ def _deploy(
         from tokenmill.cluster.ingress_rollout import IngressRollout
 
         if cpus not in (None, resources.total_cpus()):
-            raise ConfigError(f"--cpus cannot change a running cluster's {resources.total_cpus()}.")
+            raise ConfigError(
+                f"The cluster is already running with {resources.total_cpus()} CPUs, "
+                "which --cpus cannot change."
+            )
         ingress = IngressRollout(settings)
         rollout = deploying.submit(entries)
     except BaseException:

@@ -139,7 +139,7 @@ def _require_deployed(names: list[str]) -> None:
     for name in names:
         if name not in deployed:
             raise ClusterError(
-                f"{name} is not deployed. These are: {', '.join(deployed) or 'none'}."
+                f"{name} is not deployed. Deployed models: {', '.join(deployed) or 'none'}."
             )
 
 

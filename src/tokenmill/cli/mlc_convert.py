@@ -92,7 +92,7 @@ def gen_config(
     """
     path = _file_in(output)
     if path.exists():
-        print(f"{path} holds its config, tokenizer and template already.")
+        print(f"Nothing to do: {path} already holds the config, tokenizer and chat template.")
     else:
         write_converted(_model_of(config), quantization, path)
         report_written(path)

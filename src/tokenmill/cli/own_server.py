@@ -92,7 +92,7 @@ def own_servers() -> Iterator[OwnServer]:
             yield OwnServer(path)
         except ServerError as error:
             if not isinstance(error.__cause__, ConnectionRefusedError | FileNotFoundError):
-                notice(f"The server at {path} is passed over. {error}")
+                notice(f"Skipping the server at {path}. {error}")
 
 
 def _events_of(response: http.client.HTTPResponse) -> Iterator[Json]:

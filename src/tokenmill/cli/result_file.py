@@ -12,7 +12,7 @@ from tokenmill.system.storage import naming_full_disk
 
 
 class ResultFile:
-    """A file for results. It is checked before the work starts, so a bad path costs none."""
+    """A file for results. It is checked first, so that a bad path wastes no work."""
 
     def __init__(self, path: Path, force: bool, *, is_default: bool = False) -> None:
         self._path = path

@@ -73,7 +73,7 @@ def transcribe(
         if file != _STANDARD_INPUT and not os.access(file, os.R_OK):
             raise ConfigError(f"You have no permission to read {file}.")
     if output_dir is None and len(files) > 1 and format in ("srt", "vtt"):
-        raise ConfigError("Each recording needs a file of subtitles. Give --output-dir.")
+        raise ConfigError("Subtitles for several recordings need --output-dir, for one file each.")
     from tokenmill.api.sync_engine import Engine
     from tokenmill.media.audio import require_decoder
 
@@ -99,7 +99,7 @@ def transcribe(
 
 
 def _targets(files: list[Path], folder: Path | None, ending: str, force: bool) -> list[Path | None]:
-    """They are checked before the work starts, so that a bad path costs none."""
+    """Each recording's output file. They are checked first, so that a bad path wastes no work."""
     if folder is None:
         return [None] * len(files)
     import tempfile  # It would slow down `--help`.
@@ -147,7 +147,7 @@ def _transcribe_one(
     if target is None:
         print(text, end="", flush=True)
     else:
-        # A file may have come meanwhile, or have a name that this disk takes for the same.
+        # The file may exist by now, as when two names differ only in case on macOS or Windows.
         with target.open("w" if force else "x", encoding="utf-8") as saved:
             saved.write(text)
         print(f"Saved in {target}", file=sys.stderr)

@@ -8,7 +8,7 @@ from tokenmill.contracts.errors import BadRequestError, FieldPath
 # docs/http-api.md quotes this wording.
 UNREAD_FILE = "[A file is left out, since this model cannot read it.]"
 UNREAD_FILE_NAME = "tool_result.file"
-"""Stands for it in x-tokenmill-ignored."""
+"""The name under which the header x-tokenmill-ignored reports such a file."""
 
 
 def file_text(name: str | None, data: str | None) -> str | None:

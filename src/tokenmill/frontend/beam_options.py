@@ -16,7 +16,10 @@ def beam_params(
     has_grammar: bool,
     vocabulary_size: int,
 ) -> BeamParams | None:
-    """A default search gives way to options that it cannot serve. A request's own refuses them."""
+    """Options that rule out beam search switch off a model's default search.
+
+    If the request itself sets `num_beams`, such options are an error.
+    """
     asked = {name: value for name, value in request.options.items() if value is not None}
     options: dict[str, Any] = {**defaults, **asked}
     width = options.get("num_beams", 1)

@@ -84,7 +84,10 @@ def truncated(texts: Sequence[Sequence[int]], room: int) -> list[Sequence[int]]:
 
 
 def placeholder_tokens(encoder_input: EncoderInput, content: bytes) -> list[int]:
-    """A negative token for each output row. They are digests, so that cached pages find them."""
+    """A negative token id for each row of the encoder's output.
+
+    The ids are a hash of `content`, so the prefix cache matches only the same image or audio.
+    """
     digest = hashlib.shake_256(content).digest(8 * len(encoder_input.out_rows))
     tokens: list[int] = (np.frombuffer(digest, "<i8") | np.int64(-(2**63))).tolist()
     return tokens

@@ -196,12 +196,12 @@ class Generation:
                 for prompt in given.prompts
             )
         prompts = []
-        for tokens in each:  # One that is too long spares tokenizing the rest.
+        for tokens in each:  # Lazy, so an overlong prompt fails before the rest is tokenized.
             self._prompt_ids.append(tokens)
             prompts.append(self._prompt_of(tokens, "prompts"))
             self._check_prompt(prompts[-1], "prompts")
         form = completion_form(self.model, self._request)
-        # A reply to a source is a text of its own.
+        # An encoder-decoder's reply does not continue the prompt, so it starts without a space.
         if self.model.plan.source is not None and form.grammar is None:
             form = replace(form, keeps_leading_space=False)
         return prompts, form
@@ -340,7 +340,7 @@ class Generation:
         return "".join(map(detokenizer.add, tokens)) + detokenizer.finish()
 
     def _echo_detokenizer(self, prompt: str | list[int]) -> Detokenizer:
-        """It spells the control tokens that the prompt spells."""
+        """An echo shows the control tokens that the caller wrote, but not an added BOS."""
         shown = {
             token
             for spelling, token in self.model.tokenizer.control_ids.items()

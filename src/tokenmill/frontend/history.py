@@ -33,7 +33,7 @@ class GenerationWithHistory(Generation):
 
     @property
     def _room(self) -> int:
-        """The length of a prompt that had to be cut. The window does not slide during a reply."""
+        """The length to which an overlong prompt is cut, so that the reply still has room."""
         reserve = self._window // 4
         return self._window - max(1, min(reserve, self._sampling.max_tokens or reserve))
 
@@ -84,7 +84,11 @@ class GenerationWithHistory(Generation):
         return tokens[len(opening) :] if list(tokens[: len(opening)]) == opening else tokens
 
     def _turn_around_reply(self, chat: Chat, prompt: Prompt) -> tuple[list[int], list[int]]:
-        """Compares the chat with two replies. Token ids cannot hold images, so those are lost."""
+        """The tokens that the chat template puts before and after a reply.
+
+        They are found by rendering the chat with two different replies. Images are left out,
+        because a `context` holds only token ids.
+        """
         asked = [
             replace(message, content=[part for part in message.content if isinstance(part, str)])
             for message in chat.messages

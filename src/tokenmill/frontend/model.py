@@ -30,7 +30,7 @@ _USES: dict[Task, str] = {
     "tag": "labels tokens. Use encode, or the route /pooling",
     "answer": "answers questions about a context. Use chat or plain completions",
     "caption": "describes an image. Use chat completions",
-    "transcribe": "writes down speech. Use audio transcriptions, or `tokenmill transcribe`",
+    "transcribe": "transcribes speech. Use audio transcriptions, or `tokenmill transcribe`",
 }
 
 
@@ -64,7 +64,10 @@ class LoadedModel:
             raise BadRequestError(f"This model {_USES[self.plan.task]}.", "model")
 
     def adapter_of(self, name: str | None) -> int | None:
-        """Without adapters any name will do. With them, a misspelled one must not get the base."""
+        """The index of the LoRA adapter, or None for the base model.
+
+        A model with adapters refuses an unknown name, since it may be a misspelled adapter.
+        """
         if name in self.adapters:
             return self.adapters.index(name)
         if self.adapters and name and name.removeprefix("HF://") != self.name.removeprefix("HF://"):

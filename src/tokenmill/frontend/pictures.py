@@ -21,12 +21,12 @@ from tokenmill.system.bounded_cache import BoundedCache
 from tokenmill.text.messages import PlacedImage
 from tokenmill.text.tokenizer import Tokenizer
 
-# For a model that has no token for a picture. No message can guess it.
+# Marks an image's place for a model without an image token. It is random, so no message has it.
 _OWN_PLACEHOLDER = f"<{secrets.token_hex(16)}>"
 
 
 class _Picture(NamedTuple):
-    """The texts at its ends are tokenized with their neighbours, as a processor does it."""
+    """`before` and `after` are tokenized with the adjacent text, as transformers does."""
 
     before: str
     prompt: Prompt

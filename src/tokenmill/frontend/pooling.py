@@ -53,7 +53,7 @@ class _Pooling(ABC):
         """`rows` is the encoder's output: [output rows of all inputs, width]."""
 
     def _tokenize(self, texts: Sequence[str], field: str) -> Iterator[list[int]]:
-        """On demand, so that a text that is too long spares tokenizing the rest."""
+        """Lazy, so that an overlong text fails before the rest is tokenized."""
         check_text_size(sum(map(len, texts)), field)
         return self.model.tokenizer.encode_all(self._cased(texts))
 
@@ -63,7 +63,7 @@ class _Pooling(ABC):
                 self.model.tokenizer.refuse_huge(text, self._window, (field, index), _SHORTEN)
 
     def _spell(self, text: str) -> SpelledText:
-        """No token beyond the window needs its place."""
+        """Tokenize, with character offsets only for the tokens within the context window."""
         return self.model.tokenizer.spell(text, self._window + 1)
 
     def _cased(self, texts: Sequence[str]) -> Sequence[str]:

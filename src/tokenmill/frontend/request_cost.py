@@ -38,7 +38,7 @@ def too_many_logprobs(count: int, field: str) -> BadRequestError:
 
 
 def least_logprobs(request: EngineRequest, window: int) -> int:
-    """How many the generated tokens and their alternatives have, however early the choices end."""
+    """A lower bound on the number of log probabilities in the reply, with alternatives."""
     sampling = request.sampling
     if sampling.top_logprobs is None:
         return 0

@@ -54,12 +54,12 @@ class SamplingResolver:
         self._rules = read_rules(config, origin, self.end_tokens, vocabulary_size)
         if missing := missing_settings(config):
             logger.warning(
-                "%s sets %s, which is not supported. A request needs a temperature, and then "
-                "runs without it.",
+                "%s sets %s, which is not supported. Requests must therefore set a temperature, "
+                "and then run without that setting.",
                 origin,
                 ", ".join(missing),
             )
-        # A temperature of the server's or the caller's says that the model's method is not wanted.
+        # An explicit temperature, here or in a request, overrides the config's unsupported method.
         self._missing = missing if served.get("temperature") is None else []
         # For a decoder alone, max_length includes the prompt, which is the context window's job.
         if plan.source is not None and (length := read_max_length(config, origin)):
@@ -71,7 +71,7 @@ class SamplingResolver:
             **read_beam_defaults(config, origin, plan.source is not None),
             **given,
         }
-        """Without the model's temperature, which does not rule out a search."""
+        """These leave out the model's own temperature, which must not switch beam search off."""
         if spelled := spell_stops(served.get("stop_token_ids") or [], tokenizer):
             self._defaults["stop"] = [*(self._defaults.get("stop") or ()), *spelled]
 
@@ -117,7 +117,7 @@ class SamplingResolver:
         seed = self._defaults.get("seed") if options.get("seed") is None else options["seed"]
         last = options.get("repeat_last_n")
         own = (options.get("frequency_penalty"), options.get("presence_penalty"))
-        # The model's window belongs to the model's penalties, and must not change a caller's.
+        # The model's default `repeat_last_n` applies only if the request sets no penalty.
         if last is None and not any(own) and options.get("repetition_penalty") in (None, 1):
             last = self._defaults.get("repeat_last_n")
         return SamplingParams(
@@ -142,7 +142,7 @@ class SamplingResolver:
         if (tokens := options.get(name)) is None:
             tokens = self._defaults.get(name, -1)
         elif tokens >= 0 and not is_chat:
-            raise BadRequestError.at(name, " needs a chat, whose template marks the thoughts.")
+            raise BadRequestError.at(name, " applies only to chats, not to plain completions.")
         if tokens < 0 or form.thinking == "off":
             return None
         delimiter = tuple(self._tokenizer.encode(form.reasoning.close, add_special_tokens=False))

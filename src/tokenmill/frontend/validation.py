@@ -35,7 +35,10 @@ def check_nesting(value: object, path: FieldPath) -> None:
 
 
 def excess_in_json(*texts: str) -> str | None:
-    """What JSON texts together have too much of. Two bytes can become 90 when they are parsed."""
+    """Describes the limit that these JSON texts exceed together, if any.
+
+    It is checked before parsing, because two bytes of JSON can take 90 bytes of memory.
+    """
     if sum(map(len, texts)) <= limits.MAX_BODY_CONTAINERS:
         return None
     strings = containers = commas = 0

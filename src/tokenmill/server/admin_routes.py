@@ -105,7 +105,7 @@ async def remove_model(request: Request, name: str) -> Response:
     """Remove a model, after its running requests have finished."""
     models = service_of(request).models
     if (own_name := models.find(name).entry.name) != name:
-        raise BadRequestError(f"Give the model's own name, {own_name}.")
+        raise BadRequestError(f"A model can be removed only by its exact name, {own_name}.")
     await _to_its_end(models.remove(name))
     return json_response({"name": name, "deleted": True})
 

@@ -95,7 +95,7 @@ class BatchObject(BaseModel):
 class Record(BaseModel):
     version: Literal[1] = 1
     owner: str
-    """The identity of the caller who made it. No other sees it."""
+    """The identity of the caller who created the file or job. Other callers cannot see it."""
 
 
 class StoredFile(Record):
@@ -112,7 +112,7 @@ class StoredJob(Record):
     fingerprints: dict[str, dict[str, str]] = Field(default_factory=dict)
     """By served name, the models that have given results."""
     fruitless_starts: int = 0
-    """The starts since the last result. A row that ends the server must not do so for ever."""
+    """The starts since the last result. It bounds the retries of a row that crashes the server."""
     ending: Ending | None = None
     """Set before the files of results are written, so that a restart only repeats that."""
     file_ids: tuple[str, str] | None = None

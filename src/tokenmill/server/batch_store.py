@@ -163,7 +163,7 @@ class Account:
         return self.folder / kind / f"{record_id}.json"
 
     def _read(self, record: type[SomeRecord], kind: str, record_id: str) -> SomeRecord | None:
-        """A record of a later version is as one that is absent, and is left untouched."""
+        """A damaged record, or one of a later version, counts as missing and is left as it is."""
         if not _ID.fullmatch(record_id):
             return None
         path = self._record_path(kind, record_id)

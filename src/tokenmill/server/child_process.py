@@ -82,7 +82,9 @@ class ChildServer:
         except queue.Empty:
             raise ModelLoadError(f"The server was not ready within {timeout:g} seconds.") from None
         if "url" not in answer:
-            raise ModelLoadError(answer.get("error") or f"The server ended with {process.wait()}.")
+            raise ModelLoadError(
+                answer.get("error") or f"The server exited with code {process.wait()}."
+            )
         return str(answer["url"])
 
 

@@ -51,7 +51,9 @@ def endpoint_entries(
     if kind in ("cpu", "torch-cpu") and threads is None:
         threads = max(1, host.thread_budget().count // sum(processes))
     if "tensor_parallel_shards" in entry["engine"]:
-        raise ConfigError("Give tensor_parallel_shards as --endpoint-num-gpus.")
+        raise ConfigError(
+            "With `router`, use --endpoint-num-gpus in place of tensor_parallel_shards."
+        )
     memory = {"gpu_memory_utilization": _MEMORY_SHARE / (1 if has_own_device else len(specs))}
     return [
         {

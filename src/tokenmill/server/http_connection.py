@@ -44,7 +44,7 @@ class HttpConnection(HttpProtocol):
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._is_idle = False
         self._head_bytes = 0
-        # Bytes that move bring these two times forward, but never past the present.
+        # Each byte that the client sends or reads advances these times, up to the present.
         self._awaits_input_since = time.monotonic()
         self._awaits_read_since: float | None = None
         self._unread_bytes = 0
@@ -114,7 +114,7 @@ class HttpConnection(HttpProtocol):
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
         self._head_bytes = 0
-        if self._unanswered:  # The rest of a refused request earns no time.
+        if self._unanswered:  # The rest of a refused request does not extend the deadline.
             self._awaits_input_since = _credited(self._awaits_input_since, len(body))
 
     def on_message_complete(self) -> None:

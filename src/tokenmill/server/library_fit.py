@@ -75,5 +75,5 @@ def _source_of(name: str) -> str:
     if isinstance(meaning, LocalModel):
         return meaning.source
     if (on_hub := parse_hub_name(meaning)) is None or not fit.has_outline(meaning):
-        raise LibraryError(f"{without_secrets(name)!r} is no name of a model on Hugging Face.")
+        raise LibraryError(f"{without_secrets(name)!r} is not a Hugging Face model's name.")
     return meaning if on_hub.has_prefix else f"hf://{meaning}"

@@ -108,7 +108,7 @@ async def _served_name(models: ModelRegistry, wanted: RequestedModel) -> ServedN
             return models.find(name)
         if models.serves_library:
             return models.find_by_part(name)
-    # A model that was given a character of its own is used only by its name.
+    # A model with its own system prompt or other settings matches only by name, not by files.
     plain = [
         served
         for served in models.served_names.values()
@@ -167,7 +167,7 @@ def _own_engine_settings(entry: ModelEntry) -> set[str]:
 
 
 def _own_settings(entry: ModelEntry) -> set[str]:
-    """What makes a model answer otherwise than its files alone."""
+    """The names of the entry's settings that change the model's replies."""
     return {name for name, value in entry if name in _REPLY_SETTINGS and value}
 
 

@@ -23,7 +23,7 @@ class Stored:
 class ResponseStore:
     """An LRU store of responses. The methods are async, since a cluster's store is remote.
 
-    To all but its owner, a response or an item is as one that was never stored.
+    Another caller's response or item gets 404, as if it had never been stored.
     """
 
     def __init__(self, most: int = MAX_RESPONSES, most_characters: int = MAX_CHARACTERS) -> None:

@@ -77,7 +77,7 @@ class CallerService:
         return f"{_EVERYONE if is_shared else self._caller.identity}:{salt}"
 
     def check_priority(self, priority: int | None) -> None:
-        """A more urgent request stops others' streams, which one of several callers may not."""
+        """A negative priority pre-empts other callers, so with several keys it is the admin's."""
         is_admin = self._caller.key_name == ADMIN_KEY_NAME or is_owner(self._request.scope)
         if (priority or 0) < 0 and len(self.settings.named_keys) > 1 and not is_admin:
             message = (

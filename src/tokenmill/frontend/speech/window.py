@@ -87,7 +87,7 @@ class WindowPass:
 
     @property
     def is_stuck(self) -> bool:
-        """Whether the model repeated itself up to the limit. A speaker who repeats does not."""
+        """Whether the model looped until the token limit. Speech that really repeats ends."""
         has_ended = self._reply[-1].token == self._tokens.end
         return not has_ended and self.compression_ratio > _MOST_COMPRESSION
 

@@ -34,7 +34,7 @@ def to_messages(body: CountBody) -> list[Message]:
 
 
 def left_out(body: CountBody) -> list[str]:
-    """Names for what the messages lack."""
+    """The names, for x-tokenmill-ignored, of content that the model does not get."""
     blocks = (block for turn in body["messages"] for block in _blocks(turn["content"]))
     results = (block for block in blocks if block["type"] == "tool_result")
     has_unread = any(None in _parts(result.get("content")) for result in results)
@@ -51,7 +51,7 @@ def _system_text(blocks: Iterable[_Block]) -> str:
 
 
 def _joined(turns: Iterable[Mapping[str, Any]]) -> list[tuple[Role, list[_Block]]]:
-    """In this API, turns in a row with the same role are one, and a summary replaces its past."""
+    """Merge consecutive turns of one role. A compaction block replaces all that precedes it."""
     joined: list[tuple[Role, list[_Block]]] = []
     for turn in turns:
         if not joined or joined[-1][0] != turn["role"]:

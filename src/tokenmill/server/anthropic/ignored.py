@@ -33,7 +33,7 @@ def nested_options(fields: Json) -> list[str]:
 
 
 def _unknown(given: Json, kind: type) -> Iterator[str]:
-    """Every prompt is cached, so `cache_control` has its way."""
+    """`cache_control` is not reported as ignored, because every prompt is cached anyway."""
     known = {*kind.__annotations__, "cache_control"}
     return (name for name, value in given.items() if name not in known and value is not None)
 

@@ -1,4 +1,4 @@
-"""/v1/files and /v1/batches. To all but its owner, a file or a job is as one that never was."""
+"""/v1/files and /v1/batches. Another caller's file or job gets 404, as if it did not exist."""
 
 import asyncio
 import contextlib
@@ -87,7 +87,7 @@ class _CallerFiles:
         caller = caller_of(request)
         self.store: BatchStore = request.app.state.service.batches
         if (account := self.store.accounts().get(caller.key_name)) is None:
-            raise ApiError(401, "Files and jobs belong to a key. Send one.", code="invalid_api_key")
+            raise ApiError(401, "Files and batch jobs need an API key.", code="invalid_api_key")
         self.account: Account = account
         self.owner = caller.identity
 

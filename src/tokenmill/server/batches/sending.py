@@ -47,7 +47,7 @@ class Outcome:
 
 
 class RowSender:
-    """The jobs of a server take turns at it. Its coroutines run on the server's event loop."""
+    """All jobs of a server share one sender, whose coroutines run on the server's event loop."""
 
     def __init__(self, app: FastAPI) -> None:
         self._app = app
@@ -68,7 +68,7 @@ class RowSender:
                 body["model"] = job.default_model  # The server may have got others since.
             if type(own := body.get("priority", PRIORITY)) is int:
                 body["priority"] = max(own, PRIORITY)
-            if endpoint == "/v1/responses":  # They would push out what conversations have stored.
+            if endpoint == "/v1/responses":  # Stored rows would evict conversations' responses.
                 body.setdefault("store", False)
             request = self._request(endpoint, json.dumps(body).encode(), caller)
             model = service_of(request).model(body.get("model"))

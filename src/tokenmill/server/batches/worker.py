@@ -136,7 +136,7 @@ class BatchWorker:
             with lock:
                 await in_own_thread(run)
         except Exception:
-            logger.exception("%s has met a fault, and will be tried again.", job_id)
+            logger.exception("%s stopped on an unexpected error, and will be retried.", job_id)
         self._resting_until[job_id] = time.monotonic() + _SCAN_SECONDS
         del self._running[job_id]
         self._store.changed.set()

@@ -68,7 +68,7 @@ async def complete(request: Request) -> Response:
         tokenized = await model.call(Tokenize(prompt, is_prompt=True), names)
         tokens.append(tokenized.ids)
         if len(tokenized.ids) > tokenized.context_window:
-            break  # The request is refused for this one, so the rest need no tokens.
+            break  # This prompt will be refused, so the rest need not be tokenized.
     writer = CompletionWriter(body, model.name, prompts, list(map(len, tokens)))
     return await _answer(request, model, body, Completions(tokens), writer, ignored)
 

@@ -92,7 +92,9 @@ async def stream_text(request: Request, app: str, model: str) -> Response:
     served = _find(request, app, model)
     (ours, *others), names, headers = await _read_requests(request, served)
     if others or isinstance(ours, PoolingRequest):
-        raise BadRequestError("A stream takes one prompt, for a model that writes.", "prompt")
+        raise BadRequestError(
+            "A stream needs one prompt and a model that generates text.", "prompt"
+        )
     stream = await served.stream(ours, names, waits_for_start=True)
     seconds = service_of(request).settings.keep_alive_seconds
     return EventStream(_texts(stream), stream.aclose, seconds, headers, "", "text/plain")

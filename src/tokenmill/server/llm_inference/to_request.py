@@ -74,7 +74,7 @@ def _request(
         return kind([text], priority=body.get("priority") or 0)
     given = _formatted(prompt, settings.prompt_format, use)
     if isinstance(given, Chat) and body.get("echo"):
-        raise BadRequestError.at("echo", " needs a prompt that does not become a chat.")
+        raise BadRequestError.at("echo", " cannot be used with a prompt formatted as a chat.")
     return Request(
         Completions([given], bool(body.get("echo"))) if isinstance(given, str) else given,
         options_in(body),

@@ -42,7 +42,7 @@ class _Guard(ABC):
 
 
 class BrowserGuard(_Guard):
-    """Keeps out web pages, whether they call across origins or point their own name at us."""
+    """Refuses other sites' pages: cross-origin calls by Origin, and DNS rebinding by Host."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         super().__init__(app, settings)
@@ -73,7 +73,7 @@ class BrowserGuard(_Guard):
         try:
             name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
             if name not in self._names and not name.endswith(_PRIVATE_DOMAINS):
-                ipaddress.ip_address(name)  # Only a name can be pointed elsewhere.
+                ipaddress.ip_address(name)  # DNS rebinding needs a name, so an address is safe.
         except ValueError:
             return False
         return True

@@ -104,7 +104,7 @@ def remove_unused() -> None:
 def _check_name(name: str) -> None:
     is_plain = _FILE_NAME.fullmatch(name) and "." not in name.split("/")
     if not is_plain or not stays_inside(name) or len(name.encode()) > _LONGEST_NAME_BYTES:
-        raise BadRequestError(f"{name[:_LONGEST_NAME_BYTES]!r} is no name of a model's file.")
+        raise BadRequestError(f"{name[:_LONGEST_NAME_BYTES]!r} is not a valid file name.")
 
 
 def _require_space(size: int) -> None:

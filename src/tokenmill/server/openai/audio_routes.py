@@ -129,7 +129,7 @@ def _form_fields(upload: Upload) -> Json:
 
 
 async def _find_model(service: CallerService, name: str | None) -> ServedModel:
-    """The middleware that looks for new models would have to hold the upload in memory."""
+    """Rescans for new models itself. `FreshModels` skips uploads, since it buffers the body."""
     await service.models.notice_changes()
     try:
         return service.model(name)
@@ -146,7 +146,7 @@ async def _find_model(service: CallerService, name: str | None) -> ServedModel:
 
 
 def _speech_models(models: ModelRegistry) -> list[str]:
-    """Those that are known to be one without a download or a load."""
+    """The served models that are known to transcribe, without downloading or loading any."""
     names = []
     for name in list(models.entries):
         if (facts := models.facts.get(name)) is not None:

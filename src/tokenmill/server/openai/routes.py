@@ -206,7 +206,10 @@ def _by_input(result: results.PooledResult) -> object:
 
 
 def _take_window(given: Json) -> int | None:
-    """vLLM's length of a truncated input, or -1 for the model's window. True takes its place."""
+    """The token limit in vLLM's `truncate_prompt_tokens`, or None for the context window.
+
+    The field is then set to True, so that the caller can rename it to `truncate`.
+    """
     if (count := given.get("truncate_prompt_tokens")) is None:
         return None
     if type(count) is not int or (count < 1 and count != -1):

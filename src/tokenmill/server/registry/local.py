@@ -48,7 +48,7 @@ logger = logging.getLogger(__name__)
 
 # Until then a model that has failed to load gives the same error without another try.
 _SECONDS_BEFORE_RETRY = 5.0
-# So long without a request counts as a pause.
+# The server counts as idle after this long without a request.
 _PAUSE_SECONDS = 1.0
 
 
@@ -133,7 +133,7 @@ class LocalModels(ModelRegistry):
         try:
             new = await asyncio.to_thread(renewed, entry)
         except (TokenmillError, OSError) as error:
-            logger.warning("%s stays as it was: %s", entry.name, error)
+            logger.warning("%s could not be updated from the library: %s", entry.name, error)
             return
         if new is not entry and self.entries.get(entry.name) is entry:
             logger.info("%s was replaced in the library, and is loaded again.", entry.name)
@@ -245,7 +245,7 @@ class LocalModels(ModelRegistry):
             if instance.error is not None and self._needs_all:
                 raise instance.error.__cause__ or instance.error
         if left := [name for name in wanted if self._state_of(name).startswith("unload")]:
-            logger.warning("These were preloaded, and have not stayed: %s.", ", ".join(left))
+            logger.warning("These preloaded models have been unloaded again: %s.", ", ".join(left))
         self._has_started = True
 
     def check(self) -> None:
@@ -395,7 +395,7 @@ class LocalModels(ModelRegistry):
         await _if_possible(collect_garbage)
 
     async def _finish_load_when_idle(self, instance: Instance) -> None:
-        """This part holds the GIL and most requests do without it, so it waits for a pause."""
+        """Index the vocabulary for grammars once the server is idle, since that holds the GIL."""
         while True:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(instance.released.wait(), _PAUSE_SECONDS)
@@ -409,7 +409,7 @@ class LocalModels(ModelRegistry):
             await _if_possible(settle_memory)
 
     async def _free_memory(self) -> None:
-        """Only a lone model is frozen: to free a frozen one takes a pass that pauses the others."""
+        """Only a server of one model uses gc.freeze, as unfreezing would pause other models."""
         await _if_possible(settle_memory if self._needs_all else collect_garbage)
 
     async def _load_if_room(self, instance: Instance, path: Path) -> ModelFacts:
@@ -433,7 +433,7 @@ class LocalModels(ModelRegistry):
         return facts
 
     def _first_to_leave_gpu(self, asker: Instance) -> Instance | None:
-        """Before a model is split, it displaces the one that it replaces, and then idle ones."""
+        """The model to evict so that `asker` fits the GPU: its old version, else an idle model."""
 
         def is_replaced(other: Instance) -> bool:
             return other.entry.name == asker.entry.name

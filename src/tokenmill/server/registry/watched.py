@@ -18,7 +18,7 @@ from tokenmill.server.registry.local import LocalModels
 
 logger = logging.getLogger(__name__)
 
-# Another program's change to a listed model leaves no mark, so requests start a scan this often.
+# `change_mark` misses other programs' changes to a model, so requests start a scan this often.
 _SECONDS_BETWEEN_SCANS = 10.0
 
 
@@ -31,7 +31,7 @@ class ModelSource(Protocol):
         """A value that is quick to get, and differs after most changes."""
 
     def find(self, name: str, models: Sequence[LocalModel], exact: bool) -> LocalModel | None:
-        """The model that another name than its own means."""
+        """The model that an alias, another spelling or (unless `exact`) a part of a name means."""
 
 
 class WatchedModels(LocalModels):
@@ -80,7 +80,10 @@ class WatchedModels(LocalModels):
 
     async def remove(self, name: str) -> None:
         if self._is_own(name):
-            raise BadRequestError(f"{name} is served for as long as its files are on the disk.")
+            raise BadRequestError(
+                f"{name} cannot be removed from this server while its files are on the disk. "
+                "Delete the files, or only unload the model."
+            )
         await super().remove(name)
         self._found.pop(name, None)  # The next scan lists a model that this one has hidden.
 
@@ -102,7 +105,7 @@ class WatchedModels(LocalModels):
             try:
                 found, entries = await asyncio.to_thread(self._scan)
             except (TokenmillError, OSError) as error:
-                logger.warning("The list of models stays as it was: %s", error)
+                logger.warning("The list of models could not be refreshed: %s", error)
             else:
                 self._update(found, entries)
             self._mark = mark

@@ -39,7 +39,7 @@ def to_messages(items: Iterable[Json]) -> list[Message]:
 
 
 def left_out(items: Iterable[Json]) -> list[str]:
-    """Names for what the messages lack."""
+    """The names, for x-tokenmill-ignored, of content that the model does not get."""
     names = []
     for item in items:
         if kind_of(item) in NOTICES:
