@@ -104,11 +104,7 @@ def test_a_body_over_the_limit(server):
     pieces = [b" " * 2**20] * (limits.MAX_BODY_BYTES // 2**20 + 1)
     for content in (b"".join(pieces), iter(pieces)):
         assert server.http.post(CHAT, content=content).status_code == 413
-
-
-def test_the_body_of_a_delete_has_the_same_limit(server, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 100)
-    assert server.http.request("DELETE", "/api/delete", content=b" " * 101).status_code == 413
+    assert server.http.request("DELETE", "/api/delete", content=iter(pieces)).status_code == 413
 
 
 def test_unknown_routes_and_methods_have_the_error_shape(server):
