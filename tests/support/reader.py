@@ -44,6 +44,7 @@ class Reader:
             "LANG": "C.UTF-8",
             "PYTHONUNBUFFERED": "1",
             "HF_ENDPOINT": hub_url,
+            "HF_HUB_ETAG_TIMEOUT": str(_START_SECONDS),  # That hub hashes a file when it is asked.
         }
 
     def save(self, name, text):
