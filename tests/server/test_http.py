@@ -80,6 +80,8 @@ def test_a_base_url_may_lack_v1(server):
         assert answers(bare) == answers(server.client)
         with pytest.raises(openai.BadRequestError, match="This model generates text"):
             bare.embeddings.create(model="org/tiny", input="a")
+        with pytest.raises(openai.BadRequestError, match="This model generates text"):
+            bare.audio.transcriptions.create(model="org/tiny", file=("a.wav", b"RIFF"))
     assert server.http.post("/messages", json={}).json()["type"] == "error"  # Anthropic's shape.
 
 

@@ -2,7 +2,16 @@
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_FIRST_SEGMENTS = ("batches", "chat", "completions", "files", "messages", "models", "responses")
+_FIRST_SEGMENTS = (
+    "audio",
+    "batches",
+    "chat",
+    "completions",
+    "files",
+    "messages",
+    "models",
+    "responses",
+)
 
 
 class OptionalVersion:
