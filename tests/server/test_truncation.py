@@ -4,6 +4,7 @@ import logging
 
 import pytest
 
+from tests.support.batches import download, ended, openai_line, start_job
 from tests.support.faults import wait_until
 from tokenmill.catalog.reading import entry_of
 
@@ -32,7 +33,7 @@ def test_ollama_embeds_the_start_of_a_long_text(theatre, caplog):
     assert wide.headers["x-tokenmill-ignored"] == "dimensions"
 
 
-@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank"])
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank"])
 def test_cohere_ranks_the_start_of_a_long_document(theatre, path):
     def rerank(**fields):
         return post(theatre, path, "reranker", query="b", documents=[LONG], **fields)
@@ -40,6 +41,22 @@ def test_cohere_ranks_the_start_of_a_long_document(theatre, path):
     assert rerank().headers[CUT_TOKENS] == str(600 + 4 - 512)
     assert rerank(max_tokens_per_doc=10).headers[CUT_TOKENS] == "590"
     assert rerank(truncate=False).status_code == 400
+
+
+def test_a_batch_row_is_cut_only_on_request_and_its_ignored_fields_are_logged(theatre, caplog):
+    body = {"model": "reranker", "query": "b", "documents": [LONG]}
+    rows = [
+        openai_line("plain", "/v1/rerank", **body),
+        openai_line("cut", "/v1/rerank", **body, truncate=True, top_m=1),
+        openai_line("again", "/v1/rerank", **body, truncate=True, top_m=1),
+    ]
+    with caplog.at_level(logging.INFO, "tokenmill"):
+        job = ended(theatre.client, start_job(theatre.client, rows, "/v1/rerank").id)
+    (failure,) = download(theatre.client, job.error_file_id)
+    assert failure["custom_id"] == "plain"
+    assert "set truncate to true" in failure["error"]["message"]
+    assert job.request_counts.completed == 2
+    assert caplog.text.count("ignores the fields ['top_m']") == 1
 
 
 def test_openais_embeddings_are_cut_only_on_request_or_by_the_models_defaults(theatre, monkeypatch):

@@ -7,6 +7,7 @@ import logging
 import sqlite3
 import threading
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 
@@ -33,6 +34,7 @@ from tokenmill.server.middleware.callers import Caller
 logger = logging.getLogger(__name__)
 
 _MOST_FRUITLESS_STARTS = 5
+_MOST_IGNORED_LOGGED = 20
 _MODEL_FAULTS = ("model_load_failed", "engine_failed")
 _POLL_SECONDS = 0.1
 _SAVE_SECONDS = 1.0
@@ -69,6 +71,7 @@ class JobRun:
         self._loop = loop
         self._stop = stop
         self._work = account.work_folder(job.batch.id)
+        self._ignored: set[str] = set()
 
     def run(self) -> None:
         """Returns with the job unfinished if the server stops, or a model is unavailable."""
@@ -123,8 +126,12 @@ class JobRun:
             self._index.add(row)
             self._check_stopped()
         self._batch.request_counts.total = self._index.total
-        if reader.ignored:
-            logger.info("%s ignores the fields %s.", self._batch.id, ascii(sorted(reader.ignored)))
+        self._log_ignored(reader.ignored)
+
+    def _log_ignored(self, names: Iterable[str]) -> None:
+        if len(self._ignored) < _MOST_IGNORED_LOGGED and (new := set(names) - self._ignored):
+            self._ignored |= new
+            logger.info("%s ignores the fields %s.", self._batch.id, ascii(sorted(new)))
 
     def _count_saved_results(self) -> None:
         self._batch.request_counts = RequestCounts(total=self._batch.request_counts.total)
@@ -165,6 +172,7 @@ class JobRun:
     def _write(self, outcome: Outcome) -> None:
         row, reply, job_digits = outcome.row, outcome.reply, self._batch.id[-JOB_DIGITS:]
         usage: Json = {}
+        self._log_ignored(outcome.ignored)
         if isinstance(reply, str):
             for name, aspects in outcome.fingerprints:
                 self._require_same_model(name, aspects)

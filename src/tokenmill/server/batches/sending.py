@@ -12,10 +12,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message
 
+from tokenmill.api.openai.endpoints import RERANK
 from tokenmill.batch.rows import CHAT_URL, COMPLETIONS_URL, EMBEDDINGS_URL, RERANK_URL, InputRow
 from tokenmill.contracts.errors import BadRequestError
 from tokenmill.loading.fingerprint import Aspects
 from tokenmill.server.batch_records import StoredJob
+from tokenmill.server.bodies import read_object
 from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.middleware.callers import CALLER, Caller
 from tokenmill.server.openai import routes as openai_routes
@@ -23,11 +25,17 @@ from tokenmill.server.registry.local import LocalModels
 from tokenmill.server.responses import routes as responses_routes
 from tokenmill.server.service import Service, service_of
 
+
+async def _rerank(request: Request) -> Response:
+    """Unlike the route, a row does not truncate by default: its result has no header to say so."""
+    return await openai_routes.pool(request, RERANK, await read_object(request))
+
+
 ROUTES: dict[str, Callable[[Request], Awaitable[Response]]] = {
     CHAT_URL: openai_routes.create_chat_completion,
     COMPLETIONS_URL: openai_routes.create_completion,
     EMBEDDINGS_URL: openai_routes.create_embeddings,
-    RERANK_URL: openai_routes.rerank,
+    RERANK_URL: _rerank,
     "/v1/responses": responses_routes.create_response,
 }
 
@@ -44,6 +52,8 @@ class Outcome:
     reply: str | ApiError
     fingerprints: list[tuple[str, Aspects]] = field(default_factory=list)
     """The row's model before and after it ran, since it may have been replaced in between."""
+    ignored: list[str] = field(default_factory=list)
+    """The fields of the row that had no effect."""
 
 
 class RowSender:
@@ -78,7 +88,8 @@ class RowSender:
                 response = await ROUTES[endpoint](request)
                 after = await service_of(request).model(model.name).call("fingerprint")
             reply = bytes(response.body).decode()
-            return Outcome(row, reply, [(model.name, before), (model.name, after)])
+            ignored = list(filter(None, response.headers.get("x-tokenmill-ignored", "").split(",")))
+            return Outcome(row, reply, [(model.name, before), (model.name, after)], ignored)
         except Exception as error:
             return Outcome(row, as_api_error(error))
 

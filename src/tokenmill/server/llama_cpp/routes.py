@@ -118,7 +118,7 @@ async def rerank_either_form(request: Request) -> Response:
     """Rerank like /v1/rerank. With `texts` in place of `documents`, return a list of scores."""
     given = await read_object(request)
     if "texts" not in given:
-        return await openai_routes.pool(request, RERANK, given)
+        return await openai_routes.pool(request, RERANK, given, usually_truncates=True)
     model = service_of(request).model(given.get("model"))
     fields, ignored = await off_loop(
         request, split_known, given, schema.TextsRerankBody.__annotations__

@@ -83,12 +83,12 @@ async def create_embeddings(request: Request) -> Response:
     return await pool(request, EMBEDDINGS, await read_object(request))
 
 
-# Cohere's newer clients call /v2/rerank.
+# Cohere's API truncates by default, and its newer clients call /v2/rerank.
 @router.post("/v2/rerank", tags=["Cohere"], include_in_schema=False)
 @router.post("/v1/rerank", tags=["Cohere"], **described(RERANK.body, results.Ranking))
 async def rerank(request: Request) -> Response:
     """Order documents by how well they answer a query."""
-    return await pool(request, RERANK, await read_object(request))
+    return await pool(request, RERANK, await read_object(request), usually_truncates=True)
 
 
 @router.post("/classify", tags=["vLLM"], **described(CLASSIFY.body, results.Classifications))
@@ -180,7 +180,9 @@ def _finish(request: Request, result: _Generated) -> None:
         result.usage.extra = None
 
 
-async def pool(request: Request, endpoint: Endpoint[Any, None], given: Json) -> Response:
+async def pool(
+    request: Request, endpoint: Endpoint[Any, None], given: Json, usually_truncates: bool = False
+) -> Response:
     """Answers an endpoint that generates nothing. `given` is the parsed body."""
     model = service_of(request).model(given.get("model"))
     refuse_unsupported(given, _UNSUPPORTED_IN_POOLING)
@@ -188,7 +190,7 @@ async def pool(request: Request, endpoint: Endpoint[Any, None], given: Json) -> 
     rename(given, {"truncation": "truncate", "truncate_prompt_tokens": "truncate"})
     fields, ignored = await off_loop(request, split_known, given, endpoint.body.__annotations__)
     body, ours = await translate(request, endpoint.body, endpoint.to_request, fields)
-    truncates = model.truncates(body.get("truncate"), is_usual=endpoint is RERANK)  # As Cohere.
+    truncates = model.truncates(body.get("truncate"), is_usual=usually_truncates)
     ours = replace(ours, truncate=truncates, context_window=window)
     note(request, id=ours.id)
     events = await model.reply(ours, partial(_pooling_field_name, body))
