@@ -154,6 +154,16 @@ def test_a_model_that_create_has_replaced_is_served_anew(server, no_input, capsy
     assert "with its own sliding_window_size, system" in capsys.readouterr().err
 
 
+def test_a_model_that_was_replaced_without_a_mark_recovers(server, monkeypatch):
+    """Ollama replaces its models in this way."""
+    tokenmill("stop", "helper")
+    monkeypatch.setattr(library, "_mark_file", lambda: Path(os.devnull))
+    library.create("helper", library.find("helper"), {"system": "Answer in Dutch."})
+    body = {"model": "helper", "messages": [{"role": "user", "content": "Hi"}]}
+    replies = [server.http.post("/apply-template", json=body, headers=bearer("key")) for _ in "12"]
+    assert "Answer in Dutch." in replies[-1].json()["prompt"]
+
+
 def test_the_librarys_server_hides_no_other_servers_model(server, no_input, capsys):
     with running([sys.executable, "-m", "tokenmill", "serve", "--port", 0]):
         tokenmill("run", "terse", "Hi")

@@ -9,6 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from ray.serve._private.common import ReplicaState
 from ray.serve._private.logging_utils import StreamToLogger
 
 from tests.support.checkpoints import quiet_engine
@@ -94,10 +95,18 @@ def test_a_wait_for_a_replica_has_a_deadline(monkeypatch, caplog):
     assert "No node is free" in caplog.text
 
 
-def test_a_replica_that_is_reconfigured_does_not_show_as_loading():
-    replicas = [ReplicaStatus(id="a", state="updating", node="node")]
-    app = App("app", "DEPLOYING", "", {}, "version", 1, replicas, None, None)
-    assert (app.state, app.running) == ("updating", 1)
+@pytest.mark.parametrize(
+    ("state", "status", "expected"),
+    [
+        (ReplicaState.STARTING, "DEPLOYING", ("loading", 0)),
+        (ReplicaState.UPDATING, "DEPLOYING", ("updating", 1)),
+        (ReplicaState.PENDING_MIGRATION, "RUNNING", ("ready", 1)),
+    ],
+)
+def test_only_a_model_without_a_loaded_replica_shows_as_loading(state, status, expected):
+    replicas = [ReplicaStatus(id="a", state=state.value.lower(), node="node")]
+    app = App("app", status, "", {}, "version", 1, replicas, None, None)
+    assert (app.state, app.running) == expected
 
 
 def test_ps_points_to_a_running_cluster(monkeypatch, capsys):

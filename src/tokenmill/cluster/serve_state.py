@@ -12,6 +12,10 @@ from tokenmill.cluster.naming import DEPLOYMENT, INGRESS_APP, MODEL_PREFIX, PREF
 from tokenmill.cluster.ray_internals import serve_applications
 from tokenmill.server.registry.status import ReplicaStatus, State
 
+# A replica is "updating" while Serve reconfigures it, and "pending_migration" while it serves on a
+# node that is being drained.
+_STATES_WITH_MODEL = ("running", "updating", "pending_migration")
+
 _last_seen: dict[str, Any] = {}
 
 
@@ -39,8 +43,8 @@ class App:
 
     @property
     def running(self) -> int:
-        """The replicas that hold the model. Serve calls one "updating" while it reconfigures."""
-        return sum(replica.state in ("running", "updating") for replica in self.replicas)
+        """The replicas that hold the model."""
+        return sum(replica.state in _STATES_WITH_MODEL for replica in self.replicas)
 
     @property
     def has_given_up(self) -> bool:

@@ -136,7 +136,7 @@ class LocalModels(ModelRegistry):
             logger.warning("%s could not be updated from the library: %s", entry.name, error)
             return
         if new is not entry and self.entries.get(entry.name) is entry:
-            logger.info("%s was replaced in the library, and is loaded again.", entry.name)
+            logger.info("%s was replaced in the library. Its next request loads it.", entry.name)
             self._drop(entry.name)
             self._list(new)
 
@@ -165,7 +165,7 @@ class LocalModels(ModelRegistry):
         except (TokenmillError, OSError) as error:
             failure = load_failed(name, error)
             logger.error("%s", failure.admin_message)
-            self._failures[name] = (time.monotonic(), failure)
+            self._record_failure(name, failure)
             raise failure from error
         if self.entries.get(name) is entry:
             self.facts[name] = facts
@@ -472,8 +472,13 @@ class LocalModels(ModelRegistry):
         if not self._needs_all or self._has_started:
             logger.error("%s", failure.admin_message or failure)
         if self._current.get(name) is instance and failure is not error:
-            self._failures[name] = (time.monotonic(), failure)
+            self._record_failure(name, failure)
         instance.fail(failure)
+
+    def _record_failure(self, name: str, failure: Exception) -> None:
+        self._failures[name] = (time.monotonic(), failure)
+        # Ollama replaces a model's files without changing the mark, so the next request looks.
+        self._library_mark = None
 
 
 def _card_of(entry: ModelEntry) -> int:
