@@ -79,10 +79,3 @@ def test_every_package_is_described():
 def test_every_native_folder_is_described():
     folders = {f"native/{path.name}/" for path in (ROOT / "native").iterdir() if path.is_dir()}
     assert folders <= code_spans("architecture.md")
-
-
-def test_the_pages_that_the_source_names_exist():
-    source = "\n".join(path.read_text("utf-8") for path in source_files())
-    pages = set(re.findall(r"(?<![\w/])docs/[\w/-]+\.md", source))
-    assert pages
-    assert {page for page in pages if not (ROOT / page).exists()} == set()

@@ -24,8 +24,13 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_source_names_only_pages_that_exist():
-    missing = set()
-    for path in [*ROOT.glob("src/**/*.py"), *ROOT.glob("examples/*.*"), ROOT / "Makefile"]:
-        names = re.findall(r"(?<![\w/])docs/[\w/-]+\.md", path.read_text("utf-8"))
-        missing.update((path.name, name) for name in names if not (ROOT / name).exists())
-    assert not missing
+    folders = ("src", "native", "web/runtime/src", "examples", "tests/support")
+    suffixes = (".py", ".h", ".c", ".cpp", ".js", ".ts", ".wgsl")
+    paths = [path for one in folders for path in (ROOT / one).rglob("*") if path.suffix in suffixes]
+    named = {
+        (path.name, page)
+        for path in {*paths, *ROOT.glob("examples/*.*"), ROOT / "Makefile"}
+        for page in re.findall(r"(?<![\w/])docs/[\w/-]+\.md", path.read_text("utf-8"))
+    }
+    assert named
+    assert {(file, page) for file, page in named if not (ROOT / page).exists()} == set()

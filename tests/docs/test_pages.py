@@ -120,6 +120,11 @@ def test_blocks_that_cannot_run_here_use_names_that_exist(page, command_line):
     comments = re.findall(r"^ *<!-- test: ", page.read_text("utf-8"), re.M)
     assert len(comments) == sum(len(block.comments) for block in blocks), "A comment has no block."
     for block in blocks:
+        assert block.language not in ("bash", "shell", "py"), f"{block.place} would never run."
+        if not block.is_run:
+            assert block.comments.keys() <= {"needs", "file", "output"}, (
+                f"{block.place} is not run."
+            )
         if block.language == "sh" and not block.is_run:
             for arguments in tokenmill_commands(block.code):
                 parse(command_line, arguments)

@@ -92,7 +92,8 @@ class ModelOptions:
     quantization: Annotated[
         str | None,
         Option(
-            "Quantize the weights while loading: q4, q5, q6 or q8. By default, as stored.",
+            "Convert the weights while loading, to q4, q5, q6, q8, f16, bf16 or f32. By default, "
+            "as stored.",
             check=checked_quantization,
             flags=("--quantization", "-q"),
         ),
@@ -100,7 +101,8 @@ class ModelOptions:
     device: Annotated[
         str,
         Option(
-            "Where the model runs: auto, cpu, cuda[:N], rocm, mps, vulkan, metal or torch-cpu.",
+            "Where the model runs: auto, cpu, cuda[:N], rocm[:N], mps, vulkan[:N], metal or "
+            "torch-cpu.",
             check=checked_device,
         ),
     ] = "auto"
@@ -171,6 +173,7 @@ class RegistryOptions:
     idle_seconds: Annotated[
         IdleTime | None,
         idle_option(
-            "Unload a model after this many seconds without a request, or never. By default, 300."
+            "Unload a model after this many seconds without a request, or never. By default, 300, "
+            "or never with `tokenmill serve MODEL`."
         ),
     ] = None
