@@ -17,8 +17,10 @@ from tests.support.mlc import to_mlc
 from tests.support.peers import run
 from tests.support.stored import answer
 from tokenmill import ConfigError, ModelLoadError
-from tokenmill.loaders.sources import remote
+from tokenmill.loaders.sources import names, remote
 from tokenmill.loaders.sources.downloads import downloaded, without_secrets
+from tokenmill.loaders.sources.git import is_git_url
+from tokenmill.loaders.sources.hub_name import split_tag
 from tokenmill.loaders.sources.locate import locate
 from tokenmill.loaders.sources.selection import choose_gguf
 
@@ -168,7 +170,7 @@ def test_other_file_systems(tiny, tmp_path):
     assert answer(f"zip://{tiny.name}::file://{archive}") == answer(tiny)
     with pytest.raises(ModelLoadError, match="Protocol not known"):
         locate("nothing://a/b")
-    with pytest.raises(ModelLoadError, match="is one file, so :Q8_0"):
+    with pytest.raises(ModelLoadError, match="is one file, so the tag :Q8_0"):
         locate("memory://a/b.gguf:Q8_0")
 
 
@@ -208,3 +210,23 @@ def test_a_download_is_its_users_alone_from_the_first_byte():
     finally:
         os.umask(umask)
     assert model.parent.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("host", ["ssh://git@host/", "https://user:token@host/", "git@host:"])
+def test_the_user_in_a_git_url_is_not_taken_for_a_revision(repository, monkeypatch, host):
+    monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
+    monkeypatch.setenv("GIT_CONFIG_COUNT", "1")
+    monkeypatch.setenv("GIT_CONFIG_KEY_0", f"url.file://{repository}.insteadOf")
+    monkeypatch.setenv("GIT_CONFIG_VALUE_0", f"{host}model.git")
+    assert (locate(f"{host}model.git") / "config.json").read_text() == "{}"
+    assert (locate(f"{host}model.git@v1") / "config.json").read_text() != "{}"
+
+
+def test_very_long_names_take_linear_time():
+    """With patterns that backtrack, each of these would take hours."""
+    repeats = 10**6
+    assert without_secrets("://" * repeats) == "://" * repeats
+    assert split_tag("org/" + ":a@" * repeats + "/name")[1] is None
+    assert not is_git_url("https://" + ".git@" * repeats + "/name")
+    with pytest.raises(ModelLoadError, match="may have 8192 characters"):
+        names.find("org/name:" + "a" * repeats)

@@ -33,7 +33,8 @@ class Download:
 
 def without_secrets(text: str) -> str:
     """The text with the user, the password and the query removed from each URL."""
-    return re.sub(r"(://\S*?)\?\S*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+    without_users = re.sub(r"://[^/\s]*@", "://", text)
+    return re.sub(r"://\S*", lambda url: url[0].partition("?")[0], without_users)
 
 
 @contextlib.contextmanager
@@ -43,7 +44,7 @@ def download_lock(key: str, source: str) -> Iterator[None]:
 
     path = _lock_path(key)
     with contextlib.ExitStack() as held:
-        # Without a home only the hub's downloads can go on, and it locks each file itself.
+        # If the home is read-only, only hub downloads work, and the hub's client has its own locks.
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -91,7 +92,7 @@ def downloaded(url: str, tag: str | None, download: Callable[[Path], Path]) -> P
 
 
 def pieces_beside(files: Path) -> Path:
-    """Where a download into `files` may keep what the next one can go on from."""
+    """The folder in which a download into `files` keeps partial files, so that it can resume."""
     return files.with_name("pieces")
 
 

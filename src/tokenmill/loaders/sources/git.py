@@ -14,9 +14,10 @@ from tokenmill.loaders.sources.downloads import downloaded, without_secrets
 from tokenmill.system.files import remove_tree
 
 _GIT_URL = re.compile(
-    r"git\+\w+://|(git|ssh)://|[\w.-]+@[\w.-]+:(?!//)|https?://.*\.git(@[^/]+)?/?$"
+    r"git\+\w+://|(git|ssh)://|[\w.-]+@[\w.-]+:(?!//)|https?://.*\.git(@[^/@]+)?/?$"
 )
-_REVISION = re.compile(r"(?P<url>.*[^/]/[^@]*)@(?P<revision>\w[^@:]*)")
+# A revision follows the path. An @ before the path ends a user's name, as in ssh://git@host/name.
+_REVISION = re.compile(r"(?P<url>([\w+]+://[^/]*/|[^/:]+:(?!//)).*)@(?P<revision>\w[^@:]*)")
 _ENVIRONMENT = {
     "GIT_TERMINAL_PROMPT": "0",
     "GIT_LFS_SKIP_SMUDGE": "1",

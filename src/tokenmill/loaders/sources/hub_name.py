@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 HUB_PREFIX = re.compile(r"hf://|(https://)?(huggingface\.co|hf\.co)/", re.IGNORECASE)
-_TAGGED = re.compile(r"(?P<name>.*/[^/]*?):(?P<tag>[\w.-]+)(?P<revision>@[^/]+)?")
+_TAGGED = re.compile(r"(?P<name>.*/(?![^/]*/)[^/]*?):(?P<tag>[\w.-]+)(?P<revision>@[^/]+)?")
 _REPOSITORY = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*?)(\.git|/)?"
     r"((@|/tree/)(?P<revision>\S+?)/?|/(blob|resolve)/(?P<file_revision>[^/]+)/(?P<file>[^?]+\.gguf)(\?.*)?)?"

@@ -15,7 +15,9 @@ from tokenmill.loaders.sources.short_names import SHORT_NAMES, expand_short_name
 from tokenmill.loaders.sources.stores import copy_of, list_stores
 from tokenmill.system.files import is_written_as_path
 
-_LONGEST_NAME = 400
+# Long enough for a signed URL.
+_LONGEST_NAME = 8192
+_SHOWN_CHARACTERS = 400
 _MOST_SUGGESTIONS = 3
 _MOST_CHOICES = 8
 _LEAST_SIMILARITY = 0.7
@@ -45,6 +47,7 @@ def find(name: str, exact: bool = False) -> LocalModel:
 
 def find_among(name: str, models: Sequence[LocalModel], exact: bool = False) -> LocalModel:
     """As `find`, in a listing that the caller has kept."""
+    _check_length(name)
     if (model := _named(name, models)) is not None:
         return model
     # Each of these names one model, which another of a longer name must not stand in for.
@@ -56,7 +59,7 @@ def find_among(name: str, models: Sequence[LocalModel], exact: bool = False) -> 
             f"{len(matches)} models have {name!r} in their names, such as {choices}."
         )
     if not matches:
-        shown = without_secrets(name[:_LONGEST_NAME])
+        shown = without_secrets(name[:_SHOWN_CHARACTERS])
         hint = suggestions(name, models) or "`tokenmill list` shows those that it has."
         raise ModelNotFoundError(f"The library has no model {shown!r}. {hint}")
     return matches[0]
@@ -64,6 +67,7 @@ def find_among(name: str, models: Sequence[LocalModel], exact: bool = False) -> 
 
 def meaning_of(name: str, exact: bool = False) -> LocalModel | str:
     """For a name that is no path here: a model of the library, or else where to download it."""
+    _check_length(name)
     if (model := _with_settings(name)) is not None:
         return model
     source = expand_short_name(name) or name
@@ -93,6 +97,13 @@ def meaning_of(name: str, exact: bool = False) -> LocalModel | str:
         raise unknown_name(name, f"The library has no such model. {hint}") from None
 
 
+def _check_length(name: str) -> None:
+    if len(name) > _LONGEST_NAME:
+        raise ModelNotFoundError(
+            f"A model's name may have {_LONGEST_NAME} characters, and this one has {len(name)}."
+        )
+
+
 def _stands_for(model: LocalModel, name: HubName) -> bool:
     """Whether a copy of one of a repository's models is the one that the hub would give."""
     if model.repository is None or model.repository.lower() != name.repository.lower():
@@ -103,8 +114,8 @@ def _stands_for(model: LocalModel, name: HubName) -> bool:
 
 def unknown_name(name: str, hint: str = "") -> ModelNotFoundError:
     return ModelNotFoundError(
-        f"No file or folder {without_secrets(name[:_LONGEST_NAME])!r} exists, and it is neither a "
-        "URL nor a hub name, such as org/name, org/name@revision or org/name:Q4_K_M. "
+        f"No file or folder {without_secrets(name[:_SHOWN_CHARACTERS])!r} exists, and it is "
+        "neither a URL nor a hub name, such as org/name, org/name@revision or org/name:Q4_K_M. "
         f"{hint}".rstrip()
     )
 
@@ -113,7 +124,7 @@ def suggestions(name: str, models: Sequence[LocalModel]) -> str:
     """A question that offers the nearest names, or nothing."""
     if full := full_short_name(name):
         return f"`tokenmill pull {full}` downloads it."
-    typed = _letters(name[:_LONGEST_NAME])
+    typed = _letters(name[:_SHOWN_CHARACTERS])
     known = {own: model.name for model in models for own in (model.name, *model.aliases)}
     scores: dict[str, float] = {}
     for own, shown in ({short: short for short in SHORT_NAMES} | known).items():

@@ -13,6 +13,7 @@ from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import downloaded, pieces_beside, without_secrets
 from tokenmill.loaders.sources.outline import copy_outline
 from tokenmill.loaders.sources.policy import Policy, refuse_under
+from tokenmill.system import hardware
 from tokenmill.system.progress import download_progress
 
 _BLOCK_BYTES = 2**24
@@ -29,7 +30,7 @@ def download(
     source = without_secrets(url)
     if tag is not None and source.lower().endswith(".gguf"):
         raise ModelLoadError(
-            f"{source} is one file, so :{tag} has no choice to make. Leave it out."
+            f"{source} is one file, so the tag :{tag} has no effect. Leave it out."
         )
     if outline_in is not None:
         refuse_under(Policy.READONLY, source)
@@ -76,7 +77,9 @@ def _download(
         raise
     except ImportError as error:
         remedy = (
-            "Run `pip install 'tokenmill[s3]'`" if url.startswith("s3") else str(error).rstrip(".")
+            f"Run `{hardware.install_command('s3')}`"
+            if url.startswith("s3")
+            else str(error).rstrip(".")
         )
         raise ModelLoadError(f"{source} needs another package. {remedy}.") from None
     except Exception as error:  # Each file system has errors of its own.

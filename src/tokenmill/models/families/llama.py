@@ -19,7 +19,7 @@ _FIRST_MISTRAL_SHAPE = {
 }
 # Later versions of Mistral dropped the window and raised this base, as Llama 3 did.
 _FIRST_MISTRAL_ROPE_BASE = 10000
-_FIRST_MISTRAL_NAME = r"(?i)mistral.*v0\.1(?![0-9])"
+_FIRST_MISTRAL_NAME = r"(?i)mistral.{0,200}v0\.1(?![0-9])"
 _NAME_KEYS = ("general.name", "general.base_model.0.name", "general.base_model.0.repo_url")
 
 
