@@ -126,7 +126,6 @@ class Ours:
             plan,
             backend.available_memory(),
             lambda limits: backend.footprint(plan, weights, limits.capacity),
-            None,
             has_own_memory=backend.has_own_memory,
             available_on_host=host.available_memory(),
         )

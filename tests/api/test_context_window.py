@@ -12,6 +12,7 @@ from tokenmill.frontend.prepared import prepare
 from tokenmill.frontend.request import Completions, Request
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import StateGroup
+from tokenmill.loading.checkpoints import open_model
 from tokenmill.loading.sizing import MemoryQuota, host_overhead, size_engine
 from tokenmill.server.registry import budget
 
@@ -23,7 +24,7 @@ def size(weights, available=900 * GB, quota=None, leaves_room=False, **options):
     footprint = Footprint(weights, GB // 10, (16 * 100_000,))
     config = EngineConfig(mode="local", **options)
     return size_engine(
-        config, PLAN, available, lambda limits: footprint, None, quota, leaves_room=leaves_room
+        config, PLAN, available, lambda limits: footprint, (), quota, leaves_room=leaves_room
     )
 
 
@@ -101,7 +102,7 @@ def test_an_encoders_window_shrinks_until_its_buffers_fit():
             return Footprint(GB, 100_000 * limits.input_rows, ())
 
         config = EngineConfig(mode="local", gpu_memory_utilization=1)
-        return size_engine(config, plan, available, measure, None).context_window
+        return size_engine(config, plan, available, measure).context_window
 
     assert [window(gigabytes * GB) for gigabytes in (2, 5, 20)] == [8192, 32768, 131072]
 
@@ -143,3 +144,15 @@ def test_a_request_may_narrow_its_window(engine):
     assert (most_tokens(16), most_tokens(10**9)) == (6, None)
     with pytest.raises(ContextLengthError, match="context_window sets that limit"):
         most_tokens(10)
+
+
+def test_only_a_quantization_that_would_save_memory_is_suggested(tiny):
+    def note(model, quantization=None):
+        smaller = open_model(str(model), quantization).weights.smaller_quantizations()
+        footprint = Footprint(4 * GB, GB // 10, (16 * 100_000,))
+        return size_engine(EngineConfig(), PLAN, 6 * GB, lambda _: footprint, smaller).window_note
+
+    assert "--quantization q8" in note(tiny)
+    assert "--quantization q4" in note(tiny, "q8")
+    for quantization in ("q4", "q4f16_1"):
+        assert note(tiny, quantization).endswith("Try --kv-cache-dtype q8.")

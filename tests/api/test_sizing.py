@@ -15,7 +15,7 @@ PLAN = ModelPlan({}, {}, (StateGroup("full"),), 32768, 1000)
 
 def size(available, **config):
     config = EngineConfig(**{"mode": "local", "gpu_memory_utilization": 1} | config)
-    return size_engine(config, PLAN, available, lambda capacity: FOOTPRINT, None)
+    return size_engine(config, PLAN, available, lambda capacity: FOOTPRINT, ("q8", "q4"))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ MIXTURE = replace(FOOTPRINT, weights=20 * GB, experts=18 * GB, fewest_experts=GB
 
 
 def size_mixture(available, quota=None, footprint=MIXTURE):
-    return size_engine(EngineConfig(), PLAN, available, lambda _: footprint, None, quota)
+    return size_engine(EngineConfig(), PLAN, available, lambda _: footprint, (), quota)
 
 
 @pytest.mark.parametrize("quota", [None, MemoryQuota(10 * GB, 5 * GB)])

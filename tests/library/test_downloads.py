@@ -251,3 +251,21 @@ def test_without_symbolic_links_a_file_is_stored_once_and_can_be_removed(hub, us
     library.remove(folder.name)
     assert os.path.exists(theirs)
     assert not any(user.glob(".cache/huggingface/hub/models--org--Wide"))
+
+
+@pytest.mark.parametrize("original", [NAME, "org/Wide"])
+def test_copies_share_the_packed_weights_until_the_last_is_removed(hub, q4, wide, user, original):
+    def packed_sizes():
+        listed = json.loads(tokenmill("list", "--json"))["models"]
+        return [model["packed_bytes"] for model in listed]
+
+    tokenmill("pull", original)
+    (packed,) = user.glob(".cache/tokenmill/packed/*")
+    tokenmill("cp", original, "first")
+    tokenmill("cp", original, "second")
+    assert packed_sizes() == [packed.stat().st_size] * 3
+    assert tokenmill("rm", "first").startswith("Removed first. Its weights stay")
+    tokenmill("rm", original)
+    assert packed_sizes() == [packed.stat().st_size]
+    assert "which freed" in tokenmill("rm", "second")
+    assert not packed.exists()

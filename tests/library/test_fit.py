@@ -7,10 +7,11 @@ import shutil
 import pytest
 
 from tests.support.commands import tokenmill
-from tokenmill import BadRequestError, ModelLoadError
+from tokenmill import BadRequestError, ConfigError, ModelLoadError
 from tokenmill.catalog import library
 from tokenmill.config.engine import EngineConfig, merge_arguments
 from tokenmill.loaders.sources import outline
+from tokenmill.loading.checkpoints import open_model
 from tokenmill.loading.load import prepare_model
 from tokenmill.loading.options import LoadOptions
 from tokenmill.system import host
@@ -97,3 +98,12 @@ def test_a_pulled_model_is_not_asked_for_again(hub, q4):
 def test_a_source_that_sends_only_whole_files_is_not_downloaded(user):
     with pytest.raises(ModelLoadError, match="tokenmill pull"):
         show(f"git+file://{user}/repository")
+
+
+def test_a_context_beyond_the_window_is_refused_by_its_flag(q4):
+    with pytest.raises(ConfigError, match="--context is 999999, but the model's window is"):
+        show(q4, "--context", 999999)
+
+
+def test_a_file_that_is_quantized_already_gets_no_advice_to_quantize(q4):
+    assert open_model(str(q4)).weights.smaller_quantizations() == ()

@@ -199,7 +199,7 @@ def test_a_wrong_projector_stops_the_load_only_if_it_was_named(pair, tmp_path):
     assert cause in refusal(model)
     for named, message in (
         (wrong, cause),
-        (model, "architecture 'llama', and no mmproj file"),
+        (model, "architecture 'llama', not an mmproj file"),
         (tmp_path / "absent", "absent, which is not a file"),
     ):
         with pytest.raises(ModelLoadError, match=message):

@@ -94,7 +94,7 @@ def fitted(name, card_bytes, host_bytes=64 * GB, quota=None, **options):
         plan,
         card_bytes,
         lambda limits: backend.footprint(plan, weights, limits.capacity),
-        "q4",
+        (),
         quota,
         has_own_memory=True,
         available_on_host=host_bytes,

@@ -48,7 +48,7 @@ def open_backend(device: str, threads: int | None, is_invariant: bool | None = N
 
 @cache
 def best_device() -> str:
-    """A real GPU whose extra is installed, or else the CPU, with a word on any that goes unused."""
+    """A real GPU whose extra is installed, or else the CPU, with a warning for each unused GPU."""
     for gpu in hardware.detect_gpus():
         reasons = []
         for device in gpu.devices:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenmill.config.engine import for_one_process, split_settings
-from tokenmill.contracts.errors import ModelLoadError
+from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.loaders.gguf.parts import gguf_models, part_names
 from tokenmill.loaders.sources import git, hub, modelscope, names, selection
 from tokenmill.loaders.sources.downloads import without_secrets
@@ -112,14 +112,21 @@ def _gguf_choices(
     return source, sizes
 
 
-def assess(outline: Outline, options: LoadOptions) -> Fit:
-    """For one process, at the options' window or else at a usual one."""
+def assess(outline: Outline, options: LoadOptions, window_flag: str | None = None) -> Fit:
+    """For one process, at the options' window or else at a usual one.
+
+    `window_flag` is the flag that set the window, which an error then names.
+    """
     options = replace(options, config=for_one_process(options.config))
     resolved = resolve(options, outline.path)
-    if options.config.max_single_sequence_length is None:
+    if (window := options.config.max_single_sequence_length) is None:
         window = min(USUAL_CONTEXT, describe(options, resolved).plan.context_window)
         config = replace(options.config, max_single_sequence_length=window)
         options = replace(options, config=config)
+    elif window_flag and not options.config.clamp_sequence_length:
+        longest = describe(options, resolved).plan.context_window
+        if window > longest:
+            raise ConfigError(f"{window_flag} is {window}, but the model's window is {longest}.")
     prepared = _prepare(options, resolved)
     usable = int(prepared.model.available_memory * memory_share(options.config))
     files = resolved.checkpoint.tensors.arrays.paths

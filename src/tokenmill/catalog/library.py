@@ -28,6 +28,7 @@ from tokenmill.loaders.sources.removal import remove_files
 from tokenmill.loaders.sources.short_names import expand_short_name
 from tokenmill.loading.architectures import ARCHITECTURE_CHECK
 from tokenmill.loading.own_template import read_template
+from tokenmill.loading.packed_entries import packed_entries, weight_inodes
 from tokenmill.system.progress import OnProgress, reporting_downloads
 from tokenmill.system.storage import home
 
@@ -165,15 +166,15 @@ def remove(name: str, exact: bool = False) -> Removal:
     """Raises LibraryError, and changes nothing, where the files are another program's."""
     model = find(name, exact)
     is_there = model.path.exists()
+    packed, weights = packed_entries(model.path), weight_inodes(model.path)
     freed, note = remove_files(model), ""
     if is_there and freed < model.size / 2:
         note = "Its weights stay on the disk, where another model or file shares them."
-    for entry in packed_cache.list_entries():
-        if entry.model == str(model.path) and not _is_in_use(model.path):
+    sharing = [one for one in list_models() if weights & weight_inodes(one.path)] if packed else []
+    for entry in packed:
+        if sharing:
+            packed_cache.relabel(entry.path, str(sharing[0].path))
+        else:
             freed += entry.path.stat().st_size
             packed_cache.remove(entry.path)
     return Removal(model.name, freed, note)
-
-
-def _is_in_use(path: Path) -> bool:
-    return any(model.path == path for model in list_models())

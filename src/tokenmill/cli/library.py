@@ -3,7 +3,6 @@
 import json
 import sys
 import time
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -36,6 +35,9 @@ OwnSettings = Annotated[
         "quantization",
     ),
 ]
+
+# Less than this would be printed as 0.00 MB.
+_NOTABLE_BYTES = 10_000
 
 
 def pull(
@@ -74,15 +76,15 @@ def pull(
 def _pack(path: Path, quantization: str | None, mmproj: "str | PathLike[str] | None") -> None:
     from tokenmill.backends.cpu.weights import fill_cache
     from tokenmill.loaders.huggingface.heads import read_head
+    from tokenmill.loading.architectures import needs_transformers
     from tokenmill.loading.checkpoints import open_checkpoint, read_checkpoint, with_projector
     from tokenmill.models.config import Overrides
-    from tokenmill.models.family import is_native
     from tokenmill.system.host import thread_budget
 
     if quantization is None and read_head(path) is not None:
         return  # A draft head is packed with its target.
     checkpoint = with_projector(path, read_checkpoint(path), mmproj)
-    if quantization is None and checkpoint.container != "GGUF" and not is_native(checkpoint.config):
+    if quantization is None and needs_transformers(checkpoint):
         return  # It runs through transformers, from its own files.
     opened = open_checkpoint(path, checkpoint, quantization, Overrides())
     entry = fill_cache(opened.plan, opened.weights, thread_budget().count)
@@ -108,21 +110,22 @@ def list_models(
     if short_names:
         _list_short_names(part.lower(), as_json)
         return
-    from tokenmill.backends.cpu import packed_cache
     from tokenmill.loaders.sources import names
+    from tokenmill.loading.packed_entries import packed_entries
 
-    packed: Counter[str | None] = Counter()
-    for entry in packed_cache.list_entries():
-        packed[entry.model] += entry.path.stat().st_size
     models = [model for model in names.list_models() if names.has_part(model, part)]
+    packed = {
+        model.name: sum(entry.path.stat().st_size for entry in packed_entries(model.path))
+        for model in models
+    }
     if as_json:
-        listed = [_as_json(model, packed[str(model.path)]) for model in models]
+        listed = [_as_json(model, packed[model.name]) for model in models]
         print(json.dumps({"models": listed}, indent=2))
         return
     rows = [("NAME", "STORE", "FORMAT", "SIZE", "PACKED", "MODIFIED")]
     for model in models:
         size = readable_size(model.size) if model.path.exists() else "missing"
-        packed_size = readable_size(count) if (count := packed[str(model.path)]) else "-"
+        packed_size = readable_size(count) if (count := packed[model.name]) else "-"
         day = time.strftime("%Y-%m-%d", time.localtime(model.modified))
         rows.append((model.name, model.store, model.format, size, packed_size, day))
     print_table(rows)
@@ -233,8 +236,9 @@ def remove(
             has_failed = True
             continue
         if removal is not None:
-            freed = readable_size(removal.freed)
-            print(f"Removed {removal.name}, which freed {freed}. {removal.note}".rstrip())
+            is_notable = removal.freed >= _NOTABLE_BYTES
+            freed = f", which freed {readable_size(removal.freed)}" if is_notable else ""
+            print(f"Removed {removal.name}{freed}. {removal.note}".rstrip())
     if has_failed:
         raise Exit(1)
 

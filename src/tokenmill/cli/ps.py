@@ -1,6 +1,5 @@
 """`tokenmill ps`, and what `status` and `stop` do for the user's own servers."""
 
-import importlib.util
 import json
 import time
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.cli import flags
 from tokenmill.cli.output import notice, print_table
 from tokenmill.contracts.errors import ServerError
+from tokenmill.system import hardware
 from tokenmill.system.progress import readable_size
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def running_servers() -> list["OwnServer"]:
 
 
 def has_local_cluster() -> bool:
-    if importlib.util.find_spec("ray") is None:
+    if not hardware.has_extra("cluster"):
         return False
     from tokenmill.cluster.local_cluster import running_cluster
 

@@ -66,7 +66,8 @@ def show(
     with fit.outline_of(model) as outline:
         facts = _facts(outline, entry)
         options = entry.load_options()
-        found = fit.assess(outline, replace(options, config=replace(options.config, model=model)))
+        options = replace(options, config=replace(options.config, model=model))
+        found = fit.assess(outline, options, "--context" if context else None)
     notes = [] if settings is None else settings.notes
     if facts.get("task") == "generate" and not (facts["has_chat_template"] or entry.chat_template):
         notes.append(_NO_TEMPLATE)
@@ -82,14 +83,14 @@ def show(
 
 
 def _facts(outline: "Outline", entry: "ModelEntry") -> dict[str, Any]:
+    from tokenmill.loading.architectures import needs_transformers
     from tokenmill.loading.checkpoints import open_checkpoint, read_checkpoint, with_projector
     from tokenmill.models.config import Overrides
-    from tokenmill.models.family import is_native
     from tokenmill.workbench.description import describe
 
     facts: dict[str, Any] = {"name": entry.name, "is_downloaded": outline.is_downloaded}
     checkpoint = with_projector(outline.path, read_checkpoint(outline.path), entry.mmproj)
-    if checkpoint.container == "safetensors" and not is_native(checkpoint.config):
+    if needs_transformers(checkpoint):
         facts |= {"family": checkpoint.config.get("model_type"), "runs_through": "transformers"}
     else:
         facts |= describe(

@@ -21,7 +21,7 @@ from tokenmill.quant.bits import Bytes
 from tokenmill.quant.encoding import EncodedRows
 from tokenmill.quant.formats import FLOATS, Format, Matrix, in_input_order, stack
 from tokenmill.quant.quantize import QUANTIZER_VERSION, quantize
-from tokenmill.quant.recipes import Recipe
+from tokenmill.quant.recipes import Q4, Q8, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +99,13 @@ class CheckpointWeights:
             else self._converted(name, tensor, format)
             for tensor in self._stored[name]
         ]
+
+    def smaller_quantizations(self) -> tuple[str, ...]:
+        """The quantizations to suggest when memory is short. A quantized checkpoint gets none."""
+        if any(tensor.format.fields for tensors in self._stored.values() for tensor in tensors):
+            return ()
+        recipe = self._recipe
+        return tuple(own.name for own in (Q8, Q4) if not recipe or own.bits < recipe.layers.bits)
 
     def stored_tensors(self) -> dict[str, Tensor]:
         """Every tensor as it is stored, by the plan's name. A tied head has its own name too."""

@@ -87,7 +87,7 @@ def _with_vocabulary_size(
 
 
 def _base_name(config: AdapterConfig) -> str:
-    """A file that came from elsewhere may name a folder or a model on the hub, but no URL."""
+    """An adapter's config is untrusted, so it may name a folder or a hub model, but no URL."""
     name, revision = config.values.get("base_model_name_or_path"), config.values.get("revision")
     remedy = "Load the base model by its own name, and give this adapter as lora."
     if not isinstance(name, str) or not (os.path.isdir(name) or _HUB_NAME.fullmatch(name)):

@@ -1,6 +1,5 @@
 """Opens the stores that the settings name for the prefix cache."""
 
-import importlib.util
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from tokenmill.engine.tiers.memory_store import MemoryStore
 from tokenmill.engine.tiers.store import Store
 from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.ir.state import StateGroup
+from tokenmill.system import hardware
 
 _DISK_BYTES = 20 * 10**9
 
@@ -30,8 +30,10 @@ def open_stores(config: EngineConfig) -> list[Store]:
         capacity = read_size(config.kv_cache_dir_size) or _DISK_BYTES
         stores.append(DiskStore(Path(os.path.expanduser(config.kv_cache_dir)).absolute(), capacity))
     if config.kv_cache_url is not None:
-        if importlib.util.find_spec("redis") is None:
-            raise ConfigError("kv_cache_url needs a client: `pip install 'tokenmill[redis]'`.")
+        if not hardware.has_extra("redis"):
+            raise ConfigError(
+                f"kv_cache_url needs a client: `{hardware.install_command('redis')}`."
+            )
         from tokenmill.engine.tiers.redis_store import RedisStore
 
         without_password = re.sub(r"(?s)(?<=://).*@|\?.*", "", config.kv_cache_url)

@@ -32,7 +32,7 @@ def locate_model(name: str, outline_in: Path | None = None) -> Path:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    if path.is_dir() and is_adapter(os.listdir(path)):
+    if _is_adapter_folder(path):
         from tokenmill.loading.adapters import read_merged
 
         return read_merged(path, _open_base)
@@ -58,16 +58,20 @@ def with_adapter(path: Path, base: Checkpoint, adapter: str) -> Checkpoint:
     from tokenmill.loading.adapters import merge
 
     folder = locate_model(adapter)
-    if not (folder.is_dir() and is_adapter(os.listdir(folder))):
+    if not _is_adapter_folder(folder):
         raise ModelLoadError(
             f"{adapter} is not the folder of a PEFT adapter. Adapters in GGUF files are not read."
         )
     return merge(folder, _open_native(str(path), path, base))
 
 
+def _is_adapter_folder(path: Path) -> bool:
+    return path.is_dir() and is_adapter(os.listdir(path))
+
+
 def _open_base(name: str) -> OpenedModel:
     path = locate_model(name)
-    if path.is_dir() and is_adapter(os.listdir(path)):
+    if _is_adapter_folder(path):
         raise ModelLoadError(f"{name} is an adapter too.")
     return _open_native(name, path, read_checkpoint(path))
 
@@ -85,9 +89,9 @@ def open_model(
     mmproj: str | None = None,
     adapter: str | None = None,
 ) -> OpenedModel:
-    """The weights alone. Of a library model's settings, its adapter and projector change those.
+    """Opens a model's weights. Of a library model's settings, only adapter and projector apply.
 
-    Only `with_tower` does a GGUF model get its projector, which `mmproj` may name.
+    A GGUF model gets its projector, which `mmproj` may name, only if `with_tower` is set.
     """
     if quantization is not None:
         find_recipe(quantization)
@@ -121,7 +125,9 @@ def open_checkpoint(
         checkpoint = replace(checkpoint, config=config)
         plan = plan_model(config, checkpoint.config_origin, overrides)
         if any(spec.copies for spec in plan.weights.values()):
-            raise ModelLoadError(f"{head.origin} differs from the embedding, which is this head.")
+            raise ModelLoadError(
+                f"{head.origin} differs from the embedding, but this architecture ties the two."
+            )
         logger.warning(
             "%s differs from the embedding, so it is used although tie_word_embeddings is true.",
             head.origin,

@@ -170,7 +170,7 @@ class DraftRequest:
 
 
 def _with_default_mtp(target: Target, config: EngineConfig) -> Drafting:
-    """Nobody has asked for the head, so neither its shapes nor its values ever stop a load."""
+    """The user did not ask for the MTP head, so a faulty head gives a warning and no error."""
     lookup = _lookup_alone(target, config)
     try:
         drafting = _with_model(_mtp_head(target, config), target, config)
@@ -231,7 +231,7 @@ def _with_model(model: _DraftModel, target: Target, config: EngineConfig) -> Dra
 def _speculator(model: Drafter | None, target: Target, config: EngineConfig) -> Speculator:
     capacity = lookup_capacity(config)
     lookup = LookupDrafter(capacity) if capacity else None
-    # Further guesses would take the pages of the prefix cache's snapshots.
+    # More draft tokens would take the recurrent state's pages from the prefix cache.
     most_rows = draft_states(config) if _is_recurrent(target.plan) else EXTRA_OUT_ROWS
     return Speculator(lookup, model, config.spec_draft_length, config.spec_tree_width, most_rows)
 
@@ -251,7 +251,9 @@ def _small_model(path: Path, target: Target) -> _DraftModel:
         plan = replace(plan, programs={"main": plan.programs["main"]}, images=None)
         plan = plan.without_unused_weights()
     if plan.task != "generate" or plan.source is not None or _is_recurrent(plan):
-        raise ModelLoadError(f"{path} cannot draft: that takes a decoder with attention alone.")
+        raise ModelLoadError(
+            f"{path} cannot be a draft model: it must be a decoder without recurrent layers."
+        )
     _check_vocabulary(path, model.checkpoint.vocabulary, target.base.checkpoint.vocabulary)
 
     def drafter(own: NativeExecutor, _: NativeExecutor, limits: SchedulerLimits) -> Drafter:

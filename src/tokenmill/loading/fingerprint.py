@@ -113,7 +113,7 @@ def _stamps(paths: Iterable[Path]) -> dict[Path, Stamp | None]:
 
 
 def _digest(stamps: Mapping[Path, Stamp | None]) -> str:
-    """Files that have changed since the load say nothing of the model, so their stamps stand in."""
+    """If a file has changed since the load, its stamp is hashed in place of its content."""
     if _stamps(stamps) != stamps or None in stamps.values():
         return _DIGEST + _hash(repr(list(stamps.values())))
     return _DIGEST + digest_files(stamps)

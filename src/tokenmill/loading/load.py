@@ -46,7 +46,11 @@ from tokenmill.ir.plan import ModelPlan
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.digest import pause_digests
 from tokenmill.loaders.sources.downloads import without_secrets
-from tokenmill.loading.architectures import describe_architecture, require_runnable
+from tokenmill.loading.architectures import (
+    describe_architecture,
+    needs_transformers,
+    require_runnable,
+)
 from tokenmill.loading.cache_format import chosen_cache_format
 from tokenmill.loading.cache_tiers import open_stores, open_transfers
 from tokenmill.loading.checkpoints import (
@@ -71,7 +75,6 @@ from tokenmill.loading.sizing import (
 )
 from tokenmill.loading.splitting import CardFit, Fitted
 from tokenmill.models.config import Overrides
-from tokenmill.models.family import is_native
 from tokenmill.parallel.leader import Ranks
 from tokenmill.parallel.pipeline import Pipeline
 from tokenmill.parallel.split import can_be_split
@@ -85,7 +88,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Drafts that nobody has asked for may narrow a context window down to this, but no further.
+# Speculation that is on by default may narrow the context window to this, but no further.
 _AMPLE_WINDOW = 32768
 _FEW_IMAGE_TOKENS = 1024
 _LEAST_WINDOW_FOR_PICTURES = 2 * _FEW_IMAGE_TOKENS
@@ -120,6 +123,8 @@ class DescribedModel:
     """The default of `prefill_chunk_size`, if the device has one of its own."""
     outgrows_card: bool = False
     """Whether some or all of it is on the CPU only because the GPU has too little free memory."""
+    smaller_quantizations: Sequence[str] = ()
+    """The values of `quantization` to suggest when memory is short."""
     can_share_prefixes: bool = True
     open_transfers: Callable[[NativeExecutor], Transfers] | None = None
     """Connects the KV cache to its tiers and to other workers, if it has any."""
@@ -186,7 +191,7 @@ def _with_pictures_that_fit(
 ) -> PreparedModel:
     """Pictures get fewer tokens where their buffers would stop the load or narrow the window.
 
-    The tower itself gives way only where the model cannot load with it, or hardly has a window.
+    The vision tower is dropped only if it would stop the load, or leave a very short window.
     """
 
     def with_limit(tokens: int) -> PreparedModel:
@@ -214,7 +219,7 @@ def _with_pictures_that_fit(
 
 
 def _is_narrow(options: LoadOptions, sizing: Sizing, enough: int = _AMPLE_WINDOW) -> bool:
-    """Whether want of memory, and no option, keeps the window below `enough`."""
+    """Whether the window is below `enough` because of memory, and not because of an option."""
     config = options.config
     limits = (config.max_single_sequence_length, config.max_total_sequence_length)
     return sizing.context_window < min(sizing.model_window, enough, *filter(None, limits))
@@ -223,7 +228,7 @@ def _is_narrow(options: LoadOptions, sizing: Sizing, enough: int = _AMPLE_WINDOW
 def _with_drafts_that_fit(
     options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None
 ) -> PreparedModel:
-    """Default drafts give way where they would stop the load, narrow the window or page experts."""
+    """Drops default speculation if it would stop the load, narrow the window or page experts."""
     if model.drafting.fallback is None:
         return PreparedModel(options, model, size(options, model, quota))
     leaner = replace(model, drafting=model.drafting.fallback)
@@ -244,7 +249,7 @@ def _with_drafts_that_fit(
 def resolve(options: LoadOptions, path: Path | None = None) -> ResolvedModel:
     for warning in options_without_effect(options.config):
         logger.warning(warning)
-    # A missing device or cache tier shows ahead of a long download.
+    # Report a missing device or cache tier before a long download starts.
     open_backend(options.device, options.device_threads)
     stores = open_stores(options.config)
     template = None if options.chat_template is None else read_template(options.chat_template)
@@ -273,7 +278,7 @@ def describe(
     With `fits_card`, what a GPU cannot hold goes to the CPU, unless the options divide the model.
     """
     config, path, checkpoint = options.config, resolved.path, resolved.checkpoint
-    if checkpoint.container == "safetensors" and not is_native(checkpoint.config):
+    if needs_transformers(checkpoint):
         return _describe_for_transformers(path, checkpoint, options)
 
     draft_request = DraftRequest(config, checkpoint)
@@ -337,6 +342,7 @@ def describe(
         has_own_memory=backend.has_own_memory,
         chunk_tokens=chunk_tokens,
         outgrows_card=is_free and backend is not placement.target,
+        smaller_quantizations=model.weights.smaller_quantizations(),
         open_transfers=transfers_for if moves_pages else None,
         ranks=placement.ranks,
         adapter_digests=adapted.weights.adapter_digests if adapted else (),
@@ -354,7 +360,7 @@ def _fit_card(
     drafting: Drafting,
     usable: int,
 ) -> Fitted:
-    """Drafts that nobody has asked for push nothing off the card."""
+    """Leaves out default speculation, which must never push layers from the GPU to the CPU."""
     while drafting.fallback is not None:
         drafting = drafting.fallback
     config = _config_in_effect(config, drafting)
@@ -371,7 +377,7 @@ def size(options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None)
         model.plan,
         model.available_memory,
         measure,
-        options.quantization,
+        model.smaller_quantizations,
         quota,
         model.has_own_memory,
         # Without a budget, the host's memory is taken only as it is used.

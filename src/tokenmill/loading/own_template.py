@@ -52,7 +52,7 @@ def read_template(given: str | os.PathLike[str]) -> str:
 
 
 def with_template(checkpoint: Checkpoint, source: str) -> Checkpoint:
-    """It serves chats with tools too. A template that writes BOS gets no second one."""
+    """The template also replaces that for tools. If it writes BOS, no second BOS is added."""
     vocabulary = checkpoint.vocabulary
     kept = {name: own for name, own in vocabulary.chat_templates.items() if name != "tool_use"}
     prefix, bos = vocabulary.chat_prefix, vocabulary.named_tokens.get("bos_token")

@@ -74,8 +74,8 @@ def with_stages(
     draft = add_draft(Footprint(0, 0, (0,) * len(plan.state)), limits).total(limits.capacity.pages)
 
     def own_room(available: int) -> int:
-        is_card = pipeline.local.has_own_memory
-        return memory_limit(options.config, plan, available, quota, is_card).usable - draft
+        is_gpu = pipeline.local.has_own_memory
+        return memory_limit(options.config, plan, available, quota, is_gpu).usable - draft
 
     return PipelineBackend(pipeline, plan, weights, limits.capacity, share, own_room)
 
@@ -105,13 +105,13 @@ def _place_on_ranks(options: LoadOptions, plan: ModelPlan, device: str) -> Place
     config = options.config
     shards, stages = config.tensor_parallel_shards or 1, config.pipeline_parallel_stages or 1
     if shards > 1 and plan.source is not None:
-        raise ConfigError("Tensor parallelism needs a decoder or an encoder, not a model of both.")
+        raise ConfigError("Tensor parallelism does not support encoder-decoder models.")
     if stages > 1:
         if plan.task != "generate" or plan.source is not None:
             raise ConfigError("Pipeline parallelism needs a decoder that generates text.")
         block_edges(plan, stages)  # Refuses too many stages before any host waits.
     if options.device == "auto" and not _can_be_rank(device, shards > 1):
-        device = _cpu_instead(device, "ranks")
+        device = _cpu_instead(device, "tensor or pipeline parallelism")
     require_rank_device(device, shards > 1)
 
     launcher = options.rank_launcher or local_launcher("tokenmill.loading.rank_main")

@@ -20,7 +20,7 @@ from tokenmill.models.family import find_projector_layout
 
 logger = logging.getLogger(__name__)
 
-# Ollama has paired such a file with its model, so a fault lies in a variant that is not run here.
+# Ollama chose such a projector for its model. If it does not fit, the model runs without pictures.
 _OLLAMA_BLOB = re.compile(r"sha256-[0-9a-f]{64}")
 _NONE_FOUND = (
     "it is a GGUF file without an mmproj file. If the model has one, `tokenmill pull` fetches it "

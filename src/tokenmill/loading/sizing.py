@@ -26,17 +26,18 @@ from tokenmill.text.grammar.compiler import KEPT_GRAMMAR_BYTES
 logger = logging.getLogger(__name__)
 
 _SEQUENCES = {"interactive": 1, "local": 4, "server": 128}
-# A model gets this much of its window even where that displaces other models.
+# A model gets a context window of this size even if other models must be unloaded for it.
 _ORDINARY_WINDOW = 8192
 _CHUNK_TOKENS = 512
 _INPUT_ROWS = 512
-# A recording's windows are never used again, so a larger cache would only fill up with them.
+# The 30-second windows of a recording are never reused, so a larger KV cache would not help.
 _MOST_AUDIO_WINDOWS = 8
 _STATES_A_SEQUENCE = 4
 _TOKENS_A_STATE = 256
 _DRAFT_STATES = 8
 _LOOKUP_TOKENS = {"interactive": 2**18, "local": 2**18, "server": 2**20}
-# A turn of a conversation leaves up to three: where it began, and after its prompt and its reply.
+# Each turn of a chat caches up to three sliding windows: at its start, after its prompt and
+# after its reply.
 _MOST_CACHED_WINDOWS = 32
 _MEMORY_SHARE = 0.85
 # A growing KV cache leaves this share of the memory free, up to so many bytes.
@@ -238,7 +239,7 @@ def size_engine(
     plan: ModelPlan,
     available: int,
     measure: Callable[[SchedulerLimits], Footprint],
-    quantization: str | None,
+    smaller_quantizations: Sequence[str] = (),
     quota: MemoryQuota | None = None,
     has_own_memory: bool = False,
     leaves_room: bool = False,
@@ -285,7 +286,7 @@ def size_engine(
         tokens = bisect_right(range(wanted + 1), room, key=partial(state_bytes, footprint)) - 1
         if tokens < fewest:
             needs = _needs(footprint, fewest, state_bytes(footprint, fewest))
-            remedies = _remedies(footprint, usable, memory.share, quantization)
+            remedies = _remedies(footprint, usable, memory.share, smaller_quantizations)
             raise ModelLoadError(f"{name} needs {needs}, but may use only {limit}. Try {remedies}.")
         return tokens
 
@@ -340,7 +341,8 @@ def size_engine(
         prefix_cache_max_num_recycling_seqs=_kept_sequences(config),
         kv_state_kind=state_kind,
     )
-    note = _window_note(config, plan, window, usable < memory.usable, has_own_memory)
+    is_shared = usable < memory.usable
+    note = _window_note(config, plan, window, is_shared, has_own_memory, smaller_quantizations)
     return Sizing(filled, limits, window, plan.context_window, footprint, note)
 
 
@@ -400,7 +402,12 @@ def _window_for_buffers(
 
 
 def _window_note(
-    config: EngineConfig, plan: ModelPlan, window: int, is_shared: bool, is_card: bool
+    config: EngineConfig,
+    plan: ModelPlan,
+    window: int,
+    is_shared: bool,
+    is_gpu: bool,
+    quantizations: Sequence[str],
 ) -> str:
     if window >= plan.context_window:
         return ""
@@ -414,18 +421,15 @@ def _window_note(
             "Give --max-single-sequence-length, or a larger --memory-budget"
         )
     else:
-        narrower = "q4" if plan.cache_format == "q8" else "q8"
-        can_narrow = plan.state and plan.cache_format != "q4"
-        smaller = f"--kv-cache-dtype {narrower} or " if can_narrow else ""
-        cause = f"the memory holds no more. Try {smaller}a smaller --quantization"
-        if (
-            is_card
-            and can_be_split(plan)
-            and rank_count(config) == 1
-            and not split_settings(config)
-        ):
+        remedies = [f"--quantization {name}" for name in quantizations[:1]]
+        if plan.state and plan.cache_format not in ("q8", "q4"):
+            remedies.append("--kv-cache-dtype q8")
+        elif plan.cache_format == "q8" and not is_gpu:  # GPUs have no 4-bit KV cache.
+            remedies.append("--kv-cache-dtype q4")
+        cause = f"the memory holds no more. Try {' or '.join(remedies) or 'a smaller model'}"
+        if is_gpu and can_be_split(plan) and rank_count(config) == 1 and not split_settings(config):
             cause += ". A larger --max-single-sequence-length moves more of the model to the CPU"
-    return _blame(window, plan.context_window, cause)
+    return _limit_note(window, plan.context_window, cause)
 
 
 def long_rope_note(settings: Mapping[str, Any], window: int) -> str:
@@ -440,10 +444,10 @@ def long_rope_note(settings: Mapping[str, Any], window: int) -> str:
         f"give --max-single-sequence-length {longest}. That switches to its long RoPE factors, "
         "which also change the replies to short prompts"
     )
-    return _blame(window, longest, cause)
+    return _limit_note(window, longest, cause)
 
 
-def _blame(window: int, own: int, cause: str) -> str:
+def _limit_note(window: int, own: int, cause: str) -> str:
     return (
         f"The limit of {window} tokens is tokenmill's, and the model itself takes {own}: {cause}."
     )
@@ -548,14 +552,14 @@ def _needs(footprint: Footprint, tokens: int, cache: int) -> str:
     )
 
 
-def _remedies(footprint: Footprint, usable: int, share: float, quantization: str | None) -> str:
+def _remedies(footprint: Footprint, usable: int, share: float, quantizations: Sequence[str]) -> str:
     remedies = []
     if footprint.weights + footprint.buffers < usable:
         remedies.append("a lower max_total_sequence_length or max_single_sequence_length")
-    if quantization != "q4":
-        remedies.append("quantization q4" if quantization else "quantization q8 or q4")
+    if quantizations:
+        remedies.append(f"quantization {' or '.join(quantizations)}")
     if footprint.buffers > footprint.weights / 10:
         remedies.append("a lower prefill_chunk_size or max_num_sequence")
     if share < 1:
         remedies.append("a higher gpu_memory_utilization")
-    return "; ".join([*remedies, "or a smaller model"])
+    return "; ".join([*remedies, "or a smaller model"]) if remedies else "a smaller model"

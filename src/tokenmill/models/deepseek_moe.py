@@ -15,7 +15,7 @@ from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.moe import read_top_k, routed_experts, router_logits
 
-# DeepSeek-V3's router (arXiv:2412.19437), which its heirs' configs often leave unsaid.
+# DeepSeek-V3's router (arXiv:2412.19437), which the configs of later models often omit.
 SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}
 GGUF_SCORING = {1: "softmax", 2: "sigmoid"}
 """By the value of the key `expert_gating_func`."""

@@ -29,7 +29,7 @@ _VALUE_SIZES = ("ssm.inner_size", "ssm.time_step_rank")
 _WITHOUT_EFFECT = (
     # The tensors show which layers are recurrent.
     *("full_attention_interval", "attention.recurrent_layers"),
-    # These are the same in every model that sees.
+    # These are the same in every vision model.
     *("rope.mrope_interleaved", "image_token_id", "vision_start_token_id", "vision_end_token_id"),
 )
 # It bounds the lists of rows, which are made before any tensor is checked.

@@ -14,6 +14,7 @@ from tokenmill.ir.plan import ModelPlan
 from tokenmill.models.config import Config, Overrides
 from tokenmill.models.layers import Model
 from tokenmill.models.unread_keys import check_unread_keys
+from tokenmill.system import hardware
 
 _PACKAGE = "tokenmill.models.families"
 _FALLBACK_HEADS = ("ForQuestionAnswering", "ForMultipleChoice")
@@ -74,7 +75,8 @@ def find_gguf_layout(architecture: str, origin: str) -> GgufLayout:
         f"{origin} has the architecture {architecture[:80]!r}, which is not supported in GGUF. "
         "llama.cpp may run this file. Here, use the model's original folder with safetensors, "
         "which runs slowly through transformers if it has no native kernels "
-        f"(`pip install 'tokenmill[transformers]'`). GGUF files run for {', '.join(sorted(known))}."
+        f"(`{hardware.install_command('transformers')}`). "
+        f"GGUF files run for {', '.join(sorted(known))}."
     )
 
 

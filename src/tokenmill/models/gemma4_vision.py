@@ -1,4 +1,4 @@
-"""How Gemma 4 sees: a tower over a picture of any shape, or in the unified models one projection.
+"""Gemma 4's vision: a tower over a picture of any shape, or in the unified models one projection.
 
 Either gives a row for each square of patches, in the text model's width.
 """

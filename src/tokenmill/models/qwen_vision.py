@@ -1,4 +1,4 @@
-"""What Qwen's models that see share: pictures of any shape, their tower's ends, and M-RoPE.
+"""What Qwen's vision models share: pictures of any shape, patch merging, and M-RoPE.
 
 Qwen2-VL (arXiv:2409.12191) introduced all three.
 """
@@ -150,7 +150,7 @@ def text_config(config: Config) -> Config:
     return config.text_part().with_values(tie_word_embeddings=is_tied)
 
 
-class SeeingQwen(Decoder):
+class QwenVisionDecoder(Decoder):
     """The first base class of a Qwen decoder that may have a tower. Without one it adds nothing."""
 
     usual_sections: ClassVar[tuple[int, int, int]]

@@ -1,4 +1,4 @@
-"""How GGUF files hold Qwen's models that see: M-RoPE in the text model, and the towers."""
+"""How GGUF files hold Qwen's vision models: M-RoPE in the text model, and the towers."""
 
 from collections.abc import Mapping
 from dataclasses import replace

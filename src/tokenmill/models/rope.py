@@ -16,7 +16,7 @@ _WITHOUT_EFFECT = (
     *("type", "rope_type", "factor", "original_max_position_embeddings", "attention_factor"),
     *("low_freq_factor", "high_freq_factor", "long_factor", "short_factor", "truncate"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "finetuned", "max_position_embeddings"),
-    # Text has the same position on every axis. A model that sees reads the sections itself.
+    # Text has the same position on every axis. A vision model reads the sections itself.
     *("mrope_section", "mrope_interleaved"),
 )
 

@@ -30,12 +30,14 @@ def calibrate(model: OpenedModel, text: str, backend: CpuBackend) -> dict[str, F
     """
     plan = model.plan
     if plan.task != "generate" or plan.source is not None:
-        raise ConfigError(f"--calibration needs a decoder, and {model.path} is none. Leave it out.")
+        raise ConfigError(
+            f"--calibration needs a decoder that generates text, which {model.path} is not."
+        )
     length = min(PASSAGE_TOKENS, plan.context_window)
     passages = list(_passages(Tokenizer(model.checkpoint.vocabulary.tokenizer), text, length))
     pages = (pages_for(length),) * len(plan.state)
     capacity = Capacity(length, -(-length // _OUTPUT_STRIDE), pages)
-    model.weights.importance = {}  # Keeps these passing weights out of the packed cache.
+    model.weights.importance = {}  # Keeps these temporary weights out of the packed cache.
     executor = backend.load(plan, model.weights, capacity)
     sums: dict[str, F32] = {}
 

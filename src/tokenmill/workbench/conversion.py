@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 def choose_layout(model: OpenedModel) -> LlamaCppLayout | None:
     """None stands for tokenmill's own layout. Call it ahead of any long work, since it may warn."""
+    # Refuses invalid generation settings before they are written.
     read_defaults(model.checkpoint.generation_config, model.checkpoint.generation_origin)
     layout = llama_cpp_layout(model)
     if layout is None:

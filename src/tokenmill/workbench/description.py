@@ -6,7 +6,7 @@ from typing import Any
 from tokenmill.backends.cpu.state import page_bytes
 from tokenmill.backends.cpu.weights import WeightLayout
 from tokenmill.ir.state import PAGE_TOKENS
-from tokenmill.ir.weights import unstacked
+from tokenmill.ir.weights import count_parameters, unstacked
 from tokenmill.loaders.checkpoint import Vocabulary
 from tokenmill.loading.opened import OpenedModel
 from tokenmill.text.chat_template import ChatTemplate
@@ -21,7 +21,7 @@ def describe(model: OpenedModel) -> dict[str, Any]:
     for name, spec in specs.items():
         for part in model.weights.parts(name) if spec.columns else ():
             weights[part.format.name] += part.rows * (spec.columns or 1)
-    parameters = sum(spec.rows * (spec.columns or 1) for spec in specs.values())
+    parameters = count_parameters(plan.weights)
     memory = WeightLayout(plan.weights, model.weights).size
     page = sum(page_bytes(group) for group in plan.state if group.kind != "recurrent")
     return {

@@ -12,7 +12,7 @@ from tokenmill.contracts.errors import ConfigError, GenerationError, ModelLoadEr
 from tokenmill.ir.arrays import F32
 from tokenmill.ir.state import pages_for
 from tokenmill.loading.opened import OpenedModel
-from tokenmill.system.progress import progress_bar
+from tokenmill.system.progress import progress_bar, readable_size
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.workbench.texts import text_batch
 
@@ -45,11 +45,12 @@ class _Scorer:
             )
         capacity = Capacity(_CHUNK_TOKENS, _CHUNK_TOKENS, (pages_for(context),) * len(plan.state))
         footprint = backend.footprint(plan, model.weights, capacity)
-        needed = footprint.weights + footprint.buffers + footprint.of_state(capacity.pages)
+        needed = footprint.total(capacity.pages)
         if needed > (available := backend.available_memory()):
             raise ModelLoadError(
-                f"{model.path} needs {needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB are left. "
-                "Both models must fit into memory together."
+                f"{model.path} needs {readable_size(needed)}, and only "
+                f"{readable_size(available)} of memory are free. With --against, both models must "
+                "fit at once."
             )
         self._executor = backend.load(plan, model.weights, capacity)
 

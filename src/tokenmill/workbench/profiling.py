@@ -89,7 +89,9 @@ class _Run:
         self._work = work
         self._random = random.Random(0)
         if plan.task != "generate" or plan.source is not None:
-            raise ConfigError(f"bench times decoders, and {model.path} is none.")
+            raise ConfigError(
+                f"bench times decoders that generate text, which {model.path} is not."
+            )
         window = work.input_tokens + work.output_tokens + 1
         if window > plan.context_window:
             raise ConfigError(
@@ -106,7 +108,8 @@ class _Run:
         def measure(limits: SchedulerLimits) -> Footprint:
             return backend.footprint(plan, model.weights, limits.capacity)
 
-        sizing = size_engine(config, plan, backend.available_memory(), measure, None)
+        smaller = model.weights.smaller_quantizations()
+        sizing = size_engine(config, plan, backend.available_memory(), measure, smaller)
         if sizing.paging_note:
             logger.warning(sizing.paging_note)
         limits = sizing.limits

@@ -4,7 +4,7 @@ An entry is a header, the bytes as they lie in memory, and a table of ranges. Ea
 and member of a stack has a range with its own checksum, so one expert can be checked alone.
 
 Processes map an entry, so it is never written to once it has its name. What changes is in its
-label, a file in another folder: the model's path, and as its time that of the latest load.
+label, a file in another folder. The label holds the model's path, and each load touches it.
 """
 
 import contextlib
@@ -76,6 +76,11 @@ def remove(path: Path) -> None:
     """Processes that have mapped the entry keep running, and its space is free when they end."""
     path.unlink(missing_ok=True)
     label_path(path).unlink(missing_ok=True)
+
+
+def relabel(path: Path, model: str) -> None:
+    """Gives the entry to another model with the same weights."""
+    label_path(path).write_bytes(os.fsencode(model))
 
 
 def folder() -> Path:

@@ -170,7 +170,10 @@ class PackedWeights:
     def _page(self, packer: "_Packer", plan: ModelPlan, resident: int) -> Bytes:
         layout, path = packer.layout, packer.entry_path()
         if path is None:
-            raise ModelLoadError("These weights cannot be cached, so all must fit the memory.")
+            raise ModelLoadError(
+                "The model does not fit in memory, and its experts cannot be paged from the disk "
+                "because these weights are not kept in the packed cache."
+            )
         stacks = {name for pair in expert_stacks(plan) for name in pair}
         experts = sorted(index for name in stacks for index in layout.ranges[name])
         threads = max(1, min(packer.threads, resident // _BYTES_A_PACKING_THREAD))

@@ -46,7 +46,7 @@ _CHUNK_TOKENS = ((60e9, 8192), (15e9, 2048))
 def open_torch(
     kind: str, index: int, threads: int | None, is_invariant: bool | None = None
 ) -> "TorchBackend":
-    """Without `is_invariant`, a GPU is invariant for each model that allows it."""
+    """If `is_invariant` is None, a GPU is batch-invariant for each model that supports that."""
     if kind == "torch-cpu":
         torch.set_num_threads(threads or host.thread_budget().count)
         return TorchBackend(Target(torch.device("cpu"), torch.float32, False, False), kind)
@@ -119,7 +119,7 @@ def _require_triton(kind: str) -> None:
 
 class TorchBackend:
     def __init__(self, target: Target, name: str, prefers_invariance: bool = False) -> None:
-        """An invariant target refuses the models that `prefers_invariance` would run without it."""
+        """`prefers_invariance` turns batch invariance on for each model that supports it."""
         self._target = target
         self._prefers_invariance = prefers_invariance
         self.description = f"{name}, {'Triton kernels' if target.uses_triton else 'plain torch'}"

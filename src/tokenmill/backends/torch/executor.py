@@ -37,7 +37,7 @@ _NO_MEMORY = "The device ran out of memory. A lower gpu_memory_utilization leave
 class _Programs:
     """Starts runs of a plan's programs.
 
-    It is apart from the executor, since a cycle through the replayer would keep the memory taken.
+    It is separate from the executor, since a reference cycle would delay freeing the GPU's memory.
     """
 
     model: Model

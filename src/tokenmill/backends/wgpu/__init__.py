@@ -1,1 +1,1 @@
-"""Dense decoders in WGSL, on Vulkan and Metal."""
+"""The WebGPU back end, whose WGSL kernels run on Vulkan, Metal and Direct3D 12."""

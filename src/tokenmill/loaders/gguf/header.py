@@ -58,6 +58,13 @@ class Metadata:
         return values
 
 
+def as_written(value: Any) -> Any:
+    """Undoes the widening of float32, so that 0.7 is again the number that was saved."""
+    if isinstance(value, list):
+        return list(map(as_written, value))
+    return float(f"{value:.7g}") if type(value) is float else value
+
+
 def read_header(path: Path) -> tuple[Metadata, list[StoredArray]]:
     require_real_file(path)
     with path.open("rb") as file:

@@ -11,7 +11,7 @@ from tokenmill.contracts.layouts import ProjectorHeader, ProjectorLayout
 from tokenmill.loaders.arrays import StoredArray
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.files import damaged
-from tokenmill.loaders.gguf.header import read_header
+from tokenmill.loaders.gguf.header import as_written, read_header
 from tokenmill.loaders.gguf.store import GgufStore
 from tokenmill.loaders.gguf.tower_store import TowerStore
 
@@ -94,25 +94,18 @@ def read_projector(path: Path) -> Projector:
     has_tower = any(array.name.startswith("v.") for array in arrays)
     if architecture != ARCHITECTURE and not has_tower:
         raise ModelLoadError(
-            f"{path} is a model of the architecture {architecture[:80]!r}, and no mmproj file."
+            f"{path} is a model of the architecture {architecture[:80]!r}, not an mmproj file."
         )
     values = {}
     for name, value in sorted(metadata.values.items(), key=lambda item: ".vision." in item[0]):
         key = name.removeprefix(f"{architecture}.")
         if architecture == ARCHITECTURE or key.startswith(_OLLAMA_KEYS):
-            values[key.removeprefix("vision.")] = _as_written(value)
+            values[key.removeprefix("vision.")] = as_written(value)
     if architecture != ARCHITECTURE:
         return Projector(path, _OLLAMA_TYPES.get(architecture, architecture), values, arrays, True)
     # LLaVA's first files name no type.
     kind = str(values.get("projector_type", "mlp"))[:80] if has_tower else None
     return Projector(path, kind, values, arrays, False)
-
-
-def _as_written(value: Any) -> Any:
-    """Undoes the widening of float32, so that 1e-6 is the number that config.json had."""
-    if isinstance(value, list):
-        return list(map(_as_written, value))
-    return float(f"{value:.7g}") if type(value) is float else value
 
 
 def with_tower(text: Checkpoint, projector: Projector, layout: ProjectorLayout) -> Checkpoint:

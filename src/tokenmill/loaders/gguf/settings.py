@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill.contracts.errors import ModelLoadError
 from tokenmill.contracts.layouts import REQUIRED_KEYS, GgufHeader, GgufLayout
 from tokenmill.loaders.files import damaged
-from tokenmill.loaders.gguf.header import Metadata
+from tokenmill.loaders.gguf.header import Metadata, as_written
 from tokenmill.loaders.gguf.unread_keys import refuse_unread_keys
 from tokenmill.system.tracked import TrackedDict
 
@@ -187,9 +187,8 @@ def _yarn_scale(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_generation_config(metadata: Metadata) -> dict[str, Any]:
     if (text := metadata.get(GENERATION_KEY, str)) is None:
-        # Undoes the widening of float32, so that 0.7 is the number that a request would give.
         found = _pick(metadata.values, _SAMPLING_KEYS | _SUPPRESSED_TOKENS)
-        return {name: float(f"{v:.7g}") if type(v) is float else v for name, v in found.items()}
+        return {name: as_written(value) for name, value in found.items()}
     try:
         return dict(json.loads(text))
     except (TypeError, ValueError, RecursionError):

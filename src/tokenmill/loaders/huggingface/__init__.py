@@ -1,1 +1,1 @@
-"""Folders as transformers saves them: plain, GPTQ, AWQ, compressed-tensors and FP8."""
+"""Folders as transformers saves them: plain or quantized models, adapters and draft heads."""

@@ -79,7 +79,7 @@ def _give_blob(file: Path, cache: Path) -> None:
 def _download_blob(
     repository: str, name: str, revision: str | None, cache: Path, again: bool
 ) -> Path | None:
-    """None if the hub's answer lacks what that takes, which its own client then explains."""
+    """None if the hub names no size or ETag. The hub's own client then reports the problem."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 

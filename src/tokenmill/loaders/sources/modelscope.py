@@ -19,7 +19,7 @@ from tokenmill.loaders.files import require_inside
 from tokenmill.loaders.sources import selection
 from tokenmill.loaders.sources.downloads import download_lock
 from tokenmill.loaders.sources.policy import Policy, download_policy, refuse_under
-from tokenmill.system import variables
+from tokenmill.system import hardware, variables
 from tokenmill.system.storage import home, write_atomically
 
 if TYPE_CHECKING:
@@ -166,7 +166,7 @@ def _download(
     except ImportError:
         raise ModelLoadError(
             f"{repository.name} is on ModelScope, which needs another package. "
-            "Run `pip install 'tokenmill[modelscope]'`."
+            f"Run `{hardware.install_command('modelscope')}`."
         ) from None
     config = HubConfig(endpoint=variables.MODELSCOPE_ENDPOINT.read() or repository.site)
     try:

@@ -61,7 +61,7 @@ SHORT_NAMES = {
     "whisper:small.en": "openai/whisper-small.en",
     "whisper:medium.en": "openai/whisper-medium.en",
 }
-"""A name without a size means its first one here."""
+"""A name without a size, such as qwen3, means the first size that is listed for it."""
 
 _WITH_QUANTIZATION = re.compile(r"(?P<name>[^:]+:[^:-]+)-(?P<tag>(i?q\d|b?fp?16)\w*)")
 

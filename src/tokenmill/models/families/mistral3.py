@@ -132,7 +132,9 @@ def _from_gguf(header: GgufHeader, config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _tower_from_gguf(header: ProjectorHeader) -> dict[str, Any]:
     if "projector.merging_layer.weight" not in header.shapes:
-        raise ModelLoadError("It merges no patches, as Pixtral 12B's, which is not supported.")
+        raise ModelLoadError(
+            "Projectors without a patch merger, as in Pixtral 12B, are not supported."
+        )
     tower = {
         **header.tower,
         "layer_norm_eps": None,

@@ -16,7 +16,7 @@ from tokenmill.models.qwen_vision import (
     NORM_EPSILON,
     QwenProcessor,
     QwenTower,
-    SeeingQwen,
+    QwenVisionDecoder,
 )
 from tokenmill.models.qwen_vision_gguf import QWEN2_5_PROJECTOR, text_layout
 from tokenmill.models.vision import TowerOptions
@@ -66,7 +66,7 @@ class WindowedTower(QwenTower):
         return style if index in self._full_layers else replace(style, mask="windows")
 
 
-class Qwen25Vl(SeeingQwen, Qwen2):
+class Qwen25Vl(QwenVisionDecoder, Qwen2):
     usual_sections = (16, 24, 24)
     interleaves_axes = False
 

@@ -1,4 +1,4 @@
-"""Qwen3.5: Qwen3-Next in other tensors. It sees with Qwen3-VL's tower."""
+"""Qwen3.5: Qwen3-Next with differently fused tensors, and Qwen3-VL's vision tower."""
 
 from dataclasses import replace
 
@@ -8,14 +8,14 @@ from tokenmill.models.delta_net_gguf import GGUF
 from tokenmill.models.families.qwen3_next import Qwen3Next
 from tokenmill.models.families.qwen3_vl import Qwen3Tower
 from tokenmill.models.family import Family
-from tokenmill.models.qwen_vision import QwenTower, SeeingQwen
+from tokenmill.models.qwen_vision import QwenTower, QwenVisionDecoder
 
 
 class Qwen35Tower(Qwen3Tower):
     has_deepstack = False
 
 
-class Qwen35(SeeingQwen, Qwen3Next):
+class Qwen35(QwenVisionDecoder, Qwen3Next):
     usual_sections = (11, 11, 10)
 
     def tower(self, config: Config) -> QwenTower | None:

@@ -22,7 +22,7 @@ from tokenmill.models.qwen_vision import (
     NORM_EPSILON,
     QwenProcessor,
     QwenTower,
-    SeeingQwen,
+    QwenVisionDecoder,
     text_config,
 )
 from tokenmill.models.qwen_vision_gguf import QWEN3_PROJECTOR, text_layout
@@ -103,7 +103,7 @@ class Qwen3Tower(QwenTower):
         return reduce(trace.add, corners)
 
 
-class Qwen3Vl(SeeingQwen, Qwen3):
+class Qwen3Vl(QwenVisionDecoder, Qwen3):
     usual_sections = (24, 20, 20)
 
     def tower(self, config: Config) -> QwenTower:

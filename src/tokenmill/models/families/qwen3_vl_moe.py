@@ -7,11 +7,11 @@ from tokenmill.models.config import Config
 from tokenmill.models.families.qwen3_moe import Qwen3Moe
 from tokenmill.models.families.qwen3_vl import Qwen3Tower
 from tokenmill.models.family import Family
-from tokenmill.models.qwen_vision import QwenTower, SeeingQwen, text_config
+from tokenmill.models.qwen_vision import QwenTower, QwenVisionDecoder, text_config
 from tokenmill.models.qwen_vision_gguf import text_layout
 
 
-class Qwen3VlMoe(SeeingQwen, Qwen3Moe):
+class Qwen3VlMoe(QwenVisionDecoder, Qwen3Moe):
     usual_sections = (24, 20, 20)
 
     def tower(self, config: Config) -> QwenTower:

@@ -16,12 +16,11 @@ from tokenmill.ir.ops.input import inputs_of
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.sources.locate import model_with_settings
-from tokenmill.loading.architectures import describe_architecture
+from tokenmill.loading.architectures import describe_architecture, needs_transformers
 from tokenmill.loading.checkpoints import open_checkpoint
 from tokenmill.loading.load import check_state_options, resolve, text_overrides
 from tokenmill.loading.opened import OpenedModel
 from tokenmill.loading.options import LoadOptions
-from tokenmill.models.family import is_native
 from tokenmill.text.tokenizer import Tokenizer
 
 Target = Literal["native", "web"]
@@ -77,7 +76,7 @@ def open_for_packaging(options: LoadOptions, target: Target, name: str | None) -
     config = options.config
     resolved = resolve(replace(options, device="cpu", mmproj="none" if options.mmproj else None))
     family = describe_architecture(resolved.checkpoint.config)
-    if resolved.checkpoint.container == "safetensors" and not is_native(resolved.checkpoint.config):
+    if needs_transformers(resolved.checkpoint):
         raise ModelLoadError(f"The target {target} cannot run {family}: it has no native kernels.")
     overrides = replace(text_overrides(config), image_refusal="a package takes only text")
     opened = open_checkpoint(resolved.path, resolved.checkpoint, options.quantization, overrides)
