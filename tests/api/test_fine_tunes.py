@@ -191,8 +191,8 @@ def test_an_adapter_that_lacks_something_says_what(family_folder, tmp_path):
         adapted(base, tuned=tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     for name, message in [
-        ("/trainer/base", "'/trainer/base' is neither a folder nor a hub name"),
-        ("http://127.0.0.1:1/base", "neither a folder nor a hub name"),
+        ("/trainer/base", "'/trainer/base' is neither a folder nor a Hub name"),
+        ("http://127.0.0.1:1/base", "neither a folder nor a Hub name"),
         (str(tmp_path), "is an adapter too"),
     ]:
         edit_json(tmp_path / "adapter_config.json", base_model_name_or_path=name)

@@ -229,7 +229,7 @@ def test_only_our_own_downloads_leave_the_hubs_cache(user):
 
 
 def test_a_server_pulls_only_from_the_hub(hub, q4):
-    with pytest.raises(LibraryError, match="not the name of a model on the hub"):
+    with pytest.raises(LibraryError, match="not the name of a model on the Hub"):
         library.pull(f"{hub.url}/org/Tiny-GGUF/resolve/main/{q4.name}", hub_only=True)
     for name in (str(q4), f"file://{q4.parent}", str(q4.parent), "../x"):
         with pytest.raises((LibraryError, ModelNotFoundError)):

@@ -289,7 +289,7 @@ def test_an_unknown_model_gets_one_line(hub):
 
 @pytest.mark.parametrize("name", ["", "llama", "/no/such/folder", "./missing", "HF://a/b/c"])
 def test_what_is_neither_a_folder_nor_a_hub_name(name):
-    with pytest.raises(ModelLoadError, match="neither a URL nor a hub name"):
+    with pytest.raises(ModelLoadError, match="neither a URL nor a Hub name"):
         locate(name)
 
 

@@ -232,7 +232,7 @@ def test_a_private_model_needs_the_token(site, monkeypatch):
         ("modelscope://org/other", "no such model"),
         (f"{MODEL}@v9", "no such revision"),
         (f"{MODEL}@../../x", "outside"),
-        ("modelscope://name", "neither a URL nor a hub name"),
+        ("modelscope://name", "neither a URL nor a Hub name"),
     ],
 )
 def test_a_wrong_name_gets_one_line(site, name, message):

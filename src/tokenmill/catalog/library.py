@@ -94,7 +94,7 @@ def pull(name: str, on_progress: OnProgress | None = None, hub_only: bool = Fals
         return find(meaning.name, exact=True)
     source = meaning if isinstance(meaning, str) else _branch_of(meaning)
     if hub_only and not parse_hub_name(source.removeprefix(modelscope.PREFIX)):
-        raise LibraryError(f"{without_secrets(name)!r} is not the name of a model on the hub.")
+        raise LibraryError(f"{without_secrets(name)!r} is not the name of a model on the Hub.")
     with reporting_downloads(on_progress):
         path = fetch(source, check=ARCHITECTURE_CHECK, update=True)
     return _listed_at(path) or model_at(without_secrets(name), path)

@@ -16,7 +16,7 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A name in the library, a folder, a GGUF file, a hub name "
+        help="A name in the library, a folder, a GGUF file, a Hub name "
         "(org/name[@revision][:Q4_K_M]) or a URL.",
     ),
 ]

@@ -93,6 +93,6 @@ def _base_name(config: AdapterConfig) -> str:
     if not isinstance(name, str) or not (os.path.isdir(name) or _HUB_NAME.fullmatch(name)):
         raise ModelLoadError(
             f"{config.path}: the base model {without_secrets(repr(name))} is neither a folder nor "
-            f"a hub name such as org/name. {remedy}"
+            f"a Hub name such as org/name. {remedy}"
         )
     return name if os.path.isdir(name) or not revision else f"{name}@{revision}"

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _OLLAMA_BLOB = re.compile(r"sha256-[0-9a-f]{64}")
 _NONE_FOUND = (
     "it is a GGUF file without an mmproj file. If the model has one, `tokenmill pull` fetches it "
-    "from the hub. Or put it beside the model, or name it with --mmproj"
+    "from the Hub. Or put it beside the model, or name it with --mmproj"
 )
 
 

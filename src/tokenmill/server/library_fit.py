@@ -45,7 +45,7 @@ class ModelFit(Result):
 
 @router.post("/library/fit", **described(FitBody, ModelFit))
 async def library_fit(request: Request) -> Response:
-    """Estimate a hub model's size and memory at each quantization, without downloading it."""
+    """Estimate a Hub model's size and memory at each quantization, without downloading it."""
     require_manager(request)
     name = validate(FitBody, await read_object(request))["model"]
     found = await in_library_thread(partial(_assess, name))

@@ -89,7 +89,7 @@ def locate_on_hub(
         except ModelLoadError as error:
             raise ModelLoadError(
                 f"The cached copy of {repository} has no {missing}, so it may answer wrongly, and "
-                f"the hub cannot be asked for the rest. To run it as it is, give its path, "
+                f"the Hub cannot be asked for the rest. To run it as it is, give its path, "
                 f"{cached}. The cause: {error}"
             ) from error
     return cached
@@ -323,9 +323,9 @@ def _explain(error: Exception) -> str:
     if constants.HF_HUB_OFFLINE:
         return "it is not wholly in the cache, and offline mode is on. Unset HF_HUB_OFFLINE."
     if isinstance(error, errors.GatedRepoError):
-        return "it is gated. Accept its terms on the hub, then set HF_TOKEN or run `hf auth login`."
+        return "it is gated. Accept its terms on the Hub, then set HF_TOKEN or run `hf auth login`."
     if isinstance(error, errors.RepositoryNotFoundError):
-        return "the hub has no such model. Check the name; if it is private, set HF_TOKEN."
+        return "the Hub has no such model. Check the name; if it is private, set HF_TOKEN."
     if isinstance(error, errors.RevisionNotFoundError):
         return "it has no such revision."
     reason = " ".join(str(error.__cause__ or error).split())

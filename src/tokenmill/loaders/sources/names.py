@@ -92,7 +92,7 @@ def meaning_of(name: str, exact: bool = False) -> LocalModel | str:
         if _OLLAMA_STYLE_NAME.fullmatch(name):
             hint += (
                 " Ollama's registry is not read: give the model's GGUF repository on the Hugging"
-                " Face hub, or download it with `ollama pull` first."
+                " Face Hub, or download it with `ollama pull` first."
             )
         raise unknown_name(name, f"The library has no such model. {hint}") from None
 
@@ -115,7 +115,7 @@ def _stands_for(model: LocalModel, name: HubName) -> bool:
 def unknown_name(name: str, hint: str = "") -> ModelNotFoundError:
     return ModelNotFoundError(
         f"No file or folder {without_secrets(name[:_SHOWN_CHARACTERS])!r} exists, and it is "
-        "neither a URL nor a hub name, such as org/name, org/name@revision or org/name:Q4_K_M. "
+        "neither a URL nor a Hub name, such as org/name, org/name@revision or org/name:Q4_K_M. "
         f"{hint}".rstrip()
     )
 

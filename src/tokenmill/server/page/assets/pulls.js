@@ -13,7 +13,7 @@ function Download({ name, download: { stop, done, total, isDone, problem }, onDi
       ${stop && html`<button type="button" onClick=${stop}>Stop</button>`}
       ${!stop && html`<${IconButton} icon="close" label="Dismiss" onClick=${onDismiss} />`}
     </div>
-    ${stop && !total && html`<p class="waiting" role="status">Asking the hub</p>`}
+    ${stop && !total && html`<p class="waiting" role="status">Asking the Hub</p>`}
     ${stop && total > 0 && html`<progress value=${done} max=${total} aria-label="Progress" />`}
     ${isDone && html`<p class="success" role="status">It is in the library.</p>`}
     <${Problem}>${problem}<//>
