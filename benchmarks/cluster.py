@@ -112,9 +112,9 @@ def main() -> None:
 
         def deploy(**fields: object) -> Clients:
             path = write_file(Path(folder), ENTRY | fields)
-            return Clients(
-                command("deploy", path, "--cpus", 2 * max(arguments.threads)).stdout.strip()
-            )
+            # An update starts its new replicas before the old ones stop, so both need room.
+            cpus = 2 * max(2, *arguments.threads)
+            return Clients(command("deploy", path, "--cpus", cpus).stdout.strip())
 
         try:
             tables.header("Figure", "Threads", "Behind Ray", "`tokenmill serve`", "Ratio", "Target")
@@ -123,7 +123,7 @@ def main() -> None:
             generator = random.Random(1)
             tables.header("Routing between two replicas", "Prompt tokens that come from the cache")
             for routing in ("prefix", "random"):
-                share = cached_share(deploy(replicas=2, routing=routing), generator)
+                share = cached_share(deploy(replicas=2, cpus=1, routing=routing), generator)
                 tables.row(f"`{routing}`", f"{share:.0%}")
         finally:
             command("stop", "--all")

@@ -30,8 +30,9 @@ def description() -> str:
     from tokenmill.backends.cpu.backend import CpuBackend  # It would add to a child's peak memory.
 
     backend, gibibytes = CpuBackend(), psutil.virtual_memory().total / 2**30
+    cores = f"{backend.threads} core" + "s" * (backend.threads > 1)
     return (
-        f"{processor()} with {backend.threads} cores, `{backend.instruction_set}` kernels "
+        f"{processor()} with {cores}, `{backend.instruction_set}` kernels "
         f"and {gibibytes:.0f} GiB of memory, on {platform.system()}"
     )
 

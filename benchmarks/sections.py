@@ -20,9 +20,9 @@ class Section:
 
 
 SECTIONS = {
-    "llama-cpp": Section("versus_llama_cpp", 600, f"{_FEW_TOKENS} --rounds 2 --only q4 long"),
+    "llama-cpp": Section("versus_llama_cpp", 620, f"{_FEW_TOKENS} --rounds 2 --only q4 long"),
     "loading": Section("loading", 50, _ONCE),
-    "transcription": Section("transcription", 65, f"--seconds 5 {_ONCE}"),
+    "transcription": Section("transcription", 80, f"--seconds 5 {_ONCE}"),
     "shapes": Section(f"versus_llama_cpp --only {' '.join(SHAPES)}", 560, f"{_FEW_TOKENS} {_ONCE}"),
     "costly-requests": Section("costly_requests", 130, "--only 'biases|0.5s /v1/co|words'"),
     "speculation": Section("speculation", 150, f"{_SMALL_MODEL} --prompts 1 {_ONCE}"),
@@ -37,7 +37,7 @@ SECTIONS = {
     "quantizers": Section("accuracy --only quantizers", 100, f"{_SMALL_MODEL} --windows 1"),
     "tensor-parallel": Section("ranks tensor --prompt 32 --output 48", 30, f"--output 2 {_ONCE}"),
     "batch-job": Section("batch_job", 50, "--rows 1000"),
-    "cluster": Section("cluster", 90, f"--threads 1 {_ONCE}"),
+    "cluster": Section("cluster", 90, _ONCE),
     "paging": Section("paging", 70, "--prompts 1 --tokens 2"),
     "neighbour": Section("neighbour", 10, _ONCE),
     "instruction-sets": Section("instruction_sets", 10, f"--tokens 1 {_ONCE}"),

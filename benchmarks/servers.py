@@ -38,14 +38,22 @@ def random_prompt(generator: random.Random, length: int) -> list[int]:
     return [generator.randrange(1000, 30000) for _ in range(length)]
 
 
+class ShortReplyError(Exception):
+    """A peer has ended a reply early, in spite of `ignore_eos`."""
+
+
 def _with_new_prompts(attempt: Callable[[], _Result]) -> _Result:
-    """ik_llama.cpp answers with HTTP 500 if a reply ends inside a character."""
+    """Random prompts make odd replies, which a peer may cut short or fail on."""
     for _ in range(_DRAWS - 1):
         try:
             return attempt()
+        except ShortReplyError as error:
+            print(f"Drawing new prompts after a short reply: {error}", file=sys.stderr)
         except httpx.HTTPStatusError as error:
+            # ik_llama.cpp's answer where a reply ends inside a character.
             if error.response.status_code != 500:
                 raise
+            print("Drawing new prompts after HTTP 500.", file=sys.stderr)
     return attempt()
 
 
@@ -104,9 +112,10 @@ class Server:
             usage = (
                 self._client.post("/v1/completions", json=body).raise_for_status().json()["usage"]
             )
-            assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), tokens), (
-                usage
-            )
+            if usage["completion_tokens"] < tokens:
+                raise ShortReplyError(usage)
+            counts = usage["prompt_tokens"], usage["completion_tokens"]
+            assert counts == (len(prompt), tokens), usage
             assert usage["prompt_tokens_details"]["cached_tokens"] in cached, usage
 
         with ThreadPoolExecutor(len(prompts)) as pool:

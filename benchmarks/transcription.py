@@ -2,6 +2,7 @@
 
 All get the same WAV file, threads and 8-bit weights, and are told the language. They decode
 greedily and with timestamps, without earlier text and without retries. Loading is not timed.
+A further row has tokenmill with the weights as they are stored.
 """
 
 import argparse
@@ -46,9 +47,9 @@ def timed(transcribe: Callable[[Path], str], clock: Callable[[], float]) -> Tran
     return run
 
 
-def tokenmill(folder: Path, threads: int) -> Callable[[Path], str]:
+def tokenmill(folder: Path, threads: int, quantization: str | None) -> Callable[[Path], str]:
     config = EngineConfig(verbose=False, prefix_cache_mode="disable")  # Rounds repeat a recording.
-    engine = Engine(folder, "cpu", quantization="q8", threads=threads, engine_config=config)
+    engine = Engine(folder, "cpu", quantization=quantization, threads=threads, engine_config=config)
     return lambda file: engine.audio.transcriptions.create(file=file, language="en").text
 
 
@@ -108,7 +109,10 @@ def main() -> None:
         with recording.open("rb") as file:  # So that no side's resampling changes its errors.
             samples = np.concatenate(list(decode_audio(file)))
         recording.write_bytes(as_wav(32767 * samples.clip(-1, 1), SAMPLE_RATE))
-        sides = {"tokenmill": timed(tokenmill(folder, threads), clock)}
+        sides = {
+            "tokenmill": timed(tokenmill(folder, threads, "q8"), clock),
+            "tokenmill, unquantized": timed(tokenmill(folder, threads, None), clock),
+        }
         if packages := arguments.faster_whisper:
             sides["faster-whisper"] = timed(faster_whisper(packages, folder, threads, work), clock)
         if program := arguments.whisper_cli:
@@ -120,7 +124,7 @@ def main() -> None:
 
     duration = len(samples) / SAMPLE_RATE
     speeds = {side: [duration / one[side][1] for one in rounds] for side in sides}
-    ours, *peers = speeds
+    ours, _, *peers = speeds
     best = max(peers, key=lambda side: statistics.median(speeds[side]), default=None)
     tables.note(f"The recording has {duration:.0f} seconds and {len(text.split())} words.")
     tables.header("Engine", "Times real time", "tokenmill's speed over it", "Word errors")

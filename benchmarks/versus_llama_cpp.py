@@ -248,11 +248,12 @@ def run_trial(
     trial: Trial, peers: Peers, settings: list[str], backend: CpuBackend, rounds: int
 ) -> None:
     setup = trial.setup(backend.threads)
+    model = open_model(str(setup.file))
     entrants, bandwidth = measure(trial, launches(setup, peers, settings), backend, rounds)
     for work in trial.works:
         found, share = best_rates(entrants, work), None
         if work.output and trial.streams == 1:
-            read = step_bytes(open_model(str(setup.file)), work.prompt + work.output // 2)
+            read = step_bytes(model, work.prompt + work.output // 2)
             share = statistics.median(found[OURS]) * read / bandwidth
         show(trial.title(work), work, {name: found.get(name, []) for name in (OURS, *peers)}, share)
 
