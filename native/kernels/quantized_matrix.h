@@ -151,7 +151,8 @@ struct QuantizedMatrix {
             [&](int, int sum, int place) { own_scales[sum] = load<StepScale>(scales + place); });
         for_each_sum<kTokens, kSums>([&](int t, int sum, int place) {
           if constexpr (kScaling == Scaling::integers) {
-            totals[t][sum] += dots[t][sum].finish_times(own_scales[sum]);
+            const I32 dot = dots[t][sum].finish_times(own_scales[sum]);
+            totals[t][sum] = wrapping_sum(totals[t][sum], dot);
           } else {
             const F32 scale = own_scales[sum] * inputs[t].scale;
             const F32 dot = to_float(dots[t][sum].finish());

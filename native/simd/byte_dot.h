@@ -9,6 +9,11 @@ namespace tokenmill::TOKENMILL_ISA {
 // The activations of a sum, added up by their place in the quad. Unsigned, so that it may wrap.
 typedef uint32_t QuadSums __attribute__((vector_size(16)));
 
+// An activation that is not finite rounds to any integer, so its sums may overflow. Its scale then
+// makes the result NaN or infinite, whatever they are.
+TOKENMILL_INLINE I32 wrapping_sum(I32 a, I32 b) { return (I32)((U32)a + (U32)b); }
+TOKENMILL_INLINE I32 wrapping_product(I32 a, I32 b) { return (I32)((U32)a * (U32)b); }
+
 #ifdef TOKENMILL_HAS_BYTE_DOT
 
 // A small integer in the form that `finish_times` takes.
@@ -33,7 +38,9 @@ struct ByteDot {
     sum = byte_dot(sum, kFlipsSign ? codes ^ 0x80808080 : codes, bytes);
   }
   TOKENMILL_INLINE I32 finish() const { return sum; }
-  TOKENMILL_INLINE I32 finish_times(I32 multiplier) const { return sum * multiplier; }
+  TOKENMILL_INLINE I32 finish_times(I32 multiplier) const {
+    return wrapping_product(sum, multiplier);
+  }
 };
 
 #ifdef TOKENMILL_WASM
@@ -58,8 +65,10 @@ struct ByteDot<8> {
     low = byte_dot(low, codes & 0x7f7f7f7f, bytes);
     top = byte_dot(top, (codes & 0x80808080) >> 7, bytes);
   }
-  TOKENMILL_INLINE I32 finish() const { return low + (I32)((U32)top << 7); }
-  TOKENMILL_INLINE I32 finish_times(I32 multiplier) const { return finish() * multiplier; }
+  TOKENMILL_INLINE I32 finish() const { return wrapping_sum(low, (I32)((U32)top << 7)); }
+  TOKENMILL_INLINE I32 finish_times(I32 multiplier) const {
+    return wrapping_product(finish(), multiplier);
+  }
 };
 
 #endif

@@ -25,5 +25,6 @@ setarch --addr-no-randomize env LD_PRELOAD="$preload" \
   "$executable" -m pytest -p tests.native.sanitized --capture=sys --timeout=3000 \
   -k 'not (triton or torch or vulkan or profiling)' \
   tests/backends/test_{native_boundary,lowered_program,cpu_attention,cpu_experts,many_threads}.py \
+  tests/backends/test_bit_shuffle.py tests/parallel/test_exchange.py \
   tests/conformance/test_{operations,edge_values,sampling}.py \
   tests/invariance/test_{logits,replies}.py tests/quant
