@@ -51,7 +51,7 @@ test-sanitizers-short: $(DEV)
 	tests/native/short_run/run.sh $(BIN)/python
 
 test-all:
-	MAKE=$(MAKE) tests/run_all.sh test-tools $(PARTS)
+	MAKE="$(MAKE)" tests/run_all.sh test-tools $(PARTS)
 
 # Installs the Debian packages that the parts need, and names the programs that it cannot install.
 test-tools:

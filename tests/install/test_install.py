@@ -15,9 +15,10 @@ from tokenizers import Tokenizer
 
 from benchmarks.recordings import as_wav, spoken, word_errors
 from tests.support.c_library import Model
-from tests.support.checkpoints import SMOL, make_checkpoint
+from tests.support.checkpoints import SMOL
 from tests.support.recordings import ENGLISH
 from tests.support.servers import running
+from tests.support.tiny_models import TEXT, Known
 from tokenmill.system.hardware import EXTRAS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -87,7 +88,8 @@ class Environment(User):
 def cloner(tmp_path_factory):
     user = User(tmp_path_factory.mktemp("cloner"))
     user.run("git", "clone", ROOT, "tokenmill", has_tools=True)
-    return user
+    yield user
+    shutil.rmtree(user.folder)
 
 
 def test_make_chat_in_a_fresh_clone(cloner):
@@ -191,13 +193,14 @@ def test_the_wheel_needs_no_avx(bare):
 @pytest.fixture(scope="module")
 def uses(tmp_path_factory):
     """For each extra, a command that needs it."""
-    folder = make_checkpoint(tmp_path_factory.mktemp("cohere"), "cohere")
+    without_a_family = Known("codegen", TEXT | {"rotary_dim": 8})
+    folder = without_a_family.make(tmp_path_factory.mktemp("codegen"))
     (folder / "talk.wav").write_bytes(as_wav(spoken(ENGLISH)))
     return {
         "audio": ["transcribe", folder / "talk.wav", "--model", WHISPER],
         "gpu": ["run", SMOL, "Hi", "--device", "torch-cpu"],
         "webgpu": ["run", SMOL, "Hi", "--device", "vulkan"],
-        "cluster": ["status"],
+        "cluster": ["status", "--address", "127.0.0.1:1"],
         "transformers": ["run", folder, "Hi"],
         "modelscope": ["run", "modelscope://org/model", "Hi"],
         "s3": ["run", "s3://bucket/model", "Hi"],
