@@ -16,6 +16,7 @@ from tests.support.executors import load_executor, logits_in_chunks, relative_er
 from tests.support.families import FAMILIES
 from tests.support.gguf_files import rewrite
 from tests.support.peers import llama_tool, run
+from tests.support.rounding import bound_of_8_bit_activations
 from tokenmill import ModelLoadError
 from tokenmill.loading.checkpoints import open_model
 
@@ -88,7 +89,8 @@ def test_k_quants_of_qwen35_keep_their_size(files, tmp_path):
 
     expected = logits(rewrite(quantized, tmp_path / "wide.gguf", edit_tensors=widen), "reference")
     assert relative_error(logits(quantized, "reference"), expected) < 1e-4
-    assert relative_error(logits(quantized), expected) < 0.05  # It rounds activations to 8 bits.
+    bound = bound_of_8_bit_activations(lambda: logits(quantized, "reference"), expected)
+    assert relative_error(logits(quantized), expected) < bound
     model = open_model(str(quantized))
     (part,) = model.weights.parts("model.layers.0.linear_attn.out_proj.weight")
     assert part.format.name == "Q4_K"

@@ -93,7 +93,11 @@ def changes_transformers(model, expected, config):
 def test_no_field_is_passed_over(family_folder, name):
     folder = family_folder(name)
     opened, model = open_model(str(folder)), FAMILIES[name].load(folder)
-    overrides = Overrides(stored_tensors=opened.checkpoint.tensors.stored_names)
+    overrides = Overrides(
+        stored_tensors=opened.checkpoint.tensors.stored_names,
+        image_settings=opened.checkpoint.image_settings,
+        image_refusal=opened.plan.image_refusal,
+    )
     config = json.loads(json.dumps(model.config.to_dict()))
     plan, expected = plan_model(config, overrides=overrides), outputs(model)
     torch.testing.assert_close(outputs(rebuilt(model, config)), expected)

@@ -1,4 +1,4 @@
-"""How far a back end that computes in half types may be from the reference.
+"""How far a back end that computes in narrow types may be from the reference.
 
 A sum of products whose terms are each off by a share u is off by about u times the root of the
 terms' squares. Where terms cancel, that is far more than u times the result, so no one bound fits
@@ -17,6 +17,7 @@ from tokenmill.backends.gpu_layout import Layout
 from tokenmill.backends.reference.formulas import OPERATIONS
 from tokenmill.ir.ops.attention import Attention
 from tokenmill.ir.ops.embed import Embed
+from tokenmill.ir.ops.linear import Linear
 from tokenmill.ir.weights import unstacked
 
 # The worst row of one random run is compared with the worst of another.
@@ -39,6 +40,23 @@ def bound_of_rounding(backend, plan, weights, run_reference, expected):
     with mock.patch.object(OPERATIONS, "handler", noise.handler(OPERATIONS.handler)):
         noisy = run_reference()
     return 0 if np.array_equal(noisy, expected) else MARGIN * relative_error(noisy, expected)
+
+
+def bound_of_8_bit_activations(run_reference, expected, block=256):
+    """For `relative_error` with K-quants, whose products round each block of inputs to int8."""
+    usual = OPERATIONS.handler
+
+    def compute(run, op):
+        if isinstance(op, Linear):
+            x = run.results[op.x.source]
+            blocks = x.reshape(len(x), -1, np.gcd(block, x.shape[1]))
+            scales = np.abs(blocks).max(axis=-1, keepdims=True) / 127
+            rounded = (np.rint(blocks / scales) * scales).reshape(x.shape)
+            run = replace(run, results=run.results | {op.x.source: rounded})
+        return usual(op)(run, op)
+
+    with mock.patch.object(OPERATIONS, "handler", lambda op: compute):
+        return MARGIN * relative_error(run_reference(), expected)
 
 
 @dataclass
