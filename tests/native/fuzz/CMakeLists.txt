@@ -8,10 +8,6 @@ set(TOKENMILL_SHARED OFF CACHE BOOL "")
 set(TOKENMILL_SANITIZE address,undefined CACHE STRING "")
 add_subdirectory(../../.. tokenmill EXCLUDE_FROM_ALL)
 
-# With the sanitizers, Clang takes many minutes to optimize these kernels.
-set_source_files_properties(../../../native/kernels/integer_table.cpp
-  TARGET_DIRECTORY kernels_portable PROPERTIES COMPILE_OPTIONS -O0)
-
 # The kernels have the sanitizers too, but counting their branches would only slow the search.
 foreach(target device runtime library tokenmill_static)
   target_compile_options(${target} PRIVATE
