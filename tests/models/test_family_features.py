@@ -68,7 +68,8 @@ def test_drafts_and_the_host_tier_change_no_bit(family_folder, name):
     request["logit_bias"] = dict.fromkeys(("40", "41"), 50)  # The reply then repeats itself.
     with quiet_engine(family_folder(name), speculative_mode="disable") as engine:
         expected = engine.completions.create(**request).choices
-    options = {"spec_draft_length": 3, "kv_cache_host_size": "64MB"}
+    # By default a model's own head would draft, and one with random weights is never right.
+    options = {"speculative_mode": "ngram", "spec_draft_length": 3, "kv_cache_host_size": "64MB"}
     with quiet_engine(family_folder(name), **options) as engine:
         assert engine.completions.create(**request).choices == expected
         assert engine.metrics()["accepted_draft_tokens_sum"] > 0

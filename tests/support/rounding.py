@@ -55,7 +55,7 @@ def bound_of_8_bit_activations(run_reference, expected, block=256):
             run = replace(run, results=run.results | {op.x.source: rounded})
         return usual(op)(run, op)
 
-    with mock.patch.object(OPERATIONS, "handler", lambda op: compute):
+    with mock.patch.object(OPERATIONS, "handler", return_value=compute):
         return MARGIN * relative_error(run_reference(), expected)
 
 

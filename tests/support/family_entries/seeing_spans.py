@@ -64,7 +64,8 @@ class _Gemma4(Gemma4):
         """
 
         def with_masks(model, _, inputs):
-            rows, types = torch.zeros(*inputs["input_ids"].shape, 1), inputs["mm_token_type_ids"]
+            rows = torch.zeros(*inputs["input_ids"].shape, 1)
+            types = inputs.get("mm_token_type_ids", torch.zeros_like(inputs["input_ids"]))
             masks = model.create_masks_for_generate(
                 model.config, rows, None, None, None, mm_token_type_ids=types
             )
