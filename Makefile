@@ -75,7 +75,8 @@ test-windows: $(DEV) $(VENV)/.cross-packages
 	$(BIN)/mypy --strict --platform win32 src
 	tests/platforms/cross_build.sh x86_64-w64-mingw32 runtime compare_kernels
 	wine winecfg -v win10
-	wine build/x86_64-w64-mingw32/compare_kernels.exe avx2
+	wine build/x86_64-w64-mingw32/compare_kernels.exe $$($(BIN)/python -c \
+		'from tokenmill.native import _native; print(_native.supported_instruction_sets()[-1])')
 	tests/platforms/wine.sh $(BIN)/python
 
 check-macos: export ZIG = $(abspath $(BIN))/python-zig
