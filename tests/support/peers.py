@@ -4,7 +4,9 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+import tempfile
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 from benchmarks import llama_cpp
@@ -55,10 +57,10 @@ def q4_k_m_with_llama_cpp(folder, name):
     """It takes minutes for a real model, so the file is kept."""
     target = llama_cpp.CACHE / f"{name}-Q4_K_M.gguf"
     if not target.exists():
-        floats = convert_with_llama_cpp(folder, target.with_suffix(".bf16"), "bf16")
-        llama_tool("llama-quantize", floats, target.with_suffix(".partial"), "Q4_K_M")
-        target.with_suffix(".partial").rename(target)
-        floats.unlink()
+        with tempfile.TemporaryDirectory(dir=llama_cpp.CACHE) as work:
+            floats = convert_with_llama_cpp(folder, Path(work, "bf16.gguf"), "bf16")
+            llama_tool("llama-quantize", floats, Path(work, "q4.gguf"), "Q4_K_M")
+            Path(work, "q4.gguf").rename(target)
     return target
 
 
