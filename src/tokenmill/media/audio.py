@@ -1,5 +1,6 @@
 """Decodes a recording to mono samples at 16 kHz, a few seconds at a time, with PyAV."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -13,7 +14,7 @@ from tokenmill.media.audio_damage import checked_frames, damaged
 from tokenmill.system import hardware
 
 if TYPE_CHECKING:
-    from av import AudioFrame
+    from av import AudioFrame, AudioResampler
     from av.container import InputContainer
 
 SAMPLE_RATE = 16_000
@@ -125,10 +126,27 @@ def _resampled(frames: Iterator["AudioFrame"]) -> Iterator[F32]:
         if rate > _HIGHEST_RATE:
             raise damaged(f"it claims {rate} samples a second, and the limit is {_HIGHEST_RATE}")
         resampler = AudioResampler("flt", rate=SAMPLE_RATE, frame_size=_BLOCK_SAMPLES)
-        for frame in run:
-            frame.pts = None
-            yield from mono(resampler.resample(frame))
-        yield from mono(resampler.resample(None))
+        try:
+            for frame in run:
+                frame.pts = None
+                yield from mono(resampler.resample(frame))
+            yield from mono(resampler.resample(None))
+        finally:
+            _release(resampler)
+
+
+def _release(resampler: "AudioResampler") -> None:
+    """Break the reference cycle between PyAV's filter graph and its filters.
+
+    The graph holds megabytes of FFmpeg's buffers and has no way to be closed. The garbage
+    collector counts only objects, so it would let thousands of graphs pile up.
+    """
+    from av.filter import Graph
+
+    graphs = [held for held in gc.get_referents(resampler) if isinstance(held, Graph)]
+    for filters in gc.get_referents(*graphs):
+        if isinstance(filters, dict | list):
+            filters.clear()
 
 
 def _mixed(channels: F32) -> F32:
