@@ -1,8 +1,11 @@
 """The real whisper-tiny behind the server, with OpenAI's client."""
 
+import gc
 import io
 import re
+import tempfile
 import time
+from functools import partial
 
 import av
 import httpx
@@ -16,6 +19,7 @@ from tests.support.recordings import ENGLISH, GERMAN, encoded
 from tests.support.servers import key_tokens, server_in_thread
 from tokenmill.contracts import limits
 from tokenmill.frontend.speech.transcriber import Transcriber
+from tokenmill.media.audio import decode_audio
 
 ROUTE = "/v1/audio/transcriptions"
 
@@ -32,6 +36,26 @@ def server(family_folder):
 @pytest.fixture(scope="module")
 def english():
     return as_wav(spoken(ENGLISH))
+
+
+def test_a_full_disk_is_named(server, english, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", partial(open, "/dev/full", "r+b"))
+    reply = server.http.post(ROUTE, data={"model": "real"}, files={"file": english})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (507, "disk_full")
+
+
+def test_decoding_frees_its_buffers_without_a_garbage_collection(english):
+    def graphs():
+        return sum(type(one) is av.filter.Graph for one in gc.get_objects())
+
+    gc.collect()
+    before = graphs()
+    assert list(decode_audio(io.BytesIO(english)))
+    abandoned = decode_audio(io.BytesIO(english))
+    next(abandoned)
+    assert graphs() == before + 1
+    abandoned.close()
+    assert graphs() == before
 
 
 def test_every_format_has_the_text(server, english):

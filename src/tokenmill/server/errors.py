@@ -1,5 +1,6 @@
 """Every failure as a status, and a body in the shape that the route's clients know."""
 
+import errno
 import json
 import logging
 from collections.abc import Mapping
@@ -142,6 +143,9 @@ def as_api_error(error: Exception) -> ApiError:
             logger.error("A request failed. %s", out_of_memory_message())
             message = "The server does not have enough memory for this request."
             return ApiError(503, message, code="out_of_memory", headers=RETRY_SOON)
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            logger.error("A request failed, since a disk is full: %s", error)
+            return ApiError(507, "The server's disk is full.", code="disk_full")
         case TokenmillError() if error.code in _STATUSES:
             status, code = _STATUSES[error.code]
             param = error.param if isinstance(error, BadRequestError) else None
