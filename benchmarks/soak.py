@@ -16,7 +16,7 @@ import httpx
 from benchmarks.machine import processor
 from benchmarks.servers import serving
 from benchmarks.soak_models import CLIENTS, POOL_TOKENS, make_hybrid, model_file
-from benchmarks.soak_traffic import KINDS, TEXT_MODELS, complete
+from benchmarks.soak_traffic import KINDS, TEXT_MODELS, cached_picture_bytes, complete
 
 LONGEST_REQUEST_SECONDS = 300
 WARM_UP_SHARE = 0.25
@@ -55,7 +55,8 @@ class Soak:
 
     async def _watch_memory(self) -> None:
         while time.monotonic() < self._end:
-            self.megabytes.append((await self.status())["memory"]["used"] / 1e6)
+            used = (await self.status())["memory"]["used"]
+            self.megabytes.append((used - cached_picture_bytes()) / 1e6)
             await asyncio.sleep(_SECONDS_A_SAMPLE)
 
     async def _check_pages(self) -> None:
@@ -88,7 +89,7 @@ async def soak_and_report(url: httpx.URL, minutes: float) -> list[str]:
     print(f"{soak.requests.total()} requests: {dict(soak.requests)}")
     print(f"The longest took {soak.longest:.0f} s.")
     print(*(line for line in metrics if line.startswith("tokenmill_preemptions")), sep="\n")
-    print(f"Resident after the warm-up, by thirds: {first:.1f}, {middle:.1f}, {last:.1f} MB")
+    print(f"Resident beside cached pictures, by thirds: {first:.1f}, {middle:.1f}, {last:.1f} MB")
     return soak.faults
 
 

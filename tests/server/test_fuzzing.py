@@ -15,6 +15,29 @@ resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9, 2 * 10**9))
 from tokenmill.cli.main import main
 main()
 """
+# Made-up model names would end nearly every request at the 404, and a body of many made-up fields
+# is almost never valid. So every other body is a valid request with one made-up field.
+HOOKS = """
+import itertools
+import schemathesis
+
+VALID = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}]},
+    "/v1/completions": {"prompt": "a"},
+    "/v1/responses": {"input": "a"},
+}
+calls = itertools.count()
+
+@schemathesis.hook
+def map_body(context, body):
+    if not isinstance(body, dict):
+        return body
+    if isinstance(body.get("model"), str):
+        body["model"] = None
+    if context.operation.path in VALID and next(calls) % 2:
+        return dict(list(body.items())[-1:]) | VALID[context.operation.path]
+    return body
+"""
 MAIN_ROUTES = "^/(v1/(chat/completions|completions|responses|messages)|api/chat|completion)$"
 SHORT = ["--phases", "fuzzing", "--max-examples", "3", "--include-path-regex", MAIN_ROUTES]
 MANAGING_ROUTES = "^/(admin/|api/(pull|push|create|copy|delete|show|blobs|[a-z]+_serving))"
@@ -38,15 +61,7 @@ def fuzz(server, folder, *options):
 )
 def test_schemathesis_finds_no_server_error(tiny, tmp_path, extent):
     flags = ["--max-single-sequence-length", 64, "--enable-debug", "--enable-tracing"]
-    # Made-up model names would end nearly every request at the 404.
-    (tmp_path / "hooks.py").write_text(
-        "import schemathesis\n"
-        "@schemathesis.hook\n"
-        "def map_body(context, body):\n"
-        "    if isinstance(body, dict) and isinstance(body.get('model'), str):\n"
-        "        body['model'] = None\n"
-        "    return body\n"
-    )
+    (tmp_path / "hooks.py").write_text(HOOKS)
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks.py"\n')
     with running([sys.executable, "-c", CAPPED, "serve", tiny, "--port", 0, *flags]) as server:
         fuzz(server, tmp_path, *extent)

@@ -16,7 +16,7 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 @pytest.mark.slow
 def test_langchain_indexes_and_queries_the_docs(smol_folder):
     pages = {path.name: path.read_text("utf-8") for path in DOCS.glob("*.md")}
-    question = "Which header carries the API key that gives access to a server?"
+    question = "How do I transcribe a recording of speech with Whisper?"
     entries = [
         {"model": EMBEDDER},
         {"model": SMOL, "quantization": "q8", "defaults": {"max_tokens": 48}},
@@ -27,6 +27,6 @@ def test_langchain_indexes_and_queries_the_docs(smol_folder):
         (found,) = store.similarity_search(question, k=1)
         prompt = f"{found.page_content}\n\n{question}"
         answer = ChatOllama(model=SMOL, base_url=server.url).invoke(prompt)
-    assert found.id == "security.md"
+    assert found.id == "speech.md"
     assert answer.text.strip()
     assert answer.usage_metadata["input_tokens"] > len(found.page_content.split())
