@@ -116,7 +116,7 @@ def test_adapters_and_images_reach_every_rank(family_folder, tmp_path):
 
 
 def test_an_encoder_decoder_is_refused(family_folder):
-    with pytest.raises(ConfigError, match="not a model of both"):
+    with pytest.raises(ConfigError, match="does not support encoder-decoder models"):
         quiet_engine(family_folder("t5"), **TWO)
 
 
