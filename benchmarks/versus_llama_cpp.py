@@ -19,7 +19,7 @@ from functools import partial
 
 from benchmarks import llama_cpp, tables
 from benchmarks.machine import processor
-from benchmarks.servers import Server, Setup, llama_server, tokenmill_server
+from benchmarks.servers import Server, Setup, ShortReplyError, llama_server, tokenmill_server
 from benchmarks.shapes import SHAPES, shape_gguf
 from benchmarks.tables import spread
 from tokenmill.backends.cpu.backend import CpuBackend
@@ -176,9 +176,8 @@ def launches(setup: Setup, peers: Peers, settings: list[str]) -> Iterator[tuple[
     for name, commands in peers.items():
         for command in commands:
             program, *flags = command or [None]
-            if (
-                program and setup.is_avx2
-            ):  # Only the llama.cpp that is built here can be held to it.
+            # Only the llama.cpp that is built here can be held to AVX2.
+            if program and setup.is_avx2:
                 continue
             for setting in settings:
                 yield name, partial(llama_server, setup, setting, flags, program)
@@ -197,6 +196,19 @@ def drop_slow_settings(entrants: list[Entrant]) -> None:
             entrant.stop()
 
 
+@contextlib.contextmanager
+def left_out_if_unable(entrant: Entrant) -> Iterator[None]:
+    """A peer's setting that keeps ending its replies early has no rate. The others still count."""
+    try:
+        yield
+    except ShortReplyError:
+        if entrant.name == OURS:
+            raise
+        print(f"A setting of {entrant.name} cannot finish its replies.", file=sys.stderr)
+        entrant.rates.clear()
+        entrant.stop()
+
+
 def measure(
     trial: Trial, servers: Iterator[tuple[str, Launch]], backend: CpuBackend, rounds: int
 ) -> tuple[list[Entrant], float]:
@@ -207,13 +219,15 @@ def measure(
             own = stack.enter_context(contextlib.ExitStack())
             entrants.append(Entrant(name, own.enter_context(launch()), own.close))
             os.sync()  # Newly packed weights must not be written out while a server is timed.
-            entrants[-1].run_first_round(trial)
+            with left_out_if_unable(entrants[-1]):
+                entrants[-1].run_first_round(trial)
             drop_slow_settings([entrant for entrant in entrants if entrant.name == name])
         bandwidths = [backend.measure_bandwidth()]
         for _ in range(rounds - 1):
             entrants.rotate()
             for entrant in entrants:
-                entrant.run_round(trial)
+                with left_out_if_unable(entrant):
+                    entrant.run_round(trial)
             bandwidths.append(backend.measure_bandwidth())
     return list(entrants), statistics.median(bandwidths)
 
