@@ -1,6 +1,5 @@
 """Every failure as a status, and a body in the shape that the route's clients know."""
 
-import errno
 import json
 import logging
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from starlette.types import Scope
 from tokenmill.contracts.errors import BadRequestError, ContextLengthError, TokenmillError
 from tokenmill.server.paths import dialect_of, is_admin_path
 from tokenmill.system.out_of_memory import is_out_of_memory, out_of_memory_message, plain_message
+from tokenmill.system.storage import NO_ROOM_ERRORS
 
 logger = logging.getLogger(__name__)
 
@@ -143,7 +143,7 @@ def as_api_error(error: Exception) -> ApiError:
             logger.error("A request failed. %s", out_of_memory_message())
             message = "The server does not have enough memory for this request."
             return ApiError(503, message, code="out_of_memory", headers=RETRY_SOON)
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+        case OSError() if error.errno in NO_ROOM_ERRORS:
             logger.error("A request failed, since a disk is full: %s", error)
             return ApiError(507, "The server's disk is full.", code="disk_full")
         case TokenmillError() if error.code in _STATUSES:
