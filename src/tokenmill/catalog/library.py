@@ -166,7 +166,7 @@ def remove(name: str, exact: bool = False) -> Removal:
     """Raises LibraryError, and changes nothing, where the files are another program's."""
     model = find(name, exact)
     is_there = model.path.exists()
-    packed, weights = packed_entries(model.path), weight_inodes(model.path)
+    packed, weights = packed_entries([model.path])[model.path], weight_inodes(model.path)
     freed, note = remove_files(model), ""
     if is_there and freed < model.size / 2:
         note = "Its weights stay on the disk, where another model or file shares them."

@@ -114,8 +114,9 @@ def list_models(
     from tokenmill.loading.packed_entries import packed_entries
 
     models = [model for model in names.list_models() if names.has_part(model, part)]
+    entries = packed_entries(model.path for model in models)
     packed = {
-        model.name: sum(entry.path.stat().st_size for entry in packed_entries(model.path))
+        model.name: sum(entry.path.stat().st_size for entry in entries[model.path])
         for model in models
     }
     if as_json:

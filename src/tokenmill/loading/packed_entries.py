@@ -1,19 +1,26 @@
 """Finds the entries of the packed cache that belong to a model's files."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from tokenmill.backends.cpu import packed_cache
 
 
-def packed_entries(model: Path) -> list[packed_cache.Entry]:
-    """The model's packed weights. A copy that `cp` has linked shares them with its original."""
-    weights = weight_inodes(model)
-    return [
-        entry
+def packed_entries(models: Iterable[Path]) -> dict[Path, list[packed_cache.Entry]]:
+    """Each model's packed weights. A copy that `cp` has linked shares them with its original."""
+    sources = [
+        (entry, weight_inodes(Path(entry.model)))
         for entry in packed_cache.list_entries()
-        if entry.model == str(model) or (entry.model and weights & weight_inodes(Path(entry.model)))
+        if entry.model
     ]
+    found = {}
+    for model in models:
+        weights = weight_inodes(model)
+        found[model] = [
+            entry for entry, inodes in sources if entry.model == str(model) or weights & inodes
+        ]
+    return found
 
 
 def weight_inodes(path: Path) -> set[tuple[int, int]]:
