@@ -13,6 +13,8 @@ from tokenmill.frontend.request import Completions, Request
 from tokenmill.ir.plan import ModelPlan
 from tokenmill.ir.state import StateGroup
 from tokenmill.loading.checkpoints import open_model
+from tokenmill.loading.load import describe, resolve
+from tokenmill.loading.options import LoadOptions
 from tokenmill.loading.sizing import MemoryQuota, host_overhead, size_engine
 from tokenmill.server.registry import budget
 
@@ -150,9 +152,27 @@ def test_only_a_quantization_that_would_save_memory_is_suggested(tiny):
     def note(model, quantization=None):
         smaller = open_model(str(model), quantization).weights.smaller_quantizations()
         footprint = Footprint(4 * GB, GB // 10, (16 * 100_000,))
-        return size_engine(EngineConfig(), PLAN, 6 * GB, lambda _: footprint, smaller).window_note
+        return size_engine(
+            EngineConfig(), PLAN, 6 * GB, lambda _: footprint, smaller, smaller_cache="q8"
+        ).window_note
 
     assert "--quantization q8" in note(tiny)
     assert "--quantization q4" in note(tiny, "q8")
     for quantization in ("q4", "q4f16_1"):
         assert note(tiny, quantization).endswith("Try --kv-cache-dtype q8.")
+
+
+@pytest.mark.parametrize(
+    ("device", "in_use", "suggested"),
+    [
+        ("cpu", "f16", "q8"),
+        ("cpu", "q8", "q4"),
+        ("cpu", "q4", None),
+        ("torch-cpu", "q8", None),
+        ("vulkan", "f16", None),
+    ],
+)
+def test_only_a_kv_cache_that_the_device_takes_is_suggested(tiny, device, in_use, suggested):
+    config = EngineConfig(model=str(tiny), kv_cache_dtype=in_use)
+    options = LoadOptions(config=config, device=device)
+    assert describe(options, resolve(options)).smaller_cache == suggested

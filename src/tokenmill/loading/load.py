@@ -43,6 +43,7 @@ from tokenmill.engine.loop import EngineLoop
 from tokenmill.engine.tiers.store import Store
 from tokenmill.engine.tiers.transfers import Transfers
 from tokenmill.ir.plan import ModelPlan
+from tokenmill.ir.state import CacheFormat
 from tokenmill.loaders.checkpoint import Checkpoint
 from tokenmill.loaders.digest import pause_digests
 from tokenmill.loaders.sources.downloads import without_secrets
@@ -51,7 +52,7 @@ from tokenmill.loading.architectures import (
     needs_transformers,
     require_runnable,
 )
-from tokenmill.loading.cache_format import chosen_cache_format
+from tokenmill.loading.cache_format import chosen_cache_format, smaller_cache_format
 from tokenmill.loading.cache_tiers import open_stores, open_transfers
 from tokenmill.loading.checkpoints import (
     locate_model,
@@ -125,6 +126,8 @@ class DescribedModel:
     """Whether some or all of it is on the CPU only because the GPU has too little free memory."""
     smaller_quantizations: Sequence[str] = ()
     """The values of `quantization` to suggest when memory is short."""
+    smaller_cache: CacheFormat | None = None
+    """The value of `kv_cache_dtype` to suggest."""
     can_share_prefixes: bool = True
     open_transfers: Callable[[NativeExecutor], Transfers] | None = None
     """Connects the KV cache to its tiers and to other workers, if it has any."""
@@ -343,6 +346,7 @@ def describe(
         chunk_tokens=chunk_tokens,
         outgrows_card=is_free and backend is not placement.target,
         smaller_quantizations=model.weights.smaller_quantizations(),
+        smaller_cache=smaller_cache_format(plan, backend),
         open_transfers=transfers_for if moves_pages else None,
         ranks=placement.ranks,
         adapter_digests=adapted.weights.adapter_digests if adapted else (),
@@ -383,6 +387,7 @@ def size(options: LoadOptions, model: DescribedModel, quota: MemoryQuota | None)
         # Without a budget, the host's memory is taken only as it is used.
         leaves_room=options.expects_more_models and (quota is not None or model.has_own_memory),
         available_on_host=host.available_memory() if model.has_own_memory else 0,
+        smaller_cache=model.smaller_cache,
     )
     note = sizing.window_note or long_rope_note(model.checkpoint.config, sizing.context_window)
     config = replace(sizing.config, speculative_mode=options.config.speculative_mode)

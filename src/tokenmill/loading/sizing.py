@@ -14,7 +14,7 @@ from tokenmill.contracts.errors import ConfigError, ModelLoadError
 from tokenmill.contracts.pictures import KEPT_PICTURE_BYTES
 from tokenmill.engine.speculation.suffix_index import index_bytes
 from tokenmill.ir.plan import ModelPlan
-from tokenmill.ir.state import PAGE_TOKENS, StateGroup, pages_for
+from tokenmill.ir.state import PAGE_TOKENS, CacheFormat, StateGroup, pages_for
 from tokenmill.parallel.split import can_be_split
 from tokenmill.scheduler.groups import GroupLimits, most_pages_held
 from tokenmill.scheduler.memory_guard import SharedMemory
@@ -244,6 +244,7 @@ def size_engine(
     has_own_memory: bool = False,
     leaves_room: bool = False,
     available_on_host: int = 0,
+    smaller_cache: CacheFormat | None = None,
 ) -> Sizing:
     """Choose the largest KV capacity that the mode wants and that fits on every stage.
 
@@ -342,7 +343,10 @@ def size_engine(
         kv_state_kind=state_kind,
     )
     is_shared = usable < memory.usable
-    note = _window_note(config, plan, window, is_shared, has_own_memory, smaller_quantizations)
+    remedies = [f"--quantization {name}" for name in smaller_quantizations[:1]]
+    if smaller_cache:
+        remedies.append(f"--kv-cache-dtype {smaller_cache}")
+    note = _window_note(config, plan, window, is_shared, has_own_memory, remedies)
     return Sizing(filled, limits, window, plan.context_window, footprint, note)
 
 
@@ -407,7 +411,7 @@ def _window_note(
     window: int,
     is_shared: bool,
     is_gpu: bool,
-    quantizations: Sequence[str],
+    remedies: Sequence[str],
 ) -> str:
     if window >= plan.context_window:
         return ""
@@ -421,11 +425,6 @@ def _window_note(
             "Give --max-single-sequence-length, or a larger --memory-budget"
         )
     else:
-        remedies = [f"--quantization {name}" for name in quantizations[:1]]
-        if plan.state and plan.cache_format not in ("q8", "q4"):
-            remedies.append("--kv-cache-dtype q8")
-        elif plan.cache_format == "q8" and not is_gpu:  # GPUs have no 4-bit KV cache.
-            remedies.append("--kv-cache-dtype q4")
         cause = f"the memory holds no more. Try {' or '.join(remedies) or 'a smaller model'}"
         if is_gpu and can_be_split(plan) and rank_count(config) == 1 and not split_settings(config):
             cause += ". A larger --max-single-sequence-length moves more of the model to the CPU"
