@@ -8,12 +8,12 @@ import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import quiet_engine
+from tests.support.checkpoints import edit_json, quiet_engine
 from tests.support.executors import relative_error
 from tests.support.families import FAMILIES
 from tests.support.tiny_models import GROUPED, TEXT, Known, save_tokenizer
 from tests.support.tokenizers import CORPUS
-from tokenmill import AsyncEngine, BadRequestError, ContextLengthError
+from tokenmill import AsyncEngine, BadRequestError, ContextLengthError, ModelLoadError
 from tokenmill.frontend import pooling
 
 TEXTS = [CORPUS[0], "Hi", CORPUS[1]]
@@ -49,6 +49,13 @@ def test_a_batch_mixes_pooled_texts_with_others(family_folder):
         pooled, each = asyncio.run(both(engine))
     for vector, text in zip(pooled.data, each.data, strict=True):
         np.testing.assert_allclose(np.mean(text.data, axis=0), vector.embedding, atol=1e-5)
+
+
+def test_a_huge_number_of_labels_is_refused(tmp_path):
+    folder = Known("bert", TEXT, "TokenClassification").make(tmp_path)
+    edit_json(folder / "config.json", id2label=None, num_labels=2**31 - 1)
+    with pytest.raises(ModelLoadError, match="2,147,483,647 labels"):
+        quiet_engine(folder)
 
 
 @pytest.mark.parametrize("name", TAGGERS)

@@ -13,6 +13,8 @@ from tokenmill.models.layers import Layers
 PoolingMode = Literal["first", "last", "mean"]
 Classifier = Callable[[Value, int], Value]
 """From the output rows and the number of classes to their scores."""
+# The labels are made before the weights are read, so a wrong count must not exhaust the memory.
+_MOST_CLASSES = 2**20
 
 
 def pooling_of(config: Config, classifies_by: PoolingMode) -> Pooling | None:
@@ -97,6 +99,8 @@ def _answer_logits(
 def _read_classes(config: Config) -> Classes:
     names = config.section("id2label").values
     count = len(names) or config.size("num_labels", 2)
+    if count > _MOST_CLASSES:
+        raise config.error(f"it has {count:,} labels, and at most {_MOST_CLASSES:,} are supported")
     labels = tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
     pad = config.values.get("pad_token_id")
     padding = pad if type(pad) is int else None
