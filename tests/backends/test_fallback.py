@@ -18,6 +18,8 @@ from tests.support.tokenizers import CORPUS
 from tokenmill import BadRequestError, ConfigError, GenerationError, ModelLoadError
 from tokenmill.cli.chat_model import EngineModel
 from tokenmill.cli.chat_session import ChatSession
+from tokenmill.frontend.prepared import prepare
+from tokenmill.frontend.request import Completions, Request
 
 _PEGASUS = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "decoder_start_token_id": 0}
 OTHERS = {
@@ -135,6 +137,19 @@ def test_a_fault_in_transformers_fails_only_its_request(tmp_path):
         assert (
             engine.completions.create(prompt="Hello there\nWho?").choices[0].text in "Hello there"
         )
+
+
+def test_a_request_narrows_the_windows_of_a_question(tmp_path):
+    with quiet_engine(Known("bert", TEXT, "QuestionAnswering").make(tmp_path)) as engine:
+
+        def longest_input(window):
+            request = Request(Completions([f"{CORPUS[0] * 9}\nWho?"]), context_window=window)
+            inputs = prepare(engine._slot.get(), request).engine_request.encoder_inputs
+            return max(len(one.tokens) for one in inputs)
+
+        assert longest_input(None) > longest_input(24) == 24
+        with pytest.raises(BadRequestError, match="leaves no room"):
+            longest_input(2)
 
 
 def test_refusals(tmp_path, monkeypatch):

@@ -35,6 +35,7 @@ class Question:
         is_chat = isinstance(request.input, Chat)
         field, last = ("messages", "message") if is_chat else ("prompts", "line")
         self._longest = request.options.get("max_tokens") or _LONGEST_ANSWER
+        window = min(model.context_window, request.context_window or model.context_window)
         spelled = model.tokenizer.spell(context)
         self._context, tokens, self._offsets = spelled.text, spelled.tokens, spelled.spans
         model.tokenizer.refuse_huge(question, model.context_window, field, "Shorten the question.")
@@ -43,14 +44,14 @@ class Question:
             problem = f" must have a context, and then the question as its last {last}."
             raise BadRequestError.at(field, problem)
         model.sampling.check_tokens([*asked, *tokens], (field,))
-        room = model.context_window - model.framing.overhead(2) - len(asked)
-        if room < model.context_window // 4:
+        room = window - model.framing.overhead(2) - len(asked)
+        if room < max(1, window // 4):
             raise BadRequestError(
                 f"The question has {len(asked)} tokens, and leaves no room for the context.", field
             )
         overlap = min(_OVERLAP, room // 2)
         self._starts = range(0, max(1, len(tokens) - overlap), room - overlap)
-        check_token_total(len(self._starts) * model.context_window, field)
+        check_token_total(len(self._starts) * window, field)
         self._lead = model.framing.frame([asked, [-1]])[0].index(-1)
         self._lengths = [min(room, len(tokens) - start) for start in self._starts]
         encoder_inputs = []
