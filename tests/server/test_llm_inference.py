@@ -120,6 +120,12 @@ def test_the_predict_command_loses_no_earlier_results(shop, tmp_path, monkeypatc
     assert failed == {first: ["d"], second: ["b"], third: ["e"]}
 
 
+def test_the_predict_command_says_that_the_url_overrides_the_port(shop, tmp_path, capsys):
+    flags = ["--url", shop.url, "--port", 1, "-o", tmp_path / "out.json"]
+    tokenmill("predict", "-m", "plain", "-p", "Hi", *flags)
+    assert "--port has no effect beside --url" in capsys.readouterr().err
+
+
 def test_the_predict_command_keeps_results_beside_failures(shop, tmp_path):
     prompts, output = tmp_path / "prompts.txt", tmp_path / "out.json"
     prompts.write_bytes("One\r\nline more\r\n ---- \r\n\r\nTwo\r\n----\r\n".encode("utf-8-sig"))

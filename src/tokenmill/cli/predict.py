@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from tokenmill.cli import flags
+from tokenmill.cli.output import notice
 from tokenmill.cli.result_file import ResultFile
 from tokenmill.contracts.errors import ConfigError, ServerError
 
 if TYPE_CHECKING:
     from tokenmill.client.sync_client import Client
 
+_PORT = 8000
 _PROMPTS_AT_ONCE = 8
 _DEFAULT_OUTPUT = Path("tokenmill-output.json")
 
@@ -44,8 +46,11 @@ def predict(
         str | None, Option(help="The server's URL. By default, this machine at --port.")
     ] = None,
     port: Annotated[
-        int, Option(min=0, max=65535, help="The port of a server on this machine.")
-    ] = 8000,
+        int | None,
+        Option(
+            min=0, max=65535, help=f"The port of a server on this machine. By default, {_PORT}."
+        ),
+    ] = None,
     api_key: Annotated[
         str | None, Option(help="The server's API key. By default, TOKENMILL_API_KEY.")
     ] = None,
@@ -65,11 +70,13 @@ def predict(
     texts = [*(prompts or ()), *(_read_prompts(prompt_file, separator) if prompt_file else ())]
     if not texts:
         raise ConfigError("Give --prompt or --prompt-file.")
+    if url and port is not None:
+        notice("--port has no effect beside --url.")
     output = ResultFile(output_file or _DEFAULT_OUTPUT, force, is_default=output_file is None)
     sampling = {"temperature": temperature, "max_tokens": max_tokens}
     pairs = [(prompt, model) for prompt in texts for model in models]
     results: dict[str, list[dict[str, Any]]] = {}
-    with Client(url or f"http://127.0.0.1:{port}", api_key) as client:
+    with Client(url or f"http://127.0.0.1:{port or _PORT}", api_key) as client:
         apps = {model.name: model.app for model in client.status().models}
 
         def ask(pair: tuple[str, str]) -> dict[str, Any]:
