@@ -1,9 +1,11 @@
 """What one request may cost. benchmarks/costly_requests.py has the full sizes."""
 
 import asyncio
+import gc
 import json
 import threading
 import tracemalloc
+import types
 
 import pytest
 
@@ -192,3 +194,37 @@ def test_choices_share_their_biases_and_their_prompts_penalties(penalty):
     assert choices[1].records().tolist() == before.tolist()
     penalized = {token for token, factor, _ in choices[0].records().tolist() if factor != 1}
     assert penalized == (set() if penalty == 1 else {5, 30_000, *prompt.tokens})
+
+
+TOO_LONG = "Hello there. " * 3000
+LONG_CHAT = {"messages": [{"role": "user", "content": TOO_LONG}], "max_tokens": 1}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", LONG_CHAT),
+        ("/v1/chat/completions", LONG_CHAT | {"stream": True}),
+        ("/v1/chat/completions", LONG_CHAT | {"temperature": "warm"}),
+        ("/v1/chat/completions", LONG_CHAT | {"model": "missing"}),
+        ("/v1/completions", {"prompt": TOO_LONG}),
+        ("/v1/embeddings", {"input": TOO_LONG}),
+        ("/v1/responses", {"input": TOO_LONG}),
+        ("/v1/messages", LONG_CHAT | {"stream": True}),
+        ("/api/generate", {"prompt": TOO_LONG, "truncate": False}),
+        ("/completion", {"prompt": TOO_LONG}),
+    ],
+)
+def test_a_refused_request_is_freed_without_the_collector(http, path, body):
+    assert http.post(path, json={"model": "tiny"} | body).is_client_error
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        assert http.post(path, json={"model": "tiny"} | body).is_client_error
+        http.get("/health")  # The handler has ended by then.
+        gc.collect()
+        frames = [one.f_code.co_qualname for one in gc.garbage if isinstance(one, types.FrameType)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not frames

@@ -23,8 +23,8 @@ def validate(kind: type[Options], values: Mapping[str, Any], path: FieldPath = (
     try:
         parsed: Options = _validator_of(kind).validate_python(values)  # type: ignore[arg-type]
     except ValidationError as error:
-        problems = error.errors(include_url=False, include_input=False)
-        steps, message = worst_problem(problems, values)
+        # The problems refer to this frame, so a variable for them would make a reference cycle.
+        steps, message = worst_problem(error.errors(include_url=False, include_input=False), values)
         raise BadRequestError.at((*path, *steps), f": {message}.") from None
     return parsed
 

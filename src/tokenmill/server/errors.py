@@ -129,6 +129,16 @@ def load_failed(name: str, error: Exception) -> ApiError:
 
 
 def as_api_error(error: Exception) -> ApiError:
+    """What the caller is told. It drops the traceback, which would keep the request in memory.
+
+    A task holds its error, and the error's frames hold the task, until the collector finds them.
+    """
+    failure = _for_the_caller(error)
+    error.__traceback__ = error.__context__ = None
+    return failure
+
+
+def _for_the_caller(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error

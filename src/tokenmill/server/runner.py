@@ -29,6 +29,7 @@ from tokenmill.system.sockets import prepare_to_bind, run_event_loop
 logger = logging.getLogger(__name__)
 
 _TICKS_A_TRIM = 100  # Ten seconds.
+_TICKS_A_FULL_COLLECTION = 6000
 # Long enough for callers to get their errors, and for a health check to see the failure.
 _SECONDS_AFTER_FAILURE = 2
 _SECONDS_FOR_LAST_WRITES = 3
@@ -148,6 +149,8 @@ class HttpServer(BoundedServer):
         await super().on_tick(counter)
         self._notice_failure()
         if counter % _TICKS_A_TRIM == 0:
+            # Python collects by the count of objects, and a few of them may hold a large request.
+            gc.collect(2 if counter % _TICKS_A_FULL_COLLECTION == 0 else 1)
             return_freed_memory()
         if self._deadline is None:
             return False
