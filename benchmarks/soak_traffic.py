@@ -11,14 +11,10 @@ import httpx
 from benchmarks.pictures import question as picture_question
 from benchmarks.recordings import as_wav, story, word_errors
 from benchmarks.soak_models import CHAT, EMBEDDER, EXPERTS, HYBRID, POOL_TOKENS, SPEECH, VISION
-from tokenmill.contracts.pictures import KEPT_PICTURE_BYTES
 
 # With how often each is asked. The mixture of experts is the slowest.
 TEXT_MODELS = {CHAT: 3, HYBRID: 2, EXPERTS: 1}
 _BATCH_ROWS = 8
-# What SmolVLM's two caches keep of a picture: its pixels, and the tower's 64 rows of float32.
-_CACHED_BYTES_A_PICTURE = (512 * 512 * 3, 64 * 576 * 4)
-_sent_pictures: set[int] = set()
 _WORDS = ["river", "stone", "mill", "light", "grain", "wheel", "north", "bread", "the", "of", "é"]
 _first_replies: dict[tuple, object] = {}
 
@@ -142,15 +138,8 @@ async def picture(client: httpx.AsyncClient, random: Random) -> None:
     body = {"model": VISION, "messages": messages, "max_tokens": 12, "temperature": 0}
     (choice,) = (await _post(client, "/v1/chat/completions", body | {"logprobs": True}))["choices"]
     assert choice["message"]["content"]
-    _sent_pictures.add(seed)
     if not is_new:
         _check_is_unchanged(choice, VISION, seed)
-
-
-def cached_picture_bytes() -> int:
-    """These caches are bounded, but take longer than the soak to fill."""
-    sizes = (len(_sent_pictures) * size for size in _CACHED_BYTES_A_PICTURE)
-    return sum(min(size, KEPT_PICTURE_BYTES) for size in sizes)
 
 
 @functools.cache
