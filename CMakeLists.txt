@@ -18,6 +18,7 @@ find_package(Threads REQUIRED)
 if(TOKENMILL_SANITIZE)
   add_compile_options(-fsanitize=${TOKENMILL_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=${TOKENMILL_SANITIZE})
+  set(SYMBOLS NOSTRIP)  # A sanitizer's report then names the functions.
 endif()
 
 # A Mac may build for the other kind of processor.
@@ -136,7 +137,7 @@ endif()
 if(SKBUILD)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/bindings/module.cpp)
+  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${SYMBOLS} native/bindings/module.cpp)
   target_link_libraries(_native PRIVATE runtime)
   install(TARGETS _native LIBRARY DESTINATION tokenmill/native)
 endif()

@@ -103,8 +103,10 @@ def test_the_indexer_after_half_a_million_tokens():
     op = model.tracer.record(Indexer(x, keys, None, top_k=64))
     plan, device = model.plan(x), _native.Device(BEST, MANY)
     batch = one_sequence(range(rows), start=length - rows)
-    batch.block_tables[0][:] = 0  # All of the context lies in one page.
-    CpuExecutor(device, plan, PackedWeights(plan, model), Capacity(rows, rows, (1,))).forward(batch)
+    # All of the context lies in one page. The new rows have their own, since threads write them.
+    batch.block_tables[0][:] = 0
+    batch.block_tables[0][0, -2:] = 1, 2
+    CpuExecutor(device, plan, PackedWeights(plan, model), Capacity(rows, rows, (3,))).forward(batch)
     assert device.scratch_bytes <= scratch_bytes(op, plan.weights, rows, MANY) < MOST_ADDED_BYTES
 
 
