@@ -33,6 +33,7 @@ CONSTRAINTS = "torch==2.13.0\n"
 PRIVATE_VARIABLES = (
     *("TOKENMILL_", "HF_HOME", "HF_HUB_CACHE", "OLLAMA_", "LLAMA_", "XDG_"),
     *("PYTHON", "VIRTUAL_ENV", "VENV", "MAKE", "MFLAGS"),
+    "OPENBLAS_CORETYPE",  # It would hold NumPy to kernels that an emulated processor lacks.
 )
 
 
