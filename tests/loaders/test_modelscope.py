@@ -15,7 +15,7 @@ from modelscope_hub import HubApi, HubConfig
 from tests.support.checkpoints import make_checkpoint, quiet_engine
 from tokenmill import ConfigError, ModelLoadError
 from tokenmill.loaders.sources import hub
-from tokenmill.loaders.sources.locate import fetch, locate
+from tokenmill.loaders.sources.locate import locate
 from tokenmill.loaders.sources.names import list_models
 
 NAME = "org/name-1.5"
@@ -160,19 +160,6 @@ def test_a_broken_download_is_finished_later(site, needed):
     site.broken, site.requests = set(), []
     locate(MODEL)
     assert downloads_of(site) == last
-
-
-def test_a_pull_fetches_the_files_that_have_changed(site, caplog):
-    folder = locate(MODEL)
-    downloads_of(site)
-    site.files["config.json"] += b"\n"
-    assert fetch(MODEL, update=True) == folder
-    assert downloads_of(site) == {"config.json"}
-    assert (folder / "config.json").read_bytes() == site.files["config.json"]
-
-    site.token = "now private"
-    assert fetch(MODEL, update=True) == folder
-    assert "may not be the newest" in caplog.text
 
 
 def test_a_branch_that_has_moved_is_never_half_updated(site, needed, monkeypatch):

@@ -76,10 +76,10 @@ def fetch(
     if not git.is_git_url(name) and (prefix := modelscope.NAME_PREFIX.match(name)):
         untabbed = _MODELSCOPE_TAB.sub(r"\1", source) if prefix["site"] else source
         if on_hub := parse_hub_name(untabbed, modelscope.NAME_PREFIX):
-            return _from_modelscope(on_hub, prefix["site"], check, update)
+            return _from_modelscope(on_hub, prefix["site"], check)
     elif on_hub := parse_hub_name(source):
         if not on_hub.has_prefix and modelscope.is_default_hub():
-            return _from_modelscope(on_hub, None, check, update)
+            return _from_modelscope(on_hub, None, check)
         return _from_hub(on_hub, outline_in, check, update)
     elif git.is_git_url(name):
         return git.clone(name, tag, check)
@@ -89,10 +89,10 @@ def fetch(
 
 
 def _from_modelscope(
-    name: HubName, site: str | None, check: selection.ArchitectureCheck | None, update: bool
+    name: HubName, site: str | None, check: selection.ArchitectureCheck | None
 ) -> Path:
     repository = modelscope.Repository(name.repository, name.revision, site)
-    return modelscope.locate_on_modelscope(repository, name.tag, check, update)
+    return modelscope.locate_on_modelscope(repository, name.tag, check)
 
 
 def _from_hub(

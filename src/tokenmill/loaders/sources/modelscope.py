@@ -85,16 +85,12 @@ def is_default_hub() -> bool:
 
 
 def locate_on_modelscope(
-    repository: Repository,
-    tag: str | None,
-    check: selection.ArchitectureCheck | None = None,
-    update: bool = False,
+    repository: Repository, tag: str | None, check: selection.ArchitectureCheck | None = None
 ) -> Path:
-    """With `update`, ModelScope is asked even if the model is cached, where that is allowed."""
     folder = repository.folder
     cached = None if download_policy() is Policy.REDO else whole_model_in(folder, tag)
     if cached is not None and cached.relative_to(folder).as_posix() in _Record(folder).listings:
-        return _updated(repository, tag, check, cached) if update else cached
+        return cached
     try:
         return _download(repository, tag, check)
     except ModelLoadError as error:
@@ -110,22 +106,6 @@ def locate_on_modelscope(
             repository.name,
             error,
         )
-        return cached
-
-
-def _updated(
-    repository: Repository, tag: str | None, check: selection.ArchitectureCheck | None, cached: Path
-) -> Path:
-    from huggingface_hub import constants
-
-    if download_policy() is not Policy.ON or constants.HF_HUB_OFFLINE:
-        return cached
-    try:
-        return _download(repository, tag, check)
-    except ModelLoadError as error:
-        if whole_model_in(repository.folder, tag) is None:  # Some files are already replaced.
-            raise
-        logger.warning("The cached copy stays in use, and may not be the newest. %s", error)
         return cached
 
 
