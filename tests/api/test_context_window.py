@@ -163,16 +163,19 @@ def test_only_a_quantization_that_would_save_memory_is_suggested(tiny):
 
 
 @pytest.mark.parametrize(
-    ("device", "in_use", "suggested"),
+    ("device", "layers", "in_use", "suggested"),
     [
-        ("cpu", "f16", "q8"),
-        ("cpu", "q8", "q4"),
-        ("cpu", "q4", None),
-        ("torch-cpu", "q8", None),
-        ("vulkan", "f16", None),
+        ("cpu", None, "f16", "q8"),
+        ("cpu", None, "q8", "q4"),
+        ("cpu", None, "q4", None),
+        ("torch-cpu", None, "q8", None),
+        ("torch-cpu", 1, "q8", None),
+        ("vulkan", None, "f16", None),
     ],
 )
-def test_only_a_kv_cache_that_the_device_takes_is_suggested(tiny, device, in_use, suggested):
-    config = EngineConfig(model=str(tiny), kv_cache_dtype=in_use)
+def test_only_a_kv_cache_that_the_device_takes_is_suggested(
+    tiny, device, layers, in_use, suggested
+):
+    config = EngineConfig(model=str(tiny), kv_cache_dtype=in_use, gpu_layers=layers)
     options = LoadOptions(config=config, device=device)
     assert describe(options, resolve(options)).smaller_cache == suggested

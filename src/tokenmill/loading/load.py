@@ -346,7 +346,7 @@ def describe(
         chunk_tokens=chunk_tokens,
         outgrows_card=is_free and backend is not placement.target,
         smaller_quantizations=model.weights.smaller_quantizations(),
-        smaller_cache=smaller_cache_format(plan, backend),
+        smaller_cache=smaller_cache_format(plan, placement.target),
         open_transfers=transfers_for if moves_pages else None,
         ranks=placement.ranks,
         adapter_digests=adapted.weights.adapter_digests if adapted else (),
