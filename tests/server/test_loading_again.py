@@ -47,9 +47,10 @@ def test_an_unload_beside_other_models_collects_only_recent_objects(tiny, monkey
     monkeypatch.setattr(gc, "freeze", lambda: is_frozen.append(True))
     monkeypatch.setattr(gc, "unfreeze", lambda: is_frozen.append(False))
 
-    def collect(real_collect=gc.collect):
-        collections.append((threading.current_thread().name, is_frozen[-1]))
-        real_collect()
+    def collect(generation=2, real_collect=gc.collect):
+        if generation == 2:
+            collections.append((threading.current_thread().name, is_frozen[-1]))
+        real_collect(generation)
 
     with server_in_thread(entries, admin_key="admin") as server:
         monkeypatch.setattr(gc, "collect", collect)

@@ -6,9 +6,11 @@ import json
 import threading
 import tracemalloc
 import types
+import weakref
 
 import pytest
 
+from tests.support.faults import wait_until
 from tests.support.servers import server_in_thread
 from tokenmill import Engine
 from tokenmill.api.openai.schema import ChatBody, CompletionBody, EmbeddingBody
@@ -20,6 +22,7 @@ from tokenmill.contracts.prompt import Prompt
 from tokenmill.contracts.request import SamplingParams
 from tokenmill.engine.logits_processors import RequestProcessors
 from tokenmill.frontend import validation
+from tokenmill.server import runner
 from tokenmill.server.anthropic.schema import MessageBody
 from tokenmill.server.llama_cpp import schema as llama_cpp
 from tokenmill.server.llm_inference.schema import PredictBody
@@ -228,3 +231,19 @@ def test_a_refused_request_is_freed_without_the_collector(http, path, body):
         gc.set_debug(0)
         gc.garbage.clear()
     assert not frames
+
+
+def test_a_server_collects_garbage_however_few_objects_it_makes(http, monkeypatch):
+    def cycle():
+        pass
+
+    monkeypatch.setattr(runner, "_TICKS_A_COLLECTION", 1)
+    monkeypatch.setattr(runner, "_TICKS_A_FULL_COLLECTION", 2)
+    usual, watched = gc.get_threshold(), weakref.ref(cycle)
+    gc.set_threshold(10**9)
+    try:
+        cycle.itself = cycle
+        del cycle
+        wait_until(lambda: watched() is None)
+    finally:
+        gc.set_threshold(*usual)

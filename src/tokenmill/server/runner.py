@@ -22,13 +22,13 @@ from tokenmill.server.middleware.callers import OWNER
 from tokenmill.server.registry.base import ModelRegistry
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
-from tokenmill.system.process_memory import limit_arenas, return_freed_memory
+from tokenmill.system.process_memory import collect_garbage, limit_arenas
 from tokenmill.system.server_sockets import SECRET_HEADER, published_socket
 from tokenmill.system.sockets import prepare_to_bind, run_event_loop
 
 logger = logging.getLogger(__name__)
 
-_TICKS_A_TRIM = 100  # Ten seconds.
+_TICKS_A_COLLECTION = 100  # Ten seconds.
 _TICKS_A_FULL_COLLECTION = 6000
 # Long enough for callers to get their errors, and for a health check to see the failure.
 _SECONDS_AFTER_FAILURE = 2
@@ -148,10 +148,9 @@ class HttpServer(BoundedServer):
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)
         self._notice_failure()
-        if counter % _TICKS_A_TRIM == 0:
-            # Python collects by the count of objects, and a few of them may hold a large request.
-            gc.collect(2 if counter % _TICKS_A_FULL_COLLECTION == 0 else 1)
-            return_freed_memory()
+        # Python collects by the count of objects, but a few of them may hold a large request.
+        if counter and counter % _TICKS_A_COLLECTION == 0:
+            collect_garbage(only_young=counter % _TICKS_A_FULL_COLLECTION != 0)
         if self._deadline is None:
             return False
         await self._batches.stop()

@@ -23,16 +23,13 @@ def limit_arenas() -> None:
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _MOST_ARENAS)
 
 
-def return_freed_memory() -> None:
+def collect_garbage(only_young: bool = False) -> None:
+    """Give what was freed back to the system. It holds the GIL only for what is not frozen."""
+    if gc.isenabled():  # It is off while a CUDA graph is captured, when none may be destroyed.
+        gc.collect(1 if only_young else 2)
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
-
-
-def collect_garbage() -> None:
-    """Give what was freed back to the system. It holds the GIL only for what is not frozen."""
-    gc.collect()
-    return_freed_memory()
 
 
 def settle_memory() -> None:
