@@ -48,7 +48,7 @@ def predict(
     port: Annotated[
         int | None,
         Option(
-            min=0, max=65535, help=f"The port of a server on this machine. By default, {_PORT}."
+            min=1, max=65535, help=f"The port of a server on this machine. By default, {_PORT}."
         ),
     ] = None,
     api_key: Annotated[
