@@ -8,14 +8,14 @@ SOURCES := src tools tests benchmarks examples
 DEV := $(VENV)/.dev-packages $(VENV)/.built
 FUZZ_SECONDS ?= 600
 # What `make test-all` runs: every test that CI leaves out, and that needs no GPU.
-PARTS ?= test-slow test-install test-sanitizers test-wasm test-windows check-macos fuzz
+PARTS ?= test-slow test-soak test-install test-sanitizers test-wasm test-windows check-macos fuzz
 
 # The tests start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: chat setup lint format docs web wasm bench figures gpu gpu-wheels
 .PHONY: test test-arm test-x86 test-sanitizers-short test-all test-tools
-.PHONY: test-slow test-install test-sanitizers test-wasm test-windows check-macos fuzz
+.PHONY: test-slow test-soak test-install test-sanitizers test-wasm test-windows check-macos fuzz
 
 chat: $(VENV)/.packages $(VENV)/.built
 	$(BIN)/tokenmill chat $(CHAT_MODEL) --quantization q8
@@ -64,6 +64,9 @@ test-tools:
 # Some of these tests run the program that test-arm builds.
 test-slow: test-arm
 	$(MAKE) test TESTS="-m slow --ignore=tests/install"
+
+test-soak: $(DEV)
+	$(BIN)/python -m benchmarks.soak --threads 1
 
 test-install: $(DEV)
 	$(BIN)/pytest -m slow tests/install $(TESTS)
