@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-import statistics
 import sys
 import tempfile
 import time
@@ -17,12 +16,13 @@ import psutil
 from benchmarks.machine import processor
 from benchmarks.servers import Server, serving
 from benchmarks.soak_models import CLIENTS, POOL_TOKENS, make_hybrid, model_file
-from benchmarks.soak_traffic import KINDS, TEXT_MODELS, complete
+from benchmarks.soak_traffic import KINDS, TEXT_MODELS, complete, echo_vocabulary
 
 LONGEST_REQUEST_SECONDS = 300
-WARM_UP_SHARE = 0.25
+PERIODS = 4
 MOST_GROWTH_MB = 5
-_SECONDS_A_SAMPLE = 5
+# The server returns freed memory every ten seconds. Under load, that swings it by tens of MB.
+_SECONDS_TO_SETTLE = 15
 
 
 class Soak:
@@ -31,30 +31,31 @@ class Soak:
         self.requests: Counter[str] = Counter()
         self.faults: list[str] = []
         self.megabytes: list[float] = []
+        """After each period."""
         self.longest = 0.0
 
     async def run(self, seconds: float) -> None:
-        await self._touch_buffers()
-        end = time.monotonic() + seconds
-        clients = (self._send(seed, end) for seed in range(CLIENTS))
-        await asyncio.gather(self._watch_memory(end), *clients)
-        await self._check_pages()
+        await self._warm_up()
+        randoms = [Random(seed) for seed in range(CLIENTS)]
+        for _ in range(PERIODS):
+            end = time.monotonic() + seconds / PERIODS
+            await asyncio.gather(*(self._send(random, end) for random in randoms))
+            await asyncio.sleep(_SECONDS_TO_SETTLE)
+            self._measure_memory()
+            await self._check_pages()
         unsent = [kind.__name__ for kind in KINDS if not self.requests[kind.__name__]]
         self.faults += [f"The run was too short for a request of the kind {one}." for one in unsent]
 
-    async def status(self) -> dict:
-        return (await self._client.get("/status")).raise_for_status().json()
-
-    async def _touch_buffers(self) -> None:
+    async def _warm_up(self) -> None:
         """Memory is taken on first use, and random traffic may need long to reach its peaks."""
         random = Random(CLIENTS)
         await self._use_whole_pools()
+        await echo_vocabulary(self._client)
         for kind in KINDS:
             at_once = asyncio.gather(*(kind(self._client, random) for _ in range(CLIENTS)))
             await asyncio.wait_for(at_once, LONGEST_REQUEST_SECONDS)
 
-    async def _send(self, seed: int, end: float) -> None:
-        random = Random(seed)
+    async def _send(self, random: Random, end: float) -> None:
         while (start := time.monotonic()) < end:
             (kind,) = random.choices(list(KINDS), list(KINDS.values()))
             try:
@@ -65,16 +66,14 @@ class Soak:
             self.requests[kind.__name__] += 1
             self.longest = max(self.longest, time.monotonic() - start)
 
-    async def _watch_memory(self, end: float) -> None:
-        while time.monotonic() < end:
-            memory = self._process.memory_info()
-            used = memory.rss - memory.shared  # The system drops and rereads mapped files at will.
-            self.megabytes.append(used / 1e6)
-            await asyncio.sleep(_SECONDS_A_SAMPLE)
+    def _measure_memory(self) -> None:
+        """Mapped files do not count, since the system drops and rereads their pages at will."""
+        memory = self._process.memory_info()
+        self.megabytes.append((memory.rss - memory.shared) / 1e6)
 
     async def _check_pages(self) -> None:
-        await asyncio.sleep(_SECONDS_A_SAMPLE)  # For the last disconnect to be noticed.
-        for model in (await self.status())["models"]:
+        status = (await self._client.get("/status")).raise_for_status().json()
+        for model in status["models"]:
             held = model["open_requests"], model["counters"]["kv_cache_used_tokens"]
             if any(held):
                 self.faults.append(f"{model['name']} still has (requests, tokens) {held}")
@@ -86,26 +85,19 @@ class Soak:
             whole_pool = complete(self._client, name, [1000] * (POOL_TOKENS - 8), max_tokens=8)
             await asyncio.wait_for(whole_pool, LONGEST_REQUEST_SECONDS)
 
-    def settled_megabytes(self) -> list[float]:
-        """The medians of the thirds of the time after the warm-up."""
-        samples = self.megabytes[int(WARM_UP_SHARE * len(self.megabytes)) :]
-        third = len(samples) // 3
-        return [statistics.median(samples[n * third : (n + 1) * third]) for n in range(3)]
-
 
 async def soak_and_report(server: Server, minutes: float) -> list[str]:
     async with httpx.AsyncClient(base_url=server.url, timeout=None, trust_env=False) as client:
         soak = Soak(client, server.pid)
         await soak.run(60 * minutes)
         metrics = (await client.get("/metrics")).text.splitlines()
-    first, middle, last = soak.settled_megabytes()
-    if last - first > MOST_GROWTH_MB:
-        soak.faults.append(f"Memory grew by {last - first:.1f} MB after the warm-up.")
+    if (growth := soak.megabytes[-1] - soak.megabytes[0]) > MOST_GROWTH_MB:
+        soak.faults.append(f"Memory grew by {growth:.1f} MB after the first period.")
     print(f"{processor()}; {minutes:g} minutes of {CLIENTS} clients on {POOL_TOKENS} tokens")
     print(f"{soak.requests.total()} requests: {dict(soak.requests)}")
     print(f"The longest took {soak.longest:.0f} s.")
     print(*(line for line in metrics if line.startswith("tokenmill_preemptions")), sep="\n")
-    print(f"Anonymous memory, by thirds: {first:.1f}, {middle:.1f}, {last:.1f} MB")
+    print("MB of memory after each period:", *(f"{size:.1f}" for size in soak.megabytes))
     return soak.faults
 
 

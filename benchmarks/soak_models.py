@@ -8,6 +8,7 @@ CHAT, EXPERTS, HYBRID = "chat", "experts", "hybrid"
 EMBEDDER, VISION, SPEECH = "embedder", "vision", "speech"
 CLIENTS = 8
 POOL_TOKENS = 1024
+HYBRID_VOCABULARY = 49152
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -18,7 +19,7 @@ def make_hybrid(folder: Path) -> Path:
 
     tokenizer = AutoTokenizer.from_pretrained(locate(_SMOL))
     config = Qwen3_5TextConfig(
-        vocab_size=len(tokenizer),
+        vocab_size=HYBRID_VOCABULARY,
         eos_token_id=tokenizer.eos_token_id,
         hidden_size=256,
         intermediate_size=768,

@@ -10,7 +10,16 @@ import httpx
 
 from benchmarks.pictures import question as picture_question
 from benchmarks.recordings import as_wav, story, word_errors
-from benchmarks.soak_models import CHAT, EMBEDDER, EXPERTS, HYBRID, POOL_TOKENS, SPEECH, VISION
+from benchmarks.soak_models import (
+    CHAT,
+    EMBEDDER,
+    EXPERTS,
+    HYBRID,
+    HYBRID_VOCABULARY,
+    POOL_TOKENS,
+    SPEECH,
+    VISION,
+)
 
 # With how often each is asked. The mixture of experts is the slowest.
 TEXT_MODELS = {CHAT: 3, HYBRID: 2, EXPERTS: 1}
@@ -58,6 +67,14 @@ async def complete(
     reply = await _post(client, "/v1/completions", body)
     assert reply["usage"]["completion_tokens"] == options["max_tokens"], reply["usage"]
     return reply["choices"][0]
+
+
+async def echo_vocabulary(client: httpx.AsyncClient) -> None:
+    """The server keeps each token's text, and a model of random weights goes on finding more."""
+    length = POOL_TOKENS // 2
+    for start in range(0, HYBRID_VOCABULARY, length):
+        prompt = list(range(start, start + length))
+        await complete(client, HYBRID, prompt, max_tokens=1, echo=True)
 
 
 async def chat(client: httpx.AsyncClient, random: Random) -> None:
