@@ -32,6 +32,8 @@ SETUPS = {
 }
 USUAL_GAPS = 50
 SECONDS_WITHIN_A_BATCH = 0.01
+# A cluster's status has the counters that each replica reported last.
+SECONDS_FOR_COUNTERS = 5
 
 
 class Round(NamedTuple):
@@ -69,6 +71,12 @@ def measure(server: Clients, prompt: list[int]) -> Round:
     )
 
 
+def check_transfers(server: Clients, expected: int) -> None:
+    time.sleep(SECONDS_FOR_COUNTERS)
+    counters = model_status(server, NAME)["counters"]
+    assert counters["remote_prefills"] == expected, counters
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
@@ -89,10 +97,9 @@ def main() -> None:
             try:
                 server = Clients(command("deploy", path, "--cpus", 2).stdout.strip())
                 rounds = [measure(server, prompt) for prompt in prompts]
-                transfers = model_status(server, NAME)["counters"]["remote_prefills"]
+                check_transfers(server, len(prompts) if "prefill" in fields else 0)
             finally:
                 command("stop", "--all")
-        assert transfers == (len(prompts) if "prefill" in fields else 0)
         texts.add(tuple(one.text for one in rounds))
         ratios = [one.longest_pause / one.usual_gap for one in rounds]
         columns = [
