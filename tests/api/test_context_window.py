@@ -25,9 +25,8 @@ PLAN = ModelPlan({}, {}, (StateGroup("full"),), 131072, 1000)
 def size(weights, available=900 * GB, quota=None, leaves_room=False, **options):
     footprint = Footprint(weights, GB // 10, (16 * 100_000,))
     config = EngineConfig(mode="local", **options)
-    return size_engine(
-        config, PLAN, available, lambda limits: footprint, (), quota, leaves_room=leaves_room
-    )
+    given = {"quota": quota, "leaves_room": leaves_room, "smaller_cache": "q8"}
+    return size_engine(config, PLAN, available, lambda limits: footprint, **given)
 
 
 @pytest.fixture
