@@ -72,7 +72,7 @@ class Generation:
     def __init__(self, model: LoadedModel, request: Request) -> None:
         self.model = model
         self._request = request
-        self._window = min(model.context_window, request.context_window or model.context_window)
+        self._window = model.window_within(request.context_window)
         given = request.input
         model.require(*(("generate", "caption") if isinstance(given, Chat) else ("generate",)))
         self._sampling = model.sampling.resolve(

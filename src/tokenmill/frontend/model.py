@@ -59,6 +59,10 @@ class LoadedModel:
     def named(self, name: str | None) -> "LoadedModel":
         return self.adapted.get(name or "", self)
 
+    def window_within(self, asked: int | None) -> int:
+        """A request may narrow the context window, but not widen it."""
+        return min(self.context_window, asked or self.context_window)
+
     def require(self, *tasks: Task) -> None:
         if self.plan.task not in tasks:
             raise BadRequestError(f"This model {_USES[self.plan.task]}.", "model")

@@ -40,7 +40,7 @@ class _Pooling(ABC):
         self._id = request.id
         self._priority = request.priority
         self._truncates = request.truncate
-        self._window = min(model.context_window, request.context_window or model.context_window)
+        self._window = model.window_within(request.context_window)
         self.truncated_tokens = 0
 
     def events(self, update: Update) -> list[list[Event]]:

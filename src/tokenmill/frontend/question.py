@@ -35,7 +35,7 @@ class Question:
         is_chat = isinstance(request.input, Chat)
         field, last = ("messages", "message") if is_chat else ("prompts", "line")
         self._longest = request.options.get("max_tokens") or _LONGEST_ANSWER
-        window = min(model.context_window, request.context_window or model.context_window)
+        window = model.window_within(request.context_window)
         spelled = model.tokenizer.spell(context)
         self._context, tokens, self._offsets = spelled.text, spelled.tokens, spelled.spans
         model.tokenizer.refuse_huge(question, model.context_window, field, "Shorten the question.")
